@@ -1,0 +1,1 @@
+"""The mathematics of localized and personalized conformal prediction."""

@@ -1,0 +1,1 @@
+"""The public classes: frames in, named results out."""

@@ -1,0 +1,1 @@
+"""Small models that travel as arrays."""

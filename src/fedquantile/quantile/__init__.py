@@ -1,0 +1,1 @@
+"""The mathematics of quantile regression, at one site and across sites."""

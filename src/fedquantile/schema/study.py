@@ -1,0 +1,169 @@
+"""The study: what all sites agree on before any of them writes a summary."""
+
+import hashlib
+import json
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, TypeAlias
+
+import msgspec
+from msgspec.structs import force_setattr
+
+from fedquantile.errors import InputError, quoted
+from fedquantile.files import FilePath, write_atomic
+from fedquantile.schema.names import column_key, level_text
+from fedquantile.schema.toml_file import read_toml, study_text
+
+Task: TypeAlias = Literal["regression", "classification"]
+
+
+class Column(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """One explanatory column. The first of a categorical column's `levels` is its reference.
+
+    >>> Column("smoker", "categorical", levels=("no", "yes")).levels[0]
+    'no'
+    """
+
+    name: str
+    type: Literal["numeric", "categorical"] = "numeric"
+    levels: tuple[str, ...] = ()
+    unit: str = ""
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "levels", tuple(level_text(level) for level in self.levels))
+        if self.type not in ("numeric", "categorical"):
+            raise InputError(f"Column {self.name!r}: type must be 'numeric' or 'categorical'.")
+        if (self.type == "categorical") != bool(self.levels):
+            raise InputError(
+                f"Column {self.name!r}: list levels if, and only if, its type is 'categorical'."
+            )
+        _refuse_repeats(self.levels, f"The levels of column {self.name!r}")
+
+
+class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    """The outcome, columns and settings that all sites share. It is usually a TOML file.
+
+    `weight` and `id` name the columns of sampling weights and of patient ids in a site's table.
+    `bounds` are the least and greatest possible outcome, and may be infinite.
+
+    >>> Study(outcome="cost", columns=[Column("age", unit="years")]).quantiles
+    (0.1, 0.5, 0.9)
+    """
+
+    outcome: str
+    columns: tuple[Column, ...]
+    task: Task = "regression"
+    name: str = ""
+    outcome_unit: str = ""
+    classes: tuple[str, ...] = ()
+    quantiles: tuple[float, ...] = (0.1, 0.5, 0.9)
+    confidence_levels: tuple[float, ...] = (0.9,)
+    bounds: tuple[float, float] = (-math.inf, math.inf)
+    weight: str | None = None
+    id: str | None = None
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "columns", tuple(self.columns))
+        force_setattr(self, "classes", tuple(level_text(label) for label in self.classes))
+        force_setattr(self, "bounds", tuple(float(bound) for bound in self.bounds))
+        for field in ("quantiles", "confidence_levels"):
+            force_setattr(self, field, as_probabilities(getattr(self, field), field))
+        if not self.columns or not all(isinstance(column, Column) for column in self.columns):
+            raise InputError("A study needs at least one column, each given as a Column.")
+        roles = [name for name in (self.outcome, self.weight, self.id) if name is not None]
+        names = roles + [column.name for column in self.columns]
+        _refuse_repeats(map(column_key, names), "The outcome, weight, id and columns")
+        _refuse_repeats(self.classes, "The classes")
+        self._check_outcome()
+
+    def _check_outcome(self) -> None:
+        if self.task not in ("regression", "classification"):
+            raise InputError("task must be 'regression' or 'classification'.")
+        if len(self.bounds) != 2 or not self.bounds[0] < self.bounds[1]:
+            raise InputError("bounds must be [lowest, highest], such as [0, inf].")
+        if self.task == "regression":
+            if self.classes:
+                raise InputError("A regression has no classes: remove them, or change the task.")
+        elif len(self.classes) < 2:
+            raise InputError("A classification must list at least two classes.")
+        elif self.weight is not None or any(map(math.isfinite, self.bounds)):
+            raise InputError("A classification takes no weight column and no bounds: remove them.")
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the study's meaning: not of its comments, order or letter case."""
+        meaning = {
+            "name": self.name,
+            "task": self.task,
+            "outcome": [column_key(self.outcome), self.outcome_unit, sorted(self.classes)],
+            "columns": sorted(
+                [column_key(c.name), c.type, c.unit, c.levels[:1], sorted(c.levels)]
+                for c in self.columns
+            ),
+            "quantiles": sorted(self.quantiles),
+            "confidence_levels": sorted(self.confidence_levels),
+            "bounds": self.bounds,
+            "roles": [name and column_key(name) for name in (self.weight, self.id)],
+        }
+        return hashlib.sha256(json.dumps(meaning, sort_keys=True).encode()).hexdigest()[:32]
+
+    @classmethod
+    def load(cls, path: FilePath) -> "Study":
+        """Read a study file."""
+        return read_toml(path, cls, _from_file)
+
+    def save(self, path: FilePath) -> None:
+        """Write the study as commented TOML."""
+        write_atomic(path, study_text(msgspec.to_builtins(self)).encode())
+
+
+def as_study(study: Study | FilePath | None) -> Study | None:
+    """The study that a `study=` argument gives."""
+    if study is None or isinstance(study, Study):
+        return study
+    if not isinstance(study, str) and not hasattr(study, "__fspath__"):
+        raise InputError("study must be a fedquantile.Study, the path of a study file, or None.")
+    return Study.load(study)
+
+
+def as_probabilities(values: Any, name: str) -> tuple[float, ...]:
+    """One number or a list of them, all distinct and strictly between 0 and 1, in given order."""
+    listed = isinstance(values, Iterable) and getattr(values, "ndim", 1) > 0
+    try:
+        numbers = tuple(float(value) for value in (values if listed else [values]))
+    except (TypeError, ValueError):
+        numbers = ()
+    if not numbers or not all(0 < number < 1 for number in numbers):
+        raise InputError(f"{name} must lie strictly between 0 and 1, such as 0.9; got {values!r}.")
+    _refuse_repeats(map(str, numbers), f"The values of {name}")
+    return numbers
+
+
+def _refuse_repeats(names: Iterable[str], what: str) -> None:
+    repeated = [name for name, count in Counter(names).items() if count > 1]
+    if repeated:
+        raise InputError(f"{what} name {quoted(repeated)} more than once. Keep one of each.")
+
+
+def _from_file(settings: dict[str, Any]) -> dict[str, Any]:
+    """The file's layout, made for people, as the class's fields."""
+    fields = dict(settings)
+    if "confidence_level" in fields and "confidence_levels" not in fields:
+        fields["confidence_levels"] = fields.pop("confidence_level")
+    for key in ("quantiles", "confidence_levels"):
+        if isinstance(fields.get(key), float):
+            fields[key] = [fields[key]]
+    _levels_as_text(fields, "classes")
+    if isinstance(fields.get("columns"), dict):
+        for name, column in fields["columns"].items():
+            if not isinstance(column, dict):
+                raise InputError(f"Column {name!r} must be a section: [columns.{name}]")
+            _levels_as_text(column, "levels")
+        fields["columns"] = [{"name": name, **rest} for name, rest in fields["columns"].items()]
+    return fields
+
+
+def _levels_as_text(fields: dict[str, Any], key: str) -> None:
+    if isinstance(fields.get(key), Sequence) and not isinstance(fields[key], str):
+        fields[key] = [level_text(level) for level in fields[key]]

@@ -1,0 +1,100 @@
+"""The TOML files that people edit: reading any of them, and writing a study with its comments."""
+
+import json
+import math
+import re
+import tomllib
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import msgspec
+
+from fedquantile.errors import InputError
+from fedquantile.files import FilePath, read_bytes
+
+T = TypeVar("T")
+MAX_TOML_BYTES = 4 * 2**20
+
+
+def read_toml(
+    path: FilePath, cls: type[T], arrange: Callable[[dict[str, Any]], dict[str, Any]]
+) -> T:
+    """Read `path`, let `arrange` turn its settings into fields, and validate those as `cls`."""
+    data = read_bytes(path, MAX_TOML_BYTES)
+    try:
+        return msgspec.convert(arrange(tomllib.loads(data.decode("utf-8-sig"))), cls)
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}. Mend that line.") from None
+    except (msgspec.ValidationError, InputError) as error:
+        raise InputError(f"{path}: {str(error).replace('`$.', '`')}") from None
+
+
+def toml_value(value: Any) -> str:
+    """Text, a number or a list of them, as TOML."""
+    if isinstance(value, str):
+        return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(toml_value, value))}]"
+    return repr(value)
+
+
+def study_text(study: Mapping[str, Any], left_out: Mapping[str, str] | None = None) -> str:
+    """A study's fields as a commented file. `left_out` maps other columns to the reason."""
+    levels = study["confidence_levels"]
+    lines = [
+        "# A fedquantile study. Agree on it first, then give every site the same copy.",
+        "# Comments and order are free to change; any other edit means new summaries everywhere.",
+        "",
+        _setting("name", study["name"], "tells this study from others with the same columns"),
+        _setting("task", study["task"], "or " + toml_value(_OTHER_TASK[study["task"]])),
+        _setting("outcome", study["outcome"], "the column to explain and predict"),
+        *_outcome_settings(study),
+        _setting(
+            "confidence_level",
+            levels[0] if len(levels) == 1 else levels,
+            "of the predictions; a list gives several",
+        ),
+        _setting("id", study["id"], "rows with the same id stay together", example="patient"),
+        "",
+        "# A site may lack any of these columns. The first of the levels is the reference.",
+        "# List every level that any site has, and agree on the units.",
+    ]
+    for column in study["columns"]:
+        name = column["name"]
+        lines += [
+            "",
+            f"[columns.{name if re.fullmatch(r'[A-Za-z0-9_-]+', name) else toml_value(name)}]",
+        ]
+        lines.append(_setting("type", column.get("type", "numeric")))
+        if column.get("levels"):
+            lines.append(_setting("levels", column["levels"]))
+        if column.get("unit") or not column.get("levels"):
+            lines.append(_setting("unit", column.get("unit", "")))
+    if left_out:
+        lines += ["", "# Left out of the draft:"]
+        lines += [
+            f"#   {toml_value(name)}: {toml_value(why)[1:-1]}" for name, why in left_out.items()
+        ]
+    return "\n".join(lines) + "\n"
+
+
+_OTHER_TASK = {"regression": "classification", "classification": "regression"}
+
+
+def _outcome_settings(study: Mapping[str, Any]) -> list[str]:
+    if study["task"] == "classification":
+        return [_setting("classes", study["classes"], "every class that any site has")]
+    bounds = study["bounds"] if any(map(math.isfinite, study["bounds"])) else None
+    return [
+        _setting("outcome_unit", study["outcome_unit"]),
+        _setting("bounds", bounds, "the least and greatest possible outcome", [0, math.inf]),
+        _setting("quantiles", study["quantiles"], "of the quantile regression"),
+        _setting("weight", study["weight"], "sampling weights, for the coefficients", "weight"),
+    ]
+
+
+def _setting(key: str, value: Any, comment: str = "", example: Any = None) -> str:
+    line = f"# {key} = {toml_value(example)}" if value is None else f"{key} = {toml_value(value)}"
+    return f"{line:<30}  # {comment}" if comment else line
