@@ -1,0 +1,94 @@
+"""A site's SuperNode, and the worker that answers its messages with installed code only."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from fedquantile.flower import engine
+from fedquantile.flower.errors import LiveError
+from fedquantile.flower.keys import AUTHORITY, SITE_KEY, SiteKeys
+from fedquantile.flower.processes import POLL_SECONDS, Server, flower_command, free_port
+
+_CONNECTED = "SuperNode ID:"
+
+# A SuperNode that cannot connect says why only in its log, and may still exit with status 0.
+_CAUSES = {
+    "Failed to activate SuperNode": (
+        "does not accept this site's key. Ask whether it lists this site's card; "
+        "if the site was killed less than a minute ago, or is running already, wait"
+    ),
+    "CERTIFICATE_VERIFY_FAILED": (
+        "has another certificate than its invitation names. Ask for its present invitation"
+    ),
+    "401 Unauthorized": (
+        "did not accept this site's signature. Check this machine's clock, and start again"
+    ),
+}
+
+
+def serve(
+    keys: SiteKeys,
+    home: Path,
+    handle: Callable[[bytes], bytes],
+    *,
+    done: Callable[[], bool],
+    wait: float,
+    progress: Callable[[str], None],
+) -> None:
+    """Pass each parcel to `handle` until `done`. Give up after `wait` seconds out of reach."""
+    with ExitStack() as stack:
+        tasks = stack.enter_context(closing(engine.Tasks(home, free_port())))
+        command = [
+            *flower_command("supernode"),
+            *tasks.flags,
+            *("--superlink", keys.invitation.address, "--max-wait-time", str(wait)),
+            *("--root-certificates", str(keys.folder / AUTHORITY)),
+            *("--auth-supernode-private-key", str(keys.folder / SITE_KEY)),
+        ]
+        node = stack.enter_context(
+            closing(Server("The SuperNode", command, home / "supernode.log"))
+        )
+        progress(f"Connecting to the coordinator at {keys.invitation.address}.")
+        connected = False
+        while not done():
+            if not connected and _CONNECTED in node.log.read_text(errors="replace"):
+                connected = True
+                progress("Connected. Waiting for the study to start.")
+            if not node.running:
+                raise _why_stopped(node, keys.invitation.address, connected)
+            # Tasks of both types must be taken, or the SuperNode waits for ever for a reply.
+            if token := tasks.acquire(engine.TaskType.CLIENT_APP, engine.TaskType.AGENT_APP):
+                _work(tasks, token, handle)
+            else:
+                time.sleep(POLL_SECONDS)
+
+
+def _work(tasks: engine.Tasks, token: str, handle: Callable[[bytes], bytes]) -> None:
+    try:
+        with tasks.working_on(token) as client:
+            _answer(client, handle)
+    except httpx.HTTPError:
+        # The SuperNode withdrew the task or stopped. The coordinator will count us as absent.
+        return
+
+
+def _answer(client: Any, handle: Callable[[bytes], bytes]) -> None:
+    # The app that comes with the task is dropped here: never written, installed or imported.
+    message, context, _run, _app = engine.pull_task_input(client)
+    reply = engine.Message(engine.wrap(handle(engine.unwrap(message))), reply_to=message)
+    engine.push_message(client, reply, context)
+    engine.push_task_output(client, None, engine.SubStatus.COMPLETED, "")
+
+
+def _why_stopped(node: Server, address: str, connected: bool) -> LiveError:
+    log = node.log.read_text(errors="replace")
+    fallback = "was lost before the study ended" if connected else "could not be reached in time"
+    cause = next((cause for sign, cause in _CAUSES.items() if sign in log), fallback)
+    return LiveError(
+        f"The coordinator at {address} {fallback if connected else cause}. "
+        f"The SuperNode's log is {node.log}."
+    )

@@ -1,0 +1,70 @@
+"""The servers that a command starts, none of which outlives it."""
+
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from fedquantile.flower import guard
+from fedquantile.flower.environment import LOOPBACK
+from fedquantile.flower.errors import LiveError
+
+T = TypeVar("T")
+
+POLL_SECONDS = 0.25
+START_SECONDS = 300
+
+
+class Server:
+    """A child process in a group of its own, with its output in `log`."""
+
+    def __init__(self, name: str, command: Sequence[str], log: Path) -> None:
+        self.name = name
+        self.log = log
+        with log.open("wb") as output:
+            self._guard = subprocess.Popen(
+                [sys.executable, "-I", "-S", guard.__file__, *command],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+
+    @property
+    def running(self) -> bool:
+        return self._guard.poll() is None
+
+    def require_running(self) -> None:
+        if not self.running:
+            raise LiveError(f"{self.name} stopped. Its log is {self.log}.")
+
+    def wait_for(self, ready: Callable[[], T]) -> T:
+        """The first true value of `ready`, while the server starts."""
+        deadline = time.monotonic() + START_SECONDS
+        while not (value := ready()):
+            self.require_running()
+            if time.monotonic() > deadline:
+                raise LiveError(f"{self.name} did not start. Its log is {self.log}.")
+            time.sleep(POLL_SECONDS)
+        return value
+
+    def close(self) -> None:
+        """Stop the server and all its children, and wait until they are gone."""
+        if self._guard.stdin is not None:
+            self._guard.stdin.close()
+        self._guard.wait()
+
+
+def flower_command(program: str) -> list[str]:
+    """`flower-superlink` or `flower-supernode` of this interpreter, whatever is on the path."""
+    entry = f"flower_{program}"
+    # -P: a module in the working folder must not stand in for an installed one.
+    return [sys.executable, "-P", "-c", f"from flwr.{program}.cli import {entry}; {entry}()"]
+
+
+def free_port() -> int:
+    with socket.create_server((LOOPBACK, 0)) as probe:
+        return int(probe.getsockname()[1])
