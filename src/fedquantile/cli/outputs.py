@@ -1,0 +1,31 @@
+"""Checks on where a command will write, made before it does any work."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from fedquantile.errors import InputError
+
+
+def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | str | None]) -> None:
+    """Refuse an output that is an input, another output, a folder, or in no folder."""
+    taken = {_identity(Path(path)): "an input" for path in inputs if path is not None}
+    for path in outputs:
+        if path is None:
+            continue
+        if clash := taken.get(_identity(path)):
+            raise InputError(f"The output {path} is also {clash}. Name another file.")
+        if path.is_dir():
+            raise InputError(f"The output {path} is a folder. Name a file.")
+        if not path.parent.is_dir():
+            raise InputError(f"The folder of {path} does not exist. Create it, or name another.")
+        taken[_identity(path)] = "another output"
+
+
+def _identity(path: Path) -> object:
+    """The same for links to one file, and for its name in another case where that is the same."""
+    try:
+        status = path.stat()
+    except OSError:
+        return os.path.realpath(path)
+    return status.st_dev, status.st_ino

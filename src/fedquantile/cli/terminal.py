@@ -1,0 +1,100 @@
+"""Printing: users' text is never read as markup, and cannot steer the terminal."""
+
+import sys
+import unicodedata
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from fedquantile.errors import FedQuantileWarning
+
+_PIPED_WIDTH = 120
+_REORDERING = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
+
+
+def plain(text: object) -> str:
+    """`text` with control characters spelt out."""
+    return "".join(
+        ascii(character)[1:-1]
+        if unicodedata.category(character) in ("Cc", "Cs", "Zl", "Zp")
+        or unicodedata.bidirectional(character) in _REORDERING
+        else character
+        for character in str(text)
+    )
+
+
+def say(text: object = "", style: str = "") -> None:
+    """One paragraph on standard output."""
+    console = _console()
+    console.print(Text(plain(text), style=style), soft_wrap=not console.is_terminal)
+
+
+def heading(text: object) -> None:
+    say()
+    say(text, "bold")
+
+
+def complain(label: str, text: object) -> None:
+    """One line on standard error."""
+    print(f"{label}: {plain(' '.join(str(text).splitlines()))}", file=sys.stderr)
+
+
+def show_table(header: Sequence[object], rows: Iterable[Sequence[object]], left: int = 1) -> None:
+    """A table whose first `left` columns are text, and the rest figures."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for position, name in enumerate(header):
+        justify: Any = "left" if position < left else "right"
+        table.add_column(Text(plain(name)), justify=justify, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(plain(cell)) for cell in row))
+    _console().print(table)
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[str, float], None]]:
+    """Yields `advance(what, fraction)`. Off a terminal, only the finished bar is printed."""
+    console = _console(stderr=True)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
+    bar = Progress(*columns, TimeElapsedColumn(), console=console, refresh_per_second=4)
+    task = bar.add_task("", total=1.0)
+    bar.start()
+    try:
+        yield lambda what, fraction: bar.update(task, description=plain(what), completed=fraction)
+        bar.update(task, description="Done", completed=1.0)
+    except BaseException:
+        # An error is then the only thing left on standard error.
+        bar.live.transient = True
+        console.quiet = not console.is_terminal
+        raise
+    finally:
+        bar.stop()
+
+
+@contextmanager
+def warnings_as_lines() -> Iterator[None]:
+    """Print each distinct warning once, as one line without a source location."""
+    seen = set()
+
+    def show(message: Warning | str, *_: Any, **__: Any) -> None:
+        if str(message) not in seen:
+            seen.add(str(message))
+            complain("warning", message)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", FedQuantileWarning)
+        warnings.showwarning = show
+        yield
+
+
+def _console(stderr: bool = False) -> Console:
+    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = max(console.width, _PIPED_WIDTH)
+    return console

@@ -1,0 +1,36 @@
+import os
+
+import pytest
+
+import fedquantile as fq
+from fedquantile.files import read_bytes, write_atomic
+
+
+@pytest.mark.parametrize("fault", [KeyboardInterrupt, OSError])
+def test_a_failed_write_keeps_the_old_file_and_leaves_no_other(tmp_path, monkeypatch, fault):
+    path = tmp_path / "out.json"
+    path.write_bytes(b"old")
+
+    def fail(_):
+        raise fault
+
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises((KeyboardInterrupt, fq.InputError)):
+        write_atomic(path, b"new")
+    assert path.read_bytes() == b"old"
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_replacing_a_file_keeps_its_permissions(tmp_path):
+    path = tmp_path / "out.json"
+    path.touch(mode=0o600)
+    write_atomic(path, b"new")
+    assert (path.read_bytes(), path.stat().st_mode & 0o777) == (b"new", 0o600)
+
+
+def test_errors_name_the_file(tmp_path):
+    with pytest.raises(fq.InputError, match="nowhere"):
+        write_atomic(tmp_path / "nowhere" / "x", b"")
+    (tmp_path / "big").write_bytes(b"12345")
+    with pytest.raises(fq.InputError, match="big is over the limit of 4 bytes"):
+        read_bytes(tmp_path / "big", 4)
