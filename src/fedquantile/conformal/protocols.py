@@ -1,0 +1,97 @@
+"""The parts of localized and personalized conformal prediction that can be swapped.
+
+Once fitted, each must be one fixed function of a single row: no fresh random draws, and no
+dependence on the other rows of a batch. The coverage guarantee needs nothing else of them.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, runtime_checkable
+
+from fedquantile.arrays import Floats
+from fedquantile.schema.table import Table
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some of a site's rows, without their outcomes."""
+
+    table: Table  # as given: it may have empty cells and unseen levels
+    inputs: Floats  # (n, terms + hints), standardised by the site's fitting rows; never NaN
+    n_terms: int
+
+    @property
+    def features(self) -> Floats:
+        """The (n, terms) standardised columns, without the hints taken from the predictions."""
+        return self.inputs[:, : self.n_terms]
+
+
+class FittedDistribution(Protocol):
+    """An estimate of the score's distribution given the features."""
+
+    def quantiles(self, features: Floats, probabilities: Floats) -> Floats:
+        """The (n, m) quantiles at m rising probabilities. Ties and crossings are mended."""
+
+
+@runtime_checkable
+class ConditionalDistribution(Protocol):
+    """A way to estimate the score's distribution given the features.
+
+    `features` are (n, terms): standardised, clipped, and zero for an empty cell or unseen level.
+    `fit` is called on a copy, so it may return `self`.
+    """
+
+    def fit(self, features: Floats, scores: Floats) -> FittedDistribution:
+        """Learn from the fitting rows and their (n,) scores."""
+
+
+class Mixture(Protocol):
+    """The distribution of the sources' scores at the target's rows."""
+
+    def quantiles(self, rows: Rows, probabilities: Floats) -> Floats:
+        """The (n, m) quantiles at m rising probabilities."""
+
+
+class DensityRatio(Protocol):
+    """The target's joint density of features and score over the sources'."""
+
+    def log_ratio(self, rows: Rows, scores: Floats, probabilities: Floats) -> Floats:
+        """Its (n, m) logarithm at `scores`, the mixture's quantiles at the m `probabilities`."""
+
+
+class Borrowed(NamedTuple):
+    """What the sources contribute to the tilted aggregate."""
+
+    mixture: Mixture
+    ratio: DensityRatio
+    shares: dict[str, float]  # each source's share of the mixture
+    weight: float = 1.0  # of the tilted part against the target's own; the paper's is 1
+
+
+@runtime_checkable
+class Lender(Protocol):
+    """What `fit` takes as `sources` in place of summaries: a mixture and ratio got otherwise."""
+
+    def lend(self, rows: Rows, scores: Floats, *, site: str, score: str, seed: int) -> Borrowed:
+        """The parts for the target `site`, given its fitting rows and their scores.
+
+        `score` names the kind of score. No part may rest on the target's other rows.
+        """
+
+
+@runtime_checkable
+class IntervalScore(Protocol):
+    """How badly an outcome fits a prediction: larger is worse."""
+
+    def scores(self, y: Floats, predictions: Floats) -> Floats:
+        """The (n,) finite scores."""
+
+    def interval(self, limits: Floats, predictions: Floats) -> tuple[Floats, Floats]:
+        """For each row, the least and the greatest outcome whose score is at most its limit."""
+
+
+@runtime_checkable
+class SetScore(Protocol):
+    """How badly each class fits the predicted probabilities: larger is worse."""
+
+    def scores(self, probabilities: Floats) -> Floats:
+        """The (n, classes) finite scores."""

@@ -1,0 +1,37 @@
+"""The conformal order statistic, in exact arithmetic."""
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+
+import numpy as np
+
+from fedquantile.arrays import Floats
+
+
+def exact_level(confidence_level: float) -> Fraction:
+    """The fraction that a float stands for: 0.07 is 7/100, and 1 - 0.3 is 7/10."""
+    exact = Fraction(confidence_level)
+    simple = exact.limit_denominator(10**7)
+    return simple if 0 < simple < 1 and abs(simple - exact) < 1e-15 else exact
+
+
+def conformal_rank(confidence_level: float, n: int) -> int:
+    """⌈level · (n + 1)⌉, which exceeds n when the rows are too few.
+
+    >>> conformal_rank(0.9, 9), conformal_rank(0.07, 99), conformal_rank(0.9, 8)
+    (9, 7, 9)
+    """
+    return math.ceil(exact_level(confidence_level) * (n + 1))
+
+
+def rows_needed(confidence_level: float) -> int:
+    """The fewest calibration rows that give a finite threshold."""
+    level = exact_level(confidence_level)
+    return math.ceil(level / (1 - level))
+
+
+def thresholds(values: Floats, confidence_levels: Sequence[float]) -> Floats:
+    """For each level, the value of conformal rank; infinity where that exceeds their number."""
+    ordered = np.append(np.sort(values), np.inf)
+    return ordered[[conformal_rank(level, len(values)) - 1 for level in confidence_levels]]
