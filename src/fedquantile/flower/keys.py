@@ -29,7 +29,7 @@ SERVER_CERTIFICATE = "server.crt"
 SERVER_KEY = "server.key"
 SITE_KEY = "site.key"
 _COORDINATOR_KEY = "coordinator.key"
-_LISTEN = "listen.txt"
+LISTEN = "listen.txt"
 
 _LABEL = r"[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
 
@@ -101,7 +101,7 @@ def set_up_coordinator(folder: Path, *, host: str, port: int, listen: str) -> Co
     invitation = Invitation(host, port, issued.authority.decode(), certificates.public_text(key))
     with _new_folder(folder, invitation) as draft:
         write_atomic(draft / SERVER_CERTIFICATE, issued.server)
-        write_atomic(draft / _LISTEN, f"{listen}\n".encode())
+        write_atomic(draft / LISTEN, f"{listen}\n".encode())
         certificates.write_secret(draft / SERVER_KEY, issued.server_key)
         certificates.save_key(key, draft / _COORDINATOR_KEY)
     return load_coordinator(folder)
@@ -118,8 +118,8 @@ def set_up_site(folder: Path, *, site: str, invitation: Path) -> SiteKeys:
 def load_coordinator(folder: Path) -> CoordinatorKeys:
     invitation, key = _load(folder, _COORDINATOR_KEY, "a coordinator's")
     _check_pair(key, invitation.public_key, folder / INVITATION)
-    listen = read_bytes(folder / _LISTEN, 100).decode(errors="replace").strip()
-    _check_listen(listen, str(folder / _LISTEN))
+    listen = read_bytes(folder / LISTEN, 100).decode(errors="replace").strip()
+    _check_listen(listen, str(folder / LISTEN))
     return CoordinatorKeys(folder.resolve(), invitation, key, listen)
 
 
