@@ -1,0 +1,1 @@
+"""The exact quantile regression solver."""

@@ -1,0 +1,61 @@
+"""The proof that a plane is optimal: a feasible point of the dual problem with no gap."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fedquantile.arrays import Floats, Ints
+from fedquantile.quantile.solver.design import Design
+
+GAP_TOLERANCE = 1e-10
+FEASIBILITY_TOLERANCE = 1e-9
+
+
+class Certificate(NamedTuple):
+    """For any a with τ−1 ≤ a ≤ τ and Σ w a z = 0, no plane has a loss below Σ w a y.
+
+    `gap` is the loss less that bound, as a share of the loss (plus the residuals' rounding error,
+    which matters only in a perfect fit). `infeasibility` is the largest entry of Σ w a z / n.
+    """
+
+    gap: float
+    infeasibility: float
+
+    @property
+    def holds(self) -> bool:
+        return self.gap <= GAP_TOLERANCE and self.infeasibility <= FEASIBILITY_TOLERANCE
+
+
+class Sides:
+    """Which rows are taken to lie below the plane, and the sum of their w z."""
+
+    def __init__(self, design: Design) -> None:
+        self._design = design
+        self.below = np.zeros(design.n_rows, dtype=bool)
+        self._sum = np.zeros(design.size)
+
+    def follow(self, residuals: Floats, index: Ints | None = None) -> None:
+        """Take the sides of these residuals: all rows', or those of `index`."""
+        below = residuals < 0
+        changed = below != (self.below if index is None else self.below[index])
+        if index is None and np.count_nonzero(changed) > len(below) // 8:
+            self.below, self._sum = below, self._design.total(below.astype(float))
+            return
+        changed = changed.nonzero()[0]
+        rows = changed if index is None else index[changed]
+        self.below[rows] = below[changed]
+        self._sum += self._design.total(2.0 * below[changed] - 1, rows)
+
+    def score(self, tau: float) -> Floats:
+        """Σ w (τ − [below]) z."""
+        return tau * self._design.sums - self._sum
+
+
+def check_loss(residuals: Floats, tau: float, weights: Floats | None) -> float:
+    """Σ w ρ_τ(r), where ρ_τ(r) = r (τ − [r < 0])."""
+    total = 0.0
+    for start in range(0, len(residuals), 32_768):
+        part = slice(start, start + 32_768)
+        slopes = tau - (residuals[part] < 0)
+        total += residuals[part].dot(slopes if weights is None else slopes * weights[part])
+    return float(total)

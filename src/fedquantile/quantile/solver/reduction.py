@@ -1,0 +1,157 @@
+"""One quantile's exact fit: find the few rows whose side is in doubt, solve on them, verify."""
+
+import math
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from fedquantile.arrays import Floats, Ints
+from fedquantile.errors import SolverError
+from fedquantile.quantile.solver.certificate import GAP_TOLERANCE, Certificate, Sides, check_loss
+from fedquantile.quantile.solver.design import Design
+from fedquantile.quantile.solver.interior import Optimum, interior_point
+from fedquantile.quantile.solver.pilot import Band, Pilot, robust_start
+
+_DIRECT_ROWS = 500
+_DIRECT_ROWS_PER_PARAMETER = 20
+
+
+class Fit(NamedTuple):
+    """One quantile's optimum, on the design's own coordinates and weights."""
+
+    plane: Floats
+    residuals: Floats
+    loss: float
+    certificate: Certificate
+
+
+class Problem:
+    """A design and an outcome, with what their fits at several quantiles share."""
+
+    def __init__(self, design: Design, y: Floats) -> None:
+        self.design = design
+        sample = np.sort(y[:: max(1, len(y) // 200)])
+        self._level = sample[len(sample) // 2]
+        self.y = y - self._level
+        # A spread that outliers do not inflate, and that ties do not bring to zero.
+        spread = (sample[-1 - len(sample) // 10] - sample[len(sample) // 10]) / 2
+        self._spread = float(spread or np.abs(self.y).mean())
+        self._sides = Sides(design)
+
+    def fit(self, tau: float) -> Fit:
+        """The certified optimum, or a `SolverError`."""
+        design = self.design
+        if self._spread == 0:
+            fit = Fit(np.zeros(design.size), self.y.copy(), 0.0, Certificate(0.0, 0.0))
+        elif design.n_rows <= max(_DIRECT_ROWS, _DIRECT_ROWS_PER_PARAMETER * design.size):
+            fit = self._fit_all_rows(tau)
+        else:
+            fit = self._fit_band(tau, self._pilot.band(tau, self._sides))
+        fit.plane[0] += self._level
+        return fit
+
+    @cached_property
+    def _pilot(self) -> Pilot:
+        return Pilot(self.design, self.y, self._spread)
+
+    @cached_property
+    def _all_rows(self) -> Floats:
+        return self.design.rows(slice(None))
+
+    def _fit_all_rows(self, tau: float) -> Fit:
+        design, Z, weights = self.design, self._all_rows, self.design.weights
+        weighted = Z if weights is None else Z * weights
+        fence = 20 * self._spread
+        plane = robust_start(lambda y: weighted.dot(y) / len(y), Z, self.y, fence)
+        r = self.y - plane.dot(Z)
+        plane[0] += np.partition(r, rank := int(tau * len(r)))[rank]
+        nothing = np.zeros(design.size)
+        # A second run starts at the first's answer, on the scale of its residuals.
+        for _ in range(3):
+            r = self.y - plane.dot(Z)
+            typical = float(np.minimum(np.abs(r), fence).mean())
+            scale = 0.3 * max(typical, 1e-14 * self._spread)
+            optimum = interior_point(
+                weighted, r if weights is None else r * weights, tau, nothing, scale
+            )
+            plane = plane + optimum.step
+            fit = self._judged(tau, plane, optimum, None, weighted, nothing)
+            if fit.certificate.holds:
+                return fit
+        raise SolverError(
+            f"The fit at quantile {tau} could not be certified as optimal (relative gap "
+            f"{fit.certificate.gap:.1e}, infeasibility {fit.certificate.infeasibility:.1e}). "
+            "Look for nearly collinear columns, or weights or values of extreme size."
+        )
+
+    def _fit_band(self, tau: float, band: Band) -> Fit:
+        """Solve with the other rows held to their sides, and take in those that object."""
+        design, sides = self.design, self._sides
+        plane, index, width = band
+        while len(index) < 0.9 * design.n_rows:
+            Z = design.rows(index)
+            r = self.y[index] - plane.dot(Z)
+            if design.weights is not None:
+                Z *= design.weights[index]
+                r *= design.weights[index]
+            linear = sides.score(tau) - Z.dot(tau - sides.below[index])
+            optimum = interior_point(Z, r, tau, linear, 0.1 * width, radius=30 * width)
+            fit = self._judged(tau, plane + optimum.step, optimum, index, Z, linear)
+            if fit.certificate.holds:
+                return fit
+            crossed = self._crossed(fit.residuals, index)
+            if optimum.dual is not None and 0 < len(crossed) <= len(index) // 10:
+                index = np.concatenate([index, crossed])
+            else:
+                plane, index, width = self._widened(Band(plane, index, width), fit.residuals)
+        return self._fit_all_rows(tau)
+
+    def _widened(self, band: Band, overshot: Floats) -> Band:
+        """Add the rows that a failed step crossed first, and as many of the nearest."""
+        count = len(band.index)
+        residuals = self.design.residuals(self.y, band.plane)
+        self._sides.follow(residuals)
+        crossed = self._crossed(overshot, band.index)
+        reached = residuals[crossed] / (residuals[crossed] - overshot[crossed])
+        distances = np.abs(residuals)
+        distances[band.index] = -1
+        distances[crossed[np.argsort(reached)[: count // 2]]] = -1
+        last = min(math.ceil(2.5 * count), len(distances) - 1)
+        order = distances.argpartition(last)
+        return Band(band.plane, order[: last + 1], max(2 * band.width, distances[order[last]]))
+
+    def _crossed(self, residuals: Floats, index: Ints) -> Ints:
+        """The rows outside `index` that are not on the side to which they were held."""
+        crossed = (residuals < 0) != self._sides.below
+        crossed[index] = False
+        return crossed.nonzero()[0]
+
+    def _judged(
+        self,
+        tau: float,
+        plane: Floats,
+        optimum: Optimum,
+        index: Ints | None,
+        weighted: Floats,
+        linear: Floats,
+    ) -> Fit:
+        """The plane's loss and certificate, from the residuals of all rows computed afresh.
+
+        The dual is the interior point's on the rows of `index`, and τ − [below] on the others.
+        """
+        design, weights = self.design, self.design.weights
+        residuals = design.residuals(self.y, plane)
+        loss = check_loss(residuals, tau, weights)
+        if optimum.dual is None:
+            return Fit(plane, residuals, loss, Certificate(np.inf, np.inf))
+        dual = np.minimum(np.maximum(optimum.dual, tau - 1), tau)
+        scaled = residuals if weights is None else residuals * weights
+        solved = scaled if index is None else scaled[index]
+        gap = solved.dot(tau - (solved < 0) - dual)
+        if index is not None:
+            gap += np.abs(scaled[self._crossed(residuals, index)]).sum()
+        noise = 8 * design.n_rows * design.rounding(plane) + 1e-25 * self._spread
+        infeasibility = np.abs(weighted.dot(dual) + linear).max() / design.n_rows
+        certificate = Certificate(float(gap / (loss + noise / GAP_TOLERANCE)), float(infeasibility))
+        return Fit(plane, residuals, loss, certificate)
