@@ -1,0 +1,6 @@
+"""Other federated methods, to compare with. None promises coverage at one site as PFCP does."""
+
+from fedquantile.estimators.pooled import FedCP, FedCPQQ
+from fedquantile.estimators.pooled_weighted import CPhet, CPlab
+
+__all__ = ["CPhet", "CPlab", "FedCP", "FedCPQQ"]

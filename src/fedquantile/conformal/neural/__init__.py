@@ -1,0 +1,1 @@
+"""PFCP as its paper configures it: engression, and a network for the density ratio."""

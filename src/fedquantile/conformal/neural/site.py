@@ -1,0 +1,129 @@
+"""A site's end of the rounds that train PFCP's networks (Min, Zhang, Peng and Zou 2025).
+
+Plain averaging of local steps fails here: each site holds one class of the classifier, and
+averaged generators are narrower than the mixture. So every local gradient is corrected by the
+last round's difference between all sites' gradient and this site's, as in SCAFFOLD (Karimireddy
+et al. 2020). The site recomputes its own term from the request, and so keeps no state.
+"""
+
+import zlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fedquantile.arrays import Floats
+from fedquantile.conformal.neural.engression import centre_and_spread, noisy_gradient
+from fedquantile.conformal.neural.fitted import standard_scores, standard_terms
+from fedquantile.exchange.moments import moments_of
+from fedquantile.exchange.neural_rounds import (
+    Profile,
+    ProfileRequest,
+    Progress,
+    Scaling,
+    TrainReply,
+    TrainRequest,
+    Update,
+)
+from fedquantile.exchange.policy import require_opt_in
+from fedquantile.exchange.rounds import Steps
+from fedquantile.exchange.screen import SiteData
+from fedquantile.learners.network_training import adam, batch, logistic_gradient, require_torch
+from fedquantile.schema.design import term_slices
+
+GENERATOR_RATE = 0.008
+RATIO_RATE = 0.005
+RATIO_DECAY = 0.003
+_DECIMALS = 6
+
+# A mean gradient at some weights, given a source of noise and the rows to use.
+Gradient = Callable[[Floats, np.random.Generator, Any], Floats]
+
+
+def site_steps(data: SiteData, scores: Floats, score: str) -> Steps:
+    """The requests that a site answers, given its rows' (n,) scores and the kind of score.
+
+    The target's `data` must hold only its fitting rows.
+    """
+    return {
+        ProfileRequest: lambda _: profile(data, scores, score),
+        TrainRequest: partial(train, data, scores),
+    }
+
+
+def require_networks(data: SiteData) -> None:
+    require_opt_in(data.policy, "allow_networks", data.site, "network weights and gradients")
+    require_torch()
+
+
+def profile(data: SiteData, scores: Floats, score: str) -> Profile:
+    require_networks(data)
+    moments = moments_of(data)
+    level = centre_and_spread(scores, data.policy.min_cell)
+    scaling = Scaling(data.table.columns, moments.mean, np.sqrt(moments.variance), *level)
+    return Profile(data.table.n_rows, score, scaling)
+
+
+def train(data: SiteData, scores: Floats, request: TrainRequest) -> TrainReply:
+    """One round's local steps. The target's rows are the classifier's ones, a source's its zeros."""
+    require_networks(data)
+    scaling, is_target = request.scaling, data.site == request.target
+    stream = (request.seed, zlib.crc32(data.site.encode(errors="replace")))
+    features = _features(data, scaling, np.random.default_rng(stream))
+    standard = standard_scores(scores, scaling.score_centre, scaling.score_spread)
+    inputs, labels = np.column_stack([features, standard]), np.full(len(scores), float(is_target))
+
+    def of_ratio(weights: Floats, _: np.random.Generator, rows: Any) -> Floats:
+        return logistic_gradient(weights, inputs[rows], labels[rows]) + RATIO_DECAY * weights
+
+    def of_generator(weights: Floats, rng: np.random.Generator, rows: Any) -> Floats:
+        return noisy_gradient(weights, features, standard, rng, rows)
+
+    steps = partial(_local_steps, request, stream, len(scores))
+    return TrainReply(
+        generator=None if is_target else steps(request.generator, of_generator, GENERATOR_RATE),
+        ratio=steps(request.ratio, of_ratio, RATIO_RATE),
+    )
+
+
+def _local_steps(
+    request: TrainRequest,
+    stream: tuple[int, int],
+    rows: int,
+    progress: Progress,
+    gradient: Gradient,
+    rate: float,
+) -> Update:
+    """Adam along g(w) − g(previous w) + all sites' gradient at the previous w."""
+    # The same noise as last round, so that the sites' corrections cancel in the average.
+    before, rng = (np.random.default_rng((*stream, request.round - lag)) for lag in (1, 0))
+    at_start = gradient(progress.weights, rng, slice(None))
+    weights = progress.weights
+    if progress.previous is not None:
+        drift = progress.previous.gradient - gradient(
+            progress.previous.weights, before, slice(None)
+        )
+        weights = adam(
+            weights,
+            lambda weights: gradient(weights, rng, batch(rows, rng)) + drift,
+            request.local_steps,
+            rate * request.pace,
+        )
+    return Update(weights.round(_DECIMALS), at_start.round(_DECIMALS))
+
+
+def _features(data: SiteData, scaling: Scaling, rng: np.random.Generator) -> Floats:
+    """The target's terms. Those that this site lacks are drawn like the target's, at random."""
+    features = standard_terms(data.table, scaling)
+    for column, place in zip(scaling.columns, term_slices(scaling.columns), strict=True):
+        unknown = np.flatnonzero(np.isnan(features[:, place.start]))
+        centre, spread = scaling.centre[place], scaling.spread[place]
+        if column.levels:
+            edges = np.cumsum(centre[:-1])
+            level = (rng.random((len(unknown), 1)) > edges).sum(axis=1, keepdims=True)
+            centred = (level == np.arange(len(centre))) - centre
+        else:
+            centred = spread * rng.standard_normal((len(unknown), 1))
+        features[unknown, place] = centred / np.where(spread > 0, spread, np.inf)
+    return features
