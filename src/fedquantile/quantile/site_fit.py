@@ -1,0 +1,187 @@
+"""The site's step of the one-shot ensemble: its own fit, on the terms that it can estimate."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fedquantile.arrays import Floats, Ints
+from fedquantile.errors import InputError, PolicyError, SolverError
+from fedquantile.exchange.policy import parameter_budget, require_opt_in
+from fedquantile.exchange.quantile_part import MAX_QUANTILES, QuantilePart
+from fedquantile.exchange.screen import SiteData
+from fedquantile.quantile.density import hall_sheather
+from fedquantile.quantile.linear import COLLINEAR, correlation, symmetric
+from fedquantile.quantile.site_density import (
+    Sparsity,
+    noise_scale,
+    relative_density,
+    sparsity,
+)
+from fedquantile.quantile.site_scores import independent_rows, summed_scores
+from fedquantile.quantile.solver.exact import solve
+from fedquantile.schema.design import encode, term_slices, terms
+
+
+class _Design(NamedTuple):
+    terms: Ints
+    centred: Floats
+    root: Floats  # of the moments of (1, centred)
+    white: Floats  # (1, centred) with unit moments
+
+
+def quantile_part(data: SiteData, quantiles: Sequence[float]) -> QuantilePart:
+    """Fit each quantile, and describe the fits' covariance. It raises no warning."""
+    if len(quantiles) > MAX_QUANTILES:
+        raise InputError(f"Ask for at most {MAX_QUANTILES} quantiles.")
+    n, taus = data.table.n_rows, np.array(quantiles, dtype=float)
+    shares = np.full(n, 1 / n) if data.weights is None else data.weights / data.weights.sum()
+    groups = None if data.groups is None or data.groups.max() + 1 == n else data.groups
+    design = _design(data, shares)
+    _require_support(data, len(design.terms) + 1, groups)
+    # The median's errors show best how the noise's scale varies.
+    fitted = [*quantiles] if 0.5 in quantiles else [*quantiles, 0.5]
+    try:
+        solution = solve(design.centred, data.y, np.array(fitted), weights=data.weights)
+    except SolverError:
+        raise SolverError(
+            f"At site {data.site!r} the fit did not reach a certified optimum. Look for nearly "
+            "collinear columns or extreme values."
+        ) from None
+    planes = solution.coef @ design.centred.T + solution.intercept[:, None]
+    errors = _errors(data.y, planes, len(design.terms) + 1)
+    middle = fitted.index(0.5)
+    scale = noise_scale(design.centred, errors[middle], planes[middle])
+    inverse_scale = np.ones(n) if scale is None else 1 / scale / (shares @ (1 / scale))
+    errors = errors[: len(taus)] * inverse_scale
+    found = [_sparsity(data, design, shares, e, tau) for e, tau in zip(errors, taus, strict=True)]
+    correction = _finite_sample(taus, (len(design.terms) + 1) / n)
+    scores = None
+    if groups is not None or np.ptp(shares) > 0:
+        root = np.kron(np.eye(len(taus)), design.root)
+        white = summed_scores(design.white, shares, errors, taus, groups)
+        scores = symmetric(root @ white @ root.T)
+    return QuantilePart(
+        quantiles=taus,
+        terms=design.terms,
+        level=solution.intercept[: len(taus)],
+        slopes=solution.coef[: len(taus)],
+        sparsity=correction * [one.value for one in found],
+        sparsity_rows=np.array([one.rows for one in found]),
+        spread=correction * [one.spread for one in found],
+        tied=(errors == 0).sum(axis=1) - len(design.root) > max(len(design.root), 0.02 * n),
+        density=_density(data, design, shares, errors, inverse_scale, taus, found),
+        scores=scores,
+        weighted=data.weights is not None,
+        clusters=None if groups is None else int(groups.max()) + 1,
+        independent_rows=independent_rows(design.white, shares, groups),
+    )
+
+
+def _design(data: SiteData, shares: Floats) -> _Design:
+    """The terms that are neither constant nor linear in earlier ones, less each first level."""
+    columns = data.table.columns
+    firsts = [p.start for c, p in zip(columns, term_slices(columns), strict=True) if c.levels]
+    positions = np.delete(np.arange(len(terms(columns))), firsts)
+    centred = encode(data.table, columns, reference=True)
+    centred -= centred[0].copy()
+    centred -= shares @ centred
+    covariance = centred.T * shares @ centred
+    kept = _independent(correlation(covariance))
+    if len(kept) < len(positions):
+        centred, covariance = centred[:, kept], covariance[np.ix_(kept, kept)]
+    root = np.eye(len(kept) + 1)
+    root[1:, 1:] = np.linalg.cholesky(covariance)
+    spread = np.sqrt(np.diag(covariance))
+    white = np.ones((len(centred), len(root)), order="F")
+    white[:, 1:] = centred @ (np.linalg.inv(root[1:, 1:] / spread[:, None]) / spread).T
+    return _Design(positions[kept], centred, root, white)
+
+
+def _independent(correlations: Floats) -> list[int]:
+    left, kept = correlations.copy(), []
+    for j in range(len(left)):
+        if left[j, j] > COLLINEAR:
+            kept.append(j)
+            left[j:, j:] -= np.outer(left[j:, j], left[j, j:] / left[j, j])
+    return kept
+
+
+def _require_support(data: SiteData, parameters: int, groups: Ints | None) -> None:
+    site, n, policy = data.site, data.table.n_rows, data.policy
+    listed = len(terms(data.table.columns, reference=True)) + 1
+    if listed > parameter_budget(policy, n):
+        raise PolicyError(
+            f"Site {site!r} has {n} usable rows for {listed} coefficients, and its policy allows "
+            f"{policy.max_parameters_per_row} a row (max_parameters_per_row). Use fewer columns "
+            "or levels there, or join it to another site."
+        )
+    if parameters == 1:
+        what = "a quantile of its outcome (no column varies there, so that is one row's value)"
+        require_opt_in(policy, "allow_order_statistics", site, what)
+    if n < parameters + 2:
+        raise InputError(
+            f"Site {site!r} has {n} rows for {parameters} coefficients, too few for standard "
+            "errors. Use fewer columns there, or join it to another site."
+        )
+    if groups is not None and groups.max() + 1 < max(policy.min_cell, 3):
+        raise PolicyError(
+            f"Site {site!r} has {groups.max() + 1} groups, and standard errors need at least "
+            f"{max(policy.min_cell, 3)} (3, or min_cell). Groups are clusters within a site; if "
+            "each site is one cluster, use random_effects=True instead."
+        )
+
+
+def _errors(y: Floats, planes: Floats, parameters: int) -> Floats:
+    """The residuals, exactly zero for the rows that lie on each fit."""
+    errors: Floats = y - planes
+    for row, plane in zip(errors, planes, strict=True):
+        sizes = np.abs(row)
+        defining = np.partition(sizes, parameters - 1)[parameters - 1]
+        rounding = 1e-13 * np.abs(plane).max() + 1e-7 * np.median(sizes)
+        row[sizes <= max(defining, rounding)] = 0
+    return errors
+
+
+def _sparsity(
+    data: SiteData, design: _Design, shares: Floats, errors: Floats, quantile: float
+) -> Sparsity:
+    found = sparsity(errors, shares, quantile, len(design.root))
+    # An outcome that is exactly linear still needs a finite weight.
+    floor = max(1e-9 * float(np.abs(data.y - np.median(data.y)).mean()), 1e-90) * (not found.value)
+    return found._replace(value=max(found.value, floor), spread=max(found.spread, floor))
+
+
+def _finite_sample(quantiles: Floats, ratio: float) -> Floats:
+    """The factor on the sparsity of leave-one-out errors, at `ratio` parameters a row.
+
+    With κ = ratio, a fit's covariance is s² (τ(1 − τ) − κ/6) (1 − κ) (XᵀX)⁻¹: the rows on the fit
+    have scores between τ − 1 and τ, and (XᵀX)⁻¹ already counts the parameters.
+    """
+    variance = quantiles * (1 - quantiles)
+    result: Floats = np.sqrt(np.maximum(1 - ratio / 6 / variance, 0.5) * (1 - ratio))
+    return result
+
+
+def _density(
+    data: SiteData,
+    design: _Design,
+    shares: Floats,
+    errors: Floats,
+    inverse_scale: Floats,
+    quantiles: Floats,
+    found: list[Sparsity],
+) -> Floats | None:
+    """The moments weighted by each row's relative density, or None if those are all one."""
+    rows, weights = 1 / np.square(shares).sum(), []
+    for row, quantile, near in zip(errors, quantiles, found, strict=True):
+        kernel = None
+        # Moments of the few rows near a fit would give those rows away.
+        if len(design.root) <= min(parameter_budget(data.policy, int(near.rows)), near.rows / 2):
+            bandwidth = 2 * hall_sheather(rows, quantile) * near.value
+            kernel = relative_density(design.white, shares, row, inverse_scale, bandwidth)
+        weights.append(inverse_scale if kernel is None else kernel)
+    if all(np.ptp(one) == 0 for one in weights):
+        return None
+    white = np.array([design.white.T * (shares * one) @ design.white for one in weights])
+    return symmetric(design.root @ white @ design.root.T)
