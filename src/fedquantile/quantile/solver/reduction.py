@@ -24,6 +24,7 @@ class Fit(NamedTuple):
     residuals: Floats
     loss: float
     certificate: Certificate
+    noise: float  # a residual below it is rounding error
 
 
 class Problem:
@@ -43,7 +44,7 @@ class Problem:
         """The certified optimum, or a `SolverError`."""
         design = self.design
         if self._spread == 0:
-            fit = Fit(np.zeros(design.size), self.y.copy(), 0.0, Certificate(0.0, 0.0))
+            fit = Fit(np.zeros(design.size), self.y.copy(), 0.0, Certificate(0.0, 0.0), 0.0)
         elif design.n_rows <= max(_DIRECT_ROWS, _DIRECT_ROWS_PER_PARAMETER * design.size):
             fit = self._fit_all_rows(tau)
         else:
@@ -144,7 +145,7 @@ class Problem:
         residuals = design.residuals(self.y, plane)
         loss = check_loss(residuals, tau, weights)
         if optimum.dual is None:
-            return Fit(plane, residuals, loss, Certificate(np.inf, np.inf))
+            return Fit(plane, residuals, loss, Certificate(np.inf, np.inf), 0.0)
         dual = np.minimum(np.maximum(optimum.dual, tau - 1), tau)
         scaled = residuals if weights is None else residuals * weights
         solved = scaled if index is None else scaled[index]
@@ -154,4 +155,5 @@ class Problem:
         noise = 8 * design.n_rows * design.rounding(plane) + 1e-25 * self._spread
         infeasibility = np.abs(weighted.dot(dual) + linear).max() / design.n_rows
         certificate = Certificate(float(gap / (loss + noise / GAP_TOLERANCE)), float(infeasibility))
-        return Fit(plane, residuals, loss, certificate)
+        on_plane = 1e3 * noise / design.n_rows + 8e-16 * abs(self._level) + 1e-11 * self._spread
+        return Fit(plane, residuals, loss, certificate, on_plane)

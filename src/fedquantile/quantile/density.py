@@ -1,0 +1,122 @@
+"""The residuals' density at a quantile, by the rules of R's `quantreg`."""
+
+import math
+
+import numpy as np
+from scipy.special import ndtri
+
+from fedquantile.arrays import Floats
+from fedquantile.quantile.solver.exact import solve
+
+_Z_95 = 1.959963984540054
+_FLAT = 1e-9
+
+
+def hall_sheather(n: float, tau: float) -> float:
+    """Hall and Sheather's bandwidth: (1.5 z² φ(q)² / (n (2q² + 1)))^⅓, q = Φ⁻¹(τ)."""
+    q = float(ndtri(tau))
+    return float(
+        (1.5 * _Z_95**2 * math.exp(-q * q) / (2 * math.pi * n * (2 * q * q + 1))) ** (1 / 3)
+    )
+
+
+def kernel_width(residuals: Floats, tau: float, weights: Floats | None, noise: float) -> float:
+    """Powell's bandwidth (Φ⁻¹(τ+h) − Φ⁻¹(τ−h)) · min(sd, IQR / 1.34), in the outcome's units.
+
+    `weights` average 1. A spread below `noise` counts as none, and with none the width is zero.
+    """
+    n = len(residuals) if weights is None else effective_rows(weights)
+    h = hall_sheather(n, tau)
+    while not h < tau < 1 - h:
+        h /= 2
+    if weights is None:
+        # The mean is no larger than a few spreads, so this form loses no digits that matter.
+        squares = residuals.dot(residuals) - residuals.sum() ** 2 / n
+    else:
+        squares = (
+            np.average(np.square(residuals - weights @ residuals / len(weights)), 0, weights) * n
+        )
+    deviation = math.sqrt(max(squares, 0) / max(n - 1, 1))
+    spreads = [s for s in (deviation, _quartile_range(residuals, weights) / 1.34) if s > noise]
+    return float(ndtri(tau + h) - ndtri(tau - h)) * min(spreads, default=0.0)
+
+
+def sparsity(residuals: Floats, tau: float, size: int, noise: float) -> float:
+    """1 / density: the median slope of the residuals nearest zero against their rank / (n − size).
+
+    Residuals below `noise` lie on the plane, and are passed over. NaN if too few are left.
+    """
+    n = len(residuals)
+    off_plane = residuals[np.abs(residuals) > noise]
+    count = min(max(size + 1, math.ceil(n * hall_sheather(n, tau))) + 1, len(off_plane))
+    if count < 2 or n == size:
+        return math.nan
+    sizes = np.abs(off_plane)
+    near = off_plane[sizes <= np.partition(sizes, count - 1)[count - 1]]
+    nearest = np.sort(near[np.argsort(np.abs(near), kind="stable")[:count]])
+    if nearest[-1] - nearest[0] <= noise:
+        return math.nan
+    return _median_slope(np.arange(count) + (n - len(off_plane) + 1.0), nearest, n - size)
+
+
+def effective_rows(weights: Floats) -> float:
+    """Kish's (Σw)² / Σw²."""
+    return float(weights.sum() ** 2 / weights.dot(weights))
+
+
+def _quartile_range(values: Floats, weights: Floats | None) -> float:
+    if weights is not None:
+        order = values.argsort()
+        running = weights[order].cumsum()
+        places = running - weights[order] / 2
+        places = (places - places[0]) / ((places[-1] - places[0]) or 1)
+        return float(np.diff(np.interp([0.25, 0.75], places, values[order]))[0])
+    # One rank at a time: NumPy's partition is four times slower for a list of them.
+    rest, done, quartiles = values.copy(), 0, []
+    for share in (0.25, 0.75):
+        rank, part = divmod(share * (len(values) - 1), 1)
+        rest = rest[done:]
+        done = int(rank) - (len(values) - len(rest))
+        rest.partition(done)
+        quartiles.append(rest[done] + (part and part * (rest[done + 1 :].min() - rest[done])))
+    return float(quartiles[1] - quartiles[0])
+
+
+def _median_slope(ranks: Floats, y: Floats, unit: float) -> float:
+    """The least-absolute-deviations slope on ranks / unit, by turning a line about its points.
+
+    On equally spaced points the optimum is often not unique. Like Barrodale and Roberts's simplex,
+    this starts from the zero line and stops at the first optimal vertex.
+    """
+    x = ranks / unit
+    pivot, slope = _start(x, y)
+    loss = np.inf
+    while True:
+        others = np.delete(np.arange(len(x)), pivot)
+        runs = x[others] - x[pivot]
+        slopes = (y[others] - y[pivot]) / runs
+        met = _first_median(slopes, np.abs(runs), slope)
+        turned = float(np.abs(runs) @ np.abs(slopes - slopes[met]))
+        if turned >= loss * (1 - _FLAT):
+            break
+        pivot, slope, loss = int(others[met]), float(slopes[met]), turned
+    if np.count_nonzero(np.abs(slopes - slope) <= _FLAT * np.abs(slopes).max()) > 1:
+        # Through three points or more, a line that cannot turn about two may still not be best.
+        return float(solve(x[:, None], y, [0.5]).coef[0, 0])
+    return slope
+
+
+def _start(x: Floats, y: Floats) -> tuple[int, float]:
+    """A first point and slope: from the zero line, free the coefficient that gains faster."""
+    if abs(np.sign(y) @ x) > abs(np.sign(y).sum()):
+        point = _first_median(y / x, x, 0.0)
+        return point, float(y[point] / x[point])
+    return _first_median(y, np.ones(len(y)), 0.0), 0.0
+
+
+def _first_median(values: Floats, weights: Floats, origin: float) -> int:
+    """The position of the weighted median; of two, the one that is met first from `origin`."""
+    order = values.argsort()
+    running = weights[order].cumsum() / weights.sum()
+    low, high = order[running.searchsorted([0.5 - _FLAT, 0.5 + _FLAT])]
+    return int(low if abs(values[low] - origin) <= abs(values[high] - origin) else high)

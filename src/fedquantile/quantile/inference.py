@@ -1,0 +1,148 @@
+"""The covariance of one table's quantile regression coefficients, within and across quantiles."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+from scipy import sparse
+
+from fedquantile.arrays import Bools, Floats, Ints
+from fedquantile.quantile.density import hall_sheather, kernel_width, sparsity
+from fedquantile.quantile.solver.design import Design
+from fedquantile.quantile.solver.exact import Solution, solve_design
+from fedquantile.quantile.solver.reduction import Fit
+
+__all__ = ["Inference", "Method", "fit_with_covariance", "hall_sheather", "score_covariance"]
+
+Method: TypeAlias = Literal["ker", "iid"]
+
+_KERNEL_REACH = 5.5  # widths; the Gaussian's mass beyond is 4e-8
+_OWN_ROWS_SHARE = 0.6
+_LEAST_DENSITY = 0.01  # of the mean over directions
+
+
+@dataclass(frozen=True)
+class Inference:
+    """A fit with its covariance. Coefficients run intercept first, quantile by quantile."""
+
+    solution: Solution
+    covariance: Floats  # (quantiles × parameters, quantiles × parameters); NaN without a density
+    on_plane: Ints  # (quantiles,): rows whose residual is zero
+    unsupported: Bools  # (quantiles, parameters): too few rows near the plane to tell the density
+
+
+class _Bread(NamedTuple):
+    matrix: Floats  # turns the summed score on z into the coefficients' error
+    on_plane: int
+    unsupported: Bools
+
+
+def score_covariance(quantiles: Sequence[float] | Floats) -> Floats:
+    """Cov(ψ_s, ψ_t) = min(s, t) − s t, where ψ_τ = τ − [y is below its τ-quantile]."""
+    covariance: Floats = np.minimum.outer(quantiles, quantiles) - np.outer(quantiles, quantiles)
+    return covariance
+
+
+def fit_with_covariance(
+    design: Design, y: Floats, quantiles: Sequence[float], method: Method, groups: Ints | None
+) -> Inference:
+    """The exact fit, and the sandwich H_s⁻¹ J_st H_t⁻¹ for each pair of quantiles s, t.
+
+    H = Σ w f z zᵀ, with f Powell's Gaussian kernel at each residual ("ker") or one density for all
+    rows ("iid"). J_st is (min(s, t) − s t) Σ z zᵀ; with weights or `groups` (codes from 0) it is
+    instead the observed covariance of the rows' or groups' scores w ψ z.
+    """
+    count, size = len(quantiles), design.size
+    observed = groups is not None or design.weights is not None
+    signs = np.empty((count, design.n_rows if observed else 0), dtype=np.int8)
+    to_columns = design.to_columns()
+    breads: dict[int, _Bread] = {}
+
+    def on_fit(position: int, fit: Fit) -> None:
+        bread = _kernel_bread if method == "ker" else _iid_bread
+        breads[position] = bread(design, fit, quantiles[position], to_columns)
+        if observed:
+            signs[position] = np.sign(fit.residuals) * (np.abs(fit.residuals) > fit.noise)
+
+    solution = solve_design(design, y, quantiles, on_fit)
+    ordered = [breads[j] for j in range(count)]
+    matrices = np.stack([bread.matrix for bread in ordered])
+    if observed:
+        meat = _observed_meat(design, np.asarray(quantiles), signs, groups)
+        blocks = meat.reshape(count, size, count, size).transpose(0, 2, 1, 3)
+        blocks = matrices[:, None] @ blocks @ matrices.transpose(0, 2, 1)
+        covariance = blocks.transpose(0, 2, 1, 3).reshape(meat.shape)
+    else:
+        stacked = matrices.reshape(-1, size)
+        scores = score_covariance(quantiles).repeat(size, axis=0).repeat(size, axis=1)
+        covariance = stacked.dot(stacked.T) * (design.n_rows * scores)
+    return Inference(
+        solution=solution,
+        covariance=covariance,
+        on_plane=np.array([bread.on_plane for bread in ordered]),
+        unsupported=np.array([bread.unsupported for bread in ordered]),
+    )
+
+
+def _iid_bread(design: Design, fit: Fit, tau: float, to_columns: Floats) -> _Bread:
+    slope = sparsity(fit.residuals, tau, design.size, fit.noise)
+    matrix = to_columns * (slope / design.n_rows if slope > fit.noise else math.nan)
+    on_plane = int(np.count_nonzero(np.abs(fit.residuals) <= fit.noise))
+    return _Bread(matrix, on_plane, np.zeros(design.size, dtype=bool))
+
+
+def _kernel_bread(design: Design, fit: Fit, tau: float, to_columns: Floats) -> _Bread:
+    width = kernel_width(fit.residuals, tau, design.weights, fit.noise)
+    if width == 0:
+        return _Bread(to_columns * math.nan, design.n_rows, np.zeros(design.size, dtype=bool))
+    reach = _KERNEL_REACH * width
+    near = ((fit.residuals < reach) & (fit.residuals > -reach)).nonzero()[0]
+    residuals = fit.residuals[near]
+    roots = np.exp(np.square(residuals * (0.5 / width)) * -1.0)
+    if design.weights is not None:
+        roots *= np.sqrt(design.weights[near])
+    kernel = design.gram(roots, near)
+    mean = kernel.trace() / design.size or 1.0
+    kernel.ravel()[:: design.size + 1] += 1e-12 * mean
+    directions = np.linalg.solve(kernel, to_columns.T).T
+    # The rows that the plane passes through are there by construction, and say nothing of f.
+    on_plane = (np.abs(residuals) <= fit.noise).nonzero()[0]
+    basis = on_plane[:: max(1, len(on_plane) // design.size)][: design.size]
+    own = np.square(directions @ design.rows(near[basis]) * roots[basis]).sum(axis=1)
+    whole = (directions * to_columns).sum(axis=1)
+    thin = whole < _LEAST_DENSITY * mean * np.square(directions).sum(axis=1)
+    matrix = directions * (width * math.sqrt(2 * math.pi))
+    return _Bread(matrix, len(on_plane), thin | (own > _OWN_ROWS_SHARE * whole))
+
+
+def _observed_meat(design: Design, taus: Floats, signs: Ints, groups: Ints | None) -> Floats:
+    """G / (G − 1) Σ s sᵀ over the G groups' (or rows') scores s, all quantiles stacked.
+
+    A row on the plane counts as above or below it with equal chance: its ψ is τ − ½, and it adds
+    a variance of ¼. Giving it one side, or no score, makes the errors too small in the tails.
+    """
+    size, width = design.size, len(taus) * design.size
+    weights = np.ones(design.n_rows) if design.weights is None else design.weights
+    order = np.arange(design.n_rows) if groups is None else groups.argsort(kind="stable")
+    meat, carried = np.zeros((width, width)), np.zeros(width)
+    for part in design.blocks():
+        index = order[part]
+        psi = (taus[:, None] + 0.5 * (signs[:, index] - 1)) * weights[index]
+        scores = (psi[:, None, :] * design.rows(index)).reshape(width, -1).T
+        if groups is not None:
+            # A block's last group may go on in the next, so its sum is carried over.
+            before = groups[order[max(part.start - 1, 0)]]
+            codes = groups[index] - before
+            member = sparse.csr_array((np.ones(len(codes)), (codes, np.arange(len(codes)))))
+            scores = member @ scores
+            scores[0] += carried
+            scores, carried = scores[:-1], scores[-1]
+        meat += scores.T @ scores
+    meat += np.outer(carried, carried)
+    for j, row in enumerate(signs):
+        index, own = (row == 0).nonzero()[0], slice(j * size, (j + 1) * size)
+        meat[own, own] += design.gram(0.5 * weights[index], index)
+    count = design.n_rows if groups is None else int(groups.max()) + 1
+    return meat * (count / max(count - 1, 1))

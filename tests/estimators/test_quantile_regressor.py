@@ -1,0 +1,209 @@
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from sklearn.exceptions import NotFittedError
+from sklearn.utils.estimator_checks import check_estimator
+
+import fedquantile as fq
+
+STORED = Path(__file__).parent / "quantreg"
+EXPECTED_FAILURES = {
+    "check_sample_weight_equivalence_on_dense_data": (
+        "it fits 31 coefficients to 15 distinct rows, which an unpenalised fit refuses"
+    ),
+}
+
+
+@pytest.fixture
+def trial():
+    frame = pd.read_csv(STORED / "simulated.csv")
+    return frame.drop(columns="y"), frame["y"]
+
+
+def gaussian(n, p, seed=0):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(n, p))
+    return X, X.sum(axis=1) + rng.normal(size=n)
+
+
+@pytest.mark.filterwarnings("ignore::fedquantile.InferenceWarning")
+@pytest.mark.parametrize("method", ["iid", "ker"])
+@pytest.mark.parametrize("data", ["engel", "simulated"])
+def test_it_agrees_with_quantreg(trial, data, method):
+    if data == "engel":
+        from statsmodels.datasets import engel
+
+        frame = engel.load_pandas().data
+        trial = frame[["income"]], frame["foodexp"]
+    stored = pd.read_csv(STORED / "reference.csv").query("data == @data")
+    model = fq.QuantileRegressor(list(stored["quantile"].unique()), standard_errors=method)
+    table = model.fit(*trial).coef_table()
+    np.testing.assert_allclose(model.loss_ * model.n_rows_, stored["loss"].unique(), rtol=1e-9)
+    # Where the optimum is not unique, only the losses are comparable.
+    table, stored = table[stored["unique"].to_numpy()], stored[stored["unique"]]
+    assert stored["quantile"].nunique() >= 9
+    np.testing.assert_allclose(table["estimate"], stored["estimate"], rtol=1e-7)
+    np.testing.assert_allclose(table["std_error"], stored[method], rtol=1e-5)
+    np.testing.assert_allclose(table["p_value"], stored[f"{method}_p"], atol=1e-5)
+    assert table.attrs["standard_errors"].startswith(method)
+
+
+@pytest.mark.filterwarnings("ignore::fedquantile.FedQuantileWarning")
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
+def test_scikit_learns_checks_pass():
+    results = check_estimator(fq.QuantileRegressor(), expected_failed_checks=EXPECTED_FAILURES)
+    assert {r["check_name"] for r in results if r["status"] == "xfail"} == set(EXPECTED_FAILURES)
+
+
+def test_a_leading_axis_appears_only_for_a_list(trial):
+    one, listed = (fq.QuantileRegressor(q).fit(*trial) for q in (0.5, [0.5]))
+    assert one.terms_ == ("age", "dose", "arm[high]", "arm[low]")
+    assert (one.coef_.shape, one.coef_covariance_.shape, np.ndim(one.intercept_)) == (
+        (4,),
+        (4, 4),
+        0,
+    )
+    assert (listed.coef_.shape, listed.coef_covariance_.shape) == ((1, 4), (1, 4, 4))
+    assert (one.predict(trial[0]).shape, listed.predict(trial[0]).shape) == ((400,), (400, 1))
+    np.testing.assert_allclose(
+        one.coef_table()["std_error"][1:] ** 2, np.diag(one.coef_covariance_)
+    )
+    assert one.optimality_gap_ < 1e-10
+
+
+def test_frames_are_matched_by_name_and_polars_agrees(trial):
+    X, y = trial
+    model = fq.QuantileRegressor().fit(X, y)
+    shuffled = X[["arm", "dose", "age"]].rename(columns=str.upper).assign(other=1)
+    np.testing.assert_array_equal(model.predict(shuffled), model.predict(X))
+    polar = fq.QuantileRegressor().fit(pl.DataFrame(X.to_dict("list")), y.to_numpy())
+    np.testing.assert_allclose(polar.coef_, model.coef_)
+    with pytest.raises(fq.InputError, match="lacks the columns 'dose'"):
+        model.predict(X.drop(columns="dose"))
+
+
+@pytest.mark.parametrize("columns", [["age", "dose"], ["age", "dose", "arm"]])
+def test_rows_left_out_are_counted(trial, columns):
+    X, y = trial[0][columns].copy(), trial[1].copy()
+    X.loc[:2, "age"], y[3:5] = np.nan, np.nan
+    weights = np.arange(400) != 5
+    with pytest.warns(
+        fq.DataWarning, match="6 of 400.*2 with no outcome, 1 with zero.*3 with empty"
+    ):
+        model = fq.QuantileRegressor().fit(X, y, sample_weight=weights)
+    complete = fq.QuantileRegressor().fit(X[6:], y[6:])
+    pd.testing.assert_frame_equal(model.coef_table(), complete.coef_table())
+    assert (model.n_rows_, model.n_left_out_) == (394, 6)
+
+
+def test_empty_cells_and_columns_of_an_array_are_found():
+    X, y = gaussian(200, 3)
+    X[:, 1], X[7, 0] = np.nan, np.nan
+    with pytest.warns(fq.DataWarning) as caught:
+        model = fq.QuantileRegressor().fit(X, y)
+    assert "'x1'" in str(caught[0].message) and "1 of 200" in str(caught[1].message)
+    np.testing.assert_allclose(model.predict(X[:5]), model.intercept_ + X[:5, ::2] @ model.coef_)
+
+
+def test_unknown_cells_predict_nan_with_a_warning(trial):
+    model = fq.QuantileRegressor([0.2, 0.8]).fit(*trial)
+    new = pd.DataFrame({"age": [30, None, 30], "dose": 1.0, "arm": ["low", "low", "new"]})
+    with pytest.warns(fq.DataWarning, match="2 rows.*'age', 'arm'"):
+        assert np.isnan(model.predict(new)).sum(axis=1).tolist() == [0, 2, 2]
+
+
+def test_predictions_never_cross():
+    X, y = gaussian(300, 2)
+    model = fq.QuantileRegressor([0.6, 0.4, 0.5]).fit(X, y)
+    planes = 100 * X @ model.coef_.T + model.intercept_
+    assert (planes[:, 1] > planes[:, 0]).any()
+    np.testing.assert_allclose(model.predict(100 * X)[:, [1, 2, 0]], np.sort(planes, axis=1))
+
+
+@pytest.mark.parametrize("method", ["iid", "ker"])
+@pytest.mark.parametrize("factor", [1e-6, 1e9])
+def test_units_rescale_the_table(trial, method, factor):
+    X, y = trial
+    when = pd.Timestamp("2020-01-01") + pd.to_timedelta(X["age"], unit="D")
+    model = fq.QuantileRegressor([0.1, 0.5], standard_errors=method)
+    plain = model.fit(X, y).coef_table().query("term != 'Intercept'")
+    other = model.fit(X.assign(age=when, dose=X["dose"] / factor), y * factor).coef_table()
+    scales = factor * np.tile([1 / 86_400, factor, 1, 1], 2)
+    for column in ("estimate", "std_error"):
+        np.testing.assert_allclose(other[column][plain.index] / scales, plain[column], rtol=1e-6)
+
+
+def test_collinear_columns_are_named(trial):
+    X, y = trial
+    with pytest.raises(fq.NotIdentifiedError, match="'dose', 'copy' are collinear"):
+        fq.QuantileRegressor().fit(X.assign(copy=X["dose"]), y)
+    days = pd.get_dummies(pd.Series(np.arange(400) % 7), prefix="day")
+    with pytest.raises(fq.NotIdentifiedError, match=r"'day_0'.*'day_6' are collinear"):
+        fq.QuantileRegressor().fit(days, y)
+    with pytest.raises(fq.NotIdentifiedError, match="'id' has 400 levels"):
+        fq.QuantileRegressor().fit(X.assign(id=[f"p{i}" for i in range(400)]), y)
+
+
+@pytest.mark.parametrize("method", ["iid", "ker"])
+@pytest.mark.parametrize(("n", "quantile"), [(150, 0.02), (4, 0.5), (2, 0.5)])
+def test_too_few_rows_are_named_as_the_cause(method, n, quantile):
+    with pytest.warns(fq.InferenceWarning, match=f"Too few rows for quantile {quantile}"):
+        fq.QuantileRegressor(quantile, standard_errors=method).fit(*gaussian(n, 1))
+
+
+def test_ties_a_rare_dummy_and_a_perfect_fit_are_named_as_the_cause():
+    X, y = gaussian(20_000, 2)
+    with pytest.warns(fq.InferenceWarning, match="rows are tied on the fitted plane"):
+        fq.QuantileRegressor().fit(X > 0, np.round(y))
+    with pytest.warns(fq.InferenceWarning, match="inform 'x2', whose"):
+        fq.QuantileRegressor().fit(np.column_stack([X, np.arange(20_000) < 3]), y)
+    with pytest.warns(fq.InferenceWarning, match="tied or all zero"):
+        assert fq.QuantileRegressor().fit(X, X[:, 0] / 3).coef_table()["std_error"].isna().all()
+
+
+def test_weights_and_groups_are_honoured_or_refused():
+    X, y = gaussian(300, 2)
+    weights = np.random.default_rng(1).integers(1, 4, 300)
+    model = fq.QuantileRegressor(0.41)
+    repeated = model.fit(X.repeat(weights, axis=0), y.repeat(weights)).coef_table()
+    weighted = model.fit(X, y, sample_weight=weights).coef_table()
+    np.testing.assert_allclose(weighted["estimate"], repeated["estimate"])
+    assert (weighted["std_error"] > repeated["std_error"]).all()
+    pd.testing.assert_frame_equal(model.fit(X, y, 1e6 * weights).coef_table(), weighted)
+    for extra in ({"sample_weight": weights}, {"groups": np.arange(300) // 2}):
+        with pytest.raises(fq.InputError, match="Use 'ker'"):
+            fq.QuantileRegressor(standard_errors="iid").fit(X, y, **extra)
+    with pytest.warns(fq.InferenceWarning, match="only 5 groups"):
+        model.fit(X, y, groups=np.arange(300) % 5)
+    with pytest.raises(fq.InputError, match="one group"):
+        model.fit(X, y, groups=["a"] * 300)
+
+
+def test_the_score_is_the_share_of_check_loss_saved():
+    X, y = gaussian(501, 2)
+    model = fq.QuantileRegressor().fit(X, y)
+    expected = 1 - np.abs(y - model.predict(X)).sum() / np.abs(y - np.median(y)).sum()
+    assert model.score(X, y) == pytest.approx(expected)
+
+
+def test_the_printed_table_names_the_method_and_keeps_text_as_text(trial):
+    X, y = trial
+    model = fq.QuantileRegressor([0.25, 0.75])
+    assert str(model) == repr(model)
+    model.fit(X.rename(columns={"age": "<b>\x1b[2J"}), y, groups=np.arange(400) // 4)
+    text, page = str(model), model._repr_mimebundle_()["text/html"]
+    assert "quantile 0.75" in text and "arm[low]" in text and "\x1b" not in text
+    assert "clustered in 100 groups" in text and "clustered in 100 groups" in page
+    assert "&lt;b&gt;" in page and "<b>" not in page
+
+
+def test_calls_out_of_order_and_bad_settings_are_refused(trial):
+    with pytest.raises(NotFittedError, match=r"Call fit") as caught:
+        fq.QuantileRegressor().coef_table()
+    assert isinstance(caught.value, fq.FedQuantileError)
+    for settings in ({"quantile": 50}, {"quantile": [0.5, 0.5]}, {"standard_errors": "boot"}):
+        with pytest.raises(fq.InputError):
+            fq.QuantileRegressor(**settings).fit(*trial)
