@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Iterable
+from itertools import count
 from pathlib import Path
 
 from fedquantile.errors import InputError
+from fedquantile.files import write_atomic
 
 
 def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | str | None]) -> None:
@@ -20,6 +22,24 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | str | 
         if not path.parent.is_dir():
             raise InputError(f"The folder of {path} does not exist. Create it, or name another.")
         taken[_identity(path)] = "another output"
+
+
+def check_folder(folder: Path, names: Iterable[str], inputs: Iterable[Path | str | None]) -> None:
+    """Refuse a folder that is a file, or in which writing `names` would replace an input."""
+    if folder.is_dir():
+        check_outputs((folder / name for name in names), inputs)
+    elif folder.exists():
+        raise InputError(f"The output {folder} is a file. Name a folder.")
+
+
+def keep_copy(path: Path, content: bytes) -> Path | None:
+    """Before `content` replaces a file that a person may have edited, copy it to a new name."""
+    if not path.is_file() or (old := path.read_bytes()) == content:
+        return None
+    copies = (path.with_name(f"{path.name}.{number}.bak") for number in count(1))
+    copy = next(copy for copy in copies if not copy.exists() or copy.read_bytes() == old)
+    write_atomic(copy, old)
+    return copy
 
 
 def _identity(path: Path) -> object:

@@ -1,10 +1,11 @@
 """Printing: users' text is never read as markup, and cannot steer the terminal."""
 
 import sys
+import time
 import unicodedata
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from rich import box
@@ -16,6 +17,13 @@ from rich.text import Text
 from fedquantile.errors import FedQuantileWarning
 
 _PIPED_WIDTH = 120
+# The library's remedies name Python's arguments.
+_FLAGS = {
+    "conditional_independence=True": "--conditional-independence",
+    "random_effects=True": "--random-effects",
+    "covariance=": "--covariance",
+    "site=": "--site",
+}
 _REORDERING = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
 
 
@@ -43,7 +51,10 @@ def heading(text: object) -> None:
 
 def complain(label: str, text: object) -> None:
     """One line on standard error."""
-    print(f"{label}: {plain(' '.join(str(text).splitlines()))}", file=sys.stderr)
+    line = " ".join(str(text).splitlines())
+    for argument, flag in _FLAGS.items():
+        line = line.replace(argument, flag)
+    print(f"{label}: {plain(line)}", file=sys.stderr)
 
 
 def show_table(header: Sequence[object], rows: Iterable[Sequence[object]], left: int = 1) -> None:
@@ -58,23 +69,28 @@ def show_table(header: Sequence[object], rows: Iterable[Sequence[object]], left:
 
 
 @contextmanager
-def progress_bar() -> Iterator[Callable[[str, float], None]]:
-    """Yields `advance(what, fraction)`. Off a terminal, only the finished bar is printed."""
-    console = _console(stderr=True)
+def progress_bar(after_seconds: float = 0) -> Iterator[Callable[[str, float], None]]:
+    """Yields `advance(what, fraction)`. The finished bar stays if the work took `after_seconds`.
+
+    It is on standard output, so that standard error holds only warnings and errors.
+    """
+    console, start = _console(), time.monotonic()
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
-    bar = Progress(*columns, TimeElapsedColumn(), console=console, refresh_per_second=4)
+    bar = Progress(
+        *columns,
+        TimeElapsedColumn(),
+        console=console,
+        refresh_per_second=4,
+        transient=True,
+        redirect_stderr=sys.stderr.isatty(),
+        disable=not console.is_terminal,
+    )
     task = bar.add_task("", total=1.0)
-    bar.start()
-    try:
+    with bar if console.is_terminal else nullcontext():
         yield lambda what, fraction: bar.update(task, description=plain(what), completed=fraction)
         bar.update(task, description="Done", completed=1.0)
-    except BaseException:
-        # An error is then the only thing left on standard error.
-        bar.live.transient = True
-        console.quiet = not console.is_terminal
-        raise
-    finally:
-        bar.stop()
+    if time.monotonic() - start >= after_seconds:
+        console.print(bar)
 
 
 @contextmanager
@@ -93,8 +109,8 @@ def warnings_as_lines() -> Iterator[None]:
         yield
 
 
-def _console(stderr: bool = False) -> Console:
-    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+def _console() -> Console:
+    console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = max(console.width, _PIPED_WIDTH)
     return console

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 import msgspec
@@ -115,7 +115,12 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
 
     def save(self, path: FilePath) -> None:
         """Write the study as commented TOML."""
-        write_atomic(path, study_text(msgspec.to_builtins(self)).encode())
+        write_atomic(path, study_file(self))
+
+
+def study_file(study: Study, left_out: Mapping[str, str] | None = None) -> bytes:
+    """A study file's content. `left_out` maps the table's other columns to the reason."""
+    return study_text(msgspec.to_builtins(study), left_out).encode()
 
 
 def as_study(study: Study | FilePath | None) -> Study | None:

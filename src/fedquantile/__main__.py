@@ -1,0 +1,6 @@
+"""`python -m fedquantile`."""
+
+from fedquantile.cli.main import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+"""The entry point: which commands there are, and how any of them ends."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from fedquantile._version import __version__
+from fedquantile.cli import live, simulate, study
+from fedquantile.errors import FedQuantileError
+
+# Plain help, and imports inside the commands: both keep `--help` quick.
+app = typer.Typer(
+    help="Quantile regression and prediction intervals for sites that cannot pool their rows.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for command in (*simulate.COMMANDS, *study.COMMANDS):
+    app.command()(command)
+app.add_typer(live.app, name="live", rich_help_panel=None)
+
+
+@app.callback(invoke_without_command=True)
+def _top(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    if version or context.invoked_subcommand is None:
+        print(f"fedquantile {__version__}" if version else context.get_help())
+        raise typer.Exit
+    from fedquantile.cli.terminal import warnings_as_lines
+
+    context.with_resource(warnings_as_lines())
+
+
+def run_command(arguments: Sequence[str]) -> int:
+    """Run a command line and return its exit status: 1 for a refusal, 2 for bad usage."""
+    try:
+        status = app(list(arguments), prog_name="fedquantile", standalone_mode=False)
+    except (KeyboardInterrupt, typer.Abort):
+        status = 130
+    except Exception as error:
+        if os.environ.get("FEDQUANTILE_DEBUG"):
+            raise
+        return _explain(error)
+    if status == 130:
+        print("error: Interrupted.", file=sys.stderr)
+    return status if isinstance(status, int) else 0
+
+
+def main() -> None:
+    # As an interrupt, so that unfinished files are removed.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    sys.exit(run_command(sys.argv[1:]))
+
+
+def _explain(error: Exception) -> int:
+    from fedquantile.cli.terminal import complain
+
+    # By its method, since Typer's releases differ in where they keep Click's exceptions.
+    if hasattr(error, "format_message"):
+        complain("error", f"{error.format_message()} See --help.")
+        return 2
+    if isinstance(error, FedQuantileError | OSError):
+        complain("error", error)
+    elif isinstance(error, MemoryError):
+        complain("error", "Out of memory. Use fewer rows or columns, or a larger machine.")
+    else:
+        # The text of an unforeseen exception may hold a row's values.
+        complain(
+            "error",
+            f"An unforeseen {type(error).__name__} stopped the command: a fault in fedquantile. "
+            "Run it with FEDQUANTILE_DEBUG=1 for details, which may show data values.",
+        )
+    return 1

@@ -1,0 +1,161 @@
+"""Results as the terminal shows them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+from scipy.stats import binomtest
+
+from fedquantile.arrays import Bools
+from fedquantile.cli.terminal import heading, say, show_table
+from fedquantile.errors import StepError
+from fedquantile.exchange.summary import Summary
+from fedquantile.schema.study import Study
+
+if TYPE_CHECKING:
+    from fedquantile.workflow.run import RunResult
+
+_MOST_SITES = 60
+_MAP_WIDTH = 72
+
+
+def show_run(result: "RunResult") -> None:
+    say()
+    say(result.simulated)
+    _show_map(result.study, result.summaries)
+    if result.model is not None:
+        show_model(result.model, 0.95, result.pooled)
+    sets = result.study.task == "classification"
+    for level, overall in result.overall.groupby("confidence_level"):
+        heading(f"{'Label sets' if sets else 'Prediction intervals'} at {level}, on held-out rows")
+        by_site = result.holdout[result.holdout["confidence_level"] == level]
+        _show_holdout(pd.concat([by_site, overall.assign(site=None)]), sets)
+
+
+def show_model(model: Any, level: float, pooled: pd.DataFrame | None = None) -> None:
+    """The coefficients, beside the pooled ones if there are any."""
+    table = model.coef_table(level)
+    beside = {} if pooled is None else pooled.set_index(["quantile", "term"]).to_dict("index")
+    for quantile, part in table.groupby("quantile", sort=False):
+        heading(f"Coefficients at quantile {quantile}")
+        header = ["term", "estimate ± error", f"{level * 100:g}% interval", "p"]
+        rows = []
+        for row in part.itertuples():
+            interval = " to ".join(_rounded(x, row.std_error) for x in (row.lower, row.upper))
+            p = "<0.001" if row.p_value < 0.001 else f"{row.p_value:.3f}"
+            rows.append([row.term, _with_error(row.estimate, row.std_error), interval, p])
+            if other := beside.get((quantile, row.term)):
+                rows[-1].append(_with_error(other["estimate"], other["std_error"]))
+        show_table([*header, *(["pooled ± error"] if beside else [])], rows)
+    say()
+    say(f"Standard errors: {model.standard_errors_}.")
+    if pooled is not None:
+        say(f"Pooled: {pooled.attrs['rows']:,} complete rows together, an intercept for each site.")
+    for note in model._state.notes:
+        if note.warning is None:
+            say(f"Note: {note.text}")
+
+
+def show_predictor(predictor: Any) -> None:
+    """Its rows, who helped, and its guarantee."""
+    say(f"{predictor.n_fit_:,} rows fitted it, and {predictor.n_calibration_:,} calibrated it.")
+    weights = predictor.source_weights_
+    if len(weights):
+        with suppress(StepError):
+            found = predictor.borrowing_report()
+            heading("Did borrowing help?")
+            say(
+                f"The {found.measure} (lower is better) is {found.alone:.4g} alone and "
+                f"{found.borrowing:.4g} with borrowing: a gain of "
+                f"{_with_error(found.gain, found.std_error)}, by cross-validation."
+            )
+        heading("Weights of the sources")
+        rows = [
+            [row.source, row.note, f"{row.predictor_weight:.2f}", f"{row.score_weight:.2f}"]
+            for row in weights.head(_MOST_SITES).itertuples()
+        ]
+        show_table(["source", "note", "in the predictor", "in the spread"], rows, left=2)
+    say()
+    say(predictor.guarantee_)
+
+
+def show_coverage(covered: Mapping[float, Bools], *, quantiles: bool) -> None:
+    for level, hits in covered.items():
+        low, high = binomtest(int(hits.sum()), len(hits)).proportion_ci()
+        what = (
+            f"Coverage of quantile {level} (at or below)" if quantiles else f"Coverage at {level}"
+        )
+        say(
+            f"{what}: {hits.mean():.3f} of {len(hits):,} rows with an outcome "
+            f"(95% interval {low:.3f} to {high:.3f})."
+        )
+    if covered:
+        say("That is a fair check only on rows that fitting and calibration did not use.")
+
+
+def _show_map(study: Study, summaries: Sequence[Summary]) -> None:
+    heading("Columns by site")
+    shown = summaries[:_MOST_SITES]
+    marks = [
+        dict.fromkeys((column.name for column in one.columns), "x")
+        | dict.fromkeys(one.withheld, "w")
+        | dict.fromkeys(one.sparse, "e")
+        for one in shown
+    ]
+    names = [column.name for column in study.columns]
+    if sum(len(name) + 2 for name in names) > _MAP_WIDTH - 18:
+        say("; ".join(f"{number} {name}" for number, name in enumerate(names, start=1)))
+        ruler = _in_tens([str(number % 10) for number in range(1, len(names) + 1)])
+        header, cells = [ruler], [[_in_tens([m.get(n, ".") for n in names])] for m in marks]
+    else:
+        header, cells = names, [[mark.get(name, ".") for name in names] for mark in marks]
+    rows = [[one.site, f"{one.rows.used:,}", *row] for one, row in zip(shown, cells, strict=True)]
+    show_table(["site", "rows", *header], rows)
+    more = f" The report has all {len(summaries)} sites." if len(shown) < len(summaries) else ""
+    say(f"x held   . not held   w withheld by the policy   e too many empty cells{more}")
+
+
+def _in_tens(marks: Sequence[str]) -> str:
+    return " ".join("".join(marks[start : start + 10]) for start in range(0, len(marks), 10))
+
+
+def _show_holdout(table: pd.DataFrame, sets: bool) -> None:
+    rows = []
+    if len(table) > 2 * _MOST_SITES:
+        table = pd.concat([table.head(2 * _MOST_SITES), table.tail(2)])
+    for row in table.itertuples():
+        alone = row.method == "alone"
+        name = "All sites" if pd.isna(row.site) else row.site
+        rows.append(
+            [
+                f"{name} ({row.rows})" if alone else "",
+                row.method,
+                f"{row.coverage:.2f} ({row.coverage_lower:.2f}-{row.coverage_upper:.2f})",
+                _with_error(row.size, row.size_error),
+                "" if alone else _with_error(row.gain, row.gain_error),
+            ]
+        )
+    size = "set size" if sets else "width"
+    show_table(["site (rows)", "", "coverage (95%)", size, "gain"], rows, left=2)
+    measure = "set size" if sets else "interval score (width, plus a penalty for misses)"
+    say(f"A third of each site's rows is held out. Gain is the fall in {measure} from borrowing.")
+    say("± is one standard error. A site's coverage also varies with its calibration rows.")
+
+
+def _with_error(value: float, error: float) -> str:
+    if not math.isfinite(value):
+        return "unbounded" if math.isinf(value) else "undefined"
+    return f"{_rounded(value, error)} ± {_rounded(error, error)}"
+
+
+def _rounded(value: float, error: float) -> str:
+    """To the second digit of `error`."""
+    if not (0 < error < math.inf and math.isfinite(value)):
+        return f"{value:.3g}"
+    places = 1 - math.floor(math.log10(error))
+    if -6 < places < 8:
+        return f"{value:.{max(places, 0)}f}"
+    digits = places + math.floor(math.log10(abs(value) or error))
+    return f"{value:.{min(max(digits, 1), 15)}e}"

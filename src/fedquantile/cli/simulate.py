@@ -1,0 +1,119 @@
+"""The commands that do the whole job on one machine: `demo` and `run`."""
+
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from fedquantile.cli import options as o
+from fedquantile.cli.outputs import check_folder
+from fedquantile.errors import InputError
+
+if TYPE_CHECKING:
+    from fedquantile.workflow.run import RunPlan
+    from fedquantile.workflow.run_files import Writers
+
+Folder = Annotated[Path, Option("--output", "-o", help="The folder to write.")]
+
+
+def demo(output: Folder = Path("fedquantile-demo"), n_jobs: o.Jobs = 1) -> None:
+    """Do the whole job on real wage data, with nine US regions as sites."""
+    from fedquantile.workflow.demo import demo_plan
+    from fedquantile.workflow.tables.writing import write_frame
+
+    check_folder(output, [], [])
+    plan, table = demo_plan(n_jobs)
+    _carry_out(plan, output, {"wages.csv": partial(write_frame, frame=table)}, [])
+
+
+def run(
+    data: o.Data,
+    outcome: o.Outcome,
+    site_column: Annotated[str, Option(metavar="COLUMN", help="It names each row's site.")],
+    output: Folder,
+    exclude: o.Exclude = None,
+    id: o.Id = None,
+    weight: o.Weight = None,
+    quantile: o.Quantiles = None,
+    confidence_level: o.Levels = None,
+    task: o.Task = None,
+    predictions: o.Predictions = None,
+    policy: o.Policy = "default",
+    random_effects: o.RandomEffects = False,
+    conditional_independence: o.Independence = False,
+    covariance: o.Covariance = None,
+    seed: o.Seed = 0,
+    n_jobs: o.Jobs = 1,
+    separator: o.Separator = None,
+    decimal: o.Decimal = None,
+    encoding: o.Encoding = None,
+    sheet: o.Sheet = None,
+    header_line: o.HeaderLine = None,
+) -> None:
+    """Do the whole job on one table, whose sites are simulated."""
+    from fedquantile.cli.drafting import draft, show_draft
+    from fedquantile.exchange.policy import as_policy
+    from fedquantile.workflow.run import RunPlan
+    from fedquantile.workflow.run_files import FIXED_NAMES
+    from fedquantile.workflow.site_rows import prediction_names, rows_of, sites_of
+    from fedquantile.workflow.tables.reading import read_table
+
+    check_folder(output, FIXED_NAMES, [data, covariance, o.policy_file(policy)])
+    rules = as_policy(policy)
+    model = o.model_settings(random_effects, conditional_independence, covariance)
+    options = o.read_options(separator, decimal, encoding, sheet, header_line)
+    raw = read_table(data, expect=[outcome, site_column], options=options)
+    drafted = draft(
+        raw,
+        outcome=outcome,
+        exclude=[*(exclude or ()), *prediction_names(raw, predictions, outcome)],
+        id=id,
+        weight=weight,
+        quantile=quantile,
+        confidence_level=confidence_level,
+        task=task,
+        policy=rules,
+        site_column=site_column,
+    )
+    if model and drafted.study.task == "classification":
+        raise InputError("A classification has no coefficients. Omit the options for them.")
+    show_draft(drafted)
+    plan = RunPlan(
+        study=drafted.study,
+        left_out=drafted.left_out,
+        rows=rows_of(raw, drafted.study, predictions=predictions),
+        sites=sites_of(raw, site_column),
+        policy=rules,
+        model=model,
+        seed=seed,
+        n_jobs=n_jobs,
+    )
+    _carry_out(plan, output, {}, [data])
+
+
+COMMANDS = (demo, run)
+
+
+def _carry_out(plan: "RunPlan", folder: Path, more: "Writers", inputs: list[Path]) -> None:
+    from fedquantile.cli import results
+    from fedquantile.cli.terminal import progress_bar, say
+    from fedquantile.report.page import write_report
+    from fedquantile.workflow.run import run_study
+    from fedquantile.workflow.run_files import run_writers, write_folder
+
+    if plan.n_jobs == 0:
+        raise InputError("--n-jobs must be a number of processes, or -1 for all cores.")
+    with progress_bar() as advance:
+        result = run_study(plan, lambda what, done: advance(what, 0.85 * done))
+        advance("Writing the report", 0.85)
+        writers = {**run_writers(result, plan.sites), **more}
+
+        def report(aside: Path) -> None:
+            files = [*inputs, *(aside / name for name in writers)]
+            write_report(aside / "report.html", run=result, files=files)
+
+        write_folder(folder, writers, report)
+    results.show_run(result)
+    say()
+    say(f"Written to {folder}. Start with {folder / 'report.html'}.")

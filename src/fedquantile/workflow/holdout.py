@@ -1,0 +1,122 @@
+"""How a site's predictor does on rows that it never saw, alone and with borrowing."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import betaincinv
+
+from fedquantile.arrays import Floats, Ints
+from fedquantile.conformal.metrics import covered
+from fedquantile.errors import FedQuantileWarning
+from fedquantile.exchange.summary import Summary
+from fedquantile.schema.study import Study
+from fedquantile.schema.vectors import as_groups
+from fedquantile.workflow.site_rows import SiteRows
+from fedquantile.workflow.steps import personalize
+
+HELD_OUT_SHARE = 1 / 3
+METHODS = ("alone", "borrowing")
+
+
+def held_out_rows(
+    study: Study, rows: SiteRows, sources: Sequence[Summary], *, site: str, seed: int
+) -> pd.DataFrame:
+    """One line for each held-out row, level and method.
+
+    The columns are site, row, unit (the row's id group), confidence_level, method, outcome,
+    prediction, lower and upper (NaN for sets), covered, size and score.
+    """
+    known = np.flatnonzero(rows.y.notna())
+    groups = as_groups(rows.take(known).groups, len(known))
+    units = np.arange(len(known)) if groups is None else groups
+    count = int(units.max(initial=-1)) + 1
+    held = (np.random.default_rng([seed, 3]).permutation(count) < count * HELD_OUT_SHARE)[units]
+    kept, test = rows.take(known[~held]), rows.take(known[held])
+    frames = []
+    for method, lenders in zip(METHODS, ((), sources), strict=True):
+        with warnings.catch_warnings():
+            # The site's real predictor, fitted on all its rows, raises those that matter.
+            warnings.simplefilter("ignore", FedQuantileWarning)
+            predictor = personalize(study, kept, lenders, site=site, seed=seed)
+            by_level = _measured(predictor, test)
+        labels = {"site": site, "row": test.y.index, "unit": units[held], "method": method}
+        frames += [pd.DataFrame({**labels, **measures}) for measures in by_level]
+    return pd.concat(frames, ignore_index=True)
+
+
+def holdout_table(rows: pd.DataFrame, *, by_site: bool = True) -> pd.DataFrame:
+    """Means of `held_out_rows`, with a 95% interval for coverage and standard errors.
+
+    `gain` is the score alone less this method's, paired by row. The errors are those of the
+    held-out rows, given one split of the rest.
+    """
+    alone = rows[rows["method"] == "alone"].set_index(["site", "row", "confidence_level"])["score"]
+    paired = rows.join(alone.rename("alone"), on=["site", "row", "confidence_level"])
+    keys = [*(["site"] if by_site else []), "confidence_level", "method"]
+    return pd.DataFrame(
+        {**dict(zip(keys, key, strict=True)), **_means(part)}
+        for key, part in paired.groupby(keys, sort=False)
+    )
+
+
+def _measured(predictor: Any, test: SiteRows) -> list[dict[str, Any]]:
+    y, sets = test.y.to_numpy(), hasattr(predictor, "predict_set")
+    predict = predictor.predict_set if sets else predictor.predict_interval
+    point, regions = predict(test.X, predictions=test.predictions)
+    inside = covered(y, regions, classes=predictor.classes_ if sets else None)
+    measures = []
+    for j, level in enumerate(predictor.confidence_levels_):
+        if sets:
+            lower = upper = np.nan
+            size = score = regions[:, :, j].sum(axis=1).astype(float)
+        else:
+            lower, upper = regions[:, :, j].T
+            size = upper - lower
+            score = size + 2 / (1 - level) * np.maximum(np.maximum(lower - y, y - upper), 0)
+        measures.append(
+            {
+                "confidence_level": level,
+                "outcome": y,
+                "prediction": point,
+                "lower": lower,
+                "upper": upper,
+                "covered": inside[:, j],
+                "size": size,
+                "score": score,
+            }
+        )
+    return measures
+
+
+def _means(part: pd.DataFrame) -> dict[str, float]:
+    units = part.groupby(["site", "unit"]).ngroup().to_numpy()
+    share, error = _mean_and_error(part["covered"].to_numpy(float), units)
+    # Clopper and Pearson's interval, on as many independent rows as the id groups are worth.
+    n = float(len(part))
+    if units.max() + 1 < n:
+        n = min(n, share * (1 - share) / error**2) if error > 0 else units.max() + 1.0
+    hits, misses = share * n, (1 - share) * n
+    means = {
+        "rows": len(part),
+        "coverage": share,
+        "coverage_lower": betaincinv(hits, misses + 1, 0.025) if hits else 0.0,
+        "coverage_upper": betaincinv(hits + 1, misses, 0.975) if misses else 1.0,
+    }
+    with np.errstate(invalid="ignore"):
+        values = {
+            "size": part["size"],
+            "score": part["score"],
+            "gain": part["alone"] - part["score"],
+        }
+        for name, series in values.items():
+            means[name], means[f"{name}_error"] = _mean_and_error(series.to_numpy(), units)
+    return means
+
+
+def _mean_and_error(values: Floats, units: Ints) -> tuple[float, float]:
+    totals = np.bincount(units, values - values.mean())
+    spread = totals @ totals * len(totals) / (len(totals) - 1) if len(totals) > 1 else np.nan
+    return float(values.mean()), float(np.sqrt(spread) / len(values))

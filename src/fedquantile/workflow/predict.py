@@ -1,0 +1,106 @@
+"""A saved model's or predictor's columns for a table of new rows."""
+
+import json
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from fedquantile.arrays import Bools
+from fedquantile.conformal.metrics import covered
+from fedquantile.errors import InputError, quoted
+from fedquantile.estimators.federated import FederatedQuantileRegressor
+from fedquantile.exchange.summary import Summary
+from fedquantile.files import FilePath
+from fedquantile.schema.names import level_text
+from fedquantile.schema.study import Column
+from fedquantile.workflow.site_rows import read_predictions
+from fedquantile.workflow.tables.frames import typed_frame
+from fedquantile.workflow.tables.raw import Progress, RawTable, ReadOptions
+from fedquantile.workflow.tables.reading import read_table
+
+
+class Predicted(NamedTuple):
+    """The rows as typed, the columns to add, and for each level which known outcomes are covered.
+
+    For a combined model, covered means at or below the predicted quantile.
+    """
+
+    raw: RawTable
+    added: dict[str, Any]
+    covered: dict[float, Bools]
+
+
+def predict_table(
+    fitted: Any,
+    path: FilePath,
+    *,
+    site: str | None = None,
+    predictions: str | None = None,
+    options: ReadOptions | None = None,
+    progress: Progress | None = None,
+) -> Predicted:
+    """Predict every row of the table at `path`."""
+    _check_arguments(fitted, site, predictions)
+    combined = isinstance(fitted, FederatedQuantileRegressor)
+    classes = tuple(map(level_text, getattr(fitted, "classes_", ())))
+    if combined:
+        study = fitted._state.study
+        columns, outcome = fitted._state.result.columns, study and study.outcome
+    else:
+        columns, outcome = fitted.columns_, fitted.outcome_
+    if outcome:
+        columns = (*columns, Column(outcome, "categorical" if classes else "numeric", classes))
+    raw = read_table(path, known=[c.name for c in columns], options=options, progress=progress)
+    X = typed_frame(raw, columns, progress=progress)
+    y = X.pop(outcome) if outcome in X else pd.Series(np.nan, X.index)
+    known = y.notna().to_numpy()
+    if combined:
+        values = fitted.predict(X, site=site).reshape(len(X), -1)
+        by_level = dict(zip(fitted.quantiles_, values.T, strict=True))
+        below = {q: y.to_numpy()[known] <= v[known] for q, v in by_level.items() if known.any()}
+        return Predicted(raw, {f"quantile_{q}": v for q, v in by_level.items()}, below)
+
+    if absent := [column.name for column in fitted.columns_ if column.name not in X]:
+        raise InputError(
+            f"{raw.source} lacks {quoted(absent)}, which the predictor uses. Add those columns; "
+            "their cells may be empty."
+        )
+    given = None if predictions is None else read_predictions(raw, predictions, classes)
+    predict = fitted.predict_set if classes else fitted.predict_interval
+    point, regions = predict(X, predictions=given)
+    levels, inside = fitted.confidence_levels_, {}
+    if known.any():
+        hits = covered(y[known], regions[known], classes=classes or None)
+        inside = dict(zip(levels, hits.T, strict=True))
+    return Predicted(
+        raw, {"prediction": point, **_region_columns(regions, levels, classes)}, inside
+    )
+
+
+def _check_arguments(fitted: Any, site: str | None, predictions: str | None) -> None:
+    if isinstance(fitted, Summary):
+        raise InputError("A summary does not predict. Give the output of personalize or combine.")
+    combined = isinstance(fitted, FederatedQuantileRegressor)
+    if not combined and site is not None and level_text(site) != fitted.site_:
+        raise InputError(f"This predictor is valid for site {fitted.site_!r} only. Omit --site.")
+    wraps = not combined and fitted.uses_ == "predictions"
+    if wraps and predictions is None:
+        raise InputError("This predictor wraps your own model. Give --predictions COLUMN.")
+    if predictions is not None and not wraps:
+        raise InputError("This file makes its own predictions. Omit --predictions.")
+
+
+def _region_columns(
+    regions: Any, levels: tuple[float, ...], classes: tuple[str, ...]
+) -> dict[str, Any]:
+    added = {}
+    for position, level in enumerate(levels):
+        suffix, region = f"_{level}" if len(levels) > 1 else "", regions[:, :, position]
+        if classes:
+            sets, which = np.unique(region, axis=0, return_inverse=True)
+            texts = [json.dumps(np.array(classes)[s].tolist(), ensure_ascii=False) for s in sets]
+            added[f"label_set{suffix}"] = np.array(texts, dtype=object)[which.ravel()]
+        else:
+            added[f"lower{suffix}"], added[f"upper{suffix}"] = region.T
+    return added
