@@ -1,5 +1,6 @@
 """Every refusal and warning of the library."""
 
+import unicodedata
 from collections.abc import Iterable
 
 
@@ -80,3 +81,17 @@ def quoted(names: Iterable[object], most: int = 8) -> str:
     shown = [repr(str(name)) for name in names]
     more = f" and {len(shown) - most} more" if len(shown) > most else ""
     return ", ".join(shown[:most]) + more
+
+
+_REORDERING = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
+
+
+def printable(text: object) -> str:
+    """`text` with its control characters spelt out, so that it cannot steer a terminal."""
+    return "".join(
+        ascii(character)[1:-1]
+        if unicodedata.category(character) in ("Cc", "Cs", "Zl", "Zp")
+        or unicodedata.bidirectional(character) in _REORDERING
+        else character
+        for character in str(text)
+    )

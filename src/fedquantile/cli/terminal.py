@@ -2,7 +2,6 @@
 
 import sys
 import time
-import unicodedata
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -14,7 +13,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from fedquantile.errors import FedQuantileWarning
+from fedquantile.errors import FedQuantileWarning, printable
 
 _PIPED_WIDTH = 120
 # The library's remedies name Python's arguments.
@@ -24,24 +23,12 @@ _FLAGS = {
     "covariance=": "--covariance",
     "site=": "--site",
 }
-_REORDERING = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
-
-
-def plain(text: object) -> str:
-    """`text` with control characters spelt out."""
-    return "".join(
-        ascii(character)[1:-1]
-        if unicodedata.category(character) in ("Cc", "Cs", "Zl", "Zp")
-        or unicodedata.bidirectional(character) in _REORDERING
-        else character
-        for character in str(text)
-    )
 
 
 def say(text: object = "", style: str = "") -> None:
     """One paragraph on standard output."""
     console = _console()
-    console.print(Text(plain(text), style=style), soft_wrap=not console.is_terminal)
+    console.print(Text(printable(text), style=style), soft_wrap=not console.is_terminal)
 
 
 def heading(text: object) -> None:
@@ -49,12 +36,12 @@ def heading(text: object) -> None:
     say(text, "bold")
 
 
-def complain(label: str, text: object) -> None:
+def comprintable(label: str, text: object) -> None:
     """One line on standard error."""
     line = " ".join(str(text).splitlines())
     for argument, flag in _FLAGS.items():
         line = line.replace(argument, flag)
-    print(f"{label}: {plain(line)}", file=sys.stderr)
+    print(f"{label}: {printable(line)}", file=sys.stderr)
 
 
 def show_table(header: Sequence[object], rows: Iterable[Sequence[object]], left: int = 1) -> None:
@@ -62,9 +49,9 @@ def show_table(header: Sequence[object], rows: Iterable[Sequence[object]], left:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for position, name in enumerate(header):
         justify: Any = "left" if position < left else "right"
-        table.add_column(Text(plain(name)), justify=justify, overflow="fold")
+        table.add_column(Text(printable(name)), justify=justify, overflow="fold")
     for row in rows:
-        table.add_row(*(Text(plain(cell)) for cell in row))
+        table.add_row(*(Text(printable(cell)) for cell in row))
     _console().print(table)
 
 
@@ -87,7 +74,9 @@ def progress_bar(after_seconds: float = 0) -> Iterator[Callable[[str, float], No
     )
     task = bar.add_task("", total=1.0)
     with bar if console.is_terminal else nullcontext():
-        yield lambda what, fraction: bar.update(task, description=plain(what), completed=fraction)
+        yield lambda what, fraction: bar.update(
+            task, description=printable(what), completed=fraction
+        )
         bar.update(task, description="Done", completed=1.0)
     if time.monotonic() - start >= after_seconds:
         console.print(bar)
@@ -101,7 +90,7 @@ def warnings_as_lines() -> Iterator[None]:
     def show(message: Warning | str, *_: Any, **__: Any) -> None:
         if str(message) not in seen:
             seen.add(str(message))
-            complain("warning", message)
+            comprintable("warning", message)
 
     with warnings.catch_warnings():
         warnings.simplefilter("always", FedQuantileWarning)
