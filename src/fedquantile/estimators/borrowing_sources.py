@@ -1,0 +1,131 @@
+"""Which sources' models the target can use, and what the sources' quantile parts add."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fedquantile.arrays import Floats, Ints
+from fedquantile.errors import quoted
+from fedquantile.exchange.summary import Summary
+from fedquantile.learners.borrowed import (
+    ABSENT,
+    Borrowed,
+    source_scores,
+    term_positions,
+)
+from fedquantile.learners.draws import Draws, plan_draws
+from fedquantile.learners.link import backward
+from fedquantile.learners.pooling import Offers, trust
+from fedquantile.learners.site_rows import SiteRows
+from fedquantile.learners.stack import MOST_SOURCES, Credit
+from fedquantile.schema.design import term_slices
+from fedquantile.schema.names import match_levels
+
+NO_SKILL = "its models predict its own rows no better than a constant, so they may be noise"
+NO_HELP = "its models did not help on this site's rows"
+_LEAST_SKILL = 0.01
+_UNITS_FACTOR = 4.0
+_MOST_SCORES = 4_000_000
+
+
+class Admitted(NamedTuple):
+    summaries: list[Summary]
+    sources: list[Borrowed]
+    offers: Offers
+    refused: list[Credit]
+
+
+def admit(summaries: Sequence[Summary], rows: SiteRows, classes: Sequence[str]) -> Admitted:
+    """Fit each source's models to the target's terms, and evaluate them on its rows."""
+    adapted = [(s, _adapt(s, summaries, rows, classes)) for s in summaries]
+    refused = [result for _, result in adapted if isinstance(result, Credit)]
+    usable = [(s, result) for s, result in adapted if isinstance(result, Borrowed)]
+    X, y = rows.problem.X, rows.problem.y
+    if len(usable) > 2 * MOST_SOURCES and len(usable) * y.size > _MOST_SCORES:
+        # Too many scores to hold: shortlist the sources on a sample of the rows.
+        some = slice(None, None, -(-len(usable) * y.size // _MOST_SCORES))
+        trusted = trust(_offers(usable, X[:, some], rows), y[:, some], rows.problem.loss)
+        order = np.argsort(-trusted, kind="stable")
+        refused += [Credit(usable[j][0].site, 0.0, NO_HELP) for j in order[2 * MOST_SOURCES :]]
+        usable = [usable[j] for j in order[: 2 * MOST_SOURCES]]
+    offers = _offers(usable, X, rows)
+    kept = np.ones(len(usable), bool)
+    for j, (summary, _) in enumerate(usable):
+        if rows.link and _other_units(summary, offers.scores[j, offers.present[j]], rows):
+            kept[j] = False
+            refused.append(
+                Credit(summary.site, 0.0, "its outcome seems to be in other units", True)
+            )
+    return Admitted(
+        [summary for (summary, _), keep in zip(usable, kept, strict=True) if keep],
+        [source for (_, source), keep in zip(usable, kept, strict=True) if keep],
+        Offers(*(field[kept] for field in offers)),
+        refused,
+    )
+
+
+def _offers(usable: Sequence[tuple[Summary, Borrowed]], X: Floats, rows: SiteRows) -> Offers:
+    outputs = len(rows.problem.y)
+    scores = [source_scores(source, X, rows.link, outputs) for _, source in usable]
+    return Offers(
+        np.array(scores),
+        np.array([[model is not None for model in source.part.models] for _, source in usable]),
+        np.array([float(summary.rows.used) for summary, _ in usable]),
+    )
+
+
+def _adapt(
+    summary: Summary, everyone: Sequence[Summary], rows: SiteRows, classes: Sequence[str]
+) -> Borrowed | Credit:
+    part, site = summary.predictor, summary.site
+    if part is None or not any(part.models):
+        return Credit(site, 0.0, "it lends no point models")
+    if (part.link is None) != (rows.link is None) or part.outputs != max(len(summary.classes), 1):
+        return Credit(site, 0.0, "its models are for another kind of outcome", True)
+    if part.skill < _LEAST_SKILL:
+        return Credit(site, 0.0, NO_SKILL)
+    positions = term_positions(summary.columns, rows.inputs.columns)
+    if (positions == ABSENT).all():
+        return Credit(site, 0.0, "it shares no column with this site", True)
+    draws = None
+    if (positions == ABSENT).any() and not (draws := _draws(summary, everyone, positions)):
+        note = (
+            f"its models need {absent_columns(summary, positions)}, which this site lacks, and no "
+            "summary gives their covariance with the other columns"
+        )
+        return Credit(site, 0.0, note, True)
+    places = match_levels(summary.classes, classes) if classes else [0]
+    return Borrowed(part, positions, np.array(places, np.int64), draws)
+
+
+def absent_columns(summary: Summary, positions: Ints) -> str:
+    places = zip(summary.columns, term_slices(summary.columns), strict=True)
+    return quoted(column.name for column, place in places if positions[place.start] == ABSENT)
+
+
+def _draws(summary: Summary, everyone: Sequence[Summary], positions: Ints) -> Draws | None:
+    """From the source's own covariance, or else that of the largest site with all its terms."""
+    absent, moments = positions == ABSENT, summary.moments
+    if moments.covariance is not None:
+        rows = summary.rows.used
+        return plan_draws(summary.columns, absent, moments.mean, moments.covariance, rows)
+    for other in sorted(everyone, key=lambda other: -other.rows.used):
+        if (covariance := other.moments.covariance) is not None:
+            at = term_positions(summary.columns, other.columns)
+            if (at >= 0).all():
+                mean, block = other.moments.mean[at], covariance[np.ix_(at, at)]
+                return plan_draws(summary.columns, absent, mean, block, other.rows.used)
+    return None
+
+
+def _other_units(summary: Summary, scores: Floats, rows: SiteRows) -> bool:
+    """Whether both the spread of its outcome and its predictions for these rows are far off."""
+    link = rows.link
+    spread = summary.moments.outcome_spread
+    if link is None or not spread:
+        return False
+    y = rows.problem.y
+    own = backward(link, y[0]).std() + 1e-300
+    apart = abs(np.log(spread) - np.log(own)) > np.log(_UNITS_FACTOR)
+    return bool(apart and np.abs(scores - y).mean() > 1.5 * np.abs(y - y.mean()).mean())

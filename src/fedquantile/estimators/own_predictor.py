@@ -1,0 +1,191 @@
+"""The library's own predictor: what a source lends, and how the target stacks it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from fedquantile.arrays import Floats, Ints
+from fedquantile.errors import InputError
+from fedquantile.estimators.borrowing_quantiles import federated_model, median_part
+from fedquantile.estimators.borrowing_sources import (
+    NO_HELP,
+    NO_SKILL,
+    Admitted,
+    absent_columns,
+    admit,
+)
+from fedquantile.exchange.models import MAX_OUTPUTS, Smooth, Trees
+from fedquantile.exchange.policy import parameter_budget
+from fedquantile.exchange.predictor_part import PredictorPart
+from fedquantile.exchange.rules import coded_columns
+from fedquantile.exchange.screen import SiteData
+from fedquantile.exchange.summary import Summary
+from fedquantile.learners.families import Fitted, Limits, Problem, fit_families
+from fedquantile.learners.folds import MOST_ROWS
+from fedquantile.learners.inputs import usable_columns
+from fedquantile.learners.pooling import pool, trust
+from fedquantile.learners.site_rows import SiteRows, complete, prepare
+from fedquantile.learners.smooth import predict_smooth
+from fedquantile.learners.stack import Credit, OutOfFold, Prediction, Stack
+from fedquantile.learners.stacking import Stacked, error_of, stack_alone, stack_borrowed
+from fedquantile.schema.names import match_levels
+from fedquantile.schema.table import Table
+
+__all__ = ["fit_predictor", "median_part", "summarize_predictor"]
+
+_CLEAR_SKILL = 0.1  # where the target has this much, a source with none is worth a warning
+
+
+def summarize_predictor(
+    data: SiteData, *, classes: Sequence[str], seed: int
+) -> tuple[PredictorPart, OutOfFold]:
+    """The models that a source lends, and its own predictions with columns in `classes`' order."""
+    table, policy = data.table, data.policy
+    _check_classes(data.classes)
+    limits = Limits(
+        min_leaf=max(policy.min_leaf, policy.min_cell),
+        min_cell=policy.min_cell,
+        budget=parameter_budget(policy, min(table.n_rows, MOST_ROWS)),
+        trees=policy.allow_trees,
+        lending=True,
+    )
+    rows = prepare(
+        table,
+        data.y,
+        columns=table.columns,
+        groups=data.groups,
+        classes=len(data.classes),
+        limits=limits,
+        seed=seed,
+    )
+    fitted = fit_families(rows.problem)
+    alone = stack_alone(rows.problem, [one for one in fitted if one])
+    stack, held_out = complete(rows, alone)
+    linear, smooth, trees = (one.lent if one else None for one in fitted)
+    assert not isinstance(linear, Trees) and not isinstance(smooth, Trees)
+    assert not isinstance(trees, Smooth)
+    part = PredictorPart(
+        link=rows.link,
+        level=rows.problem.loss.level(rows.problem.y)[:, 0],
+        skill=round(_skill(alone, rows.problem), 3),
+        fewest_rows=_fewest_rows(data, limits),
+        linear=linear,
+        smooth=smooth,
+        trees=trees,
+        scale=stack.scale.own if stack.scale else None,
+    )
+    if data.classes:
+        held_out = Prediction(_in_order(held_out.point, data.classes, classes), None)
+    return part, OutOfFold(held_out.point, held_out.scale, held_out)
+
+
+def fit_predictor(
+    table: Table,
+    y: Any,
+    *,
+    groups: Ints | None,
+    sources: Sequence[Summary],
+    classes: Sequence[str],
+    seed: int,
+) -> tuple[Stack, OutOfFold]:
+    """Stack the target's models with the sources'. `y` is outcomes, or positions in `classes`."""
+    if table.n_rows < 2:
+        raise InputError("The library's own predictor needs at least 2 fitting rows. Add rows.")
+    _check_classes(classes)
+    # By name, so that the order in which the files were given cannot matter.
+    summaries = sorted(sources, key=lambda summary: summary.site)
+
+    def prepared(lenders: Sequence[Summary]) -> tuple[SiteRows, list[Fitted], Stacked]:
+        columns = usable_columns(table, (summary.columns for summary in lenders))
+        rows = prepare(
+            table,
+            y,
+            columns=columns,
+            groups=groups,
+            classes=len(classes),
+            limits=Limits(),
+            seed=seed,
+        )
+        own = [one for one in fit_families(rows.problem) if one]
+        return rows, own, stack_alone(rows.problem, own)
+
+    rows, own, alone = prepared([summary for summary in summaries if summary.predictor])
+    stack, on_its_own = complete(rows, alone)
+    admitted = admit(summaries, rows, classes)
+    held_out, shares = on_its_own, np.zeros(len(admitted.sources))
+    chosen = alone
+    if borrowing := _borrow(rows, own, admitted):
+        stacked, offered = borrowing
+        if offered.any() and error_of(stacked, rows.problem) < error_of(alone, rows.problem):
+            chosen, shares = stacked, offered
+            stack, held_out = complete(rows, stacked)
+    credits = _credits(admitted, shares, _skill(chosen, rows.problem) > _CLEAR_SKILL)
+    stack = replace(stack, credits=tuple(credits[summary.site] for summary in sources))
+    return stack, OutOfFold(held_out.point, held_out.scale, on_its_own)
+
+
+def _borrow(
+    rows: SiteRows, own: Sequence[Fitted], admitted: Admitted
+) -> tuple[Stacked, Floats] | None:
+    """The stack with the sources in it, and each source's share of its weight."""
+    problem = rows.problem
+    if not admitted.sources:
+        return None
+    trusted = np.flatnonzero(trust(admitted.offers, problem.y, problem.loss))
+    federated = federated_model([admitted.summaries[j] for j in trusted], rows)
+    shared = [federated] if federated else []
+    scores = np.array([predict_smooth(model, problem.X) for model in shared])
+    pooled = pool(admitted.offers, scores.reshape(len(shared), *problem.y.shape), problem)
+    if pooled is None:
+        return None
+    stacked = stack_borrowed(problem, own, pooled, admitted.sources, shared)
+    shares = stacked.source_shares.copy()
+    if stacked.shared_share:
+        behind = [j for j in trusted if admitted.summaries[j].quantile]
+        sizes = admitted.offers.rows[behind]
+        shares[behind] += stacked.shared_share * sizes / sizes.sum()
+    return stacked, shares
+
+
+def _credits(admitted: Admitted, shares: Floats, predictable: bool) -> dict[str, Credit]:
+    credits = {
+        credit.site: replace(credit, suspect=predictable) if credit.note == NO_SKILL else credit
+        for credit in admitted.refused
+    }
+    for summary, source, share in zip(admitted.summaries, admitted.sources, shares, strict=True):
+        note = "" if share else NO_HELP
+        if share and source.draws:
+            absent = absent_columns(summary, source.positions)
+            note = f"its models were averaged over {absent}, which this site lacks"
+        credits[summary.site] = Credit(summary.site, float(share), note)
+    return credits
+
+
+def _skill(stacked: Stacked, problem: Problem) -> float:
+    """The share of a constant's out-of-fold loss that the stack removes."""
+    constant = error_of(stack_alone(problem, []), problem)
+    return max(1 - error_of(stacked, problem) / constant, -1.0) if constant > 1e-12 else 0.0
+
+
+def _fewest_rows(data: SiteData, limits: Limits) -> int:
+    coded = [*coded_columns(data.table).values(), *([data.y] if data.classes else [])]
+    return min(limits.min_leaf, data.table.n_rows, *(int(np.bincount(c).min()) for c in coded))
+
+
+def _in_order(probabilities: Floats, own: Sequence[str], wanted: Sequence[str]) -> Floats:
+    """The columns of `wanted`; a class that never occurs gets a token probability."""
+    result = np.full((len(probabilities), len(wanted)), 1e-9)
+    places = np.array(match_levels(own, wanted))
+    result[:, places[places >= 0]] += probabilities[:, places >= 0]
+    shares: Floats = result / result.sum(axis=1, keepdims=True)
+    return shares
+
+
+def _check_classes(classes: Sequence[str]) -> None:
+    if len(classes) > MAX_OUTPUTS:
+        raise InputError(
+            f"The outcome has {len(classes):,} classes, and the library's own predictor takes at "
+            f"most {MAX_OUTPUTS:,}. Use the regressor for a number, or pass a model of your own."
+        )

@@ -1,0 +1,112 @@
+"""A source's models, fitted to the target's terms, classes and scale."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from fedquantile.arrays import Floats, Ints
+from fedquantile.exchange.message import Message, require
+from fedquantile.exchange.models import MAX_INPUTS, Link, check_model, expect_within
+from fedquantile.exchange.predictor_part import FAMILIES, PredictorPart
+from fedquantile.learners.draws import Draws, drawn
+from fedquantile.learners.families import scores_of
+from fedquantile.learners.link import backward, forward, stretch
+from fedquantile.learners.losses import log_shares
+from fedquantile.learners.smooth import predict_smooth
+from fedquantile.schema.design import term_slices
+from fedquantile.schema.names import column_key, match_levels
+from fedquantile.schema.study import Column
+
+ABSENT = -1  # the target does not hold the term's column
+UNSEEN = -2  # it holds the column, but has no term for the level
+_BENT_FLOOR = -4.0  # a straight model's negative costs must not become huge negative logarithms
+_RATIO_FLOOR = -8.0
+
+
+class Borrowed(Message):
+    """One source's models, with each of their terms' and classes' position at the target."""
+
+    part: PredictorPart
+    positions: Ints
+    classes: Ints  # −1 for a class that the target does not know
+    draws: Draws | None
+
+    def __post_init__(self) -> None:
+        positions = expect_within(self, "positions", (None,), MAX_INPUTS)
+        require(bool((positions >= UNSEEN).all()), "positions is out of range")
+        outputs = self.part.outputs
+        require(bool((self.expect("classes", (outputs,)) >= -1).all()), "classes is out of range")
+        for name, model in zip(FAMILIES, self.part.models, strict=True):
+            check_model(model, name, len(positions), outputs)
+        check_model(self.part.scale, "scale", len(positions) + 1, 1)
+        absent = np.count_nonzero(positions == ABSENT)
+        shape = self.draws.slopes.shape if self.draws else (0, len(positions))
+        require(shape == (absent, len(positions) - absent), "the draws do not match the terms")
+
+
+def term_positions(theirs: Sequence[Column], ours: Sequence[Column]) -> Ints:
+    """Each of their terms' position among ours. A column of another type counts as absent."""
+    held = {
+        (column_key(column.name), column.type): (column, place.start)
+        for column, place in zip(ours, term_slices(ours), strict=True)
+    }
+    positions = []
+    for column in theirs:
+        own, start = held.get((column_key(column.name), column.type), (None, 0))
+        if own is None:
+            positions += [ABSENT] * max(len(column.levels), 1)
+        elif column.levels:
+            matches = match_levels(column.levels, own.levels)
+            positions += [start + j if j >= 0 else UNSEEN for j in matches]
+        else:
+            positions.append(start)
+    return np.array(positions, np.int64)
+
+
+def source_scores(source: Borrowed, X: Floats, link: Link | None, outputs: int) -> Floats:
+    """(families, outputs, rows) on the target's scale; zero for a family that is not there.
+
+    A class's score is log p(class | x) / p(class). That does not depend on the source's class
+    shares, and is rightly zero for a class that the source has never seen.
+    """
+    part = source.part
+    present = [j for j, model in enumerate(part.models) if model is not None]
+    result = np.zeros((len(FAMILIES), outputs, X.shape[1]))
+    if not present:
+        return result
+    models = [model for model in part.models if model is not None]
+    if link is not None and part.link is not None:
+        latent = _averaged(source, X, lambda Z: np.stack([scores_of(m, Z) for m in models]))
+        scores = forward(link, backward(part.link, latent))
+        result[present] = scores if link.bend is None else np.maximum(scores, _BENT_FLOOR)
+        return result
+    shares = _averaged(
+        source, X, lambda Z: np.exp(np.stack([log_shares(scores_of(m, Z)) for m in models]))
+    )
+    ratios = np.maximum(np.log(shares) - part.level[:, None], _RATIO_FLOOR)
+    known = source.classes >= 0
+    result[np.ix_(present, source.classes[known])] = ratios[:, known]
+    return result
+
+
+def source_log_scale(source: Borrowed, X: Floats, point: Floats) -> Floats:
+    """The log of the absolute error that the source expects, in the outcome's units."""
+    model, link = source.part.scale, source.part.link
+    if model is None or link is None:
+        return np.zeros(len(point))
+    scores = _averaged(source, X, lambda Z: predict_smooth(model, np.vstack([Z, point])))
+    logs: Floats = np.clip(scores[0], -30, 30) + np.log(stretch(link, point))
+    return logs
+
+
+def _averaged(source: Borrowed, X: Floats, evaluate: Callable[[Floats], Floats]) -> Floats:
+    held = source.positions >= 0
+    Z = np.zeros((len(held), X.shape[1]))
+    Z[held] = X[source.positions[held]]
+    if source.draws is None:
+        return evaluate(Z)
+    absent, total = source.positions == ABSENT, 0.0
+    for values in drawn(source.draws, Z[~absent]):
+        Z[absent] = values
+        total = total + evaluate(Z)
+    return np.asarray(total) / len(source.draws.offsets)

@@ -1,0 +1,37 @@
+"""Matrix products whose bits do not depend on the other rows of the batch.
+
+BLAS adds in an order that depends on the shapes. Sums of whole numbers below 2^53 are exact in any
+order, so both factors are put on a grid first.
+"""
+
+import numpy as np
+
+from fedquantile.arrays import Floats
+
+GRID = 2.0**18  # features are whole multiples of 1 / GRID
+REACH = 16.0  # and no larger than this
+_FEATURE_BITS = 22
+
+
+def on_grid(values: Floats) -> Floats:
+    """`values`, held within ±REACH, as whole numbers of grid steps."""
+    steps: Floats = np.rint(np.clip(values, -REACH, REACH) * GRID)
+    return steps
+
+
+def product(weights: Floats, steps: Floats) -> Floats:
+    """weights @ (steps / GRID), for weights (outputs, features) and steps (features, rows).
+
+    Each output's weights are rounded to 31 − log2(features) bits of the largest.
+    """
+    bits = 53 - _FEATURE_BITS - max(len(steps) - 1, 1).bit_length()
+    largest = np.maximum(np.abs(weights).max(axis=1, keepdims=True, initial=0), 1e-200)
+    unit = np.ldexp(1.0, np.frexp(largest)[1] - bits)
+    result: Floats = (np.rint(weights / unit) @ steps) * (unit / GRID)
+    return result
+
+
+def row_sums(values: Floats) -> Floats:
+    """Each row's sum, added in the same order however many rows there are."""
+    sums: Floats = np.ascontiguousarray(values).sum(axis=-1)
+    return sums

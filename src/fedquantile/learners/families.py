@@ -1,0 +1,204 @@
+"""A site's own models: linear, smooth and trees, each with its out-of-fold scores."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace as replace_fields
+
+from fedquantile.arrays import Bools, Floats
+from fedquantile.exchange.models import MAX_COEFFICIENT, Basis, Model, Smooth, Trees
+from fedquantile.learners.boosting import boost
+from fedquantile.learners.exact import GRID
+from fedquantile.learners.losses import Loss, Softmax
+from fedquantile.learners.ridge import Prior, Ridge
+from fedquantile.learners.smooth import (
+    feature_terms,
+    lines,
+    predict_smooth,
+    steps,
+    with_ramps,
+    with_waves,
+)
+from fedquantile.learners.trees import predict_trees
+
+LOOSEN = 3.0
+OVERRUN = 2.5
+RATES = (1.0, 2.2)
+_MOST_TREE_CLASSES = 32
+
+
+class Limits(NamedTuple):
+    """What a model may rest on. The defaults are for models that stay at the site."""
+
+    min_leaf: int = 5
+    min_cell: int = 3
+    budget: float = np.inf  # effective degrees of freedom
+    trees: bool = True
+    lending: bool = False
+
+
+@dataclass(frozen=True)
+class Problem:
+    X: Floats  # (terms, rows)
+    y: Floats  # (outputs, rows)
+    loss: Loss
+    folds: Bools
+    limits: Limits
+    seed: int
+
+
+class Fitted(NamedTuple):
+    model: Model
+    lent: Model  # shrunk less, for others to average
+    held_out: Floats
+
+
+class _Tuned(NamedTuple):
+    basis: Basis
+    ridge: Ridge
+    variances: Floats
+
+
+def scores_of(model: Model, X: Floats) -> Floats:
+    """A model's (outputs, rows) scores at X (terms, rows)."""
+    return predict_trees(model, X) if isinstance(model, Trees) else predict_smooth(model, X)
+
+
+def fit_families(problem: Problem) -> list[Fitted | None]:
+    """The linear, smooth and tree models; None for one that the rows or limits rule out."""
+    one_class = isinstance(problem.loss, Softmax) and len(problem.y) == 1
+    if one_class or not len(problem.X) or problem.limits.budget < max(len(problem.y), 2) - 0.5:
+        return [None, None, None]
+    return [fit_linear(problem), fit_smooth(problem), fit_trees(problem)]
+
+
+def fit_on_residuals(problem: Problem, offset: Floats) -> list[Fitted | None]:
+    """Smooth and tree models of what the scores `offset` leave unexplained."""
+    if not len(problem.X):
+        return []
+    trees = fit_trees(problem, offset)
+    trees = trees and trees._replace(held_out=trees.held_out - offset)
+    if isinstance(problem.loss, Softmax):
+        return [trees]
+    return [fit_smooth(replace(problem, y=problem.y - offset)), trees]
+
+
+def fit_linear(problem: Problem) -> Fitted:
+    basis = lines(problem.X)
+    return _cross_fit(problem, lambda X, y: _tune(basis, X, y, pull=2.0, rounds=6))
+
+
+def fit_curves(problem: Problem, knots: int) -> Fitted:
+    """An additive model: a line and a curve for each term."""
+    basis = with_ramps(lines(problem.X), problem.X, knots, problem.limits.min_leaf)
+    return _cross_fit(problem, lambda X, y: _tune(basis, X, y, pull=0.5, rounds=5))
+
+
+def fit_smooth(problem: Problem) -> Fitted | None:
+    """Curves, and waves along the terms that the curves show to matter."""
+    rows = problem.X.shape[1]
+    if rows < 3 * problem.limits.min_leaf:
+        return None
+    basis = with_ramps(lines(problem.X), problem.X, min(rows // 8, 24), problem.limits.min_leaf)
+    waves = min(rows // 2, 128 if rows < 2000 else 256)
+
+    def tune(X: Floats, y: Floats) -> _Tuned:
+        additive = _tune(basis, X, y, pull=0.3, rounds=3)
+        rates = np.outer(np.resize(RATES, waves), np.sqrt(_relevance(additive)))
+        whole = with_waves(basis, X, rates, np.random.default_rng(problem.seed))
+        start = np.append(additive.variances, np.full(waves, 0.5 / waves))
+        return _tune(whole, X, y, pull=0.3, rounds=3, start=start)
+
+    return _cross_fit(problem, tune)
+
+
+def fit_trees(problem: Problem, offset: Floats | None = None) -> Fitted | None:
+    limits = problem.limits
+    outputs, rows = problem.y.shape
+    if not limits.trees or rows < 3 * limits.min_leaf or outputs > _MOST_TREE_CLASSES:
+        return None
+    boosted = boost(
+        problem.X,
+        problem.y,
+        problem.loss,
+        problem.folds,
+        offset=offset,
+        min_leaf=limits.min_leaf,
+        budget=limits.budget,
+        overrun=OVERRUN if limits.lending else 1.2,
+        rng=np.random.default_rng(problem.seed),
+    )
+    return boosted and Fitted(*boosted)
+
+
+def _tune(
+    basis: Basis, X: Floats, y: Floats, *, pull: float, rounds: int, start: Floats | None = None
+) -> _Tuned:
+    """Each line is a group, as are each term's ramps and the waves of each rate."""
+    terms, waves = len(X), len(basis.phases)
+    groups = [np.arange(terms), terms + basis.ramp_terms, 2 * terms + np.arange(waves) % len(RATES)]
+    families = np.repeat([0, 1, 2], [terms, terms, len(RATES)])
+    if start is None:
+        ramps = len(basis.ramp_terms)
+        start = np.repeat([1 / terms, 2 / max(ramps, 1)], [terms, ramps])
+    ridge = Ridge(steps(basis, X) / GRID, y)
+    prior = Prior(np.concatenate(groups), families, start, pull)
+    return _Tuned(basis, ridge, ridge.tune(prior, rounds))
+
+
+def _relevance(additive: _Tuned) -> Floats:
+    """Each term's share in the additive model, flattened, as interactions need weak terms too."""
+    weights = additive.ridge.solve(additive.variances).weights
+    terms = feature_terms(additive.basis)
+    belongs = terms == np.arange(terms.max() + 1)[:, None]
+    effects = [(belongs * output) @ additive.ridge.features for output in weights]
+    sizes = np.sqrt(sum(np.square(effect).mean(axis=1) for effect in effects)) + 1e-12
+    relevance: Floats = sizes / sizes.sum()
+    return relevance
+
+
+def _cross_fit(problem: Problem, tune: Callable[[Floats, Floats], _Tuned]) -> Fitted:
+    """Penalties are tuned inside each fold, or the stack would trust these models too much."""
+    X, y, limits = problem.X, problem.y, problem.limits
+    held_out = np.empty_like(y)
+    for fold in problem.folds:
+        model = _finish(tune(X[:, ~fold], y[:, ~fold]), problem, 1.0)
+        held_out[:, fold] = predict_smooth(model, X[:, fold])
+    tuned = tune(X, y)
+    model = _finish(tuned, problem, 1.0)
+    return Fitted(model, _finish(tuned, problem, LOOSEN) if limits.lending else model, held_out)
+
+
+def _finish(tuned: _Tuned, problem: Problem, loosen: float) -> Smooth:
+    basis, ridge, variances = tuned
+    variances = variances * loosen
+    if problem.limits.lending:
+        variances = ridge.within(variances, problem.limits.budget)
+    if isinstance(problem.loss, Softmax):
+        fit = ridge.logistic(variances, problem.loss.level(ridge.y))
+    else:
+        fit = ridge.solve(variances)
+    # Features with next to no effect would only slow the predictions down.
+    terms, additive = len(basis.centre), len(feature_terms(basis))
+    kept = np.ones(basis.size, bool)
+    if fit.freedom[additive:].sum() < 0.5:
+        kept[additive:] = False
+        curved = np.bincount(basis.ramp_terms, fit.freedom[terms:additive]) > 0.05
+        kept[terms:additive] = ramps = curved[basis.ramp_terms]
+        basis = replace_fields(
+            basis,
+            ramp_terms=basis.ramp_terms[ramps],
+            ramp_starts=basis.ramp_starts[ramps],
+            ramp_ends=basis.ramp_ends[ramps],
+            frequencies=basis.frequencies[:0],
+            phases=basis.phases[:0],
+        )
+    intercept = fit.intercept + fit.weights[:, ~kept] @ ridge.mean[~kept]
+    return Smooth(
+        basis=basis,
+        intercept=np.clip(intercept, -MAX_COEFFICIENT, MAX_COEFFICIENT),
+        coefficients=np.clip(fit.weights[:, kept].T, -MAX_COEFFICIENT, MAX_COEFFICIENT),
+        degrees_of_freedom=ridge.freedom(fit.freedom),
+    )

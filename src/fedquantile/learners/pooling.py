@@ -1,0 +1,101 @@
+"""The first layer of the stack: one predictor from all the sources' models.
+
+A few rows cannot weigh many sources one by one. So each family is averaged over the sources that
+fit the target's rows, and single sources enter beside those averages under strong shrinkage.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fedquantile.arrays import Bools, Floats
+from fedquantile.learners.blend import Belief, blend
+from fedquantile.learners.families import Problem
+from fedquantile.learners.losses import Loss, Softmax, softmax
+from fedquantile.learners.stack import MOST_SOURCES
+
+SHARPNESS = 3.0
+SINGLE = 0.08
+FAMILY = 0.35
+_TRIAL_SLOPE = 0.4  # a source must beat a constant when its scores are shrunk by this factor
+_LEAST_TRUST = 0.05
+
+
+class Offers(NamedTuple):
+    scores: Floats  # (sources, families, outputs, rows)
+    present: Bools  # (sources, families)
+    rows: Floats  # (sources,)
+
+
+class Pool(NamedTuple):
+    intercept: Floats
+    weights: Floats  # (sources, families)
+    shared_weights: Floats  # of the candidates that rest on all sources
+    held_out: Floats
+
+
+def trust(offers: Offers, y: Floats, loss: Loss) -> Floats:
+    """Each source's prior weight, at most 1, and zero if it does not help on these rows."""
+    shares = offers.present / offers.present.sum(axis=1, keepdims=True)
+    scores = np.einsum("sf,sfkn->skn", shares, offers.scores)
+    scores -= scores.mean(axis=2, keepdims=True)
+    constant = _mean_loss(np.zeros((1, *y.shape)), y, loss)
+    helps = _mean_loss(_TRIAL_SLOPE * scores, y, loss) < 0.995 * constant
+    if not helps.any():
+        return np.zeros(len(helps))
+    errors = _mean_loss(scores, y, loss) + 1e-12
+    fit = np.minimum(errors[helps].min() / errors, 1) ** min(SHARPNESS, y.shape[1] / 12 + 1) * helps
+    weights: Floats = np.where(fit >= _LEAST_TRUST, fit, 0) * np.sqrt(offers.rows)
+    return weights / weights.max()
+
+
+def pool(offers: Offers, shared: Floats, problem: Problem) -> Pool | None:
+    """Weigh the sources' models and the `shared` candidates. None if no source helps."""
+    y, loss = problem.y, problem.loss
+    whole = _weigh(offers, shared, y, loss)
+    if not whole.weights.any() and not whole.shared_weights.any():
+        return None
+    held_out = np.empty_like(y)
+    for fold in problem.folds:
+        # Choosing among the sources is part of the fit, so it is redone in each fold.
+        inside = offers._replace(scores=offers.scores[..., ~fold])
+        fitted = _weigh(inside, shared[..., ~fold], y[:, ~fold], loss)
+        held_out[:, fold] = (
+            fitted.intercept
+            + np.tensordot(fitted.weights, offers.scores[..., fold], 2)
+            + np.tensordot(fitted.shared_weights, shared[..., fold], 1)
+        )
+    return whole._replace(held_out=held_out)
+
+
+def _weigh(offers: Offers, shared: Floats, y: Floats, loss: Loss) -> Pool:
+    trusted = trust(offers, y, loss)
+    kept = np.argsort(-trusted, kind="stable")[: min(np.count_nonzero(trusted), MOST_SOURCES)]
+    weights = np.zeros(offers.present.shape)
+    if not len(kept):
+        return Pool(loss.level(y), weights, np.zeros(len(shared)), y)
+    present = offers.present[kept]
+    families = np.eye(present.shape[1])[present.any(axis=0)]
+    averages = families[:, None] * (present * trusted[kept, None])
+    singles = np.eye(len(kept))[:, :, None] * present if len(kept) > 1 else averages[:0]
+    mixes = np.concatenate([averages, singles])
+    mixes /= mixes.sum(axis=(1, 2), keepdims=True)
+    candidates = np.concatenate([np.tensordot(mixes, offers.scores[kept], 2), shared])
+    counts = [len(averages), len(singles), len(shared)]
+    belief = Belief(
+        np.repeat([1 / len(averages), 0, 0], counts), np.repeat([FAMILY, SINGLE, FAMILY], counts)
+    )
+    fitted = blend(candidates, y, loss, belief)
+    weights[kept] = np.tensordot(fitted.weights[: len(mixes)], mixes, 1)
+    return Pool(fitted.intercept, weights, fitted.weights[len(mixes) :], y)
+
+
+def _mean_loss(scores: Floats, y: Floats, loss: Loss) -> Floats:
+    """Of centred scores (sources, outputs, rows), each at about its best level."""
+    level = loss.level(y)
+    scores = scores + level
+    if isinstance(loss, Softmax):
+        for _ in range(3):
+            scores += level - np.log(softmax(scores).mean(axis=2, keepdims=True))
+    mean: Floats = loss.of(y, scores).mean(axis=1)
+    return mean

@@ -1,0 +1,79 @@
+"""A site's rows made ready for the learners, and a fitted stack's predictions for all of them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from fedquantile.arrays import Bools, Floats, Ints
+from fedquantile.exchange.models import Link
+from fedquantile.learners.families import Limits, Problem
+from fedquantile.learners.folds import fitting_rows, make_folds
+from fedquantile.learners.inputs import Inputs, Matrix, learn_inputs, matrix_of
+from fedquantile.learners.link import choose_link, fenced, forward, stretch
+from fedquantile.learners.losses import Robust, Softmax
+from fedquantile.learners.scale import fit_scale, gap_errors
+from fedquantile.learners.stack import Prediction, Stack, outcomes, widened
+from fedquantile.learners.stacking import Stacked
+from fedquantile.schema.study import Column
+from fedquantile.schema.table import Table
+
+
+@dataclass(frozen=True)
+class SiteRows:
+    table: Table
+    learning: Bools  # all the rows, unless they are very many
+    inputs: Inputs
+    matrix: Matrix
+    link: Link | None
+    problem: Problem
+
+
+def prepare(
+    table: Table,
+    y: Any,
+    *,
+    columns: tuple[Column, ...],
+    groups: Ints | None,
+    classes: int,
+    limits: Limits,
+    seed: int,
+) -> SiteRows:
+    """`y` holds outcomes if `classes` is 0, and otherwise positions among that many classes."""
+    rng = np.random.default_rng(seed)
+    learning = fitting_rows(table.n_rows, groups, rng)
+    used = table if learning.all() else table.take(learning)
+    inputs = learn_inputs(used, columns)
+    matrix = matrix_of(inputs, used)
+    y, link = y[learning], None
+    if classes:
+        scores: Floats = (y == np.arange(classes)[:, None]).astype(float)
+    else:
+        link = choose_link(matrix.X.T, y, limits.min_cell)
+        scores = fenced(forward(link, y), limits.min_cell)[None]
+    folds = make_folds(used.n_rows, None if groups is None else groups[learning], rng)
+    loss = Softmax() if classes else Robust()
+    problem = Problem(matrix.X, scores, loss, folds, limits, int(rng.integers(2**32)))
+    return SiteRows(table, learning, inputs, matrix, link, problem)
+
+
+def complete(rows: SiteRows, stacked: Stacked) -> tuple[Stack, Prediction]:
+    """Add the scale, and predict every row without it: by its fold, or as a row left out."""
+    link, point = rows.link, outcomes(stacked.held_out, rows.link)
+    scale = sizes = None
+    if link is not None:
+        scale, logs = fit_scale(rows.problem, link, stacked.point, stacked.held_out)
+        gaps = np.zeros(len(rows.inputs.mean))
+        if not rows.problem.limits.lending:
+            gaps = gap_errors(rows.inputs, stacked.point, link, rows.matrix.X)
+        scale = replace(scale, gaps=gaps)
+        sizes = widened(scale, rows.inputs, rows.matrix, logs) * stretch(link, point)
+    stack = Stack(rows.inputs, link, stacked.point, scale)
+    if rows.learning.all():
+        return stack, Prediction(point, sizes)
+    everywhere = stack.predict(rows.table)
+    everywhere.point[rows.learning] = point
+    if everywhere.scale is not None:
+        everywhere.scale[rows.learning] = sizes
+    return stack, everywhere

@@ -1,0 +1,108 @@
+"""The second layer of the stack: the site's own models, beside or on top of the borrowed one."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace as replace_fields
+
+from fedquantile.arrays import Floats
+from fedquantile.exchange.models import Model, Smooth, Trees
+from fedquantile.exchange.predictor_part import FAMILIES
+from fedquantile.learners.blend import Belief, cross_blend, even_belief
+from fedquantile.learners.borrowed import Borrowed
+from fedquantile.learners.families import Fitted, Problem, fit_curves, fit_on_residuals
+from fedquantile.learners.losses import Softmax
+from fedquantile.learners.pooling import Pool
+from fedquantile.learners.stack import Point
+
+_FEWEST_SHAPE_ROWS = 40
+
+
+class Stacked(NamedTuple):
+    point: Point
+    held_out: Floats
+    source_shares: Floats  # of all the weight, for each source that was offered
+    shared_share: float
+
+
+def stack_alone(problem: Problem, own: Sequence[Fitted]) -> Stacked:
+    belief = even_belief(len(own))
+    blend, held_out = cross_blend(
+        _scores(own, problem), problem.y, problem.loss, belief, problem.folds
+    )
+    point = _point(blend.intercept, [fitted.model for fitted in own], blend.weights)
+    return _shaped(Stacked(point, held_out, np.zeros(0), 0.0), problem)
+
+
+def stack_borrowed(
+    problem: Problem,
+    own: Sequence[Fitted],
+    pool: Pool,
+    sources: Sequence[Borrowed],
+    shared: Sequence[Smooth],
+) -> Stacked:
+    """Weigh the pool, the site's own models and its models of the pool's residuals."""
+    repairs = [fitted for fitted in fit_on_residuals(problem, pool.held_out) if fitted]
+    counts = [1, len(own), len(repairs)]
+    belief = Belief(np.repeat([0.85, 0.05, 0.4], counts), np.repeat([0.25, 0.25, 0.3], counts))
+    candidates = np.concatenate([pool.held_out[None], _scores([*own, *repairs], problem)])
+    blend, held_out = cross_blend(candidates, problem.y, problem.loss, belief, problem.folds)
+    lent = blend.weights[0]
+    weights, shared_weights = lent * pool.weights, lent * pool.shared_weights
+    point = _point(
+        blend.intercept + lent * pool.intercept,
+        [*(fitted.model for fitted in [*own, *repairs]), *shared],
+        np.append(blend.weights[1:], shared_weights),
+    )
+    used = np.flatnonzero(weights.any(axis=1))
+    point = replace_fields(
+        point,
+        sources=tuple(_without_unused(sources[j], weights[j]) for j in used),
+        source_weights=weights[used],
+    )
+    total = weights.sum() + shared_weights.sum() + blend.weights[1 : 1 + len(own)].sum() + 1e-300
+    stacked = Stacked(point, held_out, weights.sum(axis=1) / total, shared_weights.sum() / total)
+    return _shaped(stacked, problem)
+
+
+def error_of(stacked: Stacked, problem: Problem) -> float:
+    return float(problem.loss.of(problem.y, stacked.held_out).mean())
+
+
+def _scores(fitted: Sequence[Fitted], problem: Problem) -> Floats:
+    return np.array([one.held_out for one in fitted]).reshape(len(fitted), *problem.y.shape)
+
+
+def _point(intercept: Floats, models: Sequence[Model], weights: Floats) -> Point:
+    used = [(model, weight) for model, weight in zip(models, weights, strict=True) if weight > 0]
+    used.sort(key=lambda pair: isinstance(pair[0], Trees))
+    return Point(
+        intercept=intercept[:, 0],
+        smooth=tuple(model for model, _ in used if isinstance(model, Smooth)),
+        trees=tuple(model for model, _ in used if isinstance(model, Trees)),
+        weights=np.array([weight for _, weight in used]),
+        sources=(),
+        source_weights=np.zeros((0, len(FAMILIES))),
+        shape=None,
+    )
+
+
+def _without_unused(source: Borrowed, weights: Floats) -> Borrowed:
+    unused = {name: None for name, weight in zip(FAMILIES, weights, strict=True) if not weight}
+    return replace_fields(source, part=replace_fields(source.part, **unused))
+
+
+def _shaped(stacked: Stacked, problem: Problem) -> Stacked:
+    """Add a curve in the stack's own score, if cross-validation shows that it helps."""
+    rows = problem.y.shape[1]
+    if isinstance(problem.loss, Softmax) or problem.limits.lending or rows < _FEWEST_SHAPE_ROWS:
+        return stacked
+    residuals = replace(problem, X=stacked.held_out, y=problem.y - stacked.held_out)
+    curve = fit_curves(residuals, min(rows // 10, 10))
+    shaped = stacked._replace(
+        point=replace_fields(stacked.point, shape=curve.model),
+        held_out=stacked.held_out + curve.held_out,
+    )
+    return shaped if error_of(shaped, problem) < 0.995 * error_of(stacked, problem) else stacked
