@@ -5,9 +5,14 @@ dependence on the other rows of a batch. The coverage guarantee needs nothing el
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, Protocol, runtime_checkable
 
-from fedquantile.arrays import Floats
+import numpy as np
+
+from fedquantile.arrays import Floats, Ints
+from fedquantile.exchange.conformal_part import KNOTS
+from fedquantile.exchange.policy import Policy
 from fedquantile.schema.table import Table
 
 
@@ -23,6 +28,18 @@ class Rows:
     def features(self) -> Floats:
         """The (n, terms) standardised columns, without the hints taken from the predictions."""
         return self.inputs[:, : self.n_terms]
+
+    @cached_property
+    def between_knots(self) -> tuple[Ints, Floats]:
+        """For each input and row, the knot below it and the way from there to the next."""
+        return place_on_knots(self.inputs.T)
+
+
+def place_on_knots(values: Floats) -> tuple[Ints, Floats]:
+    """The knot below each standardised value, and the share of the way to the next."""
+    steps = (np.clip(values, KNOTS[0], KNOTS[-1]) - KNOTS[0]) / (KNOTS[1] - KNOTS[0])
+    below = np.minimum(steps.astype(np.int64), len(KNOTS) - 2)
+    return below, steps - below
 
 
 class FittedDistribution(Protocol):
@@ -71,10 +88,13 @@ class Borrowed(NamedTuple):
 class Lender(Protocol):
     """What `fit` takes as `sources` in place of summaries: a mixture and ratio got otherwise."""
 
-    def lend(self, rows: Rows, scores: Floats, *, site: str, score: str, seed: int) -> Borrowed:
+    def lend(
+        self, rows: Rows, scores: Floats, *, site: str, score: str, seed: int, policy: Policy
+    ) -> Borrowed:
         """The parts for the target `site`, given its fitting rows and their scores.
 
-        `score` names the kind of score. No part may rest on the target's other rows.
+        `score` names the kind of score, and `policy` is the target's. No part may rest on the
+        target's other rows.
         """
 
 

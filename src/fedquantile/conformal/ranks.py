@@ -1,12 +1,14 @@
 """The conformal order statistic, in exact arithmetic."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from fractions import Fraction
+from itertools import accumulate
 
 import numpy as np
 
-from fedquantile.arrays import Floats
+from fedquantile.arrays import Floats, Ints
 
 
 def exact_level(confidence_level: float) -> Fraction:
@@ -35,3 +37,18 @@ def thresholds(values: Floats, confidence_levels: Sequence[float]) -> Floats:
     """For each level, the value of conformal rank; infinity where that exceeds their number."""
     ordered = np.append(np.sort(values), np.inf)
     return ordered[[conformal_rank(level, len(values)) - 1 for level in confidence_levels]]
+
+
+def group_thresholds(values: Floats, groups: Ints, confidence_levels: Sequence[float]) -> Floats:
+    """Thresholds for a row of a new group (hierarchical conformal; Lee, Barber and Willett).
+
+    Each of the K groups has mass 1/(K + 1), shared by its rows, and infinity has the rest.
+    `groups` are 0, ..., K − 1. With one row to a group, these are `thresholds`.
+    """
+    sizes = np.bincount(groups)
+    whole = math.lcm(*np.unique(sizes).tolist())
+    order = np.argsort(values)
+    # Python's integers, since the common denominator can exceed 64 bits.
+    masses = list(accumulate(whole // size for size in sizes[groups[order]].tolist()))
+    needed = [exact_level(level) * (len(sizes) + 1) * whole for level in confidence_levels]
+    return np.append(values[order], np.inf)[[bisect_left(masses, mass) for mass in needed]]

@@ -1,0 +1,184 @@
+"""From a score and its distribution to the conformity V, and from a threshold on V to a region.
+
+`curve` is the score's distribution at the rows, or None for plain split conformal, where V is
+the score itself. A region holds every outcome whose V is at most the threshold.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from scipy.stats import rankdata
+
+from fedquantile.arrays import Bools, Floats, Ints
+from fedquantile.conformal.curves import Curve
+from fedquantile.conformal.inputs import CONFIDENCE, LOG_SCALE, PREDICTION
+from fedquantile.conformal.location_scale import Form
+from fedquantile.conformal.protocols import SetScore
+from fedquantile.conformal.scores import INTERVAL_SCORES, Outcome, Signed
+from fedquantile.errors import InputError
+
+# The V of a negative outcome where the fitting rows had none: that of a tail of 1 in 400.
+_NEGATIVE = 6.0
+
+
+class Predicted(NamedTuple):
+    """A predictor's output: points (n,), sorted quantiles (n, 2 or 3) or probabilities."""
+
+    values: Floats
+    scale: Floats | None = None  # the expected error, if the predictor knows it
+
+    def take(self, rows: Ints | Bools | slice) -> "Predicted":
+        return Predicted(self.values[rows], None if self.scale is None else self.scale[rows])
+
+
+@dataclass(frozen=True)
+class IntervalRule:
+    """Regions are (n, 2, levels) bounds."""
+
+    score: Any  # one of INTERVAL_SCORES, or an IntervalScore
+    bounds: tuple[float, float] = (-np.inf, np.inf)
+    nonnegative: bool = False
+
+    @property
+    def two_sided(self) -> bool:
+        return isinstance(self.score, Signed | Outcome)
+
+    @property
+    def form(self) -> Form:
+        built_in = type(self.score) in INTERVAL_SCORES.values()
+        return self.score.form if built_in else Form()
+
+    def point(self, predicted: Predicted) -> Floats:
+        """The prediction within the bounds; of quantiles, the middle one or the midpoint."""
+        values = self._bounded(predicted)
+        if values.ndim == 1:
+            return values
+        return values[:, 1] if values.shape[1] == 3 else (values[:, 0] + values[:, 1]) / 2
+
+    def hints(self, predicted: Predicted) -> dict[str, Floats]:
+        hints = {PREDICTION: self.point(predicted)}
+        if predicted.scale is not None:
+            hints[LOG_SCALE] = np.log(np.maximum(predicted.scale, 1e-300))
+        return hints
+
+    def skill(self, y: Any, predicted: Predicted) -> float:
+        return _correlation(rankdata(y), rankdata(self.point(predicted)))
+
+    def scores(self, y: Any, predicted: Predicted) -> Floats:
+        return checked(self.score.scores(y, self._bounded(predicted)), y.shape, "conformity_score")
+
+    def conformity(self, curve: Curve | None, y: Any, predicted: Predicted) -> Floats:
+        scores = self.scores(y, predicted)
+        if curve is None:
+            return scores
+        logits = curve.at(scores[None])[0]
+        if not isinstance(self.score, Signed):
+            return np.abs(logits) if self.two_sided else logits
+        # Each side of the prediction is judged by its own tail, so the prediction is always inside.
+        values = np.where(scores == 0, -np.inf, np.sign(scores) * logits)
+        return np.where(y < self._floor(predicted), np.maximum(values, _NEGATIVE), values)
+
+    def regions(self, curve: Curve | None, thresholds: Floats, predicted: Predicted) -> Floats:
+        point = self.point(predicted)
+        regions = np.empty((len(point), 2, len(thresholds)))
+        for level, threshold in enumerate(thresholds):
+            if np.isinf(threshold):
+                lower, upper = (point, point) if threshold < 0 else (-threshold, threshold)
+            else:
+                lower, upper = self._interval(curve, np.full(len(point), threshold), predicted)
+            # An empty interval becomes the prediction alone.
+            empty = lower > upper
+            regions[:, 0, level] = np.where(empty, point, lower)
+            regions[:, 1, level] = np.where(empty, point, upper)
+        return np.clip(regions, *self.bounds) + 0.0  # adding zero turns −0 into 0
+
+    def _interval(
+        self, curve: Curve | None, threshold: Floats, predicted: Predicted
+    ) -> tuple[Floats, Floats]:
+        values = self._bounded(predicted)
+        high = threshold if curve is None else curve.inverse(threshold[None], outward=1)[0]
+        if curve is None or not self.two_sided:
+            ends = checked(self.score.interval(high, values), (2, len(high)), "interval", inf=True)
+            if type(self.score) not in INTERVAL_SCORES.values():
+                reach = np.abs(ends) + np.abs(self.point(predicted))
+                ends = ends + [[-1e-14], [1e-14]] * np.where(np.isinf(ends), 0, reach)
+            return ends[0], ends[1]
+        low = curve.inverse(-threshold[None], outward=-1)[0]
+        if not isinstance(self.score, Signed):
+            return low, high
+        lower, upper = self.score.between(np.minimum(low, 0), np.maximum(high, 0), values)
+        floor = np.where(threshold < _NEGATIVE, self._floor(predicted), -np.inf)
+        return np.maximum(lower, floor), upper
+
+    def _bounded(self, predicted: Predicted) -> Floats:
+        return np.clip(predicted.values, *self.bounds)
+
+    def _floor(self, predicted: Predicted) -> Floats | float:
+        return np.minimum(self.point(predicted), 0) if self.nonnegative else -np.inf
+
+
+@dataclass(frozen=True)
+class SetRule:
+    """Regions are (n, classes, levels) flags. Outcomes are positions in the classes, or −1."""
+
+    score: SetScore
+    two_sided = False
+    nonnegative = False
+    form = Form()
+
+    def point(self, predicted: Predicted) -> Ints:
+        """The position of the likeliest class; of tied ones, the first."""
+        return predicted.values.argmax(axis=1)
+
+    def hints(self, predicted: Predicted) -> dict[str, Floats]:
+        top = predicted.values.max(axis=1)
+        return {CONFIDENCE: np.log((top + 1e-3) / (np.maximum(1 - top, 0) + 1e-3))}
+
+    def skill(self, y: Any, predicted: Predicted) -> float:
+        hits = y[:, None] == np.arange(predicted.values.shape[1])
+        return _correlation(hits.astype(float), predicted.values)
+
+    def scores(self, y: Any, predicted: Predicted) -> Floats:
+        return self._all_scores(predicted)[np.arange(len(y)), y]
+
+    def conformity(self, curve: Curve | None, y: Any, predicted: Predicted) -> Floats:
+        return np.where(y < 0, np.inf, self._all(curve, predicted)[np.arange(len(y)), y])
+
+    def regions(self, curve: Curve | None, thresholds: Floats, predicted: Predicted) -> Bools:
+        sets = self._all(curve, predicted)[:, :, None] <= thresholds
+        # An empty set becomes the likeliest class alone.
+        sets[np.arange(len(sets)), self.point(predicted)] |= ~sets.any(axis=1)
+        return sets
+
+    def _all_scores(self, predicted: Predicted) -> Floats:
+        values = predicted.values
+        return checked(self.score.scores(values), values.shape, "conformity_score")
+
+    def _all(self, curve: Curve | None, predicted: Predicted) -> Floats:
+        scores = self._all_scores(predicted)
+        if curve is None:
+            return scores
+        values = curve.at(np.ascontiguousarray(scores.T)).T
+        # The likeliest class is always in, and calibration knows it: other sets can be smaller.
+        values[np.arange(len(values)), self.point(predicted)] = -np.inf
+        return values
+
+
+Rule: TypeAlias = IntervalRule | SetRule
+
+
+def checked(values: Any, shape: tuple[int, ...], what: str, *, inf: bool = False) -> Floats:
+    """What a swappable part returned, as floats, if it is usable."""
+    array = np.asarray(values, dtype=float)
+    if array.shape != shape:
+        raise InputError(f"The {what} gave shape {array.shape}, where {shape} is needed.")
+    if bad := np.count_nonzero(np.isnan(array) if inf else ~np.isfinite(array)):
+        raise InputError(f"The {what} gave {bad} values that are not finite. Correct it.")
+    return array
+
+
+def _correlation(first: Floats, second: Floats) -> float:
+    first, second = first - first.mean(axis=0), second - second.mean(axis=0)
+    size = np.linalg.norm(first) * np.linalg.norm(second)
+    return float(np.clip((first * second).sum() / size, -1, 1)) if size > 1e-12 else 0.0

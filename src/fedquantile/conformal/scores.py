@@ -1,0 +1,70 @@
+"""Scores for intervals. Each is inverted so that no outcome within a limit is rounded out."""
+
+from typing import ClassVar
+
+import numpy as np
+
+from fedquantile.arrays import Floats
+from fedquantile.conformal.location_scale import Form
+
+
+class Absolute:
+    """|y − prediction|."""
+
+    form: ClassVar = Form(located=False, magnitude=True)
+
+    def scores(self, y: Floats, predictions: Floats) -> Floats:
+        return np.abs(y - predictions)
+
+    def interval(self, limits: Floats, predictions: Floats) -> tuple[Floats, Floats]:
+        return _below(predictions, limits), _above(predictions, limits)
+
+
+class Quantile:
+    """max(lower − y, y − upper), for sorted (n, 2) or (n, 3) quantiles (Romano et al., 2019)."""
+
+    form: ClassVar = Form()
+
+    def scores(self, y: Floats, predictions: Floats) -> Floats:
+        return np.maximum(predictions[:, 0] - y, y - predictions[:, -1])
+
+    def interval(self, limits: Floats, predictions: Floats) -> tuple[Floats, Floats]:
+        return _below(predictions[:, 0], limits), _above(predictions[:, -1], limits)
+
+
+class Signed:
+    """y − prediction. Both its tails are bad, and its distribution gives each its own limit."""
+
+    form: ClassVar = Form(centred=True)
+
+    def scores(self, y: Floats, predictions: Floats) -> Floats:
+        return y - predictions
+
+    def between(self, low: Floats, high: Floats, predictions: Floats) -> tuple[Floats, Floats]:
+        """The outcomes whose scores lie from `low` to `high`."""
+        return _below(predictions, -low), _above(predictions, high)
+
+
+class Outcome:
+    """y itself, with both tails bad: distributional conformal prediction."""
+
+    form: ClassVar = Form()
+
+    def scores(self, y: Floats, predictions: Floats) -> Floats:
+        return y
+
+    def between(self, low: Floats, high: Floats, predictions: Floats) -> tuple[Floats, Floats]:
+        """The outcomes whose scores lie from `low` to `high`."""
+        return low, high
+
+
+INTERVAL_SCORES = {"signed": Signed, "absolute": Absolute, "outcome": Outcome, "quantile": Quantile}
+
+
+def _above(start: Floats, limits: Floats) -> Floats:
+    # If y − start rounds to at most the limit, the exact difference is below the next float.
+    return start + np.where(limits == 0, 0, np.nextafter(limits, np.inf))
+
+
+def _below(start: Floats, limits: Floats) -> Floats:
+    return -_above(-start, limits)
