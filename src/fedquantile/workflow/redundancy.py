@@ -1,0 +1,124 @@
+"""Columns that tell nothing new at any site, and would leave the coefficients undetermined."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+from scipy.linalg import solve_triangular
+
+from fedquantile.arrays import Floats, Ints
+from fedquantile.errors import DataWarning, InputError, quoted
+from fedquantile.exchange.policy import Policy
+from fedquantile.exchange.screen import SiteData, screen
+from fedquantile.schema.design import encode, term_slices
+from fedquantile.schema.study import Study
+
+_TOLERANCE = 1e-10  # of a term's variance that the terms before it leave unexplained
+
+
+def redundant_columns(
+    frame: pd.DataFrame, study: Study, policy: Policy, sites: list[Ints], *, warn: bool
+) -> dict[str, str]:
+    """The columns that the ones before them determine, at every site that would release them.
+
+    With `warn`, it also warns if some columns add up to the outcome.
+    """
+    reasons: dict[str, str] = {}
+    useful: set[str] = set()
+    for position, rows in enumerate(sorted(sites, key=len, reverse=True)):
+        data = _screened(frame if len(sites) == 1 else frame.iloc[rows], study, policy)
+        found = None if data is None else _dependencies(data, warn=warn and position == 0)
+        if data is None or found is None:
+            continue
+        useful |= set(data.table.names) - found.keys()
+        for name, others in found.items():
+            if name not in reasons or others:
+                reasons[name] = _reason(others, study.outcome, several=len(sites) > 1)
+        if len(useful) == len(study.columns):
+            break
+    return {name: reason for name, reason in reasons.items() if name not in useful}
+
+
+def _reason(others: list[str], outcome: str, *, several: bool) -> str:
+    if others == [outcome]:
+        return "it is the outcome again"
+    if others:
+        return f"it follows exactly from {quoted(others)}"
+    return "it has one value within each site" if several else "it has one value in the rows used"
+
+
+def _screened(frame: pd.DataFrame, study: Study, policy: Policy) -> SiteData | None:
+    """The rows that a summary would use. Their faults are reported when one is made."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            y = frame[study.outcome]
+            return screen(frame, y, site="draft", study=study, policy=policy, task=study.task)
+    except InputError:
+        return None
+
+
+def _dependencies(data: SiteData, *, warn: bool) -> dict[str, list[str]] | None:
+    """Each dependent column with those that determine it; None if the rows are too few to tell."""
+    assert data.study is not None
+    columns, outcome = data.table.columns, data.study.outcome
+    design = encode(data.table, columns, reference=True)
+    if len(design) < design.shape[1] + 3:
+        return None
+    correlation = _correlation(np.column_stack([design, data.y]))
+    slices = term_slices(columns, reference=True)
+    owners = [c.name for c, s in zip(columns, slices, strict=True) for _ in range(s.start, s.stop)]
+    basis = _Basis(correlation)
+    found: dict[str, list[str]] = {}
+    for column, place in zip(columns, slices, strict=True):
+        terms = range(place.start, place.stop)
+        if not terms:
+            found[column.name] = []
+        elif len(terms) == 1 and 1 - correlation[terms[0], -1] ** 2 < _TOLERANCE:
+            found[column.name] = [outcome]
+        elif (others := basis.extend(terms)) is not None:
+            found[column.name] = list({owners[j]: 0 for j in others if j not in terms})
+    if warn and not data.classes and (others := basis.extend(range(len(owners), len(owners) + 1))):
+        warnings.warn(
+            f"The outcome {outcome!r} follows exactly from {quoted({owners[j]: 0 for j in others})}"
+            ". If those are parts of it, exclude them.",
+            DataWarning,
+            stacklevel=2,
+        )
+    return found
+
+
+def _correlation(matrix: Floats) -> Floats:
+    """Correlations, with zeros for a constant. `matrix` is overwritten."""
+    matrix -= matrix[0].copy()
+    matrix /= np.maximum(np.maximum(matrix.max(axis=0), -matrix.min(axis=0)), 1e-300)
+    matrix -= matrix.mean(axis=0)
+    gram = matrix.T @ matrix
+    spread = np.sqrt(np.where(np.diag(gram) > 0, np.diag(gram), 1))
+    correlation: Floats = gram / np.outer(spread, spread)
+    return correlation
+
+
+class _Basis:
+    """A Cholesky factor of the terms accepted so far, which grows a column at a time."""
+
+    def __init__(self, correlation: Floats) -> None:
+        self._correlation = correlation
+        self._factor = np.zeros_like(correlation)
+        self._kept: list[int] = []
+
+    def extend(self, terms: range) -> list[int] | None:
+        """Accept all of `terms`, or none and return the terms that determine one of them."""
+        kept = list(self._kept)
+        for term in terms:
+            size = len(kept)
+            factor = self._factor[:size, :size]
+            row = self._correlation[kept, term]
+            row = solve_triangular(factor, row, lower=True) if size else row
+            left = self._correlation[term, term] - row @ row
+            if left < _TOLERANCE:
+                slopes = solve_triangular(factor.T, row) if size else row
+                return [j for j, slope in zip(kept, slopes, strict=True) if abs(slope) > 1e-4]
+            self._factor[size, : size + 1] = [*row, np.sqrt(left)]
+            kept.append(term)
+        self._kept = kept
+        return None

@@ -1,0 +1,97 @@
+"""Rows of CSV and its relatives, whatever the separator."""
+
+import csv
+import io
+from collections.abc import Iterable, Iterator, Set
+from dataclasses import replace
+from itertools import chain, islice
+from typing import IO, Any, NamedTuple
+
+from fedquantile.errors import InputError
+from fedquantile.workflow.tables.encoding import find_encoding, undecodable_line
+from fedquantile.workflow.tables.layout import HEAD_ROWS, Header, find_header
+from fedquantile.workflow.tables.raw import END, ReadOptions, Record
+
+# A comma is often part of a cell, so the others win a tie.
+_SEPARATORS = ("\t", ";", "|", ",", " ")
+
+
+class Rows(NamedTuple):
+    """A file's header, the rows below it, and the options that were given or found."""
+
+    header: Header | None
+    records: Iterator[Record]
+    options: ReadOptions
+
+
+def delimited_rows(file: IO[bytes], source: str, keys: Set[str], options: ReadOptions) -> Rows:
+    """The rows of a text file. `keys` are column names that help to find the header."""
+    encoding = options.encoding or find_encoding(file, source)
+    lines = _lines(file, source, encoding)
+    head = list(islice(lines, HEAD_ROWS + (options.header_line or 0)))
+    if head:
+        head[0] = head[0].lstrip("\ufeff")
+    found = {}
+    for separator in options.separator or _SEPARATORS:
+        header = find_header(list(_trial(head, separator)), keys, options.header_line)
+        if header and (separator != " " or options.separator or _is_regular(header)):
+            found[separator] = header
+    if not found:
+        return Rows(None, iter(()), options)
+    separator = max(found, key=lambda separator: _merit(found[separator]))
+    header = found[separator]
+    spaced = separator == " " or f"{separator} " in head[header.line - 1]
+    rest = chain(head[header.line - 1 :], lines)
+    records = _records(rest, source, header.line, delimiter=separator, skipinitialspace=spaced)
+    header = header._replace(cells=next(records)[1])
+    return Rows(header, records, replace(options, separator=separator, encoding=encoding))
+
+
+def _lines(file: IO[bytes], source: str, encoding: str) -> Iterator[str]:
+    file.seek(0)
+    text = io.TextIOWrapper(file, encoding, newline="")  # type: ignore[type-var]
+    try:
+        for line in text:
+            yield line.replace(END, " ")
+    except UnicodeError:
+        raise InputError(
+            f"{source}, line {undecodable_line(file, encoding)}: the text is not {encoding}. "
+            "Save the file as UTF-8, or give another --encoding."
+        ) from None
+    finally:
+        if not file.closed:
+            text.detach()
+
+
+def _trial(head: list[str], separator: str) -> Iterator[Record]:
+    """The first rows as they would be with this separator. Faults are reported later."""
+    reader, line = csv.reader(head, delimiter=separator, skipinitialspace=True), 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = reader.line_num + 1
+    except csv.Error:
+        return
+
+
+def _is_regular(header: Header) -> bool:
+    """Spaces occur in any title or text, so they separate only if nearly every row agrees."""
+    return header.agreeing > 0.9 * header.below and header.matched > 0
+
+
+def _merit(header: Header) -> tuple[int, bool, int]:
+    return header.matched, len(header.cells) > 1, header.agreeing
+
+
+def _records(lines: Iterable[str], source: str, first: int, **dialect: Any) -> Iterator[Record]:
+    # Strict, or one stray quote would swallow the rows below it.
+    reader, line = csv.reader(lines, strict=True, **dialect), first
+    try:
+        for cells in reader:
+            yield line, cells
+            line = first + reader.line_num
+    except csv.Error:
+        raise InputError(
+            f'{source}, line {line}: a quotation mark (") is not closed at the end of its cell, '
+            "or the cell is over 131,072 characters. Remove the mark, or save the file again."
+        ) from None
