@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from fedquantile.workflow.run import RunResult
 
 _MOST_SITES = 60
-_MAP_WIDTH = 72
+_MAP_WIDTH = 80
 
 
 def show_run(result: "RunResult") -> None:
@@ -105,7 +105,7 @@ def _show_map(study: Study, summaries: Sequence[Summary]) -> None:
         for one in shown
     ]
     names = [column.name for column in study.columns]
-    if sum(len(name) + 2 for name in names) > _MAP_WIDTH - 18:
+    if max(len(one.site) for one in shown) + sum(len(n) + 2 for n in [*names, "rows"]) > _MAP_WIDTH:
         say("; ".join(f"{number} {name}" for number, name in enumerate(names, start=1)))
         ruler = _in_tens([str(number % 10) for number in range(1, len(names) + 1)])
         header, cells = [ruler], [[_in_tens([m.get(n, ".") for n in names])] for m in marks]

@@ -1,5 +1,6 @@
 """Printing: users' text is never read as markup, and cannot steer the terminal."""
 
+import re
 import sys
 import time
 import warnings
@@ -22,6 +23,7 @@ _FLAGS = {
     "random_effects=True": "--random-effects",
     "covariance=": "--covariance",
     "site=": "--site",
+    r"(lack_of_fit|moment_check)\([\w=]*\)": "the report",
 }
 
 
@@ -36,11 +38,11 @@ def heading(text: object) -> None:
     say(text, "bold")
 
 
-def comprintable(label: str, text: object) -> None:
+def complain(label: str, text: object) -> None:
     """One line on standard error."""
     line = " ".join(str(text).splitlines())
     for argument, flag in _FLAGS.items():
-        line = line.replace(argument, flag)
+        line = re.sub(rf"(?<![\w'])(?:{argument})", flag, line)
     print(f"{label}: {printable(line)}", file=sys.stderr)
 
 
@@ -90,7 +92,7 @@ def warnings_as_lines() -> Iterator[None]:
     def show(message: Warning | str, *_: Any, **__: Any) -> None:
         if str(message) not in seen:
             seen.add(str(message))
-            comprintable("warning", message)
+            complain("warning", message)
 
     with warnings.catch_warnings():
         warnings.simplefilter("always", FedQuantileWarning)

@@ -1,6 +1,7 @@
 """A whole study on one table, its sites simulated: the same steps as a real one, in a loop."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,9 +11,17 @@ from joblib import Parallel, delayed, effective_n_jobs, parallel_config
 from threadpoolctl import threadpool_limits
 
 from fedquantile.arrays import Ints
-from fedquantile.errors import DataWarning, DisclosureWarning, InputError, PolicyError, StepError
+from fedquantile.errors import (
+    DataWarning,
+    DisclosureWarning,
+    InputError,
+    PolicyError,
+    StepError,
+    quoted,
+)
 from fedquantile.estimators.federated import FederatedQuantileRegressor
 from fedquantile.estimators.federated_notes import recorded, warn_of
+from fedquantile.estimators.federated_state import Note
 from fedquantile.exchange.policy import Policy
 from fedquantile.exchange.summary import Summary
 from fedquantile.schema.study import Study
@@ -69,26 +78,13 @@ def run_study(plan: RunPlan, progress: Progress) -> RunResult:
     study = plan.study
     with recorded() as notes:
         _warn_of_shared_ids(plan)
-        summaries, refused = [], {}
-        for done, (site, outcome) in enumerate(_each_site(plan, _summarize), start=1):
-            progress(f"Summarized {site}", _SUMMARY_SHARE * done / len(plan.sites))
-            if isinstance(outcome, Summary):
-                summaries.append(outcome)
-            else:
-                refused[site] = outcome
-        if not summaries:
-            raise PolicyError(f"No site can take part. {next(iter(refused.values()))}")
+        summaries, refused = _summarize_all(plan, progress)
         model = pooled = None
         if study.task == "regression":
             progress("Combining", _SUMMARY_SHARE)
             model = steps.combine(study, summaries, left_out=refused, **plan.model)
             pooled = pooled_table(model, plan.unwithheld or plan.rows, plan.sites)
-        targets = {}
-        for done, (site, target) in enumerate(_each_site(plan, _personalize, summaries), start=1):
-            share = _SUMMARY_SHARE + (1 - _SUMMARY_SHARE) * done / len(plan.sites)
-            progress(f"Personalized {site}", share)
-            if target is not None:
-                targets[site] = target
+        targets = _personalize_all(plan, summaries, progress)
     frames = [target.held_out for target in targets.values() if target.held_out is not None]
     if not frames:
         raise InputError("No site has enough rows to fit, calibrate and test a predictor.")
@@ -120,8 +116,43 @@ class _Site(NamedTuple):
     seed: int
 
 
-def _each_site(plan: RunPlan, step: Callable[..., Any], *more: Any) -> Iterator[tuple[str, Any]]:
-    """Each site's result in order, with its warnings raised here, wherever it was computed."""
+def _summarize_all(plan: RunPlan, progress: Progress) -> tuple[list[Summary], dict[str, str]]:
+    summaries, refused = [], {}
+    for done, (site, outcome, notes) in enumerate(_each_site(plan, _summarize), start=1):
+        progress(f"Summarized {site}", _SUMMARY_SHARE * done / len(plan.sites))
+        warn_of(notes)
+        if isinstance(outcome, Summary):
+            summaries.append(outcome)
+        else:
+            refused[site] = outcome
+    if not summaries:
+        raise PolicyError(f"No site can take part. {next(iter(refused.values()))}")
+    return summaries, refused
+
+
+def _personalize_all(
+    plan: RunPlan, summaries: Sequence[Summary], progress: Progress
+) -> dict[str, _Target]:
+    targets, raised_at = {}, defaultdict(list)
+    for done, (site, target, notes) in enumerate(_each_site(plan, _personalize, summaries), 1):
+        share = _SUMMARY_SHARE + (1 - _SUMMARY_SHARE) * done / len(plan.sites)
+        progress(f"Personalized {site}", share)
+        for note in notes:
+            raised_at[note.text, note.warning].append(site)
+        if target is not None:
+            targets[site] = target
+    # Many targets say the same of one source. Units are a matter for the source alone.
+    warn_of(
+        Note(text if kind == "UnitsWarning" else f"Personalizing {quoted(at, 3)}: {text}", kind)
+        for (text, kind), at in raised_at.items()
+    )
+    return targets
+
+
+def _each_site(
+    plan: RunPlan, step: Callable[..., Any], *more: Any
+) -> Iterator[tuple[str, Any, list[Note]]]:
+    """Each site's name, result and warnings, in order."""
     sites = (
         _Site(name, plan.rows.take(rows), plan.study, plan.policy, plan.seed)
         for name, rows in plan.sites.items()
@@ -132,8 +163,7 @@ def _each_site(plan: RunPlan, step: Callable[..., Any], *more: Any) -> Iterator[
         tasks = (delayed(_with_notes)(step, site, *more) for site in sites)
         results = Parallel(workers, return_as="generator")(tasks)
         for name, (result, notes) in zip(plan.sites, results, strict=True):
-            warn_of(notes)
-            yield name, result
+            yield name, result, notes
 
 
 def _with_notes(step: Callable[..., Any], *arguments: Any) -> tuple[Any, Any]:
@@ -153,25 +183,15 @@ def _summarize(site: _Site) -> Summary | str:
 
 def _personalize(site: _Site, summaries: Sequence[Summary]) -> _Target | None:
     predictor = held_out = None
-    with recorded() as notes:
-        try:
-            predictor = steps.personalize(
-                site.study, site.rows, summaries, site=site.name, seed=site.seed
-            )
-            predictor.borrowing_report()
-            held_out = held_out_rows(
-                site.study, site.rows, summaries, site=site.name, seed=site.seed
-            )
-        except (InputError, StepError) as error:
-            lacks = "predictor" if predictor is None else "held-out check"
-            warnings.warn(f"It has no {lacks}. {error}", DataWarning, stacklevel=1)
-    # A warning about the summaries is the same at every target, and is shown once.
-    warn_of(
-        note
-        if note.warning == "UnitsWarning"
-        else type(note)(f"At {site.name!r}: {note.text}", note.warning)
-        for note in notes
-    )
+    try:
+        predictor = steps.personalize(
+            site.study, site.rows, summaries, site=site.name, seed=site.seed
+        )
+        predictor.borrowing_report()
+        held_out = held_out_rows(site.study, site.rows, summaries, site=site.name, seed=site.seed)
+    except (InputError, StepError) as error:
+        lacks = "predictor" if predictor is None else "held-out check"
+        warnings.warn(f"There is no {lacks}. {error}", DataWarning, stacklevel=1)
     return None if predictor is None else _Target(predictor, held_out)
 
 

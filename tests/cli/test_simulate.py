@@ -1,0 +1,110 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import fedquantile as fq
+from fedquantile.workflow.demo import demo_plan
+from fedquantile.workflow.holdout import holdout_table
+from fedquantile.workflow.run_files import file_names, write_folder
+
+RUN = "run all.csv --outcome cost --site-column hospital --exclude model --exclude high"
+
+
+@pytest.fixture
+def table(cli, patients):
+    sizes = {"../north": 150, "NA": 120, "tiny": 8}
+    frames = [patients(j, n).assign(hospital=site) for j, (site, n) in enumerate(sizes.items())]
+    frames[1]["bmi"] = np.nan
+    pd.concat(frames).to_csv("all.csv", index=False)
+    frames[0].to_csv("north.csv", index=False)
+
+
+def contents(folder):
+    files = (path for path in Path(folder).rglob("*.*") if path.suffix != ".html")
+    return {path.relative_to(folder): path.read_bytes() for path in files}
+
+
+def test_run_is_the_file_steps_in_a_loop_in_sequence_or_parallel(cli, table):
+    ended = cli(f"{RUN} -o out")
+    for shown in ("100%", "Columns by site", "pooled", "coverage", "alone", "borrowing"):
+        assert shown in ended.out
+    assert "'tiny' has 8 usable rows" in ended.err
+    assert set(pd.read_csv("out/coefficients.csv")["quantile"]) == {0.1, 0.5, 0.9}
+    assert Path("out/report.html").stat().st_size > 10_000
+
+    summaries = " ".join(sorted(map(str, Path("out/summaries").iterdir())))
+    cli("summarize out/study.toml north.csv --site ../north -o n.json")
+    assert Path("n.json").read_bytes() == Path("out/summaries/1-north.json").read_bytes()
+    cli(f"combine out/study.toml {summaries} -o m.json --table c.csv")
+    assert Path("c.csv").read_bytes() == Path("out/coefficients.csv").read_bytes()
+    cli(f"personalize out/study.toml north.csv {summaries} --site ../north -o p.json")
+    assert Path("p.json").read_bytes() == Path("out/predictors/1-north.json").read_bytes()
+
+    assert cli(f"{RUN} -o parallel --n-jobs 2").err == ended.err
+    assert contents("parallel") == contents("out")
+
+
+def test_run_classifies_and_keeps_a_patients_rows_together(cli, patients):
+    frame = patients(0, 300).assign(hospital=np.repeat(["a", "b"], 150), who=np.arange(300) // 2)
+    frame.to_csv("all.csv", index=False)
+    cli("run all.csv --outcome high --site-column hospital --exclude model,cost --id who -o out")
+    assert not Path("out/coefficients.csv").exists()
+    assert pd.read_csv("out/holdout.csv")["size"].between(1, 2).all()
+    assert "group" in fq.load("out/predictors/1-a.json").guarantee_
+
+
+def test_the_demo_agrees_with_the_pooled_fit_and_covers(cli):
+    assert "simulated" in cli("demo").out
+    table = pd.read_csv("fedquantile-demo/coefficients.csv").query("term != 'Intercept'")
+    plan, _ = demo_plan(1)
+    region = pd.read_csv("fedquantile-demo/wages.csv")["region"]
+    with pytest.warns(fq.FedQuantileWarning):
+        pooled = fq.QuantileRegressor([0.1, 0.5, 0.9]).fit(
+            plan.unwithheld.X.assign(region=region), plan.unwithheld.y
+        )
+    both = table.merge(pooled.coef_table(), on=["quantile", "term"])
+    assert len(both) == 24
+    assert ((both.estimate_x - both.estimate_y).abs() < 2 * both.std_error_x).all()
+    held = pd.read_csv("fedquantile-demo/holdout.csv")
+    # About 1,000 test and 700 calibration rows: 0.05 is over three standard errors.
+    assert np.average(held.coverage, weights=held.rows) == pytest.approx(0.9, abs=0.05)
+
+
+def test_holdout_errors_pair_the_rows_and_count_id_groups():
+    gain = np.repeat([1.0, 3.0, 2.0, 6.0], 2)
+    base = {"site": "a", "row": range(8), "unit": np.arange(8) // 2, "confidence_level": 0.9}
+    rows = pd.concat(
+        pd.DataFrame({**base, "method": method, "covered": True, "size": 1.0, "score": score})
+        for method, score in (("alone", 10 * np.arange(8) + gain), ("borrowing", 10 * np.arange(8)))
+    )
+    found = holdout_table(rows).iloc[1]
+    assert (found.gain, found.gain_error) == pytest.approx((3, np.std([1, 3, 2, 6], ddof=1) / 2))
+    assert found.coverage_lower == pytest.approx(0.025 ** (1 / 4))
+
+
+def test_file_names_are_safe_and_distinct():
+    names = file_names(["../x", "X", "x", "東京", "CON"])
+    assert list(names.values()) == ["1-x.json", "2-x.json", "3-x.json", "4-site.json", "5-con.json"]
+
+
+def test_a_failed_run_writes_nothing(tmp_path):
+    def fail(_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        write_folder(tmp_path / "out", {"a.csv": Path.touch}, fail)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_help_imports_nothing_heavy():
+    script = (
+        "import sys; from fedquantile.cli.main import run_command; run_command(['--help']); "
+        "print({'numpy', 'pandas', 'sklearn'} & set(sys.modules))"
+    )
+    out = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
+    assert "summarize" in out
+    assert out.endswith("set()\n")
