@@ -19,6 +19,7 @@ test-neural: .venv/neural
 	$(BIN)/pytest -q tests/neural
 
 test-flower: .venv/flower
+	sh tests/flower/get_nginx.sh
 	$(BIN)/pytest -q tests/flower
 
 test-browser: .venv/browser
@@ -38,7 +39,7 @@ test-browser: .venv/browser
 	$(BIN)/python $(INSTALL) --editable ".[neural]" engression
 	touch $@
 
-.venv/flower: .venv/test
+.venv/flower: .venv/neural
 	$(BIN)/python $(INSTALL) --editable ".[flower]"
 	touch $@
 

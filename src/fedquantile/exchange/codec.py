@@ -1,6 +1,7 @@
 """Messages to readable JSON and back. Whatever is decoded is untrusted."""
 
 import hashlib
+import math
 import re
 from typing import Any, TypeVar, get_args, get_origin
 
@@ -103,7 +104,10 @@ def kind_of(data: bytes, *, source: str = "the message") -> str:
 
 
 def save(message: Message, path: FilePath) -> None:
-    write_atomic(path, encode(message))
+    """Write the message, unless its file could not be opened again."""
+    data = encode(message)
+    decode(data, type(message), source=f"What would be written to {path}")
+    write_atomic(path, data)
 
 
 def load(path: FilePath, cls: type[M]) -> M:
@@ -117,7 +121,7 @@ def through_bytes(message: M) -> M:
 
 def to_body(message: Message) -> Any:
     """The message as plain dictionaries and lists."""
-    return msgspec.to_builtins(message, enc_hook=_to_plain)
+    return _as_json_has_it(msgspec.to_builtins(message, enc_hook=_to_plain))
 
 
 def checksum(body: Any) -> str:
@@ -155,6 +159,15 @@ def _to_plain(value: Any) -> Any:
         # JSON has no infinity.
         return np.where(np.isinf(value), value.astype(str), value.astype(object)).tolist()
     return value.tolist()
+
+
+def _as_json_has_it(value: Any) -> Any:
+    """With null for a lone number that is not finite. Arrays, which are lists, have none."""
+    if isinstance(value, dict):
+        return {key: _as_json_has_it(item) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return tuple(map(_as_json_has_it, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _to_array(annotation: Any, value: Any) -> Any:

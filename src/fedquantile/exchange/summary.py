@@ -53,6 +53,9 @@ class Summary(Message, kw_only=True):
         require(self.moments.effective_rows <= self.rows.used * 1.000001, "too many effective rows")
         require(len(set(self.classes)) == len(self.classes), "a class is listed twice")
         require(bool(self.classes) == (self.task == "classification"), "classes belie the task")
+        if self.predictor is not None:
+            outputs = max(len(self.classes), 1)
+            require(self.predictor.outputs == outputs, "the models do not match the classes")
         for part in parts_of(self).values():
             part.check(self.columns)
 

@@ -5,7 +5,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import msgspec
 from msgspec.structs import force_setattr
@@ -16,6 +16,11 @@ from fedquantile.schema.names import column_key, level_text
 from fedquantile.schema.toml_file import read_toml, study_text
 
 Task: TypeAlias = Literal["regression", "classification"]
+# None is accepted for no bound, as JSON has no infinity. It is made infinite at once.
+if TYPE_CHECKING:
+    Bound: TypeAlias = float
+else:
+    Bound = float | None
 
 
 class Column(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -59,14 +64,14 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
     classes: tuple[str, ...] = ()
     quantiles: tuple[float, ...] = (0.1, 0.5, 0.9)
     confidence_levels: tuple[float, ...] = (0.9,)
-    bounds: tuple[float, float] = (-math.inf, math.inf)
+    bounds: tuple[Bound, Bound] = (-math.inf, math.inf)
     weight: str | None = None
     id: str | None = None
 
     def __post_init__(self) -> None:
         force_setattr(self, "columns", tuple(self.columns))
         force_setattr(self, "classes", tuple(level_text(label) for label in self.classes))
-        force_setattr(self, "bounds", tuple(float(bound) for bound in self.bounds))
+        force_setattr(self, "bounds", as_bounds(self.bounds))
         for field in ("quantiles", "confidence_levels"):
             force_setattr(self, field, as_probabilities(getattr(self, field), field))
         if not self.columns or not all(isinstance(column, Column) for column in self.columns):
@@ -80,8 +85,6 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
     def _check_outcome(self) -> None:
         if self.task not in ("regression", "classification"):
             raise InputError("task must be 'regression' or 'classification'.")
-        if len(self.bounds) != 2 or not self.bounds[0] < self.bounds[1]:
-            raise InputError("bounds must be [lowest, highest], such as [0, inf].")
         if self.task == "regression":
             if self.classes:
                 raise InputError("A regression has no classes: remove them, or change the task.")
@@ -143,6 +146,20 @@ def as_probabilities(values: Any, name: str) -> tuple[float, ...]:
         raise InputError(f"{name} must lie strictly between 0 and 1, such as 0.9; got {values!r}.")
     _refuse_repeats(map(str, numbers), f"The values of {name}")
     return numbers
+
+
+def as_bounds(bounds: Any) -> tuple[float, float]:
+    try:
+        low, high = bounds
+        low, high = (
+            float(-math.inf if low is None else low),
+            float(math.inf if high is None else high),
+        )
+    except (TypeError, ValueError):
+        low = high = math.nan
+    if not low < high:
+        raise InputError("bounds must be [lowest, highest], such as [0, inf].")
+    return low, high
 
 
 def _refuse_repeats(names: Iterable[str], what: str) -> None:

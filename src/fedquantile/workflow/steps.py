@@ -101,9 +101,10 @@ def personalize(
     site: str,
     seed: int = 0,
     calibration_share: float | None = None,
+    **settings: Any,
 ) -> Predictor:
     """Fit and calibrate a site's predictor. `sources` are summaries, or networks from rounds."""
-    predictor = predictor_for(study, seed=seed)
+    predictor = predictor_for(study, seed=seed, **settings)
     predictor.fit_conformalize(
         rows.X,
         rows.y,
