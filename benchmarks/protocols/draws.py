@@ -72,7 +72,12 @@ def with_predictions(one: Draw, weights: np.ndarray) -> Draw:
         return replace(rows, predictions=networks.predict(weights[k], rows.X, len(one.classes)))
 
     target, *sources = (
-        Site(site.name, predicted(site.train, k), predicted(site.score, k))
+        Site(
+            site.name,
+            predicted(site.train, k),
+            predicted(site.score, k),
+            predicted(one.test, k).predictions if one.law else None,
+        )
         for k, site in enumerate((one.target, *one.sources))
     )
     return replace(

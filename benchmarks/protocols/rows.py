@@ -29,11 +29,15 @@ class Rows:
 
 @dataclass(frozen=True)
 class Site:
-    """`train` rows fit the site's point predictor, and `score` rows its scores' distribution."""
+    """`train` rows fit the site's point predictor, and `score` rows its scores' distribution.
+
+    `at_test` is its point network's predictions at the target's test rows, if the law is known.
+    """
 
     name: str
     train: Rows
     score: Rows
+    at_test: np.ndarray | None = None
 
     @property
     def rows(self) -> Rows:
@@ -81,3 +85,4 @@ class Draw:
     clusters: np.ndarray
     law: Law | None = None
     classes: tuple[str, ...] = ()
+    source_laws: tuple[Law, ...] = ()

@@ -30,6 +30,7 @@ def draw(name: str, seed: int, rng: np.random.Generator) -> Draw:
 
     points = np.random.default_rng(columns).standard_normal((TEST_POINTS, columns))
     variances = rng.uniform(*((1.0, 1.4) if noisy else (0.8, 1.0)), SOURCES)
+    law = Law(points.sum(axis=1), deviation(scenario, points))
     return Draw(
         name=name,
         seed=seed,
@@ -41,5 +42,6 @@ def draw(name: str, seed: int, rng: np.random.Generator) -> Draw:
             for k, v in enumerate(variances)
         ),
         clusters=np.arange(TEST_POINTS),
-        law=Law(points.sum(axis=1), deviation(scenario, points)),
+        law=law,
+        source_laws=tuple(Law(law.mean / 1.5, np.sqrt(v) * law.deviation) for v in variances),
     )

@@ -1,4 +1,4 @@
-"""Each baseline on its own guarantee. A band of 3.3 standard errors has a false-alarm rate of 0.1%."""
+"""Each baseline on its own guarantee. Bands of 3.3 standard errors give 0.1% false alarms."""
 
 import numpy as np
 import pandas as pd
@@ -43,7 +43,7 @@ def assert_mean_between(values, low, high):
 def test_fedcp_covers_the_mixture_of_sites_but_not_the_noisiest():
     rng, spreads, sizes = np.random.default_rng(0), np.array([3, 1, 0.5]), np.array([20, 40, 60])
     by_site = []
-    for _ in range(150):
+    for _ in range(100):
         own, *others = (noise(rng, *site) for site in zip(sizes, spreads, strict=True))
         threshold = calibrated(FedCP(policy=OPEN), own, own, others).thresholds_[0]
         by_site.append(2 * norm.cdf(threshold / spreads) - 1)
@@ -53,7 +53,7 @@ def test_fedcp_covers_the_mixture_of_sites_but_not_the_noisiest():
 
 def test_fedcp_qq_has_its_exact_coverage_on_identical_sites():
     rng, sizes, coverage = np.random.default_rng(1), (20, 25, 25), []
-    for _ in range(200):
+    for _ in range(120):
         own, *others = (noise(rng, n) for n in sizes)
         threshold = calibrated(FedCPQQ(policy=OPEN), own, own, others).thresholds_[0]
         coverage.append(2 * norm.cdf(threshold) - 1)

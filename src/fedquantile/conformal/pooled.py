@@ -6,10 +6,21 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedquantile.arrays import Floats
+from fedquantile.conformal.class_scores import Adaptive
 from fedquantile.conformal.ranks import exact_level
 from fedquantile.exchange.score_summary import Sketch
 
 _BITS = 10
+
+
+class _Surprise:
+    """−log p orders labels as 1 − p does, and a sketch still tells tiny probabilities apart."""
+
+    def scores(self, probabilities: Floats) -> Floats:
+        return -np.log(np.maximum(probabilities, 1e-300))
+
+
+SET_SCORES = {"lac": _Surprise, "aps": Adaptive}
 
 
 def sketch(scores: Floats, weights: Floats | None = None) -> Sketch:

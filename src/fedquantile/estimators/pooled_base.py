@@ -10,7 +10,7 @@ import numpy as np
 from sklearn.base import BaseEstimator, clone
 
 from fedquantile.arrays import Bools, Floats
-from fedquantile.conformal.class_scores import SET_SCORES
+from fedquantile.conformal.pooled import SET_SCORES
 from fedquantile.conformal.scores import Absolute
 from fedquantile.errors import CalibrationWarning, InputError, SummaryError, quoted
 from fedquantile.estimators.conformal_predictions import (

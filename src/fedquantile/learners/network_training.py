@@ -28,7 +28,8 @@ def energy_gradient(weights: Floats, features: Floats, scores: Floats, noise: Fl
     """
 
     def loss(output: Any, wanted: Any) -> Any:
-        return ((output - wanted).abs().sum() - (output[0] - output[1]).abs().sum()) / 2
+        first, second = output.chunk(2)
+        return ((first - wanted).abs() + (second - wanted).abs() - (first - second).abs()).sum() / 2
 
     inputs = np.concatenate([np.broadcast_to(features, (2, *features.shape)), noise], axis=2)
     return _mean_gradient(weights, inputs, scores, loss)
@@ -75,6 +76,7 @@ def _mean_gradient(
         hidden, hidden_bias, output, output_bias = leaves
         for start in range(0, len(wanted), _CHUNK_ROWS):
             rows = slice(start, start + _CHUNK_ROWS)
-            units = (tensor(inputs[..., rows, :]) @ hidden + hidden_bias).relu()
-            loss(units @ output + output_bias, tensor(wanted[rows])).backward()
+            chunk = tensor(inputs[..., rows, :].reshape(-1, inputs.shape[-1]))
+            units = torch.addmm(hidden_bias, chunk, hidden).relu_()
+            loss(torch.addmv(output_bias, units, output), tensor(wanted[rows])).backward()
     return np.concatenate([leaf.grad.numpy().ravel() for leaf in leaves], dtype=float) / len(wanted)

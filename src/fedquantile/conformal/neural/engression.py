@@ -21,11 +21,11 @@ class Engression:
     sees all the rows, or a random 128. Fitting needs the `neural` extra; predicting does not.
 
     >>> from fedquantile import PersonalizedConformalRegressor
-    >>> cp = PersonalizedConformalRegressor(method="glcp", distribution=Engression(steps=300))
+    >>> cp = PersonalizedConformalRegressor(method="glcp", distribution=Engression(steps=500))
     """
 
     units: int = GENERATOR_UNITS
-    steps: int = 400
+    steps: int = 300
     learning_rate: float = 0.001
     random_state: int = 0
 

@@ -35,6 +35,7 @@ from fedquantile.learners.network import initial_weights
 ROUNDS = 20
 LOCAL_STEPS = 10
 MIN_ROUNDS = 3
+RATIO_PENALTY = 0.3  # divided by the smaller class's rows, it is the weight decay
 MAX_SPREAD_FACTOR = 10.0  # between a source's scores and the target's
 
 
@@ -59,11 +60,20 @@ def train_networks(
     n_terms = len(scaling.centre)
     generator = Progress(initial_weights(n_terms + noise_inputs(n_terms), GENERATOR_UNITS, rng))
     ratio = Progress(initial_weights(n_terms + 1, RATIO_UNITS, rng))
+    decay = RATIO_PENALTY / min(profiles[target].rows, sum(p.rows for p in sources.values()))
     taken: Counter[str] = Counter()
     for number in range(1, rounds):
         pace = min(1.0, 2 * (rounds - number) / rounds)
         request = TrainRequest(
-            target, scaling, generator, ratio, int(local_steps), float(pace), int(seed), number
+            target,
+            scaling,
+            generator,
+            ratio,
+            int(local_steps),
+            float(pace),
+            decay,
+            int(seed),
+            number,
         )
         replies = federation.ask(request, TrainReply, sorted([target, *sources]))
         _require_both_sides(replies, target)

@@ -33,8 +33,7 @@ from fedquantile.learners.network_training import adam, batch, logistic_gradient
 from fedquantile.schema.design import term_slices
 
 GENERATOR_RATE = 0.008
-RATIO_RATE = 0.005
-RATIO_DECAY = 0.003
+RATIO_RATE = 0.01
 _DECIMALS = 6
 
 # A mean gradient at some weights, given a source of noise and the rows to use.
@@ -66,7 +65,7 @@ def profile(data: SiteData, scores: Floats, score: str) -> Profile:
 
 
 def train(data: SiteData, scores: Floats, request: TrainRequest) -> TrainReply:
-    """One round's local steps. The target's rows are the classifier's ones, a source's its zeros."""
+    """One round's local steps. The classifier's label is 1 at the target and 0 at a source."""
     require_networks(data)
     scaling, is_target = request.scaling, data.site == request.target
     stream = (request.seed, zlib.crc32(data.site.encode(errors="replace")))
@@ -75,7 +74,7 @@ def train(data: SiteData, scores: Floats, request: TrainRequest) -> TrainReply:
     inputs, labels = np.column_stack([features, standard]), np.full(len(scores), float(is_target))
 
     def of_ratio(weights: Floats, _: np.random.Generator, rows: Any) -> Floats:
-        return logistic_gradient(weights, inputs[rows], labels[rows]) + RATIO_DECAY * weights
+        return logistic_gradient(weights, inputs[rows], labels[rows]) + request.decay * weights
 
     def of_generator(weights: Floats, rng: np.random.Generator, rows: Any) -> Floats:
         return noisy_gradient(weights, features, standard, rng, rows)

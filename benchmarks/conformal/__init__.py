@@ -1,0 +1,1 @@
+"""Personalized conformal prediction against its paper, its baselines, MAPIE and crepes."""

@@ -1,0 +1,120 @@
+"""Personalized conformal prediction against its paper, its baselines, MAPIE and crepes."""
+
+from functools import partial
+from typing import NamedTuple
+
+from benchmarks import harness
+from benchmarks.conformal import cases, ours, tables, uneven
+from benchmarks.conformal.cases import DEFAULT, GLCP, PFCP, SPLIT, Runner
+from benchmarks.conformal.distances import distances
+from benchmarks.protocols import NAMES
+
+VARIANTS = [
+    f"{scenario}-d{columns}{noise}"
+    for scenario in ("S1", "S2")
+    for columns in (10, 20, 30)
+    for noise in ("", "-noisy")
+    if noise or columns > 10
+]
+SOURCE_COUNTS = {"BIO": (0, 1, 2, 4, 8, 20), "BIKE": (0, 1, 2, 4, 8, 12)}
+
+
+class Sizes(NamedTuple):
+    sets: tuple[str, ...] = NAMES
+    fast: int = 100
+    slow: int = 10
+    synthetic_fast: int = 20
+    synthetic_slow: int = 5
+    variants: int = 4
+    uneven: int = 10
+
+
+QUICK = Sizes(("CONCRETE", "DERMA"), 3, 2, 2, 2, 2, 2)
+
+
+def fast_methods(name: str) -> list[str]:
+    return [DEFAULT, cases.ALONE, GLCP, SPLIT, *cases.peers_of(name)]
+
+
+def slow_methods(name: str) -> list[str]:
+    papers = [PFCP, cases.PFCP_UNTILTED, GLCP, *cases.BASELINES]
+    return [DEFAULT, cases.UNTILTED, *papers, SPLIT, cases.CONDITIONAL, *cases.peers_of(name)]
+
+
+def compare(runner: Runner, sizes: Sizes) -> None:
+    fast, slow = {}, {}
+    for name in sizes.sets:
+        synthetic = name in ("S1", "S2")
+        fast[name] = runner.run(
+            name, fast_methods(name), sizes.synthetic_fast if synthetic else sizes.fast
+        )
+        slow[name] = runner.run(
+            name, slow_methods(name), sizes.synthetic_slow if synthetic else sizes.slow
+        )
+    methods = [DEFAULT, GLCP, *cases.BASELINES]
+    names = VARIANTS[:1] if sizes is QUICK else VARIANTS
+    variants = {name: runner.run(name, methods, sizes.variants) for name in names}
+    show("The default against the others", tables.against(fast, slow))
+    show("Coverage", tables.coverage_test(fast | variants))
+    show("The fast methods", tables.comparison(fast))
+    show("All methods, on fewer repeats", tables.comparison(slow))
+    show(f"Coverage / miscoverage, {sizes.variants} repeats", tables.grid(variants))
+
+
+def by_sources(runner: Runner, sizes: Sizes) -> None:
+    def line(name: str, method: str, counts: tuple[int, ...], repeats: int) -> dict:
+        runs = {k: runner.run(name, [method], repeats, k)[method] for k in counts[:-1]}
+        return runs | {counts[-1]: runner.run(name, [method], repeats)[method]}
+
+    counts = {"CONCRETE": (0, 1, 5)} if sizes is QUICK else SOURCE_COUNTS
+    lines = {f"{name}, default": line(name, DEFAULT, k, sizes.slow) for name, k in counts.items()}
+    if sizes is not QUICK:
+        lines["BIKE, PFCP"] = line("BIKE", PFCP, (0, 1, 4, 12), sizes.slow)
+    show(f"Interval score / miscoverage, {sizes.slow} repeats", tables.curve(lines))
+
+
+def to_the_truth(runner: Runner, sizes: Sizes) -> None:
+    fits = {DEFAULT: partial(ours.fit_default, conformity_score="absolute")}
+    if sizes is not QUICK:
+        fits[PFCP] = partial(ours.fit_paper, folder=runner.networks)
+    work = {(m, "distances"): lambda d, fit=fit: distances(d, fit(d)) for m, fit in fits.items()}
+    results = dict(zip(fits, runner.over_draws("S1", sizes.synthetic_slow, work), strict=True))
+    show(f"Distances on S1, {sizes.synthetic_slow} repeats", tables.distances(results))
+
+
+def around_a_linear_model(runner: Runner, sizes: Sizes) -> None:
+    store = runner.store(DEFAULT)
+    results = {
+        name: [
+            store.get((name, seed), partial(uneven.repeat, name, runner.data, seed))
+            for seed in runner.seeds(sizes.uneven)
+        ]
+        for name in (uneven.TABLES[:1] if sizes is QUICK else uneven.TABLES)
+    }
+    show(f"Around a linear model, {sizes.uneven} repeats", tables.uneven(results))
+
+
+def show(title: str, text: str) -> None:
+    print(f"## {title}\n\n{text}\n", flush=True)
+
+
+PARTS = {
+    "compare": compare,
+    "sources": by_sources,
+    "distances": to_the_truth,
+    "uneven": around_a_linear_model,
+}
+
+
+def main() -> None:
+    parser = harness.parser(__doc__)
+    parser.add_argument("--part", choices=PARTS, action="append", help="run only this")
+    parser.add_argument("--first-seed", type=int, default=0, help="use 1000 or more for tuning")
+    arguments = parser.parse_args()
+    runner = Runner(arguments.data, arguments.out, arguments.first_seed)
+    for part in arguments.part or PARTS:
+        PARTS[part](runner, QUICK if arguments.quick else Sizes())
+
+
+if __name__ == "__main__":
+    main()
