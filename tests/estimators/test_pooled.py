@@ -193,3 +193,19 @@ def test_foreign_and_repeated_summaries_and_bad_arguments_are_refused():
     }.items():
         with pytest.raises(fq.InputError, match=message):
             call()
+
+
+@pytest.mark.parametrize("method", ALL)
+def test_a_study_gives_the_levels_and_bounds(method):
+    rng = np.random.default_rng(6)
+    study = fq.Study(
+        outcome="y", columns=[fq.Column("x")], bounds=(0, np.inf), confidence_levels=(0.5, 0.8)
+    )
+    fitting, calibration, source = (
+        (pd.DataFrame({"x": rng.random(60)}), rng.exponential(size=60), np.full(60, 0.1))
+        for _ in range(3)
+    )
+    cp = calibrated(method(study=study, policy=OPEN), fitting, calibration, [source])
+    bounds = cp.predict_interval(pd.DataFrame({"x": [np.nan, 1e30]}), predictions=[0.1, -1])[1]
+    assert (bounds[:, 0] == 0).all()
+    assert (np.isfinite(bounds[:, 1]) & (bounds[:, 1, :1] < bounds[:, 1, 1:])).all()

@@ -141,7 +141,8 @@ class PooledBaseline(BaseEstimator):
         policy, site = as_policy(self.policy), site_name(site)
         require_opt_in(policy, "allow_order_statistics", site, "figures of single rows")
         task: Any = "regression" if self._score_name() == "absolute" else "classification"
-        return screen(table, y, site=site, study=as_study(self.study), policy=policy, task=task)
+        study = as_study(self.study) if table.columns else None
+        return screen(table, y, site=site, study=study, policy=policy, task=task)
 
     def _scored(self, X: Any, y: Any, site: Any, predictions: Any) -> Scored:
         table = as_table(X, as_study(self.study))
@@ -150,17 +151,23 @@ class PooledBaseline(BaseEstimator):
         data = self._screen(self._modelled(table), y, site)
         uses = what_predicts(self.estimator, predictions)
         values = _predictions(task, uses, self.estimator, X, predictions, table.n_rows)
-        outcomes = task.outcomes(y, table.n_rows)[0]
-        return Scored(data, _scores(task, outcomes[data.rows], values[data.rows]))
+        outcomes = task.outcomes(y, table.n_rows)[0][data.rows]
+        if task.classes and (outcomes < 0).any():
+            raise InputError(
+                f"Site {data.site!r} has labels that are not among the classes. "
+                "List every label in classes=."
+            )
+        return Scored(data, _scores(task, outcomes, values[data.rows]))
 
     def _modelled(self, table: Table) -> Table:
         """The columns that the method uses."""
         return table.select(())
 
     def _summary(self, data: SiteData, **parts: Any) -> ScoreSummary:
+        study = as_study(self.study)
         summary = ScoreSummary(
             site=data.site,
-            study=data.study.fingerprint if data.study else None,
+            study=study.fingerprint if study else None,
             method=type(self).__name__,
             score=self._score_name(),
             rows=data.table.n_rows,

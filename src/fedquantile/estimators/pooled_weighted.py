@@ -56,7 +56,7 @@ class _Weighted(PooledBaseline):
         """Weight the target's scores. With sources it sets `ratio_`, for their second summaries."""
         fitted = self._fitted("conformalize")
         table, outcomes, scores = self._calibration(X, y, predictions)
-        vars(self).pop("thresholds_", None)
+        self.__dict__.pop("thresholds_", None)
         if fitted.site is None or not fitted.sources:
             self._finish(fitted, tally(scores))
             return self

@@ -31,6 +31,7 @@ from fedquantile.exchange.neural_rounds import (
 )
 from fedquantile.exchange.rounds import Federation
 from fedquantile.learners.network import initial_weights
+from fedquantile.schema.design import union_columns
 
 ROUNDS = 20
 LOCAL_STEPS = 10
@@ -105,6 +106,7 @@ def _require_both_sides(replies: Mapping[str, object], target: str) -> None:
 
 def _usable_sources(profiles: Mapping[str, Profile], target: str) -> dict[str, Profile]:
     _require_both_sides(profiles, target)
+    union_columns({site: p.scaling.columns for site, p in profiles.items()})  # refuses two types
     own = profiles[target]
     sources = {site: profiles[site] for site in sorted(profiles) if site != target}
     if others := [site for site, profile in sources.items() if profile.score != own.score]:
