@@ -1,37 +1,53 @@
 """The commands that run a study over a network: `setup`, `site` and `coordinate`."""
 
+from contextlib import closing
+from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-import typer
+from typer import Argument, Option, Typer
 
+from fedquantile.cli import options as o
+from fedquantile.cli.outputs import check_folder, check_outputs
 from fedquantile.errors import InputError
 
-app = typer.Typer(
+if TYPE_CHECKING:
+    from fedquantile.flower.coordinator import Coordinator
+
+app = Typer(
     help="Run a study over a network, on Flower. Needs the 'flower' extra.",
     rich_markup_mode=None,
 )
 
 _PORT = 9443
+_WEEK = 7 * 24 * 3600
+
+Keys = Annotated[Path, Option(metavar="FOLDER", help="The folder that `live setup` made.")]
+
+
+class Method(StrEnum):
+    one_shot = "one-shot"
+    iterative = "iterative"
+    exact = "exact"
 
 
 @app.command()
 def setup(
-    folder: Annotated[Path, typer.Argument(help="A new folder for the keys.")],
+    folder: Annotated[Path, Argument(help="A new folder for the keys.")],
     host: Annotated[
         str | None,
-        typer.Option(help="Coordinator: the name or address that sites dial [default: 127.0.0.1]."),
+        Option(help="Coordinator: the name or address that sites dial [default: 127.0.0.1]."),
     ] = None,
     port: Annotated[
-        int | None, typer.Option(help=f"Coordinator: the port they dial [default: {_PORT}].")
+        int | None, Option(help=f"Coordinator: the port they dial [default: {_PORT}].")
     ] = None,
     listen: Annotated[
         str | None,
-        typer.Option(help="Coordinator: the interface, 0.0.0.0 for all [default: 127.0.0.1]."),
+        Option(help="Coordinator: the interface, 0.0.0.0 for all [default: 127.0.0.1]."),
     ] = None,
-    site: Annotated[str | None, typer.Option(help="Site: its name.")] = None,
+    site: Annotated[str | None, Option(help="Site: its name.")] = None,
     invitation: Annotated[
-        Path | None, typer.Option(help="Site: the coordinator's invitation.json.")
+        Path | None, Option(help="Site: the coordinator's invitation.json.")
     ] = None,
 ) -> None:
     """Make keys, certificates and configuration: the coordinator's, or with --site a site's."""
@@ -61,3 +77,167 @@ def setup(
     say(f"The invitation is to {own.invitation.address}, fingerprint {own.invitation.fingerprint}")
     say(f"Send {folder / keys.CARD} to the coordinator. It holds no secret.")
     say(f"Its fingerprint, to confirm by another channel: {own.card.fingerprint}")
+
+
+@app.command()
+def site(
+    study_file: Annotated[
+        Path, Argument(metavar="STUDY", help="The one study that this site approves.")
+    ],
+    data: o.Data,
+    site: o.Site,
+    keys: Keys,
+    output: Annotated[Path, Option("--output", "-o", help="Where to write its predictor.")],
+    policy: o.Policy = "default",
+    max_rounds: Annotated[
+        int, Option(min=0, help="The most rounds to answer besides the summary; 0 for none.")
+    ] = 100,
+    wait: Annotated[
+        int, Option(min=1, max=_WEEK, help="Seconds to keep trying to reach the coordinator.")
+    ] = 3600,
+    predictions: o.Predictions = None,
+    calibration_share: Annotated[
+        float | None, Option(help="Of the rows, as for personalize.")
+    ] = None,
+    log: o.Log = None,
+    seed: o.Seed = 0,
+    separator: o.Separator = None,
+    decimal: o.Decimal = None,
+    encoding: o.Encoding = None,
+    sheet: o.Sheet = None,
+    header_line: o.HeaderLine = None,
+) -> None:
+    """Take part in one study: release a summary, answer rounds, and write this site's predictor."""
+    from fedquantile.cli.terminal import say
+    from fedquantile.flower import environment
+
+    environment.require_flower()
+    from fedquantile.exchange.policy import as_policy
+    from fedquantile.flower.keys import SITE_FILES, load_site
+    from fedquantile.schema.study import Study
+
+    own, study, rules = load_site(keys, site), Study.load(study_file), as_policy(policy)
+    home = environment.prepare(keys)
+    from fedquantile.cli.results import show_predictor
+    from fedquantile.flower.node import serve
+    from fedquantile.flower.site import Site
+    from fedquantile.flower.site_work import SiteWork
+    from fedquantile.workflow import release_log
+    from fedquantile.workflow.site_rows import read_rows
+
+    own_files = [keys / name for name in SITE_FILES]
+    inputs = [study_file, data, o.policy_file(policy), *own_files]
+    check_outputs([log], inputs)
+    check_outputs([output], [*inputs, log or release_log.default_path()])
+    say(f"Site {own.card.site!r} approves the study with fingerprint {study.fingerprint}.")
+    options = o.read_options(separator, decimal, encoding, sheet, header_line)
+    work = SiteWork(
+        study,
+        read_rows(data, study, predictions=predictions, options=options),
+        site=site,
+        policy=rules,
+        output=output,
+        seed=seed,
+        calibration_share=calibration_share,
+    )
+    releases = release_log.ReleaseLog(work.data, log)
+    releases.check()
+    end = Site(own, work, releases, max_rounds=max_rounds, progress=say)
+    serve(own, home, end.handle, done=lambda: end.ended, wait=wait, progress=say)
+    end.require_success()
+    show_predictor(work.predictor)
+    say(f"The study is complete. {output} is for this site's own use.")
+
+
+@app.command()
+def coordinate(
+    study_file: o.StudyFile,
+    cards: Annotated[
+        list[Path], Argument(metavar="CARD...", help="The card.json of each invited site.")
+    ],
+    keys: Keys,
+    output: Annotated[Path, Option("--output", "-o", help="The folder for the results.")],
+    method: Annotated[Method, Option(help="Of the quantile regression.")] = Method.one_shot,
+    rounds: Annotated[
+        int | None, Option(min=3, help="The most rounds of iterative or exact [default: 8].")
+    ] = None,
+    quorum: Annotated[
+        int | None, Option(help="The fewest sites with which to go on [default: all].")
+    ] = None,
+    wait: Annotated[
+        int, Option(min=0, max=_WEEK, help="Seconds to wait for all sites to connect.")
+    ] = 600,
+    timeout: Annotated[
+        int, Option(min=1, max=_WEEK, help="Seconds to wait for the answers of one round.")
+    ] = 600,
+    neural: Annotated[
+        list[str] | None,
+        Option(metavar="SITE", help="Train the neural PFCP for this site. Repeat for others."),
+    ] = None,
+    neural_rounds: Annotated[
+        int | None, Option(min=3, max=1000, help="For each such site [default: 20].")
+    ] = None,
+    confidence_level: Annotated[float, Option(help="Of the coefficients' intervals.")] = 0.95,
+    random_effects: o.RandomEffects = False,
+    conditional_independence: o.Independence = False,
+    covariance: o.Covariance = None,
+) -> None:
+    """Run one study with the sites whose cards are given."""
+    from fedquantile.cli.terminal import say
+    from fedquantile.flower import environment
+
+    environment.require_flower()
+    from fedquantile.exchange.screen import site_name
+    from fedquantile.flower.federation import Session, checked_quorum
+    from fedquantile.flower.keys import join_address, load_cards, load_coordinator
+    from fedquantile.schema.study import Study
+
+    own, study, invited = load_coordinator(keys), Study.load(study_file), load_cards(cards)
+    quorum = checked_quorum(quorum, len(invited))
+    if (rounds and method is Method.one_shot) or (neural_rounds and not neural):
+        raise InputError("--rounds needs a --method of rounds, and --neural-rounds needs --neural.")
+    settings = o.model_settings(random_effects, conditional_independence, covariance)
+    settings |= {} if method is Method.one_shot else {"method": method.value}
+    settings |= {} if rounds is None else {"rounds": rounds}
+    home = environment.prepare(keys)
+    from fedquantile.flower.coordinator import RESULTS, Coordinator, Plan
+    from fedquantile.flower.hub import Hub
+
+    targets = [site_name(name) for name in neural or ()]
+    plan = Plan(study, output, settings, confidence_level, targets, neural_rounds)
+    plan.check([card.site for card in invited])
+    check_folder(output, RESULTS, [study_file, *cards, covariance])
+    say(f"Study {study.fingerprint}, with a quorum of {quorum} of these sites:")
+    for card in invited:
+        say(f"  {card.fingerprint}  {card.site}")
+    with closing(Hub(own, home, invited)) as hub, hub.run() as transport:
+        say(f"Listening on {join_address(own.listen, own.invitation.port)}.")
+        session = Session(
+            transport,
+            invited,
+            own.key,
+            study=study.fingerprint,
+            quorum=quorum,
+            timeout=timeout,
+            progress=say,
+        )
+        coordinator = Coordinator(session, plan)
+        coordinator.run(wait)
+    _show_result(coordinator, confidence_level)
+    say(f"The study is complete. The results are in {output}.")
+
+
+def _show_result(coordinator: "Coordinator", confidence_level: float) -> None:
+    from fedquantile.cli.results import show_model
+    from fedquantile.cli.terminal import complain, heading, show_table
+
+    if coordinator.model is not None:
+        show_model(coordinator.model, confidence_level)
+    heading("Who took part")
+    rows = []
+    for name, stages in coordinator.participation().groupby("site", sort=False):
+        missed = stages[~stages["took_part"]]
+        rows.append([name, ", ".join(stages["stage"][stages["took_part"]][1:]) or "nothing"])
+        if len(missed):
+            complain("warning", f"Site {name!r} {missed['reason'].iloc[0]}.")
+    show_table(["site", "in"], rows, left=2)

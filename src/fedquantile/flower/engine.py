@@ -31,6 +31,7 @@ from flwr.superlink.grid import HttpGrid
 from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, push_task_output
 
 from fedquantile.flower.certificates import write_secret
+from fedquantile.flower.parcel import Sealed
 
 __all__ = [
     "ControlHttpClient",
@@ -51,22 +52,25 @@ __all__ = [
     "runtime_pb2",
 ]
 
-_RECORD = "fedquantile"
-
 # Our commands say what happened in their own words.
 logging.getLogger("flwr").setLevel(logging.CRITICAL)
 
 
-def wrap(parcel: bytes) -> Any:
-    """The content of a Flower message that carries `parcel`."""
-    return RecordDict({_RECORD: ConfigRecord({"parcel": parcel})})
+def wrap(sealed: Sealed) -> Any:
+    """The content of a Flower message that carries a parcel."""
+    cover = ConfigRecord({"label": sealed.label, "signature": sealed.signature})
+    return RecordDict({"cover": cover, "load": ConfigRecord({"messages": list(sealed.messages)})})
 
 
-def unwrap(message: Any) -> bytes:
-    """The parcel in a Flower message; empty if it holds none."""
+def unwrap(message: Any) -> Sealed:
+    """The parcel in a Flower message. If it holds none, the result is one that no key opens."""
     records = message.content.config_records if message.has_content() else {}
-    parcel = records.get(_RECORD, {}).get("parcel")
-    return parcel if isinstance(parcel, bytes) else b""
+    cover, messages = records.get("cover", {}), records.get("load", {}).get("messages")
+    if not isinstance(messages, list):
+        return Sealed()
+    label, signature = cover.get("label"), cover.get("signature")
+    valid = all(isinstance(part, bytes) for part in (label, signature, *messages))
+    return Sealed(label, signature, tuple(messages)) if valid else Sealed()
 
 
 class Tasks:

@@ -11,7 +11,7 @@ from fedquantile.exchange.message import Message
 from fedquantile.flower.certificates import PrivateKey
 from fedquantile.flower.errors import QuorumError
 from fedquantile.flower.keys import Card
-from fedquantile.flower.parcel import Absence, Parcel, Step, seal, unseal
+from fedquantile.flower.parcel import Absence, Parcel, Sealed, Step, described, seal, unseal
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Message)
@@ -26,7 +26,9 @@ class Transport(Protocol):
     def online(self) -> set[str]:
         """The sites that are connected now."""
 
-    def exchange(self, parcels: Mapping[str, bytes], timeout: float) -> dict[str, bytes | Absence]:
+    def exchange(
+        self, parcels: Mapping[str, Sealed], timeout: float
+    ) -> dict[str, Sealed | Absence]:
         """Each site's reply to its parcel, or why there is none after `timeout` seconds."""
 
 
@@ -60,9 +62,14 @@ class Session:
         self._transport = transport
         self._key = key
 
+    @property
+    def absences(self) -> dict[str, Absence]:
+        """The latest reason of each site that has missed any stage."""
+        return {site: why for stage in self.stages for site, why in stage.absent.items()}
+
     def gather(self, wait: float) -> list[str]:
         """The sites that connect within `wait` seconds."""
-        stage = self.stage("connection", self.cards)
+        stage = self.stage("Connection", self.cards)
         deadline = time.monotonic() + wait
         greeted: set[str] = set()
         while True:
@@ -80,30 +87,40 @@ class Session:
         stage.require_quorum()
         return stage.sites
 
-    def stage(self, name: str, sites: Iterable[str]) -> "Stage":
+    def stage(self, name: str, sites: Iterable[str], target: str | None = None) -> "Stage":
         """A new stage for those of `sites` that are still in touch."""
-        lost = {s: why for stage in self.stages for s, why in stage.absent.items()}
-        stage = Stage(self, name, list(sites))
+        lost = self.absences
+        stage = Stage(self, name, list(sites), target)
         stage.absent.update({s: lost[s] for s in stage.sites if lost.get(s) in _OUT_OF_TOUCH})
         self.stages.append(stage)
+        stage.require_quorum()
         return stage
 
     def dismiss(self, *, completed: bool) -> None:
         """Tell every connected site that the study is over, and how it ended."""
         sites = sorted(self._transport.online())
         step: Step = "finish" if completed else "abort"
-        self.send(step, (), sites, min(self.timeout, _FAREWELL_SECONDS))
+        self.send(step, (), sites, timeout=min(self.timeout, _FAREWELL_SECONDS))
 
     def send(
-        self, step: Step, messages: Sequence[bytes], sites: Sequence[str], timeout: float
+        self,
+        step: Step,
+        messages: Sequence[bytes],
+        sites: Sequence[str],
+        *,
+        timeout: float,
+        target: str | None = None,
     ) -> dict[str, tuple[bytes, ...] | Absence]:
         nonce = secrets.token_bytes(16)
-        requests = {site: Parcel(site, self.study, step, nonce, tuple(messages)) for site in sites}
+        requests = {
+            site: Parcel(site, self.study, step, nonce, tuple(messages), target=target)
+            for site in sites
+        }
         sealed = {site: seal(request, self._key) for site, request in requests.items()}
         replies = self._transport.exchange(sealed, timeout)
         return {site: self._open(request, replies[site]) for site, request in requests.items()}
 
-    def _open(self, request: Parcel, data: bytes | Absence) -> tuple[bytes, ...] | Absence:
+    def _open(self, request: Parcel, data: Sealed | Absence) -> tuple[bytes, ...] | Absence:
         if isinstance(data, Absence):
             return data
         reply = unseal(data, self.cards[request.site].public_key)
@@ -118,12 +135,15 @@ class Session:
 class Stage:
     """Some rounds with one purpose. It is the `Federation` that a server step is given."""
 
-    def __init__(self, session: Session, name: str, invited: Sequence[str]) -> None:
+    def __init__(
+        self, session: Session, name: str, invited: Sequence[str], target: str | None
+    ) -> None:
         self.name = name
         self.absent: dict[str, Absence] = {}
         self.rounds = 0
         self._session = session
         self._invited = invited
+        self._target = target
 
     @property
     def sites(self) -> list[str]:
@@ -146,12 +166,14 @@ class Stage:
         sites: Sequence[str] | None = None,
     ) -> dict[str, T]:
         """One round. A site whose reply is missing, or that `read` refuses, leaves the stage."""
-        self.require_quorum()
         present = self.sites
         asked = present if sites is None else [site for site in sites if site in present]
         self.rounds += 1
         answers: dict[str, T] = {}
-        for site, reply in self._session.send(step, messages, asked, self._session.timeout).items():
+        replies = self._session.send(
+            step, messages, asked, timeout=self._session.timeout, target=self._target
+        )
+        for site, reply in replies.items():
             if isinstance(reply, Absence):
                 self.drop(site, reply)
                 continue
@@ -161,7 +183,7 @@ class Stage:
                 self._session.progress(str(error))
                 self.drop(site, Absence.INVALID_REPLY)
         label = f"{self.name}, round {self.rounds}" if step == "round" else self.name
-        self._session.progress(f"{label.capitalize()}: {len(answers)} of {len(asked)} sites.")
+        self._session.progress(f"{label}: {len(answers)} of {len(asked)} sites answered.")
         self.require_quorum()
         return answers
 
@@ -172,13 +194,10 @@ class Stage:
     def require_quorum(self) -> None:
         left, quorum = len(self.sites), self._session.quorum
         if left < quorum:
-            earlier = {s: why for stage in self._session.stages for s, why in stage.absent.items()}
-            missing = [site for site in earlier if site not in self.sites]
-            reasons = "; ".join(f"{site!r} {earlier[site].meaning}" for site in missing[:8])
-            more = f"; and {len(missing) - 8} more" if len(missing) > 8 else ""
+            missing = {s: why for s, why in self._session.absences.items() if s not in self.sites}
             raise QuorumError(
-                f"Sites left at the {self.name} stage: {left}, below the quorum of {quorum} "
-                f"({reasons}{more}). Bring them back, or lower --quorum."
+                f"{self.name}: {left} site(s) remain, below the quorum of {quorum} "
+                f"({described(missing)}). Bring them back, or lower --quorum."
             )
 
 

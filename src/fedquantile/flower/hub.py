@@ -19,7 +19,7 @@ from fedquantile.flower.keys import (
     CoordinatorKeys,
     join_address,
 )
-from fedquantile.flower.parcel import Absence
+from fedquantile.flower.parcel import Absence, Sealed
 from fedquantile.flower.processes import POLL_SECONDS, Server, flower_command, free_port
 from fedquantile.flower.proxy import find_nginx, start_proxy
 
@@ -33,7 +33,7 @@ version = "1.0.0"
 
 [tool.flwr.app]
 publisher = "fedquantile"
-components.serverapp = "fedquantile.flower.coordinator:run_study"
+components.serverapp = "fedquantile.flower.coordinator:Coordinator"
 components.clientapp = "fedquantile.flower.site:Site"
 """
 }
@@ -52,8 +52,10 @@ class GridTransport:
             connected = set(self._grid.get_node_ids())
         return {site for site, node in self._nodes.items() if node in connected}
 
-    def exchange(self, parcels: Mapping[str, bytes], timeout: float) -> dict[str, bytes | Absence]:
-        replies: dict[str, bytes | Absence] = dict.fromkeys(parcels, Absence.TIMED_OUT)
+    def exchange(
+        self, parcels: Mapping[str, Sealed], timeout: float
+    ) -> dict[str, Sealed | Absence]:
+        replies: dict[str, Sealed | Absence] = dict.fromkeys(parcels, Absence.TIMED_OUT)
         with self._watching():
             # One at a time: a call that holds every site's copy could be too large.
             pending = {self._push(site, parcel, timeout): site for site, parcel in parcels.items()}
@@ -70,7 +72,7 @@ class GridTransport:
                     replies[site] = _parcel_of(reply)
         return replies
 
-    def _push(self, site: str, parcel: bytes, timeout: float) -> str:
+    def _push(self, site: str, parcel: Sealed, timeout: float) -> str:
         # The margin keeps a site's slow or fast clock from expiring the message.
         message = engine.Message(engine.wrap(parcel), self._nodes[site], "query", ttl=timeout + 900)
         accepted = list(self._grid.push_messages([message]))
@@ -168,7 +170,7 @@ def _start_superlink(keys: CoordinatorKeys, home: Path, tasks: engine.Tasks) -> 
     return Server("The SuperLink", command, home / "superlink.log")
 
 
-def _parcel_of(reply: Any) -> bytes | Absence:
+def _parcel_of(reply: Any) -> Sealed | Absence:
     """The text of an error is never read: a node that runs other software could put anything."""
     if not reply.has_error():
         return engine.unwrap(reply)

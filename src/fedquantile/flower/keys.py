@@ -30,6 +30,7 @@ SERVER_KEY = "server.key"
 SITE_KEY = "site.key"
 _COORDINATOR_KEY = "coordinator.key"
 LISTEN = "listen.txt"
+SITE_FILES = (INVITATION, CARD, AUTHORITY, SITE_KEY)
 
 _LABEL = r"[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
 

@@ -11,6 +11,7 @@ import httpx
 from fedquantile.flower import engine
 from fedquantile.flower.errors import LiveError
 from fedquantile.flower.keys import AUTHORITY, SITE_KEY, SiteKeys
+from fedquantile.flower.parcel import Sealed
 from fedquantile.flower.processes import POLL_SECONDS, Server, flower_command, free_port
 
 _CONNECTED = "SuperNode ID:"
@@ -33,7 +34,7 @@ _CAUSES = {
 def serve(
     keys: SiteKeys,
     home: Path,
-    handle: Callable[[bytes], bytes],
+    handle: Callable[[Sealed], Sealed],
     *,
     done: Callable[[], bool],
     wait: float,
@@ -67,7 +68,7 @@ def serve(
                 time.sleep(POLL_SECONDS)
 
 
-def _work(tasks: engine.Tasks, token: str, handle: Callable[[bytes], bytes]) -> None:
+def _work(tasks: engine.Tasks, token: str, handle: Callable[[Sealed], Sealed]) -> None:
     try:
         with tasks.working_on(token) as client:
             _answer(client, handle)
@@ -76,7 +77,7 @@ def _work(tasks: engine.Tasks, token: str, handle: Callable[[bytes], bytes]) -> 
         return
 
 
-def _answer(client: Any, handle: Callable[[bytes], bytes]) -> None:
+def _answer(client: Any, handle: Callable[[Sealed], Sealed]) -> None:
     # The app that comes with the task is dropped here: never written, installed or imported.
     message, context, _run, _app = engine.pull_task_input(client)
     reply = engine.Message(engine.wrap(handle(engine.unwrap(message))), reply_to=message)

@@ -5,9 +5,12 @@ coordinator signs each request for one site, and that site signs its reply.
 """
 
 import enum
-from typing import Literal, TypeAlias
+import hashlib
+from collections.abc import Mapping
+from typing import Literal, NamedTuple, TypeAlias
 
 import msgspec
+from msgspec.structs import replace
 
 from fedquantile.flower import certificates
 from fedquantile.flower.certificates import PrivateKey
@@ -30,6 +33,7 @@ class Absence(enum.Enum):
     POLICY = "policy"
     ROUND_LIMIT = "round-limit"
     MISSING_EXTRA = "missing-extra"
+    NO_QUANTILE_PART = "no-quantile-part"
     DATA = "data"
     FAILED = "failed"
 
@@ -45,12 +49,19 @@ _MEANINGS = {
     Absence.INVALID_REPLY: "sent a reply that is damaged, or not its own",
     Absence.UNKNOWN_REQUEST: "could not read the request, or does not know its sender",
     Absence.OTHER_STUDY: "has approved another study, not this one",
-    Absence.POLICY: "refused: its policy forbids the release",
+    Absence.POLICY: "refused: its policy or its columns do not allow the release",
     Absence.ROUND_LIMIT: "refused: it has answered as many rounds as it allows",
     Absence.MISSING_EXTRA: "lacks an extra that the method needs",
-    Absence.DATA: "could not do this with its rows; the cause is shown at the site",
-    Absence.FAILED: "failed; the cause is shown at the site",
+    Absence.NO_QUANTILE_PART: "sent a summary that has no quantile part",
+    Absence.DATA: "could not do this with its rows (the cause is shown there)",
+    Absence.FAILED: "failed (the cause is shown there)",
 }
+
+
+def described(absences: Mapping[str, Absence], most: int = 8) -> str:
+    """Absent sites and their reasons, for a message."""
+    each = [f"{site!r} {why.meaning}" for site, why in absences.items()]
+    return "; ".join(each[:most]) + (f"; and {len(each) - most} more" if len(each) > most else "")
 
 
 class Parcel(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -65,21 +76,32 @@ class Parcel(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     nonce: bytes
     messages: tuple[bytes, ...] = ()
     refusal: Absence | None = None
+    target: str | None = None  # the site whose networks a round trains
 
 
-def seal(parcel: Parcel, key: PrivateKey) -> bytes:
-    body = msgspec.msgpack.encode(parcel)
-    signature = certificates.sign(key, _CONTEXT + body)
-    return bytes([len(signature)]) + signature + body
+class Sealed(NamedTuple):
+    """A parcel on its way. Flower stores `messages` once, however many sites are sent them."""
+
+    label: bytes = b""
+    signature: bytes = b""
+    messages: tuple[bytes, ...] = ()
 
 
-def unseal(data: bytes, public_key: str) -> Parcel | None:
+def seal(parcel: Parcel, key: PrivateKey) -> Sealed:
+    label = msgspec.msgpack.encode(replace(parcel, messages=()))
+    return Sealed(label, certificates.sign(key, _signed(label, parcel.messages)), parcel.messages)
+
+
+def unseal(sealed: Sealed, public_key: str) -> Parcel | None:
     """The parcel, if that key signed it. Nothing is parsed before the signature is checked."""
-    end = 1 + int.from_bytes(data[:1])
-    signature, body = data[1:end], data[end:]
-    if not certificates.is_signed(public_key, _CONTEXT + body, signature):
+    label, signature, messages = sealed
+    if not certificates.is_signed(public_key, _signed(label, messages), signature):
         return None
     try:
-        return msgspec.msgpack.decode(body, type=Parcel)
+        return replace(msgspec.msgpack.decode(label, type=Parcel), messages=messages)
     except (msgspec.DecodeError, UnicodeDecodeError):
         return None
+
+
+def _signed(label: bytes, messages: tuple[bytes, ...]) -> bytes:
+    return _CONTEXT + b"".join(hashlib.sha256(part).digest() for part in (label, *messages))

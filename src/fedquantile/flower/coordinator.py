@@ -1,0 +1,184 @@
+"""The coordinator's end of a live study: its stages in order, and what it writes."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from msgspec.structs import replace
+
+from fedquantile.conformal.neural import server as networks
+from fedquantile.errors import InputError, NotIdentifiedError, SummaryError, quoted
+from fedquantile.estimators.federated import FederatedQuantileRegressor
+from fedquantile.estimators.federated_notes import warn_of
+from fedquantile.exchange import codec
+from fedquantile.exchange.collect import collect
+from fedquantile.exchange.summary import Summary
+from fedquantile.files import write_atomic
+from fedquantile.flower.errors import LiveError
+from fedquantile.flower.federation import Session, Stage, only_message
+from fedquantile.flower.parcel import Absence, described
+from fedquantile.schema.study import Study, as_probabilities
+from fedquantile.workflow import steps
+from fedquantile.workflow.run_files import file_names, write_folder
+from fedquantile.workflow.tables.writing import write_frame
+
+RESULTS = MODEL, COEFFICIENTS, PARTICIPATION = "model.json", "coefficients.csv", "participation.csv"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What to compute. `settings` are the quantile regression's; `targets` get the neural PFCP."""
+
+    study: Study
+    folder: Path
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    confidence_level: float = 0.95
+    targets: Sequence[str] = ()
+    network_rounds: int | None = None
+
+    def check(self, sites: Sequence[str]) -> None:
+        """Refuse what cannot work, before any site has released anything."""
+        as_probabilities(self.confidence_level, "--confidence-level")
+        place = self.folder.resolve()
+        nearest = next(path for path in (place, *place.parents) if path.exists())
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            raise InputError(f"Cannot write in {self.folder}. Name another folder.")
+        if self.study.task == "regression" or self.settings:
+            steps.model_for(self.study, **self.settings)._check_settings()
+        if unknown := [target for target in self.targets if target not in sites]:
+            raise InputError(f"--neural names {quoted(unknown)}, which no card does.")
+        if self.targets and len(sites) < 2:
+            raise InputError("--neural needs at least two sites.")
+
+
+class Coordinator:
+    """Runs `plan` with the sites of `session`. It sees summaries and sums, never rows."""
+
+    def __init__(self, session: Session, plan: Plan) -> None:
+        self.model: FederatedQuantileRegressor | None = None
+        self._session = session
+        self._plan = plan
+        self._files: dict[str, bytes] = {}
+        self._summaries: dict[str, Summary] = {}
+
+    def run(self, wait: float) -> None:
+        """All stages, after waiting up to `wait` seconds for the sites. They learn how it ended."""
+        completed = False
+        try:
+            self._collect(self._session.gather(wait))
+            if self._plan.study.task == "regression":
+                self.model = self._combine()
+            # Now, so that a later failure does not cost the sites a second release.
+            self._write()
+            try:
+                self._personalize()
+            finally:
+                write_frame(self._plan.folder / PARTICIPATION, self.participation())
+            completed = True
+        finally:
+            with suppress(LiveError):
+                self._session.dismiss(completed=completed)
+
+    def participation(self) -> pd.DataFrame:
+        """A row for each invited site and stage: site, key, stage, took_part, reason."""
+        rows = []
+        for site, card in self._session.cards.items():
+            why = None
+            for stage in self._session.stages:
+                why, took_part = stage.absent.get(site, why), site in stage.sites
+                reason = "" if took_part or why is None else why.meaning
+                rows.append((site, card.fingerprint, stage.name, took_part, reason))
+        return pd.DataFrame(rows, columns=["site", "key", "stage", "took_part", "reason"])
+
+    def _collect(self, sites: Sequence[str]) -> None:
+        stage = self._session.stage("Summaries", sites)
+        self._summaries = stage.request("summarize", (), self._read_summary)
+        if self._plan.study.task != "regression":
+            collect(self._summaries.values(), study=self._plan.study)
+
+    def _read_summary(self, site: str, messages: tuple[bytes, ...]) -> Summary:
+        summary = only_message(site, messages, Summary)
+        if summary.site != site:
+            raise SummaryError(f"Site {site!r} sent a summary in the name of {summary.site!r}.")
+        collect([summary], study=self._plan.study, part="conformal", check_units=False)
+        self._files[site] = messages[0]
+        return summary
+
+    def _combine(self) -> FederatedQuantileRegressor:
+        stage = self._session.stage("Coefficients", self._summaries)
+        for site in stage.sites:
+            if self._summaries[site].quantile is None:
+                stage.drop(site, Absence.NO_QUANTILE_PART)
+        stage.require_quorum()
+        try:
+            return self._fit(stage)
+        except NotIdentifiedError as error:
+            if not (absences := self._session.absences):
+                raise
+            raise NotIdentifiedError(f"{error} Left out: {described(absences)}.") from None
+
+    def _fit(self, stage: Stage) -> FederatedQuantileRegressor:
+        study, settings = self._plan.study, self._plan.settings
+        summaries = [self._summaries[site] for site in stage.sites]
+        if settings.get("method", "one-shot") == "one-shot":
+            return steps.combine(study, summaries, left_out=self._left_out(), **settings)
+        model = steps.model_for(study, **settings)
+        model._refine(stage, model._combine(summaries, left_out=self._left_out()))
+        # The rounds know who dropped out, but not why.
+        model._state = replace(model._state, left_out=self._left_out())
+        warn_of(model._state.notes)
+        return model
+
+    def _left_out(self) -> dict[str, str]:
+        return {site: f"It {why.meaning}." for site, why in self._session.absences.items()}
+
+    def _write(self) -> None:
+        names = file_names(self._session.cards)
+        writers: dict[str, Any] = {
+            f"summaries/{names[site]}": partial(write_atomic, data=content)
+            for site, content in self._files.items()
+        }
+        writers[PARTICIPATION] = partial(write_frame, frame=self.participation())
+        if self.model is not None:
+            table = self.model.coef_table(self._plan.confidence_level)
+            writers[MODEL] = self.model.save
+            writers[COEFFICIENTS] = partial(write_frame, frame=table)
+        write_folder(self._plan.folder, writers, lambda _: None)
+        self._session.progress(f"Wrote the results so far to {self._plan.folder}.")
+
+    def _personalize(self) -> None:
+        targets = [site for site in self._summaries if site in self._plan.targets]
+        trained = {target: self._train(target) for target in targets}
+        stage = self._session.stage("Predictors", self._summaries)
+        for target, result in trained.items():
+            if isinstance(result, Absence):
+                stage.drop(target, result)
+        stage.require_quorum()
+        for target, result in trained.items():
+            if isinstance(result, bytes):
+                _deliver(stage, [result], [target])
+        others = [site for site in stage.sites if site not in trained]
+        _deliver(stage, list(self._files.values()), others)
+
+    def _train(self, target: str) -> bytes | Absence:
+        """The target's networks, or why it dropped out of their training."""
+        stage = self._session.stage(f"Networks for {target!r}", self._summaries, target)
+        try:
+            rounds = self._plan.network_rounds or networks.ROUNDS
+            trained = networks.train_networks(stage, target=target, rounds=rounds)
+        except InputError:
+            if target in stage.absent:
+                return stage.absent[target]
+            raise
+        return codec.encode(trained)
+
+
+def _deliver(stage: Stage, messages: Sequence[bytes], sites: Sequence[str]) -> None:
+    """The sites write their predictors, and say only that they have."""
+    if sites:
+        stage.request("personalize", messages, lambda site, reply: None, sites)
