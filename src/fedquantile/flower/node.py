@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -63,26 +63,21 @@ def serve(
                 raise _why_stopped(node, keys.invitation.address, connected)
             # Tasks of both types must be taken, or the SuperNode waits for ever for a reply.
             if token := tasks.acquire(engine.TaskType.CLIENT_APP, engine.TaskType.AGENT_APP):
-                _work(tasks, token, handle)
+                # If the SuperNode withdraws the task or stops, the coordinator counts us absent.
+                with suppress(httpx.HTTPError), tasks.working_on(token) as client:
+                    _answer(client, handle, done)
             else:
                 time.sleep(POLL_SECONDS)
 
 
-def _work(tasks: engine.Tasks, token: str, handle: Callable[[Sealed], Sealed]) -> None:
-    try:
-        with tasks.working_on(token) as client:
-            _answer(client, handle)
-    except httpx.HTTPError:
-        # The SuperNode withdrew the task or stopped. The coordinator will count us as absent.
-        return
-
-
-def _answer(client: Any, handle: Callable[[Sealed], Sealed]) -> None:
+def _answer(client: Any, handle: Callable[[Sealed], Sealed], done: Callable[[], bool]) -> None:
     # The app that comes with the task is dropped here: never written, installed or imported.
     message, context, _run, _app = engine.pull_task_input(client)
-    reply = engine.Message(engine.wrap(handle(engine.unwrap(message))), reply_to=message)
-    engine.push_message(client, reply, context)
-    engine.push_task_output(client, None, engine.SubStatus.COMPLETED, "")
+    reply = handle(engine.unwrap(message))
+    # Leaving answers the farewell. A reply cut off by our leaving would stall the coordinator.
+    if not done():
+        engine.push_message(client, engine.Message(engine.wrap(reply), reply_to=message), context)
+        engine.push_task_output(client, None, engine.SubStatus.COMPLETED, "")
 
 
 def _why_stopped(node: Server, address: str, connected: bool) -> LiveError:
