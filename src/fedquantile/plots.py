@@ -1,0 +1,206 @@
+"""Plots of models and predictions. Each draws on `ax`, or on a new figure, and returns the axes.
+
+They need no colour. Without `ax`, the figure grows with the number of sites or groups.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+
+from fedquantile.arrays import Floats
+from fedquantile.conformal import metrics
+from fedquantile.errors import InputError, quoted
+from fedquantile.estimators.coef_table import INTERCEPT
+from fedquantile.exchange.summary import Summary
+from fedquantile.report import model_plots, prediction_plots
+from fedquantile.schema.study import as_probabilities
+from fedquantile.schema.vectors import as_labels, as_outcome
+
+__all__ = [
+    "borrowing",
+    "coefficients",
+    "column_map",
+    "coverage",
+    "forest",
+    "intervals",
+    "source_weights",
+]
+
+
+def coefficients(
+    model: Any,
+    term: str | None = None,
+    *,
+    confidence_level: float = 0.95,
+    compare: Any = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """One term's coefficient over the quantiles, with its pointwise band.
+
+    `model` is a fitted quantile regression, federated or not, and `term` is by default its first
+    slope. `compare` is a second one, drawn as a dashed line: `coefficients(model, "age")`.
+    """
+    table = _term_rows(_member(model, "coef_table", "model")(confidence_level), term)
+    other = None
+    if compare is not None:
+        other = _term_rows(_member(compare, "coef_table", "compare")(), table["term"].iloc[0])
+    return model_plots.draw_coefficients(ax, table, confidence_level, other, "comparison")
+
+
+def forest(
+    model: Any,
+    term: str | None = None,
+    *,
+    quantile: float | None = None,
+    confidence_level: float = 0.95,
+    ax: Axes | None = None,
+) -> Axes:
+    """Each site's own slope against the combined one: `forest(model, "age", quantile=0.9)`.
+
+    A site that lacks columns estimates another quantity. Its marker is hollow, and a tick shows
+    what the combined model expects there. By default, the quantile is the one nearest 0.5.
+    """
+    sites = _member(model, "site_slopes", "model")()
+    table = model.coef_table(confidence_level)
+    table = _term_rows(table[table["term"] != INTERCEPT], term)
+    distance = np.abs(table["quantile"].to_numpy() - (0.5 if quantile is None else quantile))
+    if quantile is not None and not distance.min() < 1e-9:
+        raise InputError(f"The model has no quantile {quantile}, only {list(model.quantiles_)}.")
+    combined = table.iloc[distance.argmin()]
+    chosen = (sites["term"] == combined["term"]) & (sites["quantile"] == combined["quantile"])
+    return model_plots.draw_forest(ax, sites[chosen], combined, confidence_level)
+
+
+def column_map(model: Any, *, ax: Axes | None = None) -> Axes:
+    """Which site holds which column, from a combined model or a list of summaries."""
+    if isinstance(model, Sequence) and model and all(isinstance(s, Summary) for s in model):
+        return model_plots.draw_column_map(ax, model_plots.column_states(model))
+    return model_plots.draw_column_map(ax, _member(model, "column_map", "model")())
+
+
+def intervals(
+    y: Any, point: Any, bounds: Any, *, level_index: int = 0, ax: Axes | None = None
+) -> Axes:
+    """Intervals against outcomes: `intervals(y, *cp.predict_interval(X))`.
+
+    `y` and `point` are (n,), and `bounds` is (n, 2) or (n, 2, levels), of which `level_index`
+    picks one. Of more than 200 rows, 200 are drawn, evenly spaced in order of prediction.
+    """
+    bounds = _one_level(bounds, level_index, "bounds")
+    if bounds.dtype == bool:
+        raise InputError("bounds holds label sets. Plot those with coverage or borrowing.")
+    metrics.covered(y, bounds)  # refuses other shapes, and missing values
+    centres = as_outcome(point, len(bounds), "point")
+    if np.isnan(centres).any():
+        raise InputError("point has missing values. Leave those rows out.")
+    name = getattr(y, "name", None) or "Outcome"
+    return prediction_plots.draw_intervals(
+        ax, as_outcome(y, len(bounds)), centres, bounds.astype(float), str(name)
+    )
+
+
+def coverage(
+    y: Any,
+    regions: Any,
+    by: Any,
+    *,
+    confidence_level: float,
+    classes: Sequence[Any] | None = None,
+    level_index: int = 0,
+    ax: Axes | None = None,
+) -> Axes:
+    """Coverage within each value of `by` (n,), with exact 95% intervals and the nominal line.
+
+    `regions` is bounds, or label sets with their `classes`, as in `fedquantile.metrics`:
+    `coverage(y, bounds, X["sex"], confidence_level=0.9)`. Rows count as independent.
+    """
+    regions = _one_level(regions, level_index, "regions")
+    table = metrics.coverage_by_group(y, regions, by, classes=classes).set_index("group")
+    return prediction_plots.draw_coverage(ax, {"observed": table}, _level(confidence_level))
+
+
+def borrowing(
+    y: Any,
+    alone: Any,
+    borrowed: Any,
+    *,
+    confidence_level: float,
+    by: Any = None,
+    level_index: int = 0,
+    ax: Axes | None = None,
+) -> Axes:
+    """How borrowing changes width and interval score, or set size, with paired 95% intervals.
+
+    `alone` and `borrowed` are two predictors' bounds or sets for the same rows, and `by` (n,)
+    splits the rows into groups: `borrowing(y, without, with_sources, confidence_level=0.9)`.
+    """
+    level = _level(confidence_level)
+    first = _one_level(alone, level_index, "alone")
+    second = _one_level(borrowed, level_index, "borrowed")
+    if first.shape != second.shape or (first.dtype == bool) != (second.dtype == bool):
+        raise InputError("alone and borrowed must be of one kind and shape, for the same rows.")
+    codes, names = as_labels(["All rows"] * len(first) if by is None else by, len(first), name="by")
+    if (codes < 0).any():
+        raise InputError("by has missing values. Leave those rows out.")
+    before, after = _measures(y, first, level), _measures(y, second, level)
+    series = {}
+    for name in before:
+        rows = pd.DataFrame({"alone": before[name], "gain": before[name] - after[name]})
+        bounded = pd.Series(np.isfinite(rows["gain"])).groupby(codes).all()
+        groups = rows.where(np.isfinite(rows)).groupby(codes)
+        table = groups.mean().assign(error=groups["gain"].sem()).where(bounded, axis=0)
+        series[name] = table.set_axis(list(names))
+    return prediction_plots.draw_borrowing(ax, series)
+
+
+def source_weights(predictor: Any, *, ax: Axes | None = None) -> Axes:
+    """Each source's share of a fitted predictor's prediction and spread: `source_weights(cp)`."""
+    _member(type(predictor), "source_weights_", "predictor")
+    weights = predictor.source_weights_
+    if weights.empty:
+        raise InputError("This predictor has no sources. Fit it with sources=summaries.")
+    return prediction_plots.draw_source_weights(ax, weights)
+
+
+def _member(owner: Any, name: str, argument: str) -> Any:
+    if not hasattr(owner, name):
+        raise InputError(f"{argument} must be a fitted estimator that has {name}.")
+    return getattr(owner, name)
+
+
+def _term_rows(table: pd.DataFrame, term: str | None) -> pd.DataFrame:
+    names = list(dict.fromkeys(table["term"]))
+    term = term or next((name for name in names if name != INTERCEPT), INTERCEPT)
+    if term not in names:
+        raise InputError(f"There is no term {term!r} to plot. Choose one of {quoted(names, 20)}.")
+    return table[table["term"] == term]
+
+
+def _level(confidence_level: float) -> float:
+    levels = as_probabilities(confidence_level, "confidence_level")
+    if len(levels) != 1:
+        raise InputError("confidence_level must be one number: that of level_index.")
+    return levels[0]
+
+
+def _one_level(regions: Any, level_index: int, name: str) -> np.ndarray:
+    metrics.mean_size(regions)  # refuses what is neither bounds nor sets
+    array = np.atleast_3d(np.asarray(regions))
+    if not 0 <= level_index < array.shape[2]:
+        raise InputError(f"{name} has {array.shape[2]} levels, so no level_index={level_index}.")
+    return array[:, :, level_index]
+
+
+def _measures(y: Any, regions: np.ndarray, level: float) -> dict[str, pd.Series]:
+    if regions.dtype == bool:
+        as_labels(y, len(regions))
+        return {"set size": pd.Series(regions.sum(axis=1), dtype=float)}
+    metrics.covered(y, regions)
+    outcome: Floats = as_outcome(y, len(regions))
+    lower, upper = regions.astype(float).T
+    outside = np.maximum(np.maximum(lower - outcome, outcome - upper), 0)
+    width = pd.Series(upper - lower)
+    return {"width": width, "interval score": width + 2 / (1 - level) * outside}

@@ -1,0 +1,49 @@
+"""Whatever a report is written from: a run, or any of a study's files."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from fedquantile.estimators.federated import FederatedQuantileRegressor
+from fedquantile.estimators.federated_state import Release
+from fedquantile.exchange.summary import Summary
+from fedquantile.schema.study import Study
+from fedquantile.workflow.run import RunResult
+from fedquantile.workflow.steps import Predictor
+
+
+@dataclass(frozen=True)
+class Material:
+    model: FederatedQuantileRegressor | None
+    predictors: Sequence[Predictor]
+    summaries: Sequence[Summary]
+    run: RunResult | None
+
+    @property
+    def study(self) -> Study | None:
+        if self.run is not None:
+            return self.run.study
+        return None if self.model is None else self.model._state.study
+
+    @property
+    def outcome(self) -> str | None:
+        if self.study is not None:
+            return self.study.outcome
+        names = {predictor.outcome_ for predictor in self.predictors}
+        return names.pop() if len(names) == 1 else None
+
+    @cached_property
+    def given(self) -> dict[str, Summary]:
+        """The summaries, by checksum."""
+        return {Release.of(summary).checksum: summary for summary in self.summaries}
+
+    @cached_property
+    def releases(self) -> list[Release]:
+        """Each distinct summary that was given, or that the model was combined from."""
+        found = {} if self.model is None else {r.checksum: r for r in self.model._state.releases}
+        found |= {key: Release.of(one) for key, one in self.given.items() if key not in found}
+        return sorted(found.values(), key=lambda release: release.site)
+
+
+def site_of(predictor: Predictor) -> str:
+    return predictor.site_ or "(unnamed site)"

@@ -1,0 +1,92 @@
+"""One self-contained HTML page on a study."""
+
+from collections.abc import Iterator, Sequence
+from importlib.resources import files as package_files
+
+import jinja2
+from markupsafe import Markup
+
+from fedquantile.errors import InputError, printable
+from fedquantile.estimators.federated import FederatedQuantileRegressor
+from fedquantile.exchange.summary import Summary
+from fedquantile.files import FilePath, write_atomic
+from fedquantile.report import predictions, provenance, regression
+from fedquantile.report.blocks import Block, Bullets, Section, Text, counted
+from fedquantile.report.material import Material
+from fedquantile.workflow.run import RunResult
+from fedquantile.workflow.steps import Predictor
+
+
+def write_report(
+    path: FilePath,
+    *,
+    model: FederatedQuantileRegressor | None = None,
+    predictors: Sequence[Predictor] = (),
+    summaries: Sequence[Summary] = (),
+    run: RunResult | None = None,
+    files: Sequence[FilePath] = (),
+) -> None:
+    """Write the report on a `run`, or on any mix of the others. It lists the `files`' hashes."""
+    if (run is None) == (model is None and not predictors and not summaries):
+        raise InputError("A report is on a run, or else on a model, predictors or summaries.")
+    if run is not None:
+        model, predictors, summaries = run.model, list(run.predictors.values()), run.summaries
+    material = Material(model, predictors, summaries, run)
+    write_atomic(path, _html(material, files).encode())
+
+
+def _html(material: Material, files: Sequence[FilePath]) -> str:
+    doubts = provenance.warnings_of(material)
+    parts = {
+        "found": ("What was found", _findings(material, len(doubts))),
+        "coefficients": ("Coefficients", regression.blocks(material)),
+        "predictions": ("Predictions", predictions.blocks(material)),
+        "sites": ("Sites and columns", provenance.sites(material)),
+        "guarantees": ("Guarantees and assumptions", provenance.assumptions(material)),
+        "warnings": ("Warnings", iter([Bullets(doubts) if doubts else Text("There were none.")])),
+        "released": ("What each site released", provenance.releases(material)),
+        "versions": ("Versions and hashes", provenance.versions(material, files)),
+    }
+    sections = [Section(anchor, title, list(blocks)) for anchor, (title, blocks) in parts.items()]
+    environment = jinja2.Environment(
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: value if isinstance(value, Markup) else printable(value),
+    )
+    environment.filters["kind"] = lambda block: type(block).__name__
+    folder, study = package_files("fedquantile.report"), material.study
+    return environment.from_string((folder / "page.html").read_text("utf-8")).render(
+        title=(study and study.name) or f"Study of {material.outcome or 'several sites'}",
+        subtitle=_subtitle(material),
+        sections=[section for section in sections if section.blocks],
+        style=Markup((folder / "page.css").read_text("utf-8")),
+    )
+
+
+def _subtitle(material: Material) -> str:
+    parts = []
+    if material.outcome:
+        unit = material.study and material.study.outcome_unit
+        parts.append(f"Outcome: {material.outcome}{f' ({unit})' if unit else ''}")
+    if sizes := {release.site: release.rows.used for release in material.releases}:
+        parts += [counted(len(sizes), "site"), f"{counted(sum(sizes.values()), 'row')} summarized"]
+    if material.predictors and material.run is None:
+        parts.append(counted(len(material.predictors), "predictor"))
+    return " · ".join(parts)
+
+
+def _findings(material: Material, warnings: int) -> Iterator[Block]:
+    if material.model is not None:
+        yield from regression.findings(material.model)
+    yield from predictions.findings(material)
+    if material.model is None and not material.predictors:
+        yield Text(
+            "Combine them for coefficients, or personalize a site for predictions.",
+            "These are the sites' summaries, and no results yet.",
+        )
+    if warnings:
+        yield Text("See the list below.", f"{counted(warnings, 'warning')}.")
+    if material.run is not None:
+        yield Text(material.run.simulated, small=True)

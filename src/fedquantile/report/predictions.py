@@ -1,0 +1,287 @@
+"""The report's words, tables and pictures on intervals, label sets and borrowing."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+
+import numpy as np
+import pandas as pd
+
+from fedquantile.errors import StepError, quoted
+from fedquantile.report.blocks import (
+    Block,
+    Fold,
+    Gallery,
+    Grid,
+    Heading,
+    Text,
+    counted,
+    picture,
+)
+from fedquantile.report.material import Material, site_of
+from fedquantile.report.prediction_plots import (
+    draw_borrowing,
+    draw_coverage,
+    draw_intervals,
+    draw_source_weights,
+)
+from fedquantile.report.rounding import percent, rounded, with_error
+from fedquantile.report.style import height_for
+from fedquantile.workflow.holdout import holdout_table
+from fedquantile.workflow.run import RunResult
+from fedquantile.workflow.steps import Predictor
+
+_ALL = "All sites"
+_MOST_SITES = 60
+_MOST_WEIGHT_PICTURES = 10
+_MOST_SOURCES = 15
+_SCORE = (
+    "The interval score is the width plus a penalty for each outcome outside the interval; lower "
+    "is better."
+)
+
+
+def findings(material: Material) -> Iterator[Block]:
+    """Whether borrowing helped, and whether coverage held."""
+    if material.run is not None:
+        yield from _run_findings(material.run)
+    elif material.predictors:
+        yield _predictors_finding(material.predictors)
+
+
+def blocks(material: Material) -> Iterator[Block]:
+    if (run := material.run) is not None:
+        yield Text(
+            "Each site's predictor was fitted and calibrated on two thirds of its rows, once alone "
+            "and once with the other sites' summaries, and then tried on the last third. Error "
+            "bars reflect the held-out rows only: coverage also varies with the calibration rows, "
+            f"most at small sites. {'' if run.study.classes else _SCORE}"
+        )
+        for position, level in enumerate(run.study.confidence_levels):
+            yield Heading(f"On held-out rows, at {percent(level)}")
+            yield from _held_out(run, level, examples=position == 0)
+    if material.predictors:
+        yield from _predictors(material.predictors, with_picture=run is None)
+
+
+def _verdict(gain: float, error: float) -> str:
+    if not abs(gain) > 2 * error:
+        return "made no clear difference"
+    return "helped" if gain > 0 else "did worse"
+
+
+def _change(measure: str, alone: float, gain: float, error: float) -> str:
+    text = (
+        f"the {measure} (lower is better) is {rounded(alone, error)} alone and "
+        f"{rounded(alone - gain, error)} with borrowing"
+    )
+    if alone > 0 and np.isfinite(error):
+        text += f": a change of {-gain / alone:+.1%}, standard error {error / alone:.1%}"
+    return text + "."
+
+
+def _at_level(rows: pd.DataFrame, level: float) -> tuple[pd.DataFrame, list[str]]:
+    """The held-out rows of one level, and the sites at which some interval is unbounded."""
+    rows = rows[rows["confidence_level"] == level]
+    return rows, list(rows.loc[np.isinf(rows["size"]), "site"].unique())
+
+
+def _run_findings(run: RunResult) -> Iterator[Block]:
+    sets, level = bool(run.study.classes), run.study.confidence_levels[0]
+    rows, unbounded = _at_level(run.held_out, level)
+    bounded = rows[~rows["site"].isin(unbounded)]
+    if len(bounded):
+        alone, both = (row for _, row in holdout_table(bounded, by_site=False).iterrows())
+        sites = holdout_table(bounded).query("method == 'borrowing'")
+        verdicts = list(map(_verdict, sites["gain"], sites["gain_error"]))
+        measure = "mean set size" if sets else "interval score"
+        yield Text(
+            f"On held-out rows {_change(measure, alone.score, both.gain, both.gain_error)} Taken "
+            f"one by one, of {counted(len(sites), 'site')} {verdicts.count('helped')} clearly "
+            f"gained and {verdicts.count('did worse')} clearly lost.",
+            f"Borrowing {_verdict(both.gain, both.gain_error)}.",
+        )
+    if unbounded:
+        yield Text(
+            f"{quoted(unbounded)} had too few calibration rows for {percent(level)}. Comparisons "
+            "of width over all sites leave them out.",
+            "Some intervals are unbounded.",
+        )
+    for row in run.overall.query("method == 'borrowing'").itertuples():
+        size = f" Their mean {'size' if sets else 'width'} is {row.size:.3g}."
+        yield Text(
+            f"The 95% interval for that is {row.coverage_lower:.1%} to {row.coverage_upper:.1%}."
+            + (size if np.isfinite(row.size) else ""),
+            f"The {percent(row.confidence_level)} {'label sets' if sets else 'intervals'} held "
+            f"{row.coverage:.1%} of {row.rows:,} held-out outcomes.",
+        )
+
+
+def _comparisons(predictors: Sequence[Predictor]) -> pd.DataFrame:
+    """The borrowing report of each predictor that has sources, indexed by position."""
+    found = {}
+    for position, predictor in enumerate(predictors):
+        with suppress(StepError):
+            if len(predictor.source_weights_):
+                one = predictor.borrowing_report()
+                found[position] = (
+                    site_of(predictor),
+                    one.measure,
+                    one.alone,
+                    one.gain,
+                    one.std_error,
+                )
+    return pd.DataFrame.from_dict(
+        found, orient="index", columns=["site", "measure", "alone", "gain", "error"]
+    )
+
+
+def _predictors_finding(predictors: Sequence[Predictor]) -> Text:
+    table = _comparisons(predictors)
+    if table.empty:
+        return Text("No predictor here was compared with and without sources.", "No borrowing.")
+    basis = "By cross-validation on the fitting rows"
+    if len(table) == 1:
+        row = table.iloc[0]
+        return Text(
+            f"{basis}, {_change(row.measure, row.alone, row.gain, row.error)}",
+            f"Borrowing {_verdict(row.gain, row.error)} at {row.site}.",
+        )
+    verdicts = list(map(_verdict, table["gain"], table["error"]))
+    return Text(
+        f"{basis}, it did worse at {verdicts.count('did worse')}, and made no clear difference "
+        f"at {verdicts.count('made no clear difference')}.",
+        f"Borrowing clearly helped at {verdicts.count('helped')} of {len(table)} sites.",
+    )
+
+
+def _by_method(rows: pd.DataFrame, overall: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    """Each method's means by site, and last those over the rows of `overall`."""
+    table = pd.concat(
+        [holdout_table(rows), holdout_table(overall, by_site=False).assign(site=_ALL)]
+    )
+    return {str(name): part.set_index("site") for name, part in table.groupby("method")}
+
+
+def _held_out(run: RunResult, level: float, *, examples: bool) -> Iterator[Block]:
+    sets = bool(run.study.classes)
+    rows, unbounded = _at_level(run.held_out, level)
+    bounded = (
+        rows[~rows["site"].isin(unbounded)] if rows["site"].nunique() > len(unbounded) else rows
+    )
+    largest = rows["site"].value_counts().index[:_MOST_SITES]
+    drawn = rows[rows["site"].isin(largest)]
+    measures = {"set size": "size"} if sets else {"width": "size", "interval score": "score"}
+    changes = {}
+    for name, column in measures.items():
+        means = _by_method(drawn.assign(score=drawn[column]), bounded.assign(score=bounded[column]))
+        changes[name] = means["borrowing"][["gain"]].assign(
+            alone=means["alone"]["score"].to_numpy(),
+            error=means["borrowing"]["gain_error"].to_numpy(),
+        )
+    means, height = _by_method(rows, rows), height_for(len(largest) + 1, 2)
+    coverages = {
+        method: part[part.index.isin([*largest, _ALL])].rename(
+            columns={"coverage_lower": "lower", "coverage_upper": "upper"}
+        )
+        for method, part in means.items()
+    }
+    yield Gallery(
+        [
+            picture(partial(draw_borrowing, series=changes), "What borrowing changed", height),
+            picture(partial(draw_coverage, series=coverages, level=level), "Coverage", height),
+        ]
+    )
+    if len(largest) < rows["site"].nunique():
+        yield Text(f"These are the {len(largest)} largest sites; the table has all.", small=True)
+    yield _held_out_grid(means["alone"], means["borrowing"], sets)
+    if examples and not sets:
+        yield _examples(rows[rows["method"] == "borrowing"], run.study.outcome)
+
+
+def _held_out_grid(alone: pd.DataFrame, borrowing: pd.DataFrame, sets: bool) -> Grid:
+    header = ["Site (rows)", "", "Coverage (95% interval)", "Set size" if sets else "Width"]
+    header += ["Gain"] if sets else ["Interval score", "Gain in score"]
+    rows = []
+    for pair in zip(alone.itertuples(), borrowing.itertuples(), strict=True):
+        for first, row in zip((True, False), pair, strict=True):
+            rows.append(
+                [
+                    f"{row.Index} ({row.rows:,})" if first else "",
+                    row.method,
+                    f"{row.coverage:.1%} ({row.coverage_lower:.1%} to {row.coverage_upper:.1%})",
+                    with_error(row.size, row.size_error),
+                    *([] if sets else [with_error(row.score, row.score_error)]),
+                    "" if first else with_error(row.gain, row.gain_error),
+                ]
+            )
+    return Grid(header, "nn".ljust(len(header), "f"), rows)
+
+
+def _examples(rows: pd.DataFrame, outcome: str) -> Fold:
+    sizes = rows["site"].value_counts()
+    pictures = []
+    sites = list(dict.fromkeys(sizes.index[[0, -1]]))
+    for site in sites:
+        part = rows[rows["site"] == site]
+        draw = partial(
+            draw_intervals,
+            y=part["outcome"].to_numpy(float),
+            point=part["prediction"].to_numpy(float),
+            bounds=part[["lower", "upper"]].to_numpy(float),
+            outcome=outcome,
+        )
+        pictures.append(picture(draw, f"Intervals and outcomes at {site}", 2.9))
+    text = (
+        f"The largest site and the smallest: {' and '.join(sites)}. These pictures show single "
+        "rows' outcomes, which in a real study would not leave their site."
+    )
+    return Fold("Intervals against outcomes", [Text(text), Gallery(pictures)])
+
+
+def _predictors(predictors: Sequence[Predictor], *, with_picture: bool) -> Iterator[Block]:
+    yield Heading("Each site's predictor")
+    table = _comparisons(predictors)
+    measures = " or ".join(table["measure"].unique())
+    if len(table):
+        yield Text(
+            f"These use all of a site's rows. The {measures} (lower is better) comes from "
+            "cross-validation on the fitting rows, and is no check of coverage; ± is one standard "
+            "error."
+        )
+    if with_picture and len(table) > 1:
+        shown = table.head(_MOST_SITES).set_index("site")
+        draw = partial(draw_borrowing, series={measures: shown})
+        yield Gallery([picture(draw, "What borrowing changed", height_for(len(shown)))])
+    rows = []
+    for position, one in enumerate(predictors):
+        levels = ", ".join(map(percent, one.confidence_levels_))
+        cells = [site_of(one), levels, f"{one.n_fit_:,}", f"{one.n_calibration_:,}", "", "", ""]
+        if position in table.index:
+            alone, gain, error = table.loc[position, ["alone", "gain", "error"]]
+            cells[4:] = rounded(alone, error), rounded(alone - gain, error), with_error(gain, error)
+        rows.append(cells)
+    header = ["Site", "Level", "Fitting rows", "Calibration rows", "Alone", "Borrowing", "Gain"]
+    yield Grid(header, "nffffff", rows)
+    borrowers = [one for one in predictors if len(one.source_weights_)][:_MOST_SITES]
+    for position, one in enumerate(borrowers):
+        yield _sources(one, with_picture=position < _MOST_WEIGHT_PICTURES)
+
+
+def _sources(predictor: Predictor, *, with_picture: bool) -> Fold:
+    weights, site = predictor.source_weights_, site_of(predictor)
+    weights = weights[weights["source"] != predictor.site_]
+    shown = weights.head(_MOST_SOURCES)
+    rows = [
+        [row.source, f"{row.predictor_weight:.0%}", f"{row.score_weight:.0%}", row.note]
+        for row in shown.itertuples()
+    ]
+    parts: list[Block] = [Grid(["Source", "In the prediction", "In the spread", ""], "nfft", rows)]
+    if with_picture and len(shown):
+        draw = partial(draw_source_weights, weights=shown)
+        height = height_for(len(shown), 2)
+        parts.insert(0, Gallery([picture(draw, f"The weights of {site}'s sources", height)]))
+    more = f" {len(weights) - len(shown)} lighter sources are not shown."
+    text = "The site's own rows have the rest of each weight."
+    parts.append(Text(text + (more if len(shown) < len(weights) else ""), small=True))
+    return Fold(f"The sources of {site}", parts)

@@ -1,0 +1,37 @@
+"""Figures with no more digits than their errors support."""
+
+import math
+
+
+def with_error(value: float, error: float) -> str:
+    """Such as `0.062 ± 0.011`."""
+    if not math.isfinite(value):
+        return "unbounded" if math.isinf(value) else "undefined"
+    return f"{rounded(value, error)} ± {rounded(error, error)}"
+
+
+def rounded(value: float, error: float) -> str:
+    """To the second digit of `error`."""
+    if not (0 < error < math.inf and math.isfinite(value)):
+        return f"{value:.3g}"
+    places = 1 - math.floor(math.log10(error))
+    if -6 < places < 8:
+        return f"{value:.{max(places, 0)}f}"
+    digits = places + math.floor(math.log10(abs(value) or error))
+    return f"{value:.{min(max(digits, 1), 15)}e}"
+
+
+def span(lower: float, upper: float, error: float) -> str:
+    """An interval, to the second digit of `error`."""
+    return f"{rounded(lower, error)} to {rounded(upper, error)}"
+
+
+def p_value(p: float) -> str:
+    if math.isnan(p):
+        return "undefined"
+    return "<0.001" if p < 0.001 else f"{p:.3f}"
+
+
+def percent(level: float) -> str:
+    """A confidence level, such as `90%`."""
+    return f"{level * 100:.6g}%"
