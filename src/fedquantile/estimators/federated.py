@@ -12,16 +12,19 @@ from fedquantile.estimators.coef_table import INTERCEPT
 from fedquantile.estimators.federated_notes import notes_on, recorded, warn_of
 from fedquantile.estimators.federated_options import NAMED_WEIGHTS, given_covariance, given_weights
 from fedquantile.estimators.federated_results import CombinedModel
+from fedquantile.estimators.federated_rounds import refined
 from fedquantile.estimators.federated_sites import SiteSettings, summarize_all
 from fedquantile.estimators.federated_state import Method, Note, Release, State
 from fedquantile.exchange import codec
 from fedquantile.exchange.collect import SummaryLike, collect
 from fedquantile.exchange.policy import Policy, as_policy
 from fedquantile.exchange.quantile_part import QuantilePart
+from fedquantile.exchange.rounds import Federation, LocalFederation
 from fedquantile.exchange.screen import SiteData, screen
 from fedquantile.exchange.summary import Summary, summarize_site
 from fedquantile.files import FilePath
 from fedquantile.quantile.combine import Options, combine
+from fedquantile.quantile.rounds_site import site_steps
 from fedquantile.quantile.site_fit import quantile_part
 from fedquantile.quantile.sites import align, occurring_columns
 from fedquantile.schema.study import Study, as_probabilities, as_study
@@ -37,7 +40,7 @@ class FederatedQuantileRegressor(CombinedModel):
 
     `quantile` is one number or a list; by default the study's, else 0.1, 0.5 and 0.9. Results have
     a leading axis over quantiles unless it is one number. `method` is "one-shot", or, for sites
-    with the same columns, "iterative" or "exact", which reach the pooled fit in a few more rounds.
+    with the same columns, "iterative" or "exact", which reach the pooled fit in at most `rounds`.
     `weights` is "optimal", "rows", "identity", or a mapping from each site to a number or a matrix
     over its slopes. If some pair of columns is held together nowhere, give the terms' `covariance`
     within sites (a labelled frame), or declare `conditional_independence`. `random_effects` allows
@@ -60,6 +63,7 @@ class FederatedQuantileRegressor(CombinedModel):
         quantile: float | Sequence[float] | None = None,
         *,
         method: Method = "one-shot",
+        rounds: int = 8,
         weights: str | Mapping[str, Any] = "optimal",
         covariance: Any = None,
         conditional_independence: bool = False,
@@ -70,6 +74,7 @@ class FederatedQuantileRegressor(CombinedModel):
     ) -> None:
         self.quantile = quantile
         self.method = method
+        self.rounds = rounds
         self.weights = weights
         self.covariance = covariance
         self.conditional_independence = conditional_independence
@@ -125,6 +130,9 @@ class FederatedQuantileRegressor(CombinedModel):
         summaries = [one.summary for one in outcomes if one.summary]
         notes = [note for one in outcomes for note in one.notes]
         self._combine(summaries, left_out=left_out, earlier=notes, order=table.names)
+        if rounds:
+            steps = {one.site: site_steps(one.data) for one in outcomes if one.data}
+            self._refine(LocalFederation(steps), summaries)
         warn_of(self._state.notes)
         return self
 
@@ -177,6 +185,11 @@ class FederatedQuantileRegressor(CombinedModel):
         self._state = replace(state, notes=(*notes_on(state, found), *received, *earlier))
         return found
 
+    def _refine(self, federation: Federation, summaries: Sequence[Summary]) -> None:
+        """After `_combine`: go on in rounds to the pooled fit. Warnings are kept as notes."""
+        state = vars(self).pop("_state")
+        self._state = refined(state, federation, summaries, self.method, self.rounds)
+
     def _quantiles(self, study: Study | None, part: QuantilePart | None = None) -> Sequence[float]:
         if self.quantile is not None:
             return as_probabilities(self.quantile, "quantile")
@@ -200,9 +213,14 @@ class FederatedQuantileRegressor(CombinedModel):
                 raise InputError(f"{name} must be True or False.")
         if self.conditional_independence and self.covariance is not None:
             raise InputError("Give covariance or conditional_independence, not both.")
-        if self.method != "one-shot" and (self.random_effects or self.weights != "optimal"):
+        if not isinstance(self.rounds, int | np.integer) or self.rounds < 3:
+            raise InputError(f"rounds must be a whole number from 3; got {self.rounds!r}.")
+        one_shot_only = self.random_effects or self.conditional_independence
+        one_shot_only |= self.weights != "optimal" or self.covariance is not None
+        if self.method != "one-shot" and one_shot_only:
             raise InputError(
-                f"method={self.method!r} is the pooled fit, which has no weights or random_effects."
+                f"method={self.method!r} is the pooled fit on columns that all sites hold. It takes "
+                "no weights, covariance, conditional_independence or random_effects."
             )
 
     @classmethod

@@ -54,7 +54,7 @@ def notes_on(state: State, summaries: Sequence[Summary]) -> Iterator[Note]:
     yield from _misfit(result)
     yield from _projection(state)
     yield from _singularity(state)
-    yield from _thin_sites(result, summaries)
+    yield from small_site_notes(result, summaries)
 
 
 def _absent_terms(result: Result, study: Study | None) -> Iterator[Note]:
@@ -145,7 +145,8 @@ def _singularity(state: State) -> Iterator[Note]:
         yield Note(text, _INFERENCE)
 
 
-def _thin_sites(result: Result, summaries: Sequence[Summary]) -> Iterator[Note]:
+def small_site_notes(result: Result, summaries: Sequence[Summary]) -> Iterator[Note]:
+    """The doubts about the sites' own fits, which further rounds remove."""
     parts = {summary.site: summary.quantile for summary in summaries if summary.quantile}
     rows = {summary.site: summary.moments.effective_rows for summary in summaries}
     for quantile in result.quantiles:

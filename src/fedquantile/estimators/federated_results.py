@@ -8,7 +8,7 @@ import pandas as pd
 from sklearn.base import BaseEstimator
 
 from fedquantile.arrays import Floats
-from fedquantile.errors import NotIdentifiedError
+from fedquantile.errors import NotIdentifiedError, printable
 from fedquantile.estimators import coef_table as coefficients
 from fedquantile.estimators import federated_tables as tables
 from fedquantile.estimators.federated_predict import predict
@@ -162,7 +162,7 @@ class CombinedModel(BaseEstimator):
         if not self.__sklearn_is_fitted__():
             return repr(self)
         if not self.identified_:
-            return "\n".join(map(coefficients._printable, [self._title(), "", *self.notes_]))
+            return "\n".join(map(printable, [self._title(), "", *self.notes_]))
         return coefficients.as_text(self._estimates(), self._title(), self.notes_)
 
     def _repr_html_inner(self) -> str:

@@ -17,8 +17,9 @@ class QuantilePart(Message, kw_only=True):
 
     `terms` are positions among the moments' terms. Those left out are constant at the site, or
     linear in the ones listed, and the moments say how. The covariance of the fits at quantiles p
-    and q is sparsity[p] sparsity[q] density[p]⁻¹ scores[p, q] density[q]⁻¹. A matrix that is left
-    out has its form for independent, identically distributed errors, which the moments give.
+    and q is sparsity[p] sparsity[q] H[p]⁻¹ scores[p, q] H[q]⁻¹, where H[q] is `density` moved
+    `kernel_trust[q]` of the way to `kernel[q]`. A matrix that is left out has its form for
+    independent, identically distributed errors, which the moments give.
     """
 
     quantiles: Floats
@@ -29,7 +30,10 @@ class QuantilePart(Message, kw_only=True):
     sparsity_rows: Floats  # the rows that it rests on
     spread: Floats  # the errors' scale, from nearly all rows
     tied: Bools  # whether many rows lie exactly on the fit
-    density: Floats | None = None
+    density: Floats | None = None  # the moments, weighted by a model of the errors' density
+    kernel: Floats | None = None  # the same by Powell's kernel, for each quantile
+    kernel_trust: Floats
+    kernel_rows: int
     scores: Floats | None = None
     weighted: bool = False
     clusters: int | None = None
@@ -51,7 +55,12 @@ class QuantilePart(Message, kw_only=True):
         require(bool(((rows >= 1) & (rows < 1e12)).all()), "a count of rows is out of range")
         require(self.clusters is None or 1 < self.clusters < 10**12, "clusters is out of range")
         if self.density is not None:
-            self.expect_covariance("density", size + 1, count)
+            self.expect_covariance("density", size + 1)
+        if self.kernel is not None:
+            self.expect_covariance("kernel", size + 1, count)
+        trust = self.expect("kernel_trust", (count,))
+        require(bool(((trust >= 0) & (trust <= 1)).all()), "kernel_trust is out of range")
+        require(1 <= self.kernel_rows < 10**12, "kernel_rows is out of range")
         if self.scores is not None:
             self.expect_covariance("scores", count * (size + 1))
 
@@ -67,11 +76,14 @@ class QuantilePart(Message, kw_only=True):
         noise = "how closely rows lie around each fit, and whether many lie on it"
         items = [
             Item("quantile.level, slopes", fits, count * parameters, rows, parameters),
-            Item("quantile.sparsity, spread, tied", noise, 4 * count, near),
+            Item("quantile.sparsity, spread, tied", noise, 5 * count, near),
         ]
         if self.density is not None:
             meaning = "the columns' moments, with more weight where the outcome is less noisy"
-            items.append(Item("quantile.density", meaning, self.density.size, near))
+            items.append(Item("quantile.density", meaning, self.density.size, rows))
+        if self.kernel is not None:
+            meaning = "the columns' moments among the rows near each fit"
+            items.append(Item("quantile.kernel", meaning, self.kernel.size, self.kernel_rows))
         if self.scores is not None:
             meaning = "the fits' sampling noise, given the weights and the groups of rows"
             items.append(Item("quantile.scores", meaning, self.scores.size, self.clusters or rows))

@@ -55,6 +55,10 @@ def _at_quantile(projection: Projection, q: int, options: Options) -> _AtQuantil
     evidence = Evidence(slopes, [inverse(one) for one in covariances])
     estimate = ensemble.optimal(projection, evidence)
     misfit, random = estimate.misfit, None
+    if any(site.kernel is not None for site in projection.sites):
+        # Where the linear model is only an approximation, the test needs the full sandwich.
+        weights = [inverse(site.kernel_covariance(q)[1:, 1:]) for site in projection.sites]
+        misfit = ensemble.misfit_under(projection, evidence, estimate, weights)
     if options.random_effects:
         random = heterogeneity.random_slopes(projection, slopes, covariances)
     if options.weights is not None:

@@ -4,11 +4,18 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import solve_triangular
 
 from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.errors import SolverError
-from fedquantile.quantile.linear import COLLINEAR, conjugate_gradients, correlation, symmetric
+from fedquantile.quantile.linear import (
+    COLLINEAR,
+    conjugate_gradients,
+    correlation,
+    solve_definite,
+    submatrix,
+    symmetric,
+    whitener,
+)
 
 _EM_STEPS = 4
 _MAX_STEPS = 300
@@ -121,7 +128,7 @@ def standardised(block: Block, spread: Floats) -> Block:
 
 def _restricted(block: Block, support: Ints) -> Floats:
     places = np.searchsorted(block.held, support)
-    return block.rows * block.covariance[np.ix_(places, places)]
+    return block.rows * submatrix(block.covariance, places)
 
 
 def _null_space(scatter: Floats) -> Floats:
@@ -138,7 +145,7 @@ def loosened(blocks: list[Block], relations: Floats) -> list[Block]:
     if not len(relations):
         return blocks
     extra = _RELATION_VARIANCE * relations.T @ relations
-    return [b._replace(covariance=b.covariance + extra[np.ix_(b.held, b.held)]) for b in blocks]
+    return [b._replace(covariance=b.covariance + submatrix(extra, b.held)) for b in blocks]
 
 
 def barrier_rows(blocks: Sequence[Block], size: int) -> float:
@@ -158,7 +165,7 @@ def maximise(blocks: list[Block], size: int) -> Floats:
     root = np.eye(size)
     value = _objective(blocks, root, barrier)
     for count in range(_MAX_STEPS):
-        projectors, scatters = whitened(blocks, root)
+        projectors, scatters = _whitened(blocks, root)
         descent = np.tensordot(rows, scatters - projectors, 1) + barrier * np.eye(size)
         if count < _EM_STEPS:
             step = descent / (rows.sum() + barrier)
@@ -177,19 +184,18 @@ def _objective(blocks: list[Block], root: Floats, barrier: float) -> float:
     covariance = root @ root.T
     total = -barrier * 2 * np.linalg.slogdet(root).logabsdet
     for block in blocks:
-        factor = np.linalg.cholesky(covariance[np.ix_(block.held, block.held)])
-        whiten = solve_triangular(factor, np.eye(len(factor)), lower=True, check_finite=False)
-        trace = np.vdot(whiten @ block.covariance, whiten)
-        total += block.rows * (2 * np.log(np.diag(factor)).sum() + trace)
+        half = whitener(submatrix(covariance, block.held))
+        trace = np.vdot(half @ block.covariance, half)
+        total += block.rows * (trace - 2 * np.log(half.diagonal()).sum())
     return float(total)
 
 
-def whitened(blocks: list[Block], root: Floats) -> tuple[Floats, Floats]:
+def _whitened(blocks: list[Block], root: Floats) -> tuple[Floats, Floats]:
     """FᵀKF and FᵀKSKF for each block, where Σ = FFᵀ and K is Σₘₘ⁻¹ padded with zeros."""
     projectors, scatters = np.empty((2, len(blocks), *root.shape))
     for m, block in enumerate(blocks):
         held = root[block.held]
-        solved = np.linalg.solve(held @ held.T, held)
+        solved = solve_definite(held @ held.T, held)
         projectors[m] = held.T @ solved
         scatters[m] = solved.T @ block.covariance @ solved
     return projectors, scatters

@@ -6,7 +6,7 @@ error X moves Tₘβ by JₘX. `weighted` keeps the paper's estimate and counts 
 covariance. `optimal` also counts it in the weights.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,8 @@ from fedquantile.arrays import Floats
 from fedquantile.quantile.information import Coupling
 from fedquantile.quantile.linear import solve_definite, symmetric
 from fedquantile.quantile.projection import Projection
+
+_CHUNK_SITES = 64
 
 
 class Evidence(NamedTuple):
@@ -87,8 +89,8 @@ def optimal(projection: Projection, evidence: Evidence) -> Estimate:
     right = jacobian.adjoint([(w @ np.column_stack([t, b])).T for t, b, w in targets])
     solutions, probes = projection.information.solve(right, jacobian.coupling(evidence.weights))
     at_sites = [SiteSlopes(np.zeros(len(m)), m, np.zeros(len(m))) for m in projection.maps]
-    for m in projection.lacking:
-        moved, own = jacobian.apply(m, solutions), np.square(jacobian.apply(m, probes)).sum(axis=1)
+    for m, both in jacobian.apply(np.concatenate([solutions, probes])):
+        moved, own = both[:, : len(solutions)], np.square(both[:, len(solutions) :]).sum(axis=1)
         at_sites[m] = SiteSlopes(moved[:, -1], projection.maps[m] - moved[:, :-1], own)
     designs = [s.combinations @ at.map for s, at in zip(projection.sites, at_sites, strict=True)]
     estimate = _solve(projection, evidence, designs, at_sites)
@@ -98,6 +100,18 @@ def optimal(projection: Projection, evidence: Evidence) -> Estimate:
     solved = solve_definite(normal, solutions[:-1].reshape(projection.size, -1))
     gradients = jacobian.adjoint(estimate.influence)
     return estimate._replace(error=CovarianceError(gradients, solved.reshape(gradients.shape)))
+
+
+def misfit_under(
+    projection: Projection, evidence: Evidence, estimate: Estimate, weights: Sequence[Floats]
+) -> Floats:
+    """Each site's misfit under other weights, β fitted again and X kept as in `estimate`."""
+    pairs = zip(projection.sites, estimate.at_sites, evidence.slopes, strict=True)
+    errors = [b - site.combinations @ at.values for site, at, b in pairs]
+    before = [error @ w @ error for error, w in zip(errors, evidence.weights, strict=True)]
+    after = point_estimate(projection, Evidence(errors, weights)).misfit
+    result: Floats = estimate.misfit - before + after
+    return result
 
 
 def _solve(
@@ -128,13 +142,16 @@ class _Jacobian:
         root, self._lacking = projection.information.root, projection.lacking
         self._sites = {m: projection.sites[m] for m in self._lacking}
         self._left = {m: projection.solve_held(s, root[s.held]) for m, s in self._sites.items()}
-        self._right = {m: projection.unexplained(m, slopes) @ root for m in self._lacking}
-        self._vectors = np.array(list(self._right.values()))
+        self._vectors = np.array([projection.unexplained(m, slopes) for m in self._lacking]) @ root
 
-    def apply(self, m: int, matrices: Floats) -> Floats:
-        """JₘX for each X, as columns."""
+    def apply(self, matrices: Floats) -> Iterator[tuple[int, Floats]]:
+        """Each site m, with JₘX for each X as columns."""
         size = matrices.shape[-1]
-        return self._left[m] @ (matrices.reshape(-1, size) @ self._right[m]).reshape(-1, size).T
+        for start in range(0, len(self._lacking), _CHUNK_SITES):
+            chunk = slice(start, start + _CHUNK_SITES)
+            moved = self._vectors[chunk] @ matrices.reshape(-1, size).T
+            for m, vectors in zip(self._lacking[chunk], moved, strict=True):
+                yield m, self._left[m] @ vectors.reshape(-1, size).T
 
     def adjoint(self, rows: Sequence[Floats]) -> Floats:
         """For each k, the gradient in X of Σₘ rows[m][k] · (the change in site m's estimands)."""

@@ -13,13 +13,20 @@ from scipy.linalg import cho_factor, cho_solve, solve_triangular
 
 from fedquantile.arrays import Bools, Floats
 from fedquantile.quantile.covariance import Block, barrier_rows
-from fedquantile.quantile.linear import conjugate_gradients, inverse, solve_definite, symmetric
+from fedquantile.quantile.linear import (
+    conjugate_gradients,
+    inverse,
+    solve_definite,
+    submatrix,
+    symmetric,
+    whitener,
+)
 
 # Up to here one factorisation (at most 220 MB) beats a solve for each term; beyond, memory rules.
 MAX_DENSE_TERMS = 102
 _CHUNK_ROWS = 256
-_MAX_EXACT_PROBES = 1000
-_PROBES = 256
+_MAX_EXACT_PROBES = 300
+_PROBES = 128
 
 
 class Coupling(NamedTuple):
@@ -32,7 +39,7 @@ class Coupling(NamedTuple):
 class Solved(NamedTuple):
     """Solutions, and matrices whose outer products sum to the operator's inverse.
 
-    The sum is exact up to 44 terms. Beyond, it is a sketch that only `site_slopes` relies on.
+    The sum is exact up to 24 terms. Beyond, it is a sketch that only `site_slopes` relies on.
     """
 
     solutions: Floats
@@ -62,7 +69,7 @@ class Information:
         self._right = np.empty((len(blocks) + 1, *precision.shape))
         for m, block in enumerate(blocks):
             held = block.held
-            solved = solve_definite(covariance[np.ix_(held, held)], self.root[held])
+            solved = solve_definite(submatrix(covariance, held), self.root[held])
             self._right[m] = (
                 block.rows * solved.T @ (block.covariance @ solved - self.root[held] / 2)
             )
@@ -128,10 +135,8 @@ def _signs(shape: tuple[int, ...]) -> Floats:
 
 def _lacking(block: Block, root: Floats, precision: Floats) -> Floats:
     """U such that Kₘ = FᵀΣ⁻¹F − UUᵀ, with a column for each term that the block lacks."""
-    lacks = np.setdiff1d(np.arange(len(root)), block.held, assume_unique=True)
-    factor = np.linalg.cholesky(precision[np.ix_(lacks, lacks)])
-    result: Floats = np.linalg.solve(factor, precision[lacks] @ root).T
-    return result
+    lacks = np.delete(np.arange(len(root)), block.held)
+    return (whitener(submatrix(precision, lacks)) @ (precision[lacks] @ root)).T
 
 
 def _add_products(matrix: Floats, left: Floats, right: Floats, free: Bools) -> None:
@@ -148,8 +153,11 @@ def _add_products(matrix: Floats, left: Floats, right: Floats, free: Bools) -> N
         mean = (products[band, rest] + products[rest, band].T) / 2
         products[band, rest], products[rest, band] = mean, mean.T
     first, second = np.nonzero(np.triu(free))
+    # Unknowns (i, j) and (k, l) meet in A[i, k] B[j, l] and in A[i, l] B[j, k].
+    width = len(products)
+    direct, crossed = first * width + place[:, second], second * width + place[:, first]
+    starts = np.searchsorted(first, np.arange(len(free) + 1))
     for i in range(len(free)):
-        rows = np.flatnonzero(first == i)
-        # entries[j, k, l] = Σₘ Aₘ[i, k] Bₘ[j, l]
-        entries = products[place[i]][:, place[second[rows]]].transpose(1, 0, 2)
-        matrix[rows] += (entries[:, first, second] + entries[:, second, first]) / 2
+        rows = slice(starts[i], starts[i + 1])
+        of_i, j = products[place[i]].ravel() / 2, second[rows]
+        matrix[rows] += of_i.take(direct[j]) + of_i.take(crossed[j])

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 import numpy as np
-from scipy.linalg import cho_factor, cho_solve
+from scipy.linalg import lapack
 
-from fedquantile.arrays import Floats
+from fedquantile.arrays import Floats, Ints
 
 # A term is collinear with others if they leave less than this share of its variance.
 COLLINEAR = 1e-10
@@ -16,17 +16,33 @@ def symmetric(matrices: Floats) -> Floats:
     return (matrices + np.swapaxes(matrices, -1, -2)) / 2
 
 
-def solve_definite(matrix: Floats, right: Floats) -> Floats:
-    """matrix⁻¹ right, or a `LinAlgError` unless the matrix is positive definite."""
+def whitener(matrix: Floats) -> Floats:
+    """The lower triangular A with AᵀA = matrix⁻¹, or a `LinAlgError` unless that is definite."""
     if not len(matrix):
-        return np.zeros_like(right)
-    solution: Floats = cho_solve(cho_factor(matrix, check_finite=False), right, check_finite=False)
-    return solution
+        return matrix
+    # LAPACK directly: for matrices this small, SciPy's checks cost more than the work.
+    factor, failed = lapack.dpotrf(matrix, lower=True)
+    if failed:
+        raise np.linalg.LinAlgError("The matrix is not positive definite")
+    result: Floats = lapack.dtrtri(factor, lower=True, overwrite_c=True)[0]
+    return result
+
+
+def solve_definite(matrix: Floats, right: Floats) -> Floats:
+    """matrix⁻¹ right, for a positive definite matrix."""
+    half = whitener(matrix)
+    return half.T @ (half @ right)
 
 
 def inverse(matrix: Floats) -> Floats:
     """The inverse of a positive definite matrix."""
-    return symmetric(solve_definite(matrix, np.eye(len(matrix))))
+    half = whitener(matrix)
+    return half.T @ half
+
+
+def submatrix(matrix: Floats, kept: Ints) -> Floats:
+    """The rows and columns at `kept`."""
+    return matrix.take(kept, axis=0).take(kept, axis=1)
 
 
 def correlation(covariance: Floats) -> Floats:

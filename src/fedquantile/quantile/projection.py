@@ -14,7 +14,7 @@ from fedquantile.quantile.covariance import (
     unseen_pairs,
 )
 from fedquantile.quantile.information import Information
-from fedquantile.quantile.linear import solve_definite
+from fedquantile.quantile.linear import solve_definite, submatrix
 from fedquantile.quantile.sites import Site
 
 
@@ -49,7 +49,7 @@ class Projection:
 
     def solve_held(self, site: Site, right: Floats) -> Floats:
         """Σₘₘ⁻¹ right."""
-        return solve_definite(self.covariance[np.ix_(site.held, site.held)], right)
+        return solve_definite(submatrix(self.covariance, site.held), right)
 
     def unexplained(self, m: int, slopes: Floats) -> Floats:
         """v such that vᵀx is the part of the full prediction that site m's terms do not explain."""
@@ -60,7 +60,7 @@ class Projection:
     def _map(self, site: Site) -> Floats:
         result = np.zeros((len(site.held), self.size))
         result[:, site.held] = np.eye(len(site.held))
-        lacks = np.setdiff1d(np.arange(self.size), site.held, assume_unique=True)
+        lacks = np.delete(np.arange(self.size), site.held)
         if len(lacks):
             result[:, lacks] = self.solve_held(site, self.covariance[np.ix_(site.held, lacks)])
         return result

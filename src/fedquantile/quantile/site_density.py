@@ -27,6 +27,14 @@ class Sparsity(NamedTuple):
     spread: float
 
 
+class Kernel(NamedTuple):
+    """Powell's matrix less the scale model's, the share of that to use, and the rows behind it."""
+
+    difference: Floats
+    trust: float
+    rows: float
+
+
 def sparsity(errors: Floats, shares: Floats, quantile: float, parameters: int) -> Sparsity:
     """The slope of the sorted errors against normal scores, around the fit and overall.
 
@@ -44,7 +52,7 @@ def sparsity(errors: Floats, shares: Floats, quantile: float, parameters: int) -
     edge = 0.5 / len(errors)
     z_low, z_high = ndtri(np.clip([low, high], edge, 1 - edge))
     scores = ndtri(np.clip(ranks, 1e-12, 1 - 1e-12))
-    scores -= np.where(np.arange(len(errors)) < first, z_low, z_high)
+    scores -= np.where(np.arange(len(errors)) < first, scores[gap][0], scores[gap][-1])
     errors, shares, ranks, scores = (np.delete(v, gap) for v in (errors, shares, ranks, scores))
     distance = np.maximum(low - ranks, ranks - high)
     width = max(hall_sheather(1 / np.square(shares).sum(), quantile), _LEAST_WINDOW / len(errors))
@@ -52,12 +60,18 @@ def sparsity(errors: Floats, shares: Floats, quantile: float, parameters: int) -
     most = near | (np.abs(ranks - 0.5) < 0.45)
     density = np.exp(-np.square(z_low + z_high) / 8) / np.sqrt(2 * np.pi)
     stretch = (z_high - z_low) / (high - low) if high - low > 2 * edge else 1 / density
-    slope, spread = (
-        shares[rows] @ np.abs(errors[rows]) / (shares[rows] @ np.abs(scores[rows]))
-        for rows in (near, most)
-    )
-    rows = shares[near].sum() ** 2 / np.square(shares[near]).sum()
-    return Sparsity(float(slope * stretch), max(float(rows), 1.0), float(spread * stretch))
+    rows = max(float(shares[near].sum() ** 2 / np.square(shares[near]).sum()), 1.0)
+
+    def slope(chosen: Bools) -> float:
+        return float(shares[chosen] @ np.abs(errors[chosen]) / (shares @ np.abs(scores * chosen)))
+
+    sides = [near & side for side in (scores < 0, scores > 0)]
+    value = slope(near)
+    if all(np.count_nonzero(errors[side]) >= _LEAST_WINDOW for side in sides):
+        # The geometric mean of the two sides, less its bias: a heavy tail would rule their sum.
+        logarithm = sum(shares[side].sum() * np.log(slope(side)) for side in sides)
+        value = np.exp(logarithm / shares[near].sum() + 0.6 / rows)
+    return Sparsity(float(value * stretch), rows, float(slope(most) * stretch))
 
 
 def noise_scale(design: Floats, errors: Floats, fitted: Floats) -> Floats | None:
@@ -87,33 +101,30 @@ def noise_scale(design: Floats, errors: Floats, fitted: Floats) -> Floats | None
     return scale
 
 
-def relative_density(
+def powell(
     white: Floats, shares: Floats, errors: Floats, inverse_scale: Floats, bandwidth: float
-) -> Floats | None:
-    """Each row's density over the mean density, or None if the scale alone explains it.
+) -> Kernel:
+    """Powell's matrix, and how far to trust it over the scale model's.
 
-    Powell's kernel weights are shrunk towards the scale model's by James and Stein's factor, from
-    the distance between their two matrices and that distance's expectation under the model.
+    The trust is James and Stein's factor: the share of the two matrices' squared distance that is
+    not expected under the model. It is raised a little, since real rows never follow the model.
     """
+    size = white.shape[1]
     kernel = np.exp(-0.5 * np.square(np.minimum(np.abs(errors) / bandwidth, 30))) * inverse_scale
     # Rows on the fit are there because of their leverage, and say nothing of the density.
     on_fit = errors == 0
-    if np.count_nonzero(on_fit) <= 2 * white.shape[1]:
+    if np.count_nonzero(on_fit) <= 2 * size:
         kernel[on_fit] = 0
-    if not kernel.any():
-        return None
-    kernel /= shares @ kernel
+    kernel = np.maximum(kernel, 1e-100)
+    # A trace of the model keeps the matrix definite where a rare level has no row near the fit.
+    kernel = 0.999 * kernel / (shares @ kernel) + 0.001 * inverse_scale
     extra = shares * (kernel - inverse_scale)
-    distance = np.square(white.T * extra @ white).sum()
-    lengths = np.square(white).sum(axis=1)
-    noise = np.square(extra) @ (np.square(lengths) - 2 * lengths + white.shape[1])
-    trust = james_stein(distance, noise, white.shape[1] * (white.shape[1] + 1) / 2)
-    return inverse_scale + trust * (kernel - inverse_scale) if trust else None
-
-
-def james_stein(distance: float, noise: float, entries: float) -> float:
-    """The share of a squared distance that is not noise; zero unless it is clearly more."""
-    return max(0.0, 1 - noise * (1 + 2 / np.sqrt(entries)) / distance) if distance > 0 else 0.0
+    difference = white.T * extra @ white
+    lengths = np.einsum("ij,ij->i", white, white)
+    noise = np.square(extra) @ (np.square(lengths) - 2 * lengths + size)
+    distance = max(np.square(difference).sum(), noise) + noise / np.sqrt(size * (size + 1) / 2)
+    trust = 1 - noise / distance if distance > 0 else 0.0
+    return Kernel(difference, float(trust), float(1 / np.square(shares * kernel).sum()))
 
 
 def _first_on_fit(errors: Floats, ranks: Floats, quantile: float, parameters: int) -> int:

@@ -13,9 +13,10 @@ from fedquantile.exchange.screen import SiteData
 from fedquantile.quantile.density import hall_sheather
 from fedquantile.quantile.linear import COLLINEAR, correlation, symmetric
 from fedquantile.quantile.site_density import (
+    Kernel,
     Sparsity,
     noise_scale,
-    relative_density,
+    powell,
     sparsity,
 )
 from fedquantile.quantile.site_scores import independent_rows, summed_scores
@@ -56,11 +57,15 @@ def quantile_part(data: SiteData, quantiles: Sequence[float]) -> QuantilePart:
     errors = errors[: len(taus)] * inverse_scale
     found = [_sparsity(data, design, shares, e, tau) for e, tau in zip(errors, taus, strict=True)]
     correction = _finite_sample(taus, (len(design.terms) + 1) / n)
-    scores = None
-    if groups is not None or np.ptp(shares) > 0:
-        root = np.kron(np.eye(len(taus)), design.root)
-        white = summed_scores(design.white, shares, errors, taus, groups)
-        scores = symmetric(root @ white @ root.T)
+    rows = 1 / np.square(shares).sum()
+    kernels = [
+        _kernel(data, design, shares, row, inverse_scale, 2 * hall_sheather(rows, tau) * one.value)
+        for row, tau, one in zip(errors, taus, found, strict=True)
+    ]
+    density = design.white.T * (shares * inverse_scale) @ design.white
+    kernel = density + np.array([one.difference for one in kernels])
+    plain = groups is None and np.ptp(shares) == 0
+    scores = None if plain else summed_scores(design.white, shares, errors, taus, groups)
     return QuantilePart(
         quantiles=taus,
         terms=design.terms,
@@ -70,12 +75,21 @@ def quantile_part(data: SiteData, quantiles: Sequence[float]) -> QuantilePart:
         sparsity_rows=np.array([one.rows for one in found]),
         spread=correction * [one.spread for one in found],
         tied=(errors == 0).sum(axis=1) - len(design.root) > max(len(design.root), 0.02 * n),
-        density=_density(data, design, shares, errors, inverse_scale, taus, found),
-        scores=scores,
+        density=None if scale is None else _in_units(density, design.root),
+        kernel=_in_units(kernel, design.root) if any(one.trust for one in kernels) else None,
+        kernel_trust=np.array([one.trust for one in kernels]),
+        kernel_rows=int(min(n, *(one.rows for one in kernels))),
+        scores=None
+        if scores is None
+        else _in_units(scores, np.kron(np.eye(len(taus)), design.root)),
         weighted=data.weights is not None,
         clusters=None if groups is None else int(groups.max()) + 1,
         independent_rows=independent_rows(design.white, shares, groups),
     )
+
+
+def _in_units(white: Floats, root: Floats) -> Floats:
+    return symmetric(root @ white @ root.T)
 
 
 def _design(data: SiteData, shares: Floats) -> _Design:
@@ -163,25 +177,16 @@ def _finite_sample(quantiles: Floats, ratio: float) -> Floats:
     return result
 
 
-def _density(
+def _kernel(
     data: SiteData,
     design: _Design,
     shares: Floats,
     errors: Floats,
     inverse_scale: Floats,
-    quantiles: Floats,
-    found: list[Sparsity],
-) -> Floats | None:
-    """The moments weighted by each row's relative density, or None if those are all one."""
-    rows, weights = 1 / np.square(shares).sum(), []
-    for row, quantile, near in zip(errors, quantiles, found, strict=True):
-        kernel = None
-        # Moments of the few rows near a fit would give those rows away.
-        if len(design.root) <= min(parameter_budget(data.policy, int(near.rows)), near.rows / 2):
-            bandwidth = 2 * hall_sheather(rows, quantile) * near.value
-            kernel = relative_density(design.white, shares, row, inverse_scale, bandwidth)
-        weights.append(inverse_scale if kernel is None else kernel)
-    if all(np.ptp(one) == 0 for one in weights):
-        return None
-    white = np.array([design.white.T * (shares * one) @ design.white for one in weights])
-    return symmetric(design.root @ white @ design.root.T)
+    bandwidth: float,
+) -> Kernel:
+    """Powell's matrix, unless so few rows are near the fit that their moments would reveal them."""
+    kernel = powell(design.white, shares, errors, inverse_scale, bandwidth)
+    if len(design.root) <= min(parameter_budget(data.policy, int(kernel.rows)), kernel.rows / 4):
+        return kernel
+    return Kernel(np.zeros_like(design.root), 0.0, len(shares))

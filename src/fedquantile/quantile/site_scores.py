@@ -5,7 +5,6 @@ from scipy.sparse import csr_array
 
 from fedquantile.arrays import Floats, Ints
 from fedquantile.quantile.linear import symmetric
-from fedquantile.quantile.site_density import james_stein
 
 
 def summed_scores(
@@ -45,7 +44,8 @@ def summed_scores(
         fourth = inflation**2 * np.square(np.square(parts[:, block]).sum(axis=1)).sum()
         distance += np.square(plain[block, block] - model[block, block]).sum() / unit
         noise += (fourth - np.square(plain[block, block]).sum() / len(parts)) / unit
-    trust = min(james_stein(distance, noise, count * size * (size + 1) / 2), 0.99)
+    noise *= 1 + 2 / np.sqrt(count * size * (size + 1) / 2)
+    trust = min(1 - noise / distance, 0.99) if distance > max(noise, 0) else 0.0
     return symmetric(model + trust * (plain - model))
 
 

@@ -40,6 +40,7 @@ class Site:
     combinations: Floats
     fits: Floats
     bread: Floats  # (quantiles, 1 + slopes, 1 + slopes)
+    kernel: Floats | None  # Powell's matrices, whose inverses `bread` stabilises
     scores: Floats  # stacked over quantiles, or one row's moments, which `bridge` multiplies
     bridge: Floats | None
     uncertainty: Floats  # the variance of the logarithm of the site's estimated variance
@@ -58,6 +59,11 @@ class Site:
     def covariance(self, q: int) -> Floats:
         """The covariance of `fits[q]`."""
         return symmetric(self.bread[q] @ self.meat(q, q) @ self.bread[q])
+
+    def kernel_covariance(self, q: int) -> Floats:
+        """The same by Powell's sandwich: noisier, but it assumes less."""
+        bread = self.bread[q] if self.kernel is None else inverse(self.kernel[q])
+        return symmetric(bread @ self.meat(q, q) @ bread)
 
 
 class Aligned(NamedTuple):
@@ -166,10 +172,10 @@ def _at_quantiles(summary: Summary, quantiles: Sequence[float]) -> QuantilePart:
         )
     order, size = np.array(found), len(part.terms) + 1
     stacked = (order[:, None] * size + np.arange(size)).ravel()
-    fields = ("quantiles", "level", "slopes", "sparsity", "sparsity_rows", "spread", "tied")
+    fields = ["quantiles", "level", "slopes", "sparsity", "sparsity_rows", "spread", "tied"]
+    fields += ["kernel_trust"] + ["kernel"] * (part.kernel is not None)
     return replace(
         part,
-        density=None if part.density is None else part.density[order],
         scores=None if part.scores is None else part.scores[np.ix_(stacked, stacked)],
         **{field: getattr(part, field)[order] for field in fields},
     )
@@ -215,7 +221,9 @@ def _site(
     combinations[:, part.terms] = np.diag(own)
     moments = block_diag(1.0, gram) if len(own) else np.eye(1)
     units = np.append(1.0, own)
-    densities = [moments] if part.density is None else part.density / np.outer(units, units)
+    density = moments if part.density is None else part.density / np.outer(units, units)
+    kernel = density if part.kernel is None else part.kernel / np.outer(units, units)
+    blended = density + part.kernel_trust[:, None, None] * (kernel - density)
     stacked = np.tile(units, len(part.quantiles))
     independent, names = part.scores is None, terms(summary.columns)
     site = Site(
@@ -228,7 +236,8 @@ def _site(
         correlation=gram,
         combinations=combinations @ coding,
         fits=np.column_stack([part.level, part.slopes * own]),
-        bread=sparsity[:, None, None] * np.array([inverse(one) for one in densities]),
+        bread=sparsity[:, None, None] * np.array([inverse(one) for one in blended]),
+        kernel=None if part.kernel is None else kernel / sparsity[:, None, None],
         scores=(
             moments / summary.rows.used
             if part.scores is None
