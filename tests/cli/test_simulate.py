@@ -86,6 +86,18 @@ def test_holdout_errors_pair_the_rows_and_count_id_groups():
     assert found.coverage_lower == pytest.approx(0.025 ** (1 / 4))
 
 
+def test_the_expected_coverage_is_that_of_simulated_ranks():
+    rng = np.random.default_rng(0)
+    scores = rng.random((20_000, 2, 29 + 50))
+    thresholds = np.sort(scores[..., :29])[..., 26:27]
+    simulated = (scores[..., 29:] <= thresholds).mean(axis=(1, 2))
+    rows = pd.DataFrame({"site": np.repeat(["a", "b"], 50), "row": range(100), "unit": range(100)})
+    rows = rows.assign(confidence_level=0.9, method="alone", calibration_rows=29)
+    found = holdout_table(rows.assign(covered=True, size=1.0, score=1.0), by_site=False).iloc[0]
+    expected = np.quantile(simulated, [0.025, 0.975])
+    assert (found.expected_lower, found.expected_upper) == pytest.approx(expected, abs=0.011)
+
+
 def test_file_names_are_safe_and_distinct():
     names = file_names(["../x", "X", "x", "東京", "CON"])
     assert list(names.values()) == ["1-x.json", "2-x.json", "3-x.json", "4-site.json", "5-con.json"]

@@ -133,15 +133,18 @@ def _show_holdout(table: pd.DataFrame, sets: bool) -> None:
                 f"{name} ({row.rows})" if alone else "",
                 row.method,
                 f"{row.coverage:.2f} ({row.coverage_lower:.2f}-{row.coverage_upper:.2f})",
+                f"{row.expected_lower:.2f}-{row.expected_upper:.2f}".replace("nan-nan", ""),
                 _with_error(row.size, row.size_error),
                 "" if alone else _with_error(row.gain, row.gain_error),
             ]
         )
     size = "set size" if sets else "width"
-    show_table(["site (rows)", "", "coverage (95%)", size, "gain"], rows, left=2)
+    show_table(["site (rows)", "", "coverage (95%)", "expected", size, "gain"], rows, left=2)
     measure = "set size" if sets else "interval score (width, plus a penalty for misses)"
     say(f"A third of each site's rows is held out. Gain is the fall in {measure} from borrowing.")
-    say("± is one standard error. A site's coverage also varies with its calibration rows.")
+    say("± is one standard error.")
+    if table["expected_lower"].notna().any():
+        say("Expected: where chance alone, in calibration and test rows, puts 95% of coverages.")
 
 
 def _with_error(value: float, error: float) -> str:

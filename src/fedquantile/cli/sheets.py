@@ -100,7 +100,8 @@ def _show_predictor(state: Any, source: str) -> None:
     calibration = state.calibration.rows if state.calibration else 0
     say(f"Rows behind it: {state.rows:,} fitting, {calibration:,} calibration")
     say(f"Columns: {quoted((column.name for column in state.columns), 30) or 'none'}")
-    say(f"Sources: {quoted((record.source for record in state.sources), 30) or 'none'}")
+    sources = [record.source for record in state.sources if record.source != state.site]
+    say(f"Sources: {quoted(sources, 30) or 'none'}")
     if state.localizer is not None and state.localizer.kernel is not None:
         say("It HOLDS ROWS: the kernel method keeps the fitting rows' columns and scores.", "bold")
     else:

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from scipy.special import betaincinv
+from scipy.stats import betabinom
 
 from fedquantile.arrays import Floats, Ints
 from fedquantile.conformal.metrics import covered
+from fedquantile.conformal.ranks import conformal_rank
 from fedquantile.errors import FedQuantileWarning
 from fedquantile.exchange.summary import Summary
 from fedquantile.schema.study import Study
@@ -27,7 +29,7 @@ def held_out_rows(
     """One line for each held-out row, level and method.
 
     The columns are site, row, unit (the row's id group), confidence_level, method, outcome,
-    prediction, lower and upper (NaN for sets), covered, size and score.
+    prediction, lower and upper (NaN for sets), covered, size, score and calibration_rows.
     """
     known = np.flatnonzero(rows.y.notna())
     groups = as_groups(rows.take(known).groups, len(known))
@@ -51,7 +53,8 @@ def holdout_table(rows: pd.DataFrame, *, by_site: bool = True) -> pd.DataFrame:
     """Means of `held_out_rows`, with a 95% interval for coverage and standard errors.
 
     `gain` is the score alone less this method's, paired by row. The errors are those of the
-    held-out rows, given one split of the rest.
+    held-out rows, given one split of the rest. `expected_lower` and `expected_upper` also count
+    the chance in the calibration rows: see `_expected`.
     """
     alone = rows[rows["method"] == "alone"].set_index(["site", "row", "confidence_level"])["score"]
     paired = rows.join(alone.rename("alone"), on=["site", "row", "confidence_level"])
@@ -86,6 +89,7 @@ def _measured(predictor: Any, test: SiteRows) -> list[dict[str, Any]]:
                 "covered": inside[:, j],
                 "size": size,
                 "score": score,
+                "calibration_rows": predictor.n_calibration_,
             }
         )
     return measures
@@ -105,6 +109,9 @@ def _means(part: pd.DataFrame) -> dict[str, float]:
         "coverage_lower": betaincinv(hits, misses + 1, 0.025) if hits else 0.0,
         "coverage_upper": betaincinv(hits + 1, misses, 0.975) if misses else 1.0,
     }
+    independent = units.max() + 1 == len(part)
+    expected = _expected(part) if independent else (np.nan, np.nan)
+    means["expected_lower"], means["expected_upper"] = expected
     with np.errstate(invalid="ignore"):
         values = {
             "size": part["size"],
@@ -114,6 +121,31 @@ def _means(part: pd.DataFrame) -> dict[str, float]:
         for name, series in values.items():
             means[name], means[f"{name}_error"] = _mean_and_error(series.to_numpy(), units)
     return means
+
+
+def _expected(part: pd.DataFrame) -> tuple[float, float]:
+    """The range that holds a valid method's held-out coverage 95% of the time, or more.
+
+    With n calibration rows and rank k, a site's covered rows are beta-binomial(k, n + 1 − k).
+    Tied scores, as in label sets, can only raise them.
+    """
+    chances = np.ones(1)
+    for _, rows in part.groupby("site"):
+        n, level = rows["calibration_rows"].iloc[0], rows["confidence_level"].iloc[0]
+        rank, counts = conformal_rank(float(level), int(n)), np.arange(len(rows) + 1)
+        own = (
+            betabinom.pmf(counts, len(rows), rank, n + 1 - rank)
+            if rank <= n
+            else counts == len(rows)
+        )
+        chances = _convolve(chances, own.astype(float))
+    low, high = np.searchsorted(np.cumsum(chances), [0.025, 0.975]) / len(part)
+    return low, high
+
+
+def _convolve(first: Floats, second: Floats) -> Floats:
+    size = len(first) + len(second) - 1
+    return np.fft.irfft(np.fft.rfft(first, size) * np.fft.rfft(second, size), size)
 
 
 def _mean_and_error(values: Floats, units: Ints) -> tuple[float, float]:
