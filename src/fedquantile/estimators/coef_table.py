@@ -12,7 +12,7 @@ import pandas as pd
 from scipy import special
 
 from fedquantile.arrays import Floats
-from fedquantile.errors import InputError, NotIdentifiedError, quoted
+from fedquantile.errors import InputError, NotIdentifiedError, printable, quoted
 from fedquantile.schema.study import as_probabilities
 
 INTERCEPT = "Intercept"
@@ -113,18 +113,18 @@ def equal_slopes_test(
 def as_text(estimates: Estimates, title: str, notes: Iterable[str] = ()) -> str:
     """The 95% table for a terminal: a block for each quantile."""
     table = _formatted(estimates)
-    table["term"] = table["term"].map(_printable)
+    table["term"] = table["term"].map(printable)
     widths = [max(len(name), table[name].str.len().max()) for name in table.columns]
 
     def line(cells: Sequence[str]) -> str:
         figures = (cell.rjust(width) for cell, width in zip(cells[2:], widths[2:], strict=True))
         return "  ".join(["", cells[1].ljust(widths[1]), *figures])
 
-    lines = [_printable(title)]
+    lines = [printable(title)]
     for quantile, block in table.groupby("quantile", sort=False):
         lines += ["", f"quantile {quantile}", line(list(table.columns))]
         lines += map(line, block.to_numpy().tolist())
-    return "\n".join([*lines, "", *map(_printable, _footnotes(estimates, notes))])
+    return "\n".join([*lines, "", *map(printable, _footnotes(estimates, notes))])
 
 
 def as_html(estimates: Estimates, title: str, notes: Iterable[str] = ()) -> str:
@@ -154,10 +154,6 @@ def _formatted(estimates: Estimates) -> pd.DataFrame:
 
 def _footnotes(estimates: Estimates, notes: Iterable[str]) -> list[str]:
     return [f"95% intervals. Standard errors: {estimates.method}.", *notes]
-
-
-def _printable(text: str) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def _contrasts(terms: Sequence[str], hypotheses: Any) -> Floats:

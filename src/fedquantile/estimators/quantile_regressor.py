@@ -111,10 +111,10 @@ class QuantileRegressor(RegressorMixin, BaseEstimator):
         residuals = outcome - fitted.reshape(len(outcome), -1).T
         if unscored := np.count_nonzero(np.isnan(residuals[0])):
             raise InputError(f"{unscored} rows have no outcome or no prediction. Leave them out.")
-        shares = []
+        shares, scale = [], 1.0 if weights is None else weights
         for tau, errors in zip(self._estimates.quantiles, residuals, strict=True):
             constant = np.quantile(outcome, tau, method="inverted_cdf", weights=weights)
-            loss, base = (check_loss(r, tau, weights) for r in (errors, outcome - constant))
+            loss, base = (check_loss(r * scale, tau) for r in (errors, outcome - constant))
             shares.append(1 - loss / base if base else float(loss == 0))
         return float(np.mean(shares))
 

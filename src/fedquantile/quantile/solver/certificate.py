@@ -26,6 +26,21 @@ class Certificate(NamedTuple):
         return self.gap <= GAP_TOLERANCE and self.infeasibility <= FEASIBILITY_TOLERANCE
 
 
+class Dual(NamedTuple):
+    """The values a of the rows that were solved on, and the largest entry of Σ w a z over all."""
+
+    values: Floats
+    imbalance: float
+
+    @classmethod
+    def of(cls, values: Floats | None, tau: float, rows: Floats, others: Floats) -> "Dual | None":
+        """`values` held within their bounds. `rows` are their w z, and `others` the rest's sum."""
+        if values is None:
+            return None
+        values = np.minimum(np.maximum(values, tau - 1), tau)
+        return cls(values, float(np.abs(rows.dot(values) + others).max()))
+
+
 class Sides:
     """Which rows are taken to lie below the plane, and the sum of their w z."""
 
@@ -33,6 +48,12 @@ class Sides:
         self._design = design
         self.below = np.zeros(design.n_rows, dtype=bool)
         self._sum = np.zeros(design.size)
+
+    def reset(self, y: Floats, plane: Floats) -> Floats:
+        """Take the sides of this plane, and return its residuals."""
+        residuals, self._sum = self._design.sweep(y, plane)
+        self.below = residuals < 0
+        return residuals
 
     def follow(self, residuals: Floats, index: Ints | None = None) -> None:
         """Take the sides of these residuals: all rows', or those of `index`."""
@@ -51,11 +72,7 @@ class Sides:
         return tau * self._design.sums - self._sum
 
 
-def check_loss(residuals: Floats, tau: float, weights: Floats | None) -> float:
-    """Σ w ρ_τ(r), where ρ_τ(r) = r (τ − [r < 0])."""
-    total = 0.0
-    for start in range(0, len(residuals), 32_768):
-        part = slice(start, start + 32_768)
-        slopes = tau - (residuals[part] < 0)
-        total += residuals[part].dot(slopes if weights is None else slopes * weights[part])
-    return float(total)
+def check_loss(residuals: Floats, tau: float) -> float:
+    """Σ ρ_τ(r), where ρ_τ(r) = r (τ − [r < 0]). Weights multiply the residuals."""
+    parts = (residuals[start : start + 32_768] for start in range(0, len(residuals), 32_768))
+    return float(sum(tau * part.sum() - np.minimum(part, 0).sum() for part in parts))

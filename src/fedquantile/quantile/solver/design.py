@@ -1,6 +1,7 @@
 """A design matrix seen in orthonormal coordinates, without a copy of it."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from scipy.linalg import lapack
@@ -9,7 +10,7 @@ from fedquantile.arrays import Floats, Ints
 from fedquantile.errors import InputError, NotIdentifiedError, quoted
 
 _EPSILON = 2.0**-52
-_BLOCK_CELLS = 48_000  # a block and its temporaries stay in a core's cache
+_BLOCK_CELLS = 32_000  # a block and its temporaries stay in a core's cache
 _MAX_OFFSET = 30.0  # in spreads; a column further from zero is shifted before any product
 _SAFE_PIVOT = 1e-7  # below it the Gram matrix has lost too many digits, and QR takes over
 _COLLINEAR = 1e-7  # the least part of a column's spread that the others must leave unexplained
@@ -40,7 +41,8 @@ class Design:
         self._names = names
         with np.errstate(over="ignore", invalid="ignore"):
             self._shift = _shift_for(X)
-            gram = self._raw_gram()
+            roots = None if self.weights is None else np.sqrt(self.weights)
+            gram = self._raw_gram(roots, None) / self.n_rows
         if not np.isfinite(gram).all():
             raise NotFinite("X holds NaN, infinite or overlarge values. Correct or rescale them.")
         factor, failed = lapack.dpotrf(gram, 1)
@@ -48,6 +50,9 @@ class Design:
             factor = self._factor_by_qr()
         self._map: Floats = lapack.dtrtri(factor, 1)[0]
         self._sizes = np.sqrt(np.square(factor).sum(axis=1))
+        # Far from collinear, and in float32's range: products may then be taken before the map.
+        tame = (factor.diagonal() > 1e-2 * self._sizes) & (np.abs(np.log(self._sizes)) < 40)
+        self._rough_map = self._map.astype(np.float32) if tame.all() else None
         self.sums: Floats = self._map @ factor[:, 0] * (factor[0, 0] * self.n_rows)  # Σ w z
 
     def blocks(self, count: int | None = None) -> Iterator[slice]:
@@ -62,15 +67,33 @@ class Design:
         rows += self._map[:, :1]
         return rows
 
-    def residuals(self, y: Floats, plane: Floats) -> Floats:
-        """y − planeᵀz for every row."""
-        coef = plane @ self._map
-        if self._shift is None:
-            fitted = self.X @ coef[1:]
-        else:
-            fitted = np.concatenate([self._shifted(rows) @ coef[1:] for rows in self.blocks()])
-        fitted += coef[0]
-        return np.subtract(y, fitted, out=fitted)
+    def rough_rows(self, index: Ints | slice) -> Any:
+        """The same in float32, at half the cost."""
+        if self._rough_map is None:
+            return self.rows(index).astype(np.float32)
+        rows = self._rough_map[:, 1:] @ self._shifted(index).astype(np.float32).T
+        rows += self._rough_map[:, :1]
+        return rows
+
+    def residuals(self, y: Floats, plane: Floats, index: Ints | None = None) -> Floats:
+        """y − planeᵀz, for all rows or for those of `index`, whose outcomes `y` then holds."""
+        coef = plane.dot(self._map)
+        residuals = y - coef[0]
+        for part in self.blocks(len(y)):
+            residuals[part] -= self._shifted(part if index is None else index[part]) @ coef[1:]
+        return residuals
+
+    def sweep(self, y: Floats, plane: Floats) -> tuple[Floats, Floats]:
+        """The residuals, and Σ w z over the rows below the plane, in one reading of the rows."""
+        coef = plane.dot(self._map)
+        residuals, raw = y - coef[0], np.zeros(self.size)
+        for part in self.blocks():
+            block, r = self._shifted(part), residuals[part]
+            r -= block @ coef[1:]
+            below = (r < 0).astype(float) if self.weights is None else (r < 0) * self.weights[part]
+            raw[0] += below.sum()
+            raw[1:] += below @ block
+        return residuals, self._map.dot(raw)
 
     def total(self, values: Floats, index: Ints | None = None) -> Floats:
         """Σ w · value · z, over all rows or over `index`."""
@@ -78,29 +101,27 @@ class Design:
             values = values * (self.weights if index is None else self.weights[index])
         raw = np.zeros(self.size)
         raw[0] = values.sum()
-        if index is None and self._shift is None:
-            raw[1:] = values @ self.X
-        else:
-            for part in self.blocks(len(values)):
-                raw[1:] += values[part] @ self._shifted(part if index is None else index[part])
-        return self._map @ raw
+        for part in self.blocks(len(values)):
+            raw[1:] += values[part] @ self._shifted(part if index is None else index[part])
+        return self._map.dot(raw)
 
-    def gram(self, roots: Floats, index: Ints | None = None) -> Floats:
-        """Σ root² · z zᵀ, over all rows or over `index`. The weights are not applied."""
+    def gram(self, roots: Floats, index: Ints) -> Floats:
+        """Σ root² · z zᵀ over the rows of `index`. The weights are not applied."""
+        if self._rough_map is not None:
+            return self._map @ self._raw_gram(roots, index) @ self._map.T
         gram = np.zeros((self.size, self.size))
-        for part in self.blocks(len(roots)):
-            rows = self.rows(part if index is None else index[part])
-            rows *= roots[part]
+        for part in self.blocks(len(index)):
+            rows = self.rows(index[part]) * roots[part]
             gram += rows @ rows.T
         return gram
 
     def leverages(self) -> Floats:
         """‖z‖² / parameters for every row; their weighted mean is 1."""
-        squares = np.empty(self.n_rows)
+        squares = np.empty(self.n_rows, dtype=np.float32)
         for part in self.blocks():
-            rows = self.rows(part)
+            rows = self.rough_rows(part)
             np.einsum("ij,ij->j", rows, rows, out=squares[part])
-        return squares / self.size
+        return np.divide(squares, self.size, dtype=float)
 
     def to_columns(self) -> Floats:
         """The matrix that turns a plane into the intercept and slopes of the given columns."""
@@ -124,20 +145,23 @@ class Design:
             block = self.X[index]
         return block if self._shift is None else block - self._shift
 
-    def _raw_gram(self) -> Floats:
-        """The mean of w (1, x − shift)(1, x − shift)ᵀ."""
-        gram = np.zeros((self.size, self.size))
-        for rows in self.blocks():
-            block = self._shifted(rows)
-            if self.weights is None:
-                roots = np.ones(len(block))
+    def _raw_gram(self, roots: Floats | None, index: Ints | None) -> Floats:
+        """Σ root² (1, x − shift)(1, x − shift)ᵀ."""
+        count = self.n_rows if index is None else len(index)
+        squares, sums = np.zeros((self.size - 1,) * 2), np.zeros(self.size - 1)
+        for part in self.blocks(count):
+            block = self._shifted(part if index is None else index[part])
+            if roots is None:
+                sums += np.ones(len(block)) @ block
             else:
-                roots = np.sqrt(self.weights[rows])
-                block = block * roots[:, None]
-            gram[1:, 1:] += block.T @ block
-            gram[1:, 0] += roots @ block
-        gram[0, 0] = self.n_rows
-        return gram / self.n_rows
+                block = np.einsum("ij,i->ij", block, roots[part])
+                sums += roots[part] @ block
+            squares += block.T @ block
+        gram = np.empty((self.size, self.size))
+        gram[0, 0] = count if roots is None else roots.dot(roots)
+        gram[1:, 0] = gram[0, 1:] = sums
+        gram[1:, 1:] = squares
+        return gram
 
     def _factor_by_qr(self) -> Floats:
         """The Gram matrix's lower factor to full accuracy, unless columns are collinear."""

@@ -7,9 +7,9 @@ from scipy.linalg import lapack
 
 from fedquantile.arrays import Floats
 
-_MAX_ITERATIONS = 300
+_MAX_ITERATIONS = 500
 _TO_BOUNDARY = 0.999
-_TRY_VERTEX = 2e-3  # of the starting complementarity
+_TRY_VERTEX = 3e-3  # of the starting complementarity
 _CONVERGED = 1e-13
 _STRICTLY_INSIDE = 1e-8
 
@@ -32,8 +32,9 @@ def interior_point(
     `parts` the residual's negative and positive parts; their products go to zero.
     """
     target = (1 - tau) * Z.sum(axis=1) - linear
-    # Each row's products are kept in proportion to its size, or heavy rows cut every step short.
+    # Larger rows keep larger products, or they would cut every step short.
     sizes = np.sqrt(np.einsum("ij,ij->j", Z, Z) / len(Z))
+    sizes = 0.5 * (sizes + sizes.sum() / len(sizes))
     slack, parts = _central_start(r, scale * sizes)
     shares, first_gap = sizes / (2 * sizes.sum()), 2 * scale * sizes.sum()
     step = np.zeros(len(Z))
@@ -41,7 +42,7 @@ def interior_point(
     for iteration in range(_MAX_ITERATIONS):
         products = slack * parts
         progress = products.sum() / first_gap
-        if progress < _CONVERGED and infeasible < 1e-11:
+        if progress < _CONVERGED * 4 * tau * (1 - tau) and infeasible < 1e-11:
             return Optimum(step, slack[0] + (tau - 1), iteration)
         if not (progress > 1e-30 and step.dot(step) < radius * radius):
             break
@@ -102,7 +103,8 @@ def _newton_move(
     centre = min(1.0, max(predicted / gap, 0.0)) ** 3 * gap
 
     aim = centre * shares / products
-    aim += second_order
+    # A predictor that was cut short overstates the curvature.
+    aim += second_order * min(1, 2 * min(dual, primal))
     aim -= 1
     pulls = parts * aim
     pull = pulls[0] - pulls[1]

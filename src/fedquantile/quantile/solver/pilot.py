@@ -26,87 +26,157 @@ class Band(NamedTuple):
     width: float
 
 
+class Known(NamedTuple):
+    """The exact fit at another quantile."""
+
+    tau: float
+    plane: Floats
+    residuals: Floats
+
+
+class _Start(NamedTuple):
+    plane: Floats
+    residuals: Floats
+    width: float  # of the band in which rows may yet change sides
+
+
 class Pilot:
-    """Smoothed fits on a sample of the rows, then on the rows near the sample's plane."""
+    """A start from a sample or from lower quantiles, then a smoothed fit on the rows near it."""
 
     def __init__(self, design: Design, y: Floats, spread: float) -> None:
         self._design, self._y, self._grain = design, y, 1e-13 * spread
         self._reach: Floats | None = None
         self._index: Ints | None = None
-        count = round(0.5 * (design.n_rows**2 * design.size) ** (1 / 3) + 40 * design.size)
-        if design.n_rows > 5 * count:
+        self._known: list[Known] = []
+        squares = 1.0 if design.weights is None else design.weights.dot(design.weights) / len(y)
+        self._unevenness = min(math.sqrt(squares), 2.5)
+        self._smooth = partial(smooth_fit, tolerance=0.25, grain=self._grain)
+        count = round(1.2 * (design.n_rows**2 * design.size) ** (1 / 3) + 20 * design.size)
+        if design.n_rows > 3.5 * count:
             self._index, self._sample = self._draw(count)
         else:
-            self._sample = self._rows(np.arange(design.n_rows))
+            self._sample = self._rows(None)
+        # In standard errors: wide enough that most likely no row outside it changes sides.
+        self._margin = 3.3 if self._index is None else 1.6 + 0.5 * math.log10(len(y))
         self._outcome = y if self._index is None else y[self._index]
         self._plane = robust_start(
             partial(_least_squares, self._sample), self._sample.Z, self._outcome, 20 * spread
         )
 
+    def perfect_plane(self) -> Floats | None:
+        """The least-squares plane of all rows, if the sample's leaves next to no residual."""
+        design, some = self._design, slice(None, None, 1 + len(self._outcome) // 50)
+        y = self._outcome[some]
+        if np.abs(y - self._plane @ self._sample.Z[:, some]).max() > 1e-4 * np.abs(y).max():
+            return None
+        plane = design.total(self._y) / design.n_rows
+        return plane + design.total(design.residuals(self._y, plane)) / design.n_rows
+
+    def remember(self, fit: Known) -> None:
+        self._known, self._plane = [*self._known[-1:], fit], fit.plane
+
     def band(self, tau: float, sides: Sides) -> Band:
         """The rows to solve on. `sides` is left holding the others' sides."""
-        design = self._design
-        r = self._outcome - self._plane.astype(np.float32).dot(self._sample.Z)
+        if start := self._extrapolated(tau):
+            sides.follow(start.residuals)
+            return self._on_near_rows(tau, sides, start)
+        r = self._design.residuals(self._outcome, self._plane, self._index)
         level = _quantile(r, tau, self._sample.weights)
-        window = self._window(tau, len(r), 7.0 if self._index is not None else 6.0)
-        guess = smooth_fit(
-            self._sample, r - level, tau, window=window, tolerance=0.25, grain=self._grain
-        )
-        self._plane = self._plane + guess.step
-        self._plane[0] += level
-        if self._index is None:
-            sides.follow(guess.distances)
-            return _narrowed(self._plane, np.arange(design.n_rows), guess, window, design.size)
-        return self._on_near_rows(tau, sides, guess.width)
+        window = self._window(len(r) * tau * (1 - tau), len(r), self._margin)
+        guess = self._smooth(self._sample, r - level, tau, window=window)
+        plane = self._plane + guess.step
+        plane[0] += level
+        if self._index is not None:
+            start = _Start(plane, sides.reset(self._y, plane), guess.width)
+            return self._on_near_rows(tau, sides, start)
+        sides.follow(guess.distances)
+        return self._narrowed(plane, np.arange(len(r)), self._sample, guess, window)
 
-    def _on_near_rows(self, tau: float, sides: Sides, width: float) -> Band:
-        """Refit on all rows within `width`; again if the fit moves so far that others matter."""
-        design = self._design
+    def _extrapolated(self, tau: float) -> _Start | None:
+        """Carry on from the last two fits until a share τ of the rows lies below the plane.
+
+        That is right in any location-scale model, and its error is that of the few rows between.
+        """
+        if self._index is None or len(self._known) < 2:
+            return None
+        first, last = self._known
+        ahead, behind, n = tau - last.tau, last.tau - first.tau, len(self._y)
+        if not 0 < ahead < 2.5 * behind or n * behind < 50 * self._design.size:
+            return None
+        rise = first.residuals - last.residuals
+        some = slice(None, None, 1 + int(ahead * self._design.size * 2))
+        weights = None if self._design.weights is None else self._design.weights[some]
+        factor = _quantile(last.residuals[some] / np.maximum(rise[some], self._grain), tau, weights)
+        if not 0.2 < factor * behind / ahead < 5:
+            return None  # ties, or planes that cross
+        rise *= -factor
+        residuals = np.add(rise, last.residuals, out=rise)
+        some = slice(None, None, 1 + n // 20_000)
+        sizes = np.abs(residuals[some]) / (1 if self._reach is None else self._reach[some])
+        share = self._window(n * ahead * (1 + ahead / behind), n, self._margin) / n
+        plane = last.plane + factor * (last.plane - first.plane)
+        return _Start(plane, residuals, max(_quantile(sizes, share, None), self._grain))
+
+    def _on_near_rows(self, tau: float, sides: Sides, start: _Start) -> Band:
+        """Refit on the rows near the start; again if the fit moves so far that others matter."""
+        plane, residuals, width = start
         for _ in range(_MAX_PASSES):
-            residuals = design.residuals(self._y, self._plane)
-            sides.follow(residuals)
-            limit = width if self._reach is None else width * self._reach
-            near = (np.abs(residuals) <= limit).nonzero()[0]
-            if len(near) < 10 * design.size:
-                near = np.sort(np.abs(residuals).argpartition(10 * design.size)[: 10 * design.size])
+            near = self._within(residuals, width)
             rows = self._rows(near)
             score = (tau - sides.below[near]).astype(np.float32)
             own = rows.Z.dot(score if rows.weights is None else score * rows.weights)
-            window = min(len(near) // 3, self._window(tau, len(near), 6.0))
-            guess = smooth_fit(
-                rows,
-                residuals[near],
-                tau,
-                window=window,
-                tolerance=0.25,
-                grain=self._grain,
-                linear=sides.score(tau) - own,
-                radius=width,
+            window = self._window(len(near) / 5, 2 * len(near) // 3, 3.0)
+            linear = sides.score(tau) - own
+            guess = self._smooth(
+                rows, residuals[near], tau, window=window, linear=linear, radius=width
             )
             moved = math.sqrt(guess.step.dot(guess.step))
-            if moved < 0.5 * width and guess.settled:
-                break
-            self._plane = self._plane + guess.step * min(1, width / (moved or width))
-            width *= 1.5
-        else:
-            return Band(self._plane, near, width)
-        sides.follow(guess.distances, near)
-        self._plane = self._plane + guess.step
-        return _narrowed(self._plane, near, guess, window, design.size)
+            if moved < 0.45 * width and guess.settled:
+                sides.follow(guess.distances, near)
+                return self._narrowed(plane + guess.step, near, rows, guess, window)
+            plane = plane + guess.step * min(1, width / (moved or width))
+            residuals, width = sides.reset(self._y, plane), width * 1.5
+        return Band(plane, near, width)
 
-    def _window(self, tau: float, count: int, errors: float) -> int:
-        """How many of `count` rows lie within `errors` / 2 standard errors of their own fit."""
+    def _within(self, residuals: Floats, width: float) -> Ints:
+        limit = width if self._reach is None else width * self._reach
+        near = ((residuals <= limit) & (residuals >= -limit)).nonzero()[0]
+        fewest = 10 * self._design.size
+        return near if len(near) >= fewest else np.abs(residuals).argpartition(fewest)[:fewest]
+
+    def _narrowed(self, plane: Floats, index: Ints, rows: Rows, guess: Guess, window: int) -> Band:
+        """Smoothing over k rows misplaces the plane by about √(parameters · k) / 3 rows."""
+        sizes, size = np.abs(guess.distances), len(plane)
+        # The more rows, the more a second try costs, and the wider the margin.
+        keep = 2.6 * math.sqrt(size * window) + 2 * size + 0.6 * math.sqrt(len(self._y))
+        keep = min(round(keep * self._unevenness), len(sizes) - 1)
+        width = float(np.partition(sizes, keep)[keep])
+        if np.count_nonzero(sizes <= guess.width) > 1.5 * window or width < 0.02 * guess.width:
+            # Tied rows crowd the window, and all of them may lie on the optimal plane.
+            width = max(width, guess.width)
+        # A rare level's few rows alone fix its coefficient, however far they now lie.
+        lonely = rows.reach**2 > max(len(self._y) / (20 * size), 6)
+        return Band(plane, index[(sizes <= width) | lonely], max(width, self._grain))
+
+    def _window(self, variance: float, count: int, errors: float) -> int:
+        """How many of `count` rows lie within so many standard `errors` of a plane.
+
+        `variance` is that of the number of rows below the true plane.
+        """
         size = self._design.size
-        wanted = errors * math.sqrt(size * count * tau * (1 - tau))
-        return round(min(max(wanted, 6 * size), count / 2))
+        return round(
+            min(
+                max(2 * errors * math.sqrt(size * variance), 6 * size) * self._unevenness, count / 2
+            )
+        )
 
-    def _rows(self, index: Ints, weights: Floats | None = None) -> Rows:
+    def _rows(self, index: Ints | None, weights: Floats | None = None) -> Rows:
         design = self._design
-        Z = np.empty((design.size, len(index)), dtype=np.float32)
-        for part in design.blocks(len(index)):
-            Z[:, part] = design.rows(index[part])
+        Z = np.empty((design.size, design.n_rows if index is None else len(index)), np.float32)
+        for part in design.blocks(Z.shape[1]):
+            Z[:, part] = design.rough_rows(part if index is None else index[part])
         if weights is None and design.weights is not None:
-            weights = design.weights[index]
+            weights = design.weights if index is None else design.weights[index]
         return as_rows(Z, weights)
 
     def _draw(self, count: int) -> tuple[Ints, Rows]:
@@ -160,14 +230,3 @@ def _quantile(values: Floats, tau: float, weights: Any) -> float:
     order = values.argsort()
     running = weights[order].cumsum(dtype=float)
     return float(values[order[running.searchsorted(tau * running[-1])]])
-
-
-def _narrowed(plane: Floats, index: Ints, guess: Guess, window: int, size: int) -> Band:
-    """Smoothing over k rows misplaces the plane by about √(parameters · k) / 3 rows."""
-    sizes = np.abs(guess.distances)
-    keep = min(round(3.0 * math.sqrt(size * window)) + 2 * size, len(sizes) - 1)
-    width = float(np.partition(sizes, keep)[keep])
-    if np.count_nonzero(sizes <= guess.width) > 1.5 * window or width < 0.02 * guess.width:
-        # Tied rows crowd the window, and all of them may lie on the optimal plane.
-        width = max(width, guess.width)
-    return Band(plane, index[sizes <= width], width)

@@ -8,12 +8,19 @@ import numpy as np
 
 from fedquantile.arrays import Floats, Ints
 from fedquantile.errors import SolverError
-from fedquantile.quantile.solver.certificate import GAP_TOLERANCE, Certificate, Sides, check_loss
+from fedquantile.quantile.solver.certificate import (
+    GAP_TOLERANCE,
+    Certificate,
+    Dual,
+    Sides,
+    check_loss,
+)
 from fedquantile.quantile.solver.design import Design
-from fedquantile.quantile.solver.interior import Optimum, interior_point
-from fedquantile.quantile.solver.pilot import Band, Pilot, robust_start
+from fedquantile.quantile.solver.interior import interior_point
+from fedquantile.quantile.solver.pilot import Band, Known, Pilot, robust_start
 
-_DIRECT_ROWS = 500
+# Below either, finding a band costs more than it saves.
+_DIRECT_CELLS = 7000
 _DIRECT_ROWS_PER_PARAMETER = 20
 
 
@@ -45,12 +52,18 @@ class Problem:
         design = self.design
         if self._spread == 0:
             fit = Fit(np.zeros(design.size), self.y.copy(), 0.0, Certificate(0.0, 0.0), 0.0)
-        elif design.n_rows <= max(_DIRECT_ROWS, _DIRECT_ROWS_PER_PARAMETER * design.size):
+        elif design.n_rows <= max(
+            _DIRECT_CELLS / (design.size + 2), _DIRECT_ROWS_PER_PARAMETER * design.size
+        ):
             fit = self._fit_all_rows(tau)
+        elif perfect := self._perfect_fit(tau):
+            fit = perfect
         else:
             fit = self._fit_band(tau, self._pilot.band(tau, self._sides))
-        fit.plane[0] += self._level
-        return fit
+            self._pilot.remember(Known(tau, fit.plane, fit.residuals))
+        plane = fit.plane.copy()
+        plane[0] += self._level
+        return fit._replace(plane=plane)
 
     @cached_property
     def _pilot(self) -> Pilot:
@@ -59,6 +72,14 @@ class Problem:
     @cached_property
     def _all_rows(self) -> Floats:
         return self.design.rows(slice(None))
+
+    def _perfect_fit(self, tau: float) -> Fit | None:
+        """If a plane passes through all rows, a dual of zero proves it, and there is no band."""
+        plane = self._pilot.perfect_plane()
+        if plane is None:
+            return None
+        fit = self._judged(tau, plane, Dual(np.zeros(self.design.n_rows), 0.0), None)
+        return fit if fit.certificate.holds else None
 
     def _fit_all_rows(self, tau: float) -> Fit:
         design, Z, weights = self.design, self._all_rows, self.design.weights
@@ -77,7 +98,7 @@ class Problem:
                 weighted, r if weights is None else r * weights, tau, nothing, scale
             )
             plane = plane + optimum.step
-            fit = self._judged(tau, plane, optimum, None, weighted, nothing)
+            fit = self._judged(tau, plane, Dual.of(optimum.dual, tau, weighted, nothing), None)
             if fit.certificate.holds:
                 return fit
         raise SolverError(
@@ -98,7 +119,9 @@ class Problem:
                 r *= design.weights[index]
             linear = sides.score(tau) - Z.dot(tau - sides.below[index])
             optimum = interior_point(Z, r, tau, linear, 0.1 * width, radius=30 * width)
-            fit = self._judged(tau, plane + optimum.step, optimum, index, Z, linear)
+            fit = self._judged(
+                tau, plane + optimum.step, Dual.of(optimum.dual, tau, Z, linear), index
+            )
             if fit.certificate.holds:
                 return fit
             crossed = self._crossed(fit.residuals, index)
@@ -111,8 +134,7 @@ class Problem:
     def _widened(self, band: Band, overshot: Floats) -> Band:
         """Add the rows that a failed step crossed first, and as many of the nearest."""
         count = len(band.index)
-        residuals = self.design.residuals(self.y, band.plane)
-        self._sides.follow(residuals)
+        residuals = self._sides.reset(self.y, band.plane)
         crossed = self._crossed(overshot, band.index)
         reached = residuals[crossed] / (residuals[crossed] - overshot[crossed])
         distances = np.abs(residuals)
@@ -128,32 +150,23 @@ class Problem:
         crossed[index] = False
         return crossed.nonzero()[0]
 
-    def _judged(
-        self,
-        tau: float,
-        plane: Floats,
-        optimum: Optimum,
-        index: Ints | None,
-        weighted: Floats,
-        linear: Floats,
-    ) -> Fit:
+    def _judged(self, tau: float, plane: Floats, dual: Dual | None, index: Ints | None) -> Fit:
         """The plane's loss and certificate, from the residuals of all rows computed afresh.
 
-        The dual is the interior point's on the rows of `index`, and τ − [below] on the others.
+        The dual is the given one on the rows of `index`, and τ − [below] on the others.
         """
         design, weights = self.design, self.design.weights
         residuals = design.residuals(self.y, plane)
-        loss = check_loss(residuals, tau, weights)
-        if optimum.dual is None:
-            return Fit(plane, residuals, loss, Certificate(np.inf, np.inf), 0.0)
-        dual = np.minimum(np.maximum(optimum.dual, tau - 1), tau)
+        if dual is None:
+            return Fit(plane, residuals, np.inf, Certificate(np.inf, np.inf), 0.0)
         scaled = residuals if weights is None else residuals * weights
+        loss = check_loss(scaled, tau)
         solved = scaled if index is None else scaled[index]
-        gap = solved.dot(tau - (solved < 0) - dual)
+        gap = solved.dot(tau - (solved < 0) - dual.values)
         if index is not None:
             gap += np.abs(scaled[self._crossed(residuals, index)]).sum()
-        noise = 8 * design.n_rows * design.rounding(plane) + 1e-25 * self._spread
-        infeasibility = np.abs(weighted.dot(dual) + linear).max() / design.n_rows
-        certificate = Certificate(float(gap / (loss + noise / GAP_TOLERANCE)), float(infeasibility))
-        on_plane = 1e3 * noise / design.n_rows + 8e-16 * abs(self._level) + 1e-11 * self._spread
-        return Fit(plane, residuals, loss, certificate, on_plane)
+        rounding = 8 * design.rounding(plane) + 1e-15 * self._spread
+        relative = gap / (loss + design.n_rows * rounding / GAP_TOLERANCE)
+        certificate = Certificate(float(relative), dual.imbalance / design.n_rows)
+        noise = 1e3 * rounding + 8e-16 * abs(self._level) + 1e-11 * self._spread
+        return Fit(plane, residuals, loss, certificate, noise)

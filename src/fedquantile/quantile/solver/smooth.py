@@ -9,6 +9,7 @@ from fedquantile.arrays import Floats
 
 _MAX_STEPS = 25
 _RIDGE = 1e-3  # of the mean curvature, for directions that no row in the window informs
+_NARROWEST = 1e-3  # of a large residual
 _FAR = 1e12  # in units of `scale`; beyond it only a residual's sign matters
 
 
@@ -30,7 +31,6 @@ class Guess(NamedTuple):
 
 
 def as_rows(Z: Any, weights: Floats | None) -> Rows:
-    Z = Z.astype(np.float32, copy=False)
     reach = np.sqrt(np.einsum("ij,ij->j", Z, Z) / len(Z))
     return Rows(Z, reach, None if weights is None else weights.astype(np.float32))
 
@@ -54,6 +54,8 @@ def smooth_fit(
     Z, reach, weights = rows
     total = np.zeros(len(Z))
     distances = r / reach
+    # Without a floor, the window would close in on a block of tied rows for ever.
+    grain = max(grain, _NARROWEST * _nearest(distances[::7], len(r) // 8))
     scale = max(_nearest(distances, window), grain)
     distances = (distances / scale).clip(-_FAR, _FAR).astype(np.float32)
     width, settled = 1.0, False
@@ -68,8 +70,7 @@ def smooth_fit(
         settled = max(length, 1) ** 2 * step.dot(step) < (tolerance * width) ** 2
         if settled or total.dot(total) > radius * radius:
             break
-        # Slowly, since a window that collapses on a block of tied rows stops seeing the others.
-        width = max(_nearest(distances, window), 0.25 * width, grain / scale)
+        width = max(_nearest(distances, window), 0.1 * width, grain / scale)
     return Guess(total, distances * np.float64(scale), width * scale, settled)
 
 

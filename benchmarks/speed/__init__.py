@@ -1,0 +1,1 @@
+"""Time and memory, against the peers and the limits."""

@@ -1,0 +1,57 @@
+"""Timing: CPU seconds at one thread, where other work disturbs them least; else elapsed seconds."""
+
+import os
+import statistics
+import subprocess
+import time
+import tracemalloc
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+MOST_REPEATS = 21
+
+
+class Timing(NamedTuple):
+    seconds: float  # the median
+    result: Any
+
+
+def timed(work: Callable[[], Any], threads: int = 1, budget: float = 1.0, least: int = 1) -> Timing:
+    """Repeat `work` at least `least` times, and until `budget` seconds are spent."""
+    clock = time.process_time if threads == 1 else time.perf_counter
+    times: list[float] = []
+    while len(times) < least or (sum(times) < budget and len(times) < MOST_REPEATS):
+        start = clock()
+        result = work()
+        times.append(clock() - start)
+    return Timing(statistics.median(times), result)
+
+
+def extra_megabytes(work: Callable[[], Any]) -> float:
+    """The most that Python and NumPy hold at once during `work`, beyond what they held before."""
+    tracemalloc.start()
+    try:
+        work()
+        return tracemalloc.get_traced_memory()[1] / 1e6
+    finally:
+        tracemalloc.stop()
+
+
+def environment(threads: int) -> dict[str, str]:
+    return {**os.environ, **dict.fromkeys(THREAD_VARIABLES, str(threads))}
+
+
+def command_cost(command: Sequence[object], env: dict[str, str]) -> dict[str, float]:
+    """A command's CPU and elapsed seconds, and its peak resident megabytes."""
+    start = time.perf_counter()
+    process = subprocess.Popen(list(map(str, command)), env=env, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, process.args)
+    return {
+        "cpu": usage.ru_utime + usage.ru_stime,
+        "elapsed": time.perf_counter() - start,
+        "megabytes": usage.ru_maxrss / 1e3,
+    }
