@@ -219,7 +219,7 @@ class FederatedQuantileRegressor(CombinedModel):
         one_shot_only |= self.weights != "optimal" or self.covariance is not None
         if self.method != "one-shot" and one_shot_only:
             raise InputError(
-                f"method={self.method!r} is the pooled fit on columns that all sites hold. It takes "
+                f"method={self.method!r} is the pooled fit on the same columns. It takes "
                 "no weights, covariance, conditional_independence or random_effects."
             )
 

@@ -80,9 +80,13 @@ def shift_without(
     """The change in β̂ when site m's slopes are left out, the covariance and weights unchanged."""
     design, influence = projection.designs[m], estimate.influence[m]
     rest = np.eye(len(design)) - design @ influence
-    if len(rest) and np.linalg.svd(rest, compute_uv=False)[-1] < 1e-8:
+    try:
+        undo = np.linalg.inv(rest)
+    except np.linalg.LinAlgError:
         return None
-    return -influence @ np.linalg.solve(rest, evidence.slopes[m] - design @ estimate.slopes)
+    if np.abs(undo).max(initial=0) > 1e8:
+        return None
+    return -influence @ (undo @ (evidence.slopes[m] - design @ estimate.slopes))
 
 
 def compare_moments(site: Site, projection: Projection, mean: Floats, unit: Floats) -> SiteMoments:
