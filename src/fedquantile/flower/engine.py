@@ -7,9 +7,11 @@ from fedquantile.flower import environment
 environment.require_flower()
 environment.switch_off_services()
 
+import hashlib
 import logging
 import secrets
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -42,9 +44,7 @@ __all__ = [
     "SubStatus",
     "TaskIdentity",
     "TaskType",
-    "build_fab_from_files",
     "control_pb2",
-    "fab_pb2",
     "pull_task_input",
     "push_message",
     "push_task_output",
@@ -54,6 +54,14 @@ __all__ = [
 
 # Our commands say what happened in their own words.
 logging.getLogger("flwr").setLevel(logging.CRITICAL)
+
+
+def bundle(files: Mapping[str, bytes]) -> Any:
+    """A Flower app, packed for starting a run."""
+    # Flower's builder calls a deprecated part of one of its dependencies.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        content = build_fab_from_files(files)[0]
+    return fab_pb2.Fab(hash_str=hashlib.sha256(content).hexdigest(), content=content)
 
 
 def wrap(sealed: Sealed) -> Any:

@@ -1,6 +1,5 @@
 """The coordinator's servers: a SuperLink on loopback, the proxy before it, and runs on them."""
 
-import hashlib
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -123,9 +122,7 @@ class Hub:
     @contextmanager
     def run(self, app: Mapping[str, bytes] = APP) -> Iterator[GridTransport]:
         """Start a Flower run, and do its server's part in this process."""
-        bundle = engine.build_fab_from_files(app)[0]
-        fab = engine.fab_pb2.Fab(hash_str=hashlib.sha256(bundle).hexdigest(), content=bundle)
-        self._control.StartRun(engine.control_pb2.StartRunRequest(fab=fab))
+        self._control.StartRun(engine.control_pb2.StartRunRequest(fab=engine.bundle(app)))
         token = self._link.wait_for(lambda: self._tasks.acquire(engine.TaskType.SERVER_APP))
         grid = engine.HttpGrid(self._tasks.address, False, self._certificate, token=token)
         # By default it waits for ever for a SuperLink that has died.

@@ -81,10 +81,10 @@ def _answer(client: Any, handle: Callable[[Sealed], Sealed], done: Callable[[], 
 
 
 def _why_stopped(node: Server, address: str, connected: bool) -> LiveError:
-    log = node.log.read_text(errors="replace")
-    fallback = "was lost before the study ended" if connected else "could not be reached in time"
-    cause = next((cause for sign, cause in _CAUSES.items() if sign in log), fallback)
-    return LiveError(
-        f"The coordinator at {address} {fallback if connected else cause}. "
-        f"The SuperNode's log is {node.log}."
-    )
+    if connected:
+        text = f"The connection to {address} ended before the study did"
+    else:
+        log = node.log.read_text(errors="replace")
+        causes = (cause for sign, cause in _CAUSES.items() if sign in log)
+        text = f"The coordinator at {address} {next(causes, 'could not be reached (--wait)')}"
+    return LiveError(f"{text}. The SuperNode's log is {node.log}.")
