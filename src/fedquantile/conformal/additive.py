@@ -21,9 +21,7 @@ _MAX_CURVED_TERMS = 60
 _ITERATIONS = 5
 _GROUP_FOLDS = 10
 _FAMILY_ROWS = 1.0  # the weight of a family's prior variance, in parameters
-_INPUT_ROWS = 2.0  # and of the family's variance in that of one input
-_START = 1.0
-_DOUBT = 2.0  # log odds against there being any effects, and the cost of having tuned them
+_INPUT_ROWS = 1.5  # and of the family's variance in that of one input
 
 
 class Priors(NamedTuple):
@@ -36,6 +34,8 @@ class Priors(NamedTuple):
     guide: float  # of the slope on a guide, about 1; in its own units
     constant: float
     least_noise: float
+    doubt: float  # the log odds against there being any effects beyond the guide's
+    start: float = 1.0  # the variances' first values, in multiples of those expected
 
 
 class AdditiveFit(NamedTuple):
@@ -113,7 +113,7 @@ def fit_additive(
     ridge = _Ridge(design, weights, priors.least_noise)
     n_terms = max(np.count_nonzero(basis.family == 0), 1)
     expected = (np.array(priors[:4]) / [n_terms, n_terms, 1, 1])[basis.family]
-    variances = np.append(expected * _START, [priors.guide, priors.constant])
+    variances = np.append(expected * priors.start, [priors.guide, priors.constant])
     fitted = offset
     for _ in range(_ITERATIONS):
         response = respond(fitted) - offset
@@ -121,7 +121,9 @@ def fit_additive(
         fitted = offset + design @ solution.coef
         variances[:-2] = _updated_variances(basis, solution, expected)
         variances[-2] = priors.guide / solution.noise
-    variances[:-2] *= 1e-6 + expit(ridge.evidence(response, variances, solution.noise) - _DOUBT)
+    variances[:-2] *= 1e-6 + expit(
+        ridge.evidence(response, variances, solution.noise) - priors.doubt
+    )
     solution = ridge.solve(response, variances)
     while solution.used.sum() > max(budget, 1.001):
         variances[:-1] /= 2

@@ -4,14 +4,14 @@ import numpy as np
 
 from fedquantile.arrays import Floats
 
-_EDGE = 1e-3
+_EDGE = 1e-12
 
 
 class OneMinusProbability:
     """1 − p, whose sets are smallest if the probabilities are right (Sadinle et al., 2019)."""
 
     def scores(self, probabilities: Floats) -> Floats:
-        return _log_odds(1 - probabilities)
+        return -_log_odds(probabilities)
 
 
 class Adaptive:

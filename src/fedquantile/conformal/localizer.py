@@ -13,7 +13,7 @@ from fedquantile.conformal.additive import Basis, make_basis
 from fedquantile.conformal.aggregate import Tilted, aggregate, choose_weight, tilt
 from fedquantile.conformal.curves import PROBABILITIES, Curve, curve_through
 from fedquantile.conformal.inputs import Inputs, fit_inputs
-from fedquantile.conformal.location_scale import Form, LocationScaleFit, fit_location_scale
+from fedquantile.conformal.location_scale import Form, Guide, LocationScaleFit, fit_location_scale
 from fedquantile.conformal.mixture import AveragedSources, Source
 from fedquantile.conformal.protocols import (
     Borrowed,
@@ -22,8 +22,9 @@ from fedquantile.conformal.protocols import (
     FittedDistribution,
     Rows,
 )
-from fedquantile.conformal.ratio import fit_ratio
-from fedquantile.conformal.rules import Predicted, Rule, checked
+from fedquantile.conformal.ratio import ClassifierRatio, fit_ratio
+from fedquantile.conformal.restraint import choose_strength, restrained
+from fedquantile.conformal.rules import Predicted, Rule, SetRule, checked
 from fedquantile.errors import InputError
 from fedquantile.exchange.conformal_part import LocationScale
 from fedquantile.schema.study import Column
@@ -99,41 +100,56 @@ def fit_localizer(
 ) -> Localizer:
     """GLCP's distribution, or with `sources` the one-round PFCP's."""
     hints, scores = rule.hints(sample.predicted), rule.scores(sample.y, sample.predicted)
-    form = form_of(rule, sample.predicted)
     inputs = fit_inputs(sample.table, columns, hints)
     rows = inputs.rows(sample.table, hints)
+    candidates = rule.all_scores(sample.predicted) if isinstance(rule, SetRule) else None
     basis = make_basis(rows, sample.groups)
-    unit = location_scale.typical_size(scores, form) or 1.0
+    target = _Target(inputs, basis, scores, form_of(rule, sample.predicted), candidates)
     own: LocationScale | FittedDistribution
     if distribution is None:
-        fit = fit_location_scale(inputs, basis, scores, form)
+        fit = target.fit()[0]
         own = fit.model
     else:
         fit, own = None, deepcopy(distribution).fit(rows.features.copy(), scores.copy())
         if not hasattr(own, "quantiles"):
             raise InputError("distribution.fit must return an object with a quantiles method.")
-    borrowed = _borrow(sources, inputs, basis, scores, form, fit) if sources else None
-    return Localizer(inputs, unit, own, borrowed)
+    return Localizer(inputs, target.unit, own, _borrow(sources, target, fit) if sources else None)
 
 
-def _borrow(
-    sources: Sequence[Source],
-    inputs: Inputs,
-    basis: Basis,
-    scores: Floats,
-    form: Form,
-    own: LocationScaleFit | None,
-) -> Borrowed:
-    rows, unit = basis.rows, location_scale.typical_size(scores, form) or 1.0
-    carried = [mixture.carry(source, inputs) for source in sources]
-    shares = mixture.weigh(sources, carried, rows, scores, form)
-    guide = mixture.average(sources, carried, shares)
-    fit = fit_location_scale(inputs, basis, scores, form, guide=guide)
-    mixed = curve_through(fit.held_out_quantiles(PROBABILITIES), unit)
+@dataclass(frozen=True)
+class _Target:
+    """The target's fitting rows, as its models see them."""
+
+    inputs: Inputs
+    basis: Basis
+    scores: Floats
+    form: Form
+    candidates: Floats | None  # the scores of every class
+
+    @property
+    def unit(self) -> float:
+        return location_scale.typical_size(self.scores, self.form) or 1.0
+
+    def fit(self, guide: Guide | None = None) -> tuple[LocationScaleFit, float]:
+        """The model, and the share of its effects that is kept."""
+        fit = fit_location_scale(self.inputs, self.basis, self.scores, self.form, guide=guide)
+        if self.candidates is None:
+            return fit, 1.0
+        strength = choose_strength(fit, self.scores, self.candidates)
+        return restrained(fit, self.scores, strength), strength
+
+
+def _borrow(sources: Sequence[Source], target: _Target, own: LocationScaleFit | None) -> Borrowed:
+    rows, scores = target.basis.rows, target.scores
+    carried = [mixture.carry(source, target.inputs) for source in sources]
+    shares = mixture.weigh(sources, carried, rows, scores, target.form)
+    fit, strength = target.fit(mixture.average(sources, carried, shares))
+    mixed = curve_through(fit.held_out_quantiles(PROBABILITIES), target.unit)
     ratio = fit_ratio(rows, expit(mixed.at(scores[None])[0]), carried, shares)
+    ratio = ClassifierRatio(ratio.in_x, strength * ratio.coef)
     weight = 1.0
     if own is not None:
-        alone = curve_through(own.held_out_quantiles(PROBABILITIES), unit)
+        alone = curve_through(own.held_out_quantiles(PROBABILITIES), target.unit)
         weight = choose_weight(alone, _tilted(mixed, ratio, rows), scores)
     by_site = {source.site: float(share) for source, share in zip(sources, shares, strict=True)}
     return Borrowed(AveragedSources(fit.model), ratio, by_site, weight)

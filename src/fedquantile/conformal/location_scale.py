@@ -13,8 +13,10 @@ from fedquantile.conformal.shape import fit_shape, place_shape, shape_quantiles
 from fedquantile.exchange.conformal_part import KNOTS, Additive, LocationScale
 
 _FREE = 1e6
-_LOCATION = Priors(0.005, 0.005, 0.005, 0.005, guide=0.25, constant=_FREE, least_noise=0.0)
-_SCALE = Priors(0.01, 0.01, 0.03, 0.01, guide=0.15, constant=_FREE, least_noise=0.6)
+_LOCATION = Priors(0.005, 0.005, 0.005, 0.005, guide=0.25, constant=_FREE, least_noise=0, doubt=4)
+# |error| / E|error| has a variance of 0.57 for normal errors, and more for heavier tails.
+_SCALE = Priors(0.01, 0.01, 0.03, 0.01, guide=0.15, constant=_FREE, least_noise=0.6, doubt=3)
+_CLEAR_PATTERN = 0.1  # the share of the held-out error that the location removes
 _CENTRED_CONSTANT = 0.01
 _MAX_LOG_SCALE = 4.0  # about its constant: the effects of a far-out row's inputs add up
 _MAX_DEVIATION = 5.0  # in mean absolute deviations, when fitting location and scale
@@ -80,23 +82,25 @@ def fit_location_scale(
     form: Form,
     *,
     guide: Guide | None = None,
-    budget: float = np.inf,
+    budget: float | None = None,
 ) -> LocationScaleFit:
     """Fit the location by ridge, the scale by a gamma model of its held-out errors, then the shape.
 
-    `budget` limits the effective degrees of freedom of the location, and of the scale.
+    A source gives a `budget`, the most effective degrees of freedom of the location and of the
+    scale. Its effects are shrunk less than a target's, since weak ones add up over sources.
     """
     unit, level = typical_size(scores, form), _level(scores, form)
     if not unit:
         return fit_marginal(basis.rows, scores, form)
     values = (scores - level) / unit
-    scale_guide = _scale_guide(inputs, guide)
     location = AdditiveFit(flat(0, basis.rows), np.zeros(len(values)), 0.0)
     if form.located:
         location_guide = None if guide is None else guide.location / unit
         location = _fit_location(basis, values, form, location_guide, budget)
     errors = values - location.held_out
-    log_scale = _fit_scale(basis, errors, scale_guide, budget)
+    log_scale = _fit_scale(
+        basis, errors, _scale_guide(inputs, guide), _explained(values, location), budget
+    )
     scale = _scale(log_scale.held_out, log_scale.model.constant)
     draws = _tamed(errors / scale)
     if guide is None:
@@ -117,7 +121,7 @@ def _fit_location(
     values: Floats,
     form: Form,
     guide: Floats | None,
-    budget: float,
+    budget: float | None,
 ) -> AdditiveFit:
     def huber(fitted: Floats) -> Floats:
         errors = values - fitted
@@ -125,10 +129,26 @@ def _fit_location(
         return fitted + np.clip(errors, -limit, limit)
 
     priors = _LOCATION._replace(constant=_CENTRED_CONSTANT) if form.centred else _LOCATION
-    return fit_additive(basis, huber, priors, guide=guide, budget=budget)
+    if budget is not None:
+        return fit_additive(basis, huber, _open(priors), guide=guide, budget=budget)
+    fit = fit_additive(basis, huber, priors, guide=guide)
+    if _explained(values, fit) > _CLEAR_PATTERN:
+        fit = fit_additive(basis, huber, _open(priors), guide=guide)
+    return fit
 
 
-def _fit_scale(basis: Basis, errors: Floats, guide: Floats, budget: float) -> AdditiveFit:
+def _open(priors: Priors) -> Priors:
+    """For where there is no doubt of some effects, and only their sizes are in question."""
+    return priors._replace(start=10.0, doubt=-np.inf)
+
+
+def _explained(values: Floats, location: AdditiveFit) -> float:
+    return max(1 - float(np.abs(values - location.held_out).sum() / np.abs(values).sum()), 0.0)
+
+
+def _fit_scale(
+    basis: Basis, errors: Floats, guide: Floats, explained: float, budget: float | None
+) -> AdditiveFit:
     """log E|error|, by Fisher scoring: the working response is η + |error| / e^η − 1."""
     unit = float(np.abs(pulled_in(errors)).mean() or np.abs(errors).mean() or 1.0)
     # The floor keeps exact zeros from driving the scale to nothing.
@@ -138,10 +158,23 @@ def _fit_scale(basis: Basis, errors: Floats, guide: Floats, budget: float) -> Ad
         fitted = np.clip(fitted, -_MAX_LOG_SCALE, _MAX_LOG_SCALE)
         return fitted + np.minimum(sizes * np.exp(-fitted), _MAX_DEVIATION) - 1
 
-    fit = fit_additive(basis, working, _SCALE, guide=guide, budget=budget)
+    if budget is None:
+        fit = fit_additive(basis, working, _scale_priors(explained), guide=guide)
+    else:
+        fit = fit_additive(basis, working, _open(_SCALE), guide=guide, budget=budget)
     model = Additive(float(fit.model.constant + np.log(unit)), fit.model.effects)
     held_out = np.clip(fit.held_out, -_MAX_LOG_SCALE, _MAX_LOG_SCALE)
     return AdditiveFit(model, held_out + np.log(unit), fit.parameters)
+
+
+def _scale_priors(explained: float) -> Priors:
+    """Where the predictor left a pattern in the errors' level, their size is seldom even."""
+    return _SCALE._replace(
+        straight=_SCALE.straight * (1 + 40 * explained),
+        curved=_SCALE.curved * (1 + 40 * explained),
+        start=1 + 10 * explained,
+        doubt=_SCALE.doubt - 25 * explained,
+    )
 
 
 def _scale_guide(inputs: Inputs, guide: Guide | None) -> Floats:

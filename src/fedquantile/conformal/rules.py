@@ -140,7 +140,7 @@ class SetRule:
         return _correlation(hits.astype(float), predicted.values)
 
     def scores(self, y: Any, predicted: Predicted) -> Floats:
-        return self._all_scores(predicted)[np.arange(len(y)), y]
+        return self.all_scores(predicted)[np.arange(len(y)), y]
 
     def conformity(self, curve: Curve | None, y: Any, predicted: Predicted) -> Floats:
         return np.where(y < 0, np.inf, self._all(curve, predicted)[np.arange(len(y)), y])
@@ -151,12 +151,12 @@ class SetRule:
         sets[np.arange(len(sets)), self.point(predicted)] |= ~sets.any(axis=1)
         return sets
 
-    def _all_scores(self, predicted: Predicted) -> Floats:
+    def all_scores(self, predicted: Predicted) -> Floats:
         values = predicted.values
         return checked(self.score.scores(values), values.shape, "conformity_score")
 
     def _all(self, curve: Curve | None, predicted: Predicted) -> Floats:
-        scores = self._all_scores(predicted)
+        scores = self.all_scores(predicted)
         if curve is None:
             return scores
         values = curve.at(np.ascontiguousarray(scores.T)).T

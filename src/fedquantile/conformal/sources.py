@@ -68,7 +68,7 @@ def objections(sources: list[Summary], rule: Rule, score: str, sample: Sample) -
                 "units, or noise"
             )
         elif _is_noise(part.skill, source.rows.used, skill, len(sample.y)):
-            found[source.site] = "its outcome looks like noise: its predictions do not follow it"
+            found[source.site] = "its predictions hardly follow its outcome, which may be noise"
     return found
 
 
@@ -86,4 +86,4 @@ def _is_noise(skill: float, rows: int, target_skill: float, target_rows: int) ->
     """Whether the source's skill is as good as none, and clearly less than the target's."""
     error = np.sqrt(1 / max(rows - 3, 1) + 1 / max(target_rows - 3, 1))
     theirs, ours = np.arctanh(np.clip([skill, target_skill], -0.99, 0.99))
-    return bool(theirs < max(2.5 / np.sqrt(rows), 0.05) and ours - max(theirs, 0) > 3 * error)
+    return bool(theirs < max(2.3 / np.sqrt(rows), 0.05) and ours - max(theirs, 0) > 3 * error)

@@ -8,7 +8,7 @@ from fedquantile.arrays import Floats
 from fedquantile.conformal.rules import IntervalRule
 from fedquantile.estimators.conformal_base import ConformalEstimator
 from fedquantile.estimators.conformal_predictions import Regression
-from fedquantile.estimators.conformal_settings import Settings, as_bounds
+from fedquantile.estimators.conformal_settings import Settings, declared_bounds
 from fedquantile.estimators.conformal_state import IntervalState, State
 from fedquantile.exchange.policy import Policy
 from fedquantile.files import FilePath
@@ -100,7 +100,7 @@ class PersonalizedConformalRegressor(ConformalEstimator):
     def _task(
         self, settings: Settings, y: pd.Series, predictions: Any, others: set[str]
     ) -> Regression:
-        return Regression(settings.score, as_bounds(self.bounds, settings.study))
+        return Regression(settings.score, declared_bounds(self.bounds, settings.study))
 
     def _restore(self, state: State, score: Any) -> tuple[Regression, IntervalRule]:
         self.bounds = bounds = (float(state.bounds[0]), float(state.bounds[1]))

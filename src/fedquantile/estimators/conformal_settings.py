@@ -12,7 +12,7 @@ from fedquantile.conformal.scores import INTERVAL_SCORES
 from fedquantile.errors import InputError, quoted
 from fedquantile.estimators.conformal_state import Method
 from fedquantile.exchange.policy import Policy, as_policy
-from fedquantile.schema.study import Study, Task, as_probabilities, as_study
+from fedquantile.schema.study import Study, Task, as_bounds, as_probabilities, as_study
 
 CUSTOM = "custom "
 
@@ -78,20 +78,12 @@ def as_score(score: Any, task: Task) -> tuple[Any, str]:
     return score, (CUSTOM + type(score).__name__)[:200]
 
 
-def as_bounds(bounds: Any, study: Study | None) -> tuple[float, float]:
-    """The argument's bounds within the study's. None stands for no bound."""
-    agreed = study.bounds if study else (-np.inf, np.inf)
-    if bounds is None:
-        return agreed
-    try:
-        low, high = bounds
-        low = max(-np.inf if low is None else float(low), agreed[0])
-        high = min(np.inf if high is None else float(high), agreed[1])
-    except (TypeError, ValueError):
-        low = high = np.nan
-    if not low < high:
-        raise InputError(f"bounds must be (lowest, highest), such as (0, None); got {bounds!r}.")
-    return low, high
+def declared_bounds(bounds: Any, study: Study | None) -> tuple[float, float]:
+    """The argument's bounds within the study's."""
+    low, high = (-np.inf, np.inf) if bounds is None else as_bounds(bounds)
+    if study is None:
+        return low, high
+    return as_bounds((max(low, study.bounds[0]), min(high, study.bounds[1])))
 
 
 def _as_seed(random_state: Any) -> int:
