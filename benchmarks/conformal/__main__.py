@@ -7,7 +7,6 @@ from benchmarks import harness
 from benchmarks.conformal import cases, ours, tables, uneven
 from benchmarks.conformal.cases import DEFAULT, GLCP, PFCP, SPLIT, Runner
 from benchmarks.conformal.distances import distances
-from benchmarks.protocols import NAMES
 
 VARIANTS = [
     f"{scenario}-d{columns}{noise}"
@@ -19,21 +18,42 @@ VARIANTS = [
 SOURCE_COUNTS = {"BIO": (0, 1, 2, 4, 8, 20), "BIKE": (0, 1, 2, 4, 8, 12)}
 
 
+class Repeats(NamedTuple):
+    fast: int
+    glcp: int
+    slow: int
+
+
 class Sizes(NamedTuple):
-    sets: tuple[str, ...] = NAMES
-    fast: int = 100
-    slow: int = 10
-    synthetic_fast: int = 20
-    synthetic_slow: int = 5
-    variants: int = 4
-    uneven: int = 10
+    sets: dict[str, Repeats]
+    variants: int
+    curve: int
+    distances: int
+    uneven: int
 
 
-QUICK = Sizes(("CONCRETE", "DERMA"), 3, 2, 2, 2, 2, 2)
+# A network's rounds cost about a CPU second for each site, so sets of many sites get few repeats.
+FULL = Sizes(
+    sets={
+        "S1": Repeats(20, 20, 3),
+        "S2": Repeats(20, 20, 3),
+        "BIO": Repeats(100, 50, 6),
+        "BIKE": Repeats(100, 50, 10),
+        "CRIME": Repeats(100, 50, 10),
+        "STAR": Repeats(100, 50, 6),
+        "CONCRETE": Repeats(100, 50, 10),
+        "DERMA": Repeats(100, 50, 10),
+    },
+    variants=3,
+    curve=10,
+    distances=3,
+    uneven=10,
+)
+QUICK = Sizes({"CONCRETE": Repeats(3, 2, 2), "DERMA": Repeats(3, 2, 2)}, 2, 2, 2, 2)
 
 
 def fast_methods(name: str) -> list[str]:
-    return [DEFAULT, cases.ALONE, GLCP, SPLIT, *cases.peers_of(name)]
+    return [DEFAULT, cases.ALONE, SPLIT, *cases.peers_of(name)]
 
 
 def slow_methods(name: str) -> list[str]:
@@ -42,22 +62,19 @@ def slow_methods(name: str) -> list[str]:
 
 
 def compare(runner: Runner, sizes: Sizes) -> None:
-    fast, slow = {}, {}
-    for name in sizes.sets:
-        synthetic = name in ("S1", "S2")
-        fast[name] = runner.run(
-            name, fast_methods(name), sizes.synthetic_fast if synthetic else sizes.fast
-        )
-        slow[name] = runner.run(
-            name, slow_methods(name), sizes.synthetic_slow if synthetic else sizes.slow
-        )
+    fast, glcp, slow = {}, {}, {}
+    for name, repeats in sizes.sets.items():
+        fast[name] = runner.run(name, fast_methods(name), repeats.fast)
+        glcp[name] = runner.run(name, [DEFAULT, GLCP], repeats.glcp)
+        slow[name] = runner.run(name, slow_methods(name), repeats.slow)
     methods = [DEFAULT, GLCP, *cases.BASELINES]
     names = VARIANTS[:1] if sizes is QUICK else VARIANTS
     variants = {name: runner.run(name, methods, sizes.variants) for name in names}
-    show("The default against the others", tables.against(fast, slow))
+    show("The default against the others", tables.against(fast, glcp, slow))
     show("Coverage", tables.coverage_test(fast | variants))
     show("The fast methods", tables.comparison(fast))
     show("All methods, on fewer repeats", tables.comparison(slow))
+    show("Cost", tables.seconds(slow))
     show(f"Coverage / miscoverage, {sizes.variants} repeats", tables.grid(variants))
 
 
@@ -67,10 +84,10 @@ def by_sources(runner: Runner, sizes: Sizes) -> None:
         return runs | {counts[-1]: runner.run(name, [method], repeats)[method]}
 
     counts = {"CONCRETE": (0, 1, 5)} if sizes is QUICK else SOURCE_COUNTS
-    lines = {f"{name}, default": line(name, DEFAULT, k, sizes.slow) for name, k in counts.items()}
+    lines = {f"{name}, default": line(name, DEFAULT, k, sizes.curve) for name, k in counts.items()}
     if sizes is not QUICK:
-        lines["BIKE, PFCP"] = line("BIKE", PFCP, (0, 1, 4, 12), sizes.slow)
-    show(f"Interval score / miscoverage, {sizes.slow} repeats", tables.curve(lines))
+        lines["BIKE, PFCP"] = line("BIKE", PFCP, (0, 2, 12), sizes.curve)
+    show(f"Interval score / miscoverage, {sizes.curve} repeats", tables.curve(lines))
 
 
 def to_the_truth(runner: Runner, sizes: Sizes) -> None:
@@ -78,8 +95,8 @@ def to_the_truth(runner: Runner, sizes: Sizes) -> None:
     if sizes is not QUICK:
         fits[PFCP] = partial(ours.fit_paper, folder=runner.networks)
     work = {(m, "distances"): lambda d, fit=fit: distances(d, fit(d)) for m, fit in fits.items()}
-    results = dict(zip(fits, runner.over_draws("S1", sizes.synthetic_slow, work), strict=True))
-    show(f"Distances on S1, {sizes.synthetic_slow} repeats", tables.distances(results))
+    results = dict(zip(fits, runner.over_draws("S1", sizes.distances, work), strict=True))
+    show(f"Distances on S1, {sizes.distances} repeats", tables.distances(results))
 
 
 def around_a_linear_model(runner: Runner, sizes: Sizes) -> None:
@@ -113,7 +130,7 @@ def main() -> None:
     arguments = parser.parse_args()
     runner = Runner(arguments.data, arguments.out, arguments.first_seed)
     for part in arguments.part or PARTS:
-        PARTS[part](runner, QUICK if arguments.quick else Sizes())
+        PARTS[part](runner, QUICK if arguments.quick else FULL)
 
 
 if __name__ == "__main__":

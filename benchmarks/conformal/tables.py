@@ -55,16 +55,13 @@ def _figure(values: np.ndarray) -> str:
     return mean_and_error(values, 1 if values.mean() > 20 else 2 if values.mean() > 1.5 else 3)
 
 
-def _row(name: str, method: str, repeats: Sequence[dict]) -> list[str]:
+def _row(name: str, repeats: Sequence[dict]) -> list[str]:
     return [
-        name,
-        method,
         _figure(column(repeats, "coverage")),
         f"{miscoverage(repeats):.4f}",
         f"{miscoverage(repeats, metrics.per_repeat_miscoverage):.3f}",
         _figure(column(repeats, "size")),
         "" if name.startswith("DERMA") else _figure(column(repeats, "score")),
-        f"{np.median(column(repeats, 'seconds')):.2f}",
     ]
 
 
@@ -76,10 +73,10 @@ def comparison(results: Results) -> str:
         shown = [method for method in methods if method not in peers_of(name) or method == best]
         for method in shown:
             label = f"{method} (best peer)" if method == best else method
-            first = f"{name} ({len(methods[method])})" if method == shown[0] else name
-            rows.append([first if first != name else "", *_row(name, label, methods[method])[1:]])
+            first = f"{name} ({len(methods[method])})" if method == shown[0] else ""
+            rows.append([first, label, *_row(name, methods[method])])
     header = ["set (repeats)", "method", "coverage", "miscoverage", "per repeat", "size"]
-    return markdown([*header, "interval score", "CPU s"], rows)
+    return markdown([*header, "interval score"], rows)
 
 
 def grid(results: Results) -> str:
@@ -113,17 +110,26 @@ def ratio(first: np.ndarray, second: np.ndarray) -> str:
     return mean_and_error(value + (first - value * second) / second.mean())
 
 
-def against(fast: Results, slow: Results) -> str:
-    """The default's miscoverage beside others', and its score over others' on the same repeats."""
-    rows = []
+def against(fast: Results, glcp: Results, slow: Results) -> str:
+    """The default's miscoverage and score beside others', each pair on the same repeats."""
+    misses, scores = [], []
     for name, methods in fast.items():
-        cells = [f"{miscoverage(methods[DEFAULT]):.4f}", PUBLISHED.get(name, "")]
-        cells.append(f"{miscoverage(methods[GLCP]):.4f}")
+        figures = [
+            f"{miscoverage(repeats):.4f} ({len(repeats)})"
+            for repeats in (methods[DEFAULT], glcp[name][DEFAULT], glcp[name][GLCP])
+        ]
+        misses.append([name, figures[0], PUBLISHED.get(name, ""), *figures[1:]])
         pairs = ((slow[name], PFCP), (methods, best_peer(name, methods)), (slow[name], CONDITIONAL))
-        cells += [ratio(column(r[DEFAULT], "score"), column(r[m], "score")) for r, m in pairs]
-        rows.append([name, *cells])
-    header = ["set", "miscoverage", "published PFCP's", "GLCP's", "score / PFCP's"]
-    return markdown([*header, "score / best peer's", "score / MAPIE conditional's"], rows)
+        cells = [
+            f"{ratio(column(r[DEFAULT], 'score'), column(r[m], 'score'))} ({len(r[m])})"
+            for r, m in pairs
+        ]
+        scores.append([name, *cells])
+    first = markdown(
+        ["miscoverage (repeats)", "default", "published PFCP", "default", "GLCP"], misses
+    )
+    header = ["default's score over (repeats)", "PFCP's", "best peer's", "MAPIE conditional's"]
+    return f"{first}\n\n{markdown(header, scores)}"
 
 
 def coverage_test(results: Results) -> str:
@@ -162,3 +168,12 @@ def distances(results: dict[str, list[dict]]) -> str:
     names = next(iter(results.values()))[0]
     rows = [[n, *(mean_and_error(one[n] for one in r) for r in results.values())] for n in names]
     return markdown(["mean over x", *results], rows)
+
+
+def seconds(results: Results) -> str:
+    """The median CPU seconds of a repeat: summaries or rounds, fit, calibration and prediction."""
+    rows = [
+        [method, *(f"{np.median(column(r[method], 'seconds')):.2f}" for r in results.values())]
+        for method in (DEFAULT, PFCP)
+    ]
+    return markdown(["CPU seconds", *results], rows)
