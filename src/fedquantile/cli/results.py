@@ -1,6 +1,5 @@
 """Results as the terminal shows them."""
 
-import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -12,6 +11,7 @@ from fedquantile.arrays import Bools
 from fedquantile.cli.terminal import heading, say, show_table
 from fedquantile.errors import StepError
 from fedquantile.exchange.summary import Summary
+from fedquantile.report.rounding import p_value, span, with_error
 from fedquantile.schema.study import Study
 
 if TYPE_CHECKING:
@@ -43,11 +43,10 @@ def show_model(model: Any, level: float, pooled: pd.DataFrame | None = None) -> 
         header = ["term", "estimate ± error", f"{level * 100:g}% interval", "p"]
         rows = []
         for row in part.itertuples():
-            interval = " to ".join(_rounded(x, row.std_error) for x in (row.lower, row.upper))
-            p = "<0.001" if row.p_value < 0.001 else f"{row.p_value:.3f}"
-            rows.append([row.term, _with_error(row.estimate, row.std_error), interval, p])
+            interval, p = span(row.lower, row.upper, row.std_error), p_value(row.p_value)
+            rows.append([row.term, with_error(row.estimate, row.std_error), interval, p])
             if other := beside.get((quantile, row.term)):
-                rows[-1].append(_with_error(other["estimate"], other["std_error"]))
+                rows[-1].append(with_error(other["estimate"], other["std_error"]))
         show_table([*header, *(["pooled ± error"] if beside else [])], rows)
     say()
     say(f"Standard errors: {model.standard_errors_}.")
@@ -69,7 +68,7 @@ def show_predictor(predictor: Any) -> None:
             say(
                 f"The {found.measure} (lower is better) is {found.alone:.4g} alone and "
                 f"{found.borrowing:.4g} with borrowing: a gain of "
-                f"{_with_error(found.gain, found.std_error)}, by cross-validation."
+                f"{with_error(found.gain, found.std_error)}, by cross-validation."
             )
         heading("Weights of the sources")
         rows = [
@@ -134,8 +133,8 @@ def _show_holdout(table: pd.DataFrame, sets: bool) -> None:
                 row.method,
                 f"{row.coverage:.2f} ({row.coverage_lower:.2f}-{row.coverage_upper:.2f})",
                 f"{row.expected_lower:.2f}-{row.expected_upper:.2f}".replace("nan-nan", ""),
-                _with_error(row.size, row.size_error),
-                "" if alone else _with_error(row.gain, row.gain_error),
+                with_error(row.size, row.size_error),
+                "" if alone else with_error(row.gain, row.gain_error),
             ]
         )
     size = "set size" if sets else "width"
@@ -145,20 +144,3 @@ def _show_holdout(table: pd.DataFrame, sets: bool) -> None:
     say("± is one standard error.")
     if table["expected_lower"].notna().any():
         say("Expected: where chance alone, in calibration and test rows, puts 95% of coverages.")
-
-
-def _with_error(value: float, error: float) -> str:
-    if not math.isfinite(value):
-        return "unbounded" if math.isinf(value) else "undefined"
-    return f"{_rounded(value, error)} ± {_rounded(error, error)}"
-
-
-def _rounded(value: float, error: float) -> str:
-    """To the second digit of `error`."""
-    if not (0 < error < math.inf and math.isfinite(value)):
-        return f"{value:.3g}"
-    places = 1 - math.floor(math.log10(error))
-    if -6 < places < 8:
-        return f"{value:.{max(places, 0)}f}"
-    digits = places + math.floor(math.log10(abs(value) or error))
-    return f"{value:.{min(max(digits, 1), 15)}e}"

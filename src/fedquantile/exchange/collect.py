@@ -1,5 +1,6 @@
 """The receiver's checks on a set of summaries."""
 
+import math
 import os
 import warnings
 from collections import defaultdict
@@ -82,7 +83,7 @@ def warn_of_units(summaries: Sequence[Summary]) -> None:
             for level in column.levels:
                 spellings[name, column_key(level)].setdefault(level, set()).add(summary.site)
             # A 0/1 column has no units, however its share differs.
-            if variance > 0 and not np.isclose(variance, mean * (1 - mean), rtol=1e-6, atol=0):
+            if variance > 0 and not math.isclose(variance, mean * (1 - mean), rel_tol=1e-6):
                 numbers[name][summary.site] = mean, float(np.sqrt(variance))
     for name, by_site in numbers.items():
         if len(by_site) > 1:
