@@ -2,6 +2,8 @@
 
 import base64
 import io
+import math
+import unicodedata
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,6 +12,7 @@ from typing import Any, TypeAlias
 import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.text import Text as Label
 
 from fedquantile.report.style import INK, WIDTH
 
@@ -18,6 +21,7 @@ _STYLE: dict[str, Any] = {
     "svg.fonttype": "none",  # the browser's fonts know more scripts than matplotlib's
     "svg.hashsalt": "fedquantile",  # the same results give the same page
     "font.size": 9,
+    "axes.titley": 1.0,  # or every label is measured to place a title
     "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
     "axes.edgecolor": "#8a929c",
     **dict.fromkeys(["text.color", "axes.labelcolor", "xtick.color", "ytick.color"], INK),
@@ -88,12 +92,39 @@ def picture(
     svg = io.BytesIO()
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
-        figure = Figure((width, height), layout="constrained")
-        draw(figure.subplots())
+        figure = Figure((width, height))
+        ax = figure.subplots()
+        draw(ax)
+        _leave_margins(figure, ax)
         figure.savefig(svg, format="svg", metadata=dict.fromkeys(["Date", "Creator"]))
     uri = "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
     pixels = round(width * _PIXELS_PER_INCH), round(height * _PIXELS_PER_INCH)
     return Picture(uri, *pixels, description)
+
+
+def _leave_margins(figure: Figure, ax: Axes) -> None:
+    """Room for the labels by a rule of thumb: matplotlib's own layout doubles a picture's time."""
+    width, height = figure.get_size_inches()
+    left = 0.14 + max(map(_inches, ax.get_yticklabels())) + 0.22 * bool(ax.get_ylabel())
+    drop = max(
+        _inches(label) * math.sin(math.radians(label.get_rotation()))
+        for label in ax.get_xticklabels()
+    )
+    left = max(left, drop * (ax.get_xticklabels()[0].get_rotation() < 90))
+    bottom = 0.26 + drop + 0.22 * bool(ax.get_xlabel())
+    figure.subplots_adjust(
+        min(left / width, 0.6), min(bottom / height, 0.6), 1 - 0.2 / width, 1 - 0.3 / height
+    )
+
+
+def _inches(label: Label) -> float:
+    ems = (
+        1.0
+        if unicodedata.east_asian_width(c) in "WF" or c in "mwMW…"
+        else 0.58 + 0.16 * c.isupper()
+        for c in label.get_text()
+    )
+    return sum(ems) * float(label.get_fontsize()) / 72
 
 
 def counted(count: int, noun: str) -> str:

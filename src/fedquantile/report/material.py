@@ -6,7 +6,7 @@ from functools import cached_property
 
 from fedquantile.estimators.federated import FederatedQuantileRegressor
 from fedquantile.estimators.federated_state import Release
-from fedquantile.exchange.summary import Summary
+from fedquantile.exchange.summary import Summary, digest
 from fedquantile.schema.study import Study
 from fedquantile.workflow.run import RunResult
 from fedquantile.workflow.steps import Predictor
@@ -35,7 +35,7 @@ class Material:
     @cached_property
     def given(self) -> dict[str, Summary]:
         """The summaries, by checksum."""
-        return {Release.of(summary).checksum: summary for summary in self.summaries}
+        return {digest(summary): summary for summary in self.summaries}
 
     @cached_property
     def releases(self) -> list[Release]:

@@ -20,6 +20,7 @@ from fedquantile.report.blocks import (
 )
 from fedquantile.report.material import Material, site_of
 from fedquantile.report.prediction_plots import (
+    MOST_SOURCES,
     draw_borrowing,
     draw_coverage,
     draw_intervals,
@@ -33,8 +34,7 @@ from fedquantile.workflow.steps import Predictor
 
 _ALL = "All sites"
 _MOST_SITES = 60
-_MOST_WEIGHT_PICTURES = 10
-_MOST_SOURCES = 15
+_MOST_LISTED = 15
 _SCORE = (
     "The interval score is the width plus a penalty for each outcome outside the interval; lower "
     "is better."
@@ -54,8 +54,8 @@ def blocks(material: Material) -> Iterator[Block]:
         yield Text(
             "Each site's predictor was fitted and calibrated on two thirds of its rows, once alone "
             "and once with the other sites' summaries, and then tried on the last third. Error "
-            "bars reflect the held-out rows only: coverage also varies with the calibration rows, "
-            f"most at small sites. {'' if run.study.classes else _SCORE}"
+            "bars reflect the held-out rows only: coverage and width also vary with the "
+            f"calibration rows, most at small sites. {'' if run.study.classes else _SCORE}"
         )
         for position, level in enumerate(run.study.confidence_levels):
             yield Heading(f"On held-out rows, at {percent(level)}")
@@ -80,25 +80,30 @@ def _change(measure: str, alone: float, gain: float, error: float) -> str:
     return text + "."
 
 
-def _at_level(rows: pd.DataFrame, level: float) -> tuple[pd.DataFrame, list[str]]:
-    """The held-out rows of one level, and the sites at which some interval is unbounded."""
-    rows = rows[rows["confidence_level"] == level]
-    return rows, list(rows.loc[np.isinf(rows["size"]), "site"].unique())
+def _at_level(table: pd.DataFrame, level: float) -> pd.DataFrame:
+    return table[table["confidence_level"] == level]
+
+
+def _unbounded(run: RunResult, level: float) -> list[str]:
+    """The sites at which some interval is unbounded."""
+    means = _at_level(run.holdout, level)
+    return list(means.loc[np.isinf(means["size"]), "site"].unique())
 
 
 def _run_findings(run: RunResult) -> Iterator[Block]:
     sets, level = bool(run.study.classes), run.study.confidence_levels[0]
-    rows, unbounded = _at_level(run.held_out, level)
+    rows, unbounded = _at_level(run.held_out, level), _unbounded(run, level)
     bounded = rows[~rows["site"].isin(unbounded)]
     if len(bounded):
         alone, both = (row for _, row in holdout_table(bounded, by_site=False).iterrows())
-        sites = holdout_table(bounded).query("method == 'borrowing'")
+        sites = _at_level(run.holdout, level)
+        sites = sites[(sites["method"] == "borrowing") & ~sites["site"].isin(unbounded)]
         verdicts = list(map(_verdict, sites["gain"], sites["gain_error"]))
         measure = "mean set size" if sets else "interval score"
         yield Text(
             f"On held-out rows {_change(measure, alone.score, both.gain, both.gain_error)} Taken "
-            f"one by one, of {counted(len(sites), 'site')} {verdicts.count('helped')} clearly "
-            f"gained and {verdicts.count('did worse')} clearly lost.",
+            f"singly, {verdicts.count('helped') or 'none'} of the {counted(len(sites), 'site')} "
+            f"clearly gained and {verdicts.count('did worse') or 'none'} clearly lost.",
             f"Borrowing {_verdict(both.gain, both.gain_error)}.",
         )
     if unbounded:
@@ -155,31 +160,37 @@ def _predictors_finding(predictors: Sequence[Predictor]) -> Text:
     )
 
 
-def _by_method(rows: pd.DataFrame, overall: pd.DataFrame) -> dict[str, pd.DataFrame]:
-    """Each method's means by site, and last those over the rows of `overall`."""
-    table = pd.concat(
-        [holdout_table(rows), holdout_table(overall, by_site=False).assign(site=_ALL)]
-    )
+def _by_method(sites: pd.DataFrame, overall: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    """Each method's means by site, and last those over all sites."""
+    table = pd.concat([sites, overall.assign(site=_ALL)])
     return {str(name): part.set_index("site") for name, part in table.groupby("method")}
 
 
-def _held_out(run: RunResult, level: float, *, examples: bool) -> Iterator[Block]:
-    sets = bool(run.study.classes)
-    rows, unbounded = _at_level(run.held_out, level)
-    bounded = (
-        rows[~rows["site"].isin(unbounded)] if rows["site"].nunique() > len(unbounded) else rows
-    )
-    largest = rows["site"].value_counts().index[:_MOST_SITES]
-    drawn = rows[rows["site"].isin(largest)]
-    measures = {"set size": "size"} if sets else {"width": "size", "interval score": "score"}
+def _changes(run: RunResult, level: float, shown: Sequence[str]) -> dict[str, pd.DataFrame]:
+    """The paired change in each measure at the `shown` sites, and over all that are bounded."""
+    rows, unbounded = _at_level(run.held_out, level), _unbounded(run, level)
+    bounded = ~rows["site"].isin(unbounded)
+    measures = {"width": "size", "interval score": "score"}
     changes = {}
-    for name, column in measures.items():
-        means = _by_method(drawn.assign(score=drawn[column]), bounded.assign(score=bounded[column]))
+    for name, column in ({"set size": "size"} if run.study.classes else measures).items():
+        scored = rows.assign(score=rows[column])
+        overall = holdout_table(scored[bounded] if bounded.any() else scored, by_site=False)
+        sites = _at_level(run.holdout, level)
+        if column != "score":
+            sites = holdout_table(scored[scored["site"].isin(shown)])
+        means = _by_method(sites[sites["site"].isin(shown)], overall)
         changes[name] = means["borrowing"][["gain"]].assign(
             alone=means["alone"]["score"].to_numpy(),
             error=means["borrowing"]["gain_error"].to_numpy(),
         )
-    means, height = _by_method(rows, rows), height_for(len(largest) + 1, 2)
+    return changes
+
+
+def _held_out(run: RunResult, level: float, *, examples: bool) -> Iterator[Block]:
+    sets, rows = bool(run.study.classes), _at_level(run.held_out, level)
+    largest = list(rows["site"].value_counts().index[:_MOST_SITES])
+    changes, height = _changes(run, level, largest), height_for(len(largest) + 1, 2)
+    means = _by_method(_at_level(run.holdout, level), _at_level(run.overall, level))
     coverages = {
         method: part[part.index.isin([*largest, _ALL])].rename(
             columns={"coverage_lower": "lower", "coverage_upper": "upper"}
@@ -233,7 +244,7 @@ def _examples(rows: pd.DataFrame, outcome: str) -> Fold:
         )
         pictures.append(picture(draw, f"Intervals and outcomes at {site}", 2.9))
     text = (
-        f"The largest site and the smallest: {' and '.join(sites)}. These pictures show single "
+        f"The largest site, then the smallest: {', then '.join(sites)}. These pictures show single "
         "rows' outcomes, which in a real study would not leave their site."
     )
     return Fold("Intervals against outcomes", [Text(text), Gallery(pictures)])
@@ -263,25 +274,35 @@ def _predictors(predictors: Sequence[Predictor], *, with_picture: bool) -> Itera
         rows.append(cells)
     header = ["Site", "Level", "Fitting rows", "Calibration rows", "Alone", "Borrowing", "Gain"]
     yield Grid(header, "nffffff", rows)
-    borrowers = [one for one in predictors if len(one.source_weights_)][:_MOST_SITES]
-    for position, one in enumerate(borrowers):
-        yield _sources(one, with_picture=position < _MOST_WEIGHT_PICTURES)
+    weights = [one.source_weights_ for one in predictors]
+    weights = [w[w["source"] != one.site_] for w, one in zip(weights, predictors, strict=True)]
+    if any(map(len, weights)):
+        yield from _mean_weights([table for table in weights if len(table)])
+    for one, table in list(zip(predictors, weights, strict=True))[:_MOST_SITES]:
+        if len(table):
+            yield _sources(site_of(one), table)
 
 
-def _sources(predictor: Predictor, *, with_picture: bool) -> Fold:
-    weights, site = predictor.source_weights_, site_of(predictor)
-    weights = weights[weights["source"] != predictor.site_]
-    shown = weights.head(_MOST_SOURCES)
+def _mean_weights(weights: Sequence[pd.DataFrame]) -> Iterator[Block]:
+    means = pd.concat(weights).groupby("source")[["predictor_weight", "score_weight"]].mean()
+    means = means.iloc[np.argsort(-means.sum(axis=1).to_numpy(), kind="stable")].reset_index()
+    yield Heading("Who lent what")
+    yield Text(
+        "A source can inform the prediction itself, and the spread of errors around it. These are "
+        f"its weights{', averaged over the other sites' if len(weights) > 1 else ''}."
+    )
+    height = height_for(min(len(means), MOST_SOURCES), 2)
+    draw = partial(draw_source_weights, weights=means)
+    yield Gallery([picture(draw, "The weights of the sources", height)])
+
+
+def _sources(site: str, weights: pd.DataFrame) -> Fold:
     rows = [
         [row.source, f"{row.predictor_weight:.0%}", f"{row.score_weight:.0%}", row.note]
-        for row in shown.itertuples()
+        for row in weights.head(_MOST_LISTED).itertuples()
     ]
-    parts: list[Block] = [Grid(["Source", "In the prediction", "In the spread", ""], "nfft", rows)]
-    if with_picture and len(shown):
-        draw = partial(draw_source_weights, weights=shown)
-        height = height_for(len(shown), 2)
-        parts.insert(0, Gallery([picture(draw, f"The weights of {site}'s sources", height)]))
-    more = f" {len(weights) - len(shown)} lighter sources are not shown."
     text = "The site's own rows have the rest of each weight."
-    parts.append(Text(text + (more if len(shown) < len(weights) else ""), small=True))
-    return Fold(f"The sources of {site}", parts)
+    if len(rows) < len(weights):
+        text += f" {counted(len(weights) - len(rows), 'lighter source')} not shown."
+    grid = Grid(["Source", "In the prediction", "In the spread", ""], "nfft", rows)
+    return Fold(f"The sources of {site}", [grid, Text(text, small=True)])

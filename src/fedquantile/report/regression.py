@@ -27,7 +27,7 @@ from fedquantile.schema.study import Study
 
 _LEVEL = 0.95
 _MOST_PANELS = 12
-_MOST_FORESTS = 4
+_MOST_FORESTS = 2
 _MOST_SITES = 60
 _MOST_OPEN_ROWS = 60
 
@@ -108,7 +108,7 @@ def blocks(material: Material) -> Iterator[Block]:
         rows = [
             [r.term, f"{r.statistic:.2f}", r.df, p_value(r.p_value)] for r in tests.itertuples()
         ]
-        grid = Grid(["Term", "Statistic", "df", "p"], "nfff", rows)
+        grid = Grid(["Term", "F", "df", "p"], "nfff", rows)
         yield Fold("Tests of equal slopes at all quantiles", [grid])
     if len(model.sites_) > 1:
         yield from _agreement(model, middle.head(_MOST_FORESTS))
@@ -179,7 +179,7 @@ def _agreement(model: FederatedQuantileRegressor, slopes: pd.DataFrame) -> Itera
     sites = model.site_slopes()
     largest = model.site_table().nlargest(_MOST_SITES, "rows")["site"]
     sites = sites[sites["site"].isin(largest) & (sites["quantile"] == slopes["quantile"].iloc[0])]
-    text = "Each site's own slope, with its 95% interval, against the combined one."
+    text = "The clearest slopes at each site alone, with 95% intervals, and combined."
     if not sites["all_columns"].all():
         text += (
             " A site that lacks columns estimates another quantity: compare its hollow marker with "

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
 
 from fedquantile.errors import printable
 
@@ -12,6 +13,7 @@ INK, BLUE, PALE, ORANGE, GREY = "#1c2530", "#17558c", "#cfe0ef", "#c2570c", "#6b
 FILLED: dict[str, Any] = {"marker": "o", "color": BLUE}
 HOLLOW: dict[str, Any] = {"marker": "s", "color": GREY, "markerfacecolor": "white"}
 WIDTH = 4.8  # inches
+_STRIPE = (0, -0.5), (1, -0.5), (1, 0.5), (0, 0.5)
 
 
 def as_label(name: object, most: int = 26) -> str:
@@ -45,8 +47,10 @@ def name_rows(ax: Axes, names: Sequence[object]) -> None:
     ax.set_ylim(len(names) - 0.4, -0.6)
     ax.tick_params(axis="y", length=0)
     ax.spines["left"].set_visible(False)
-    for row in range(0, len(names), 2):
-        ax.axhspan(row - 0.5, row + 0.5, color="#f3f5f7", linewidth=0, zorder=0)
+    stripes = [[(x, row + y) for x, y in _STRIPE] for row in range(0, len(names), 2)]
+    across = ax.get_yaxis_transform()
+    shading = PolyCollection(stripes, color="#f3f5f7", linewidth=0, zorder=0, transform=across)
+    ax.add_collection(shading, autolim=False)
 
 
 def point_ranges(ax: Axes, rows: Any, values: Any, lower: Any, upper: Any, **style: Any) -> None:

@@ -15,8 +15,11 @@ _MARKS = {
     codecs.BOM_UTF8: "utf-8-sig",
 }
 _CONTROLS = re.compile(rb"[\x01-\x08\x0e-\x19]")
-# Western text has no long run of accented letters, and no accented letter in UTF-8.
-_NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|\xc3[\xa1-\xbf]|\xe2\x80[\x80-\xbf]")
+# Western text has no long run of unusual letters, and no accented letter in UTF-8.
+_NOT_WESTERN = re.compile(
+    "(?![äöüßÄÖÜé–—…·\u00a0]{4})".encode("cp1252")
+    + rb"[\x80-\xff]{4}|\xc3[\xa1-\xbf]|\xe2\x80[\x80-\xbf]"
+)
 
 
 def find_encoding(file: IO[bytes], source: str) -> str:
@@ -33,7 +36,7 @@ def find_encoding(file: IO[bytes], source: str) -> str:
     line = undecodable_line(file, "utf-8")
     if line is None:
         return "utf-8"
-    if undecodable_line(file, "cp1252") or any(map(_NOT_WESTERN.search, _blocks(file))):
+    if undecodable_line(file, "cp1252") or any(map(_is_foreign, _blocks(file))):
         raise InputError(
             f"{source}, line {line}: the text is neither UTF-8 nor Windows-1252 throughout. "
             "Save the file as UTF-8, or give --encoding (such as cp1251, gbk or shift_jis)."
@@ -53,6 +56,11 @@ def undecodable_line(file: IO[bytes], encoding: str) -> int | None:
     except UnicodeError:
         return line
     return None
+
+
+def _is_foreign(block: bytes) -> bool:
+    runs = re.findall(rb"[\x80-\xff]{2,}", block)
+    return any(map(_NOT_WESTERN.search, set(runs)))
 
 
 def _blocks(file: IO[bytes]) -> Iterator[bytes]:

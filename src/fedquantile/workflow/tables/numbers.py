@@ -3,6 +3,7 @@
 import re
 from functools import lru_cache
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -39,6 +40,7 @@ _GROUPED = re.compile(
 _EMPTY = {
     spelling for word in MISSING | MAYBE_MISSING for spelling in (word, word.replace(".", ","))
 }
+_MARKS_IN: WeakKeyDictionary[RawTable, set[str | None]] = WeakKeyDictionary()
 
 
 class _Evidence(NamedTuple):
@@ -145,9 +147,7 @@ def _decimal_mark(table: RawTable, position: int) -> str:
     own = _evidence(cells)
     if own.point + own.comma >= own.doubtful:
         return own.mark or "."
-    heads = [other.head() for other in table.columns if other is not cells]
-    marks = {_evidence(head).mark for head in heads if np.isinf(looks_numeric(head)).mean() < 0.1}
-    marks = (marks | {own.mark}) - {None}
+    marks = (_marks_in(table) | {own.mark}) - {None}
     if len(marks) == 1:
         return str(marks.pop())
     point, comma = read_cells(cells, "."), read_cells(cells, ",")
@@ -157,6 +157,15 @@ def _decimal_mark(table: RawTable, position: int) -> str:
         return "."
     row = np.flatnonzero(np.isfinite(point) & np.isfinite(comma) & (point != comma))[0]
     raise _doubt(table, position, int(row))
+
+
+def _marks_in(table: RawTable) -> set[str | None]:
+    """The marks that the first rows of the table's numeric columns show."""
+    if table not in _MARKS_IN:
+        heads = (cells.head() for cells in table.columns)
+        numeric = (head for head in heads if np.isinf(looks_numeric(head)).mean() < 0.1)
+        _MARKS_IN[table] = {_evidence(head).mark for head in numeric}
+    return _MARKS_IN[table]
 
 
 def _check_thousands(table: RawTable, position: int, values: Floats, other: Floats) -> None:
@@ -203,7 +212,7 @@ def _not_a_number(table: RawTable, position: int, values: Floats) -> InputError:
         remedy = "Write a negative number with a minus sign in front."
     elif WITH_UNIT.fullmatch(cell):
         remedy = "Write the number alone, with no unit or other sign."
-    elif row == 0 and len(rows) == 1:
+    elif row == 0 and len(rows) == 1 and not re.search(r"\d|inf", cell, re.IGNORECASE):
         remedy = "Correct or empty the cell; if the line holds units, remove it."
     more = f" ({len(rows):,} cells are so)" if len(rows) > 1 else ""
     return InputError(

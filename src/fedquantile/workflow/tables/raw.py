@@ -87,7 +87,7 @@ class Cells:
         return codes, list(seen)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class RawTable:
     """At least one row of text cells under a header. `lines` has each row's line in the file."""
 

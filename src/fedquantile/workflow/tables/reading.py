@@ -193,6 +193,6 @@ def _uneven(source: str, header: Header, line: int, cells: list[str]) -> InputEr
     else:
         remedy = "Put quotation marks around a cell that holds the separator."
     return InputError(
-        f"{source}, line {line} has {len(cells)} cells, but the header at line {header.line} "
+        f"{source}, line {line} has {len(cells)} cell(s), but the header at line {header.line} "
         f"has {len(header.cells)}. {remedy}"
     )
