@@ -149,10 +149,11 @@ def _require_support(data: SiteData, parameters: int, groups: Ints | None) -> No
 def _errors(y: Floats, planes: Floats, parameters: int) -> Floats:
     """The residuals, exactly zero for the rows that lie on each fit."""
     errors: Floats = y - planes
+    step = _typical_distance(y)
     for row, plane in zip(errors, planes, strict=True):
         sizes = np.abs(row)
         defining = np.partition(sizes, parameters - 1)[parameters - 1]
-        rounding = 1e-13 * np.abs(plane).max() + 1e-7 * np.median(sizes)
+        rounding = 1e-13 * np.abs(plane).max() + 1e-10 * step + 1e-7 * np.median(sizes)
         row[sizes <= max(defining, rounding)] = 0
     return errors
 
@@ -161,9 +162,17 @@ def _sparsity(
     data: SiteData, design: _Design, shares: Floats, errors: Floats, quantile: float
 ) -> Sparsity:
     found = sparsity(errors, shares, quantile, len(design.root))
+    if found.value > 0:
+        return found
     # An outcome that is exactly linear still needs a finite weight.
-    floor = max(1e-9 * float(np.abs(data.y - np.median(data.y)).mean()), 1e-90) * (not found.value)
-    return found._replace(value=max(found.value, floor), spread=max(found.spread, floor))
+    floor = max(1e-9 * _typical_distance(data.y), 1e-90)
+    return found._replace(value=floor, spread=max(found.spread, floor))
+
+
+def _typical_distance(y: Floats) -> float:
+    """The median distance from the median among the rows that are not on it."""
+    distances = np.abs(y - np.median(y))
+    return float(np.median(distances[distances > 0])) if distances.any() else 0.0
 
 
 def _finite_sample(quantiles: Floats, ratio: float) -> Floats:

@@ -15,7 +15,7 @@ from fedquantile.exchange.quantile_part import QuantilePart
 from fedquantile.exchange.summary import Summary
 from fedquantile.quantile.covariance import Block, pooled_variances, standardised
 from fedquantile.quantile.inference import score_covariance
-from fedquantile.quantile.linear import inverse, solve_definite, symmetric
+from fedquantile.quantile.linear import inverse, solve_definite, symmetric, whitener
 from fedquantile.quantile.stabilise import pooled_sparsity
 from fedquantile.schema.design import term_slices, terms, union_columns
 from fedquantile.schema.names import column_key
@@ -246,6 +246,7 @@ def _site(
         bridge=score_covariance(part.quantiles) if independent else None,
         uncertainty=4 / part.sparsity_rows + (2 / (part.clusters - 1) if part.clusters else 0),
     )
-    for q in range(0 if independent else len(part.quantiles)):
-        np.linalg.cholesky(site.meat(q, q))
+    meats = [] if independent else [site.meat(q, q) for q in range(len(blended))]
+    for matrix in (density, *meats, *([] if part.kernel is None else kernel)):
+        whitener(matrix)  # refuses a singular one here, where the site can be named
     return site

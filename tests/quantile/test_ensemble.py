@@ -1,0 +1,76 @@
+import numpy as np
+import pytest
+from scipy.linalg import block_diag
+
+import fedquantile as fq
+from fedquantile.quantile import ensemble, information
+from fedquantile.quantile.projection import Projection
+from fedquantile.quantile.sites import align, occurring_columns
+from fedquantile.quantile.target import slopes_for
+from tests.estimators.federations import fitted, rows, summaries
+
+MODEL = fq.FederatedQuantileRegressor(0.5)
+
+
+def test_optimal_is_least_squares_with_the_covariances_error_written_out():
+    """Against numerical derivatives of the projections and of the likelihood."""
+    found = summaries(MODEL, rows(0, (900, 600, 300, 200), ["a", "bc", "d"]))
+    sites = align(found, [0.5], occurring_columns(found)).sites
+    projection = Projection(sites, 4)
+    slopes, noise = [s.fits[0, 1:] for s in sites], [s.covariance(0)[1:, 1:] for s in sites]
+    evidence = ensemble.Evidence(slopes, [np.linalg.inv(one) for one in noise])
+    start = ensemble.point_estimate(projection, evidence).slopes
+    fitted, pairs = projection.covariance, np.transpose(np.triu_indices(4))
+    steps = [1e-4 * (np.outer(*np.eye(4)[p]) + np.outer(*np.eye(4)[p[::-1]])) for p in pairs]
+
+    def design(covariance):
+        blocks = [
+            np.linalg.solve(covariance[np.ix_(s.held, s.held)], covariance[s.held]) for s in sites
+        ]
+        return np.vstack([s.combinations @ one for s, one in zip(sites, blocks, strict=True)])
+
+    def deviance(covariance):
+        total = -np.linalg.slogdet(covariance)[1]
+        for held, own, count in (site.block for site in sites):
+            part = covariance[np.ix_(held, held)]
+            total += count * (np.linalg.slogdet(part)[1] + np.trace(np.linalg.solve(part, own)))
+        return total
+
+    def curvature(a, b):
+        return sum(s * t * deviance(fitted + s * a + t * b) for s in (1, -1) for t in (1, -1)) / 8
+
+    moves = np.array([(design(fitted + s) - design(fitted - s)) @ start / 2 for s in steps]).T
+    hessian = [[curvature(a, b) for a in steps] for b in steps]
+    weight = np.linalg.inv(block_diag(*noise) + moves @ np.linalg.solve(hessian, moves.T))
+    T, b = design(fitted), np.concatenate(slopes)
+    covariance = np.linalg.inv(T.T @ weight @ T)
+    expected = covariance @ T.T @ weight @ b
+
+    estimate = ensemble.optimal(projection, evidence)
+    assert estimate.slopes == pytest.approx(expected, abs=1e-5)
+    assert estimate.misfit.sum() == pytest.approx((b - T @ expected) @ weight @ b, rel=1e-3)
+    sandwich = sum(p @ v @ p.T for p, v in zip(estimate.influence, noise, strict=True))
+    delta = np.tensordot(*estimate.error, axes=([1, 2], [1, 2]))
+    assert sandwich + delta == pytest.approx(covariance, rel=1e-3)
+
+
+@pytest.mark.parametrize("lacks", [["a", "bc", "d"], ["a", "d", "a", "d"]])
+def test_conjugate_gradients_agree_with_the_factorisation(lacks, monkeypatch):
+    data = rows(1, (500, 400, 300, 200), lacks)
+    dense = fitted(data, conditional_independence=True)
+    monkeypatch.setattr(information, "MAX_DENSE_TERMS", 0)
+    iterative = fitted(data, conditional_independence=True)
+    assert iterative.coef_ == pytest.approx(dense.coef_, abs=1e-4)
+    assert iterative.coef_covariance_ == pytest.approx(dense.coef_covariance_, abs=1e-6)
+    errors = [model.site_slopes().std_error.to_numpy() for model in (iterative, dense)]
+    assert errors[0] == pytest.approx(errors[1], rel=0.15)
+
+
+def test_slopes_for_a_target_are_projected_on_its_columns():
+    X, y, sites = data = rows(2, (3000, 3000), ["a"])
+    X["g"] = np.random.default_rng(0).choice(["no", "yes"], len(X))
+    found = summaries(MODEL, data._replace(y=y + (X.g == "yes"), sites=sites))
+    columns = [fq.Column("G", "categorical", ("yes", "no")), *map(fq.Column, ["c", "b", "a", "z"])]
+    assert slopes_for(found, columns) == pytest.approx([1, 0, 1.7, -1, 1, 0], abs=0.15)
+    with pytest.raises(fq.NotIdentifiedError, match="no slope for the target"):
+        slopes_for(found, [fq.Column("z")])
