@@ -1,3 +1,4 @@
+import socket
 import subprocess
 import sys
 
@@ -42,9 +43,10 @@ def test_nothing_outlives_an_owner_that_is_killed_outright(tmp_path):
     assert until(lambda: not processes_naming(tmp_path))
 
 
-def test_a_server_that_fails_to_start_is_named_with_its_log(tmp_path):
-    server = Server("The thing", [sys.executable, "-c", "exit('no port')"], tmp_path / "log")
-    with pytest.raises(LiveError, match=r"The thing stopped\. Its log is .*log"):
-        server.wait_for(lambda: False)
+def test_a_server_that_fails_to_start_is_named_with_the_cause_and_its_log(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        code = f"import socket; socket.create_server({taken.getsockname()})"
+        server = Server("The thing", [sys.executable, "-c", code], tmp_path / "log")
+        with pytest.raises(LiveError, match=r"The thing stopped.*has its port\. Its log is .*log"):
+            server.wait_for(lambda: False)
     server.close()
-    assert "no port" in server.log.read_text()

@@ -62,7 +62,8 @@ def test_a_study_that_the_site_did_not_approve_gets_nothing(consortium, ask, tmp
     other = Study(outcome="cost", columns=STUDY.columns, quantiles=[0.01])
     reply = ask(consortium.site("north", tmp_path), step, sums_request(), study=other)
     assert (reply.messages, reply.refusal) == ((), Absence.OTHER_STUDY)
-    assert not list(tmp_path.iterdir())
+    assert [entry["kind"] for entry in logged(tmp_path / "north.log")] == ["refusal: other-study"]
+    assert not (tmp_path / "north.predictor.json").exists()
 
 
 @pytest.mark.parametrize("step", ["summarize", "finish"])
@@ -93,7 +94,7 @@ def test_a_damaged_request_is_refused(consortium, ask, tmp_path, messages):
 def test_the_sites_own_policy_decides(consortium, ask, tmp_path, request_, opt_in):
     refusing = consortium.site("north", tmp_path)
     assert ask(refusing, "round", request_).refusal is Absence.POLICY
-    assert not logged(tmp_path / "north.log")
+    assert [entry["kind"] for entry in logged(tmp_path / "north.log")] == ["refusal: policy"]
     willing = consortium.site("north", tmp_path, policy=Policy(**{opt_in: True}))
     assert len(ask(willing, "round", request_).messages) == 1
 

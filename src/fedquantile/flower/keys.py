@@ -35,7 +35,7 @@ SITE_FILES = (INVITATION, CARD, AUTHORITY, SITE_KEY)
 _LABEL = r"[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
 
 
-class Invitation(Message):
+class Invitation(Message, frozen=True):
     """Where the coordinator is, and how a site knows it."""
 
     KIND: ClassVar[str] = "invitation"
@@ -59,7 +59,7 @@ class Invitation(Message):
         return certificates.fingerprint(self.address, self.certificate, self.public_key)
 
 
-class Card(Message):
+class Card(Message, frozen=True):
     """A site's name, bound to its key."""
 
     KIND: ClassVar[str] = "site-card"

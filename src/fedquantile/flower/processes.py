@@ -39,7 +39,9 @@ class Server:
 
     def require_running(self) -> None:
         if not self.running:
-            raise LiveError(f"{self.name} stopped. Its log is {self.log}.")
+            taken = "address already in use" in self.log.read_text(errors="replace").lower()
+            cause = ", because another program has its port" if taken else ""
+            raise LiveError(f"{self.name} stopped{cause}. Its log is {self.log}.")
 
     def wait_for(self, ready: Callable[[], T]) -> T:
         """The first true value of `ready`, while the server starts."""

@@ -1,6 +1,7 @@
 """A site's end of a live study: which requests it answers, and all that it ever says."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 from fedquantile.errors import FedQuantileError, MissingExtraError, PolicyError, SummaryError
 from fedquantile.exchange import codec
@@ -125,4 +126,8 @@ class Site:
         if not isinstance(error, FedQuantileError):
             self._problem = f"An unforeseen {type(error).__name__}: {error}"
         self._progress(f"Told the coordinator only {code.value!r}. The cause: {self._problem}")
+        # The code leaves even if the log fails: that may be the very cause.
+        with suppress(FedQuantileError):
+            to = self._keys.invitation.address
+            self._log.record(f"refusal: {code.value}", code.value.encode(), to, sketch=False)
         return code
