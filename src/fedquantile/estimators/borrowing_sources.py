@@ -22,10 +22,10 @@ from fedquantile.learners.stack import MOST_SOURCES, Credit
 from fedquantile.schema.design import term_slices
 from fedquantile.schema.names import match_levels
 
-NO_SKILL = "its models predict its own rows no better than a constant, so they may be noise"
+NO_SKILL = "its models predict its own rows no better than a constant"
 NO_HELP = "its models did not help on this site's rows"
 _LEAST_SKILL = 0.01
-_UNITS_FACTOR = 4.0
+_UNITS_FACTOR = 5.0
 _MOST_SCORES = 4_000_000
 
 
@@ -120,7 +120,7 @@ def _draws(summary: Summary, everyone: Sequence[Summary], positions: Ints) -> Dr
 
 
 def _other_units(summary: Summary, scores: Floats, rows: SiteRows) -> bool:
-    """Whether both the spread of its outcome and its predictions for these rows are far off."""
+    """Whether its outcome's spread is far off, and its predictions as they stand are of no use."""
     link = rows.link
     spread = summary.moments.outcome_spread
     if link is None or not spread:
@@ -128,4 +128,4 @@ def _other_units(summary: Summary, scores: Floats, rows: SiteRows) -> bool:
     y = rows.problem.y
     own = backward(link, y[0]).std() + 1e-300
     apart = abs(np.log(spread) - np.log(own)) > np.log(_UNITS_FACTOR)
-    return bool(apart and np.abs(scores - y).mean() > 1.5 * np.abs(y - y.mean()).mean())
+    return bool(apart and np.abs(scores - y).mean() > 0.9 * np.abs(y - y.mean()).mean())

@@ -26,22 +26,33 @@ from fedquantile.learners.families import Fitted, Limits, Problem, fit_families
 from fedquantile.learners.folds import MOST_ROWS
 from fedquantile.learners.inputs import usable_columns
 from fedquantile.learners.pooling import pool, trust
-from fedquantile.learners.site_rows import SiteRows, complete, prepare
+from fedquantile.learners.site_rows import SiteRows, at_rows, complete, prepare
 from fedquantile.learners.smooth import predict_smooth
 from fedquantile.learners.stack import Credit, OutOfFold, Prediction, Stack
-from fedquantile.learners.stacking import Stacked, error_of, stack_alone, stack_borrowed
+from fedquantile.learners.stacking import (
+    Stacked,
+    clearly_worse,
+    error_of,
+    stack_alone,
+    stack_borrowed,
+)
 from fedquantile.schema.names import match_levels
 from fedquantile.schema.table import Table
 
 __all__ = ["fit_predictor", "median_part", "summarize_predictor"]
 
-_CLEAR_SKILL = 0.1  # where the target has this much, a source with none is worth a warning
+# A source with no skill is worth a warning only if its rows should have shown the target's skill.
+_CLEAR_SKILL = 0.25
+_CLEAR_EVIDENCE = 15.0  # skill times rows
 
 
 def summarize_predictor(
-    data: SiteData, *, classes: Sequence[str], seed: int
+    data: SiteData, *, classes: Sequence[str], seed: int, wanted: Ints | None = None
 ) -> tuple[PredictorPart, OutOfFold]:
-    """The models that a source lends, and its own predictions with columns in `classes`' order."""
+    """The models that a source lends, and its own predictions at the `wanted` rows, or at all.
+
+    Probabilities have their columns in the order of `classes`.
+    """
     table, policy = data.table, data.policy
     _check_classes(data.classes)
     limits = Limits(
@@ -62,7 +73,8 @@ def summarize_predictor(
     )
     fitted = fit_families(rows.problem)
     alone = stack_alone(rows.problem, [one for one in fitted if one])
-    stack, held_out = complete(rows, alone)
+    stack, held_out = complete(rows, alone, final=False)
+    held_out = at_rows(rows, stack, held_out, wanted)
     linear, smooth, trees = (one.lent if one else None for one in fitted)
     assert not isinstance(linear, Trees) and not isinstance(smooth, Trees)
     assert not isinstance(trees, Smooth)
@@ -97,39 +109,27 @@ def fit_predictor(
     # By name, so that the order in which the files were given cannot matter.
     summaries = sorted(sources, key=lambda summary: summary.site)
 
-    def prepared(lenders: Sequence[Summary]) -> tuple[SiteRows, list[Fitted], Stacked]:
-        columns = usable_columns(table, (summary.columns for summary in lenders))
-        rows = prepare(
-            table,
-            y,
-            columns=columns,
-            groups=groups,
-            classes=len(classes),
-            limits=Limits(),
-            seed=seed,
-        )
-        own = [one for one in fit_families(rows.problem) if one]
-        return rows, own, stack_alone(rows.problem, own)
-
-    rows, own, alone = prepared([summary for summary in summaries if summary.predictor])
-    stack, on_its_own = complete(rows, alone)
+    columns = usable_columns(table, (summary.columns for summary in summaries if summary.predictor))
+    rows = prepare(
+        table, y, columns=columns, groups=groups, classes=len(classes), limits=Limits(), seed=seed
+    )
+    own = [one for one in fit_families(rows.problem) if one]
+    alone = stack_alone(rows.problem, own)
     admitted = admit(summaries, rows, classes)
-    held_out, shares = on_its_own, np.zeros(len(admitted.sources))
-    chosen = alone
-    if borrowing := _borrow(rows, own, admitted):
-        stacked, offered = borrowing
-        if offered.any() and error_of(stacked, rows.problem) < error_of(alone, rows.problem):
-            chosen, shares = stacked, offered
-            stack, held_out = complete(rows, stacked)
-    credits = _credits(admitted, shares, _skill(chosen, rows.problem) > _CLEAR_SKILL)
+    chosen, shares = _borrow(rows, own, alone, admitted) or (alone, np.zeros(len(admitted.sources)))
+    stack, held_out = complete(rows, chosen, final=True)
+    held_out = on_its_own = at_rows(rows, stack, held_out, None)
+    if chosen is not alone:
+        on_its_own = at_rows(rows, *complete(rows, alone, final=False), None)
+    credits = _credits(summaries, admitted, shares, _skill(chosen, rows.problem))
     stack = replace(stack, credits=tuple(credits[summary.site] for summary in sources))
     return stack, OutOfFold(held_out.point, held_out.scale, on_its_own)
 
 
 def _borrow(
-    rows: SiteRows, own: Sequence[Fitted], admitted: Admitted
+    rows: SiteRows, own: Sequence[Fitted], alone: Stacked, admitted: Admitted
 ) -> tuple[Stacked, Floats] | None:
-    """The stack with the sources in it, and each source's share of its weight."""
+    """The stack with the sources in it, and each one's share of it; None to go alone."""
     problem = rows.problem
     if not admitted.sources:
         return None
@@ -140,20 +140,25 @@ def _borrow(
     pooled = pool(admitted.offers, scores.reshape(len(shared), *problem.y.shape), problem)
     if pooled is None:
         return None
-    stacked = stack_borrowed(problem, own, pooled, admitted.sources, shared)
+    stacked = stack_borrowed(problem, own, alone, pooled, admitted.sources, shared)
     shares = stacked.source_shares.copy()
     if stacked.shared_share:
         behind = [j for j in trusted if admitted.summaries[j].quantile]
         sizes = admitted.offers.rows[behind]
         shares[behind] += stacked.shared_share * sizes / sizes.sum()
-    return stacked, shares
+    return (
+        (stacked, shares) if shares.any() and not clearly_worse(stacked, alone, problem) else None
+    )
 
 
-def _credits(admitted: Admitted, shares: Floats, predictable: bool) -> dict[str, Credit]:
-    credits = {
-        credit.site: replace(credit, suspect=predictable) if credit.note == NO_SKILL else credit
-        for credit in admitted.refused
-    }
+def _credits(
+    summaries: Sequence[Summary], admitted: Admitted, shares: Floats, skill: float
+) -> dict[str, Credit]:
+    credits = {credit.site: credit for credit in admitted.refused}
+    for summary in summaries:
+        plain = skill > _CLEAR_SKILL and skill * summary.rows.used > _CLEAR_EVIDENCE
+        if plain and summary.site in credits and credits[summary.site].note == NO_SKILL:
+            credits[summary.site] = Credit(summary.site, 0.0, NO_SKILL, suspect=True)
     for summary, source, share in zip(admitted.summaries, admitted.sources, shares, strict=True):
         note = "" if share else NO_HELP
         if share and source.draws:

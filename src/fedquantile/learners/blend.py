@@ -67,7 +67,7 @@ def cross_blend(
     return blend(candidates, y, loss, belief), held_out
 
 
-def even_belief(count: int, doubt: float = 0.4) -> Belief:
+def even_belief(count: int, doubt: float) -> Belief:
     """Equal weights that sum to one."""
     return Belief(np.full(count, 1 / max(count, 1)), np.full(count, doubt))
 

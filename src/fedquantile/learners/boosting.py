@@ -4,6 +4,7 @@ It is written here because the policy constrains the training itself: where thre
 how many degrees of freedom the whole ensemble may spend.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -18,10 +19,9 @@ _MOST_CUTS = 2048
 _SEARCH_ROWS = 4096  # splits are sought on this many rows; leaves are fitted on all
 _GRADIENT_STEPS = 2**11  # with _SEARCH_ROWS, sums stay exact in single precision
 _PROBES = 32
-RATE = 0.15
-ROUNDS = 100
-SHARE = 0.4
-LAMBDA = 1.0
+_RATE = 0.2
+_ROUNDS = 80  # and half as many again from 1,000 rows
+_PENALTY = 1.0  # on a leaf's value, in rows
 
 
 class Boosted(NamedTuple):
@@ -60,27 +60,30 @@ def boost(
     cuts = _cuts(X, min_leaf)
     if not len(cuts.terms):
         return None
-    depth = 3 + int(np.searchsorted([80, 1000, 5000], rows))
-    rounds = min(ROUNDS if rows < 1000 else 2 * ROUNDS, MAX_LEAF_NUMBERS // 2**depth // outputs)
+    depth = 3 + int(np.searchsorted([80, 1000], rows))
+    rounds = min(
+        _ROUNDS if rows < 1000 else 3 * _ROUNDS // 2, MAX_LEAF_NUMBERS // 2**depth // outputs
+    )
     trains = np.vstack([~folds, np.ones(rows, bool)])
     levels = np.stack([loss.level(y[:, train]) for train in trains]) * (offset is None)
     scores = levels + (np.zeros_like(y) if offset is None else offset)
     fold, every = folds.argmax(axis=0), np.arange(rows)
-    meter = _Freedom(outputs, rows, rounds * RATE * 2**depth * outputs + outputs > budget, rng)
+    meter = _Freedom(outputs, rows, rounds * _RATE * 2**depth * outputs + outputs > budget, rng)
+    rate = _RATE * max(outputs - 1, 1) / outputs
+    first_leaves = np.arange(len(trains) * outputs).reshape(-1, outputs, 1) * 2**depth
     trees: list[_Tree] = []
     best, least, held_out = 0, np.inf, y
     while len(trees) < min(rounds, overrun * best + 12):
         slope, curvature = (part * trains[:, None] for part in loss.newton(y, scores))
         nodes, leaf = _grow(cuts, slope, trains, depth, min_leaf, rng)
-        member = (leaf[:, None] == np.arange(2**depth)[:, None]).astype(float)
-        mass = curvature @ member.transpose(0, 2, 1) + (LAMBDA if outputs == 1 else LAMBDA / 2)
-        values = RATE * (slope @ member.transpose(0, 2, 1)) / mass
-        values *= 1 if outputs == 1 else 1 - 1 / outputs
-        freedom = meter.add(member[-1], curvature[-1], mass[-1])
+        places = first_leaves + leaf[:, None]
+        mass = _leaf_sums(places, curvature, 2**depth) + _PENALTY / min(outputs, 2)
+        values = rate * _leaf_sums(places, slope, 2**depth) / mass
+        freedom = meter.add(leaf[-1], curvature[-1], mass[-1])
         if freedom > budget:
             break
-        scores += values @ member
-        counts = member[-1].sum(axis=1)
+        scores += values.take(places)
+        counts = np.bincount(leaf[-1])
         trees.append(_Tree(nodes[-1], values[-1].T, int(counts[counts > 0].min()), freedom))
         outside = scores[fold, :, every].T
         if (error := loss.of(y, outside).mean()) < least:
@@ -91,6 +94,12 @@ def boost(
         _model(trees[:count], cuts, len(X), levels[-1, :, 0]) for count in (best, len(trees))
     )
     return Boosted(model, lent, held_out)
+
+
+def _leaf_sums(places: Ints, values: Floats, leaves: int) -> Floats:
+    """(fits, outputs, leaves): the sums of values (fits, outputs, rows) by their flat `places`."""
+    shape = (*values.shape[:2], leaves)
+    return np.bincount(places.ravel(), values.ravel(), math.prod(shape)).reshape(shape)
 
 
 def _cuts(X: Floats, min_leaf: int) -> _Cuts:
@@ -108,10 +117,10 @@ def _grow(
     """One tree for each fit, from a random share of the cuts: its nodes, and each row's leaf."""
     fits, outputs, rows = slope.shape
     count = len(cuts.terms)
-    tried = np.append(rng.permutation(count)[: int(np.clip(SHARE * count, 48, 192))], -1)
+    tried = np.append(rng.permutation(count)[: int(np.clip(0.8 * count, 48, 224))], -1)
     above = cuts.above[tried]
-    some = slice(None) if rows <= _SEARCH_ROWS else rng.integers(rows // _SEARCH_ROWS + 1)
-    some = some if isinstance(some, slice) else slice(int(some), None, rows // _SEARCH_ROWS + 1)
+    stride = -(-rows // _SEARCH_ROWS)
+    some = slice(int(rng.integers(stride)), None, stride)
     below = (~above[:, some]).T.astype(np.float32)  # its last column gives a node's totals
     if outputs == 2:
         slope = slope[:, :1]  # the second class mirrors the first
@@ -131,8 +140,8 @@ def _grow(
 def _best_cuts(left: Floats, min_leaf: int) -> Ints:
     """From counts and gradient sums (1 + outputs, fits, nodes, cuts); the last cut is no split."""
     right = left[..., -1:] - left
-    gain = np.square(left[1:]).sum(axis=0) / (left[0] + LAMBDA)
-    gain += np.square(right[1:]).sum(axis=0) / (right[0] + LAMBDA)
+    gain = np.square(left[1:]).sum(axis=0) / (left[0] + _PENALTY)
+    gain += np.square(right[1:]).sum(axis=0) / (right[0] + _PENALTY)
     unsplit = gain[..., -1] * 1.00001 + 1e-3
     gain *= np.minimum(left[0], right[0]) >= min_leaf
     gain[..., -1] = unsplit
@@ -155,12 +164,14 @@ class _Freedom:
         self.probes = rng.choice([-1.0, 1.0], (outputs, rows, count))
         self.left = self.probes.copy()
 
-    def add(self, member: Floats, curvature: Floats, mass: Floats) -> float:
-        self.bound += RATE * float((curvature @ member.T / mass).sum())
+    def add(self, leaf: Ints, curvature: Floats, mass: Floats) -> float:
+        """The degrees of freedom with one more tree, whose leaves have penalised `mass`."""
+        self.bound += _RATE * float((curvature / mass[:, leaf]).sum())
         trace = self.bound
         if self.probes.size:
+            member = (leaf == np.arange(mass.shape[1])[:, None]).astype(float)
             means = member * curvature[:, None] / mass[..., None] @ self.left
-            self.left -= member.T @ (RATE * means)
+            self.left -= member.T @ (_RATE * means)
             traces = self.probes[..., 0].size - np.einsum("kij,kij->j", self.probes, self.left)
             error = traces.std(ddof=1) / np.sqrt(len(traces))
             trace = min(trace, max(float(traces.mean() + 2 * error), 0))

@@ -4,20 +4,23 @@ import numpy as np
 
 from fedquantile.arrays import Floats, Ints
 
-# Off centre, so that a threshold between whole numbers is not one itself.
+# Off centre, so that on evenly spaced values the rounding below is never a tie.
 _UPPER_SHARE = 0.4817
 
 
 def knots(values: Floats, most: int, min_rows: int) -> Floats:
     """The means of at most `most` blocks of the sorted values, each of `min_rows` rows or more."""
     ordered = np.sort(values)
-    edges = [0]
+    starts = [0]
     for edge in _boundaries(ordered, most, min_rows):
-        if edge - edges[-1] >= min_rows:
-            edges.append(int(edge))
-    sizes = np.diff([*edges, len(ordered)])
-    means: Floats = ordered[0] + np.add.reduceat(ordered - ordered[0], edges) / sizes
-    return means[np.append(True, np.diff(means) > 1e-140)]
+        if edge - starts[-1] >= min_rows:
+            starts.append(int(edge))
+    ends = np.array([*starts[1:], len(ordered)])
+    means = ordered[0] + np.add.reduceat(ordered - ordered[0], starts) / (ends - starts)
+    gaps = np.diff(means, prepend=-np.inf, append=np.inf)
+    widths = np.minimum(ordered[ends - 1] - ordered[starts], np.minimum(gaps[1:], gaps[:-1]))
+    blurred = np.unique(_blurred(means, widths, ordered))
+    return blurred[np.diff(blurred, prepend=-np.inf) > 1e-140]
 
 
 def thresholds(values: Floats, most: int, min_rows: int) -> Floats:
@@ -27,8 +30,18 @@ def thresholds(values: Floats, most: int, min_rows: int) -> Floats:
     edges = _boundaries(ordered, most + 1, min_rows)[:, None]
     below = ordered[edges - 1 - np.arange(half)].mean(axis=1)
     above = ordered[edges + np.arange(half)].mean(axis=1)
-    cuts = np.unique(below + _UPPER_SHARE * (above - below))
+    cuts = np.unique(_blurred(below + _UPPER_SHARE * (above - below), above - below, ordered))
     return cuts[np.searchsorted(ordered, cuts) == np.searchsorted(ordered, cuts, side="right")]
+
+
+def _blurred(means: Floats, widths: Floats, values: Floats) -> Floats:
+    """Round each mean to about a fifth of its width, on a grid that has the column's units.
+
+    Exact means of overlapping blocks could be subtracted from each other to give single values.
+    """
+    centre, spread = values.mean(), values.std() + 1e-150
+    grid = spread * np.exp2(np.floor(np.log2(np.maximum(widths / spread, 1e-12) / 3.7)))
+    return np.where(widths > 0, centre + grid * np.rint((means - centre) / grid), means)
 
 
 def _boundaries(ordered: Floats, blocks: int, min_rows: int) -> Ints:

@@ -23,9 +23,10 @@ from fedquantile.learners.smooth import (
 )
 from fedquantile.learners.trees import predict_trees
 
-LOOSEN = 3.0
-OVERRUN = 2.5
-RATES = (1.0, 2.2)
+# Averaging over sites removes variance but not bias, so lent models are shrunk less.
+_LOOSEN = 3.0  # times the prior variances that suit the site itself
+_OVERRUN = 2.5  # times its best number of trees
+_RATES = (0.8, 1.8)  # of the slow and the fast waves
 _MOST_TREE_CLASSES = 32
 
 
@@ -59,6 +60,7 @@ class _Tuned(NamedTuple):
     basis: Basis
     ridge: Ridge
     variances: Floats
+    weights: Floats  # of the last fit in tuning
 
 
 def scores_of(model: Model, X: Floats) -> Floats:
@@ -87,13 +89,13 @@ def fit_on_residuals(problem: Problem, offset: Floats) -> list[Fitted | None]:
 
 def fit_linear(problem: Problem) -> Fitted:
     basis = lines(problem.X)
-    return _cross_fit(problem, lambda X, y: _tune(basis, X, y, pull=2.0, rounds=6))
+    return _cross_fit(problem, lambda X, y: _tune(basis, X, y, pull=2.0, rounds=4))
 
 
 def fit_curves(problem: Problem, knots: int) -> Fitted:
     """An additive model: a line and a curve for each term."""
     basis = with_ramps(lines(problem.X), problem.X, knots, problem.limits.min_leaf)
-    return _cross_fit(problem, lambda X, y: _tune(basis, X, y, pull=0.5, rounds=5))
+    return _cross_fit(problem, lambda X, y: _tune(basis, X, y, pull=0.5, rounds=3), loosen=1)
 
 
 def fit_smooth(problem: Problem) -> Fitted | None:
@@ -106,10 +108,10 @@ def fit_smooth(problem: Problem) -> Fitted | None:
 
     def tune(X: Floats, y: Floats) -> _Tuned:
         additive = _tune(basis, X, y, pull=0.3, rounds=3)
-        rates = np.outer(np.resize(RATES, waves), np.sqrt(_relevance(additive)))
+        rates = np.outer(np.resize(_RATES, waves), np.sqrt(_relevance(additive)))
         whole = with_waves(basis, X, rates, np.random.default_rng(problem.seed))
         start = np.append(additive.variances, np.full(waves, 0.5 / waves))
-        return _tune(whole, X, y, pull=0.3, rounds=3, start=start)
+        return _tune(whole, X, y, pull=0.3, rounds=2, start=start)
 
     return _cross_fit(problem, tune)
 
@@ -127,7 +129,7 @@ def fit_trees(problem: Problem, offset: Floats | None = None) -> Fitted | None:
         offset=offset,
         min_leaf=limits.min_leaf,
         budget=limits.budget,
-        overrun=OVERRUN if limits.lending else 1.2,
+        overrun=_OVERRUN if limits.lending else 1.2,
         rng=np.random.default_rng(problem.seed),
     )
     return boosted and Fitted(*boosted)
@@ -138,46 +140,52 @@ def _tune(
 ) -> _Tuned:
     """Each line is a group, as are each term's ramps and the waves of each rate."""
     terms, waves = len(X), len(basis.phases)
-    groups = [np.arange(terms), terms + basis.ramp_terms, 2 * terms + np.arange(waves) % len(RATES)]
-    families = np.repeat([0, 1, 2], [terms, terms, len(RATES)])
+    groups = [
+        np.arange(terms),
+        terms + basis.ramp_terms,
+        2 * terms + np.arange(waves) % len(_RATES),
+    ]
+    families = np.repeat([0, 1, 2], [terms, terms, len(_RATES)])
     if start is None:
         ramps = len(basis.ramp_terms)
         start = np.repeat([1 / terms, 2 / max(ramps, 1)], [terms, ramps])
     ridge = Ridge(steps(basis, X) / GRID, y)
     prior = Prior(np.concatenate(groups), families, start, pull)
-    return _Tuned(basis, ridge, ridge.tune(prior, rounds))
+    variances, fit = ridge.tune(prior, rounds)
+    return _Tuned(basis, ridge, variances, fit.weights)
 
 
 def _relevance(additive: _Tuned) -> Floats:
     """Each term's share in the additive model, flattened, as interactions need weak terms too."""
-    weights = additive.ridge.solve(additive.variances).weights
     terms = feature_terms(additive.basis)
     belongs = terms == np.arange(terms.max() + 1)[:, None]
-    effects = [(belongs * output) @ additive.ridge.features for output in weights]
+    effects = [(belongs * output) @ additive.ridge.features for output in additive.weights]
     sizes = np.sqrt(sum(np.square(effect).mean(axis=1) for effect in effects)) + 1e-12
     relevance: Floats = sizes / sizes.sum()
     return relevance
 
 
-def _cross_fit(problem: Problem, tune: Callable[[Floats, Floats], _Tuned]) -> Fitted:
+def _cross_fit(
+    problem: Problem, tune: Callable[[Floats, Floats], _Tuned], loosen: float = _LOOSEN
+) -> Fitted:
     """Penalties are tuned inside each fold, or the stack would trust these models too much."""
     X, y, limits = problem.X, problem.y, problem.limits
     held_out = np.empty_like(y)
     for fold in problem.folds:
-        model = _finish(tune(X[:, ~fold], y[:, ~fold]), problem, 1.0)
+        model = _finish(tune(X[:, ~fold], y[:, ~fold]), problem.loss)
         held_out[:, fold] = predict_smooth(model, X[:, fold])
     tuned = tune(X, y)
-    model = _finish(tuned, problem, 1.0)
-    return Fitted(model, _finish(tuned, problem, LOOSEN) if limits.lending else model, held_out)
+    model = lent = _finish(tuned, problem.loss)
+    if limits.lending:
+        variances = tuned.ridge.within(loosen * tuned.variances, limits.budget)
+        lent = _finish(tuned._replace(variances=variances), problem.loss)
+    return Fitted(model, lent, held_out)
 
 
-def _finish(tuned: _Tuned, problem: Problem, loosen: float) -> Smooth:
-    basis, ridge, variances = tuned
-    variances = variances * loosen
-    if problem.limits.lending:
-        variances = ridge.within(variances, problem.limits.budget)
-    if isinstance(problem.loss, Softmax):
-        fit = ridge.logistic(variances, problem.loss.level(ridge.y))
+def _finish(tuned: _Tuned, loss: Loss) -> Smooth:
+    basis, ridge, variances, _ = tuned
+    if isinstance(loss, Softmax):
+        fit = ridge.logistic(variances, loss.level(ridge.y))
     else:
         fit = ridge.solve(variances)
     # Features with next to no effect would only slow the predictions down.

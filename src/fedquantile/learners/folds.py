@@ -4,16 +4,19 @@ import numpy as np
 
 from fedquantile.arrays import Bools, Ints
 
-MOST_ROWS = 30_000  # more would cost time and hardly change models of this size
+MOST_ROWS = 20_000  # more would cost time and hardly change models of this size
+# The models' means and the summary's differ by the rows left out, so those must be many.
+_FEWEST_LEFT_OUT = 5000
 
 
 def fitting_rows(n: int, groups: Ints | None, rng: np.random.Generator) -> Bools:
     """Which rows the models learn from: all, or whole groups of about `MOST_ROWS` in total."""
-    if n <= MOST_ROWS:
+    if n < MOST_ROWS + _FEWEST_LEFT_OUT:
         return np.ones(n, bool)
     units = _units(n, groups, rng)
     enough = np.searchsorted(np.cumsum(np.bincount(units)), MOST_ROWS)
-    return units <= max(int(enough), 2)
+    chosen = units <= max(int(enough), 2)
+    return chosen if n - np.count_nonzero(chosen) >= _FEWEST_LEFT_OUT else np.ones(n, bool)
 
 
 def make_folds(n: int, groups: Ints | None, rng: np.random.Generator) -> Bools:

@@ -115,10 +115,10 @@ def completed(inputs: Inputs, X: Floats) -> Matrix:
 
 
 def remoteness(inputs: Inputs, X: Floats) -> Floats:
-    """At least 1: the factor by which to widen the scale of rows far outside the fitting rows."""
+    """Zero for an ordinary row, and up to 10 for each term that is far outside the fitting rows."""
     distance = np.abs(X[: len(inputs.mean)] - inputs.mean[:, None]) / inputs.spread[:, None]
     excess = np.clip(distance - _FAR, 0, 30) / 3
-    return np.sqrt(1 + row_sums(np.square(excess).T))
+    return np.sqrt(row_sums(np.square(excess).T))
 
 
 def _encoded(table: Table, columns: Sequence[Column]) -> Floats:

@@ -34,9 +34,7 @@ class Robust:
         return loss
 
     def newton(self, y: Floats, scores: Floats) -> tuple[Floats, Floats]:
-        errors = y - scores
-        limit = _HUBER * np.abs(errors).mean(axis=-1, keepdims=True)
-        return np.clip(errors, -limit, limit), np.ones_like(errors)
+        return clipped(y - scores), np.ones_like(scores)
 
 
 class Softmax:
@@ -68,6 +66,13 @@ class LogScale:
 
     def newton(self, y: Floats, scores: Floats) -> tuple[Floats, Floats]:
         return np.minimum(y * np.exp(-np.clip(scores, -50, 50)), 5) - 1, np.ones_like(scores)
+
+
+def clipped(errors: Floats) -> Floats:
+    """Huber's influence function, with a limit that follows the errors' size."""
+    limit = np.abs(errors).sum(axis=-1, keepdims=True) * (_HUBER / errors.shape[-1])
+    inside: Floats = np.minimum(np.maximum(errors, -limit), limit)
+    return inside
 
 
 def softmax(scores: Floats) -> Floats:

@@ -14,9 +14,9 @@ from fedquantile.learners.families import Problem
 from fedquantile.learners.losses import Loss, Softmax, softmax
 from fedquantile.learners.stack import MOST_SOURCES
 
-SHARPNESS = 3.0
-SINGLE = 0.08
-FAMILY = 0.35
+_SHARPNESS = 5.0  # trust falls as this power of the loss, or a lower one on few rows
+_FAMILY_DOUBT = 0.35
+_SINGLE_DOUBT = 0.08
 _TRIAL_SLOPE = 0.4  # a source must beat a constant when its scores are shrunk by this factor
 _LEAST_TRUST = 0.05
 
@@ -39,12 +39,14 @@ def trust(offers: Offers, y: Floats, loss: Loss) -> Floats:
     shares = offers.present / offers.present.sum(axis=1, keepdims=True)
     scores = np.einsum("sf,sfkn->skn", shares, offers.scores)
     scores -= scores.mean(axis=2, keepdims=True)
-    constant = _mean_loss(np.zeros((1, *y.shape)), y, loss)
-    helps = _mean_loss(_TRIAL_SLOPE * scores, y, loss) < 0.995 * constant
+    constant = _mean_losses(np.zeros((1, *y.shape)), y, loss)
+    helps = _mean_losses(_TRIAL_SLOPE * scores, y, loss) < 0.995 * constant
     if not helps.any():
         return np.zeros(len(helps))
-    errors = _mean_loss(scores, y, loss) + 1e-12
-    fit = np.minimum(errors[helps].min() / errors, 1) ** min(SHARPNESS, y.shape[1] / 12 + 1) * helps
+    errors = _mean_losses(scores, y, loss) + 1e-12
+    fit = (
+        np.minimum(errors[helps].min() / errors, 1) ** min(_SHARPNESS, y.shape[1] / 12 + 1) * helps
+    )
     weights: Floats = np.where(fit >= _LEAST_TRUST, fit, 0) * np.sqrt(offers.rows)
     return weights / weights.max()
 
@@ -83,19 +85,20 @@ def _weigh(offers: Offers, shared: Floats, y: Floats, loss: Loss) -> Pool:
     candidates = np.concatenate([np.tensordot(mixes, offers.scores[kept], 2), shared])
     counts = [len(averages), len(singles), len(shared)]
     belief = Belief(
-        np.repeat([1 / len(averages), 0, 0], counts), np.repeat([FAMILY, SINGLE, FAMILY], counts)
+        np.repeat([1 / len(averages), 0, 0], counts),
+        np.repeat([_FAMILY_DOUBT, _SINGLE_DOUBT, _FAMILY_DOUBT], counts),
     )
     fitted = blend(candidates, y, loss, belief)
     weights[kept] = np.tensordot(fitted.weights[: len(mixes)], mixes, 1)
     return Pool(fitted.intercept, weights, fitted.weights[len(mixes) :], y)
 
 
-def _mean_loss(scores: Floats, y: Floats, loss: Loss) -> Floats:
+def _mean_losses(scores: Floats, y: Floats, loss: Loss) -> Floats:
     """Of centred scores (sources, outputs, rows), each at about its best level."""
     level = loss.level(y)
     scores = scores + level
     if isinstance(loss, Softmax):
         for _ in range(3):
             scores += level - np.log(softmax(scores).mean(axis=2, keepdims=True))
-    mean: Floats = loss.of(y, scores).mean(axis=1)
-    return mean
+    means: Floats = loss.of(y, scores).mean(axis=1)
+    return means

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from fedquantile.arrays import Floats, Ints
-from fedquantile.learners.losses import Robust, softmax
+from fedquantile.learners.losses import clipped, softmax
 
 _LEAST, _MOST = 1e-7, 1e5
 
@@ -40,10 +40,12 @@ class Ridge:
         self.y = y
         self._pulled = y
         size, rows = features.shape
+        # Up to one row's worth of the outcome's variance keeps a tiny site from interpolating.
+        self._doubt = float(y.var(axis=1).mean()) * min(1, 20 / rows) ** 2
         self._gram = self.features @ self.features.T if size <= rows else None
 
-    def tune(self, prior: Prior, rounds: int) -> Floats:
-        """Each feature's prior variance after `rounds` updates."""
+    def tune(self, prior: Prior, rounds: int) -> tuple[Floats, Solution]:
+        """Each feature's prior variance after `rounds` updates, and the last fit on the way."""
         variances = prior.variances
         for _ in range(rounds):
             fit = self.solve(variances)
@@ -53,7 +55,7 @@ class Ridge:
             shared = np.bincount(families, power) / (np.bincount(families, freedom) + 1e-12)
             own = (power + prior.pull * shared[families]) / (freedom + prior.pull)
             variances = np.clip(own[prior.groups], _LEAST, _MOST)
-        return variances
+        return variances, fit
 
     def solve(self, variances: Floats) -> Solution:
         """Penalised least squares. Each call also takes one step towards Huber's estimate."""
@@ -62,12 +64,10 @@ class Ridge:
         fitted = level + weights @ self.features
         outputs, rows = self.y.shape
         errors = self._pulled - fitted
-        # One row's worth of the outcome's own variance keeps a tiny site from interpolating.
-        doubt = float(self.y.var(axis=1).mean()) * min(1, 20 / rows) ** 2
         spare = max(rows - freedom.sum(), 1)
-        noise = (np.square(errors).sum() / outputs + doubt) / spare + 1e-12
+        noise = (np.square(errors).sum() / outputs + self._doubt) / spare + 1e-12
         if outputs == 1:
-            self._pulled = fitted + Robust().newton(self.y, fitted)[0]
+            self._pulled = fitted + clipped(self.y - fitted)
         return Solution(level[:, 0] - weights @ self.mean, weights, freedom, float(noise))
 
     def within(self, variances: Floats, budget: float) -> Floats:
@@ -92,7 +92,7 @@ class Ridge:
         curvature = float(np.clip(start.noise, 0.1 / outputs, 0.25)) * outputs / (outputs - 1)
         design = np.vstack([self.features, np.ones(rows)])
         penalty = np.append(curvature / variances, 0.05)
-        inverse = _inverse(curvature * design @ design.T + np.diag(penalty))
+        inverse = _inverse(curvature * (design @ design.T), penalty)
         weights = _descend(design, self.y, level, penalty, inverse)
         intercept = level[:, 0] + weights[:, -1] - weights[:, :-1] @ self.mean
         return start._replace(intercept=intercept, weights=weights[:, :-1])
@@ -100,11 +100,11 @@ class Ridge:
     def _weights(self, variances: Floats, y: Floats) -> tuple[Floats, Floats]:
         root = np.sqrt(variances)
         if self._gram is not None:
-            inverse = _inverse(self._gram * np.outer(root, root) + np.eye(len(root)))
+            inverse = _inverse(self._gram * root * root[:, None], 1.0)
             freedom = 1 - np.diag(inverse)
             return ((y @ self.features.T) * root) @ inverse * root, np.maximum(freedom, 0)
         scaled = self.features * root[:, None]
-        solved = scaled @ _inverse(scaled.T @ scaled + np.eye(y.shape[1]))
+        solved = scaled @ _inverse(scaled.T @ scaled, 1.0)
         return y @ solved.T * root, np.maximum(np.einsum("ij,ij->i", solved, scaled), 0)
 
 
@@ -132,10 +132,9 @@ def _descend(design: Floats, y: Floats, level: Floats, penalty: Floats, inverse:
     return weights
 
 
-def _inverse(matrix: Floats) -> Floats:
-    """Of a positive definite matrix. LAPACK is called directly, since this runs hundreds of times."""
-    if not len(matrix):
-        return matrix
+def _inverse(matrix: Floats, diagonal: Floats | float) -> Floats:
+    """Add `diagonal` in place and invert. This runs hundreds of times, hence raw LAPACK."""
+    matrix.flat[:: len(matrix) + 1] += diagonal
     root, fault = lapack.dpotrf(matrix.T, lower=1)
     if fault:
         return np.linalg.pinv(matrix, hermitian=True)

@@ -16,9 +16,13 @@ from fedquantile.learners.losses import LogScale
 from fedquantile.learners.stack import Point, Scale, lent_log_scale, point_scores
 from fedquantile.schema.design import term_slices
 
+# The prior weight of the site's own model is a half at this many rows.
+_HALF_TRUST_ALONE, _HALF_TRUST_BORROWING = 50, 300
+_LENT_WEIGHT = 0.8
+_DOUBT = 0.22
 _DAMPING = 0.4  # keeps errors near zero from dominating their logarithms
 _LEAST_ERROR = 1e-7
-_MOST_LENDERS = 10
+_MOST_LENDERS = 8
 _FEWEST_ROWS = 12
 
 
@@ -40,20 +44,22 @@ def fit_scale(problem: Problem, link: Link, point: Point, held_out: Floats) -> F
         on_errors = replace(problem, X=np.vstack([problem.X, predicted]), y=damped)
         own = fit_curves(on_errors, min(rows // 20, 10))
         candidates.append(own.held_out)
-        means.append(0.6 if lenders.any() else 1.0)
+        means.append(
+            rows / (rows + (_HALF_TRUST_BORROWING if lenders.any() else _HALF_TRUST_ALONE))
+        )
     if lenders.any():
         candidates.append(lent_log_scale(point.sources, lenders, problem.X, predicted, link)[None])
-        means.append(0.8)
-    belief = Belief(np.array(means), np.full(len(means), 0.4))
+        means.append(_LENT_WEIGHT)
+    belief = Belief(np.array(means), np.full(len(means), _DOUBT))
     stacked = np.array(candidates).reshape(len(means), 1, rows)
     blend, logs = cross_blend(stacked, errors, LogScale(), belief, problem.folds)
     intercept, model = float(blend.intercept[0, 0]), None
     if own is not None and (weight := blend.weights[0]) > 0:
         # The level goes into the model, so that a source can lend the model as it is.
         model = replace_fields(
-            own.model,
-            intercept=weight * own.model.intercept + np.clip(intercept, -1e5, 1e5),
-            coefficients=weight * own.model.coefficients,  # type: ignore[union-attr]
+            own.lent,
+            intercept=weight * own.lent.intercept + np.clip(intercept, -1e5, 1e5),
+            coefficients=weight * own.lent.coefficients,  # type: ignore[union-attr]
         )
         intercept = 0.0
     weights = lenders * blend.weights[-1] if lenders.any() else lenders

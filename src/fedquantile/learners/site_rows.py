@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.exchange.models import Link
+from fedquantile.exchange.rules import few_rows_differ, in_rare_level
 from fedquantile.learners.families import Limits, Problem
 from fedquantile.learners.folds import fitting_rows, make_folds
 from fedquantile.learners.inputs import Inputs, Matrix, learn_inputs, matrix_of
@@ -43,6 +44,8 @@ def prepare(
     """`y` holds outcomes if `classes` is 0, and otherwise positions among that many classes."""
     rng = np.random.default_rng(seed)
     learning = fitting_rows(table.n_rows, groups, rng)
+    if limits.lending and not learning.all():
+        learning &= ~_rare(table, y if classes else None, learning, limits.min_cell)
     used = table if learning.all() else table.take(learning)
     inputs = learn_inputs(used, columns)
     matrix = matrix_of(inputs, used)
@@ -58,22 +61,46 @@ def prepare(
     return SiteRows(table, learning, inputs, matrix, link, problem)
 
 
-def complete(rows: SiteRows, stacked: Stacked) -> tuple[Stack, Prediction]:
-    """Add the scale, and predict every row without it: by its fold, or as a row left out."""
+def complete(rows: SiteRows, stacked: Stacked, *, final: bool) -> tuple[Stack, Prediction]:
+    """Add the scale, and give the learning rows' out-of-fold predictions.
+
+    Only a `final` stack, one that will meet new rows, learns what empty cells cost.
+    """
     link, point = rows.link, outcomes(stacked.held_out, rows.link)
     scale = sizes = None
     if link is not None:
         scale, logs = fit_scale(rows.problem, link, stacked.point, stacked.held_out)
         gaps = np.zeros(len(rows.inputs.mean))
-        if not rows.problem.limits.lending:
+        if final:
             gaps = gap_errors(rows.inputs, stacked.point, link, rows.matrix.X)
         scale = replace(scale, gaps=gaps)
         sizes = widened(scale, rows.inputs, rows.matrix, logs) * stretch(link, point)
-    stack = Stack(rows.inputs, link, stacked.point, scale)
-    if rows.learning.all():
-        return stack, Prediction(point, sizes)
-    everywhere = stack.predict(rows.table)
-    everywhere.point[rows.learning] = point
-    if everywhere.scale is not None:
-        everywhere.scale[rows.learning] = sizes
-    return stack, everywhere
+    return Stack(rows.inputs, link, stacked.point, scale), Prediction(point, sizes)
+
+
+def at_rows(rows: SiteRows, stack: Stack, held_out: Prediction, wanted: Ints | None) -> Prediction:
+    """Predictions without the row, at `wanted` or everywhere: by its fold, or as one left out."""
+    if wanted is None and rows.learning.all():
+        return held_out
+    wanted = np.arange(rows.table.n_rows) if wanted is None else wanted
+    result = stack.predict(rows.table.take(wanted))
+    learnt = rows.learning[wanted]
+    places = (np.cumsum(rows.learning) - 1)[wanted[learnt]]
+    result.point[learnt] = held_out.point[places]
+    if result.scale is not None and held_out.scale is not None:
+        result.scale[learnt] = held_out.scale[places]
+    return result
+
+
+def _rare(table: Table, labels: Ints | None, sample: Bools, min_cell: int) -> Bools:
+    """The rows of a level, class or odd value that passed the policy but is rare in `sample`."""
+    coded = [] if labels is None else [labels]
+    for column, values in zip(table.columns, table.values, strict=True):
+        if column.levels:
+            coded.append(values)
+        elif few_rows_differ(values[sample], min_cell):
+            coded.append((values != np.median(values[sample])).astype(np.int64))
+    rare = np.zeros(table.n_rows, bool)
+    for codes in coded:
+        rare[sample] |= in_rare_level(codes[sample], min_cell)
+    return rare

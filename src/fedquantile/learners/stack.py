@@ -202,5 +202,6 @@ def widened(scale: Scale, inputs: Inputs, matrix: Matrix, logs: Floats) -> Float
     """The scale for these log scales, larger where cells were filled in or a row is far out."""
     size = np.exp(np.clip(logs, scale.typical - _SCALE_REACH, scale.typical + _SCALE_REACH))
     added = row_sums((matrix.empty * np.square(scale.gaps)[:, None]).T)
-    result: Floats = np.sqrt(size * size + added) * remoteness(inputs, matrix.X)
+    far = remoteness(inputs, matrix.X) * np.maximum(size, np.exp(scale.typical))
+    result: Floats = np.sqrt(size * size + added + far * far)
     return result

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace as replace_fields
+from scipy.special import ndtr
 
 from fedquantile.arrays import Floats
 from fedquantile.exchange.models import Model, Smooth, Trees
@@ -18,6 +19,11 @@ from fedquantile.learners.pooling import Pool
 from fedquantile.learners.stack import Point
 
 _FEWEST_SHAPE_ROWS = 40
+# The prior weights of the pool, of each own model and of each model of the pool's residuals.
+_BORROWING = np.array([0.82, 0.06, 0.35])
+_DOUBT = 0.25
+_CREDIT = 1.5  # standard errors by which the pool may trail the site's own stack, at even odds
+_MARGIN = 2.0  # standard errors by which the final stack may
 
 
 class Stacked(NamedTuple):
@@ -28,7 +34,7 @@ class Stacked(NamedTuple):
 
 
 def stack_alone(problem: Problem, own: Sequence[Fitted]) -> Stacked:
-    belief = even_belief(len(own))
+    belief = even_belief(len(own), _DOUBT)
     blend, held_out = cross_blend(
         _scores(own, problem), problem.y, problem.loss, belief, problem.folds
     )
@@ -39,6 +45,7 @@ def stack_alone(problem: Problem, own: Sequence[Fitted]) -> Stacked:
 def stack_borrowed(
     problem: Problem,
     own: Sequence[Fitted],
+    alone: Stacked,
     pool: Pool,
     sources: Sequence[Borrowed],
     shared: Sequence[Smooth],
@@ -46,7 +53,9 @@ def stack_borrowed(
     """Weigh the pool, the site's own models and its models of the pool's residuals."""
     repairs = [fitted for fitted in fit_on_residuals(problem, pool.held_out) if fitted]
     counts = [1, len(own), len(repairs)]
-    belief = Belief(np.repeat([0.85, 0.05, 0.4], counts), np.repeat([0.25, 0.25, 0.3], counts))
+    faith = ndtr(_CREDIT - _excess(pool.held_out, alone.held_out, problem))
+    means = faith * _BORROWING + (1 - faith) * np.array([0, 1 / max(len(own), 1), 0])
+    belief = Belief(np.repeat(means, counts), np.full(sum(counts), _DOUBT))
     candidates = np.concatenate([pool.held_out[None], _scores([*own, *repairs], problem)])
     blend, held_out = cross_blend(candidates, problem.y, problem.loss, belief, problem.folds)
     lent = blend.weights[0]
@@ -67,8 +76,19 @@ def stack_borrowed(
     return _shaped(stacked, problem)
 
 
+def clearly_worse(borrowed: Stacked, alone: Stacked, problem: Problem) -> bool:
+    """The borrowed stack holds the site's own models too, so a small lead for these is noise."""
+    return _excess(borrowed.held_out, alone.held_out, problem) > _MARGIN
+
+
 def error_of(stacked: Stacked, problem: Problem) -> float:
     return float(problem.loss.of(problem.y, stacked.held_out).mean())
+
+
+def _excess(scores: Floats, others: Floats, problem: Problem) -> float:
+    """By how many standard errors the loss of `scores` is above that of `others`."""
+    excess = problem.loss.of(problem.y, scores) - problem.loss.of(problem.y, others)
+    return float(excess.mean() / (excess.std() + 1e-300) * np.sqrt(len(excess)))
 
 
 def _scores(fitted: Sequence[Fitted], problem: Problem) -> Floats:
