@@ -24,7 +24,8 @@ from fedquantile.schema.names import match_levels
 
 NO_SKILL = "its models predict its own rows no better than a constant"
 NO_HELP = "its models did not help on this site's rows"
-_LEAST_SKILL = 0.01
+_LEAST_SKILL = 0.005
+_LEAST_EVIDENCE = 2.0  # skill times rows: noise reaches about this by chance
 _UNITS_FACTOR = 5.0
 _MOST_SCORES = 4_000_000
 
@@ -34,6 +35,12 @@ class Admitted(NamedTuple):
     sources: list[Borrowed]
     offers: Offers
     refused: list[Credit]
+
+
+def has_skill(summary: Summary) -> bool:
+    """Whether the source's models beat a constant on its own rows, out of fold."""
+    least = max(_LEAST_SKILL, _LEAST_EVIDENCE / summary.rows.used)
+    return summary.predictor is not None and summary.predictor.skill >= least
 
 
 def admit(summaries: Sequence[Summary], rows: SiteRows, classes: Sequence[str]) -> Admitted:
@@ -83,7 +90,7 @@ def _adapt(
         return Credit(site, 0.0, "it lends no point models")
     if (part.link is None) != (rows.link is None) or part.outputs != max(len(summary.classes), 1):
         return Credit(site, 0.0, "its models are for another kind of outcome", True)
-    if part.skill < _LEAST_SKILL:
+    if not has_skill(summary):
         return Credit(site, 0.0, NO_SKILL)
     positions = term_positions(summary.columns, rows.inputs.columns)
     if (positions == ABSENT).all():

@@ -15,6 +15,7 @@ from fedquantile.estimators.borrowing_sources import (
     Admitted,
     absent_columns,
     admit,
+    has_skill,
 )
 from fedquantile.exchange.models import MAX_OUTPUTS, Smooth, Trees
 from fedquantile.exchange.policy import parameter_budget
@@ -109,7 +110,9 @@ def fit_predictor(
     # By name, so that the order in which the files were given cannot matter.
     summaries = sorted(sources, key=lambda summary: summary.site)
 
-    columns = usable_columns(table, (summary.columns for summary in summaries if summary.predictor))
+    columns = usable_columns(
+        table, (summary.columns for summary in summaries if has_skill(summary))
+    )
     rows = prepare(
         table, y, columns=columns, groups=groups, classes=len(classes), limits=Limits(), seed=seed
     )
