@@ -1,1 +1,1 @@
-"""The one-shot ensemble: the paper's experiments, inference, broken assumptions and scale."""
+"""The one-shot ensemble: the paper's experiments, inference and broken assumptions."""

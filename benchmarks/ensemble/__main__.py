@@ -6,10 +6,9 @@ from threadpoolctl import threadpool_limits
 
 import fedquantile as fq
 from benchmarks import harness
-from benchmarks.ensemble import assumptions, paper, real, scale, stability
+from benchmarks.ensemble import assumptions, paper, real, stability
 
 PARTS = {
-    "scale": scale.run,  # first, since it reads the process's peak memory
     "paper": paper.simulations,
     "columns": paper.other_columns,
     "california": real.california,

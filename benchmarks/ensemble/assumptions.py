@@ -26,7 +26,7 @@ CASES = (
 def run(store: Store, arguments: Namespace) -> Tables:
     lines = []
     for number, name in enumerate(CASES):
-        found = repeated(store, arguments, ["assumptions", name], 60, partial(_draw, case=number))
+        found = repeated(store, arguments, ["assumptions", name], 40, partial(_draw, case=number))
         bias = np.abs(np.mean(found.errors.tolist(), axis=0)).max()
         shares = [mean_and_error(100 * found[k], 0) for k in ("covered", "rejected", "unusual")]
         lines.append([name, len(found), f"{bias:.3f}", *shares])
@@ -34,7 +34,7 @@ def run(store: Store, arguments: Namespace) -> Tables:
     yield "Broken assumptions: slopes of 1, at the median", markdown(header, lines)
     lines = []
     for slope in (0, 1, 2):
-        found = repeated(store, arguments, ["shrinkage", slope], 10, partial(_shrunk, slope=slope))
+        found = repeated(store, arguments, ["shrinkage", slope], 5, partial(_shrunk, slope=slope))
         lines.append([slope, len(found), mean_and_error(100 * found.share, 0)])
     header = ["the missing columns' slope", "repeats", "% of the difference that survives"]
     yield "A slope's difference between quantiles 0.2 and 0.8", markdown(header, lines)

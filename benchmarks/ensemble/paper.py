@@ -15,7 +15,7 @@ from fedquantile.exchange import codec
 
 QUANTILES = (0.2, 0.5, 0.8)
 SITES = 40
-REPEATS = {100: 20, 1000: 20, 2000: 2, 5000: 2}
+REPEATS = {100: 12, 1000: 12, 2000: 2, 5000: 2}
 METHODS = ("Naive-Local", "Naive-OSFL", "OSW", "pooled")
 PUBLISHED = {
     "t(5)": {500: 17.21, 1000: 9.18, 2000: 2.92, 5000: 2.06},
@@ -92,7 +92,7 @@ def other_columns(store: Store, arguments: Namespace) -> Tables:
     for columns, published in PUBLISHED.items():
         for rows in [500] if arguments.quick else published:
             case = partial(one_draw, rows=rows, columns=columns, quantiles=[0.5])
-            run = repeated(store, arguments, ["columns", columns, rows], 3, case)
+            run = repeated(store, arguments, ["columns", columns, rows], 2, case)
             errors = [mean_and_error(1 + _at(run, f"{method} excess", 0), 2) for method in METHODS]
             lines.append([columns, rows, len(run), *errors, published[rows]])
     header = ["columns", "rows a site", "repeats", *METHODS, "the paper's OSW"]

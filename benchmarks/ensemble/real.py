@@ -35,7 +35,7 @@ def california(store: Store, arguments: Namespace) -> Tables:
     lines = []
     for name, policy in (("default", fq.Policy()), ("relaxed", RELAXED)):
         case = partial(_california, X=X, y=y, rows=500, pattern="random", policy=policy)
-        run = repeated(store, arguments, ["california", name], 20, case)
+        run = repeated(store, arguments, ["california", name], 10, case)
         excess = 100 * (run["OSW check"] / run["pooled check"] - 1)
         losses = [f"{run[f'{method} check'].mean():.4f}" for method in methods[2:]]
         lines.append([name, len(run), *losses, mean_and_error(excess, 1), f"{excess.median():.1f}"])
@@ -67,7 +67,7 @@ def shuffled(store: Store, arguments: Namespace) -> Tables:
     }
     lines = []
     for name, case in cases.items():
-        run = repeated(store, arguments, ["shuffled", name], 100, partial(_shuffle, *case))
+        run = repeated(store, arguments, ["shuffled", name], 50, partial(_shuffle, *case))
         rejected = np.array(run.p.tolist()) < 0.05
         lines.append([name, len(run), *(mean_and_error(100 * one, 0) for one in rejected.T)])
     header = ["rows", "shuffles", "τ = 0.1", "τ = 0.5", "τ = 0.9"]

@@ -16,7 +16,7 @@ TEST_ROWS = 50_000
 def run(store: Store, arguments: Namespace) -> Tables:
     lines = []
     for rows in [100] if arguments.quick else [100, 400, 1600]:
-        found = repeated(store, arguments, ["stability", rows], 20, partial(_draw, rows=rows))
+        found = repeated(store, arguments, ["stability", rows], 10, partial(_draw, rows=rows))
         root = np.sqrt(SITES * rows)
         measures = [(found.change, 4), (found.change * root, 2)]
         measures += [(found.gap.abs(), 4), (found.gap.abs() * root, 2)]

@@ -55,10 +55,11 @@ def test_optimal_is_least_squares_with_the_covariances_error_written_out():
 
 
 @pytest.mark.parametrize("lacks", [["a", "bc", "d"], ["a", "d", "a", "d"]])
-def test_conjugate_gradients_agree_with_the_factorisation(lacks, monkeypatch):
+@pytest.mark.parametrize("limit", ["MAX_DENSE_TERMS", "MAX_DOUBLE_TERMS"])
+def test_the_solvers_for_many_terms_agree_with_the_plain_one(lacks, limit, monkeypatch):
     data = rows(1, (500, 400, 300, 200), lacks)
     dense = fitted(data, conditional_independence=True)
-    monkeypatch.setattr(information, "MAX_DENSE_TERMS", 0)
+    monkeypatch.setattr(information, limit, 0)
     iterative = fitted(data, conditional_independence=True)
     assert iterative.coef_ == pytest.approx(dense.coef_, abs=1e-4)
     assert iterative.coef_covariance_ == pytest.approx(dense.coef_covariance_, abs=1e-6)

@@ -149,7 +149,8 @@ class FederatedQuantileRegressor(CombinedModel):
         order: Sequence[str] = (),
     ) -> list[Summary]:
         """The one-shot fit, its warnings kept as notes but not raised. Returns the summaries."""
-        vars(self).pop("_state", None)
+        if self.__sklearn_is_fitted__():
+            del self._state
         study = as_study(self.study)
         with recorded() as received:
             found = collect(summaries, study=study, part="quantile", task="regression")
@@ -187,7 +188,9 @@ class FederatedQuantileRegressor(CombinedModel):
 
     def _refine(self, federation: Federation, summaries: Sequence[Summary]) -> None:
         """After `_combine`: go on in rounds to the pooled fit. Warnings are kept as notes."""
-        state = vars(self).pop("_state")
+        state = self._fitted()
+        # If the rounds fail, the one-shot result must not pass for theirs.
+        del self._state
         self._state = refined(state, federation, summaries, self.method, self.rounds)
 
     def _quantiles(self, study: Study | None, part: QuantilePart | None = None) -> Sequence[float]:

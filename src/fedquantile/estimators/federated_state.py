@@ -12,7 +12,7 @@ from fedquantile.schema.study import Study
 Method: TypeAlias = Literal["one-shot", "iterative", "exact"]
 
 
-class Release(Message, kw_only=True):
+class Release(Message, frozen=True, kw_only=True):
     """What one site's summary was."""
 
     site: str
@@ -40,14 +40,14 @@ class Release(Message, kw_only=True):
         )
 
 
-class Note(Message):
+class Note(Message, frozen=True):
     """An assumption or a doubt that the result carries. `warning` names its class, if any."""
 
     text: str
     warning: str | None = None
 
 
-class State(Message, kw_only=True):
+class State(Message, frozen=True, kw_only=True):
     """Everything that a fitted `FederatedQuantileRegressor` knows."""
 
     KIND: ClassVar[str] = "quantile-model"

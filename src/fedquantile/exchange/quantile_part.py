@@ -12,7 +12,7 @@ from fedquantile.schema.study import Column
 MAX_QUANTILES = 199
 
 
-class QuantilePart(Message, kw_only=True):
+class QuantilePart(Message, frozen=True, kw_only=True):
     """One fit for each quantile, on an intercept and the centred `terms`.
 
     `terms` are positions among the moments' terms. Those left out are constant at the site, or

@@ -178,7 +178,7 @@ def _random_part(projection: Projection, fits: list[_AtQuantile], base: Anchor) 
         total += loadings @ loadings.T
     used = np.flatnonzero(base.shares)
     if len(used) > 1:
-        sites = [projection.sites[m] for m in used]
+        sites = [projection.sites[m] for m in used.tolist()]
         slopes = np.array([fit.estimate.slopes for fit in fits])
         intercepts = np.array([site.fits[:, 0] for site in sites]) - base.means[used] @ slopes.T
         observed = np.atleast_2d(np.cov(intercepts.T))

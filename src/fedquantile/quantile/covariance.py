@@ -1,6 +1,7 @@
 """The covariance of all terms, from sites that each see a block of it."""
 
 from collections.abc import Iterable, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -86,8 +87,8 @@ def exact_relations(blocks: Sequence[Block], size: int) -> Floats:
     for block in blocks:
         support = block.held
         while len(support):
-            holders = [blocks[k] for k in np.flatnonzero(holds[:, support].all(axis=1))]
-            null = _null_space(sum(_restricted(holder, support) for holder in holders))
+            holders = compress(blocks, holds[:, support].all(axis=1))
+            null = _null_space(np.asarray(sum(_restricted(holder, support) for holder in holders)))
             involved = np.abs(null).max(axis=0, initial=0) > 1e-4
             if involved.all():
                 found.append(np.zeros((len(null), size)))

@@ -13,7 +13,7 @@ import numpy as np
 
 from fedquantile.arrays import Floats
 from fedquantile.quantile.information import Coupling
-from fedquantile.quantile.linear import solve_definite, symmetric
+from fedquantile.quantile.linear import symmetric, whitener
 from fedquantile.quantile.projection import Projection
 
 _CHUNK_SITES = 64
@@ -55,7 +55,8 @@ def normal_matrix(projection: Projection, weighted: Sequence[Floats]) -> Floats:
     """Σ weighted[m] Tₘ. Slopes along exact relations, which no site estimates, are held at zero."""
     matrix = sum(one @ design for one, design in zip(weighted, projection.designs, strict=True))
     pinned = projection.relations.T @ projection.relations
-    return symmetric(matrix + np.trace(matrix) / projection.size * pinned)
+    result: Floats = matrix + np.trace(matrix) / projection.size * pinned
+    return result
 
 
 def point_estimate(projection: Projection, evidence: Evidence) -> Estimate:
@@ -84,20 +85,23 @@ def optimal(projection: Projection, evidence: Evidence) -> Estimate:
     if not projection.uncertain:
         return start
     jacobian = _Jacobian(projection, start.slopes)
-    # The last column carries the sites' own slopes, from which X is estimated.
+    # The last column carries the sites' residuals, from which X is estimated.
     targets = zip(projection.designs, evidence.slopes, evidence.weights, strict=True)
-    right = jacobian.adjoint([(w @ np.column_stack([t, b])).T for t, b, w in targets])
+    right = jacobian.adjoint(
+        [(w @ np.column_stack([t, b - t @ start.slopes])).T for t, b, w in targets]
+    )
     solutions, probes = projection.information.solve(right, jacobian.coupling(evidence.weights))
     at_sites = [SiteSlopes(np.zeros(len(m)), m, np.zeros(len(m))) for m in projection.maps]
     for m, both in jacobian.apply(np.concatenate([solutions, probes])):
         moved, own = both[:, : len(solutions)], np.square(both[:, len(solutions) :]).sum(axis=1)
-        at_sites[m] = SiteSlopes(moved[:, -1], projection.maps[m] - moved[:, :-1], own)
+        offset = moved @ np.append(start.slopes, 1)
+        at_sites[m] = SiteSlopes(offset, projection.maps[m] - moved[:, :-1], own)
     designs = [s.combinations @ at.map for s, at in zip(projection.sites, at_sites, strict=True)]
     estimate = _solve(projection, evidence, designs, at_sites)
     normal = normal_matrix(
         projection, [t.T @ w for t, w in zip(designs, evidence.weights, strict=True)]
     )
-    solved = solve_definite(normal, solutions[:-1].reshape(projection.size, -1))
+    solved = np.linalg.solve(normal, solutions[:-1].reshape(projection.size, -1))
     gradients = jacobian.adjoint(estimate.influence)
     return estimate._replace(error=CovarianceError(gradients, solved.reshape(gradients.shape)))
 
@@ -122,7 +126,10 @@ def _solve(
 ) -> Estimate:
     """Solve Σ designs[m]ᵀWₘ(bₘ − Tₘβ) = 0. Each site's slopes are its `values` + `map` β."""
     weighted = [design.T @ w for design, w in zip(designs, evidence.weights, strict=True)]
-    stacked = solve_definite(normal_matrix(projection, weighted), np.hstack(weighted))
+    normal = normal_matrix(projection, weighted)
+    whitener(symmetric(normal))  # refuses slopes that are not determined
+    # Not taken as symmetric: then an inexact Y costs a little efficiency, but adds no bias.
+    stacked = np.linalg.solve(normal, np.hstack(weighted))
     slopes = stacked @ np.concatenate(evidence.slopes)
     influence = np.split(stacked, np.cumsum([len(b) for b in evidence.slopes])[:-1], axis=1)
     fitted = [at._replace(values=at.values + at.map @ slopes) for at in at_sites]

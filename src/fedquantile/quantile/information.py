@@ -5,8 +5,7 @@ X ↦ Σₘ nₘ sym(KₘX(Zₘ − Kₘ/2)), with Kₘ = FᵀΣₘₘ⁻¹F and
 information, it knows that a site where a term hardly varies says little about that term.
 """
 
-from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg import cho_factor, cho_solve, solve_triangular
@@ -24,6 +23,9 @@ from fedquantile.quantile.linear import (
 
 # Up to here one factorisation (at most 220 MB) beats a solve for each term; beyond, memory rules.
 MAX_DENSE_TERMS = 102
+# Beyond this, single precision is tried first: it is three times as fast, and ample for variances.
+MAX_DOUBLE_TERMS = 64
+_LEAST_PIVOT = 1e-3
 _CHUNK_ROWS = 256
 _MAX_EXACT_PROBES = 300
 _PROBES = 128
@@ -54,12 +56,13 @@ class Information:
 
     def __init__(self, blocks: list[Block], covariance: Floats, independent: Bools) -> None:
         self._free = ~independent
+        self._matrices: dict[bool, Any] = {}
         precision = inverse(covariance)
         if independent.any():
             self.root = covariance * np.sqrt(np.diag(precision))
         else:
             # Whitened and rotated, so that the operator is close to its diagonal.
-            root = np.linalg.cholesky(covariance)
+            root: Floats = np.asarray(np.linalg.cholesky(covariance), dtype=float)
             lacks = [_lacking(b, root, precision) * np.sqrt(b.rows) for b in blocks]
             self.root = root @ np.linalg.eigh(sum(u @ u.T for u in lacks)).eigenvectors
         # Each Kₘ is this whole less a matrix of low rank. The barrier is one more, whole, block.
@@ -83,27 +86,43 @@ class Information:
 
     def _solve_dense(self, right: Floats, coupling: Coupling | None) -> Solved:
         i, j = np.nonzero(np.triu(self._free))
-        matrix = self._matrix.copy()
-        if coupling is not None:
-            a, b = np.triu_indices(len(self.root))
-            outer = coupling.vectors[:, a] * coupling.vectors[:, b]
-            _add_products(matrix, coupling.matrices[:, a, b], outer, self._free)
-        factor = cho_factor(matrix.T, overwrite_a=True, check_finite=False)
-        solution = cho_solve(factor, right[:, i, j].T, check_finite=False)
+        factor = self._factor(coupling, single=True) if len(self.root) > MAX_DOUBLE_TERMS else None
+        if factor is None and (factor := self._factor(coupling, single=False)) is None:
+            raise np.linalg.LinAlgError("The information is not positive definite")
+        packed = right[:, i, j].T
+        unit = np.maximum(np.abs(packed).max(axis=0), 1e-300)
+        solution = cho_solve(
+            (factor, False), (packed / unit).astype(factor.dtype), check_finite=False
+        )
         probes = np.eye(len(i)) if len(i) <= _MAX_EXACT_PROBES else _signs((_PROBES, len(i))).T
-        probes = solve_triangular(factor[0], probes, check_finite=False)
+        probes = solve_triangular(factor, probes.astype(factor.dtype), check_finite=False)
         unpacked = np.zeros((len(right) + probes.shape[1], *self.root.shape))
-        unpacked[:, i, j] = np.hstack([solution, probes]).T
+        unpacked[:, i, j] = np.hstack([solution * unit, probes]).T
         return Solved(*np.split(symmetric(unpacked), [len(right)]))
 
-    @cached_property
-    def _matrix(self) -> Floats:
-        upper = np.triu_indices(len(self.root))
-        left = np.array([(self._whole - u @ u.T)[upper] for u in self._lacks])
-        size = np.count_nonzero(np.triu(self._free))
-        matrix = np.zeros((size, size))
-        _add_products(matrix, left, self._right[:, *upper], self._free)
-        return matrix
+    def _factor(self, coupling: Coupling | None, *, single: bool) -> Floats | None:
+        """The upper Cholesky factor, or None if this precision does not give a good one."""
+        dtype = np.float32 if single else np.float64
+        a, b = np.triu_indices(len(self.root))
+        if single not in self._matrices:
+            left = np.array([(self._whole - u @ u.T)[a, b] for u in self._lacks], dtype=dtype)
+            own = np.zeros((np.count_nonzero(np.triu(self._free)),) * 2, dtype=dtype)
+            _add_products(own, left, self._right[:, a, b].astype(dtype), self._free)
+            self._matrices = {single: own}
+        matrix = self._matrices[single].copy()
+        if coupling is not None:
+            # Unit vectors, so that single precision's range is enough in any units.
+            lengths = np.maximum(np.linalg.norm(coupling.vectors, axis=1, keepdims=True), 1e-100)
+            units, scaled = coupling.vectors / lengths, coupling.matrices[:, a, b] * lengths**2
+            outer = units[:, a] * units[:, b]
+            _add_products(matrix, scaled.astype(dtype), outer.astype(dtype), self._free)
+        diagonal = matrix.diagonal().copy()
+        try:
+            factor: Floats = cho_factor(matrix.T, overwrite_a=True, check_finite=False)[0]
+        except np.linalg.LinAlgError:
+            return None
+        poor = single and not (np.square(factor.diagonal()) > _LEAST_PIVOT * diagonal).all()
+        return None if poor else factor
 
     def _solve_iteratively(self, right: Floats, coupling: Coupling | None) -> Solved:
         whole, total = self._whole, self._right.sum(axis=0)

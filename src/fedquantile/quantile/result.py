@@ -6,7 +6,7 @@ from fedquantile.schema.design import terms
 from fedquantile.schema.study import Column
 
 
-class SiteMoments(Message, kw_only=True):
+class SiteMoments(Message, frozen=True, kw_only=True):
     """A site's held terms beside the joined covariance."""
 
     mean: Floats
@@ -20,7 +20,7 @@ class SiteMoments(Message, kw_only=True):
             self.expect(field, (size,))
 
 
-class SiteResult(Message, kw_only=True):
+class SiteResult(Message, frozen=True, kw_only=True):
     """One site's model, on the terms at positions `held`. Arrays have a row for each quantile."""
 
     name: str
@@ -51,7 +51,7 @@ class SiteResult(Message, kw_only=True):
         return result
 
 
-class Result(Message, kw_only=True):
+class Result(Message, frozen=True, kw_only=True):
     """The model on the terms at positions `varying` among those of `columns`.
 
     Each row of `estimates` is an intercept and the slopes, and `covariance` is that of all rows

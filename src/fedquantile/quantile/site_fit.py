@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import block_diag
 
 from fedquantile.arrays import Floats, Ints
 from fedquantile.errors import InputError, PolicyError, SolverError
@@ -81,7 +82,7 @@ def quantile_part(data: SiteData, quantiles: Sequence[float]) -> QuantilePart:
         kernel_rows=int(min(n, *(one.rows for one in kernels))),
         scores=None
         if scores is None
-        else _in_units(scores, np.kron(np.eye(len(taus)), design.root)),
+        else _in_units(scores, block_diag(*[design.root] * len(taus))),
         weighted=data.weights is not None,
         clusters=None if groups is None else int(groups.max()) + 1,
         independent_rows=independent_rows(design.white, shares, groups),
