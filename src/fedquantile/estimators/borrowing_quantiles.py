@@ -33,7 +33,7 @@ def median_part(data: SiteData) -> QuantilePart | None:
 def federated_model(summaries: Sequence[Summary], rows: SiteRows) -> Smooth | None:
     """The sources' combined slopes as a linear model on the target's terms and scale."""
     inputs, link = rows.inputs, rows.link
-    if link is None:
+    if link is None or len(terms(inputs.columns, reference=True)) > _MOST_TERMS:
         return None
     try:
         slopes = slopes_for(summaries, inputs.columns)

@@ -1,4 +1,4 @@
-"""Which sources' models the target can use, and what the sources' quantile parts add."""
+"""Which sources' models the target can use, and why it cannot use the others."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -24,6 +24,7 @@ from fedquantile.schema.names import match_levels
 
 NO_SKILL = "its models predict its own rows no better than a constant"
 NO_HELP = "its models did not help on this site's rows"
+_OTHER_UNITS = "its outcome seems to be in other units"
 _LEAST_SKILL = 0.005
 _LEAST_EVIDENCE = 2.0  # skill times rows: noise reaches about this by chance
 _UNITS_FACTOR = 5.0
@@ -61,9 +62,7 @@ def admit(summaries: Sequence[Summary], rows: SiteRows, classes: Sequence[str]) 
     for j, (summary, _) in enumerate(usable):
         if rows.link and _other_units(summary, offers.scores[j, offers.present[j]], rows):
             kept[j] = False
-            refused.append(
-                Credit(summary.site, 0.0, "its outcome seems to be in other units", True)
-            )
+            refused.append(Credit(summary.site, 0.0, _OTHER_UNITS, suspect=True))
     return Admitted(
         [summary for (summary, _), keep in zip(usable, kept, strict=True) if keep],
         [source for (_, source), keep in zip(usable, kept, strict=True) if keep],
@@ -89,19 +88,19 @@ def _adapt(
     if part is None or not any(part.models):
         return Credit(site, 0.0, "it lends no point models")
     if (part.link is None) != (rows.link is None) or part.outputs != max(len(summary.classes), 1):
-        return Credit(site, 0.0, "its models are for another kind of outcome", True)
+        return Credit(site, 0.0, "its models are for another kind of outcome", suspect=True)
     if not has_skill(summary):
         return Credit(site, 0.0, NO_SKILL)
     positions = term_positions(summary.columns, rows.inputs.columns)
     if (positions == ABSENT).all():
-        return Credit(site, 0.0, "it shares no column with this site", True)
+        return Credit(site, 0.0, "it shares no column with this site", suspect=True)
     draws = None
     if (positions == ABSENT).any() and not (draws := _draws(summary, everyone, positions)):
         note = (
             f"its models need {absent_columns(summary, positions)}, which this site lacks, and no "
             "summary gives their covariance with the other columns"
         )
-        return Credit(site, 0.0, note, True)
+        return Credit(site, 0.0, note, suspect=True)
     places = match_levels(summary.classes, classes) if classes else [0]
     return Borrowed(part, positions, np.array(places, np.int64), draws)
 

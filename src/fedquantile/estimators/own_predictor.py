@@ -109,10 +109,7 @@ def fit_predictor(
     _check_classes(classes)
     # By name, so that the order in which the files were given cannot matter.
     summaries = sorted(sources, key=lambda summary: summary.site)
-
-    columns = usable_columns(
-        table, (summary.columns for summary in summaries if has_skill(summary))
-    )
+    columns = usable_columns(table, (summary.columns for summary in filter(has_skill, summaries)))
     rows = prepare(
         table, y, columns=columns, groups=groups, classes=len(classes), limits=Limits(), seed=seed
     )
@@ -149,9 +146,9 @@ def _borrow(
         behind = [j for j in trusted if admitted.summaries[j].quantile]
         sizes = admitted.offers.rows[behind]
         shares[behind] += stacked.shared_share * sizes / sizes.sum()
-    return (
-        (stacked, shares) if shares.any() and not clearly_worse(stacked, alone, problem) else None
-    )
+    if not shares.any() or clearly_worse(stacked, alone, problem):
+        return None
+    return stacked, shares
 
 
 def _credits(

@@ -1,0 +1,1 @@
+"""How much the library's own predictor gains by borrowing from sources."""
