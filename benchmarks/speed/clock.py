@@ -3,6 +3,7 @@
 import os
 import statistics
 import subprocess
+import sys
 import time
 import tracemalloc
 from collections.abc import Callable, Sequence
@@ -10,6 +11,15 @@ from typing import Any, NamedTuple
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 MOST_REPEATS = 21
+
+# A child's peak memory starts from its parent's, so commands are launched by a small process.
+_LAUNCHER = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(usage.ru_utime + usage.ru_stime, time.perf_counter() - start, usage.ru_maxrss / 1e3)
+"""
 
 
 class Timing(NamedTuple):
@@ -44,14 +54,6 @@ def environment(threads: int) -> dict[str, str]:
 
 def command_cost(command: Sequence[object], env: dict[str, str]) -> dict[str, float]:
     """A command's CPU and elapsed seconds, and its peak resident megabytes."""
-    start = time.perf_counter()
-    process = subprocess.Popen(list(map(str, command)), env=env, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        raise subprocess.CalledProcessError(process.returncode, process.args)
-    return {
-        "cpu": usage.ru_utime + usage.ru_stime,
-        "elapsed": time.perf_counter() - start,
-        "megabytes": usage.ru_maxrss / 1e3,
-    }
+    launch = [sys.executable, "-S", "-c", _LAUNCHER, *map(str, command)]
+    output = subprocess.run(launch, env=env, stdout=subprocess.PIPE, text=True, check=True).stdout
+    return dict(zip(("cpu", "elapsed", "megabytes"), map(float, output.split()), strict=True))

@@ -163,7 +163,7 @@ class FederationTables:
 
 def _apart(work: Callable, *arguments) -> dict:
     """In a fresh process, so that its peak memory is its own."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
         return pool.submit(_quietly, work, *arguments).result()
 
 

@@ -73,7 +73,7 @@ class SolverTables:
         yield markdown(header, map(_limits, results))
 
     def hard(self) -> Iterator[str]:
-        cases = [Input("Gaussian", 1_200, 2), Input("Gaussian", 1_200, 30)]
+        cases = [Input("Gaussian", *size) for size in ((1_200, 2), (1_200, 10), (5_000, 2))]
         for rows, columns in self._sizes[:2]:
             cases += [Input(kind, rows, columns) for kind in HARD]
             cases.append(Input("Gaussian", rows, columns, 0.01))

@@ -30,6 +30,7 @@ FEWEST_SITES_AS_CLUSTERS = 20
 
 _SETTLED = 0.02  # standard errors
 _UNSETTLED = 0.5
+_BIAS_IN_GAPS = 0.3
 
 
 @dataclass(frozen=True)
@@ -234,7 +235,10 @@ def _within_sites(
     meat = np.einsum("mst,mij->sitj", scores, [m.covariance for m in matrices], optimize=True)
     meat += np.einsum("mst,msi,mtj->sitj", scores, apart, apart)
     reach = shares[:, None] / [reply.density for reply in sums]
-    return np.einsum("ms,mst,mt->st", reach, scores, reach), meat
+    # A small site's quantile is off by a part of the gap between residuals, and that does not
+    # average out over sites.
+    bias = _BIAS_IN_GAPS * np.array([reply.weight / reply.rows for reply in sums]) @ reach
+    return np.einsum("ms,mst,mt->st", reach, scores, reach) + np.outer(bias, bias), meat
 
 
 def _between_sites(sums: list[Sums], intercepts: Floats, shares: Floats) -> tuple[Floats, Floats]:

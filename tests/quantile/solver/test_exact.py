@@ -158,6 +158,22 @@ def test_how_far_an_outlier_lies_does_not_move_the_fit(n):
     np.testing.assert_allclose(*fits, rtol=1e-9)
 
 
+@pytest.mark.parametrize("n", [240, 6000])
+def test_edges_on_which_the_loss_is_all_but_flat_are_followed(n):
+    X, y, _ = problem("groups", n, 5)
+    X = np.column_stack([X, np.random.default_rng(4).normal(size=(n, 3))])
+    solution = solve(X, y, 0.5 + 10.0 ** -np.arange(6, 15))
+    assert solution.loss[-1] == pytest.approx(highs_loss(X, y, 0.5), rel=1e-9)
+    assert max(certificate.infeasibility for certificate in solution.certificates) < 1e-10
+
+
+@pytest.mark.parametrize("n", [240, 6000])
+def test_among_many_optima_the_choice_does_not_depend_on_units(n):
+    X, y, _ = problem("groups", n, 5)
+    rescaled = solve(X * 1e-6, y * 1e9, [0.5]).coef / 1e15
+    np.testing.assert_allclose(rescaled, solve(X, y, [0.5]).coef, atol=1e-6)
+
+
 def test_whole_weights_repeat_rows():
     X, y, _ = problem("gaussian", 300, 3)
     counts = np.random.default_rng(2).integers(0, 4, 300)

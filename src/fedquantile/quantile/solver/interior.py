@@ -1,5 +1,6 @@
 """A primal-dual interior-point method (Portnoy and Koenker 1997; Mehrotra's corrector)."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ _MAX_ITERATIONS = 500
 _TO_BOUNDARY = 0.999
 _TRY_VERTEX = 3e-3  # of the starting complementarity
 _CONVERGED = 1e-13
+_FEASIBLE = 1e-12  # of the rows' summed sizes
 _STRICTLY_INSIDE = 1e-8
 
 
@@ -38,24 +40,37 @@ def interior_point(
     slack, parts = _central_start(r, scale * sizes)
     shares, first_gap = sizes / (2 * sizes.sum()), 2 * scale * sizes.sum()
     step = np.zeros(len(Z))
-    infeasible = 1.0
+    allowed, careful, negligible = np.inf, False, _FEASIBLE * sizes.sum()
     for iteration in range(_MAX_ITERATIONS):
         products = slack * parts
         progress = products.sum() / first_gap
-        if progress < _CONVERGED * 4 * tau * (1 - tau) and infeasible < 1e-11:
+        excess = Z.dot(slack[0]) - target
+        infeasibility = math.sqrt(excess.dot(excess))
+        if progress < _CONVERGED * 4 * tau * (1 - tau) and infeasibility < 30 * negligible:
             return Optimum(step, slack[0] + (tau - 1), iteration)
         if not (progress > 1e-30 and step.dot(step) < radius * radius):
             break
-        if _TRY_VERTEX > progress > 1e-9 and (vertex := _vertex(Z, r, tau, linear, slack)):
+        if progress < _TRY_VERTEX and (vertex := _vertex(Z, r, tau, linear, slack)):
             return vertex._replace(iterations=iteration)
-        move = _newton_move(Z, target, slack, parts, products, shares)
-        if move is None:
-            break
+        # Along an edge on which the loss is all but flat, Cholesky's errors undo feasibility.
+        careful = careful or infeasibility > allowed + negligible
+        if infeasibility < negligible:
+            excess *= 0
+        # Near the end, rounding errors would otherwise push the plane about in a set of optima.
+        ridge = 1e-8 * sizes.sum() / scale if progress < 1e-6 else 0.0
+        move = _newton_move(Z, _Point(slack, parts, products, excess), shares, ridge, careful)
         slack *= move.slack
         parts *= move.parts
         step += move.step
-        infeasible *= 1 - move.length
+        allowed = infeasibility * (1 - 0.9 * move.length)
     return Optimum(step, None, iteration)
+
+
+class _Point(NamedTuple):
+    slack: Floats
+    parts: Floats
+    products: Floats
+    excess: Floats  # by which the dual misses its equations
 
 
 class _Move(NamedTuple):
@@ -73,23 +88,30 @@ def _central_start(r: Floats, scale: Floats) -> tuple[Floats, Floats]:
     return scale / parts, parts
 
 
-def _newton_move(
-    Z: Floats, target: Floats, slack: Floats, parts: Floats, products: Floats, shares: Floats
-) -> _Move | None:
+def _factor(Z: Floats, scaled: Floats, d: Floats, ridge: float, careful: bool) -> Floats:
+    """The lower factor of Z diag(d) Zᵀ: by Cholesky with a ridge, or by QR with next to none."""
+    if not careful:
+        normal = scaled.dot(Z.T)
+        diagonal = normal.ravel()[:: len(Z) + 1]
+        diagonal += 1e-13 * diagonal + ridge
+        factor, failed = lapack.dpotrf(normal.T, 1, 0, 1)
+        if not failed:
+            return factor
+    roots = (Z * np.sqrt(d)).T
+    floor = 1e-12 * np.abs(roots).max() * np.eye(len(Z))
+    return np.linalg.qr(np.vstack([roots, floor]), mode="r").T
+
+
+def _newton_move(Z: Floats, point: _Point, shares: Floats, ridge: float, careful: bool) -> _Move:
     """One predictor and corrector. Changes are relative, which keeps tiny slacks accurate."""
+    slack, parts, products, excess = point
     inverse = 1 / slack
     ratios = parts * inverse
     d = 1 / (ratios[0] + ratios[1])
     scaled = Z * d
-    normal = scaled.dot(Z.T)
-    # Where the optimum is not unique the matrix tends to a singular one.
-    normal.ravel()[:: len(Z) + 1] *= 1 + 1e-13
-    factor, failed = lapack.dpotrf(normal.T, 1, 0, 1)
-    if failed:
-        return None
+    factor = _factor(Z, scaled, d, ridge, careful)
     inverse *= d
     inverse[1] *= -1
-    excess = Z.dot(slack[0]) - target
 
     pull = parts[1] - parts[0]
     step = lapack.dpotrs(factor, scaled.dot(pull) + excess, 1)[0]
@@ -109,7 +131,12 @@ def _newton_move(
     pulls = parts * aim
     pull = pulls[0] - pulls[1]
     step = lapack.dpotrs(factor, scaled.dot(pull) + excess, 1)[0]
-    change = inverse * (pull - step.dot(Z))
+    pull -= step.dot(Z)
+    for _ in range(2 * careful):
+        refinement = lapack.dpotrs(factor, scaled.dot(pull) + excess, 1)[0]
+        pull -= refinement.dot(Z)
+        step += refinement
+    change = inverse * pull
     aim -= change
     dual, primal = _length(-_least(change), _TO_BOUNDARY), _length(-_least(aim), _TO_BOUNDARY)
     return _Move(1 + dual * change, 1 + primal * aim, primal * step, dual)
