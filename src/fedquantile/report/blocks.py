@@ -112,6 +112,8 @@ def _leave_margins(figure: Figure, ax: Axes) -> None:
     )
     left = max(left, drop * (ax.get_xticklabels()[0].get_rotation() < 90))
     bottom = 0.26 + drop + 0.22 * bool(ax.get_xlabel())
+    if _inches(ax.xaxis.label) > width - left:
+        ax.set_xlabel(ax.get_xlabel(), loc="right")
     figure.subplots_adjust(
         min(left / width, 0.6), min(bottom / height, 0.6), 1 - 0.2 / width, 1 - 0.3 / height
     )

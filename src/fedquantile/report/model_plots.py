@@ -57,7 +57,12 @@ def draw_coefficients(
     ax.plot(x, table["estimate"], markersize=4.5, label="estimate", zorder=3, **FILLED)
     if other is not None and len(other):
         other = other.sort_values("quantile")
-        style = HOLLOW | {"color": ORANGE, "linestyle": "--", "linewidth": 1.1, "markersize": 4.5}
+        style: dict[str, Any] = HOLLOW | {
+            "color": ORANGE,
+            "linestyle": "--",
+            "linewidth": 1.1,
+            "markersize": 4.5,
+        }
         ax.plot(other["quantile"], other["estimate"], label=other_name, **style)
     # Zero is shown unless it would squeeze the band to a line, as for most intercepts.
     low, high = table["lower"].min(), table["upper"].max()
@@ -103,7 +108,7 @@ def draw_column_map(ax: Axes | None, states: pd.DataFrame) -> Axes:
     """Sites by columns, as `column_map` gives them."""
     ax = axes(ax, *map_size(states))
     cells = states.to_numpy()
-    inches = ax.bbox.size / ax.figure.dpi / np.maximum(cells.shape[::-1], 1)
+    inches = np.array(ax.bbox.size) / ax.figure.dpi / np.maximum(cells.shape[::-1], 1)
     size = float(np.clip(0.7 * 72 * inches.min(), 2, 8))
     for state, style in _STATES.items():
         rows, columns = np.nonzero(cells == state)

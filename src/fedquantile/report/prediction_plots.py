@@ -57,14 +57,21 @@ def draw_intervals(
 
 
 def draw_coverage(ax: Axes | None, series: Mapping[str, pd.DataFrame], level: float) -> Axes:
-    """One or two named series, each indexed by group, of coverage, lower and upper."""
+    """One or two named series, each indexed by group, of coverage, lower and upper.
+
+    If the last has expected_lower and expected_upper, that range is shaded.
+    """
     ax = _paired_ranges(ax, series, "coverage")
+    chance = list(series.values())[-1].reindex(columns=["expected_lower", "expected_upper"])
+    if chance.notna().any(axis=None):
+        low, high = chance.to_numpy(float).T
+        ax.hlines(range(len(low)), low, high, color=PALE, lw=13, zorder=1, label="expected")
     ax.axvline(level, color=INK, linewidth=1, linestyle="--", label=f"nominal {percent(level)}")
     ax.set_xlim(max(min(ax.get_xlim()[0], level - 0.05), -0.01), 1.005)
     ax.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     ax.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     ax.set_xlabel("Coverage, with 95% interval")
-    legend(ax, 3)
+    legend(ax, 4)
     return ax
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -57,6 +58,11 @@ def blocks(material: Material) -> Iterator[Block]:
             "bars reflect the held-out rows only: coverage and width also vary with the "
             f"calibration rows, most at small sites. {'' if run.study.classes else _SCORE}"
         )
+        if run.holdout["expected_lower"].notna().any():
+            yield Text(
+                "The expected range counts both kinds of chance: a valid method's coverage falls "
+                "in it 95% of the time. Ties, as in label sets, can put it higher."
+            )
         for position, level in enumerate(run.study.confidence_levels):
             yield Heading(f"On held-out rows, at {percent(level)}")
             yield from _held_out(run, level, examples=position == 0)
@@ -101,10 +107,11 @@ def _run_findings(run: RunResult) -> Iterator[Block]:
         verdicts = list(map(_verdict, sites["gain"], sites["gain_error"]))
         measure = "mean set size" if sets else "interval score"
         yield Text(
-            f"On held-out rows {_change(measure, alone.score, both.gain, both.gain_error)} Taken "
+            f"Over all sites {_change(measure, alone.score, both.gain, both.gain_error)} Taken "
             f"singly, {verdicts.count('helped') or 'none'} of the {counted(len(sites), 'site')} "
-            f"clearly gained and {verdicts.count('did worse') or 'none'} clearly lost.",
-            f"Borrowing {_verdict(both.gain, both.gain_error)}.",
+            f"clearly gained and {verdicts.count('did worse') or 'none'} clearly lost. "
+            "These errors hold for this split of the rows; another split may differ by more.",
+            f"Borrowing {_verdict(both.gain, both.gain_error)} on held-out rows.",
         )
     if unbounded:
         yield Text(
@@ -115,11 +122,23 @@ def _run_findings(run: RunResult) -> Iterator[Block]:
     for row in run.overall.query("method == 'borrowing'").itertuples():
         size = f" Their mean {'size' if sets else 'width'} is {row.size:.3g}."
         yield Text(
-            f"The 95% interval for that is {row.coverage_lower:.1%} to {row.coverage_upper:.1%}."
-            + (size if np.isfinite(row.size) else ""),
+            _coverage_check(row) + (size if np.isfinite(row.size) else ""),
             f"The {percent(row.confidence_level)} {'label sets' if sets else 'intervals'} held "
             f"{row.coverage:.1%} of {row.rows:,} held-out outcomes.",
         )
+
+
+def _coverage_check(row: Any) -> str:
+    if np.isnan(row.expected_lower):
+        return f"The 95% interval for that is {_shares(row.coverage_lower, row.coverage_upper)}."
+    side = "within" if row.coverage <= row.expected_upper else "above"
+    side = "below" if row.coverage < row.expected_lower else side
+    expected = _shares(row.expected_lower, row.expected_upper)
+    return f"That is {side} the range that chance gives 95% of the time, {expected}."
+
+
+def _shares(lower: float, upper: float) -> str:
+    return "" if np.isnan(lower) else f"{100 * lower:.1f} to {upper:.1%}"
 
 
 def _comparisons(predictors: Sequence[Predictor]) -> pd.DataFrame:
@@ -211,8 +230,8 @@ def _held_out(run: RunResult, level: float, *, examples: bool) -> Iterator[Block
 
 
 def _held_out_grid(alone: pd.DataFrame, borrowing: pd.DataFrame, sets: bool) -> Grid:
-    header = ["Site (rows)", "", "Coverage (95% interval)", "Set size" if sets else "Width"]
-    header += ["Gain"] if sets else ["Interval score", "Gain in score"]
+    header = ["Site (rows)", "", "Coverage (95% interval)", "Expected"]
+    header += ["Set size", "Gain"] if sets else ["Width", "Interval score", "Gain in score"]
     rows = []
     for pair in zip(alone.itertuples(), borrowing.itertuples(), strict=True):
         for first, row in zip((True, False), pair, strict=True):
@@ -220,7 +239,8 @@ def _held_out_grid(alone: pd.DataFrame, borrowing: pd.DataFrame, sets: bool) -> 
                 [
                     f"{row.Index} ({row.rows:,})" if first else "",
                     row.method,
-                    f"{row.coverage:.1%} ({row.coverage_lower:.1%} to {row.coverage_upper:.1%})",
+                    f"{row.coverage:.1%} ({_shares(row.coverage_lower, row.coverage_upper)})",
+                    _shares(row.expected_lower, row.expected_upper) if first else "",
                     with_error(row.size, row.size_error),
                     *([] if sets else [with_error(row.score, row.score_error)]),
                     "" if first else with_error(row.gain, row.gain_error),

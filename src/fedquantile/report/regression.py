@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from fedquantile.errors import FedQuantileError
+from fedquantile.errors import FedQuantileError, quoted
 from fedquantile.estimators.coef_table import INTERCEPT
 from fedquantile.estimators.federated import FederatedQuantileRegressor
 from fedquantile.report.blocks import (
@@ -40,11 +40,11 @@ def findings(model: FederatedQuantileRegressor) -> Iterator[Block]:
     slopes = _middle_slopes(model)
     clear = slopes[(slopes["lower"] > 0) | (slopes["upper"] < 0)]
     examples = "; ".join(
-        f"{row.term} {rounded(row.estimate, row.std_error)} "
+        f"{row.term}: {rounded(row.estimate, row.std_error)} "
         f"({span(row.lower, row.upper, row.std_error)})"
         for row in clear.head(3).itertuples()
     )
-    text = f"The clearest, with 95% intervals: {examples}. " if examples else ""
+    text = f"The clearest, with their intervals, are {examples}. " if examples else ""
     if (tests := _equal_slopes(model)) is not None:
         p = tests["p_value"].iloc[0]
         verdict = "The slopes differ" if p < 0.05 else "There is no clear sign that slopes differ"
@@ -112,6 +112,7 @@ def blocks(material: Material) -> Iterator[Block]:
         yield Fold("Tests of equal slopes at all quantiles", [grid])
     if len(model.sites_) > 1:
         yield from _agreement(model, middle.head(_MOST_FORESTS))
+        yield from _diagnostics(model)
 
 
 def _middle_slopes(model: FederatedQuantileRegressor) -> pd.DataFrame:
@@ -195,7 +196,7 @@ def _agreement(model: FederatedQuantileRegressor, slopes: pd.DataFrame) -> Itera
                     draw_forest, sites=sites[sites["term"] == row.term], combined=row, level=_LEVEL
                 ),
                 f"Each site's slope of {row.term}",
-                height_for(len(largest) + 1),
+                height_for(int((sites["term"] == row.term).sum()) + 1),
             )
             for _, row in slopes.iterrows()
         ]
@@ -217,3 +218,33 @@ def _agreement(model: FederatedQuantileRegressor, slopes: pd.DataFrame) -> Itera
         yield Grid(
             ["Quantile", "Statistic", "df", "p", "Site with the largest share"], "nffft", rows
         )
+
+
+def _diagnostics(model: FederatedQuantileRegressor) -> Iterator[Block]:
+    without = model.leave_one_site_out()
+    known = without[without["shift_in_errors"].notna()]
+    largest = known.loc[known["shift_in_errors"].abs().groupby(known["site"]).idxmax()]
+    largest = largest.sort_values("shift_in_errors", key=np.abs, ascending=False)
+    rows = [
+        [
+            row.site,
+            row.term,
+            f"{row.quantile:g}",
+            f"{row.shift:+.2g}",
+            f"{row.shift_in_errors:+.1f}",
+        ]
+        for row in largest.head(_MOST_SITES).itertuples()
+    ]
+    header = ["Without", "Slope that moves most", "Quantile", "Shift", "In standard errors"]
+    parts: list[Block] = [Grid(header, "nnfff", rows)] if rows else []
+    if needed := list(without.loc[~without["identified"], "site"].unique()):
+        parts.append(Text(f"Without {quoted(needed)}, the slopes are not determined."))
+    yield Fold("Leaving out one site", parts)
+    unusual = model.moment_check().query("unusual").head(_MOST_OPEN_ROWS)
+    if len(unusual):
+        rows = [
+            [row.site, row.term, f"{row.spread_ratio:.2f}", f"{row.correlation_gap:.2f}"]
+            for row in unusual.itertuples()
+        ]
+        header = ["Site", "Term", "Spread, against all sites'", "Largest gap in a correlation"]
+        yield Fold("Columns that vary unlike elsewhere", [Grid(header, "nnff", rows)])

@@ -1,5 +1,7 @@
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from fedquantile import Column, InputError, Study
 from fedquantile.workflow.tables.frames import typed_frame
@@ -105,3 +107,14 @@ def test_absent_columns_are_left_out_and_extra_ones_are_required(read):
     np.testing.assert_array_equal(frame["guess"], [1.5, 2.5])
     with pytest.raises(InputError, match="no column 'hospital'"):
         typed_frame(raw, study, text=["hospital"])
+
+
+@given(
+    st.lists(
+        st.from_regex(r"-?[0-9]{1,25}(\.[0-9]{1,25})?(e-?[0-9]{1,2})?|NA|", fullmatch=True),
+        max_size=6,
+    )
+)
+def test_every_number_is_the_nearest_float(column, cells):
+    expected = [None if cell in ("", "NA") else float(cell) for cell in cells]
+    assert column(["0.5", *cells]) == [0.5, *expected]

@@ -2,10 +2,10 @@
 
 import csv
 import io
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterator, Set
 from dataclasses import replace
 from itertools import chain, islice
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 from fedquantile.errors import InputError
 from fedquantile.workflow.tables.encoding import find_encoding, undecodable_line
@@ -42,7 +42,7 @@ def delimited_rows(file: IO[bytes], source: str, keys: Set[str], options: ReadOp
     header = found[separator]
     spaced = separator == " " or f"{separator} " in head[header.line - 1]
     rest = chain(head[header.line - 1 :], lines)
-    records = _records(rest, source, header.line, delimiter=separator, skipinitialspace=spaced)
+    records = _records(rest, source, header.line, separator, spaced=spaced)
     header = header._replace(cells=next(records)[1])
     return Rows(header, records, replace(options, separator=separator, encoding=encoding))
 
@@ -83,13 +83,24 @@ def _merit(header: Header) -> tuple[int, bool, int]:
     return header.matched, len(header.cells) > 1, header.agreeing
 
 
-def _records(lines: Iterable[str], source: str, first: int, **dialect: Any) -> Iterator[Record]:
+def _records(
+    lines: Iterator[str], source: str, line: int, separator: str, *, spaced: bool
+) -> Iterator[Record]:
+    """Only lines with quotation marks need the CSV reader, which is much slower than a split."""
+    held: list[str] = []
+    feed = iter(lambda: held.pop() if held else next(lines, ""), "")
     # Strict, or one stray quote would swallow the rows below it.
-    reader, line = csv.reader(lines, strict=True, **dialect), first
+    reader = csv.reader(feed, delimiter=separator, skipinitialspace=spaced, strict=True)
     try:
-        for cells in reader:
-            yield line, cells
-            line = first + reader.line_num
+        for text in lines:
+            if spaced or '"' in text:
+                held.append(text)
+                before = reader.line_num
+                yield line, next(reader, [])
+                line += reader.line_num - before
+            else:
+                yield line, text.rstrip("\r\n").split(separator)
+                line += 1
     except csv.Error:
         raise InputError(
             f'{source}, line {line}: a quotation mark (") is not closed at the end of its cell, '

@@ -36,7 +36,7 @@ def find_header(head: Sequence[Record], keys: Set[str], line: int | None) -> Hea
     """The row at `line`, or with most of the known names, or else the first full one."""
     records = [record for record in head if not is_blank(record[1])]
     rows = [cells for _, cells in records]
-    matched = [len(keys.intersection(map(column_key, cells))) for cells in rows]
+    matched = [len(keys & set(map(column_key, cells))) for cells in rows]
     if line is not None:
         index = next((i for i, record in enumerate(records) if record[0] == line), None)
     elif any(matched):

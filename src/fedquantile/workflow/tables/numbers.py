@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+import msgspec
 import numpy as np
 
 from fedquantile.arrays import Floats
@@ -28,6 +29,7 @@ WITH_UNIT = re.compile(r"[-+(]?\d[\d.,]*\s*[^\d\s.,][^\s]{0,9}|[^\w\s]\s*\d[\d.,
 UNREADABLE = np.inf
 
 _CURRENCIES = "$€£¥"
+_JSON = msgspec.json.Decoder(list[float | None])
 _OTHER = {".": ",", ",": "."}
 _SWAP_MARKS = str.maketrans(".,", ",.")
 _PLAIN = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | str.maketrans(
@@ -96,6 +98,8 @@ def column_numbers(table: RawTable, position: int) -> Floats:
 def _read_block(block: str, mark: str) -> Floats:
     if mark == ",":
         block = block.translate(_SWAP_MARKS)
+    if (values := _as_json(block)) is not None:
+        return values
     cells = block.split(END)
     try:
         if "_" not in block:  # Python reads 1_2 as 12
@@ -103,6 +107,19 @@ def _read_block(block: str, mark: str) -> Floats:
     except ValueError:
         pass
     return np.fromiter(map(_value, cells), np.float64, len(cells))
+
+
+def _as_json(block: str) -> Floats | None:
+    """Most blocks are JSON numbers, which msgspec reads as exactly as `float`, and much faster."""
+    if "," in block:
+        return None
+    text = f",{block.replace(END, ',')},".replace("NA", "null")
+    text = text.replace(",,", ",null,").replace(",,", ",null,")
+    try:
+        values = np.array(_JSON.decode(f"[{text[1:-1]}]"), dtype=np.float64)
+    except (msgspec.DecodeError, UnicodeError):
+        return None
+    return values if len(values) else None
 
 
 def _value(cell: str) -> float:
