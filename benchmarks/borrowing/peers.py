@@ -90,7 +90,8 @@ def _sets(X: np.ndarray, y: np.ndarray, fitting: int, classes: int, level: float
     rounds = settings.pop("n_estimators")
     model = _Booster(train(settings, Dataset(X[:fitting], y[:fitting]), rounds), classes).fit(X, y)
     regions = {}
-    for score in ("lac", "aps") if classes > 2 else ("lac",):
+    # MAPIE refuses APS if the calibration rows have only two classes.
+    for score in ("lac", "aps") if len(set(y[fitting:])) > 2 else ("lac",):
         cp = SplitConformalClassifier(model, level, conformity_score=score)
         cp.conformalize(X[fitting : len(y)], y[fitting:])
         sets = cp.predict_set(X[len(y) :])[1][:, :, 0].astype(bool)

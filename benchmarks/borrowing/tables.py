@@ -27,7 +27,9 @@ def ratio(top: np.ndarray, bottom: np.ndarray) -> str:
 
 def best_mapie(methods: dict) -> tuple[str, list[dict]]:
     """Chosen after the fact, on the test rows, which favours MAPIE."""
-    by_name = {name: [run[name] for run in methods["mapie"]] for name in methods["mapie"][0]}
+    runs = methods["mapie"]
+    always = [name for name in runs[0] if all(name in run for run in runs)]
+    by_name = {name: [run[name] for run in runs] for name in always}
     return min(by_name.items(), key=lambda item: scores(item[1]).mean())
 
 

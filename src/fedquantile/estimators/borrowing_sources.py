@@ -66,7 +66,7 @@ def admit(summaries: Sequence[Summary], rows: SiteRows, classes: Sequence[str]) 
     return Admitted(
         [summary for (summary, _), keep in zip(usable, kept, strict=True) if keep],
         [source for (_, source), keep in zip(usable, kept, strict=True) if keep],
-        Offers(*(field[kept] for field in offers)),
+        Offers(offers.scores[kept], offers.present[kept], offers.rows[kept]),
         refused,
     )
 

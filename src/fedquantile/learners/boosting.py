@@ -99,7 +99,8 @@ def boost(
 def _leaf_sums(places: Ints, values: Floats, leaves: int) -> Floats:
     """(fits, outputs, leaves): the sums of values (fits, outputs, rows) by their flat `places`."""
     shape = (*values.shape[:2], leaves)
-    return np.bincount(places.ravel(), values.ravel(), math.prod(shape)).reshape(shape)
+    sums = np.bincount(places.ravel(), values.ravel(), math.prod(shape))
+    return np.asarray(sums, float).reshape(shape)
 
 
 def _cuts(X: Floats, min_leaf: int) -> _Cuts:

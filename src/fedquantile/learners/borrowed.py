@@ -70,9 +70,9 @@ def source_scores(source: Borrowed, X: Floats, link: Link | None, outputs: int) 
     shares, and is rightly zero for a class that the source has never seen.
     """
     part = source.part
-    present = [j for j, model in enumerate(part.models) if model is not None]
+    present = np.flatnonzero([model is not None for model in part.models])
     result = np.zeros((len(FAMILIES), outputs, X.shape[1]))
-    if not present:
+    if not len(present):
         return result
     models = [model for model in part.models if model is not None]
     if link is not None and part.link is not None:
@@ -105,8 +105,8 @@ def _averaged(source: Borrowed, X: Floats, evaluate: Callable[[Floats], Floats])
     Z[held] = X[source.positions[held]]
     if source.draws is None:
         return evaluate(Z)
-    absent, total = source.positions == ABSENT, 0.0
+    absent, total = source.positions == ABSENT, np.zeros(1)
     for values in drawn(source.draws, Z[~absent]):
         Z[absent] = values
         total = total + evaluate(Z)
-    return np.asarray(total) / len(source.draws.offsets)
+    return total / len(source.draws.offsets)

@@ -137,7 +137,7 @@ def _inverse(matrix: Floats, diagonal: Floats | float) -> Floats:
     matrix.flat[:: len(matrix) + 1] += diagonal
     root, fault = lapack.dpotrf(matrix.T, lower=1)
     if fault:
-        return np.linalg.pinv(matrix, hermitian=True)
+        return np.asarray(np.linalg.pinv(matrix, hermitian=True), float)
     half = lapack.dtrtri(root, lower=1, overwrite_c=1)[0]
     inverse: Floats = half.T @ half
     return inverse

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import replace as replace_fields
 
 from fedquantile.arrays import Floats
-from fedquantile.exchange.models import Link
+from fedquantile.exchange.models import Link, Smooth
 from fedquantile.learners.blend import Belief, cross_blend
 from fedquantile.learners.families import Problem, fit_curves
 from fedquantile.learners.inputs import Inputs, completed
@@ -54,12 +54,12 @@ def fit_scale(problem: Problem, link: Link, point: Point, held_out: Floats) -> F
     stacked = np.array(candidates).reshape(len(means), 1, rows)
     blend, logs = cross_blend(stacked, errors, LogScale(), belief, problem.folds)
     intercept, model = float(blend.intercept[0, 0]), None
-    if own is not None and (weight := blend.weights[0]) > 0:
+    if own is not None and isinstance(own.lent, Smooth) and (weight := blend.weights[0]) > 0:
         # The level goes into the model, so that a source can lend the model as it is.
         model = replace_fields(
             own.lent,
             intercept=weight * own.lent.intercept + np.clip(intercept, -1e5, 1e5),
-            coefficients=weight * own.lent.coefficients,  # type: ignore[union-attr]
+            coefficients=weight * own.lent.coefficients,
         )
         intercept = 0.0
     weights = lenders * blend.weights[-1] if lenders.any() else lenders

@@ -10,6 +10,7 @@ from fedquantile.exchange.models import (
     MAX_COEFFICIENT,
     MAX_OUTPUTS,
     Link,
+    Model,
     Smooth,
     Trees,
     check_model,
@@ -109,7 +110,8 @@ class Stack(Message):
         point, size, outputs = self.point, self.inputs.size, self.outputs
         require((self.link is None) == (self.scale is None), "a regression needs a link and scale")
         require(self.link is None or outputs == 1, "a regression has one output")
-        for model in (*point.smooth, *point.trees):
+        own: list[Model] = [*point.smooth, *point.trees]
+        for model in own:
             check_model(model, "site's own", size, outputs)
         for source in point.sources:
             fits = (source.positions < size).all() and (source.classes < outputs).all()
@@ -201,7 +203,7 @@ def lent_log_scale(
 def widened(scale: Scale, inputs: Inputs, matrix: Matrix, logs: Floats) -> Floats:
     """The scale for these log scales, larger where cells were filled in or a row is far out."""
     size = np.exp(np.clip(logs, scale.typical - _SCALE_REACH, scale.typical + _SCALE_REACH))
-    added = row_sums((matrix.empty * np.square(scale.gaps)[:, None]).T)
+    added = row_sums(np.where(matrix.empty.T, np.square(scale.gaps), 0.0))
     far = remoteness(inputs, matrix.X) * np.maximum(size, np.exp(scale.typical))
     result: Floats = np.sqrt(size * size + added + far * far)
     return result

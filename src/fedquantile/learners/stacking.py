@@ -68,7 +68,7 @@ def stack_borrowed(
     used = np.flatnonzero(weights.any(axis=1))
     point = replace_fields(
         point,
-        sources=tuple(_without_unused(sources[j], weights[j]) for j in used),
+        sources=tuple(_without_unused(sources[j], weights[j]) for j in used.tolist()),
         source_weights=weights[used],
     )
     total = weights.sum() + shared_weights.sum() + blend.weights[1 : 1 + len(own)].sum() + 1e-300
