@@ -62,7 +62,8 @@ def evaluate(model: Additive, rows: Rows) -> Floats:
     rises = np.diff(model.effects, axis=1)
     total = np.full(len(rows.inputs), model.constant)
     for j in np.flatnonzero(model.effects.any(axis=1)):
-        total += model.effects[j].take(below[j]) + rises[j].take(below[j]) * way[j]
+        rise = rises[j].take(below[j], mode="clip")
+        total += model.effects[j].take(below[j], mode="clip") + rise * way[j]
     return total
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from scipy.special import expit
 
 from fedquantile.arrays import Floats
-from fedquantile.conformal.curves import PROBABILITIES, Curve, drawn_apart
+from fedquantile.conformal.curves import PROBABILITIES, Curve, draw_apart
 
 MAX_LOG_RATIO = 4.0
 _MAX_LOGIT = 200.0  # its exponential, squared, is still finite
@@ -45,16 +45,23 @@ def tilt(
 def aggregate(own: Curve, tilted: Tilted, weight: float) -> Curve:
     """F_agg, exact at the nodes of both parts."""
     other = tilted.curve
-    own_odds = _odds(np.concatenate([own.logits, own.at(other.scores)]))
-    other_odds = _odds(np.concatenate([other.at(own.scores), other.logits]))
-    # With odds o = F / (1 − F): the mass above a node is 1 / (1 + o), and that below is o times it.
-    own_above, other_above = 1 + other_odds, (1 + own_odds) * (weight * tilted.mass)
-    logits = np.log((own_odds * own_above + other_odds * other_above) / (own_above + other_above))
     scores = np.concatenate([own.scores, other.scores])
+    logits, mass = np.empty(scores.shape), weight * tilted.mass
+    pairs = zip(
+        [*own.logits, *own.at(other.scores)], [*other.at(own.scores), *other.logits], strict=True
+    )
+    for (own_logit, other_logit), out in zip(pairs, logits, strict=True):
+        # With odds o = F / (1 − F), the mass above a node is 1 / (1 + o) and that below o times it.
+        own_odds, other_odds = _odds(own_logit), _odds(other_logit)
+        own_above, other_above = 1 + other_odds, (1 + own_odds) * mass
+        below = own_odds * own_above + other_odds * other_above
+        np.log(below / (own_above + other_above), out=out)
     # Both rise together, so sorting each alone keeps them paired.
     scores.sort(axis=0)
     logits.sort(axis=0)
-    return Curve(drawn_apart(scores), drawn_apart(logits, 1e-9))
+    draw_apart(scores)
+    draw_apart(logits, 1e-9)
+    return Curve(scores, logits)
 
 
 def choose_weight(own: Curve, tilted: Tilted, scores: Floats) -> float:
@@ -75,7 +82,7 @@ def choose_weight(own: Curve, tilted: Tilted, scores: Floats) -> float:
 
 
 def _odds(logits: Floats) -> Floats:
-    return np.exp(np.clip(logits, -_MAX_LOGIT, _MAX_LOGIT))
+    return np.exp(logits.clip(-_MAX_LOGIT, _MAX_LOGIT))
 
 
 def _running_sum(cells: Floats) -> Floats:

@@ -4,6 +4,7 @@ Arrays are (nodes, rows). Only elementwise arithmetic is used, so that a row's r
 bits in any batch.
 """
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -28,11 +29,11 @@ class Curve(NamedTuple):
         """The log-odds at (m, rows) scores."""
         return _interpolate(scores, self.scores, self.logits)
 
-    def inverse(self, logits: Floats, *, outward: int = 0) -> Floats:
+    def inverse(self, logits: Floats, *, outward: int | Floats = 0) -> Floats:
         """The scores at (m, rows) finite log-odds.
 
         With `outward` = 1 the result is no less than any score that `at` maps to those log-odds
-        or lower, whatever was rounded on the way; −1 is the mirror image.
+        or lower, whatever was rounded on the way; −1 is the mirror image. It may be (m, 1).
         """
         scores = _interpolate(logits + outward * 1e-10 * (1 + np.abs(logits)), *self[::-1])
         reach = np.abs(self.scores[0]) + np.abs(self.scores[-1]) + np.abs(scores)
@@ -44,8 +45,8 @@ class Curve(NamedTuple):
         return (above - below) / (2 * step)
 
 
-def curve_through(quantiles: Floats, unit: float, logits: Floats = LOGITS) -> Curve:
-    """The curve through (rows, m) quantiles. Crossings are sorted, and ties are drawn apart.
+def curve_through(quantiles: Floats, unit: float) -> Curve:
+    """The curve through each row's quantiles at `PROBABILITIES`, with crossings and ties mended.
 
     `unit` is the scores' typical size.
     """
@@ -53,26 +54,33 @@ def curve_through(quantiles: Floats, unit: float, logits: Floats = LOGITS) -> Cu
     if (scores[1:] < scores[:-1]).any():
         scores.sort(axis=0)
     gap = 1e-4 * (scores[-1] - scores[0]) + 1e-6 * unit
-    return Curve(drawn_apart(scores, gap), np.repeat(logits[:, None], scores.shape[1], axis=1))
+    draw_apart(scores, gap)
+    return Curve(scores, np.repeat(LOGITS[:, None], scores.shape[1], axis=1))
 
 
-def drawn_apart(ordered: Floats, gap: Floats | float = 0.0) -> Floats:
+def draw_apart(ordered: Floats, gap: Floats | float = 0.0) -> None:
     """Make sorted nodes rise strictly, by at least `gap` and by more than rounding can undo."""
     gap = gap + 1e-13 * (np.abs(ordered[0]) + np.abs(ordered[-1]))
-    return ordered + (np.arange(len(ordered)) - len(ordered) // 2)[:, None] * gap
+    for place, node in enumerate(ordered, start=-(len(ordered) // 2)):
+        node += place * gap
 
 
 def _interpolate(points: Floats, xs: Floats, ys: Floats) -> Floats:
     nodes, rows = xs.shape
-    passed = np.zeros(points.shape, np.int16)
+    passed = np.zeros(points.shape, np.min_scalar_type(nodes))
+    beyond = np.empty(points.shape, bool)
     for node in xs:
-        passed += points >= node
-    # Beyond the ends, the mean slope of that half: the last segment alone may be a tie.
-    middle = nodes // 2
-    slopes = np.empty((nodes + 1, rows))
-    np.divide(ys[1:] - ys[:-1], xs[1:] - xs[:-1], out=slopes[1:-1])
-    slopes[0] = (ys[middle] - ys[0]) / (xs[middle] - xs[0])
-    slopes[-1] = (ys[-1] - ys[middle]) / (xs[-1] - xs[middle])
-    segment = passed.astype(np.int64) * rows + np.arange(rows)
-    start = segment - rows * (passed > 0)
-    return ys.take(start) + slopes.take(segment) * (points - xs.take(start))
+        passed += np.greater_equal(points, node, out=beyond).view(np.uint8)
+    # The slope that follows each node. Past either end it is that of the whole half, since the
+    # last segment alone may be a tie; the one before the first node comes last, at index −1.
+    slopes, middle = np.empty((nodes + 1, rows)), nodes // 2
+    ends = [*pairwise(range(nodes)), (nodes - 1, middle), (0, middle)]
+    for (start, end), out in zip(ends, slopes, strict=True):
+        np.divide(ys[end] - ys[start], xs[end] - xs[start], out=out)
+    before, result = np.arange(-rows, 0), np.empty(points.shape)
+    for point, count, out in zip(points, passed, result, strict=True):
+        segment = count * np.int64(rows) + before
+        start = np.maximum(segment, before + rows)
+        x, y = xs.take(start, mode="clip"), ys.take(start, mode="clip")
+        np.add(y, slopes.take(segment, mode="wrap") * (point - x), out=out)
+    return result

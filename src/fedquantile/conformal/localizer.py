@@ -71,6 +71,16 @@ class Localizer:
         mixed = _curve(self.borrowed.mixture.quantiles(rows, PROBABILITIES), rows, self.unit)
         return aggregate(own, _tilted(mixed, self.borrowed.ratio, rows), self.borrowed.weight)
 
+    def source_shares(self, table: Table, hints: Mapping[str, Floats]) -> dict[str, float]:
+        """Each source's part of the aggregate, w r(x) / (1 + w r(x)) on average at these rows."""
+        if self.borrowed is None:
+            return {}
+        rows = self.inputs.rows(table, hints)
+        mixed = _curve(self.borrowed.mixture.quantiles(rows, PROBABILITIES), rows, self.unit)
+        mass = self.borrowed.weight * _tilted(mixed, self.borrowed.ratio, rows).mass
+        part = float(np.mean(mass / (1 + mass)))
+        return {site: part * share for site, share in self.borrowed.shares.items()}
+
 
 def at_most(n_rows: int, seed: int, most: int = _MAX_ROWS) -> Ints:
     """The positions of all the rows, or of `most` of them drawn at random."""
@@ -140,16 +150,16 @@ class _Target:
 
 
 def _borrow(sources: Sequence[Source], target: _Target, own: LocationScaleFit | None) -> Borrowed:
-    rows, scores = target.basis.rows, target.scores
-    carried = [mixture.carry(source, target.inputs) for source in sources]
+    rows, scores, unit = target.basis.rows, target.scores, target.unit
+    carried = [mixture.carry(source, target.inputs, unit) for source in sources]
     shares = mixture.weigh(sources, carried, rows, scores, target.form)
     fit, strength = target.fit(mixture.average(sources, carried, shares))
-    mixed = curve_through(fit.held_out_quantiles(PROBABILITIES), target.unit)
+    mixed = curve_through(fit.held_out_quantiles(PROBABILITIES), unit)
     ratio = fit_ratio(rows, expit(mixed.at(scores[None])[0]), carried, shares)
     ratio = ClassifierRatio(ratio.in_x, strength * ratio.coef)
     weight = 1.0
     if own is not None:
-        alone = curve_through(own.held_out_quantiles(PROBABILITIES), target.unit)
+        alone = curve_through(own.held_out_quantiles(PROBABILITIES), unit)
         weight = choose_weight(alone, _tilted(mixed, ratio, rows), scores)
     by_site = {source.site: float(share) for source, share in zip(sources, shares, strict=True)}
     return Borrowed(AveragedSources(fit.model), ratio, by_site, weight)

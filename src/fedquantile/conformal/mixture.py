@@ -20,6 +20,7 @@ from fedquantile.schema.study import Column
 _EVIDENCE_FLOOR = 3.0
 _SIZE_SPREAD = 0.7
 _UNSHRINK = 0.3
+_MAX_EFFECT = 1e3  # no honest source comes near it, and any other cannot upset the arithmetic
 
 
 class Source(NamedTuple):
@@ -49,10 +50,11 @@ class AveragedSources(Message):
         return location_scale.quantiles(self.model, rows, probabilities)
 
 
-def carry(source: Source, inputs: Inputs) -> Carried:
+def carry(source: Source, inputs: Inputs, unit: float) -> Carried:
     """Read a source's effects off at the target's knots, matching inputs by name.
 
     Effects are centred at the source, so dropping one that the target lacks averages over it.
+    `unit` is the typical size of the target's scores.
     """
     part, size = source.part, len(inputs.centre)
     theirs = _positions(source, inputs)
@@ -63,16 +65,17 @@ def carry(source: Source, inputs: Inputs) -> Carried:
     knots = inputs.spread[ours, None] * KNOTS - shift[:, None]
     below, way = place_on_knots(knots / part.spread[theirs, None])
 
-    def effects(model: Additive) -> Floats:
+    def effects(model: Additive, bound: float) -> Floats:
         table = np.zeros((size, len(KNOTS)))
         low, high = (model.effects[theirs[:, None], knot] for knot in (below, below + 1))
         table[ours] = low + way * (high - low)
-        return table
+        return np.clip(table, -bound, bound)
 
     mean, variance = np.zeros(size), np.ones(size)
     mean[ours] = np.clip(shift / inputs.spread[ours], -5, 5)
     variance[ours] = np.square(np.clip(part.spread[theirs] / inputs.spread[ours], 0.2, 5))
-    return Carried(effects(part.model.location), effects(part.model.log_scale), mean, variance)
+    location = effects(part.model.location, _MAX_EFFECT * unit)
+    return Carried(location, effects(part.model.log_scale, np.log(_MAX_EFFECT)), mean, variance)
 
 
 def weigh(

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from scipy.stats import rankdata
 
 from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.conformal.curves import Curve
@@ -20,6 +19,7 @@ from fedquantile.errors import InputError
 
 # The V of a negative outcome where the fitting rows had none: that of a tail of 1 in 400.
 _NEGATIVE = 6.0
+_SIDES = np.array([[-1.0], [1.0]])
 
 
 class Predicted(NamedTuple):
@@ -63,7 +63,7 @@ class IntervalRule:
         return hints
 
     def skill(self, y: Any, predicted: Predicted) -> float:
-        return _correlation(rankdata(y), rankdata(self.point(predicted)))
+        return _correlation(_ranks(y), _ranks(self.point(predicted)))
 
     def scores(self, y: Any, predicted: Predicted) -> Floats:
         return checked(self.score.scores(y, self._bounded(predicted)), y.shape, "conformity_score")
@@ -97,14 +97,14 @@ class IntervalRule:
         self, curve: Curve | None, threshold: Floats, predicted: Predicted
     ) -> tuple[Floats, Floats]:
         values = self._bounded(predicted)
-        high = threshold if curve is None else curve.inverse(threshold[None], outward=1)[0]
         if curve is None or not self.two_sided:
+            high = threshold if curve is None else curve.inverse(threshold[None], outward=1)[0]
             ends = checked(self.score.interval(high, values), (2, len(high)), "interval", inf=True)
             if type(self.score) not in INTERVAL_SCORES.values():
                 reach = np.abs(ends) + np.abs(self.point(predicted))
-                ends = ends + [[-1e-14], [1e-14]] * np.where(np.isinf(ends), 0, reach)
+                ends = ends + 1e-14 * _SIDES * np.where(np.isinf(ends), 0, reach)
             return ends[0], ends[1]
-        low = curve.inverse(-threshold[None], outward=-1)[0]
+        low, high = curve.inverse(_SIDES * threshold, outward=_SIDES)
         if not isinstance(self.score, Signed):
             return low, high
         lower, upper = self.score.between(np.minimum(low, 0), np.maximum(high, 0), values)
@@ -176,6 +176,11 @@ def checked(values: Any, shape: tuple[int, ...], what: str, *, inf: bool = False
     if bad := np.count_nonzero(np.isnan(array) if inf else ~np.isfinite(array)):
         raise InputError(f"The {what} gave {bad} values that are not finite. Correct it.")
     return array
+
+
+def _ranks(values: Floats) -> Floats:
+    ordered = np.sort(values)
+    return (ordered.searchsorted(values) + ordered.searchsorted(values, "right")) / 2
 
 
 def _correlation(first: Floats, second: Floats) -> float:

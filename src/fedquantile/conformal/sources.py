@@ -1,10 +1,13 @@
 """The two ends of the one round: a source's part, and the target's first look at it."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 from msgspec.structs import replace
 
 from fedquantile.conformal.additive import make_basis
-from fedquantile.conformal.inputs import fit_inputs
+from fedquantile.conformal.inputs import fit_inputs, pulled_in
 from fedquantile.conformal.localizer import Sample, form_of
 from fedquantile.conformal.location_scale import fit_location_scale, typical_size
 from fedquantile.conformal.rules import IntervalRule, Rule
@@ -20,6 +23,28 @@ _UNITS_RATIO = 1.9
 _UNITS_AGREEMENT = 0.35
 
 
+class Objection(NamedTuple):
+    reason: str
+    grave: bool = True  # it deserves a warning, not just a note
+
+
+class _Skill(NamedTuple):
+    """A correlation on Fisher's scale, with its standard error."""
+
+    z: float
+    error: float
+
+    @classmethod
+    def of(cls, correlation: float, rows: int) -> "_Skill":
+        return cls(float(np.arctanh(np.clip(correlation, -0.99, 0.99))), max(rows - 3, 1) ** -0.5)
+
+    def is_nil(self, rows: int) -> bool:
+        return bool(self.z < max(2.3 / np.sqrt(rows), 0.05))
+
+    def is_clearly_below(self, other: "_Skill") -> bool:
+        return bool(other.z - max(self.z, 0) > 3 * np.hypot(self.error, other.error))
+
+
 def conformal_part(data: SiteData, rule: Rule, score: str, sample: Sample) -> ConformalPart:
     """The model of a source's scores. `sample` holds `data`'s rows, or a random part of them."""
     budget = parameter_budget(data.policy, len(sample.y))
@@ -30,6 +55,9 @@ def conformal_part(data: SiteData, rule: Rule, score: str, sample: Sample) -> Co
         )
     hints, scores = rule.hints(sample.predicted), rule.scores(sample.y, sample.predicted)
     form = form_of(rule, sample.predicted)
+    if not typical_size(pulled_in(scores), form):
+        # A few rows' errors are all that there is, and a model of them would give them away.
+        scores = pulled_in(scores)
     inputs = fit_inputs(sample.table, data.table.columns, hints, data.policy.min_cell)
     basis = make_basis(inputs.rows(sample.table, hints), sample.groups)
     # Half each, so that the location and the scale keep the limit even together.
@@ -51,24 +79,31 @@ def conformal_part(data: SiteData, rule: Rule, score: str, sample: Sample) -> Co
     )
 
 
-def objections(sources: list[Summary], rule: Rule, score: str, sample: Sample) -> dict[str, str]:
-    """The sources whose scores cannot stand for the target's, each with the reason."""
+def objections(
+    sources: Sequence[Summary], rule: Rule, score: str, sample: Sample
+) -> dict[str, Objection]:
+    """The sources whose scores cannot stand for the target's."""
     size = typical_size(rule.scores(sample.y, sample.predicted), rule.form)
-    skill = rule.skill(sample.y, sample.predicted)
+    skill = _Skill.of(rule.skill(sample.y, sample.predicted), len(sample.y))
     found = {}
     for source in sources:
         part = source.conformal
         assert part is not None
         ratio = part.size / size if size and isinstance(rule, IntervalRule) else 1.0
+        theirs = _Skill.of(part.skill, source.rows.used)
         if part.score != score:
-            found[source.site] = f"its score is {part.score!r}, and the target's is {score!r}"
+            reason = f"its score is {part.score!r}, and the target's is {score!r}"
+            found[source.site] = Objection(reason)
         elif not 1 / _MAX_SIZE_RATIO < ratio < _MAX_SIZE_RATIO or _rescaled(source, sample, ratio):
-            found[source.site] = (
+            found[source.site] = Objection(
                 f"its errors are {ratio:.3g} times the target's: its outcome may be in other "
                 "units, or noise"
             )
-        elif _is_noise(part.skill, source.rows.used, skill, len(sample.y)):
-            found[source.site] = "its predictions hardly follow its outcome, which may be noise"
+        elif theirs.is_nil(source.rows.used) and theirs.is_clearly_below(skill):
+            # A real site with a weak signal is no fault: warn only if it is far behind for sure.
+            grave = 2 * (theirs.z + 2 * theirs.error) < skill.z - 2 * skill.error
+            reason = "its predictions hardly follow its outcome" + ", which may be noise" * grave
+            found[source.site] = Objection(reason, grave)
     return found
 
 
@@ -80,10 +115,3 @@ def _rescaled(source: Summary, sample: Sample, ratio: float) -> bool:
     with np.errstate(all="ignore"):
         factors = np.log([ratio, mean / sample.y.mean(), spread / sample.y.std()])
     return bool(abs(mean) > spread and np.ptp(factors) < _UNITS_AGREEMENT)
-
-
-def _is_noise(skill: float, rows: int, target_skill: float, target_rows: int) -> bool:
-    """Whether the source's skill is as good as none, and clearly less than the target's."""
-    error = np.sqrt(1 / max(rows - 3, 1) + 1 / max(target_rows - 3, 1))
-    theirs, ours = np.arctanh(np.clip([skill, target_skill], -0.99, 0.99))
-    return bool(theirs < max(2.3 / np.sqrt(rows), 0.05) and ours - max(theirs, 0) > 3 * error)

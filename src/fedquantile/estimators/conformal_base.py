@@ -157,14 +157,15 @@ class ConformalEstimator(FittedConformal):
     def _parts(self, data: SiteData, X: Any = None, predictions: Any = None) -> dict[str, Any]:
         """The conformal and predictor parts. `X` and `predictions` are of all given rows."""
         settings = self._settings()
-        rule, sample, predictor = self._site_sample(settings, data, X, predictions)
-        sample = sample.take(at_most(len(sample.y), settings.seed))
+        rows = at_most(data.table.n_rows, settings.seed)
+        rule, sample, predictor = self._site_sample(settings, data, X, predictions, rows)
         conformal = conformal_part(data, rule, settings.score_name, sample)
         return {"conformal": conformal, "predictor": predictor}
 
     def _site_scores(self, data: SiteData, X: Any = None, predictions: Any = None) -> Floats:
         """The scores of a site's screened rows, for the methods that send them in other ways."""
-        rule, sample, _ = self._site_sample(self._settings(), data, X, predictions)
+        rows = np.arange(data.table.n_rows)
+        rule, sample, _ = self._site_sample(self._settings(), data, X, predictions, rows)
         return rule.scores(sample.y, sample.predicted)
 
     def _split(
@@ -183,7 +184,7 @@ class ConformalEstimator(FittedConformal):
         return self._settings().score_name
 
     def _site_sample(
-        self, settings: Settings, data: SiteData, X: Any, predictions: Any
+        self, settings: Settings, data: SiteData, X: Any, predictions: Any, rows: Ints
     ) -> tuple[Rule, Sample, PredictorPart | None]:
         uses = _uses(settings, self.estimator, predictions)
         labels = pd.Series(data.classes or data.y, dtype=object if data.classes else float)
@@ -199,11 +200,16 @@ class ConformalEstimator(FittedConformal):
         n_given, part = data.counts.used + data.counts.left_out, None
         given = given_predictions(task, uses, self.estimator, X, predictions, n_given, data.rows)
         if given is not None:
-            predicted = given.take(data.rows)
+            predicted = given.take(data.rows[rows])
         else:
-            part, held_out = summarize_predictor(data, classes=task.classes, seed=settings.seed)
+            part, held_out = summarize_predictor(
+                data, classes=task.classes, seed=settings.seed, wanted=rows
+            )
             predicted = Predicted(held_out.point, held_out.scale)
-        return task.rule(y), Sample(data.table, y, predicted, data.groups), part
+        groups = (
+            None if data.groups is None else np.unique(data.groups[rows], return_inverse=True)[1]
+        )
+        return task.rule(y), Sample(data.table.take(rows), y[rows], predicted, groups), part
 
     def _target(
         self, X: Any, y: Any, sources: Any, site: Any, predictions: Any, groups: Any
@@ -223,6 +229,7 @@ class ConformalEstimator(FittedConformal):
         """Fit on `rows`. It returns the outcomes and the user's predictions of all given rows."""
         settings, sources, n = target.settings, target.sources, target.table.n_rows
         others = {label for summary in sources.others for label in summary.classes}
+        # Fitting rows only: a class that just a calibration row has must not shape the score.
         task = self._task(settings, target.y.iloc[rows], target.predictions, others)
         y = task.outcomes(target.y, n)[0]
         given = given_predictions(

@@ -13,7 +13,7 @@ from fedquantile.conformal.localizer import Localizer, Sample, at_most, fit_loca
 from fedquantile.conformal.mixture import Source
 from fedquantile.conformal.protocols import Lender
 from fedquantile.conformal.rules import Predicted, Rule
-from fedquantile.conformal.sources import objections
+from fedquantile.conformal.sources import Objection, objections
 from fedquantile.errors import FedQuantileWarning, InputError, SourceWarning, quoted
 from fedquantile.estimators.conformal_predictions import Task
 from fedquantile.estimators.conformal_settings import Settings
@@ -113,7 +113,10 @@ def learn(
     usable, refused = _usable_sources(sources, settings, rule, sample)
     fitting = Fitting(settings, rule, sample, alone.take(rows), usable)
     localizer = _fit_with(fitting, sources)
-    return Learnt(fitting, stack, localizer, _records(sources, refused, stack, localizer, notes))
+    shares = (
+        localizer.source_shares(sample.table, rule.hints(sample.predicted)) if localizer else {}
+    )
+    return Learnt(fitting, stack, localizer, _records(sources, refused, stack, shares, notes))
 
 
 def open_sources(sources: Any, site: Any, settings: Settings, notes: Notes) -> Sources:
@@ -147,11 +150,11 @@ def open_sources(sources: Any, site: Any, settings: Settings, notes: Notes) -> S
 
 def _usable_sources(
     sources: Sources, settings: Settings, rule: Rule, sample: Sample
-) -> tuple[tuple[Source, ...], dict[str, str]]:
+) -> tuple[tuple[Source, ...], dict[str, Objection]]:
     """The sources whose scores the method may borrow, and why any other may not be."""
     if settings.method != "pfcp" or not sources.others:
         return (), {}
-    refused = objections(list(sources.others), rule, settings.score_name, sample)
+    refused = objections(sources.others, rule, settings.score_name, sample)
     usable = tuple(
         Source(s.site, s.rows.used, s.columns, s.conformal)
         for s in sources.others
@@ -179,19 +182,16 @@ def _fit_with(fitting: Fitting, sources: Sources) -> Localizer | None:
 
 def _records(
     sources: Sources,
-    refused: dict[str, str],
+    refused: dict[str, Objection],
     stack: Stack | None,
-    localizer: Localizer | None,
+    shares: dict[str, float],
     notes: Notes,
 ) -> tuple[SourceRecord, ...]:
     """Each source's weights, with one warning for all those that were set aside."""
-    shares = {}
-    if localizer is not None and localizer.borrowed is not None:
-        borrowed = localizer.borrowed
-        part = borrowed.weight / (1 + borrowed.weight)
-        shares = {site: part * share for site, share in borrowed.shares.items()}
     weights, unused = (stack.source_weights, stack.notes) if stack else ({}, {})
-    suspect = {site: unused.get(site, "") for site in (stack.suspect if stack else ())} | refused
+    suspect = {site: unused.get(site, "") for site in (stack.suspect if stack else ())}
+    suspect |= {site: why.reason for site, why in refused.items() if why.grave}
+    unused = unused | {site: why.reason for site, why in refused.items()}
     if suspect:
         named = [f"{site!r}, because {why}" for site, why in list(suspect.items())[:_MAX_NAMED]]
         more = f"; and {quoted(list(suspect)[_MAX_NAMED:])}" if len(suspect) > _MAX_NAMED else ""
@@ -204,7 +204,7 @@ def _records(
             digest=digest(s),
             predictor_weight=float(weights.get(s.site, 0.0)),
             score_weight=float(shares.pop(s.site, 0.0)),
-            note=refused.get(s.site) or unused.get(s.site, ""),
+            note=unused.get(s.site, ""),
         )
         for s in sources.others
     ]

@@ -206,7 +206,7 @@ def _occurring(y: pd.Series, predictions: Any, others: Iterable[str]) -> tuple[s
     found, more = as_labels(y, len(y))[1], set(others)
     if isinstance(predictions, pd.DataFrame):
         named = [level_text(name) for name in predictions.columns]
-        if max(match_levels(named, found), default=-1) < 0:
+        if found and max(match_levels(named, found), default=-1) < 0:
             raise InputError(
                 f"The probabilities' columns {quoted(named)} name none of the labels. "
                 "Name each column after its class."
@@ -223,6 +223,8 @@ def _plain(label: Any) -> Label:
 def _typed_like(y: pd.Series, texts: Sequence[str]) -> tuple[Label, ...]:
     """Classes known only as text, as numbers or flags if the user's labels are."""
     seen = [_plain(label) for label in y.dropna().unique()]
+    if not seen and y.dtype.kind in "biuf":
+        seen = [_plain(y.dtype.type(0))]
     if seen and all(isinstance(label, bool) for label in seen):
         places = match_levels(texts, ("False", "True"))
         return tuple(map(bool, places)) if sorted(places) in ([0], [1], [0, 1]) else tuple(texts)

@@ -19,8 +19,8 @@ from fedquantile.estimators.conformal_state import Calibration, State
 from fedquantile.schema.names import column_key
 from fedquantile.schema.table import Table, as_table, to_pandas
 
-_CHUNK_ROWS = 2_048  # a chunk's curves then stay in the processor's cache
-_STACK_ROWS = 16 * _CHUNK_ROWS
+_CHUNK_ROWS = 8_192
+_STACK_ROWS = 4 * _CHUNK_ROWS
 
 
 class NewRows(NamedTuple):

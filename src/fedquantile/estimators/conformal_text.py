@@ -24,7 +24,7 @@ def guarantee(state: State) -> str:
     calibration = state.calibration
     if calibration is None:
         return "None yet: call conformalize on rows that fit has not seen."
-    population = "the target's" if state.site is None else f"site {state.site!r}'s"
+    where = "" if state.site is None else f" (site {state.site!r})"
     if calibration.groups is None:
         n, row = calibration.rows, "a new row"
         ranks = [min(conformal_rank(level, n), n + 1) for level in state.confidence_levels]
@@ -39,10 +39,11 @@ def guarantee(state: State) -> str:
             "a group already seen has no guarantee"
         )
     return (
-        f"Marginal, finite-sample coverage for {population} own population: the {region} of {row} "
-        f"holds its outcome with probability at least {chances}, if {condition}. The probability "
-        "is over the calibration rows too, which no model may have seen. It holds whatever the "
-        "sources sent. Conditional coverage, for given features or a subgroup, is only approximate."
+        f"Marginal, finite-sample coverage for the target's own population{where}: the {region} "
+        f"of {row} holds its outcome with probability at least {chances}, if {condition}. The "
+        "probability is over the calibration rows too, which no model may have seen. It holds "
+        "whatever the sources sent. Conditional coverage, for given features or a subgroup, is "
+        "only approximate."
     )
 
 
@@ -84,7 +85,10 @@ def as_text(title: str, facts: dict[str, str], table: pd.DataFrame) -> str:
             printable(value), 96, initial_indent=label, subsequent_indent=" " * width
         )
     if len(table):
-        lines += ["", _shown(table).to_string(index=False)]
+        shown = _shown(table)
+        figures = shown.drop(columns="note").to_string(index=False).splitlines()
+        notes = ["note" if any(shown["note"]) else "", *shown["note"]]
+        lines += ["", *(f"  {a}  {b}".rstrip() for a, b in zip(figures, notes, strict=True))]
     return "\n".join(lines)
 
 
