@@ -73,7 +73,7 @@ def _line(repeats: list[dict], method: str, j: int) -> list[str]:
 
 def main() -> None:
     options = parser(__doc__)
-    options.add_argument("--repeats", type=int, default=4, help="for each law of the noise")
+    options.add_argument("--repeats", type=int, default=2, help="for each law of the noise")
     args = options.parse_args()
     sites, count = (20, 1) if args.quick else (200, args.repeats)
     store = Store(args.out, "rounds")

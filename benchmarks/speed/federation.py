@@ -109,7 +109,7 @@ class FederationTables:
     def combine(self) -> Iterator[str]:
         cases = [(40, 40, 1000, (0.5,)), (40, 40, 1000, (0.1, 0.5, 0.9))]
         if not self._quick:
-            cases += [(100, 100, 400, (0.5,)), (1000, 100, 400, (0.5,))]
+            cases += [(100, 100, 300, (0.5,)), (1000, 100, 300, (0.5,))]
         lines = []
         for sites, columns, rows, quantiles in cases:
             cost = self._get(combine, sites, columns, rows, quantiles)

@@ -60,8 +60,8 @@ class SolverTables:
         results = []
         for rows, columns in self._sizes:
             # The slowest peers take minutes on the larger inputs.
-            others = {5_000: OTHERS, 100_000: ("conquer", "statsmodels", "pyfixest")}
-            names = ("fn", "pfn", *others.get(rows, ("conquer",)))
+            others = {5_000: ("fn", *OTHERS), 100_000: ("fn", "conquer", "statsmodels", "pyfixest")}
+            names = ("pfn", *others.get(rows, ("conquer",)))
             results.append(self._get(Input("Gaussian", rows, columns), names))
         shapes = [_shape(result) for result in results]
         lines = [["ours", *(_seconds(result["seconds"]) for result in results), ""]]

@@ -191,7 +191,7 @@ def _rows_of(terms: list[str], hypothesis: Any) -> list[Floats]:
     return [np.concatenate([np.zeros(len(terms) - len(row)), row])]
 
 
-def _f_test(estimates: Estimates, contrasts: Floats, wanted: Floats | float) -> dict[str, float]:
+def _f_test(estimates: Estimates, contrasts: Any, wanted: Floats | float) -> dict[str, float]:
     """(Rb − v)ᵀ (R C Rᵀ)⁻¹ (Rb − v) / q, against F(q, the terms' least degrees of freedom)."""
     used = contrasts.any(axis=0)
     contrasts = contrasts[:, used]

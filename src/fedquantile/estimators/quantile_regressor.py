@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import compress
 from typing import Any, Self
 
 import numpy as np
@@ -80,8 +81,8 @@ class QuantileRegressor(RegressorMixin, BaseEstimator):
         self._store(rows, fit, quantiles, names)
         if hasattr(X, "columns") and all(isinstance(name, str) for name in list(X.columns)):
             self.feature_names_in_ = np.array(rows.given, dtype=object)
-        else:
-            vars(self).pop("feature_names_in_", None)
+        elif hasattr(self, "feature_names_in_"):
+            del self.feature_names_in_
         left_out, doubts = list(_left_out(rows)), list(_doubts(rows, fit, self._estimates))
         self._notes = (*left_out, *doubts)
         for note in self._notes:
@@ -260,7 +261,7 @@ def _doubts(rows: FittingRows, fit: Inference, estimates: tables.Estimates) -> I
                 "fit is exact, but its standard errors need a continuous outcome: distrust them."
             )
         elif fit.unsupported[j].any():
-            names = quoted(estimates.terms[k] for k in np.flatnonzero(fit.unsupported[j]))
+            names = quoted(compress(estimates.terms, fit.unsupported[j]))
             yield (
                 f"At quantile {tau}, too few rows near the fit inform {names}, whose standard "
                 "errors are unreliable. Merge rare levels, or transform columns with far outliers."

@@ -11,7 +11,7 @@ MAX_QUANTILES = 99
 MAX_MATRIX_CELLS = 4_000_000
 
 
-class SumsRequest(Message, kw_only=True):
+class SumsRequest(Message, frozen=True, kw_only=True):
     """Asks for the check loss's gradient at `slopes`, the site's intercept being at its best."""
 
     KIND: ClassVar[str] = "quantile-sums-request"
@@ -34,7 +34,7 @@ class SumsRequest(Message, kw_only=True):
         require(bool((abs(self.expect("window", (count,)) - 0.5) <= 0.5).all()), "bad window")
 
 
-class Matrices(Message, kw_only=True):
+class Matrices(Message, frozen=True, kw_only=True):
     """What the Newton steps and the standard errors need. It is sent in two rounds only."""
 
     mean: Floats  # (terms,), over all rows
@@ -51,7 +51,7 @@ class Matrices(Message, kw_only=True):
         self.expect_covariance("score_covariance", count)
 
 
-class Sums(Message, kw_only=True):
+class Sums(Message, frozen=True, kw_only=True):
     """A site's answer. Its sums carry the sampling weights, so that sites can be added."""
 
     KIND: ClassVar[str] = "quantile-sums"

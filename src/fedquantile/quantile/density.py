@@ -56,7 +56,9 @@ def sparsity(residuals: Floats, tau: float, size: int, noise: float) -> float:
     nearest = np.sort(near[np.argsort(np.abs(near), kind="stable")[:count]])
     if nearest[-1] - nearest[0] <= noise:
         return math.nan
-    return _median_slope(np.arange(count) + (n - len(off_plane) + 1.0), nearest, n - size)
+    return _median_slope(
+        np.arange(1, count + 1, dtype=float) + (n - len(off_plane)), nearest, n - size
+    )
 
 
 def effective_rows(weights: Floats) -> float:

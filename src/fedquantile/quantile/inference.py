@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import sparse
 
 from fedquantile.arrays import Bools, Floats, Ints
@@ -117,7 +118,9 @@ def _kernel_bread(design: Design, fit: Fit, tau: float, to_columns: Floats) -> _
     return _Bread(matrix, len(on_plane), thin | (own > _OWN_ROWS_SHARE * whole))
 
 
-def _observed_meat(design: Design, taus: Floats, signs: Ints, groups: Ints | None) -> Floats:
+def _observed_meat(
+    design: Design, taus: Floats, signs: NDArray[np.int8], groups: Ints | None
+) -> Floats:
     """G / (G − 1) Σ s sᵀ over the G groups' (or rows') scores s, all quantiles stacked.
 
     A row on the plane counts as above or below it with equal chance: its ψ is τ − ½, and it adds

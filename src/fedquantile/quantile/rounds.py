@@ -7,6 +7,7 @@ a smoothed loss (He, Pan, Tan and Zhou's convolution smoothing) or on the check 
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -127,11 +128,11 @@ class _Newton:
     def step(self, replies: Mapping[str, Sums]) -> Floats:
         self._matrices |= {s: r.matrices for s, r in replies.items() if r.matrices is not None}
         pairs = [(reply, self._matrices[site]) for site, reply in replies.items()]
-        self._spread = sum(r.weight**2 / r.rows * m.covariance for r, m in pairs)
+        self._spread = np.sum([r.weight**2 / r.rows * m.covariance for r, m in pairs], axis=0)
         if self._sites != list(replies):
             _require_identified(self._spread, self._names)
             self._sites, self._last = list(replies), None
-        hessians = sum(r.density[:, None, None] * m.near_covariance for r, m in pairs)
+        hessians: Any = sum(r.density[:, None, None] * m.near_covariance for r, m in pairs)
         # A trace of all rows' covariance, for a rare level that no window reaches.
         hessians += 1e-6 * sum(r.density[:, None, None] * m.covariance for r, m in pairs)
         self.inverses = _inverses(hessians)

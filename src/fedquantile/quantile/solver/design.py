@@ -1,6 +1,7 @@
 """A design matrix seen in orthonormal coordinates, without a copy of it."""
 
 from collections.abc import Iterator, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -172,7 +173,7 @@ class Design:
             block = np.column_stack([np.ones(len(block)), block])
             if self.weights is not None:
                 block *= np.sqrt(self.weights[rows])[:, None]
-            upper = np.linalg.qr(np.vstack([upper, block]), mode="r")
+            upper[:] = np.linalg.qr(np.vstack([upper, block]), mode="r")
         upper *= np.where(upper.diagonal() < 0, -1, 1)[:, None] / np.sqrt(self.n_rows)
         names = self._names or [f"x{j}" for j in range(self.size - 1)]
         _refuse_collinear(upper[1:, 1:], np.abs(self._shift), names)
@@ -194,15 +195,15 @@ def _refuse_collinear(upper: Floats, offsets: Floats, names: Sequence[str]) -> N
     noise = 4 * _EPSILON * offsets
     if (constant := spreads <= noise).any():
         raise NotIdentifiedError(
-            f"Constant in the rows used, and so no different from the intercept: "
-            f"{quoted(names[j] for j in np.flatnonzero(constant))}. Leave such columns out."
+            "Constant in the rows used, and so no different from the intercept: "
+            f"{quoted(compress(names, constant))}. Leave such columns out."
         )
     dependent = np.flatnonzero(upper.diagonal() <= _COLLINEAR * spreads + noise)
     if len(dependent):
         last = dependent[0]
         unit = upper / spreads
         shares = np.abs(np.linalg.solve(unit[:last, :last], unit[:last, last]))
-        involved = [*np.flatnonzero(shares > 1e-6 * shares.max()), last]
+        involved = np.append(np.flatnonzero(shares > 1e-6 * shares.max()), last).tolist()
         raise NotIdentifiedError(
             f"Columns {quoted((names[j] for j in involved), most=24)} are collinear: with the "
             "intercept, the others determine any one of them. Leave one out."

@@ -99,7 +99,7 @@ def _factor(Z: Floats, scaled: Floats, d: Floats, ridge: float, careful: bool) -
             return factor
     roots = (Z * np.sqrt(d)).T
     floor = 1e-12 * np.abs(roots).max() * np.eye(len(Z))
-    return np.linalg.qr(np.vstack([roots, floor]), mode="r").T
+    return np.transpose(np.linalg.qr(np.vstack([roots, floor]), mode="r"))
 
 
 def _newton_move(Z: Floats, point: _Point, shares: Floats, ridge: float, careful: bool) -> _Move:

@@ -23,7 +23,7 @@ class Band(NamedTuple):
     """The rows within `width` of `plane`, each on the scale of its reach."""
 
     plane: Floats
-    index: Ints
+    rows: Ints
     width: float
 
 

@@ -133,12 +133,12 @@ class Problem:
 
     def _widened(self, band: Band, overshot: Floats) -> Band:
         """Add the rows that a failed step crossed first, and as many of the nearest."""
-        count = len(band.index)
+        count = len(band.rows)
         residuals = self._sides.reset(self.y, band.plane)
-        crossed = self._crossed(overshot, band.index)
+        crossed = self._crossed(overshot, band.rows)
         reached = residuals[crossed] / (residuals[crossed] - overshot[crossed])
         distances = np.abs(residuals)
-        distances[band.index] = -1
+        distances[band.rows] = -1
         distances[crossed[np.argsort(reached)[: count // 2]]] = -1
         last = min(math.ceil(2.5 * count), len(distances) - 1)
         order = distances.argpartition(last)
