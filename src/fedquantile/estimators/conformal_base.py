@@ -15,6 +15,7 @@ from fedquantile.errors import DataWarning, InputError
 from fedquantile.estimators import conformal_split as apart
 from fedquantile.estimators.conformal_fitted import FittedConformal
 from fedquantile.estimators.conformal_fitting import (
+    Learnt,
     Notes,
     Sources,
     known_columns,
@@ -29,11 +30,13 @@ from fedquantile.estimators.conformal_predictions import (
 )
 from fedquantile.estimators.conformal_predictor import NewRows, Predictor
 from fedquantile.estimators.conformal_settings import Settings, read_settings
+from fedquantile.estimators.conformal_state import State
 from fedquantile.estimators.own_predictor import median_part, summarize_predictor
 from fedquantile.exchange.predictor_part import PredictorPart
 from fedquantile.exchange.screen import SiteData, screen
 from fedquantile.exchange.summary import Summary, summarize_site
 from fedquantile.schema.names import match_levels
+from fedquantile.schema.study import Column
 from fedquantile.schema.table import Table, as_table
 from fedquantile.schema.vectors import as_labels, as_series
 
@@ -258,9 +261,21 @@ class ConformalEstimator(FittedConformal):
             given=None if given is None else given.take(rows),
             groups=apart.group_codes(ids),
         )
+        state = self._new_state(target, task, learnt, table, columns)
+        self._predictor = Predictor(
+            state, task, learnt.fitting.rule, learnt.localizer, self.estimator
+        )
+        self._fitting = None if sources.lender else learnt.fitting
+        self._seen = apart.Seen.of(table, columns, y[rows], ids)
+        return y, given
+
+    def _new_state(
+        self, target: _Target, task: Task, learnt: Learnt, table: Table, columns: tuple[Column, ...]
+    ) -> State:
+        settings = target.settings
         levels = {column.name: set(column.levels) for column in columns}
-        state = self._STATE(
-            site=sources.site,
+        return self._STATE(
+            site=target.sources.site,
             study=settings.study.fingerprint if settings.study else None,
             outcome=settings.study.outcome if settings.study else None,
             method=settings.method,
@@ -275,18 +290,12 @@ class ConformalEstimator(FittedConformal):
             ordered_labels=task.ordered,
             bounds=np.array(task.bounds, dtype=float),
             nonnegative=learnt.fitting.rule.nonnegative,
-            rows=len(rows),
-            grouped=ids is not None,
+            rows=table.n_rows,
+            grouped=target.ids is not None,
             sources=learnt.records,
             notes=target.notes.texts,
             stack=learnt.stack,
         )
-        self._predictor = Predictor(
-            state, task, learnt.fitting.rule, learnt.localizer, self.estimator
-        )
-        self._fitting = None if sources.lender else learnt.fitting
-        self._seen = apart.Seen.of(table, columns, y[rows], ids)
-        return y, given
 
     def _calibrate(self, new: NewRows, y: Any, ids: np.ndarray | None, notes: Notes) -> None:
         predictor, levels = self._needs("fit", "conformalize"), self._settings().confidence_levels
