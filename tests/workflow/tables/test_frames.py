@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedquantile import Column, InputError, Study
+from fedquantile import Column, DataWarning, InputError, Study
 from fedquantile.workflow.tables.frames import typed_frame
 
 
@@ -28,9 +28,7 @@ def column(read):
         (["0,234", "1,234"], {}, [0.234, 1.234]),
         (["1,234", "1,000,000"], {}, [1234, 1e6]),
         (["1.234", "2.000,5"], {}, [1234, 2000.5]),
-        (["1.234", "987"], {"beside": "2,5"}, [1234, 987]),
-        (["1,234", "987"], {"beside": "2.5"}, [1234, 987]),
-        (["1,234", "5,678"], {"beside": "2,5"}, [1.234, 5.678]),
+        (["1.234", "987"], {"beside": "2.5"}, [1.234, 987]),
         (["1.234", "5.678"], {"separator": ","}, [1.234, 5.678]),
         (["1.234", "987"], {"decimal": ","}, [1234, 987]),
         (["1,234"], {"decimal": ","}, [1.234]),
@@ -44,6 +42,15 @@ def test_numbers(column, cells, settings, values):
 
 
 @pytest.mark.parametrize(
+    ("cell", "beside", "value"),
+    [("1.234", "2,5", 1234), ("1,234", "2.5", 1234), ("1,234", "2,5", 1.234)],
+)
+def test_a_reading_that_rests_on_other_columns_is_announced(column, cell, beside, value):
+    with pytest.warns(DataWarning, match=f"read as {value} because"):
+        assert column([cell, "7"], beside=beside) == [value, 7]
+
+
+@pytest.mark.parametrize(
     ("cells", "settings", "message"),
     [
         (["5", "1.234"], {}, r"line 3.*'1.234'.*--decimal \. to read it as 1.234.* as 1234"),
@@ -52,6 +59,7 @@ def test_numbers(column, cells, settings, values):
         (["1.234", "1.345"], {"beside": "31.01.2024"}, "ambiguous"),
         (["1.5", "2.25", "1.75", "1,234"], {}, "line 5.*ambiguous"),
         (["1.234", "1.345", "1,5"], {"beside": "2.5"}, "ambiguous"),
+        (["80,395"] * 10 + ["987"], {"beside": "2,5"}, "ambiguous"),
         (["1.5", "2.5", "3,5"], {}, "line 4.*another decimal mark"),
         (["1.5"], {"decimal": ","}, "another decimal mark"),
         (["1", "2", "high", "low"], {}, r"line 4: column 'x' has 'high'.*2 cells.*Correct"),

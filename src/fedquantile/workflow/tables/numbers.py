@@ -1,6 +1,7 @@
 """Numbers as people write them: either decimal mark, grouped thousands, words for missing."""
 
 import re
+import warnings
 from functools import lru_cache
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -9,7 +10,7 @@ import msgspec
 import numpy as np
 
 from fedquantile.arrays import Floats
-from fedquantile.errors import InputError
+from fedquantile.errors import DataWarning, InputError
 from fedquantile.schema.names import NO, YES
 from fedquantile.workflow.tables.raw import END, Cells, RawTable
 
@@ -165,15 +166,30 @@ def _decimal_mark(table: RawTable, position: int) -> str:
     if own.point + own.comma >= own.doubtful:
         return own.mark or "."
     marks = (_marks_in(table) | {own.mark}) - {None}
-    if len(marks) == 1:
-        return str(marks.pop())
     point, comma = read_cells(cells, "."), read_cells(cells, ",")
-    # A point is the rule in a comma-separated file, unless 1.234 stands beside the likes of 987.
-    plain = table.options.separator in (",", None) and not cells.holds(",")
-    if plain and not marks and not (np.abs(point[point == comma]) >= 100).any():
+    row = int(np.argmax(np.isfinite(point) & np.isfinite(comma) & (point != comma)))
+    # Cells like 1.234 beside the likes of 987, and never a 1.23, look like thousands.
+    beside_hundreds = (np.abs(point[point == comma]) >= 100).any()
+    usual = table.options.separator in (",", None) and not cells.holds(",")
+    if len(marks) == 1:
+        mark = str(marks.pop())
+        if not (beside_hundreds and cells.holds(mark) and own.doubtful >= 10):
+            if mark == "," or cells.holds(","):
+                _warn_of_reading(table, position, row, mark)
+            return mark
+    elif usual and not marks and not beside_hundreds:
         return "."
-    row = np.flatnonzero(np.isfinite(point) & np.isfinite(comma) & (point != comma))[0]
-    raise _doubt(table, position, int(row))
+    raise _doubt(table, position, row)
+
+
+def _warn_of_reading(table: RawTable, position: int, row: int, mark: str) -> None:
+    value = read_cells(Cells((table.columns[position][row],)), mark)[0]
+    warnings.warn(
+        f"{table.source}, {table.place(row, position)}, read as {value:g} because other columns "
+        f"have {mark!r} as their decimal mark. Give --decimal {mark} to confirm that.",
+        DataWarning,
+        stacklevel=2,
+    )
 
 
 def _marks_in(table: RawTable) -> set[str | None]:
