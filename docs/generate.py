@@ -51,7 +51,7 @@ def _sections(command, name: str) -> Iterator[str]:
     for parameter in command.params:
         if parameter.param_type_name == "argument":
             shown = parameter.metavar or parameter.name.upper()
-            arguments.append(shown)
+            arguments.append(shown + "..." * (parameter.nargs == -1))
             continue
         if parameter.opts[0] in READING:
             continue

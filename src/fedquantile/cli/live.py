@@ -153,7 +153,7 @@ def site(
 def coordinate(
     study_file: o.StudyFile,
     cards: Annotated[
-        list[Path], Argument(metavar="CARD...", help="The card.json of each invited site.")
+        list[Path], Argument(metavar="CARD", help="The card.json of each invited site.")
     ],
     keys: Keys,
     output: Annotated[Path, Option("--output", "-o", help="The folder for the results.")],

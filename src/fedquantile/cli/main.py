@@ -7,12 +7,15 @@ from collections.abc import Sequence
 from typing import Annotated
 
 import typer
+import typer.core
 
 from fedquantile._version import __version__
 from fedquantile.cli import live, simulate, study
 from fedquantile.errors import FedQuantileError
 
 # Plain help, and imports inside the commands: both keep `--help` quick.
+# Typer 0.20 would still import Rich, and escape the help's brackets for it.
+vars(typer.core)["HAS_RICH"] = False
 app = typer.Typer(
     help="Quantile regression and prediction intervals for sites that cannot pool their rows.",
     add_completion=False,

@@ -42,7 +42,7 @@ def show_sheet(summary: Summary, content: bytes, title: str) -> None:
     items = [item for item in contents(summary) if item.numbers]
     rows = [[i.field, i.meaning, f"{i.numbers:,}", f"{i.fewest_rows:,}"] for i in items]
     rows.append(
-        ["all", "", f"{sum(i.numbers for i in items):,}", min(i.fewest_rows for i in items)]
+        ["all", "", f"{sum(i.numbers for i in items):,}", f"{min(i.fewest_rows for i in items):,}"]
     )
     show_table(["field", "what it is", "numbers", "fewest rows"], rows, left=2)
     heading("The site's policy")

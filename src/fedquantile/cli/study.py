@@ -9,7 +9,9 @@ from fedquantile.cli import options as o
 from fedquantile.cli.outputs import check_outputs, keep_copy
 from fedquantile.errors import InputError
 
-Summaries = Annotated[list[Path], Argument(metavar="SUMMARY...", help="The sites' summaries.")]
+Summaries = Annotated[
+    list[Path], Argument(metavar="SUMMARY", help="The sites' summaries: one or more.")
+]
 AnyFile = Annotated[Path, Argument(help="A summary, a combined model or a predictor.")]
 
 
@@ -156,7 +158,7 @@ def personalize(
     output: o.Output,
     summaries: Annotated[
         list[Path] | None,
-        Argument(metavar="[SUMMARY]...", help="The sites' summaries; none means alone."),
+        Argument(metavar="SUMMARY", help="The sites' summaries; none means alone."),
     ] = None,
     predictions: o.Predictions = None,
     calibration_share: Annotated[
@@ -229,7 +231,8 @@ def predict(
 
 def report(
     files: Annotated[
-        list[Path], Argument(metavar="FILE...", help="Summaries, a combined model, predictors.")
+        list[Path],
+        Argument(metavar="FILE", help="Any number of summaries and predictors, and a model."),
     ],
     output: o.Output = Path("report.html"),
 ) -> None:

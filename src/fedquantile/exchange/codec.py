@@ -23,6 +23,7 @@ MAX_DEPTH = 24
 _PREFIX = "fedquantile."
 _STRINGS = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_CELL_TYPES: dict[str, set[type]] = {"f": {float, int}, "i": {int}, "b": {bool}}
 _INFINITIES = {"inf": np.inf, "-inf": -np.inf}
 
 
@@ -178,9 +179,9 @@ def _to_array(annotation: Any, value: Any) -> Any:
     cells = np.array(value, dtype=object)
     found = set(map(type, cells.flat))
     if dtype.kind == "f" and str in found:
-        cells.flat = [_INFINITIES.get(c, c) if isinstance(c, str) else c for c in cells.flat]
+        cells.flat[:] = [_INFINITIES.get(c, c) if isinstance(c, str) else c for c in cells.flat]
         found = set(map(type, cells.flat))
-    if not found <= {"f": {float, int}, "i": {int}, "b": {bool}}[dtype.kind]:
+    if not found <= _CELL_TYPES[dtype.kind]:
         raise InvalidMessage(f"expected a rectangular array of {dtype.name}")
     return cells.astype(dtype)
 

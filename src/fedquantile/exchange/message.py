@@ -1,6 +1,6 @@
 """The base of everything that is sent or saved: frozen, typed and checked on construction."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, dataclass_transform
 
 import msgspec
 import numpy as np
@@ -26,6 +26,7 @@ class Item(NamedTuple):
     parameters: float | None = None  # of one model: coefficients or effective degrees of freedom
 
 
+@dataclass_transform(frozen_default=True)  # so that mypy knows subclasses to be frozen too
 class Message(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=True):
     """A record whose fields may be `Floats`, `Ints` or other messages.
 

@@ -50,8 +50,8 @@ def demo_plan(n_jobs: int) -> tuple[RunPlan, pd.DataFrame]:
     """The demo's plan, and the table that its sites hold between them."""
     full = _card()
     held = full.copy()
-    for region, names in _WITHHELD.items():
-        held.loc[held[SITE_COLUMN] == region, list(names)] = np.nan
+    for region, lacking in _WITHHELD.items():
+        held.loc[held[SITE_COLUMN] == region, list(lacking)] = np.nan
     names = [column.name for column in _STUDY.columns]
     plan = RunPlan(
         study=_STUDY,
