@@ -35,19 +35,19 @@ class Sizes(NamedTuple):
 # A network's rounds cost about a CPU second for each site, so sets of many sites get few repeats.
 FULL = Sizes(
     sets={
-        "S1": Repeats(20, 20, 3),
-        "S2": Repeats(20, 20, 3),
-        "BIO": Repeats(100, 50, 6),
-        "BIKE": Repeats(100, 50, 10),
-        "CRIME": Repeats(100, 50, 10),
-        "STAR": Repeats(100, 50, 6),
-        "CONCRETE": Repeats(100, 50, 10),
-        "DERMA": Repeats(100, 50, 10),
+        "S1": Repeats(10, 10, 2),
+        "S2": Repeats(10, 10, 2),
+        "BIO": Repeats(100, 20, 3),
+        "BIKE": Repeats(100, 20, 10),
+        "CRIME": Repeats(50, 20, 10),
+        "STAR": Repeats(100, 20, 3),
+        "CONCRETE": Repeats(100, 20, 10),
+        "DERMA": Repeats(30, 20, 5),
     },
-    variants=3,
+    variants=2,
     curve=10,
-    distances=3,
-    uneven=10,
+    distances=2,
+    uneven=5,
 )
 QUICK = Sizes({"CONCRETE": Repeats(3, 2, 2), "DERMA": Repeats(3, 2, 2)}, 2, 2, 2, 2)
 
@@ -79,14 +79,13 @@ def compare(runner: Runner, sizes: Sizes) -> None:
 
 
 def by_sources(runner: Runner, sizes: Sizes) -> None:
-    def line(name: str, method: str, counts: tuple[int, ...], repeats: int) -> dict:
-        runs = {k: runner.run(name, [method], repeats, k)[method] for k in counts[:-1]}
-        return runs | {counts[-1]: runner.run(name, [method], repeats)[method]}
+    def line(name: str, counts: tuple[int, ...]) -> dict:
+        # The last count is all the sources, which the comparison has run already.
+        limits = zip(counts, (*counts[:-1], None), strict=True)
+        return {k: runner.run(name, [DEFAULT], sizes.curve, limit)[DEFAULT] for k, limit in limits}
 
     counts = {"CONCRETE": (0, 1, 5)} if sizes is QUICK else SOURCE_COUNTS
-    lines = {f"{name}, default": line(name, DEFAULT, k, sizes.curve) for name, k in counts.items()}
-    if sizes is not QUICK:
-        lines["BIKE, PFCP"] = line("BIKE", PFCP, (0, 2, 12), sizes.curve)
+    lines = {name: line(name, k) for name, k in counts.items()}
     show(f"Interval score / miscoverage, {sizes.curve} repeats", tables.curve(lines))
 
 

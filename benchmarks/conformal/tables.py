@@ -14,6 +14,7 @@ from fedquantile.conformal.ranks import conformal_rank
 Results = dict[str, dict[str, list[dict]]]
 
 PUBLISHED = {"BIO": 0.0199, "BIKE": 0.0193, "STAR": 0.0244, "CONCRETE": 0.0238}
+POOL_ROWS = {"BIO": 3300, "BIKE": 2098, "CRIME": 500, "STAR": 827, "CONCRETE": 250}
 
 
 def column(repeats: Sequence[dict], measure: str) -> np.ndarray:
@@ -22,13 +23,29 @@ def column(repeats: Sequence[dict], measure: str) -> np.ndarray:
     return np.array([one[measure] for one in repeats], dtype=float)
 
 
+def _by_cluster(repeats: Sequence[dict], key: str) -> np.ndarray:
+    clusters = max(len(one[key]) for one in repeats)
+    return np.array([np.pad(one[key], (0, clusters - len(one[key]))) for one in repeats])
+
+
 def miscoverage(repeats: Sequence[dict], measure=metrics.miscoverage) -> float:
-    clusters = max(len(one["rows"]) for one in repeats)
-    covered, rows = (
-        np.array([np.pad(one[key], (0, clusters - len(one[key]))) for one in repeats])
-        for key in ("covered", "rows")
-    )
+    covered, rows = _by_cluster(repeats, "covered"), _by_cluster(repeats, "rows")
     return measure(covered / np.maximum(rows, 1), LEVEL, rows=rows)
+
+
+def perfect_miscoverage(name: str, repeats: Sequence[dict]) -> str:
+    """What exactly right intervals, the same in every repeat, would score on the set's fixed pool.
+
+    Repeats reuse the pool's rows, so each cluster's binomial error never averages out.
+    """
+    if name not in POOL_ROWS:
+        return ""
+    rows = _by_cluster(repeats, "rows").sum(axis=0)
+    shares, error = rows / rows.sum(), 0.0
+    for share, size in zip(shares, np.maximum(np.round(shares * POOL_ROWS[name]), 1), strict=True):
+        hits = np.arange(size + 1)
+        error += share * stats.binom.pmf(hits, size, LEVEL) @ np.abs(hits / size - LEVEL)
+    return f"{error:.3f}"
 
 
 def best_peer(name: str, methods: dict[str, list[dict]]) -> str:
@@ -118,7 +135,8 @@ def against(fast: Results, glcp: Results, slow: Results) -> str:
             f"{miscoverage(repeats):.4f} ({len(repeats)})"
             for repeats in (methods[DEFAULT], glcp[name][DEFAULT], glcp[name][GLCP])
         ]
-        misses.append([name, figures[0], PUBLISHED.get(name, ""), *figures[1:]])
+        others = [PUBLISHED.get(name, ""), perfect_miscoverage(name, methods[DEFAULT])]
+        misses.append([name, figures[0], *others, *figures[1:]])
         pairs = ((slow[name], PFCP), (methods, best_peer(name, methods)), (slow[name], CONDITIONAL))
         cells = [
             f"{ratio(column(r[DEFAULT], 'score'), column(r[m], 'score'))} ({len(r[m])})"
@@ -126,7 +144,15 @@ def against(fast: Results, glcp: Results, slow: Results) -> str:
         ]
         scores.append([name, *cells])
     first = markdown(
-        ["miscoverage (repeats)", "default", "published PFCP", "default", "GLCP"], misses
+        [
+            "miscoverage (repeats)",
+            "default",
+            "published PFCP",
+            "perfect intervals",
+            "default",
+            "GLCP",
+        ],
+        misses,
     )
     header = ["default's score over (repeats)", "PFCP's", "best peer's", "MAPIE conditional's"]
     return f"{first}\n\n{markdown(header, scores)}"
