@@ -200,7 +200,6 @@ def _measures(y: Any, regions: np.ndarray, level: float) -> dict[str, pd.Series]
         return {"set size": pd.Series(regions.sum(axis=1), dtype=float)}
     metrics.covered(y, regions)
     outcome: Floats = as_outcome(y, len(regions))
-    lower, upper = regions.astype(float).T
-    outside = np.maximum(np.maximum(lower - outcome, outcome - upper), 0)
-    width = pd.Series(upper - lower)
-    return {"width": width, "interval score": width + 2 / (1 - level) * outside}
+    bounds = regions.astype(float)
+    width, score = bounds[:, 1] - bounds[:, 0], metrics.row_scores(outcome, bounds, level)
+    return {"width": pd.Series(width), "interval score": pd.Series(score)}

@@ -5,10 +5,10 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
-from scipy.stats import binomtest
 
 from fedquantile.arrays import Bools
 from fedquantile.cli.terminal import heading, say, show_table
+from fedquantile.conformal.metrics import binomial_interval
 from fedquantile.errors import StepError
 from fedquantile.exchange.summary import Summary
 from fedquantile.report.rounding import p_value, span, with_error
@@ -82,7 +82,7 @@ def show_predictor(predictor: Any) -> None:
 
 def show_coverage(covered: Mapping[float, Bools], *, quantiles: bool) -> None:
     for level, hits in covered.items():
-        low, high = binomtest(int(hits.sum()), len(hits)).proportion_ci()
+        low, high = binomial_interval(hits.sum(), (~hits).sum())
         what = (
             f"Coverage of quantile {level} (at or below)" if quantiles else f"Coverage at {level}"
         )
@@ -126,21 +126,25 @@ def _show_holdout(table: pd.DataFrame, sets: bool) -> None:
         table = pd.concat([table.head(2 * _MOST_SITES), table.tail(2)])
     for row in table.itertuples():
         alone = row.method == "alone"
-        name = "All sites" if pd.isna(row.site) else row.site
+        if alone:
+            expected = f"{row.expected_lower:.2f}-{row.expected_upper:.2f}".replace("nan-nan", "")
+            rows.append(
+                ["All sites" if pd.isna(row.site) else row.site, f"{row.rows:,} rows", expected]
+            )
         rows.append(
             [
-                f"{name} ({row.rows})" if alone else "",
-                row.method,
+                f"  {row.method}",
                 f"{row.coverage:.2f} ({row.coverage_lower:.2f}-{row.coverage_upper:.2f})",
-                f"{row.expected_lower:.2f}-{row.expected_upper:.2f}".replace("nan-nan", ""),
+                "",
                 with_error(row.size, row.size_error),
                 "" if alone else with_error(row.gain, row.gain_error),
             ]
         )
-    size = "set size" if sets else "width"
-    show_table(["site (rows)", "", "coverage (95%)", "expected", size, "gain"], rows, left=2)
+    show_table(
+        ["site", "coverage (95%)", "expected", "set size" if sets else "width", "gain"], rows
+    )
     measure = "set size" if sets else "interval score (width, plus a penalty for misses)"
     say(f"A third of each site's rows is held out. Gain is the fall in {measure} from borrowing.")
-    say("± is one standard error.")
+    say("± is one standard error. A site's errors hold for this one split of its rows.")
     if table["expected_lower"].notna().any():
         say("Expected: where chance alone, in calibration and test rows, puts 95% of coverages.")

@@ -79,9 +79,20 @@ def interval_score(y: Any, bounds: Any, confidence_level: float | Sequence[float
         raise InputError(
             f"The bounds have {bounds.shape[2]} levels, but confidence_level lists {len(levels)}."
         )
-    outcome = _outcomes(y, len(bounds))
-    outside = np.maximum(bounds[:, 0] - outcome, 0) + np.maximum(outcome - bounds[:, 1], 0)
-    return (_widths(bounds) + 2 / (1 - levels) * outside).mean(axis=0)
+    return row_scores(_outcomes(y, len(bounds)), bounds, levels).mean(axis=0)
+
+
+def row_scores(y: Floats, bounds: Floats, confidence_level: float | Floats) -> Floats:
+    """Each row's interval score, unchecked. `bounds` has the two ends along its second axis."""
+    outside = np.maximum(bounds[:, 0] - y, 0) + np.maximum(y - bounds[:, 1], 0)
+    return _widths(bounds) + 2 / (1 - confidence_level) * outside
+
+
+def binomial_interval(hits: Any, misses: Any, level: float = 0.95) -> tuple[Any, Any]:
+    """Clopper and Pearson's exact interval for the share of hits."""
+    tail = (1 - level) / 2
+    lower = np.where(hits > 0, betaincinv(hits, misses + 1, tail), 0)
+    return lower, np.where(misses > 0, betaincinv(hits + 1, misses, 1 - tail), 1)
 
 
 def coverage_by_group(
@@ -103,7 +114,6 @@ def coverage_by_group(
     """
     regions = _as_regions(regions)
     inside = covered(y, regions, classes=classes)
-    tail = (1 - _one_level(binomial_level, "binomial_level")) / 2
     codes, names = as_labels(by, len(inside), name="by")
     _refuse_missing(codes < 0, "by")
     sizes = regions.sum(axis=1) if regions.dtype == bool else _widths(regions)
@@ -113,7 +123,9 @@ def coverage_by_group(
         np.column_stack([np.bincount(codes, column) for column in values.T]).ravel()
         for values in (inside, sizes)
     )
-    misses = rows - hits
+    lower, upper = binomial_interval(
+        hits, rows - hits, _one_level(binomial_level, "binomial_level")
+    )
     return pd.DataFrame(
         {
             "group": np.repeat(names, levels),
@@ -121,8 +133,8 @@ def coverage_by_group(
             "rows": rows,
             "covered": hits.astype(np.int64),
             "coverage": hits / rows,
-            "lower": np.where(hits > 0, betaincinv(np.maximum(hits, 1), misses + 1, tail), 0),
-            "upper": np.where(misses > 0, betaincinv(hits + 1, np.maximum(misses, 1), 1 - tail), 1),
+            "lower": lower,
+            "upper": upper,
             "size": total / rows,
         }
     )

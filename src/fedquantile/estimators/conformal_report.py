@@ -8,6 +8,7 @@ import pandas as pd
 
 from fedquantile.arrays import Floats, Ints
 from fedquantile.conformal.localizer import Sample, at_most
+from fedquantile.conformal.metrics import row_scores
 from fedquantile.conformal.mixture import Source
 from fedquantile.conformal.rules import IntervalRule
 from fedquantile.estimators.conformal_fitting import Fitting
@@ -97,9 +98,7 @@ def _losses(
     for rows, part, curve in held_out:
         regions = rule.regions(curve, threshold, part.predicted)[:, :, 0]
         if isinstance(rule, IntervalRule):
-            lower, upper = regions.T
-            outside = np.maximum(np.maximum(lower - part.y, part.y - upper), 0)
-            losses[rows] = upper - lower + 2 / (1 - level) * outside
+            losses[rows] = row_scores(np.asarray(part.y, float), regions, level)
         else:
             losses[rows] = regions.sum(axis=1)
     return losses

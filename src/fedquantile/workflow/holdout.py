@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import betaincinv
 from scipy.stats import betabinom
 
 from fedquantile.arrays import Floats, Ints
-from fedquantile.conformal.metrics import covered
+from fedquantile.conformal.metrics import binomial_interval, covered, row_scores
 from fedquantile.conformal.ranks import conformal_rank
 from fedquantile.errors import FedQuantileWarning
 from fedquantile.exchange.summary import Summary
@@ -53,7 +52,8 @@ def holdout_table(rows: pd.DataFrame, *, by_site: bool = True) -> pd.DataFrame:
     """Means of `held_out_rows`, with a 95% interval for coverage and standard errors.
 
     `gain` is the score alone less this method's, paired by row. The errors are those of the
-    held-out rows, given one split of the rest. `expected_lower` and `expected_upper` also count
+    held-out rows, given one split of the rest, but over all sites the gain's is at least what its
+    spread between sites gives. `expected_lower` and `expected_upper` also count
     the chance in the calibration rows: see `_expected`.
     """
     alone = rows[rows["method"] == "alone"].set_index(["site", "row", "confidence_level"])["score"]
@@ -78,7 +78,7 @@ def _measured(predictor: Any, test: SiteRows) -> list[dict[str, Any]]:
         else:
             lower, upper = regions[:, :, j].T
             size = upper - lower
-            score = size + 2 / (1 - level) * np.maximum(np.maximum(lower - y, y - upper), 0)
+            score = row_scores(y.astype(float), regions[:, :, j], level)
         measures.append(
             {
                 "confidence_level": level,
@@ -97,17 +97,18 @@ def _measured(predictor: Any, test: SiteRows) -> list[dict[str, Any]]:
 
 def _means(part: pd.DataFrame) -> dict[str, float]:
     units = part.groupby(["site", "unit"]).ngroup().to_numpy()
+    sites = pd.factorize(part["site"])[0]
     share, error = _mean_and_error(part["covered"].to_numpy(float), units)
     # Clopper and Pearson's interval, on as many independent rows as the id groups are worth.
     n = float(len(part))
     if units.max() + 1 < n:
         n = min(n, share * (1 - share) / error**2) if error > 0 else units.max() + 1.0
-    hits, misses = share * n, (1 - share) * n
+    lower, upper = binomial_interval(share * n, (1 - share) * n)
     means = {
         "rows": len(part),
         "coverage": share,
-        "coverage_lower": betaincinv(hits, misses + 1, 0.025) if hits else 0.0,
-        "coverage_upper": betaincinv(hits + 1, misses, 0.975) if misses else 1.0,
+        "coverage_lower": float(lower),
+        "coverage_upper": float(upper),
     }
     independent = units.max() + 1 == len(part)
     expected = _expected(part) if independent else (np.nan, np.nan)
@@ -119,7 +120,11 @@ def _means(part: pd.DataFrame) -> dict[str, float]:
             "gain": part["alone"] - part["score"],
         }
         for name, series in values.items():
-            means[name], means[f"{name}_error"] = _mean_and_error(series.to_numpy(), units)
+            means[name], error = _mean_and_error(series.to_numpy(), units)
+            if name == "gain":
+                # A site's rows share one fit and calibration, whose luck shows between sites.
+                error = np.fmax(error, _mean_and_error(series.to_numpy(), sites)[1])
+            means[f"{name}_error"] = error
     return means
 
 
