@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -39,6 +40,8 @@ class Column(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defau
         force_setattr(self, "levels", tuple(level_text(level) for level in self.levels))
         if self.type not in ("numeric", "categorical"):
             raise InputError(f"Column {self.name!r}: type must be 'numeric' or 'categorical'.")
+        # msgspec omits a default by identity, and equal columns must give equal bytes.
+        force_setattr(self, "type", sys.intern(str(self.type)))
         if (self.type == "categorical") != bool(self.levels):
             raise InputError(
                 f"Column {self.name!r}: list levels if, and only if, its type is 'categorical'."
