@@ -15,7 +15,7 @@ from fedquantile.exchange import codec
 
 QUANTILES = (0.2, 0.5, 0.8)
 SITES = 40
-REPEATS = {100: 12, 1000: 12, 2000: 2, 5000: 2}
+REPEATS = {100: 12, 1000: 24, 2000: 2, 5000: 2}
 METHODS = ("Naive-Local", "Naive-OSFL", "OSW", "pooled")
 PUBLISHED = {
     "t(5)": {500: 17.21, 1000: 9.18, 2000: 2.92, 5000: 2.06},
@@ -83,7 +83,10 @@ def simulations(store: Store, arguments: Namespace) -> Tables:
     by_rows = {rows: pd.concat(runs[noise, rows] for noise in noises) for rows in sizes}
     yield "Error at the median, all noise laws together", _errors(by_rows)
     yield "Median (β̂−β)ᵀΣ(β̂−β) at the median, by noise law", _by_noise(runs, noises, sizes)
-    yield "Coverage of 95% intervals for the slopes", _coverage(runs)
+    yield (
+        "Coverage of 95% intervals for the slopes",
+        _coverage(runs | {("all", n): run for n, run in by_rows.items()}),
+    )
     yield "The paper's claims", _claims(runs, by_rows)
 
 

@@ -87,7 +87,7 @@ def exact_relations(blocks: Sequence[Block], size: int) -> Floats:
     for block in blocks:
         support = block.held
         while len(support):
-            holders = compress(blocks, holds[:, support].all(axis=1))
+            holders = compress(blocks, np.count_nonzero(~holds[:, support], axis=1) == 0)
             null = _null_space(np.asarray(sum(_restricted(holder, support) for holder in holders)))
             involved = np.abs(null).max(axis=0, initial=0) > 1e-4
             if involved.all():

@@ -102,7 +102,7 @@ class Information:
 
     def _factor(self, coupling: Coupling | None, *, single: bool) -> Floats | None:
         """The upper Cholesky factor, or None if this precision does not give a good one."""
-        dtype = np.float32 if single else np.float64
+        dtype: Any = np.float32 if single else np.float64
         a, b = np.triu_indices(len(self.root))
         if single not in self._matrices:
             left = np.array([(self._whole - u @ u.T)[a, b] for u in self._lacks], dtype=dtype)
