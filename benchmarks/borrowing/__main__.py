@@ -2,72 +2,90 @@
 
 import logging
 import warnings
+from argparse import Namespace
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks import harness
 from benchmarks.borrowing import methods, tables
-from benchmarks.borrowing.cases import TABLES, Case, protocol_case, sizes_of, spoilt, table_case
+from benchmarks.borrowing.cases import TABLES, Case, protocol_case, resplit_case, spoilt, table_case
+from benchmarks.protocols import NAMES
+
+
+class Repeats(NamedTuple):
+    main: int  # of ours, ours alone and MAPIE
+    pooled: int
+    paper: int
+    spoilt: int  # of noise and of other units
+
 
 REPEATS = {
-    "CONCRETE": 20,
-    "BIKE": 10,
-    "BIO": 6,
-    "CRIME": 10,
-    "STAR": 6,
-    "S1": 4,
-    "S2": 4,
-    "DERMA": 6,
-    "electricity": 10,
-    "heart": 20,
-    "ham10000": 8,
+    "CONCRETE": Repeats(10, 10, 10, 3),
+    "BIKE": Repeats(4, 4, 4, 0),
+    "BIKE, resplit": Repeats(2, 2, 0, 0),
+    "BIO": Repeats(3, 3, 3, 0),
+    "CRIME": Repeats(3, 3, 3, 2),
+    "STAR": Repeats(2, 2, 2, 0),
+    "S1": Repeats(2, 2, 2, 0),
+    "S2": Repeats(2, 2, 2, 0),
+    "DERMA": Repeats(2, 2, 2, 0),
+    "electricity, 50": Repeats(10, 3, 0, 5),
+    "electricity, 100": Repeats(10, 3, 0, 5),
+    "electricity, 120": Repeats(10, 3, 2, 5),
+    "electricity, 300": Repeats(10, 3, 0, 5),
+    "heart, 50": Repeats(8, 8, 0, 8),
+    "heart, 100": Repeats(8, 8, 0, 8),
+    "heart, 120": Repeats(8, 8, 4, 8),
+    "ham10000, 50": Repeats(4, 2, 0, 4),
+    "ham10000, 100": Repeats(4, 2, 0, 4),
+    "ham10000, 120": Repeats(4, 2, 2, 4),
+    "ham10000, 300": Repeats(4, 2, 0, 4),
 }
-PAPER_REPEATS = {"CONCRETE": 10, "S1": 3, "S2": 3}  # where it has fewer
-QUICK = ("CONCRETE", "heart")
-SPOILT_REPEATS = 3  # on the protocols, where every repeat needs new summaries
+QUICK = {"CONCRETE": Repeats(2, 2, 0, 2), "heart, 120": Repeats(2, 2, 0, 2)}
 METHODS: dict[str, Callable[[Case], dict]] = {
     "ours": methods.ours,
     "alone": methods.alone,
     "mapie": methods.mapie,
     "pooled": methods.pooled,
+    "paper": methods.paper,
     "noise": lambda case: methods.ours(spoilt(case, "noise")),
     "units": lambda case: methods.ours(spoilt(case, "units")),
 }
 CLASSIFICATIONS = ("DERMA", "heart", "ham10000")
 
 
-def sets_of(name: str, data: Path) -> dict[str, Callable[[int], Case]]:
-    """A protocol, or a table at each size of target, as functions of the seed."""
-    if name not in TABLES:
-        return {name: partial(protocol_case, name, data=data)}
-    return {f"{name}, {n}": partial(table_case, name, n, data=data) for n in sizes_of(name, data)}
+def case_of(label: str, seed: int, data: Path) -> Case:
+    name, _, variant = label.partition(", ")
+    if name in TABLES:
+        return table_case(name, int(variant), seed, data)
+    return (resplit_case if variant else protocol_case)(name, seed, data)
 
 
-def repeats_of(name: str, method: str, repeats: int) -> int:
-    if method == "units" and name in CLASSIFICATIONS:
-        return 0
-    if method in ("noise", "units") and name not in TABLES:
-        return min(repeats, SPOILT_REPEATS)
-    return repeats
+def run(label: str, repeats: Repeats, arguments: Namespace) -> dict[str, list]:
+    """Each method's results, one for each seed."""
+    counts = dict.fromkeys(METHODS, repeats.main) | {
+        "pooled": repeats.pooled,
+        "paper": repeats.paper,
+        "noise": repeats.spoilt,
+        "units": 0 if label.startswith(CLASSIFICATIONS) else repeats.spoilt,
+    }
+    case = cache(partial(case_of, label, data=arguments.data))
+    results = {}
+    for method, count in counts.items():
+        if not (count := count * arguments.times):
+            continue
+        if method == "paper" and label in NAMES:
+            # The conformal benchmark runs the same repeats, so the two share these results.
+            from benchmarks.conformal.cases import PFCP, Runner
 
-
-def run(name: str, repeats: int, arguments) -> dict[str, dict[str, list]]:
-    results: dict[str, dict[str, list]] = {}
-    for label, make in sets_of(name, arguments.data).items():
-        case, found = cache(make), results.setdefault(label, {})
-        for method in arguments.method or METHODS:
-            store = harness.Store(arguments.out / "borrowing", method)
-            for repeat in range(repeats_of(name, method, repeats)):
-                seed = arguments.first_seed + repeat
-                result = store.get((label, seed), partial(_apply, method, case, seed))
-                found.setdefault(method, []).append(result)
-    if name not in TABLES and not arguments.quick and not arguments.method:
-        from benchmarks.conformal.cases import PFCP, Runner
-
-        runner = Runner(arguments.data, arguments.out, arguments.first_seed)
-        count = PAPER_REPEATS.get(name, repeats)
-        results[name]["paper"] = runner.run(name, [PFCP], count)[PFCP]
+            runner = Runner(arguments.data, arguments.out, arguments.first_seed)
+            results[method] = runner.run(label, [PFCP], count)[PFCP]
+            continue
+        store = harness.Store(arguments.out / "borrowing", method)
+        seeds = range(arguments.first_seed, arguments.first_seed + count)
+        results[method] = [store.get((label, s), partial(_apply, method, case, s)) for s in seeds]
     return results
 
 
@@ -78,18 +96,19 @@ def _apply(method: str, case: Callable[[int], Case], seed: int) -> dict:
 def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--set", choices=REPEATS, action="append", help="run only this set")
-    parser.add_argument("--method", choices=METHODS, action="append", help="only fill its store")
+    parser.add_argument("--times", type=int, default=1, help="multiply all the repeats")
     parser.add_argument("--first-seed", type=int, default=0, help="use 1000 or more for tuning")
     arguments = parser.parse_args()
     # Small targets and spoilt sources warn by design, and MAPIE logs each crossing of quantiles.
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    results = {}
-    for name in arguments.set or (QUICK if arguments.quick else REPEATS):
-        results |= run(name, 2 if arguments.quick else REPEATS[name], arguments)
-    if not arguments.method:
-        for table in (tables.comparison, tables.against_paper, tables.bad_sources, tables.overall):
-            print(table(results), end="\n\n")
+    sets = QUICK if arguments.quick else REPEATS
+    results = {
+        label: run(label, sets.get(label, Repeats(2, 2, 0, 0)), arguments)
+        for label in arguments.set or sets
+    }
+    for table in (tables.comparison, tables.against_paper, tables.bad_sources, tables.overall):
+        print(table(results), end="\n\n")
 
 
 if __name__ == "__main__":

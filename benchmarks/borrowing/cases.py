@@ -58,6 +58,14 @@ def protocol_case(name: str, seed: int, data: Path) -> Case:
     return Case("target", *target, sources, (name, seed), one.classes, one.law)
 
 
+def resplit_case(name: str, seed: int, data: Path) -> Case:
+    """The protocol with a third of the target's rows for calibration, and the rest for fitting."""
+    case = protocol_case(name, seed, data)
+    rows = joined(case.fitting, case.calibration)
+    cut = len(rows.y) * 2 // 3
+    return replace(case, fitting=rows.take(slice(cut)), calibration=rows.take(slice(cut, None)))
+
+
 def table_case(name: str, size: int, seed: int, data: Path) -> Case:
     """Sites take turns as the target, with `size` rows; its other rows are the test rows."""
     sites = real_sites(name, data)
@@ -70,12 +78,6 @@ def table_case(name: str, size: int, seed: int, data: Path) -> Case:
     classes = () if name == "electricity" else tuple(np.unique(labels).tolist())
     sources = {other: rows for other, rows in sites.items() if other != site}
     return Case(site, *map(sites[site].take, parts), sources, (name,), classes)
-
-
-def sizes_of(name: str, data: Path) -> list[int]:
-    """The targets' sizes that some site of the table is large enough for."""
-    largest = max(len(rows.y) for rows in real_sites(name, data).values())
-    return [size for size in CALIBRATION_ROWS if size + FEWEST_TEST_ROWS <= largest]
 
 
 def spoilt(case: Case, how: str) -> Case:

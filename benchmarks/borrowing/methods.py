@@ -63,6 +63,12 @@ def mapie(case: Case) -> dict[str, dict[str, float]]:
     return {name: measure(case, found) for name, found in mapie_regions(case, LEVEL).items()}
 
 
+def paper(case: Case) -> dict[str, float]:
+    from benchmarks.borrowing.paper import paper_regions
+
+    return measure(case, paper_regions(case))
+
+
 def _predictor(case: Case):
     if case.classes:
         return fq.PersonalizedConformalClassifier(confidence_level=LEVEL, classes=case.classes)

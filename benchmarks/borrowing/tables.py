@@ -14,7 +14,8 @@ def scores(runs: list[dict]) -> np.ndarray:
 def figure(values: np.ndarray) -> str:
     mean = values.mean()
     digits = max(0, 2 - int(np.floor(np.log10(mean)))) if 0 < mean < np.inf else 0
-    return f"{mean:,.{digits}f} ± {_error(values):,.{digits}f}"
+    error = f" ± {_error(values):,.{digits}f}" if len(values) > 1 else ""
+    return f"{mean:,.{digits}f}{error}"
 
 
 def ratio(top: np.ndarray, bottom: np.ndarray) -> str:
@@ -22,6 +23,8 @@ def ratio(top: np.ndarray, bottom: np.ndarray) -> str:
     count = min(len(top), len(bottom))
     top, bottom = top[:count], bottom[:count]
     value = top.mean() / bottom.mean()
+    if count == 1:
+        return f"{value:.3f}"
     return f"{value:.3f} ± {_error(top - value * bottom) / bottom.mean():.3f}"
 
 
@@ -48,11 +51,12 @@ def gap_closed(methods: dict) -> float | None:
 
 
 def comparison(results: dict) -> str:
-    header = ["set", "repeats", "ours", "ours alone", "LightGBM and MAPIE", "pooled rows"]
+    header = ["set", "repeats", "ours", "ours alone", "LightGBM and MAPIE"]
+    header += ["pooled / best alone (repeats)", "ours / best alone", "gap closed", "our coverage"]
     rows = []
     for name, methods in results.items():
         peer, runs = best_mapie(methods)
-        ours, gap = scores(methods["ours"]), gap_closed(methods)
+        ours, limit, gap = scores(methods["ours"]), scores(methods["pooled"]), gap_closed(methods)
         rows.append(
             [
                 name,
@@ -60,13 +64,13 @@ def comparison(results: dict) -> str:
                 figure(ours),
                 figure(scores(methods["alone"])),
                 f"{figure(scores(runs))} ({peer})",
-                figure(scores(methods["pooled"])),
+                f"{ratio(limit, best_alone(methods))} ({len(limit)})",
                 ratio(ours, best_alone(methods)),
                 "no gap" if gap is None else f"{gap:.0%}",
                 f"{np.mean([run['coverage'] for run in methods['ours']]):.3f}",
             ]
         )
-    return markdown([*header, "ours / best alone", "gap closed", "our coverage"], rows)
+    return markdown(header, rows)
 
 
 def against_paper(results: dict) -> str:
@@ -106,7 +110,8 @@ def overall(results: dict) -> str:
     )
     rows = [["greatest ratio to ours alone", "{:.3f} ({}: {})".format(*worst)]]
     if gaps:
-        rows.append([f"gap closed, over the {len(gaps)} sets with one", f"{np.mean(gaps):.0%}"])
+        closed = f"{np.minimum(gaps, 1).mean():.0%}"
+        rows.append([f"gap closed, each at most 100%, over the {len(gaps)} sets with one", closed])
     if gains:
         rows.append(["gain on the best alone, real sites, 120 rows", f"{np.mean(gains):.1%}"])
     return markdown(["measure", "value"], rows)
