@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
-from fedquantile.distributions import Engression, FederatedNetworks
 
 import fedquantile as fq
 from benchmarks.protocols import Draw, Rows
 from fedquantile.conformal.aggregate import tilt
 from fedquantile.conformal.curves import Curve
 from fedquantile.conformal.neural.fitted import Generator, TrainedNetworks
+from fedquantile.distributions import Engression, FederatedNetworks
 from fedquantile.exchange import codec
 from fedquantile.exchange.message import Message
 
