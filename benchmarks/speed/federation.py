@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from msgspec.structs import replace
 from threadpoolctl import threadpool_limits
 
 import fedquantile as fq
@@ -63,7 +64,8 @@ def personalize(given: bool, counts: tuple[int, ...], rows: int) -> dict:
         new = arguments(count)
         return partial(cp.predict_interval, new["X"], predictions=new["predictions"])
 
-    sources = [cp.summarize(**arguments(100), site=f"site{k}") for k in range(max(counts))]
+    sources = [cp.summarize(**arguments(100), site=f"site{k}") for k in range(min(counts))]
+    sources += [_copy(sources[k % min(counts)], k) for k in range(min(counts), max(counts))]
     own, calibration, results = arguments(300), arguments(200), {}
     for count in counts:
         fit = timed(partial(cp.fit, **own, sources=sources[:count], site="target")).seconds
@@ -74,6 +76,13 @@ def personalize(given: bool, counts: tuple[int, ...], rows: int) -> dict:
                 extra_megabytes(predicting(n)) for n in (rows, 10 * rows)
             ]
     return results
+
+
+def _copy(summary: fq.Summary, number: int) -> fq.Summary:
+    """Another site's summary that costs its reader as much, without the minutes to make it."""
+    level = summary.moments.outcome_mean + 1e-9 * number
+    moments = replace(summary.moments, outcome_mean=level)
+    return replace(summary, site=f"site{number}", moments=moments)
 
 
 def summarize_csv(rows: int) -> dict:
