@@ -53,7 +53,7 @@ class Pilot:
         self._unevenness = min(math.sqrt(squares), 2.5)
         self._smooth = partial(smooth_fit, tolerance=0.25, grain=self._grain)
         count = round(1.2 * (design.n_rows**2 * design.size) ** (1 / 3) + 20 * design.size)
-        if design.n_rows > max(3.5 * count, _FEWEST_TO_SAMPLE):
+        if design.n_rows > max(8 * count, _FEWEST_TO_SAMPLE):
             self._index, self._sample = self._draw(count)
         else:
             self._sample = self._rows(None)
