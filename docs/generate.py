@@ -8,7 +8,8 @@ from pathlib import Path
 from typer.main import get_command
 
 from fedquantile.cli.main import app
-from fedquantile.estimators import conformal_state, federated_state
+from fedquantile.estimators.federated import state as federated_state
+from fedquantile.estimators.personalized import state as conformal_state
 from fedquantile.exchange import codec
 from fedquantile.exchange.summary import Summary
 

@@ -21,10 +21,10 @@ from fedquantile.errors import (
 )
 
 if TYPE_CHECKING:
-    from fedquantile.estimators.conformal_classifier import PersonalizedConformalClassifier
-    from fedquantile.estimators.conformal_regressor import PersonalizedConformalRegressor
-    from fedquantile.estimators.federated import FederatedQuantileRegressor
+    from fedquantile.estimators.federated.regressor import FederatedQuantileRegressor
     from fedquantile.estimators.loading import load
+    from fedquantile.estimators.personalized.classifier import PersonalizedConformalClassifier
+    from fedquantile.estimators.personalized.regressor import PersonalizedConformalRegressor
     from fedquantile.estimators.quantile_regressor import QuantileRegressor
     from fedquantile.exchange.policy import Policy
     from fedquantile.exchange.summary import Summary
@@ -59,9 +59,9 @@ __all__ = [
 # Imported on first use, so that `fedquantile --help` does not wait for NumPy and scikit-learn.
 _HOMES = {
     "Column": "schema.study",
-    "FederatedQuantileRegressor": "estimators.federated",
-    "PersonalizedConformalClassifier": "estimators.conformal_classifier",
-    "PersonalizedConformalRegressor": "estimators.conformal_regressor",
+    "FederatedQuantileRegressor": "estimators.federated.regressor",
+    "PersonalizedConformalClassifier": "estimators.personalized.classifier",
+    "PersonalizedConformalRegressor": "estimators.personalized.regressor",
     "Policy": "exchange.policy",
     "QuantileRegressor": "estimators.quantile_regressor",
     "Study": "schema.study",

@@ -12,7 +12,7 @@ from fedquantile.conformal.protocols import (
     IntervalScore,
     SetScore,
 )
-from fedquantile.estimators.networks import FederatedNetworks
+from fedquantile.estimators.personalized.networks import FederatedNetworks
 
 __all__ = [
     "ConditionalDistribution",

@@ -11,9 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedquantile.errors import FedQuantileWarning, InputError
-from fedquantile.estimators import borrowing_sources
-from fedquantile.estimators.borrowing_quantiles import federated_model
-from fedquantile.estimators.own_predictor import fit_predictor, median_part, summarize_predictor
+from fedquantile.estimators.borrowing import sources as borrowing_sources
+from fedquantile.estimators.borrowing.predictor import (
+    fit_predictor,
+    median_part,
+    summarize_predictor,
+)
+from fedquantile.estimators.borrowing.quantiles import federated_model
 from fedquantile.exchange import codec
 from fedquantile.exchange.policy import Policy
 from fedquantile.exchange.screen import screen

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from msgspec import json
 
 from fedquantile.errors import SummaryError
-from fedquantile.estimators.own_predictor import summarize_predictor
+from fedquantile.estimators.borrowing.predictor import summarize_predictor
 from fedquantile.exchange import codec
 from fedquantile.exchange.policy import Policy
 from fedquantile.exchange.screen import screen

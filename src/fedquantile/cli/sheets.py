@@ -20,7 +20,8 @@ def show_file(path: Path) -> None:
         show_sheet(codec.decode(content, Summary, source=source), content, source)
         return
     # Only now, since these take seconds to import.
-    from fedquantile.estimators import conformal_state, federated_state
+    from fedquantile.estimators.federated import state as federated_state
+    from fedquantile.estimators.personalized import state as conformal_state
 
     states = (federated_state.State, conformal_state.IntervalState, conformal_state.SetState)
     cls: Any = next((state for state in states if kind == state.KIND), None)

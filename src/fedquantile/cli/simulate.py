@@ -102,8 +102,6 @@ def _carry_out(plan: "RunPlan", folder: Path, more: "Writers", inputs: list[Path
     from fedquantile.workflow.run import run_study
     from fedquantile.workflow.run_files import run_writers, write_folder
 
-    if plan.n_jobs == 0:
-        raise InputError("--n-jobs must be a number of processes, or -1 for all cores.")
     with progress_bar() as advance:
         result = run_study(plan, lambda what, done: advance(what, 0.85 * done))
         advance("Writing the report", 0.85)

@@ -238,7 +238,7 @@ def report(
 ) -> None:
     """Write one self-contained HTML page on any of a study's files."""
     from fedquantile.cli.terminal import say
-    from fedquantile.estimators.federated import FederatedQuantileRegressor
+    from fedquantile.estimators.federated.regressor import FederatedQuantileRegressor
     from fedquantile.estimators.loading import load
     from fedquantile.exchange.summary import Summary
     from fedquantile.report.page import write_report

@@ -23,6 +23,7 @@ _FLAGS = {
     "random_effects=True": "--random-effects",
     "covariance=": "--covariance",
     "site=": "--site",
+    "n_jobs": "--n-jobs",
     r"(lack_of_fit|moment_check)\([\w=]*\)": "the report",
 }
 

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 from fedquantile.conformal.neural import server as networks
 from fedquantile.errors import InputError, NotIdentifiedError, SummaryError, quoted
-from fedquantile.estimators.federated import FederatedQuantileRegressor
-from fedquantile.estimators.federated_notes import warn_of
+from fedquantile.estimators.federated.regressor import FederatedQuantileRegressor
+from fedquantile.estimators.notes import warn_of
 from fedquantile.exchange import codec
 from fedquantile.exchange.collect import collect
 from fedquantile.exchange.summary import Summary

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from fedquantile.estimators.federated import FederatedQuantileRegressor
-from fedquantile.estimators.federated_state import Release
+from fedquantile.estimators.federated.regressor import FederatedQuantileRegressor
+from fedquantile.estimators.federated.state import Release
 from fedquantile.exchange.summary import Summary, digest
 from fedquantile.schema.study import Study
 from fedquantile.workflow.run import RunResult

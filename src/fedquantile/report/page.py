@@ -7,7 +7,7 @@ import jinja2
 from markupsafe import Markup
 
 from fedquantile.errors import InputError, printable
-from fedquantile.estimators.federated import FederatedQuantileRegressor
+from fedquantile.estimators.federated.regressor import FederatedQuantileRegressor
 from fedquantile.exchange.summary import Summary
 from fedquantile.files import FilePath, write_atomic
 from fedquantile.report import predictions, provenance, regression

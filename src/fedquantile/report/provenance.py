@@ -10,7 +10,7 @@ from pathlib import Path
 
 from fedquantile._version import __version__
 from fedquantile.errors import InputError, quoted
-from fedquantile.estimators.federated_state import Release
+from fedquantile.estimators.federated.state import Release
 from fedquantile.exchange.policy import Policy
 from fedquantile.files import FilePath
 from fedquantile.report.blocks import (

@@ -8,7 +8,7 @@ import pandas as pd
 
 from fedquantile.errors import FedQuantileError, quoted
 from fedquantile.estimators.coef_table import INTERCEPT
-from fedquantile.estimators.federated import FederatedQuantileRegressor
+from fedquantile.estimators.federated.regressor import FederatedQuantileRegressor
 from fedquantile.report.blocks import (
     Block,
     Fold,

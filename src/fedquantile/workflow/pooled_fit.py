@@ -8,7 +8,7 @@ import pandas as pd
 
 from fedquantile.arrays import Ints
 from fedquantile.errors import DataWarning, FedQuantileError, FedQuantileWarning
-from fedquantile.estimators.federated import FederatedQuantileRegressor
+from fedquantile.estimators.federated.regressor import FederatedQuantileRegressor
 from fedquantile.estimators.quantile_regressor import QuantileRegressor
 from fedquantile.schema.design import encode, terms
 from fedquantile.schema.table import as_table

@@ -9,7 +9,7 @@ import pandas as pd
 from fedquantile.arrays import Bools
 from fedquantile.conformal.metrics import covered
 from fedquantile.errors import InputError, quoted
-from fedquantile.estimators.federated import FederatedQuantileRegressor
+from fedquantile.estimators.federated.regressor import FederatedQuantileRegressor
 from fedquantile.exchange.summary import Summary
 from fedquantile.files import FilePath
 from fedquantile.schema.names import level_text

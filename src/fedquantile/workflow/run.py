@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import pandas as pd
-from joblib import Parallel, delayed, effective_n_jobs, parallel_config
-from threadpoolctl import threadpool_limits
+from joblib import delayed
 
 from fedquantile.arrays import Ints
 from fedquantile.errors import (
@@ -19,9 +18,9 @@ from fedquantile.errors import (
     StepError,
     quoted,
 )
-from fedquantile.estimators.federated import FederatedQuantileRegressor
-from fedquantile.estimators.federated_notes import recorded, warn_of
-from fedquantile.estimators.federated_state import Note
+from fedquantile.estimators.federated.regressor import FederatedQuantileRegressor
+from fedquantile.estimators.notes import Note, recorded, warn_of
+from fedquantile.estimators.parallel import in_order
 from fedquantile.exchange.policy import Policy
 from fedquantile.exchange.summary import Summary
 from fedquantile.schema.study import Study
@@ -157,13 +156,10 @@ def _each_site(
         _Site(name, plan.rows.take(rows), plan.study, plan.policy, plan.seed)
         for name, rows in plan.sites.items()
     )
-    workers = min(effective_n_jobs(plan.n_jobs), len(plan.sites))
-    # One BLAS thread in either case, so that sums are taken in the same order.
-    with threadpool_limits(1), parallel_config("loky", inner_max_num_threads=1):
-        tasks = (delayed(_with_notes)(step, site, *more) for site in sites)
-        results = Parallel(workers, return_as="generator")(tasks)
-        for name, (result, notes) in zip(plan.sites, results, strict=True):
-            yield name, result, notes
+    tasks = (delayed(_with_notes)(step, site, *more) for site in sites)
+    results = in_order(tasks, len(plan.sites), plan.n_jobs)
+    for name, (result, notes) in zip(plan.sites, results, strict=True):
+        yield name, result, notes
 
 
 def _with_notes(step: Callable[..., Any], *arguments: Any) -> tuple[Any, Any]:

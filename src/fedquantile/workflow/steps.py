@@ -13,10 +13,10 @@ from fedquantile.errors import (
     SummaryError,
     quoted,
 )
-from fedquantile.estimators.conformal_classifier import PersonalizedConformalClassifier
-from fedquantile.estimators.conformal_regressor import PersonalizedConformalRegressor
-from fedquantile.estimators.federated import FederatedQuantileRegressor
-from fedquantile.estimators.federated_notes import warn_of
+from fedquantile.estimators.federated.regressor import FederatedQuantileRegressor
+from fedquantile.estimators.notes import warn_of
+from fedquantile.estimators.personalized.classifier import PersonalizedConformalClassifier
+from fedquantile.estimators.personalized.regressor import PersonalizedConformalRegressor
 from fedquantile.exchange.collect import SummaryLike, collect
 from fedquantile.exchange.policy import Policy
 from fedquantile.exchange.quantile_part import QuantilePart

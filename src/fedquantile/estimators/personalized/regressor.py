@@ -6,10 +6,10 @@ import pandas as pd
 
 from fedquantile.arrays import Floats
 from fedquantile.conformal.rules import IntervalRule
-from fedquantile.estimators.conformal_base import ConformalEstimator
-from fedquantile.estimators.conformal_predictions import Regression
-from fedquantile.estimators.conformal_settings import Settings, declared_bounds
-from fedquantile.estimators.conformal_state import IntervalState, State
+from fedquantile.estimators.personalized.base import ConformalEstimator
+from fedquantile.estimators.personalized.predictions import Regression
+from fedquantile.estimators.personalized.settings import Settings, declared_bounds
+from fedquantile.estimators.personalized.state import IntervalState, State
 from fedquantile.exchange.policy import Policy
 from fedquantile.files import FilePath
 from fedquantile.schema.study import Study

@@ -8,7 +8,7 @@ import pandas as pd
 
 from fedquantile.conformal.ranks import conformal_rank
 from fedquantile.errors import printable
-from fedquantile.estimators.conformal_state import State
+from fedquantile.estimators.personalized.state import State
 
 _MAX_SOURCES = 12
 _PREDICTORS = {

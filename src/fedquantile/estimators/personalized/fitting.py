@@ -15,10 +15,10 @@ from fedquantile.conformal.protocols import Lender
 from fedquantile.conformal.rules import Predicted, Rule
 from fedquantile.conformal.sources import Objection, objections
 from fedquantile.errors import FedQuantileWarning, InputError, SourceWarning, quoted
-from fedquantile.estimators.conformal_predictions import Task
-from fedquantile.estimators.conformal_settings import Settings
-from fedquantile.estimators.conformal_state import SourceRecord
-from fedquantile.estimators.own_predictor import fit_predictor
+from fedquantile.estimators.borrowing.predictor import fit_predictor
+from fedquantile.estimators.personalized.predictions import Task
+from fedquantile.estimators.personalized.settings import Settings
+from fedquantile.estimators.personalized.state import SourceRecord
 from fedquantile.exchange.collect import collect
 from fedquantile.exchange.screen import site_name
 from fedquantile.exchange.summary import Summary, digest

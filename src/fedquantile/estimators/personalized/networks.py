@@ -7,7 +7,7 @@ from fedquantile.conformal.neural.server import LOCAL_STEPS, ROUNDS, train_netwo
 from fedquantile.conformal.neural.site import require_networks, site_steps
 from fedquantile.conformal.protocols import Borrowed, Rows
 from fedquantile.errors import InputError
-from fedquantile.estimators.conformal_base import ConformalEstimator
+from fedquantile.estimators.personalized.base import ConformalEstimator
 from fedquantile.exchange.policy import Policy, as_policy
 from fedquantile.exchange.rounds import LocalFederation, Steps
 from fedquantile.exchange.screen import screen

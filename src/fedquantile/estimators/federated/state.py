@@ -2,6 +2,7 @@
 
 from typing import ClassVar, Literal, TypeAlias
 
+from fedquantile.estimators.notes import Note
 from fedquantile.exchange.message import Item, Message, require
 from fedquantile.exchange.policy import Policy
 from fedquantile.exchange.screen import RowCounts
@@ -38,13 +39,6 @@ class Release(Message, frozen=True, kw_only=True):
             parts=tuple(parts_of(summary)),
             items=tuple(contents(summary)),
         )
-
-
-class Note(Message, frozen=True):
-    """An assumption or a doubt that the result carries. `warning` names its class, if any."""
-
-    text: str
-    warning: str | None = None
 
 
 class State(Message, frozen=True, kw_only=True):

@@ -8,7 +8,7 @@ import pandas as pd
 from fedquantile.arrays import Ints
 from fedquantile.conformal.ranks import conformal_rank, rows_needed
 from fedquantile.errors import CalibrationWarning, InputError
-from fedquantile.estimators.conformal_fitting import Notes
+from fedquantile.estimators.personalized.fitting import Notes
 from fedquantile.schema.design import encode
 from fedquantile.schema.study import Column
 from fedquantile.schema.table import Table

@@ -13,9 +13,9 @@ from fedquantile.conformal.localizer import Localizer
 from fedquantile.conformal.ranks import group_thresholds, rows_needed, thresholds
 from fedquantile.conformal.rules import IntervalRule, Predicted, Rule
 from fedquantile.errors import CalibrationWarning, DataWarning, InputError, quoted
-from fedquantile.estimators.conformal_fitting import Notes
-from fedquantile.estimators.conformal_predictions import Task, given_predictions
-from fedquantile.estimators.conformal_state import Calibration, State
+from fedquantile.estimators.personalized.fitting import Notes
+from fedquantile.estimators.personalized.predictions import Task, given_predictions
+from fedquantile.estimators.personalized.state import Calibration, State
 from fedquantile.schema.names import column_key
 from fedquantile.schema.table import Table, as_table, to_pandas
 

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Self
 
 from fedquantile.conformal.pooled import federated_threshold, sketch, tally
 from fedquantile.conformal.pooled_quantiles import quantile_of_quantiles
-from fedquantile.estimators.pooled_base import PooledBaseline
+from fedquantile.estimators.pooled.base import PooledBaseline
 from fedquantile.exchange.score_summary import ScoreSummary, Sketch
 
 

@@ -10,9 +10,9 @@ from sklearn.base import BaseEstimator
 from fedquantile.arrays import Floats
 from fedquantile.errors import NotIdentifiedError, printable
 from fedquantile.estimators import coef_table as coefficients
-from fedquantile.estimators import federated_tables as tables
-from fedquantile.estimators.federated_predict import predict
-from fedquantile.estimators.federated_state import State
+from fedquantile.estimators.federated import tables
+from fedquantile.estimators.federated.predict import predict
+from fedquantile.estimators.federated.state import State
 from fedquantile.estimators.steps import require_step
 from fedquantile.exchange import codec
 from fedquantile.files import FilePath

@@ -12,9 +12,10 @@ from fedquantile.conformal.localizer import Sample, at_most
 from fedquantile.conformal.rules import Predicted, Rule
 from fedquantile.conformal.sources import conformal_part
 from fedquantile.errors import DataWarning, InputError
-from fedquantile.estimators import conformal_split as apart
-from fedquantile.estimators.conformal_fitted import FittedConformal
-from fedquantile.estimators.conformal_fitting import (
+from fedquantile.estimators.borrowing.predictor import median_part, summarize_predictor
+from fedquantile.estimators.personalized import split as apart
+from fedquantile.estimators.personalized.fitted import FittedConformal
+from fedquantile.estimators.personalized.fitting import (
     Learnt,
     Notes,
     Sources,
@@ -22,16 +23,15 @@ from fedquantile.estimators.conformal_fitting import (
     learn,
     open_sources,
 )
-from fedquantile.estimators.conformal_predictions import (
+from fedquantile.estimators.personalized.predictions import (
     Task,
     Uses,
     given_predictions,
     what_predicts,
 )
-from fedquantile.estimators.conformal_predictor import NewRows, Predictor
-from fedquantile.estimators.conformal_settings import Settings, read_settings
-from fedquantile.estimators.conformal_state import State
-from fedquantile.estimators.own_predictor import median_part, summarize_predictor
+from fedquantile.estimators.personalized.predictor import NewRows, Predictor
+from fedquantile.estimators.personalized.settings import Settings, read_settings
+from fedquantile.estimators.personalized.state import State
 from fedquantile.exchange.predictor_part import PredictorPart
 from fedquantile.exchange.screen import SiteData, screen
 from fedquantile.exchange.summary import Summary, summarize_site

@@ -11,9 +11,9 @@ from fedquantile.conformal.localizer import Sample, at_most
 from fedquantile.conformal.metrics import row_scores
 from fedquantile.conformal.mixture import Source
 from fedquantile.conformal.rules import IntervalRule
-from fedquantile.estimators.conformal_fitting import Fitting
-from fedquantile.estimators.conformal_state import Comparison
-from fedquantile.estimators.conformal_text import as_html, as_text
+from fedquantile.estimators.personalized.fitting import Fitting
+from fedquantile.estimators.personalized.state import Comparison
+from fedquantile.estimators.personalized.text import as_html, as_text
 
 _FOLDS = 5
 _MAX_ROWS = 3_000

@@ -6,7 +6,7 @@ from scipy import special
 
 from fedquantile.errors import InputError
 from fedquantile.estimators.coef_table import INTERCEPT, Estimates
-from fedquantile.estimators.federated_state import State
+from fedquantile.estimators.federated.state import State
 from fedquantile.quantile.result import Result
 from fedquantile.schema.design import term_slices
 from fedquantile.schema.names import column_key

@@ -9,12 +9,13 @@ from msgspec.structs import replace
 
 from fedquantile.errors import InputError, NotIdentifiedError, PolicyError
 from fedquantile.estimators.coef_table import INTERCEPT
-from fedquantile.estimators.federated_notes import notes_on, recorded, warn_of
-from fedquantile.estimators.federated_options import NAMED_WEIGHTS, given_covariance, given_weights
-from fedquantile.estimators.federated_results import CombinedModel
-from fedquantile.estimators.federated_rounds import refined
-from fedquantile.estimators.federated_sites import SiteSettings, summarize_all
-from fedquantile.estimators.federated_state import Method, Note, Release, State
+from fedquantile.estimators.federated.doubts import notes_on
+from fedquantile.estimators.federated.options import NAMED_WEIGHTS, given_covariance, given_weights
+from fedquantile.estimators.federated.results import CombinedModel
+from fedquantile.estimators.federated.rounds import refined
+from fedquantile.estimators.federated.sites import SiteSettings, summarize_all
+from fedquantile.estimators.federated.state import Method, Release, State
+from fedquantile.estimators.notes import Note, recorded, warn_of
 from fedquantile.exchange import codec
 from fedquantile.exchange.collect import SummaryLike, collect
 from fedquantile.exchange.policy import Policy, as_policy

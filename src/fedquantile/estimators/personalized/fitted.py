@@ -13,14 +13,14 @@ from sklearn.base import BaseEstimator, clone
 from fedquantile.conformal.kernel import KernelDistribution
 from fedquantile.conformal.rules import Rule
 from fedquantile.errors import DisclosureWarning, InputError, StepError, SummaryError, quoted
-from fedquantile.estimators.conformal_fitting import Fitting, Notes
-from fedquantile.estimators.conformal_predictions import Task
-from fedquantile.estimators.conformal_predictor import Predictor
-from fedquantile.estimators.conformal_report import BorrowingReport, compare
-from fedquantile.estimators.conformal_settings import CUSTOM, as_score
-from fedquantile.estimators.conformal_split import MIN_FITTING_ROWS, Seen
-from fedquantile.estimators.conformal_state import SavedLocalizer, State
-from fedquantile.estimators.conformal_text import (
+from fedquantile.estimators.personalized.fitting import Fitting, Notes
+from fedquantile.estimators.personalized.predictions import Task
+from fedquantile.estimators.personalized.predictor import Predictor
+from fedquantile.estimators.personalized.report import BorrowingReport, compare
+from fedquantile.estimators.personalized.settings import CUSTOM, as_score
+from fedquantile.estimators.personalized.split import MIN_FITTING_ROWS, Seen
+from fedquantile.estimators.personalized.state import SavedLocalizer, State
+from fedquantile.estimators.personalized.text import (
     as_html,
     as_text,
     guarantee,

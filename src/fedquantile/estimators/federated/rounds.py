@@ -7,8 +7,9 @@ from msgspec.structs import replace
 
 from fedquantile.arrays import Floats
 from fedquantile.errors import InputError, NotIdentifiedError, quoted
-from fedquantile.estimators.federated_notes import recorded, small_site_notes
-from fedquantile.estimators.federated_state import Method, Note, State
+from fedquantile.estimators.federated.doubts import small_site_notes
+from fedquantile.estimators.federated.state import Method, State
+from fedquantile.estimators.notes import Note, recorded
 from fedquantile.exchange.rounds import Federation
 from fedquantile.exchange.summary import Summary
 from fedquantile.quantile.result import Result, SiteResult

@@ -7,10 +7,10 @@ import pandas as pd
 
 from fedquantile.arrays import Bools
 from fedquantile.conformal.rules import SetRule
-from fedquantile.estimators.conformal_base import ConformalEstimator
-from fedquantile.estimators.conformal_predictions import Classification, choose_classes
-from fedquantile.estimators.conformal_settings import Settings
-from fedquantile.estimators.conformal_state import SetState, State
+from fedquantile.estimators.personalized.base import ConformalEstimator
+from fedquantile.estimators.personalized.predictions import Classification, choose_classes
+from fedquantile.estimators.personalized.settings import Settings
+from fedquantile.estimators.personalized.state import SetState, State
 from fedquantile.exchange.policy import Policy
 from fedquantile.files import FilePath
 from fedquantile.schema.study import Study

@@ -13,7 +13,7 @@ from fedquantile.arrays import Bools, Floats
 from fedquantile.conformal.pooled import SET_SCORES
 from fedquantile.conformal.scores import Absolute
 from fedquantile.errors import CalibrationWarning, InputError, SummaryError, quoted
-from fedquantile.estimators.conformal_predictions import (
+from fedquantile.estimators.personalized.predictions import (
     Classification,
     Regression,
     Task,

@@ -10,7 +10,7 @@ from fedquantile.conformal.class_scores import SET_SCORES
 from fedquantile.conformal.protocols import ConditionalDistribution, IntervalScore, SetScore
 from fedquantile.conformal.scores import INTERVAL_SCORES
 from fedquantile.errors import InputError, quoted
-from fedquantile.estimators.conformal_state import Method
+from fedquantile.estimators.personalized.state import Method
 from fedquantile.exchange.policy import Policy, as_policy
 from fedquantile.schema.study import Study, Task, as_bounds, as_probabilities, as_study
 

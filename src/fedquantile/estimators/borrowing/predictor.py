@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from fedquantile.arrays import Floats, Ints
 from fedquantile.errors import InputError
-from fedquantile.estimators.borrowing_quantiles import federated_model, median_part
-from fedquantile.estimators.borrowing_sources import (
+from fedquantile.estimators.borrowing.quantiles import federated_model, median_part
+from fedquantile.estimators.borrowing.sources import (
     NO_HELP,
     NO_SKILL,
     Admitted,

@@ -9,7 +9,7 @@ from fedquantile.arrays import Floats
 from fedquantile.conformal.pooled import merge, sketch, tally, weighted_threshold
 from fedquantile.conformal.pooled_ratio import fit_density, fit_ratio, weights
 from fedquantile.errors import InputError, PolicyError, SummaryError, quoted
-from fedquantile.estimators.pooled_base import Fitted, PooledBaseline
+from fedquantile.estimators.pooled.base import Fitted, PooledBaseline
 from fedquantile.estimators.steps import NotFittedError
 from fedquantile.exchange import codec
 from fedquantile.exchange.policy import parameter_budget

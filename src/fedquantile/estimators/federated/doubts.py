@@ -1,15 +1,13 @@
 """The assumptions and doubts that a combined model carries."""
 
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from fedquantile import errors
 from fedquantile.errors import quoted
-from fedquantile.estimators.federated_state import Note, State
-from fedquantile.estimators.federated_tables import lack_of_fit
+from fedquantile.estimators.federated.state import State
+from fedquantile.estimators.federated.tables import lack_of_fit
+from fedquantile.estimators.notes import Note
 from fedquantile.exchange.summary import Summary
 from fedquantile.quantile.identification import listed
 from fedquantile.quantile.linear import correlation
@@ -22,27 +20,6 @@ _MISFIT_LEVEL = 0.01  # over all quantiles together
 _FEWEST_TAIL_ROWS = 5
 _FEWEST_GROUPS = 10
 _LEAST_EIGENVALUE = 5e-4
-
-
-@contextmanager
-def recorded() -> Iterator[list[Note]]:
-    """Hold back the library's warnings, as notes. Any other warning is raised again."""
-    notes: list[Note] = []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        yield notes
-    for warning in caught:
-        if issubclass(warning.category, errors.FedQuantileWarning):
-            notes.append(Note(str(warning.message), warning.category.__name__))
-        else:
-            warnings.warn(warning.message, stacklevel=1)
-
-
-def warn_of(notes: Iterable[Note]) -> None:
-    """Raise the notes that are warnings, as if from the caller of a public method."""
-    for note in notes:
-        if note.warning is not None:
-            warnings.warn(note.text, getattr(errors, note.warning), stacklevel=3)
 
 
 def notes_on(state: State, summaries: Sequence[Summary]) -> Iterator[Note]:

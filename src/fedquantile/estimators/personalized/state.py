@@ -14,7 +14,7 @@ from fedquantile.conformal.neural.fitted import Generator, GeneratorMixture, Rat
 from fedquantile.conformal.protocols import Borrowed
 from fedquantile.conformal.ratio import ClassifierRatio
 from fedquantile.errors import InputError
-from fedquantile.estimators.conformal_predictions import Label, Uses
+from fedquantile.estimators.personalized.predictions import Label, Uses
 from fedquantile.exchange.conformal_part import LocationScale
 from fedquantile.exchange.message import Message, require
 from fedquantile.learners.stack import Stack

@@ -3,12 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from joblib import Parallel, delayed, effective_n_jobs, parallel_config
-from threadpoolctl import threadpool_limits
+from joblib import delayed
 
 from fedquantile.errors import InputError, PolicyError
-from fedquantile.estimators.federated_notes import recorded
-from fedquantile.estimators.federated_state import Note
+from fedquantile.estimators.notes import Note, recorded
+from fedquantile.estimators.parallel import in_order
 from fedquantile.exchange.policy import Policy
 from fedquantile.exchange.screen import SiteData, screen
 from fedquantile.exchange.summary import Summary, summarize_site
@@ -48,10 +47,6 @@ def summarize_all(
     n_jobs: Any,
 ) -> list[Outcome]:
     """Each site's outcome, sorted by name. Warnings are held back as notes."""
-    if n_jobs is not None and (not isinstance(n_jobs, int) or n_jobs == 0):
-        raise InputError(
-            f"n_jobs must be a number of processes, -1 for all, or None; got {n_jobs!r}."
-        )
     n = table.n_rows
     if n == 0:
         raise InputError("X has no rows.")
@@ -63,10 +58,7 @@ def summarize_all(
             taken = [None if vector is None else vector[rows] for vector in vectors]
             yield delayed(_one)(site, table.take(rows), *taken, settings)
 
-    workers = min(effective_n_jobs(n_jobs), len(by_site))
-    # One BLAS thread in either case, so that sums are taken in the same order.
-    with threadpool_limits(1), parallel_config("loky", inner_max_num_threads=1):
-        return list(Parallel(workers)(tasks()))
+    return list(in_order(tasks(), len(by_site), n_jobs))
 
 
 def _one(

@@ -1,0 +1,1 @@
+"""The library's own point predictor, which borrows from the sources."""

@@ -1,0 +1,1 @@
+"""The personalized conformal regressor and classifier."""
