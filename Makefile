@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
+# Compiling only what is imported, as it is imported, makes installing much quicker.
+unexport PYTHONDONTWRITEBYTECODE
+ADD := $(BIN)/python $(INSTALL) --no-compile
 SETUP := pyproject.toml constraints.txt
 
 .PHONY: demo test test-neural test-flower test-browser
@@ -32,17 +35,17 @@ test-browser: .venv/browser
 
 .venv/test: $(SETUP)
 	$(PYTHON) -m venv .venv
-	$(BIN)/python $(INSTALL) --editable ".[test]"
+	$(ADD) --editable ".[test]"
 	touch $@
 
 .venv/neural: .venv/test
-	$(BIN)/python $(INSTALL) --editable ".[neural]" engression
+	$(ADD) --editable ".[neural]" engression
 	touch $@
 
 .venv/flower: .venv/neural
-	$(BIN)/python $(INSTALL) --editable ".[flower]"
+	$(ADD) --editable ".[flower]"
 	touch $@
 
 .venv/browser: .venv/test
-	$(BIN)/python $(INSTALL) playwright
+	$(ADD) playwright
 	touch $@

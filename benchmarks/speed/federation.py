@@ -73,7 +73,7 @@ def personalize(given: bool, counts: tuple[int, ...], rows: int) -> dict:
         results[count] = {"fit": fit, "rate": rows / timed(predicting(rows), least=3).seconds}
         if count == counts[0]:
             results[count]["megabytes"] = [
-                extra_megabytes(predicting(n)) for n in (rows, 10 * rows)
+                extra_megabytes(predicting(n)) for n in (rows // 2, 5 * rows)
             ]
     return results
 
@@ -139,11 +139,17 @@ class FederationTables:
     def sources(self) -> Iterator[str]:
         counts, lines = (20,) if self._quick else (20, 100, 1000), []
         for given, name in ((True, "given"), (False, "borrowed")):
-            results = self._get(personalize, given, counts, 5_000 if self._quick else 30_000)
+            results = self._get(personalize, given, counts, 5_000 if self._quick else 20_000)
             for count, cost in results.items():
                 memory = ", ".join(f"{size:.0f}" for size in cost.get("megabytes", ()))
                 lines.append([name, count, f"{cost['fit']:.2f}", f"{cost['rate']:,.0f}", memory])
-        header = ["predictor", "sources", "fit, s", "rows a second", "extra MB; at 10× the rows"]
+        header = [
+            "predictor",
+            "sources",
+            "fit, s",
+            "rows a second",
+            "extra MB at half the rows; at 5 times",
+        ]
         yield markdown(header, lines)
 
     def commands(self) -> Iterator[str]:

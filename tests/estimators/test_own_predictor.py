@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import fedquantile as fq
 from fedquantile.errors import FedQuantileWarning, InputError
 from fedquantile.estimators.borrowing import sources as borrowing_sources
 from fedquantile.estimators.borrowing.predictor import (
@@ -127,6 +128,20 @@ def test_sources_of_noise_or_other_units_get_no_weight_and_are_named():
     assert "other units" in stack.notes["grams"]
     assert error(stack, predict(borrowed()[0], NEW).point) < 1e-6
     assert fit(*rows(80, 0), bad)[0].point == fit(*rows(80, 0))[0].point
+
+
+@pytest.mark.parametrize("spoil", [np.flip, lambda y: 1000 * y], ids=["noise", "units"])
+@pytest.mark.filterwarnings("ignore::fedquantile.errors.FedQuantileWarning")
+def test_useless_sources_leave_the_intervals_exactly_as_alone(spoil):
+    cp, (X, y), sources = fq.PersonalizedConformalRegressor(), rows(90, 0), []
+    for seed in (1, 2):
+        theirs, outcome = rows(150, seed)
+        theirs.loc[:20, "kind"] = "only there"
+        sources.append(cp.summarize(theirs, spoil(outcome), site=f"source {seed}"))
+    alone = cp.fit_conformalize(X, y).predict_interval(X)[1]
+    cp.fit_conformalize(X, y, sources=sources, site="target")
+    np.testing.assert_array_equal(cp.predict_interval(X)[1], alone)
+    assert not cp.source_weights_[["predictor_weight", "score_weight"]].any().any()
 
 
 def test_the_order_of_sources_and_the_units_of_a_federation_do_not_matter():

@@ -66,7 +66,8 @@ def test_predictors_give_the_same_intervals_and_sets(folder):
         cp = fq.load(folder / name)
         predict = cp.predict_set if hasattr(cp, "predict_set") else cp.predict_interval
         found = predict(rows, predictions=rows["model"] if cp.uses_ == "predictions" else None)[1]
-        np.testing.assert_allclose(found, regions, rtol=1e-9, err_msg=name)
+        # Smooth models take single-precision cosines, whose last bit depends on the processor.
+        np.testing.assert_allclose(found, regions, rtol=1e-5, err_msg=name)
 
 
 def test_the_newest_samples_fit_the_published_schemas():
@@ -76,5 +77,5 @@ def test_the_newest_samples_fit_the_published_schemas():
         content = json.loads(path.read_text(encoding="utf-8"))
         kinds.add(kind := content["format"].removeprefix("fedquantile."))
         schema = (HERE.parents[1] / f"docs/schemas/{kind}.json").read_text(encoding="utf-8")
-        jsonschema.validate(content, json.loads(schema))
+        jsonschema.Draft202012Validator(json.loads(schema)).validate(content)
     assert len(kinds) == 4

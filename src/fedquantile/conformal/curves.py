@@ -78,9 +78,9 @@ def _interpolate(points: Floats, xs: Floats, ys: Floats) -> Floats:
     for (start, end), out in zip(ends, slopes, strict=True):
         np.divide(ys[end] - ys[start], xs[end] - xs[start], out=out)
     before, result = np.arange(-rows, 0), np.empty(points.shape)
-    for point, count, out in zip(points, passed, result, strict=True):
+    for j, (point, count) in enumerate(zip(points, passed, strict=True)):
         segment = count * np.int64(rows) + before
         start = np.maximum(segment, before + rows)
         x, y = xs.take(start, mode="clip"), ys.take(start, mode="clip")
-        np.add(y, slopes.take(segment, mode="wrap") * (point - x), out=out)
+        np.add(y, slopes.take(segment, mode="wrap") * (point - x), out=result[j, :])
     return result

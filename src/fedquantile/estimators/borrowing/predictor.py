@@ -15,6 +15,7 @@ from fedquantile.estimators.borrowing.sources import (
     Admitted,
     absent_columns,
     admit,
+    all_useless,
     has_skill,
 )
 from fedquantile.exchange.models import MAX_OUTPUTS, Smooth, Trees
@@ -117,13 +118,17 @@ def fit_predictor(
     alone = stack_alone(rows.problem, own)
     admitted = admit(summaries, rows, classes)
     chosen, shares = _borrow(rows, own, alone, admitted) or (alone, np.zeros(len(admitted.sources)))
+    by_site = _credits(summaries, admitted, shares, _skill(chosen, rows.problem))
+    credits = tuple(by_site[summary.site] for summary in sources)
+    if all_useless(credits):
+        # Exactly as without them: even the levels that they list would alter the target's models.
+        stack, lone = fit_predictor(table, y, groups=groups, sources=(), classes=classes, seed=seed)
+        return replace(stack, credits=credits), lone
     stack, held_out = complete(rows, chosen, final=True)
     held_out = on_its_own = at_rows(rows, stack, held_out, None)
     if chosen is not alone:
         on_its_own = at_rows(rows, *complete(rows, alone, final=False), None)
-    credits = _credits(summaries, admitted, shares, _skill(chosen, rows.problem))
-    stack = replace(stack, credits=tuple(credits[summary.site] for summary in sources))
-    return stack, OutOfFold(held_out.point, held_out.scale, on_its_own)
+    return replace(stack, credits=credits), OutOfFold(held_out.point, held_out.scale, on_its_own)
 
 
 def _borrow(

@@ -44,6 +44,12 @@ def has_skill(summary: Summary) -> bool:
     return summary.predictor is not None and summary.predictor.skill >= least
 
 
+def all_useless(credits: Sequence[Credit]) -> bool:
+    """Whether no source has any weight, and most are without skill or in other units."""
+    useless = sum(credit.note in (NO_SKILL, _OTHER_UNITS) for credit in credits)
+    return 2 * useless > len(credits) and not any(credit.share for credit in credits)
+
+
 def admit(summaries: Sequence[Summary], rows: SiteRows, classes: Sequence[str]) -> Admitted:
     """Fit each source's models to the target's terms, and evaluate them on its rows."""
     adapted = [(s, _adapt(s, summaries, rows, classes)) for s in summaries]

@@ -192,7 +192,7 @@ class ConformalEstimator(FittedConformal):
         uses = _uses(settings, self.estimator, predictions)
         labels = pd.Series(data.classes or data.y, dtype=object if data.classes else float)
         task = self._task(settings, labels, predictions, set())
-        y = task.outcomes(labels, len(labels))[0]
+        y: Any = task.outcomes(labels, len(labels))[0]
         if data.classes:
             if unlisted := [c for c in data.classes if match_levels([c], task.classes) == [-1]]:
                 raise InputError(

@@ -16,6 +16,7 @@ from fedquantile.conformal.rules import Predicted, Rule
 from fedquantile.conformal.sources import Objection, objections
 from fedquantile.errors import FedQuantileWarning, InputError, SourceWarning, quoted
 from fedquantile.estimators.borrowing.predictor import fit_predictor
+from fedquantile.estimators.borrowing.sources import all_useless
 from fedquantile.estimators.personalized.predictions import Task
 from fedquantile.estimators.personalized.settings import Settings
 from fedquantile.estimators.personalized.state import SourceRecord
@@ -111,6 +112,9 @@ def learn(
     rule, rows = task.rule(y), at_most(len(y), settings.seed)
     sample = Sample(table, y, predicted, groups).take(rows)
     usable, refused = _usable_sources(sources, settings, rule, sample)
+    if stack is not None and all_useless(stack.credits):
+        # The errors of useless models say nothing about the target's.
+        usable = ()
     fitting = Fitting(settings, rule, sample, alone.take(rows), usable)
     localizer = _fit_with(fitting, sources)
     shares = (

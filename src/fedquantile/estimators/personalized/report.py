@@ -98,7 +98,7 @@ def _losses(
     for rows, part, curve in held_out:
         regions = rule.regions(curve, threshold, part.predicted)[:, :, 0]
         if isinstance(rule, IntervalRule):
-            losses[rows] = row_scores(np.asarray(part.y, float), regions, level)
+            losses[rows] = row_scores(np.asarray(part.y, float), regions.astype(float), level)
         else:
             losses[rows] = regions.sum(axis=1)
     return losses

@@ -86,7 +86,7 @@ def _reused_rows(fitting: np.ndarray, calibration: np.ndarray) -> int:
         len(fitting), 1
     )
     expected = len(calibration) * (chance + 3 / max(len(fitting), 1))
-    return repeats if repeats > 2 * expected + 5 else 0
+    return int(repeats) if repeats > 2 * expected + 5 else 0
 
 
 def group_ids(groups: Any, n_rows: int) -> np.ndarray | None:

@@ -78,7 +78,7 @@ class SavedLocalizer(Message, kw_only=True, omit_defaults=True):
         ratios = sum(part is not None for part in (self.classifier, self.network_ratio))
         require(own == 1 and mixtures == ratios <= 1, "the score's distribution is incomplete")
         require(0 < self.unit < 1e100 and 0 <= self.weight < 1e12, "a weight is out of range")
-        models = (self.own, self.averaged and self.averaged.model)
+        models = (self.own, self.averaged.model if self.averaged else None)
         tables = [model.location for model in models if model is not None]
         tables += [self.classifier.in_x] if self.classifier else []
         fits = all(len(table.effects) == len(self.inputs.centre) for table in tables)
