@@ -58,7 +58,7 @@ def test_run_classifies_and_keeps_a_patients_rows_together(cli, patients):
 
 
 def test_the_demo_agrees_with_the_pooled_fit_and_covers(cli):
-    assert "simulated" in cli("demo").out
+    assert "simulated" in cli("demo --n-jobs 1").out
     table = pd.read_csv("fedquantile-demo/coefficients.csv").query("term != 'Intercept'")
     plan, _ = demo_plan(1)
     region = pd.read_csv("fedquantile-demo/wages.csv")["region"]

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 Folder = Annotated[Path, Option("--output", "-o", help="The folder to write.")]
 
 
-def demo(output: Folder = Path("fedquantile-demo"), n_jobs: o.Jobs = 1) -> None:
+def demo(output: Folder = Path("fedquantile-demo"), n_jobs: o.Jobs = -1) -> None:
     """Do the whole job on real wage data, with nine US regions as sites."""
     from fedquantile.workflow.demo import demo_plan
     from fedquantile.workflow.tables.writing import write_frame

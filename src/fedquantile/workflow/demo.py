@@ -64,6 +64,7 @@ def demo_plan(n_jobs: int) -> tuple[RunPlan, pd.DataFrame]:
             "are real; the sites, and the columns that each lacks, are simulated. The pooled fit "
             "has all columns in all regions."
         ),
+        refit=False,
         n_jobs=n_jobs,
     )
     return plan, held

@@ -1,6 +1,5 @@
 """How a site's predictor does on rows that it never saw, alone and with borrowing."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,12 +10,11 @@ from scipy.stats import betabinom
 from fedquantile.arrays import Floats, Ints
 from fedquantile.conformal.metrics import binomial_interval, covered, row_scores
 from fedquantile.conformal.ranks import conformal_rank
-from fedquantile.errors import FedQuantileWarning
 from fedquantile.exchange.summary import Summary
 from fedquantile.schema.study import Study
 from fedquantile.schema.vectors import as_groups
 from fedquantile.workflow.site_rows import SiteRows
-from fedquantile.workflow.steps import personalize
+from fedquantile.workflow.steps import Predictor, personalize
 
 HELD_OUT_SHARE = 1 / 3
 METHODS = ("alone", "borrowing")
@@ -24,8 +22,8 @@ METHODS = ("alone", "borrowing")
 
 def held_out_rows(
     study: Study, rows: SiteRows, sources: Sequence[Summary], *, site: str, seed: int
-) -> pd.DataFrame:
-    """One line for each held-out row, level and method.
+) -> tuple[pd.DataFrame, Predictor]:
+    """One line for each held-out row, level and method, and the predictor that borrowed.
 
     The columns are site, row, unit (the row's id group), confidence_level, method, outcome,
     prediction, lower and upper (NaN for sets), covered, size, score and calibration_rows.
@@ -38,14 +36,11 @@ def held_out_rows(
     kept, test = rows.take(known[~held]), rows.take(known[held])
     frames = []
     for method, lenders in zip(METHODS, ((), sources), strict=True):
-        with warnings.catch_warnings():
-            # The site's real predictor, fitted on all its rows, raises those that matter.
-            warnings.simplefilter("ignore", FedQuantileWarning)
-            predictor = personalize(study, kept, lenders, site=site, seed=seed)
-            by_level = _measured(predictor, test)
+        predictor = personalize(study, kept, lenders, site=site, seed=seed)
+        by_level = _measured(predictor, test)
         labels = {"site": site, "row": test.y.index, "unit": units[held], "method": method}
         frames += [pd.DataFrame({**labels, **measures}) for measures in by_level]
-    return pd.concat(frames, ignore_index=True)
+    return pd.concat(frames, ignore_index=True), predictor
 
 
 def holdout_table(rows: pd.DataFrame, *, by_site: bool = True) -> pd.DataFrame:

@@ -13,6 +13,7 @@ from fedquantile.arrays import Ints
 from fedquantile.errors import (
     DataWarning,
     DisclosureWarning,
+    FedQuantileWarning,
     InputError,
     PolicyError,
     StepError,
@@ -45,6 +46,7 @@ class RunPlan:
     unwithheld: SiteRows | None = None  # for the pooled fit, if columns were withheld on purpose
     simulated: str = "The sites are simulated: their rows came from one table."
     model: Mapping[str, Any] = field(default_factory=dict)
+    refit: bool = True  # otherwise the predictors are those tested, without the held-out rows
     seed: int = 0
     n_jobs: int = 1
 
@@ -113,6 +115,7 @@ class _Site(NamedTuple):
     study: Study
     policy: Policy
     seed: int
+    refit: bool
 
 
 def _summarize_all(plan: RunPlan, progress: Progress) -> tuple[list[Summary], dict[str, str]]:
@@ -153,7 +156,7 @@ def _each_site(
 ) -> Iterator[tuple[str, Any, list[Note]]]:
     """Each site's name, result and warnings, in order."""
     sites = (
-        _Site(name, plan.rows.take(rows), plan.study, plan.policy, plan.seed)
+        _Site(name, plan.rows.take(rows), plan.study, plan.policy, plan.seed, plan.refit)
         for name, rows in plan.sites.items()
     )
     tasks = (delayed(_with_notes)(step, site, *more) for site in sites)
@@ -179,12 +182,16 @@ def _summarize(site: _Site) -> Summary | str:
 
 def _personalize(site: _Site, summaries: Sequence[Summary]) -> _Target | None:
     predictor = held_out = None
+    arguments: dict[str, Any] = {"site": site.name, "seed": site.seed}
     try:
-        predictor = steps.personalize(
-            site.study, site.rows, summaries, site=site.name, seed=site.seed
-        )
+        if site.refit:
+            predictor = steps.personalize(site.study, site.rows, summaries, **arguments)
+        with warnings.catch_warnings():
+            if site.refit:  # the real predictor has raised those that matter
+                warnings.simplefilter("ignore", FedQuantileWarning)
+            held_out, tested = held_out_rows(site.study, site.rows, summaries, **arguments)
+        predictor = predictor or tested
         predictor.borrowing_report()
-        held_out = held_out_rows(site.study, site.rows, summaries, site=site.name, seed=site.seed)
     except (InputError, StepError) as error:
         lacks = "predictor" if predictor is None else "held-out check"
         warnings.warn(f"There is no {lacks}. {error}", DataWarning, stacklevel=1)
