@@ -182,7 +182,8 @@ def test_neural_rounds_give_their_target_a_predictor_that_covers(sites, run, tmp
     assert kinds == ["summary", "network-profile", *["network-train-reply"] * 4]
     predictor, new = fq.load(tmp_path / "north.predictor.json"), table("new", 2000)
     weights = predictor.source_weights_.set_index("source")["score_weight"].to_dict()
-    assert weights == pytest.approx({"south": 0.25, "west": 0.25})
+    # The sites are alike, so the learnt ratio is near 1 and the sources share about half.
+    assert weights["south"] == weights["west"] == pytest.approx(0.25, abs=0.01)
     lower, upper = predictor.predict_interval(new)[1][:, :, 0].T
     # With 49 calibration rows, coverage is Beta(45, 5): outside these limits 1 time in 1,000.
     assert 0.71 < ((lower <= new.cost) & (new.cost <= upper)).mean() < 0.99
