@@ -15,7 +15,7 @@ from fedquantile.exchange import codec
 
 QUANTILES = (0.2, 0.5, 0.8)
 SITES = 40
-REPEATS = {100: 12, 1000: 24, 2000: 2, 5000: 2}
+REPEATS = {100: 24, 1000: 48, 2000: 2, 5000: 2}
 METHODS = ("Naive-Local", "Naive-OSFL", "OSW", "pooled")
 PUBLISHED = {
     "t(5)": {500: 17.21, 1000: 9.18, 2000: 2.92, 5000: 2.06},
