@@ -8,6 +8,7 @@ from scipy import stats
 
 import fedquantile as fq
 from benchmarks.harness import Store, markdown, mean_and_error, parser
+from fedquantile.quantile.combined import model_state
 
 ROWS, COLUMNS, QUANTILES = 40, 10, np.array([0.1, 0.5])
 METHODS = ("one-shot", "iterative", "exact")
@@ -46,7 +47,7 @@ def repeat(noise: str, sites: int, seed: int) -> dict:
             "excess": loss / pooled.loss_ - 1,
             "apart": (np.abs(model.coef_ - slopes) / units).max(axis=1),
             "covered": (np.abs(model.coef_ - truth) < 1.96 * _std_errors(model)).mean(axis=1),
-            "rounds": model._state.rounds,
+            "rounds": model_state(model).rounds,
         }
     return results
 

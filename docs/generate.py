@@ -8,12 +8,17 @@ from pathlib import Path
 from typer.main import get_command
 
 from fedquantile.cli.main import app
-from fedquantile.estimators.federated import state as federated_state
-from fedquantile.estimators.personalized import state as conformal_state
-from fedquantile.exchange import codec
-from fedquantile.exchange.summary import Summary
+from fedquantile.conformal import state as conformal_state
+from fedquantile.quantile import model as federated_state
+from fedquantile.release import codec
+from fedquantile.release.messages.summary import Summary
 
-SAVED = (Summary, federated_state.State, conformal_state.IntervalState, conformal_state.SetState)
+SAVED = (
+    Summary,
+    federated_state.ModelState,
+    conformal_state.IntervalState,
+    conformal_state.SetState,
+)
 READING = ("--separator", "--decimal", "--encoding", "--sheet", "--header-line")
 INTRODUCTION = f"""\
     # Commands

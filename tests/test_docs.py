@@ -6,6 +6,8 @@ import shlex
 from pathlib import Path
 
 import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
 import pytest
 
 import fedquantile as fq
@@ -42,7 +44,8 @@ def test_a_pages_examples_run(page, tmp_path, monkeypatch):
 def test_a_modules_docstrings_are_true(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     module = importlib.import_module(".".join(path.relative_to(ROOT / "src").with_suffix("").parts))
-    outcome = doctest.testmod(module, optionflags=doctest.NORMALIZE_WHITESPACE)
+    names = {"np": np, "pd": pd, "fq": fq}
+    outcome = doctest.testmod(module, extraglobs=names, optionflags=doctest.NORMALIZE_WHITESPACE)
     plt.close("all")
     assert outcome.failed == 0
 

@@ -11,10 +11,10 @@ from scipy.special import expit, ndtr
 
 from benchmarks.conformal import ours
 from benchmarks.protocols import Draw, Law
-from fedquantile.conformal.aggregate import MAX_LOG_RATIO
-from fedquantile.conformal.curves import PROBABILITIES, Curve, curve_through
-from fedquantile.conformal.rules import Predicted
-from fedquantile.schema.table import as_table
+from fedquantile.conformal.score_model.aggregate import MAX_LOG_RATIO
+from fedquantile.conformal.score_model.curves import PROBABILITIES, Curve, curve_through
+from fedquantile.data.rows import Predictions
+from fedquantile.data.table import as_table
 
 POINTS, CELL = 200, 0.05
 EDGES = np.arange(CELL, 12, CELL)[:, None] + np.zeros(POINTS)
@@ -38,8 +38,8 @@ def distances(draw: Draw, cp) -> dict[str, float]:
     """Means over the points, for a `cp` that is fitted with sources and the absolute score."""
     localizer, rule = cp._predictor.localizer, cp._predictor.rule
     table = as_table(draw.test.X[:POINTS])
-    hints = rule.hints(Predicted(draw.test.predictions[:POINTS]))
-    rows, (mixture, ratio, _, weight) = localizer.inputs.rows(table, hints), localizer.borrowed
+    derived = rule.derived(Predictions(draw.test.predictions[:POINTS]))
+    rows, (mixture, ratio, _, weight) = localizer.inputs.rows(table, derived), localizer.borrowed
     truth = _true(draw.law, draw.test.predictions)
     sources = zip(draw.source_laws, draw.sources, strict=True)
     true_mixture = np.mean([_true(law, site.at_test) for law, site in sources], axis=0)
@@ -47,8 +47,8 @@ def distances(draw: Draw, cp) -> dict[str, float]:
     def variation(curve: Curve) -> np.ndarray:
         return np.abs(_estimated(curve) - truth).sum(axis=0) / 2
 
-    own = variation(replace(localizer, borrowed=None).curve(table, hints))
-    aggregate = variation(localizer.curve(table, hints))
+    own = variation(replace(localizer, borrowed=None).curve(table, derived))
+    aggregate = variation(localizer.curve(table, derived))
     mixed = curve_through(mixture.quantiles(rows, PROBABILITIES), localizer.unit)
     at_nodes = ratio.log_ratio(rows, mixed.scores.T, PROBABILITIES)
     middles = np.append(EDGES[:, 0], EDGES[-1, 0] + CELL) - CELL / 2
@@ -64,7 +64,7 @@ def distances(draw: Draw, cp) -> dict[str, float]:
         "δ₁ of the target's own estimate": own,
         "δ₁ of the sources' mixture": variation(mixed),
         "δ₁ of the untilted aggregate": variation(
-            ours.untilted(cp)._predictor.localizer.curve(table, hints)
+            ours.untilted(cp)._predictor.localizer.curve(table, derived)
         ),
         "δ₁ of the aggregate": aggregate,
         "Theorem 3's bound on it": bound / (2 * (1 + weight * mass)),

@@ -10,12 +10,12 @@ import numpy as np
 
 import fedquantile as fq
 from benchmarks.protocols import Draw, Rows
-from fedquantile.conformal.aggregate import tilt
-from fedquantile.conformal.curves import Curve
 from fedquantile.conformal.neural.fitted import Generator, TrainedNetworks
+from fedquantile.conformal.score_model.aggregate import tilt
+from fedquantile.conformal.score_model.curves import Curve
 from fedquantile.distributions import Engression, FederatedNetworks
-from fedquantile.exchange import codec
-from fedquantile.exchange.message import Message
+from fedquantile.release import codec
+from fedquantile.release.message import Message
 
 LEVEL = 0.9
 OPTED_IN = fq.Policy(allow_networks=True, allow_order_statistics=True)
@@ -140,8 +140,10 @@ class _KeptNetworks:
 
     def lend(self, rows, scores, *, site, score, **settings):
         def compute():
-            lent = self.sources.lend(rows, scores, site=site, score=score, **settings)
-            return TrainedNetworks(site, len(scores), score, lent.mixture, lent.ratio, lent.shares)
+            borrowed = self.sources.lend(rows, scores, site=site, score=score, **settings)
+            return TrainedNetworks(
+                site, len(scores), score, borrowed.mixture, borrowed.ratio, borrowed.shares
+            )
 
         trained = _kept(self.folder, self.name, (scores,), TrainedNetworks, compute)
         return trained.lend(rows, scores, site=site, score=score)

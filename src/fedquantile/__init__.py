@@ -21,14 +21,15 @@ from fedquantile.errors import (
 )
 
 if TYPE_CHECKING:
-    from fedquantile.estimators.federated.regressor import FederatedQuantileRegressor
-    from fedquantile.estimators.loading import load
-    from fedquantile.estimators.personalized.classifier import PersonalizedConformalClassifier
-    from fedquantile.estimators.personalized.regressor import PersonalizedConformalRegressor
-    from fedquantile.estimators.quantile_regressor import QuantileRegressor
-    from fedquantile.exchange.policy import Policy
-    from fedquantile.exchange.summary import Summary
-    from fedquantile.schema.study import Column, Study
+    from fedquantile.conformal.classifier import PersonalizedConformalClassifier
+    from fedquantile.conformal.regressor import PersonalizedConformalRegressor
+    from fedquantile.data.study import Column, Study
+    from fedquantile.quantile.federated import FederatedQuantileRegressor
+    from fedquantile.quantile.regressor import QuantileRegressor
+    from fedquantile.release.messages.summary import Summary
+    from fedquantile.release.policy import Policy
+    from fedquantile.workflow.loading import load
+    from fedquantile.workflow.summarizing import summarize
 
 __all__ = [
     "CalibrationWarning",
@@ -54,19 +55,21 @@ __all__ = [
     "UnitsWarning",
     "__version__",
     "load",
+    "summarize",
 ]
 
 # Imported on first use, so that `fedquantile --help` does not wait for NumPy and scikit-learn.
 _HOMES = {
-    "Column": "schema.study",
-    "FederatedQuantileRegressor": "estimators.federated.regressor",
-    "PersonalizedConformalClassifier": "estimators.personalized.classifier",
-    "PersonalizedConformalRegressor": "estimators.personalized.regressor",
-    "Policy": "exchange.policy",
-    "QuantileRegressor": "estimators.quantile_regressor",
-    "Study": "schema.study",
-    "Summary": "exchange.summary",
-    "load": "estimators.loading",
+    "Column": "data.study",
+    "FederatedQuantileRegressor": "quantile.federated",
+    "PersonalizedConformalClassifier": "conformal.classifier",
+    "PersonalizedConformalRegressor": "conformal.regressor",
+    "Policy": "release.policy",
+    "QuantileRegressor": "quantile.regressor",
+    "Study": "data.study",
+    "Summary": "release.messages.summary",
+    "load": "workflow.loading",
+    "summarize": "workflow.summarizing",
 }
 _MODULES = ("baselines", "distributions", "metrics", "plots")
 

@@ -4,15 +4,15 @@ Pass one as a conformal estimator's `distribution=` or `conformity_score=`. `Fed
 passed to `fit` as `sources`.
 """
 
-from fedquantile.conformal.kernel import NadarayaWatson
 from fedquantile.conformal.neural.engression import Engression
+from fedquantile.conformal.neural.local import FederatedNetworks
 from fedquantile.conformal.protocols import (
     ConditionalDistribution,
     FittedDistribution,
     IntervalScore,
     SetScore,
 )
-from fedquantile.estimators.personalized.networks import FederatedNetworks
+from fedquantile.conformal.score_model.kernel import NadarayaWatson
 
 __all__ = [
     "ConditionalDistribution",

@@ -1,7 +1,8 @@
 """Every refusal and warning of the library."""
 
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class FedQuantileError(Exception):
@@ -74,6 +75,17 @@ class CalibrationWarning(FedQuantileWarning):
 
 class SourceWarning(FedQuantileWarning):
     """A source was skipped or given little weight."""
+
+
+@contextmanager
+def naming(place: str | None) -> Iterator[None]:
+    """Put the name of a site or file in front of any refusal of input within the block."""
+    try:
+        yield
+    except InputError as error:
+        if place is None:
+            raise
+        raise type(error)(f"{place}: {error}") from None
 
 
 def quoted(names: Iterable[object], most: int = 8) -> str:

@@ -10,14 +10,14 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from fedquantile import metrics
 from fedquantile.arrays import Floats
-from fedquantile.conformal import metrics
+from fedquantile.data.study import as_probabilities
+from fedquantile.data.vectors import as_labels, as_outcome
 from fedquantile.errors import InputError, quoted
-from fedquantile.estimators.coef_table import INTERCEPT
-from fedquantile.exchange.summary import Summary
+from fedquantile.quantile.coefficients import INTERCEPT
+from fedquantile.release.messages.summary import Summary
 from fedquantile.report import model_plots, prediction_plots
-from fedquantile.schema.study import as_probabilities
-from fedquantile.schema.vectors import as_labels, as_outcome
 
 __all__ = [
     "borrowing",
@@ -40,8 +40,29 @@ def coefficients(
 ) -> Axes:
     """One term's coefficient over the quantiles, with its pointwise band.
 
-    `model` is a fitted quantile regression, federated or not, and `term` is by default its first
-    slope. `compare` is a second one, drawn as a dashed line: `coefficients(model, "age")`.
+    Parameters
+    ----------
+    model : fitted estimator
+        A quantile regression.
+    term : str, optional
+        By default the first slope.
+    confidence_level : float, default=0.95
+        Of the intervals.
+    compare : fitted estimator, optional
+        A second quantile regression, drawn as a dashed line.
+    ax : matplotlib Axes, optional
+        Where to draw. By default a new figure.
+
+    Returns
+    -------
+    matplotlib Axes
+        The axes drawn on.
+
+    Examples
+    --------
+    >>> X = pd.DataFrame({"age": np.random.default_rng(0).normal(size=200)})
+    >>> model = fq.FederatedQuantileRegressor().fit(X, X.age + np.sin(X.index), X.index % 2)
+    >>> ax = fq.plots.coefficients(model, "age")
     """
     table = _term_rows(_member(model, "coef_table", "model")(confidence_level), term)
     other = None
@@ -58,10 +79,34 @@ def forest(
     confidence_level: float = 0.95,
     ax: Axes | None = None,
 ) -> Axes:
-    """Each site's own slope against the combined one: `forest(model, "age", quantile=0.9)`.
+    """Each site's own slope against the combined one.
 
     A site that lacks columns estimates another quantity. Its marker is hollow, and a tick shows
-    what the combined model expects there. By default, the quantile is the one nearest 0.5.
+    what the combined model expects there.
+
+    Parameters
+    ----------
+    model : fitted estimator
+        A federated quantile regression.
+    term : str, optional
+        By default the first slope.
+    quantile : float, optional
+        By default the one nearest 0.5.
+    confidence_level : float, default=0.95
+        Of the intervals.
+    ax : matplotlib Axes, optional
+        Where to draw. By default a new figure.
+
+    Returns
+    -------
+    matplotlib Axes
+        The axes drawn on.
+
+    Examples
+    --------
+    >>> X = pd.DataFrame({"age": np.random.default_rng(0).normal(size=200)})
+    >>> model = fq.FederatedQuantileRegressor().fit(X, X.age + np.sin(X.index), X.index % 2)
+    >>> ax = fq.plots.forest(model, "age", quantile=0.9)
     """
     sites = _member(model, "site_slopes", "model")()
     table = model.coef_table(confidence_level)
@@ -75,7 +120,26 @@ def forest(
 
 
 def column_map(model: Any, *, ax: Axes | None = None) -> Axes:
-    """Which site holds which column, from a combined model or a list of summaries."""
+    """Which site holds which column.
+
+    Parameters
+    ----------
+    model : fitted estimator, or list of Summary
+        A federated quantile regression, or the sites' summaries.
+    ax : matplotlib Axes, optional
+        Where to draw. By default a new figure.
+
+    Returns
+    -------
+    matplotlib Axes
+        The axes drawn on.
+
+    Examples
+    --------
+    >>> X = pd.DataFrame({"age": np.random.default_rng(0).normal(size=200)})
+    >>> model = fq.FederatedQuantileRegressor().fit(X, X.age + np.sin(X.index), X.index % 2)
+    >>> ax = fq.plots.column_map(model)
+    """
     if isinstance(model, Sequence) and model and all(isinstance(s, Summary) for s in model):
         return model_plots.draw_column_map(ax, model_plots.column_states(model))
     return model_plots.draw_column_map(ax, _member(model, "column_map", "model")())
@@ -84,10 +148,31 @@ def column_map(model: Any, *, ax: Axes | None = None) -> Axes:
 def intervals(
     y: Any, point: Any, bounds: Any, *, level_index: int = 0, ax: Axes | None = None
 ) -> Axes:
-    """Intervals against outcomes: `intervals(y, *cp.predict_interval(X))`.
+    """Intervals against outcomes.
 
-    `y` and `point` are (n,), and `bounds` is (n, 2) or (n, 2, levels), of which `level_index`
-    picks one. Of more than 200 rows, 200 are drawn, evenly spaced in order of prediction.
+    Of more than 200 rows, 200 are drawn, evenly spaced in order of prediction.
+
+    Parameters
+    ----------
+    y : array-like of shape (n_rows,)
+        The outcome.
+    point : array-like of shape (n_rows,)
+        The predictions.
+    bounds : array of shape (n_rows, 2, k)
+        Lower and upper bounds at k confidence levels. The last axis may be left out for one.
+    level_index : int, default=0
+        Which confidence level to take along the last axis.
+    ax : matplotlib Axes, optional
+        Where to draw. By default a new figure.
+
+    Returns
+    -------
+    matplotlib Axes
+        The axes drawn on.
+
+    Examples
+    --------
+    >>> ax = fq.plots.intervals([1, 5], [0.5, 3], [[0, 1], [2, 4]])
     """
     bounds = _one_level(bounds, level_index, "bounds")
     if bounds.dtype == bool:
@@ -112,10 +197,35 @@ def coverage(
     level_index: int = 0,
     ax: Axes | None = None,
 ) -> Axes:
-    """Coverage within each value of `by` (n,), with exact 95% intervals and the nominal line.
+    """Coverage within each group, with binomial 95% intervals and the nominal line.
 
-    `regions` is bounds, or label sets with their `classes`, as in `fedquantile.metrics`:
-    `coverage(y, bounds, X["sex"], confidence_level=0.9)`. Rows count as independent.
+    Rows count as independent.
+
+    Parameters
+    ----------
+    y : array-like of shape (n_rows,)
+        The outcome.
+    regions : array of shape (n_rows, 2, k) or (n_rows, n_classes, k)
+        Bounds or label sets at k confidence levels. The last axis may be left out for one.
+    by : array-like of shape (n_rows,)
+        Each row's group.
+    confidence_level : float
+        That of the regions.
+    classes : list, optional
+        The labels along the second axis of label sets: the predictor's `classes_`.
+    level_index : int, default=0
+        Which confidence level to take along the last axis.
+    ax : matplotlib Axes, optional
+        Where to draw. By default a new figure.
+
+    Returns
+    -------
+    matplotlib Axes
+        The axes drawn on.
+
+    Examples
+    --------
+    >>> ax = fq.plots.coverage([1, 5], [[0, 1], [2, 4]], ["f", "m"], confidence_level=0.9)
     """
     regions = _one_level(regions, level_index, "regions")
     table = metrics.coverage_by_group(y, regions, by, classes=classes).set_index("group")
@@ -134,8 +244,31 @@ def borrowing(
 ) -> Axes:
     """How borrowing changes width and interval score, or set size, with paired 95% intervals.
 
-    `alone` and `borrowed` are two predictors' bounds or sets for the same rows, and `by` (n,)
-    splits the rows into groups: `borrowing(y, without, with_sources, confidence_level=0.9)`.
+    Parameters
+    ----------
+    y : array-like of shape (n_rows,)
+        The outcome.
+    alone : array
+        Bounds or label sets without sources.
+    borrowed : array
+        The same for the same rows, with sources.
+    confidence_level : float
+        That of the regions.
+    by : array-like of shape (n_rows,), optional
+        Each row's group.
+    level_index : int, default=0
+        Which confidence level to take along the last axis.
+    ax : matplotlib Axes, optional
+        Where to draw. By default a new figure.
+
+    Returns
+    -------
+    matplotlib Axes
+        The axes drawn on.
+
+    Examples
+    --------
+    >>> ax = fq.plots.borrowing([1, 3], [[0, 4], [0, 5]], [[0, 2], [2, 4]], confidence_level=0.9)
     """
     level = _level(confidence_level)
     first = _one_level(alone, level_index, "alone")
@@ -157,7 +290,20 @@ def borrowing(
 
 
 def source_weights(predictor: Any, *, ax: Axes | None = None) -> Axes:
-    """Each source's share of a fitted predictor's prediction and spread: `source_weights(cp)`."""
+    """Each source's share of a fitted predictor's prediction and spread.
+
+    Parameters
+    ----------
+    predictor : fitted estimator
+        A personalized regressor or classifier that has sources.
+    ax : matplotlib Axes, optional
+        Where to draw. By default a new figure.
+
+    Returns
+    -------
+    matplotlib Axes
+        The axes drawn on.
+    """
     _member(type(predictor), "source_weights_", "predictor")
     weights = predictor.source_weights_
     if weights.empty:

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import fedquantile as fq
+from fedquantile.data.design import Design
 from fedquantile.workflow.demo import demo_plan
 from fedquantile.workflow.holdout import holdout_table
 from fedquantile.workflow.run_files import file_names, write_folder
@@ -62,10 +63,10 @@ def test_the_demo_agrees_with_the_pooled_fit_and_covers(cli):
     table = pd.read_csv("fedquantile-demo/coefficients.csv").query("term != 'Intercept'")
     plan, _ = demo_plan(1)
     region = pd.read_csv("fedquantile-demo/wages.csv")["region"]
+    rows, design = plan.unwithheld, Design(plan.study.columns, reference=True)
+    X = pd.DataFrame(design.encode(rows.table), columns=design.terms)
     with pytest.warns(fq.FedQuantileWarning):
-        pooled = fq.QuantileRegressor([0.1, 0.5, 0.9]).fit(
-            plan.unwithheld.X.assign(region=region), plan.unwithheld.y
-        )
+        pooled = fq.QuantileRegressor([0.1, 0.5, 0.9]).fit(X.assign(region=region), rows.y)
     both = table.merge(pooled.coef_table(), on=["quantile", "term"])
     assert len(both) == 24
     assert ((both.estimate_x - both.estimate_y).abs() < 2 * both.std_error_x).all()

@@ -8,7 +8,8 @@ import pandas as pd
 import pytest
 
 import fedquantile as fq
-from fedquantile.workflow import release_log, steps
+from fedquantile.release import log as release_log
+from fedquantile.workflow import summarizing
 
 SITES = ("north", "south", "east")
 SUMMARIES = " ".join(f"{site}.json" for site in SITES)
@@ -181,7 +182,7 @@ def test_an_interrupt_or_a_fault_leaves_no_file_and_no_value(
     def fail(*_, **__):
         raise fault
 
-    monkeypatch.setattr(steps, "summarize_data", fail)
+    monkeypatch.setattr(summarizing, "study_summary", fail)
     assert (
         run_command(["summarize", "study.toml", "north.csv", "--site", "n", "-o", "n.json"])
         == status
@@ -195,3 +196,14 @@ def test_names_cannot_steer_the_terminal(cli, study):
     out = cli("inspect n.json").out
     assert "[red]a" in out
     assert "\x1b" not in out
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16"])
+def test_a_command_says_which_encoding_it_used_unless_utf_8(cli, encoding):
+    lines = [
+        f"{n % 7 * 1.5},{'Gériatrie' if n % 2 else 'Urgences'},{n * n % 31}" for n in range(40)
+    ]
+    Path("wards.csv").write_text("\n".join(["dose,ward,cost", *lines]), encoding=encoding)
+    said = cli("init wards.csv --outcome cost -o wards.toml").err
+    assert (f"read as {encoding}" in said) == (not encoding.startswith("utf-8"))
+    assert "Gériatrie" in Path("wards.toml").read_text(encoding="utf-8")

@@ -4,10 +4,11 @@ from hypothesis import strategies as st
 from scipy import stats
 from scipy.special import expit, logit
 
-from fedquantile.conformal.aggregate import aggregate, choose_weight, tilt
-from fedquantile.conformal.curves import PROBABILITIES, Curve, curve_through
-from fedquantile.conformal.rules import IntervalRule, Predicted
+from fedquantile.conformal.rules import IntervalRule
+from fedquantile.conformal.score_model.aggregate import aggregate, choose_weight, tilt
+from fedquantile.conformal.score_model.curves import PROBABILITIES, Curve, curve_through
 from fedquantile.conformal.scores import INTERVAL_SCORES
+from fedquantile.data.rows import Predictions
 
 SCALES = np.array([0.5, 1.0, 3.0])
 
@@ -76,7 +77,7 @@ def test_no_outcome_is_rounded_out_of_its_own_interval(seed, name, unit, shift):
     rng, rows = np.random.default_rng(seed), 12
     y = unit * (shift + rng.integers(-3, 4, rows))
     values = unit * (shift + np.sort(rng.integers(-6, 7, (rows, 2)) / 3))
-    predicted = Predicted(values if name == "quantile" else values[:, 0])
+    predicted = Predictions(values if name == "quantile" else values[:, 0])
     rule = IntervalRule(INTERVAL_SCORES[name](), nonnegative=name == "signed" and seed % 2 == 1)
     localized = awkward_curve(rng, rows, unit, unit * shift * (name == "outcome"))
     for curve in [localized] if rule.two_sided else [localized, None]:

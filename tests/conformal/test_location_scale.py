@@ -2,19 +2,19 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from fedquantile.conformal.additive import Priors, evaluate, fit_additive, make_basis
-from fedquantile.conformal.curves import PROBABILITIES
-from fedquantile.conformal.inputs import fit_inputs
-from fedquantile.conformal.kernel import NadarayaWatson
-from fedquantile.conformal.location_scale import Form, fit_location_scale, quantiles
-from fedquantile.conformal.mixture import Carried
-from fedquantile.conformal.ratio import fit_ratio
-from fedquantile.conformal.shape import fit_shape, shape_quantiles
+from fedquantile.conformal.score_model.additive import Priors, evaluate, fit_additive, make_basis
+from fedquantile.conformal.score_model.curves import PROBABILITIES
+from fedquantile.conformal.score_model.inputs import fit_inputs
+from fedquantile.conformal.score_model.kernel import NadarayaWatson
+from fedquantile.conformal.score_model.location_scale import Form, fit_location_scale, quantiles
+from fedquantile.conformal.score_model.mixture import Carried
+from fedquantile.conformal.score_model.ratio import fit_ratio
+from fedquantile.conformal.score_model.shape import fit_shape, shape_quantiles
+from fedquantile.data.table import as_table
 from fedquantile.errors import InputError
-from fedquantile.schema.table import as_table
 
 TAILS = np.array([0.05, 0.5, 0.95])
-PRIORS = Priors(0.1, 0.1, 0.1, 0.1, guide=1, constant=1e6, least_noise=0, doubt=0)
+PRIORS = Priors(0.1, 0.1, 0.1, 0.1, guide=1, constant=1e6, least_noise=0, log_odds_against=0)
 
 
 def standardised(X):

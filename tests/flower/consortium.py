@@ -7,13 +7,12 @@ import numpy as np
 import pandas as pd
 
 from fedquantile import Column, Policy, Study
+from fedquantile.data.reading.frames import read_rows
 from fedquantile.flower import keys
 from fedquantile.flower.federation import Session
 from fedquantile.flower.processes import free_port
-from fedquantile.flower.site import Site
+from fedquantile.flower.site import SiteEndpoint
 from fedquantile.flower.site_work import SiteWork
-from fedquantile.workflow.release_log import ReleaseLog
-from fedquantile.workflow.site_rows import read_rows
 
 SITES = ("north", "south", "west")
 MARKER = "PATIENT-7731"
@@ -69,14 +68,15 @@ class Consortium:
             rows = read_rows(path, study)
             self._made[key] = SiteWork(study, rows, site=site, policy=policy, output=folder)
         work = copy.copy(self._made[key])
+        work.door = copy.copy(work.door)
         work.output = folder / f"{site}.predictor.json"
         return work
 
     def site(self, site, folder, *, max_rounds=100, said=None, **settings):
         work = self.work(site, folder, **settings)
-        log = ReleaseLog(work.data, folder / f"{site}.log")
+        work.door.keep_log(folder / f"{site}.log")
         progress = ([] if said is None else said).append
-        return Site(self.keys[site], work, log, max_rounds=max_rounds, progress=progress)
+        return SiteEndpoint(self.keys[site], work, max_rounds=max_rounds, progress=progress)
 
     def session(self, transport, said, *, study=STUDY, quorum=None, timeout=1):
         settings = {"quorum": quorum, "timeout": timeout, "progress": said.append}

@@ -10,6 +10,7 @@ from fedquantile.errors import InputError, NotIdentifiedError, SourceWarning
 from fedquantile.flower.coordinator import Coordinator, Plan
 from fedquantile.flower.errors import LiveError, QuorumError
 from fedquantile.flower.parcel import Absence, seal, unseal
+from fedquantile.quantile.combined import model_state
 from tests.flower.consortium import SITES, STUDY, logged, table
 
 
@@ -78,7 +79,7 @@ def test_each_method_gives_its_result_in_process(sites, run, tmp_path, method):
     assert not absences(tmp_path)
     for name, site in ends.items():
         site.require_success()
-        assert len(logged(tmp_path / f"{name}.log")) == model._state.rounds
+        assert len(logged(tmp_path / f"{name}.log")) == model_state(model).rounds
         assert fq.load(tmp_path / f"{name}.predictor.json").site_ == name
 
 

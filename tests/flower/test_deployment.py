@@ -24,10 +24,10 @@ from tests.flower.consortium import MARKER, SITES, STUDY, Consortium, logged
 from tests.flower.watching import PATIENCE, processes_naming, until
 
 FAULTY = f"""
-from fedquantile.workflow import steps
+from fedquantile.workflow import combining, personalizing, summarizing
 def fail(*arguments, **settings):
     raise ValueError("no good: {MARKER}")
-steps.personalize = fail
+personalizing.personalize = fail
 """
 FOREIGN_PROJECT = b"""
 [project]

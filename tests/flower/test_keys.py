@@ -4,8 +4,8 @@ import stat
 import pytest
 
 from fedquantile.errors import InputError, SummaryError
-from fedquantile.exchange import codec
 from fedquantile.flower import certificates, keys
+from fedquantile.release import codec
 
 
 @pytest.fixture

@@ -5,12 +5,12 @@ import pytest
 
 from fedquantile import Policy, Study, Summary
 from fedquantile.errors import InputError, MissingExtraError
-from fedquantile.exchange import codec
-from fedquantile.exchange.neural_rounds import Profile, ProfileRequest
-from fedquantile.exchange.quantile_rounds import Sums, SumsRequest
 from fedquantile.flower.errors import LiveError
 from fedquantile.flower.parcel import Absence, Parcel, Sealed, seal, unseal
 from fedquantile.flower.site_work import SiteWork
+from fedquantile.release import codec
+from fedquantile.release.messages.networks import Profile, ProfileRequest
+from fedquantile.release.messages.sums import Sums, SumsRequest
 from tests.flower.consortium import MARKER, STUDY, logged, table
 
 
@@ -127,7 +127,7 @@ def test_an_exceptions_text_stays_at_the_site(consortium, ask, tmp_path, monkeyp
 
 def test_a_targets_calibration_rows_stay_out_of_its_networks(consortium, ask, tmp_path):
     policy = Policy(allow_networks=True)
-    held_out = consortium.work("north", tmp_path, policy=policy)._split.calibration
+    held_out = consortium.work("north", tmp_path, policy=policy).split.aside
     changed = table("north")
     changed.loc[held_out, ["dose", "cost"]] += 1
     sites = [consortium.site("north", tmp_path, policy=policy, frame=f) for f in (None, changed)]

@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 import fedquantile as fq
-from fedquantile.exchange.codec import FORMAT_VERSION
+from fedquantile.release.codec import FORMAT_VERSION
 
 HERE = Path(__file__).parent
 VERSIONS = [HERE / f"v{version}" for version in range(1, FORMAT_VERSION + 1)]

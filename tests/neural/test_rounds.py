@@ -12,20 +12,21 @@ import fedquantile as fq
 from fedquantile import metrics
 from fedquantile.conformal.neural.fitted import TrainedNetworks
 from fedquantile.conformal.neural.server import train_networks
-from fedquantile.conformal.neural.site import site_steps
-from fedquantile.conformal.protocols import Rows
+from fedquantile.conformal.neural.site import network_answerer
+from fedquantile.conformal.protocols import ScoreFeatures
+from fedquantile.data.rows import make_rows
+from fedquantile.data.table import as_table
 from fedquantile.distributions import Engression, FederatedNetworks
-from fedquantile.exchange import codec
-from fedquantile.exchange.neural_rounds import TrainReply, TrainRequest
-from fedquantile.exchange.rounds import LocalFederation, answer
-from fedquantile.exchange.screen import screen
-from fedquantile.schema.table import as_table
+from fedquantile.release import codec
+from fedquantile.release.door import Door
+from fedquantile.release.federation import LocalFederation
+from fedquantile.release.messages.networks import ProfileRequest, TrainReply, TrainRequest
 
 OPEN = fq.Policy(allow_networks=True)
 
 
 def steps(site, X, scores, policy=OPEN, score="signed"):
-    return site_steps(screen(X, scores, site=site, study=None, policy=policy), scores, score)
+    return network_answerer(Door(make_rows(X, scores), site=site, policy=policy), scores, score)
 
 
 def gaussian(rng, n, x_mean=0.0, shift=0.0):
@@ -34,7 +35,7 @@ def gaussian(rng, n, x_mean=0.0, shift=0.0):
 
 
 def rows_at(x):
-    return Rows(as_table(x[:, None]), np.zeros((len(x), 0)), 0)
+    return ScoreFeatures(as_table(x[:, None]), np.zeros((len(x), 0)), 0)
 
 
 class Recording(LocalFederation):
@@ -85,15 +86,15 @@ def test_twenty_rounds_find_the_true_density_ratio(federation):
 
 def test_a_site_keeps_no_state_and_the_target_sends_no_generator(sites, federation):
     request = codec.encode(federation.request)
-    assert answer(sites["low"], request) == answer(sites["low"], request)
-    assert codec.decode(answer(sites["target"], request), TrainReply).generator is None
+    assert sites["low"](request) == sites["low"](request)
+    assert codec.decode(sites["target"](request), TrainReply).generator is None
 
 
 def test_the_opt_in_is_enforced_in_every_round(federation):
     closed = steps("shy", *gaussian(np.random.default_rng(2), 50), policy=fq.Policy())
-    for step in closed.values():
+    for request in (ProfileRequest(), federation.request):
         with pytest.raises(fq.PolicyError, match=r"'shy'.*allow_networks"):
-            step(federation.request)
+            closed(codec.encode(request))
 
 
 def test_a_request_cannot_ask_for_unbounded_work(federation):

@@ -3,10 +3,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedquantile.quantile.covariance import (
+from fedquantile.quantile.ensemble.covariance import (
     Block,
-    exact_relations,
     likelihood_covariance,
+    linear_relations,
     unseen_pairs,
 )
 
@@ -59,6 +59,6 @@ def test_a_relation_counts_only_if_every_site_that_could_break_it_keeps_it():
     mixing = np.array([[1, 0, 0], [0, 1, 0], [1, 1, 0], [0, 0, 1.0]])
     singular = mixing @ some_covariance(0, 3) @ mixing.T
     blocks = [block(singular, [0, 1, 2, 3]), block(singular, [0, 2, 3])]
-    assert np.abs(exact_relations(blocks, 4)) == pytest.approx(np.array([[1, 1, 1, 0]]) / 3**0.5)
+    assert np.abs(linear_relations(blocks, 4)) == pytest.approx(np.array([[1, 1, 1, 0]]) / 3**0.5)
     assert likelihood_covariance(blocks, 4) == pytest.approx(singular, abs=1e-4)
-    assert not len(exact_relations([*blocks, block(some_covariance(1, 4), [0, 1, 2])], 4))
+    assert not len(linear_relations([*blocks, block(some_covariance(1, 4), [0, 1, 2])], 4))

@@ -3,11 +3,12 @@ import pytest
 from scipy.linalg import block_diag
 
 import fedquantile as fq
-from fedquantile.quantile import ensemble, information
-from fedquantile.quantile.projection import Projection
-from fedquantile.quantile.sites import align, occurring_columns
-from fedquantile.quantile.target import slopes_for
-from tests.estimators.federations import fitted, rows, summaries
+from fedquantile.quantile.ensemble import estimate as ensemble
+from fedquantile.quantile.ensemble import information
+from fedquantile.quantile.ensemble.align import align, occurring_columns
+from fedquantile.quantile.ensemble.projection import Projection
+from fedquantile.quantile.ensemble.target import slopes_for
+from tests.quantile.federations import fitted, rows, summaries
 
 MODEL = fq.FederatedQuantileRegressor(0.5)
 

@@ -3,13 +3,13 @@ import pytest
 from scipy import stats
 
 from fedquantile.quantile.inference import fit_with_covariance
-from fedquantile.quantile.solver.design import Design
+from fedquantile.quantile.solver.matrix import SolverMatrix
 
 QUANTILES = (0.25, 0.75)
 
 
 def covariance(X, y, weights=None, groups=None, method="ker"):
-    return fit_with_covariance(Design(X, weights), y, QUANTILES, method, groups).covariance
+    return fit_with_covariance(SolverMatrix(X, weights), y, QUANTILES, method, groups).covariance
 
 
 @pytest.mark.parametrize("method", ["iid", "ker"])
@@ -51,7 +51,7 @@ def test_intervals_cover_under_clusters_and_informative_weights(kind):
             chance = np.where(noise * x > 0, 0.2, 1.0)
             kept = rng.random(1000) < chance
             x, noise, weights = x[kept], noise[kept], 1 / chance[kept]
-        fit = fit_with_covariance(Design(x[:, None], weights), noise, [0.3], "ker", groups)
+        fit = fit_with_covariance(SolverMatrix(x[:, None], weights), noise, [0.3], "ker", groups)
         covered += abs(fit.solution.coef[0, 0]) < 1.645 * np.sqrt(fit.covariance[1, 1])
         naive += abs(fit.solution.coef[0, 0]) < 1.645 * np.sqrt(0.21 / 0.348**2 / len(x))
     assert 0.83 < covered / 300 < 0.96

@@ -6,14 +6,15 @@ import pytest
 from msgspec.structs import replace
 
 import fedquantile as fq
-from fedquantile.exchange.quantile_rounds import SumsRequest
-from fedquantile.exchange.rounds import LocalFederation
-from fedquantile.exchange.screen import screen
-from fedquantile.quantile import rounds_site
-from fedquantile.quantile.rounds import fit_in_rounds
-from fedquantile.quantile.rounds_site import site_step, site_steps
+from fedquantile.data.design import union_columns
+from fedquantile.data.rows import make_rows
+from fedquantile.quantile.rounds import site as rounds_site
+from fedquantile.quantile.rounds.server import fit_in_rounds
+from fedquantile.quantile.rounds.site import SUMS_STEPS, site_step
 from fedquantile.quantile.solver.exact import solve
-from fedquantile.schema.design import union_columns
+from fedquantile.release.door import Door
+from fedquantile.release.federation import LocalFederation
+from fedquantile.release.messages.sums import SumsRequest
 
 OPEN = fq.Policy(allow_unsmoothed_rounds=True)
 QUANTILES = (0.2, 0.5)
@@ -28,13 +29,10 @@ def study(sites, rows, columns=3, seed=0):
 
 def screened(X, y, site, policy=OPEN, **extras):
     return {
-        f"s{k}": screen(
-            X[site == k],
-            y[site == k],
+        f"s{k}": Door(
+            make_rows(X[site == k], y[site == k], **{n: v[site == k] for n, v in extras.items()}),
             site=f"s{k}",
-            study=None,
             policy=policy,
-            **{name: values[site == k] for name, values in extras.items()},
         )
         for k in np.unique(site)
     }
@@ -42,9 +40,9 @@ def screened(X, y, site, policy=OPEN, **extras):
 
 def run(data, start, smoothed=True, federation=LocalFederation, quantiles=QUANTILES, **options):
     return fit_in_rounds(
-        federation({name: site_steps(rows) for name, rows in data.items()}),
-        {name: rows.table.n_rows for name, rows in data.items()},
-        union_columns({name: rows.table.columns for name, rows in data.items()}),
+        federation({name: partial(door.answer, SUMS_STEPS) for name, door in data.items()}),
+        {name: len(door.data) for name, door in data.items()},
+        union_columns({name: door.data.table.columns for name, door in data.items()}),
         quantiles,
         np.tile(start, (len(quantiles), 1)),
         smoothed=smoothed,
@@ -168,7 +166,7 @@ def test_too_few_rounds_and_too_thin_tails_are_reported():
 
 
 def test_unsmoothed_rounds_need_each_sites_consent():
-    data = screened(*study(1, 40), policy=fq.Policy())["s0"]
+    data = screened(*study(1, 40), policy=fq.Policy())["s0"].data
     with pytest.raises(fq.PolicyError, match="allow_unsmoothed_rounds"):
         site_step(data, request(data, smoothed=False))
 
@@ -178,7 +176,7 @@ def test_unsmoothed_rounds_need_each_sites_consent():
 def test_the_site_keeps_its_window_wide_whatever_is_asked(monkeypatch, quantile, slope):
     X, y, site = study(1, 40)
     y[0] = -1e6
-    data = screened(X, y, site, policy=fq.Policy(min_leaf=15))["s0"]
+    data = screened(X, y, site, policy=fq.Policy(min_leaf=15))["s0"].data
     used, density = [], rounds_site._density
     monkeypatch.setattr(rounds_site, "_density", lambda w: used.append(w) or density(w))
     asked = request(data, quantiles=np.array([quantile]), slopes=np.full((1, 3), slope))
@@ -191,14 +189,14 @@ def test_the_site_keeps_its_window_wide_whatever_is_asked(monkeypatch, quantile,
 
 def test_an_intercept_is_no_single_rows_value():
     X, _, site = study(1, 41)
-    data = screened(X, 2.0 ** np.arange(41), site, policy=fq.Policy())["s0"]
+    data = screened(X, 2.0 ** np.arange(41), site, policy=fq.Policy())["s0"].data
     level = site_step(data, request(data, slopes=np.zeros((1, 3)))).intercepts[0]
     assert 2**20 * 1.05 < level < 2**21
 
 
 def test_the_site_refuses_a_retyped_column_and_too_many_coefficients():
     X, y, site = study(1, 24, columns=8)
-    data = screened(X, y, site)["s0"]
+    data = screened(X, y, site)["s0"].data
     with pytest.raises(fq.PolicyError, match="max_parameters_per_row"):
         site_step(data, request(data))
     retyped = replace(data.table.columns[0], type="categorical", levels=("0", "1"))

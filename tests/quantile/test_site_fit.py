@@ -4,8 +4,8 @@ from msgspec.structs import replace
 from scipy import stats
 
 import fedquantile as fq
-from fedquantile.quantile.site_density import noise_scale, sparsity
-from tests.estimators.federations import SLOPES, rows
+from fedquantile.quantile.ensemble.site_density import noise_scale, sparsity
+from tests.quantile.federations import SLOPES, rows
 
 MODEL = fq.FederatedQuantileRegressor([0.1, 0.5])
 

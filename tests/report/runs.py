@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 
 import fedquantile as fq
-from fedquantile.schema.vectors import rows_by_site
+from fedquantile.data.rows import make_rows
+from fedquantile.data.vectors import rows_by_site
 from fedquantile.workflow.run import RunPlan, run_study
-from fedquantile.workflow.site_rows import SiteRows
 
 SCRIPT = "<script>document.title='run'</script>"
 IMAGE = '"><img src="picture.png">'
@@ -41,7 +41,7 @@ def small_run(*, classes=(), sizes=(150, 120, 90), level=0.8):
     )
     plan = RunPlan(
         study=study,
-        rows=SiteRows(X, y, predictions=predictions),
+        rows=make_rows(X, y, study=study, task=study.task, predictions=predictions),
         sites=rows_by_site(sites, len(sites)),
         policy=fq.Policy(),
         left_out={SCRIPT: "it is free text"},

@@ -3,9 +3,9 @@ import pandas as pd
 import pytest
 
 import fedquantile as fq
+from fedquantile.data.reading.files import read_table
+from fedquantile.data.reading.frames import typed_frame
 from fedquantile.workflow.draft import draft_study
-from fedquantile.workflow.tables.frames import typed_frame
-from fedquantile.workflow.tables.reading import read_table
 
 N = 120
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from fedquantile.cli.options import TaskName, probabilities
 from fedquantile.cli.terminal import say
+from fedquantile.data.reading.raw import RawTable
 from fedquantile.errors import InputError, quoted
 from fedquantile.workflow.draft import Draft, draft_study
-from fedquantile.workflow.tables.raw import RawTable
 
 
 def draft(

@@ -112,18 +112,18 @@ def site(
     from fedquantile.flower import environment
 
     environment.require_flower()
-    from fedquantile.exchange.policy import as_policy
+    from fedquantile.data.study import Study
     from fedquantile.flower.keys import SITE_FILES, load_site
-    from fedquantile.schema.study import Study
+    from fedquantile.release.policy import as_policy
 
     own, study, rules = load_site(keys, site), Study.load(study_file), as_policy(policy)
     home = environment.prepare(keys)
     from fedquantile.cli.results import show_predictor
+    from fedquantile.data.reading.frames import read_rows
     from fedquantile.flower.node import serve
-    from fedquantile.flower.site import Site
+    from fedquantile.flower.site import SiteEndpoint
     from fedquantile.flower.site_work import SiteWork
-    from fedquantile.workflow import release_log
-    from fedquantile.workflow.site_rows import read_rows
+    from fedquantile.release import log as release_log
 
     own_files = [keys / name for name in SITE_FILES]
     inputs = [study_file, data, o.policy_file(policy), *own_files]
@@ -140,9 +140,8 @@ def site(
         seed=seed,
         calibration_share=calibration_share,
     )
-    releases = release_log.ReleaseLog(work.data, log)
-    releases.check()
-    end = Site(own, work, releases, max_rounds=max_rounds, progress=say)
+    work.door.keep_log(log or release_log.default_path())
+    end = SiteEndpoint(own, work, max_rounds=max_rounds, progress=say)
     serve(own, home, end.handle, done=lambda: end.ended, wait=wait, progress=say)
     end.require_success()
     show_predictor(work.predictor)
@@ -187,10 +186,10 @@ def coordinate(
     from fedquantile.flower import environment
 
     environment.require_flower()
-    from fedquantile.exchange.screen import site_name
+    from fedquantile.data.study import Study
     from fedquantile.flower.federation import Session, checked_quorum
     from fedquantile.flower.keys import join_address, load_cards, load_coordinator
-    from fedquantile.schema.study import Study
+    from fedquantile.release.screen import site_name
 
     own, study, invited = load_coordinator(keys), Study.load(study_file), load_cards(cards)
     quorum = checked_quorum(quorum, len(invited))

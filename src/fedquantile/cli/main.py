@@ -10,7 +10,7 @@ import typer
 import typer.core
 
 from fedquantile._version import __version__
-from fedquantile.cli import live, simulate, study
+from fedquantile.cli import coefficients, live, predictions, release, report, simulate, study
 from fedquantile.errors import FedQuantileError
 
 # Plain help, and imports inside the commands: both keep `--help` quick.
@@ -23,7 +23,17 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (*simulate.COMMANDS, *study.COMMANDS):
+for command in (
+    simulate.demo,
+    simulate.run,
+    study.init,
+    release.summarize,
+    release.inspect,
+    coefficients.combine,
+    predictions.personalize,
+    predictions.predict,
+    report.report,
+):
     app.command()(command)
 app.add_typer(live.app, name="live", rich_help_panel=None)
 

@@ -9,7 +9,7 @@ from typer import Argument, Option
 from fedquantile.errors import InputError
 
 if TYPE_CHECKING:
-    from fedquantile.workflow.tables.raw import ReadOptions
+    from fedquantile.data.reading.raw import ReadOptions
 
 
 class TaskName(StrEnum):
@@ -85,7 +85,7 @@ def read_options(
     sheet: str | None,
     header_line: int | None,
 ) -> "ReadOptions":
-    from fedquantile.workflow.tables.raw import ReadOptions
+    from fedquantile.data.reading.raw import ReadOptions
 
     return ReadOptions(
         separator=separator,
@@ -98,7 +98,7 @@ def read_options(
 
 def probabilities(values: list[str] | None, flag: str) -> tuple[float, ...] | None:
     """The numbers of a repeated or comma-separated option."""
-    from fedquantile.schema.study import as_probabilities
+    from fedquantile.data.study import as_probabilities
 
     return as_probabilities(",".join(values).split(","), flag) if values else None
 
@@ -120,8 +120,8 @@ def model_settings(
 def _matrix(path: Path) -> Any:
     import pandas as pd
 
-    from fedquantile.workflow.tables.numbers import column_numbers
-    from fedquantile.workflow.tables.reading import read_table
+    from fedquantile.data.reading.files import read_table
+    from fedquantile.data.reading.numbers import column_numbers
 
     raw = read_table(path)
     if len(raw.columns) != raw.n_rows + 1:

@@ -8,11 +8,12 @@ import pandas as pd
 
 from fedquantile.arrays import Bools
 from fedquantile.cli.terminal import heading, say, show_table
-from fedquantile.conformal.metrics import binomial_interval
+from fedquantile.data.study import Study
 from fedquantile.errors import StepError
-from fedquantile.exchange.summary import Summary
+from fedquantile.metrics import binomial_interval
+from fedquantile.quantile.combined import model_state
+from fedquantile.release.messages.summary import Summary
 from fedquantile.report.rounding import p_value, span, with_error
-from fedquantile.schema.study import Study
 
 if TYPE_CHECKING:
     from fedquantile.workflow.run import RunResult
@@ -52,7 +53,7 @@ def show_model(model: Any, level: float, pooled: pd.DataFrame | None = None) -> 
     say(f"Standard errors: {model.standard_errors_}.")
     if pooled is not None:
         say(f"Pooled: {pooled.attrs['rows']:,} complete rows together, an intercept for each site.")
-    for note in model._state.notes:
+    for note in model_state(model).notes:
         if note.warning is None:
             say(f"Note: {note.text}")
 

@@ -5,30 +5,21 @@ from pathlib import Path
 from typing import Any
 
 from fedquantile.cli.terminal import heading, say, show_table
-from fedquantile.errors import SummaryError, quoted
-from fedquantile.exchange import codec
-from fedquantile.exchange.summary import Summary, contents
+from fedquantile.data.study import Study
+from fedquantile.errors import quoted
 from fedquantile.files import read_bytes
-from fedquantile.schema.study import Study
-from fedquantile.workflow import sheet
+from fedquantile.release import codec, sheet
+from fedquantile.release.messages.summary import Summary, contents
+from fedquantile.workflow.loading import read_file
 
 
 def show_file(path: Path) -> None:
     content, source = read_bytes(path, codec.MAX_BYTES), str(path)
-    kind = codec.kind_of(content, source=source)
-    if kind == Summary.KIND:
-        show_sheet(codec.decode(content, Summary, source=source), content, source)
+    found = read_file(content, source)
+    if isinstance(found, Summary):
+        show_sheet(found, content, source)
         return
-    # Only now, since these take seconds to import.
-    from fedquantile.estimators.federated import state as federated_state
-    from fedquantile.estimators.personalized import state as conformal_state
-
-    states = (federated_state.State, conformal_state.IntervalState, conformal_state.SetState)
-    cls: Any = next((state for state in states if kind == state.KIND), None)
-    if cls is None:
-        raise SummaryError(f"{source} holds a {kind!r}: not a summary, a model or a predictor.")
-    state = codec.decode(content, cls, source=source)
-    (_show_model if cls is federated_state.State else _show_predictor)(state, source)
+    (_show_predictor if found.KIND.endswith("-predictor") else _show_model)(found, source)
     _show_identity(content)
     say(sheet.NOT_PRIVATE)
 

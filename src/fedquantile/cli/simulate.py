@@ -19,8 +19,8 @@ Folder = Annotated[Path, Option("--output", "-o", help="The folder to write.")]
 
 def demo(output: Folder = Path("fedquantile-demo"), n_jobs: o.Jobs = -1) -> None:
     """Do the whole job on real wage data, with nine US regions as sites."""
+    from fedquantile.data.writing import write_frame
     from fedquantile.workflow.demo import demo_plan
-    from fedquantile.workflow.tables.writing import write_frame
 
     check_folder(output, [], [])
     plan, table = demo_plan(n_jobs)
@@ -53,11 +53,11 @@ def run(
 ) -> None:
     """Do the whole job on one table, whose sites are simulated."""
     from fedquantile.cli.drafting import draft, show_draft
-    from fedquantile.exchange.policy import as_policy
+    from fedquantile.data.reading.files import read_table
+    from fedquantile.data.reading.frames import prediction_names, rows_of, sites_of
+    from fedquantile.release.policy import as_policy
     from fedquantile.workflow.run import RunPlan
     from fedquantile.workflow.run_files import FIXED_NAMES
-    from fedquantile.workflow.site_rows import prediction_names, rows_of, sites_of
-    from fedquantile.workflow.tables.reading import read_table
 
     check_folder(output, FIXED_NAMES, [data, covariance, o.policy_file(policy)])
     rules = as_policy(policy)
@@ -90,9 +90,6 @@ def run(
         n_jobs=n_jobs,
     )
     _carry_out(plan, output, {}, [data])
-
-
-COMMANDS = (demo, run)
 
 
 def _carry_out(plan: "RunPlan", folder: Path, more: "Writers", inputs: list[Path]) -> None:

@@ -15,6 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from fedquantile.errors import FedQuantileWarning, printable
+from fedquantile.notes import Note, listening
 
 _PIPED_WIDTH = 120
 # The library's remedies name Python's arguments.
@@ -87,17 +88,18 @@ def progress_bar(after_seconds: float = 0) -> Iterator[Callable[[str, float], No
 
 @contextmanager
 def warnings_as_lines() -> Iterator[None]:
-    """Print each distinct warning once, as one line without a source location."""
+    """Print each distinct warning or remark once, as one line without a source location."""
     seen = set()
 
-    def show(message: Warning | str, *_: Any, **__: Any) -> None:
-        if str(message) not in seen:
-            seen.add(str(message))
-            complain("warning", message)
+    def show(note: Note) -> None:
+        if note.text not in seen:
+            seen.add(note.text)
+            complain("warning" if note.warning else "note", note.text)
 
-    with warnings.catch_warnings():
+    # Other libraries, and other threads, raise Python's warnings.
+    with listening(show), warnings.catch_warnings():
         warnings.simplefilter("always", FedQuantileWarning)
-        warnings.showwarning = show
+        warnings.showwarning = lambda message, *_, **__: show(Note(str(message), "Warning"))
         yield
 
 

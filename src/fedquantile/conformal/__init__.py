@@ -1,1 +1,1 @@
-"""The mathematics of localized and personalized conformal prediction."""
+"""Prediction intervals and label sets for one site, which borrow from the others."""

@@ -11,22 +11,24 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import numpy as np
 
 from fedquantile.arrays import Floats, Ints
-from fedquantile.exchange.conformal_part import KNOTS
-from fedquantile.exchange.policy import Policy
-from fedquantile.schema.table import Table
+from fedquantile.data.table import Table
+from fedquantile.release.messages.conformal import KNOTS
+from fedquantile.release.policy import Policy
 
 
 @dataclass(frozen=True)
-class Rows:
+class ScoreFeatures:
     """Some of a site's rows, without their outcomes."""
 
     table: Table  # as given: it may have empty cells and unseen levels
-    inputs: Floats  # (n, terms + hints), standardised by the site's fitting rows; never NaN
+    inputs: (
+        Floats  # (n, terms + derived inputs), standardised by the site's fitting rows; never NaN
+    )
     n_terms: int
 
     @property
     def features(self) -> Floats:
-        """The (n, terms) standardised columns, without the hints taken from the predictions."""
+        """The (n, terms) standardised columns, without the inputs derived from the predictions."""
         return self.inputs[:, : self.n_terms]
 
     @cached_property
@@ -46,7 +48,20 @@ class FittedDistribution(Protocol):
     """An estimate of the score's distribution given the features."""
 
     def quantiles(self, features: Floats, probabilities: Floats) -> Floats:
-        """The (n, m) quantiles at m rising probabilities. Ties and crossings are mended."""
+        """The score's quantiles at each row. Ties and crossings are mended.
+
+        Parameters
+        ----------
+        features : array of shape (n_rows, n_terms)
+            The standardised columns.
+        probabilities : array of shape (m,)
+            In rising order.
+
+        Returns
+        -------
+        array of shape (n_rows, m)
+            The quantiles.
+        """
 
 
 @runtime_checkable
@@ -58,24 +73,37 @@ class ConditionalDistribution(Protocol):
     """
 
     def fit(self, features: Floats, scores: Floats) -> FittedDistribution:
-        """Learn from the fitting rows and their (n,) scores."""
+        """Learn from the fitting rows.
+
+        Parameters
+        ----------
+        features : array of shape (n_rows, n_terms)
+            The standardised columns.
+        scores : array of shape (n_rows,)
+            The conformity scores.
+
+        Returns
+        -------
+        FittedDistribution
+            An object with a `quantiles` method.
+        """
 
 
 class Mixture(Protocol):
     """The distribution of the sources' scores at the target's rows."""
 
-    def quantiles(self, rows: Rows, probabilities: Floats) -> Floats:
+    def quantiles(self, rows: ScoreFeatures, probabilities: Floats) -> Floats:
         """The (n, m) quantiles at m rising probabilities."""
 
 
 class DensityRatio(Protocol):
     """The target's joint density of features and score over the sources'."""
 
-    def log_ratio(self, rows: Rows, scores: Floats, probabilities: Floats) -> Floats:
+    def log_ratio(self, rows: ScoreFeatures, scores: Floats, probabilities: Floats) -> Floats:
         """Its (n, m) logarithm at `scores`, the mixture's quantiles at the m `probabilities`."""
 
 
-class Borrowed(NamedTuple):
+class BorrowedScores(NamedTuple):
     """What the sources contribute to the tilted aggregate."""
 
     mixture: Mixture
@@ -85,12 +113,19 @@ class Borrowed(NamedTuple):
 
 
 @runtime_checkable
-class Lender(Protocol):
+class TrainedSources(Protocol):
     """What `fit` takes as `sources` in place of summaries: a mixture and ratio got otherwise."""
 
     def lend(
-        self, rows: Rows, scores: Floats, *, site: str, score: str, seed: int, policy: Policy
-    ) -> Borrowed:
+        self,
+        rows: ScoreFeatures,
+        scores: Floats,
+        *,
+        site: str,
+        score: str,
+        seed: int,
+        policy: Policy | None,
+    ) -> BorrowedScores:
         """The parts for the target `site`, given its fitting rows and their scores.
 
         `score` names the kind of score, and `policy` is the target's. No part may rest on the
@@ -103,10 +138,36 @@ class IntervalScore(Protocol):
     """How badly an outcome fits a prediction: larger is worse."""
 
     def scores(self, y: Floats, predictions: Floats) -> Floats:
-        """The (n,) finite scores."""
+        """How badly each outcome fits.
+
+        Parameters
+        ----------
+        y : array-like of shape (n_rows,)
+            The outcome.
+        predictions : array of shape (n_rows,)
+            The point predictions.
+
+        Returns
+        -------
+        array of shape (n_rows,)
+            Finite scores.
+        """
 
     def interval(self, limits: Floats, predictions: Floats) -> tuple[Floats, Floats]:
-        """For each row, the least and the greatest outcome whose score is at most its limit."""
+        """The outcomes whose score is at most each row's limit.
+
+        Parameters
+        ----------
+        limits : array of shape (n_rows,)
+            The greatest score allowed.
+        predictions : array of shape (n_rows,)
+            The point predictions.
+
+        Returns
+        -------
+        lower, upper : arrays of shape (n_rows,)
+            The least and the greatest such outcome.
+        """
 
 
 @runtime_checkable
@@ -114,4 +175,15 @@ class SetScore(Protocol):
     """How badly each class fits the predicted probabilities: larger is worse."""
 
     def scores(self, probabilities: Floats) -> Floats:
-        """The (n, classes) finite scores."""
+        """How badly each class fits.
+
+        Parameters
+        ----------
+        probabilities : array of shape (n_rows, n_classes)
+            The predicted probabilities.
+
+        Returns
+        -------
+        array of shape (n_rows, n_classes)
+            Finite scores.
+        """

@@ -5,31 +5,22 @@ the score itself. A region holds every outcome whose V is at most the threshold.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from fedquantile.arrays import Bools, Floats, Ints
-from fedquantile.conformal.curves import Curve
-from fedquantile.conformal.inputs import CONFIDENCE, LOG_SCALE, PREDICTION
-from fedquantile.conformal.location_scale import Form
 from fedquantile.conformal.protocols import SetScore
+from fedquantile.conformal.score_model.curves import Curve
+from fedquantile.conformal.score_model.inputs import CONFIDENCE, LOG_SCALE, PREDICTION
+from fedquantile.conformal.score_model.location_scale import Form
 from fedquantile.conformal.scores import INTERVAL_SCORES, Outcome, Signed
+from fedquantile.data.rows import Predictions
 from fedquantile.errors import InputError
 
 # The V of a negative outcome where the fitting rows had none: that of a tail of 1 in 400.
 _NEGATIVE = 6.0
 _SIDES = np.array([[-1.0], [1.0]])
-
-
-class Predicted(NamedTuple):
-    """A predictor's output: points (n,), sorted quantiles (n, 2 or 3) or probabilities."""
-
-    values: Floats
-    scale: Floats | None = None  # the expected error, if the predictor knows it
-
-    def take(self, rows: Ints | Bools | slice) -> "Predicted":
-        return Predicted(self.values[rows], None if self.scale is None else self.scale[rows])
 
 
 @dataclass(frozen=True)
@@ -49,26 +40,26 @@ class IntervalRule:
         built_in = type(self.score) in INTERVAL_SCORES.values()
         return self.score.form if built_in else Form()
 
-    def point(self, predicted: Predicted) -> Floats:
+    def point(self, predicted: Predictions) -> Floats:
         """The prediction within the bounds; of quantiles, the middle one or the midpoint."""
         values = self._bounded(predicted)
         if values.ndim == 1:
             return values
         return values[:, 1] if values.shape[1] == 3 else (values[:, 0] + values[:, 1]) / 2
 
-    def hints(self, predicted: Predicted) -> dict[str, Floats]:
-        hints = {PREDICTION: self.point(predicted)}
+    def derived(self, predicted: Predictions) -> dict[str, Floats]:
+        derived = {PREDICTION: self.point(predicted)}
         if predicted.scale is not None:
-            hints[LOG_SCALE] = np.log(np.maximum(predicted.scale, 1e-300))
-        return hints
+            derived[LOG_SCALE] = np.log(np.maximum(predicted.scale, 1e-300))
+        return derived
 
-    def skill(self, y: Any, predicted: Predicted) -> float:
+    def skill(self, y: Any, predicted: Predictions) -> float:
         return _correlation(_ranks(y), _ranks(self.point(predicted)))
 
-    def scores(self, y: Any, predicted: Predicted) -> Floats:
+    def scores(self, y: Any, predicted: Predictions) -> Floats:
         return checked(self.score.scores(y, self._bounded(predicted)), y.shape, "conformity_score")
 
-    def conformity(self, curve: Curve | None, y: Any, predicted: Predicted) -> Floats:
+    def conformity(self, curve: Curve | None, y: Any, predicted: Predictions) -> Floats:
         scores = self.scores(y, predicted)
         if curve is None:
             return scores
@@ -79,7 +70,7 @@ class IntervalRule:
         values = np.where(scores == 0, -np.inf, np.sign(scores) * logits)
         return np.where(y < self._floor(predicted), np.maximum(values, _NEGATIVE), values)
 
-    def regions(self, curve: Curve | None, thresholds: Floats, predicted: Predicted) -> Floats:
+    def regions(self, curve: Curve | None, thresholds: Floats, predicted: Predictions) -> Floats:
         point = self.point(predicted)
         regions = np.empty((len(point), 2, len(thresholds)))
         for level, threshold in enumerate(thresholds):
@@ -94,7 +85,7 @@ class IntervalRule:
         return np.clip(regions, *self.bounds) + 0.0  # adding zero turns −0 into 0
 
     def _interval(
-        self, curve: Curve | None, threshold: Floats, predicted: Predicted
+        self, curve: Curve | None, threshold: Floats, predicted: Predictions
     ) -> tuple[Floats, Floats]:
         values = self._bounded(predicted)
         if curve is None or not self.two_sided:
@@ -111,10 +102,10 @@ class IntervalRule:
         floor = np.where(threshold < _NEGATIVE, self._floor(predicted), -np.inf)
         return np.maximum(lower, floor), upper
 
-    def _bounded(self, predicted: Predicted) -> Floats:
+    def _bounded(self, predicted: Predictions) -> Floats:
         return np.clip(predicted.values, *self.bounds)
 
-    def _floor(self, predicted: Predicted) -> Floats | float:
+    def _floor(self, predicted: Predictions) -> Floats | float:
         return np.minimum(self.point(predicted), 0) if self.nonnegative else -np.inf
 
 
@@ -127,35 +118,35 @@ class SetRule:
     nonnegative = False
     form = Form()
 
-    def point(self, predicted: Predicted) -> Ints:
+    def point(self, predicted: Predictions) -> Ints:
         """The position of the likeliest class; of tied ones, the first."""
         return predicted.values.argmax(axis=1)
 
-    def hints(self, predicted: Predicted) -> dict[str, Floats]:
+    def derived(self, predicted: Predictions) -> dict[str, Floats]:
         top = predicted.values.max(axis=1)
         return {CONFIDENCE: np.log((top + 1e-3) / (np.maximum(1 - top, 0) + 1e-3))}
 
-    def skill(self, y: Any, predicted: Predicted) -> float:
+    def skill(self, y: Any, predicted: Predictions) -> float:
         hits = y[:, None] == np.arange(predicted.values.shape[1])
         return _correlation(hits.astype(float), predicted.values)
 
-    def scores(self, y: Any, predicted: Predicted) -> Floats:
+    def scores(self, y: Any, predicted: Predictions) -> Floats:
         return self.all_scores(predicted)[np.arange(len(y)), y]
 
-    def conformity(self, curve: Curve | None, y: Any, predicted: Predicted) -> Floats:
+    def conformity(self, curve: Curve | None, y: Any, predicted: Predictions) -> Floats:
         return np.where(y < 0, np.inf, self._all(curve, predicted)[np.arange(len(y)), y])
 
-    def regions(self, curve: Curve | None, thresholds: Floats, predicted: Predicted) -> Bools:
+    def regions(self, curve: Curve | None, thresholds: Floats, predicted: Predictions) -> Bools:
         sets = self._all(curve, predicted)[:, :, None] <= thresholds
         # An empty set becomes the likeliest class alone.
         sets[np.arange(len(sets)), self.point(predicted)] |= ~sets.any(axis=1)
         return sets
 
-    def all_scores(self, predicted: Predicted) -> Floats:
+    def all_scores(self, predicted: Predictions) -> Floats:
         values = predicted.values
         return checked(self.score.scores(values), values.shape, "conformity_score")
 
-    def _all(self, curve: Curve | None, predicted: Predicted) -> Floats:
+    def _all(self, curve: Curve | None, predicted: Predictions) -> Floats:
         scores = self.all_scores(predicted)
         if curve is None:
             return scores

@@ -14,9 +14,9 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from fedquantile.errors import InputError
-from fedquantile.exchange.message import InvalidMessage
 from fedquantile.files import read_bytes
 from fedquantile.flower.environment import LOOPBACK
+from fedquantile.release.message import InvalidMessage
 
 PrivateKey: TypeAlias = ec.EllipticCurvePrivateKey
 

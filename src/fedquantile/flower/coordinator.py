@@ -12,20 +12,20 @@ import pandas as pd
 from msgspec.structs import replace
 
 from fedquantile.conformal.neural import server as networks
+from fedquantile.data.study import Study, as_probabilities
+from fedquantile.data.writing import write_frame
 from fedquantile.errors import InputError, NotIdentifiedError, SummaryError, quoted
-from fedquantile.estimators.federated.regressor import FederatedQuantileRegressor
-from fedquantile.estimators.notes import warn_of
-from fedquantile.exchange import codec
-from fedquantile.exchange.collect import collect
-from fedquantile.exchange.summary import Summary
 from fedquantile.files import write_atomic
 from fedquantile.flower.errors import LiveError
 from fedquantile.flower.federation import Session, Stage, only_message
 from fedquantile.flower.parcel import Absence, described
-from fedquantile.schema.study import Study, as_probabilities
-from fedquantile.workflow import steps
+from fedquantile.quantile.combined import model_state
+from fedquantile.quantile.federated import FederatedQuantileRegressor, restore_model
+from fedquantile.release import codec
+from fedquantile.release.collect import collect
+from fedquantile.release.messages.summary import Summary
+from fedquantile.workflow import combining
 from fedquantile.workflow.run_files import file_names, write_folder
-from fedquantile.workflow.tables.writing import write_frame
 
 RESULTS = MODEL, COEFFICIENTS, PARTICIPATION = "model.json", "coefficients.csv", "participation.csv"
 
@@ -49,7 +49,7 @@ class Plan:
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise InputError(f"Cannot write in {self.folder}. Name another folder.")
         if self.study.task == "regression" or self.settings:
-            steps.model_for(self.study, **self.settings)._check_settings()
+            combining.model_settings(self.study, **self.settings)
         if unknown := [target for target in self.targets if target not in sites]:
             raise InputError(f"--neural names {quoted(unknown)}, which no card does.")
         if self.targets and len(sites) < 2:
@@ -125,14 +125,11 @@ class Coordinator:
     def _fit(self, stage: Stage) -> FederatedQuantileRegressor:
         study, settings = self._plan.study, self._plan.settings
         summaries = [self._summaries[site] for site in stage.sites]
-        if settings.get("method", "one-shot") == "one-shot":
-            return steps.combine(study, summaries, left_out=self._left_out(), **settings)
-        model = steps.model_for(study, **settings)
-        model._refine(stage, model._combine(summaries, left_out=self._left_out()))
+        model = combining.combine(
+            study, summaries, left_out=self._left_out(), federation=stage, **settings
+        )
         # The rounds know who dropped out, but not why.
-        model._state = replace(model._state, left_out=self._left_out())
-        warn_of(model._state.notes)
-        return model
+        return restore_model(replace(model_state(model), left_out=self._left_out()))
 
     def _left_out(self) -> dict[str, str]:
         return {site: f"It {why.meaning}." for site, why in self._session.absences.items()}

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Protocol, TypeVar
 
 from fedquantile.errors import InputError, SummaryError
-from fedquantile.exchange import codec
-from fedquantile.exchange.message import Message
 from fedquantile.flower.certificates import PrivateKey
 from fedquantile.flower.errors import QuorumError
 from fedquantile.flower.keys import Card
 from fedquantile.flower.parcel import Absence, Parcel, Sealed, Step, described, seal, unseal
+from fedquantile.release import codec
+from fedquantile.release.message import Message
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Message)

@@ -15,12 +15,12 @@ from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from fedquantile.errors import InputError
-from fedquantile.exchange import codec
-from fedquantile.exchange.message import Message, require
-from fedquantile.exchange.screen import site_name
 from fedquantile.files import read_bytes, write_atomic
 from fedquantile.flower import certificates
 from fedquantile.flower.certificates import PrivateKey
+from fedquantile.release import codec
+from fedquantile.release.message import Message, require
+from fedquantile.release.screen import site_name
 
 INVITATION = "invitation.json"
 CARD = "card.json"

@@ -4,12 +4,11 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from fedquantile.errors import FedQuantileError, MissingExtraError, PolicyError, SummaryError
-from fedquantile.exchange import codec
 from fedquantile.flower.errors import LiveError
 from fedquantile.flower.keys import SiteKeys
 from fedquantile.flower.parcel import Absence, Parcel, Sealed, seal, unseal
 from fedquantile.flower.site_work import SiteWork
-from fedquantile.workflow.release_log import ReleaseLog
+from fedquantile.release import codec
 
 
 class _Refusal(FedQuantileError):
@@ -26,14 +25,13 @@ _CODES = {
 }
 
 
-class Site:
+class SiteEndpoint:
     """Turns each sealed request into a sealed reply: a logged message, or a refusal's code."""
 
     def __init__(
         self,
         keys: SiteKeys,
         work: SiteWork,
-        log: ReleaseLog,
         *,
         max_rounds: int,
         progress: Callable[[str], None],
@@ -41,11 +39,9 @@ class Site:
         self.ended = False
         self._keys = keys
         self._work = work
-        self._log = log
         self._max_rounds = max_rounds
         self._progress = progress
         self._rounds = 0
-        self._sketched = False
         self._completed = False
         self._problem = ""
 
@@ -111,9 +107,8 @@ class Site:
         return self._work.answer(request.messages[0], as_target=request.target == request.site)
 
     def _release(self, message: bytes) -> None:
+        self._work.door.record(message, self._keys.invitation.address)
         kind = codec.kind_of(message)
-        self._log.record(kind, message, self._keys.invitation.address, sketch=not self._sketched)
-        self._sketched = True
         self._progress(f"Released: {kind}, {len(message):,} bytes.")
 
     def _refuse(self, error: Exception) -> Absence:
@@ -129,5 +124,5 @@ class Site:
         # The code leaves even if the log fails: that may be the very cause.
         with suppress(FedQuantileError):
             to = self._keys.invitation.address
-            self._log.record(f"refusal: {code.value}", code.value.encode(), to, sketch=False)
+            self._work.door.record(code.value.encode(), to, kind=f"refusal: {code.value}")
         return code

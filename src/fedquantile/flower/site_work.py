@@ -8,15 +8,19 @@ from typing import Any
 from fedquantile.conformal.neural import site as networks
 from fedquantile.conformal.neural.engression import Engression
 from fedquantile.conformal.neural.fitted import TrainedNetworks
-from fedquantile.exchange import codec, rounds
-from fedquantile.exchange.policy import Policy
-from fedquantile.exchange.quantile_rounds import SumsRequest
-from fedquantile.exchange.screen import SiteData
-from fedquantile.exchange.summary import Summary
-from fedquantile.quantile import rounds_site
-from fedquantile.schema.study import Study
-from fedquantile.workflow import steps
-from fedquantile.workflow.site_rows import SiteRows
+from fedquantile.conformal.restore import Personalized
+from fedquantile.conformal.settings import settings_of
+from fedquantile.conformal.source import site_scores
+from fedquantile.data.rows import Rows
+from fedquantile.data.study import Study
+from fedquantile.quantile.rounds.site import SUMS_STEPS
+from fedquantile.release import codec
+from fedquantile.release.door import Door
+from fedquantile.release.federation import Answerer
+from fedquantile.release.messages.summary import Summary
+from fedquantile.release.messages.sums import SumsRequest
+from fedquantile.release.policy import Policy
+from fedquantile.workflow import personalizing, summarizing
 
 
 class SiteWork:
@@ -25,7 +29,7 @@ class SiteWork:
     def __init__(
         self,
         study: Study,
-        rows: SiteRows,
+        rows: Rows,
         *,
         site: str,
         policy: Policy,
@@ -35,22 +39,23 @@ class SiteWork:
     ) -> None:
         self.study = study
         self.output = output
-        self.data = steps.site_data(study, rows, site=site, policy=policy)
-        self.predictor: steps.Predictor | None = None
+        self.door = Door(rows, site=site, policy=policy)
+        self.predictor: Personalized | None = None
         self._rows = rows
         self._seed = seed
         self._share = calibration_share
-        self._neural = steps.predictor_for(study, seed=seed, **neural_settings(study))
-        self._split = self._neural._split(rows.y, rows.groups, calibration_share, rows.predictions)
-        summary = steps.summarize_data(self.data, predictions=rows.predictions, seed=seed)
-        self.summary = codec.encode(summary)
+        self._neural = settings_of(
+            personalizing.predictor_for(study, seed=seed, **neural_settings(study))
+        )
+        self.split = self._neural.split(rows, calibration_share)
+        self.summary = codec.encode(summarizing.study_summary(self.door, seed=seed))
 
     def answer(self, request: bytes, *, as_target: bool) -> bytes:
         """One round: of sums, or of training this site's networks or another's."""
         if codec.kind_of(request, source="The request") == SumsRequest.KIND:
-            return rounds.answer(rounds_site.site_steps(self.data), request)
-        networks.require_networks(self.data)
-        return rounds.answer(self._as_target if as_target else self._as_source, request)
+            return self.door.answer(SUMS_STEPS, request)
+        networks.require_networks(self.door.data)
+        return (self._as_target if as_target else self._as_source)(request)
 
     def personalize(self, messages: Sequence[bytes]) -> None:
         """Write the site's predictor, from all summaries or from the networks trained for it."""
@@ -62,11 +67,10 @@ class SiteWork:
             settings = neural_settings(self.study)
         else:
             sources = [codec.decode(message, Summary, source=source) for message in messages]
-        predictor = steps.personalize(
-            self.study,
+        predictor = personalizing.personalize(
             self._rows,
             sources,
-            site=self.data.site,
+            site=self.door.data.site,
             seed=self._seed,
             calibration_share=self._share,
             **settings,
@@ -75,19 +79,18 @@ class SiteWork:
         self.predictor = predictor
 
     @cached_property
-    def _as_source(self) -> rounds.Steps:
-        return self._network_steps(self.data, self._rows)
+    def _as_source(self) -> Answerer:
+        return self._answerer(self.door)
 
     @cached_property
-    def _as_target(self) -> rounds.Steps:
+    def _as_target(self) -> Answerer:
         """On the fitting rows only: networks that saw calibration rows would void the guarantee."""
-        rows = self._rows.take(self._split.fitting)
-        data = steps.site_data(self.study, rows, site=self.data.site, policy=self.data.policy)
-        return self._network_steps(data, rows)
+        rows, data = self._rows.take(self.split.fitting), self.door.data
+        return self._answerer(Door(rows, site=data.site, policy=data.policy))
 
-    def _network_steps(self, data: SiteData, rows: SiteRows) -> rounds.Steps:
-        scores = self._neural._site_scores(data, predictions=rows.predictions)
-        return networks.site_steps(data, scores, self._neural._score_name())
+    def _answerer(self, door: Door) -> Answerer:
+        scores = site_scores(self._neural, door.data)
+        return networks.network_answerer(door, scores, self._neural.score_name)
 
 
 def neural_settings(study: Study) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""The mathematics of quantile regression, at one site and across sites."""
+"""Quantile regression, on one table and across sites."""

@@ -10,14 +10,12 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from fedquantile.arrays import Bools, Floats, Ints
-from fedquantile.quantile.density import hall_sheather, kernel_width, sparsity
-from fedquantile.quantile.solver.design import Design
+from fedquantile.quantile.density import kernel_width, sparsity
 from fedquantile.quantile.solver.exact import Solution, solve_design
+from fedquantile.quantile.solver.matrix import SolverMatrix
 from fedquantile.quantile.solver.reduction import Fit
 
-__all__ = ["Inference", "Method", "fit_with_covariance", "hall_sheather", "score_covariance"]
-
-Method: TypeAlias = Literal["ker", "iid"]
+ErrorMethod: TypeAlias = Literal["ker", "iid"]
 
 _KERNEL_REACH = 5.5  # widths; the Gaussian's mass beyond is 4e-8
 _OWN_ROWS_SHARE = 0.6
@@ -47,7 +45,11 @@ def score_covariance(quantiles: Sequence[float] | Floats) -> Floats:
 
 
 def fit_with_covariance(
-    design: Design, y: Floats, quantiles: Sequence[float], method: Method, groups: Ints | None
+    design: SolverMatrix,
+    y: Floats,
+    quantiles: Sequence[float],
+    method: ErrorMethod,
+    groups: Ints | None,
 ) -> Inference:
     """The exact fit, and the sandwich H_s⁻¹ J_st H_t⁻¹ for each pair of quantiles s, t.
 
@@ -87,14 +89,14 @@ def fit_with_covariance(
     )
 
 
-def _iid_bread(design: Design, fit: Fit, tau: float, to_columns: Floats) -> _Bread:
+def _iid_bread(design: SolverMatrix, fit: Fit, tau: float, to_columns: Floats) -> _Bread:
     slope = sparsity(fit.residuals, tau, design.size, fit.noise)
     matrix = to_columns * (slope / design.n_rows if slope > fit.noise else math.nan)
     on_plane = int(np.count_nonzero(np.abs(fit.residuals) <= fit.noise))
     return _Bread(matrix, on_plane, np.zeros(design.size, dtype=bool))
 
 
-def _kernel_bread(design: Design, fit: Fit, tau: float, to_columns: Floats) -> _Bread:
+def _kernel_bread(design: SolverMatrix, fit: Fit, tau: float, to_columns: Floats) -> _Bread:
     width = kernel_width(fit.residuals, tau, design.weights, fit.noise)
     if width == 0:
         return _Bread(to_columns * math.nan, design.n_rows, np.zeros(design.size, dtype=bool))
@@ -119,7 +121,7 @@ def _kernel_bread(design: Design, fit: Fit, tau: float, to_columns: Floats) -> _
 
 
 def _observed_meat(
-    design: Design, taus: Floats, signs: NDArray[np.int8], groups: Ints | None
+    design: SolverMatrix, taus: Floats, signs: NDArray[np.int8], groups: Ints | None
 ) -> Floats:
     """G / (G − 1) Σ s sᵀ over the G groups' (or rows') scores s, all quantiles stacked.
 

@@ -4,18 +4,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from fedquantile.estimators.federated.regressor import FederatedQuantileRegressor
-from fedquantile.estimators.federated.state import Release
-from fedquantile.exchange.summary import Summary, digest
-from fedquantile.schema.study import Study
+from fedquantile.conformal.restore import Personalized
+from fedquantile.data.study import Study
+from fedquantile.quantile.combined import model_state
+from fedquantile.quantile.federated import FederatedQuantileRegressor
+from fedquantile.quantile.model import Release
+from fedquantile.release.codec import digest
+from fedquantile.release.messages.summary import Summary
 from fedquantile.workflow.run import RunResult
-from fedquantile.workflow.steps import Predictor
 
 
 @dataclass(frozen=True)
 class Material:
     model: FederatedQuantileRegressor | None
-    predictors: Sequence[Predictor]
+    predictors: Sequence[Personalized]
     summaries: Sequence[Summary]
     run: RunResult | None
 
@@ -23,7 +25,7 @@ class Material:
     def study(self) -> Study | None:
         if self.run is not None:
             return self.run.study
-        return None if self.model is None else self.model._state.study
+        return None if self.model is None else model_state(self.model).study
 
     @property
     def outcome(self) -> str | None:
@@ -40,10 +42,12 @@ class Material:
     @cached_property
     def releases(self) -> list[Release]:
         """Each distinct summary that was given, or that the model was combined from."""
-        found = {} if self.model is None else {r.checksum: r for r in self.model._state.releases}
+        found = (
+            {} if self.model is None else {r.checksum: r for r in model_state(self.model).releases}
+        )
         found |= {key: Release.of(one) for key, one in self.given.items() if key not in found}
         return sorted(found.values(), key=lambda release: release.site)
 
 
-def site_of(predictor: Predictor) -> str:
+def site_of(predictor: Personalized) -> str:
     return predictor.site_ or "(unnamed site)"

@@ -8,7 +8,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 from scipy.special import ndtri
 
-from fedquantile.exchange.summary import Summary
+from fedquantile.data.names import column_key
+from fedquantile.release.messages.summary import Summary
 from fedquantile.report.rounding import percent
 from fedquantile.report.style import (
     BLUE,
@@ -26,7 +27,6 @@ from fedquantile.report.style import (
     name_rows,
     point_ranges,
 )
-from fedquantile.schema.names import column_key
 
 _STATES: dict[str, dict[str, Any]] = {
     "held": {"marker": "s", "color": BLUE, "label": "held"},

@@ -6,22 +6,22 @@ from importlib.resources import files as package_files
 import jinja2
 from markupsafe import Markup
 
+from fedquantile.conformal.restore import Personalized
 from fedquantile.errors import InputError, printable
-from fedquantile.estimators.federated.regressor import FederatedQuantileRegressor
-from fedquantile.exchange.summary import Summary
 from fedquantile.files import FilePath, write_atomic
+from fedquantile.quantile.federated import FederatedQuantileRegressor
+from fedquantile.release.messages.summary import Summary
 from fedquantile.report import predictions, provenance, regression
 from fedquantile.report.blocks import Block, Bullets, Section, Text, counted
 from fedquantile.report.material import Material
 from fedquantile.workflow.run import RunResult
-from fedquantile.workflow.steps import Predictor
 
 
 def write_report(
     path: FilePath,
     *,
     model: FederatedQuantileRegressor | None = None,
-    predictors: Sequence[Predictor] = (),
+    predictors: Sequence[Personalized] = (),
     summaries: Sequence[Summary] = (),
     run: RunResult | None = None,
     files: Sequence[FilePath] = (),
@@ -36,14 +36,14 @@ def write_report(
 
 
 def _html(material: Material, files: Sequence[FilePath]) -> str:
-    doubts = provenance.warnings_of(material)
+    caveats = provenance.warnings_of(material)
     parts = {
-        "found": ("What was found", _findings(material, len(doubts))),
+        "found": ("What was found", _findings(material, len(caveats))),
         "coefficients": ("Coefficients", regression.blocks(material)),
         "predictions": ("Predictions", predictions.blocks(material)),
         "sites": ("Sites and columns", provenance.sites(material)),
         "guarantees": ("Guarantees and assumptions", provenance.assumptions(material)),
-        "warnings": ("Warnings", iter([Bullets(doubts) if doubts else Text("There were none.")])),
+        "warnings": ("Warnings", iter([Bullets(caveats) if caveats else Text("There were none.")])),
         "released": ("What each site released", provenance.releases(material)),
         "versions": ("Versions and hashes", provenance.versions(material, files)),
     }

@@ -8,17 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fedquantile.conformal.restore import Personalized
 from fedquantile.errors import StepError, quoted
-from fedquantile.report.blocks import (
-    Block,
-    Fold,
-    Gallery,
-    Grid,
-    Heading,
-    Text,
-    counted,
-    picture,
-)
+from fedquantile.report.blocks import Block, Fold, Gallery, Grid, Heading, Text, counted, picture
 from fedquantile.report.material import Material, site_of
 from fedquantile.report.prediction_plots import (
     MOST_SOURCES,
@@ -31,7 +23,6 @@ from fedquantile.report.rounding import percent, rounded, with_error
 from fedquantile.report.style import height_for
 from fedquantile.workflow.holdout import holdout_table
 from fedquantile.workflow.run import RunResult
-from fedquantile.workflow.steps import Predictor
 
 _ALL = "All sites"
 _MOST_SITES = 60
@@ -141,7 +132,7 @@ def _shares(lower: float, upper: float) -> str:
     return "" if np.isnan(lower) else f"{100 * lower:.1f} to {upper:.1%}"
 
 
-def _comparisons(predictors: Sequence[Predictor]) -> pd.DataFrame:
+def _comparisons(predictors: Sequence[Personalized]) -> pd.DataFrame:
     """The borrowing report of each predictor that has sources, indexed by position."""
     found = {}
     for position, predictor in enumerate(predictors):
@@ -160,7 +151,7 @@ def _comparisons(predictors: Sequence[Predictor]) -> pd.DataFrame:
     )
 
 
-def _predictors_finding(predictors: Sequence[Predictor]) -> Text:
+def _predictors_finding(predictors: Sequence[Personalized]) -> Text:
     table = _comparisons(predictors)
     if table.empty:
         return Text("No predictor here was compared with and without sources.", "No borrowing.")
@@ -270,7 +261,7 @@ def _examples(rows: pd.DataFrame, outcome: str) -> Fold:
     return Fold("Intervals against outcomes", [Text(text), Gallery(pictures)])
 
 
-def _predictors(predictors: Sequence[Predictor], *, with_picture: bool) -> Iterator[Block]:
+def _predictors(predictors: Sequence[Personalized], *, with_picture: bool) -> Iterator[Block]:
     yield Heading("Each site's predictor")
     table = _comparisons(predictors)
     measures = " or ".join(table["measure"].unique())
@@ -306,7 +297,7 @@ def _predictors(predictors: Sequence[Predictor], *, with_picture: bool) -> Itera
 def _mean_weights(weights: Sequence[pd.DataFrame]) -> Iterator[Block]:
     means = pd.concat(weights).groupby("source")[["predictor_weight", "score_weight"]].mean()
     means = means.iloc[np.argsort(-means.sum(axis=1).to_numpy(), kind="stable")].reset_index()
-    yield Heading("Who lent what")
+    yield Heading("What each source contributed")
     yield Text(
         "A source can inform the prediction itself, and the spread of errors around it. These are "
         f"its weights{', averaged over the other sites' if len(weights) > 1 else ''}."

@@ -9,10 +9,13 @@ from importlib.metadata import version
 from pathlib import Path
 
 from fedquantile._version import __version__
+from fedquantile.conformal.fitted import predictor_state
 from fedquantile.errors import InputError, quoted
-from fedquantile.estimators.federated.state import Release
-from fedquantile.exchange.policy import Policy
 from fedquantile.files import FilePath
+from fedquantile.quantile.combined import model_state
+from fedquantile.quantile.model import Release
+from fedquantile.release import sheet
+from fedquantile.release.policy import Policy
 from fedquantile.report.blocks import (
     Block,
     Bullets,
@@ -26,7 +29,6 @@ from fedquantile.report.blocks import (
 )
 from fedquantile.report.material import Material, site_of
 from fedquantile.report.model_plots import column_states, draw_column_map, map_size
-from fedquantile.workflow import sheet
 
 _MOST_SITES = 60
 _MOST_COLUMNS = 60
@@ -86,7 +88,7 @@ def sites(material: Material) -> Iterator[Block]:
 
 def assumptions(material: Material) -> Iterator[Block]:
     if (model := material.model) is not None:
-        state = model._state
+        state = model_state(model)
         common = "All sites are taken to share one set of slopes, each with its own intercept."
         own = [note.text for note in state.notes if note.warning is None]
         yield Heading("Coefficients")
@@ -101,7 +103,7 @@ def assumptions(material: Material) -> Iterator[Block]:
 
 def warnings_of(material: Material) -> list[str]:
     """Every warning that the material carries, each once, those on the coefficients first."""
-    notes = material.model._state.notes if material.model else ()
+    notes = model_state(material.model).notes if material.model else ()
     found = [note.text for note in notes if note.warning is not None]
     if material.run is not None:
         return list(dict.fromkeys([*found, *material.run.warnings]))
@@ -154,8 +156,10 @@ def releases(material: Material) -> Iterator[Block]:
     yield Fold("What can still be inferred from a summary", [Bullets(sheet.INFERABLE)])
     for release in material.releases[:_MOST_SITES]:
         yield Fold(f"The summary of {release.site}, field by field", _fields(material, release))
-    if material.model is not None and material.model._state.rounds > 1:
-        yield Text(f"Sites also sent sums in {material.model._state.rounds - 1} further rounds.")
+    if material.model is not None and model_state(material.model).rounds > 1:
+        yield Text(
+            f"Sites also sent sums in {model_state(material.model).rounds - 1} further rounds."
+        )
 
 
 def _policy_name(policy: Policy) -> str:
@@ -178,12 +182,12 @@ def versions(material: Material, files: Sequence[FilePath]) -> Iterator[Block]:
     studies += [summary.study for summary in material.summaries if summary.study]
     facts += [["Study fingerprint", fingerprint] for fingerprint in dict.fromkeys(studies)]
     if material.model is not None:
-        state = material.model._state
+        state = model_state(material.model)
         method = f"{state.method}, {counted(state.rounds, 'round')}, {state.weights} weights"
         facts.append(["Coefficients", method])
     settings = (
         f"{state.method}, {state.score} score, seed {state.seed}"
-        for state in (predictor._state for predictor in material.predictors)
+        for state in (predictor_state(predictor) for predictor in material.predictors)
     )
     facts += [["Predictions", setting] for setting in dict.fromkeys(settings)]
     yield Grid([], "nt", facts)

@@ -6,24 +6,16 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
+from fedquantile.data.study import Study
 from fedquantile.errors import FedQuantileError, quoted
-from fedquantile.estimators.coef_table import INTERCEPT
-from fedquantile.estimators.federated.regressor import FederatedQuantileRegressor
-from fedquantile.report.blocks import (
-    Block,
-    Fold,
-    Gallery,
-    Grid,
-    Heading,
-    Text,
-    counted,
-    picture,
-)
+from fedquantile.quantile.coefficients import INTERCEPT
+from fedquantile.quantile.combined import model_state
+from fedquantile.quantile.federated import FederatedQuantileRegressor
+from fedquantile.report.blocks import Block, Fold, Gallery, Grid, Heading, Text, counted, picture
 from fedquantile.report.material import Material
 from fedquantile.report.model_plots import draw_coefficients, draw_forest
 from fedquantile.report.rounding import p_value, rounded, span, with_error
 from fedquantile.report.style import height_for
-from fedquantile.schema.study import Study
 
 _LEVEL = 0.95
 _MOST_PANELS = 12
@@ -55,7 +47,7 @@ def findings(model: FederatedQuantileRegressor) -> Iterator[Block]:
         f"{counted(len(slopes), 'slope')} {'has' if len(clear) == 1 else 'have'} a 95% interval "
         "that excludes zero.",
     )
-    kinds = {note.warning for note in model._state.notes}
+    kinds = {note.warning for note in model_state(model).notes}
     if "UnitsWarning" in kinds:
         yield Text("Check the warnings before using any result.", "A site may use other units.")
     if "HeterogeneityWarning" in kinds:
@@ -167,7 +159,7 @@ def _footnote(
             f"The pooled fit, which only a simulation can show, has {pooled.attrs['rows']:,} "
             "complete rows together and an intercept for each site."
         )
-    columns = model._state.result.columns
+    columns = model_state(model).result.columns
     if references := [f"{c.name}: {c.levels[0]}" for c in columns if c.levels]:
         parts.append(f"Reference levels are {'; '.join(references)}.")
     if units := [f"{c.name}: {c.unit}" for c in (study.columns if study else ()) if c.unit]:

@@ -1,6 +1,5 @@
 """Drafting a study from one table, so that it works unedited."""
 
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,23 +9,24 @@ import pandas as pd
 from msgspec.structs import replace
 
 from fedquantile.arrays import Ints
-from fedquantile.errors import DataWarning, InputError
-from fedquantile.exchange.policy import Policy, as_policy, parameter_budget
-from fedquantile.exchange.screen import MAX_RARE_SHARE
-from fedquantile.files import FilePath
-from fedquantile.schema.design import terms
-from fedquantile.schema.study import Column, Study, Task
-from fedquantile.workflow.redundancy import redundant_columns
-from fedquantile.workflow.tables.kinds import (
+from fedquantile.data.design import Design
+from fedquantile.data.reading.kinds import (
     FEW_VALUES,
     Kind,
     column_kind,
     level_counts,
     numbers_or_levels,
 )
-from fedquantile.workflow.tables.levels import column_levels
-from fedquantile.workflow.tables.numbers import column_numbers
-from fedquantile.workflow.tables.raw import RawTable
+from fedquantile.data.reading.levels import column_levels
+from fedquantile.data.reading.numbers import column_numbers
+from fedquantile.data.reading.raw import RawTable
+from fedquantile.data.study import Column, Study, Task
+from fedquantile.errors import DataWarning, InputError
+from fedquantile.files import FilePath
+from fedquantile.notes import warn
+from fedquantile.release.policy import Policy, as_policy, parameter_budget
+from fedquantile.release.screen import MAX_RARE_SHARE
+from fedquantile.workflow.redundancy import redundant_columns
 
 MAX_LEVELS = 60  # a column with more is taken for names or free text
 MAX_CLASSES = 200
@@ -77,12 +77,12 @@ def draft_study(
         **{key: value for key, value in settings.items() if value is not None and value != []},
     )
     frame = pd.DataFrame({study.outcome: y, **values}, copy=False)
-    redundant = redundant_columns(frame, study, policy, sites, warn=True)
+    redundant = redundant_columns(frame, study, policy, sites, check_outcome=True)
     while redundant:
         left_out |= redundant
         study = replace(study, columns=_remaining(raw, columns, left_out))
         # Without one column, more rows may be complete, and other columns held.
-        redundant = redundant_columns(frame, study, policy, sites, warn=False)
+        redundant = redundant_columns(frame, study, policy, sites, check_outcome=False)
     return Draft(study, left_out)
 
 
@@ -125,7 +125,7 @@ def _outcome(
             if not task and len(distinct) <= FEW_VALUES < raw.n_rows / 2:
                 text = f"{where} has only {len(distinct)} values, and is taken for a quantity."
                 advice = " If they are classes, give --task classification."
-                warnings.warn(text + advice, DataWarning, stacklevel=3)
+                warn(DataWarning, text + advice)
             return (), kind.numbers
     counts = kind.counts or level_counts(raw, position)
     classes = _common_levels(counts, policy)
@@ -198,7 +198,7 @@ def _site_rows(raw: RawTable, position: int | None) -> list[Ints]:
 
 def _too_wide(columns: Sequence[Column], budget: float) -> dict[str, str]:
     """The columns of many levels without which a typical site could release a model."""
-    excess = 1 + len(terms(columns, reference=True)) - budget
+    excess = 1 + len(Design(columns, reference=True).terms) - budget
     dropped = {}
     for column in sorted(columns, key=lambda column: -len(column.levels)):
         if excess > 0 and len(column.levels) > FEW_VALUES:

@@ -7,39 +7,37 @@ import numpy as np
 import pandas as pd
 from scipy.stats import betabinom
 
-from fedquantile.arrays import Floats, Ints
-from fedquantile.conformal.metrics import binomial_interval, covered, row_scores
+from fedquantile.arrays import Floats
 from fedquantile.conformal.ranks import conformal_rank
-from fedquantile.exchange.summary import Summary
-from fedquantile.schema.study import Study
-from fedquantile.schema.vectors import as_groups
-from fedquantile.workflow.site_rows import SiteRows
-from fedquantile.workflow.steps import Predictor, personalize
+from fedquantile.conformal.restore import Personalized
+from fedquantile.data.rows import Rows
+from fedquantile.data.splits import HELD_OUT, split_rows
+from fedquantile.metrics import binomial_interval, covered, mean_and_error, row_scores
+from fedquantile.release.messages.summary import Summary
+from fedquantile.workflow.personalizing import personalize
 
 HELD_OUT_SHARE = 1 / 3
 METHODS = ("alone", "borrowing")
 
 
 def held_out_rows(
-    study: Study, rows: SiteRows, sources: Sequence[Summary], *, site: str, seed: int
-) -> tuple[pd.DataFrame, Predictor]:
+    rows: Rows, sources: Sequence[Summary], *, site: str, seed: int
+) -> tuple[pd.DataFrame, Personalized]:
     """One line for each held-out row, level and method, and the predictor that borrowed.
 
     The columns are site, row, unit (the row's id group), confidence_level, method, outcome,
     prediction, lower and upper (NaN for sets), covered, size, score and calibration_rows.
     """
-    known = np.flatnonzero(rows.y.notna())
-    groups = as_groups(rows.take(known).groups, len(known))
-    units = np.arange(len(known)) if groups is None else groups
-    count = int(units.max(initial=-1)) + 1
-    held = (np.random.default_rng([seed, 3]).permutation(count) < count * HELD_OUT_SHARE)[units]
-    kept, test = rows.take(known[~held]), rows.take(known[held])
+    positions = np.flatnonzero(rows.has_outcome)
+    known = rows.take(positions)
+    split = split_rows(known.units, known.n_units * HELD_OUT_SHARE, seed, HELD_OUT)
+    kept, test = known.take(split.fitting), known.take(split.aside)
+    labels = {"site": site, "row": positions[split.aside], "unit": known.units[split.aside]}
     frames = []
-    for method, lenders in zip(METHODS, ((), sources), strict=True):
-        predictor = personalize(study, kept, lenders, site=site, seed=seed)
-        by_level = _measured(predictor, test)
-        labels = {"site": site, "row": test.y.index, "unit": units[held], "method": method}
-        frames += [pd.DataFrame({**labels, **measures}) for measures in by_level]
+    for method, used in zip(METHODS, ((), sources), strict=True):
+        predictor = personalize(kept, used, site=site, seed=seed)
+        measured = _measured(predictor, test)
+        frames += [pd.DataFrame({**labels, "method": method, **one}) for one in measured]
     return pd.concat(frames, ignore_index=True), predictor
 
 
@@ -60,10 +58,11 @@ def holdout_table(rows: pd.DataFrame, *, by_site: bool = True) -> pd.DataFrame:
     )
 
 
-def _measured(predictor: Any, test: SiteRows) -> list[dict[str, Any]]:
-    y, sets = test.y.to_numpy(), hasattr(predictor, "predict_set")
+def _measured(predictor: Any, test: Rows) -> list[dict[str, Any]]:
+    sets = test.task == "classification"
+    y = np.array(test.classes, dtype=object)[test.y] if sets else test.y
     predict = predictor.predict_set if sets else predictor.predict_interval
-    point, regions = predict(test.X, predictions=test.predictions)
+    point, regions = predict(test)
     inside = covered(y, regions, classes=predictor.classes_ if sets else None)
     measures = []
     for j, level in enumerate(predictor.confidence_levels_):
@@ -93,7 +92,7 @@ def _measured(predictor: Any, test: SiteRows) -> list[dict[str, Any]]:
 def _means(part: pd.DataFrame) -> dict[str, float]:
     units = part.groupby(["site", "unit"]).ngroup().to_numpy()
     sites = pd.factorize(part["site"])[0]
-    share, error = _mean_and_error(part["covered"].to_numpy(float), units)
+    share, error = mean_and_error(part["covered"].to_numpy(float), units)
     # Clopper and Pearson's interval, on as many independent rows as the id groups are worth.
     n = float(len(part))
     if units.max() + 1 < n:
@@ -115,10 +114,10 @@ def _means(part: pd.DataFrame) -> dict[str, float]:
             "gain": part["alone"] - part["score"],
         }
         for name, series in values.items():
-            means[name], error = _mean_and_error(series.to_numpy(), units)
+            means[name], error = mean_and_error(series.to_numpy(), units)
             if name == "gain":
                 # A site's rows share one fit and calibration, whose luck shows between sites.
-                error = np.fmax(error, _mean_and_error(series.to_numpy(), sites)[1])
+                error = np.fmax(error, mean_and_error(series.to_numpy(), sites)[1])
             means[f"{name}_error"] = error
     return means
 
@@ -146,9 +145,3 @@ def _expected(part: pd.DataFrame) -> tuple[float, float]:
 def _convolve(first: Floats, second: Floats) -> Floats:
     size = len(first) + len(second) - 1
     return np.fft.irfft(np.fft.rfft(first, size) * np.fft.rfft(second, size), size)
-
-
-def _mean_and_error(values: Floats, units: Ints) -> tuple[float, float]:
-    totals = np.bincount(units, values - values.mean())
-    spread = totals @ totals * len(totals) / (len(totals) - 1) if len(totals) > 1 else np.nan
-    return float(values.mean()), float(np.sqrt(spread) / len(values))

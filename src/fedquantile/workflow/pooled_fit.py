@@ -1,26 +1,26 @@
 """The fit that pooling the rows would give, which only a simulation can show."""
 
-import warnings
 from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
 
 from fedquantile.arrays import Ints
-from fedquantile.errors import DataWarning, FedQuantileError, FedQuantileWarning
-from fedquantile.estimators.federated.regressor import FederatedQuantileRegressor
-from fedquantile.estimators.quantile_regressor import QuantileRegressor
-from fedquantile.schema.design import encode, terms
-from fedquantile.schema.table import as_table
-from fedquantile.schema.vectors import as_groups
-from fedquantile.workflow.site_rows import SiteRows
+from fedquantile.data.design import Design
+from fedquantile.data.rows import Rows
+from fedquantile.data.table import Table
+from fedquantile.errors import DataWarning, FedQuantileError
+from fedquantile.notes import recorded, warn
+from fedquantile.quantile.combined import model_state
+from fedquantile.quantile.federated import FederatedQuantileRegressor
+from fedquantile.quantile.regressor import QuantileRegressor
 
 _MAX_SITES = 300
 _MAX_CELLS = 10**8
 
 
 def pooled_table(
-    model: FederatedQuantileRegressor, rows: SiteRows, sites: Mapping[str, Ints]
+    model: FederatedQuantileRegressor, rows: Rows, sites: Mapping[str, Ints]
 ) -> pd.DataFrame | None:
     """The model's slopes from its sites' complete rows together, with an intercept for each."""
     positions = np.concatenate([sites[site] for site in model.sites_])
@@ -29,18 +29,17 @@ def pooled_table(
         _explain("There are too many sites and rows for an intercept each.")
         return None
     rows = rows.take(positions)
-    design = _design(model, rows.X)
-    complete = np.flatnonzero(design.notna().all(axis=1) & rows.y.notna().to_numpy())
+    design = _design(model, rows.table)
+    complete = np.flatnonzero(design.notna().all(axis=1) & rows.has_outcome)
     if not len(complete):
         _explain("No row has all the columns.")
         return None
     rows, labels = rows.take(complete), labels[complete]
-    ids = as_groups(rows.groups, len(labels))
+    ids = rows.groups
     # Longer than any term, so that it is none of them.
     site = "site" + "." * max(map(len, model.terms_))
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", FedQuantileWarning)
+        with recorded():
             fit = QuantileRegressor(list(model.quantiles_)).fit(
                 design.iloc[complete].assign(**{site: pd.Categorical(labels)}),
                 rows.y,
@@ -56,13 +55,11 @@ def pooled_table(
     return table
 
 
-def _design(model: FederatedQuantileRegressor, X: pd.DataFrame) -> pd.DataFrame:
+def _design(model: FederatedQuantileRegressor, table: Table) -> pd.DataFrame:
     """The model's own terms, so that both fits have the same reference levels."""
-    columns = model._state.result.columns
-    names = terms(columns, reference=True)
-    matrix = encode(as_table(X, like=columns), columns, reference=True)
-    return pd.DataFrame(matrix, columns=list(names))[list(model.terms_)]
+    design = Design(model_state(model).result.columns, reference=True)
+    return pd.DataFrame(design.encode(table), columns=list(design.terms))[list(model.terms_)]
 
 
 def _explain(reason: str) -> None:
-    warnings.warn(f"There is no pooled fit to compare with. {reason}", DataWarning, stacklevel=3)
+    warn(DataWarning, f"There is no pooled fit to compare with. {reason}")

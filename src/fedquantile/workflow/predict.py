@@ -7,20 +7,20 @@ import numpy as np
 import pandas as pd
 
 from fedquantile.arrays import Bools
-from fedquantile.conformal.metrics import covered
+from fedquantile.data.names import level_text
+from fedquantile.data.reading.files import read_table
+from fedquantile.data.reading.frames import read_predictions, typed_frame
+from fedquantile.data.reading.raw import Progress, RawTable, ReadOptions
+from fedquantile.data.study import Column
 from fedquantile.errors import InputError, quoted
-from fedquantile.estimators.federated.regressor import FederatedQuantileRegressor
-from fedquantile.exchange.summary import Summary
 from fedquantile.files import FilePath
-from fedquantile.schema.names import level_text
-from fedquantile.schema.study import Column
-from fedquantile.workflow.site_rows import read_predictions
-from fedquantile.workflow.tables.frames import typed_frame
-from fedquantile.workflow.tables.raw import Progress, RawTable, ReadOptions
-from fedquantile.workflow.tables.reading import read_table
+from fedquantile.metrics import covered
+from fedquantile.quantile.combined import model_state
+from fedquantile.quantile.federated import FederatedQuantileRegressor
+from fedquantile.release.messages.summary import Summary
 
 
-class Predicted(NamedTuple):
+class PredictedTable(NamedTuple):
     """The rows as typed, the columns to add, and for each level which known outcomes are covered.
 
     For a combined model, covered means at or below the predicted quantile.
@@ -39,14 +39,14 @@ def predict_table(
     predictions: str | None = None,
     options: ReadOptions | None = None,
     progress: Progress | None = None,
-) -> Predicted:
+) -> PredictedTable:
     """Predict every row of the table at `path`."""
     _check_arguments(fitted, site, predictions)
     combined = isinstance(fitted, FederatedQuantileRegressor)
     classes = tuple(map(level_text, getattr(fitted, "classes_", ())))
     if combined:
-        study = fitted._state.study
-        columns, outcome = fitted._state.result.columns, study and study.outcome
+        study = model_state(fitted).study
+        columns, outcome = model_state(fitted).result.columns, study and study.outcome
     else:
         columns, outcome = fitted.columns_, fitted.outcome_
     if outcome:
@@ -59,7 +59,7 @@ def predict_table(
         values = fitted.predict(X, site=site).reshape(len(X), -1)
         by_level = dict(zip(fitted.quantiles_, values.T, strict=True))
         below = {q: y.to_numpy()[known] <= v[known] for q, v in by_level.items() if known.any()}
-        return Predicted(raw, {f"quantile_{q}": v for q, v in by_level.items()}, below)
+        return PredictedTable(raw, {f"quantile_{q}": v for q, v in by_level.items()}, below)
 
     if absent := [column.name for column in fitted.columns_ if column.name not in X]:
         raise InputError(
@@ -73,7 +73,7 @@ def predict_table(
     if known.any():
         hits = covered(y[known], regions[known], classes=classes or None)
         inside = dict(zip(levels, hits.T, strict=True))
-    return Predicted(
+    return PredictedTable(
         raw, {"prediction": point, **_region_columns(regions, levels, classes)}, inside
     )
 

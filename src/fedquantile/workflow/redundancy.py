@@ -1,33 +1,40 @@
 """Columns that tell nothing new at any site, and would leave the coefficients undetermined."""
 
-import warnings
-
 import numpy as np
 import pandas as pd
+from msgspec.structs import replace
 from scipy.linalg import solve_triangular
 
 from fedquantile.arrays import Floats, Ints
+from fedquantile.data.design import Design
+from fedquantile.data.rows import frame_rows
+from fedquantile.data.study import Study
 from fedquantile.errors import DataWarning, InputError, quoted
-from fedquantile.exchange.policy import Policy
-from fedquantile.exchange.screen import SiteData, screen
-from fedquantile.schema.design import encode, term_slices
-from fedquantile.schema.study import Study
+from fedquantile.notes import recorded, warn
+from fedquantile.release.door import Door
+from fedquantile.release.policy import Policy
+from fedquantile.release.screen import ScreenedRows
 
 _TOLERANCE = 1e-10  # of a term's variance that the terms before it leave unexplained
 
 
 def redundant_columns(
-    frame: pd.DataFrame, study: Study, policy: Policy, sites: list[Ints], *, warn: bool
+    frame: pd.DataFrame, study: Study, policy: Policy, sites: list[Ints], *, check_outcome: bool
 ) -> dict[str, str]:
     """The columns that the ones before them determine, at every site that would release them.
 
-    With `warn`, it also warns if some columns add up to the outcome.
+    With `check_outcome`, it also warns if some columns add up to the outcome.
     """
     reasons: dict[str, str] = {}
     useful: set[str] = set()
+    study = replace(study, id=None, weight=None)  # which `frame` does not hold
     for position, rows in enumerate(sorted(sites, key=len, reverse=True)):
         data = _screened(frame if len(sites) == 1 else frame.iloc[rows], study, policy)
-        found = None if data is None else _dependencies(data, warn=warn and position == 0)
+        found = (
+            None
+            if data is None
+            else _dependencies(data, check_outcome=check_outcome and position == 0)
+        )
         if data is None or found is None:
             continue
         useful |= set(data.table.names) - found.keys()
@@ -47,27 +54,26 @@ def _reason(others: list[str], outcome: str, *, several: bool) -> str:
     return "it has one value within each site" if several else "it has one value in the rows used"
 
 
-def _screened(frame: pd.DataFrame, study: Study, policy: Policy) -> SiteData | None:
+def _screened(frame: pd.DataFrame, study: Study, policy: Policy) -> ScreenedRows | None:
     """The rows that a summary would use. Their faults are reported when one is made."""
     try:
-        with warnings.catch_warnings(action="ignore"):
-            y = frame[study.outcome]
-            return screen(frame, y, site="draft", study=study, policy=policy, task=study.task)
+        with recorded():
+            return Door(frame_rows(frame, study), site="draft", policy=policy).data
     except InputError:
         return None
 
 
-def _dependencies(data: SiteData, *, warn: bool) -> dict[str, list[str]] | None:
+def _dependencies(data: ScreenedRows, *, check_outcome: bool) -> dict[str, list[str]] | None:
     """Each dependent column with those that determine it; None if the rows are too few to tell."""
     assert data.study is not None
     columns, outcome = data.table.columns, data.study.outcome
-    design = encode(data.table, columns, reference=True)
+    design = Design(columns, reference=True).encode(data.table)
     if len(design) < design.shape[1] + 3:
         return None
     correlation = _correlation(np.column_stack([design, data.y]))
-    slices = term_slices(columns, reference=True)
+    slices = Design(columns, reference=True).places
     owners = [c.name for c, s in zip(columns, slices, strict=True) for _ in range(s.start, s.stop)]
-    basis = _Basis(correlation)
+    basis = _GrowingFactor(correlation)
     found: dict[str, list[str]] = {}
     for column, place in zip(columns, slices, strict=True):
         terms = range(place.start, place.stop)
@@ -77,12 +83,15 @@ def _dependencies(data: SiteData, *, warn: bool) -> dict[str, list[str]] | None:
             found[column.name] = [outcome]
         elif (others := basis.extend(terms)) is not None:
             found[column.name] = list({owners[j]: 0 for j in others if j not in terms})
-    if warn and not data.classes and (others := basis.extend(range(len(owners), len(owners) + 1))):
-        warnings.warn(
+    if (
+        check_outcome
+        and not data.classes
+        and (others := basis.extend(range(len(owners), len(owners) + 1)))
+    ):
+        warn(
+            DataWarning,
             f"The outcome {outcome!r} follows exactly from {quoted({owners[j]: 0 for j in others})}"
             ". If those are parts of it, exclude them.",
-            DataWarning,
-            stacklevel=2,
         )
     return found
 
@@ -98,7 +107,7 @@ def _correlation(matrix: Floats) -> Floats:
     return correlation
 
 
-class _Basis:
+class _GrowingFactor:
     """A Cholesky factor of the terms accepted so far, which grows a column at a time."""
 
     def __init__(self, correlation: Floats) -> None:

@@ -1,35 +1,35 @@
 """A whole study on one table, its sites simulated: the same steps as a real one, in a loop."""
 
-import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import pandas as pd
-from joblib import delayed
 
 from fedquantile.arrays import Ints
+from fedquantile.conformal.restore import Personalized
+from fedquantile.data.parallel import each_site
+from fedquantile.data.reading.raw import Progress
+from fedquantile.data.rows import Rows
+from fedquantile.data.study import Study
 from fedquantile.errors import (
     DataWarning,
     DisclosureWarning,
-    FedQuantileWarning,
     InputError,
     PolicyError,
     StepError,
     quoted,
 )
-from fedquantile.estimators.federated.regressor import FederatedQuantileRegressor
-from fedquantile.estimators.notes import Note, recorded, warn_of
-from fedquantile.estimators.parallel import in_order
-from fedquantile.exchange.policy import Policy
-from fedquantile.exchange.summary import Summary
-from fedquantile.schema.study import Study
-from fedquantile.workflow import steps
+from fedquantile.notes import Note, recorded, warn, warn_of
+from fedquantile.quantile.federated import FederatedQuantileRegressor
+from fedquantile.release.door import Door
+from fedquantile.release.messages.summary import Summary
+from fedquantile.release.policy import Policy
+from fedquantile.workflow import combining, personalizing, summarizing
 from fedquantile.workflow.holdout import held_out_rows, holdout_table
 from fedquantile.workflow.pooled_fit import pooled_table
-from fedquantile.workflow.site_rows import SiteRows
-from fedquantile.workflow.tables.raw import Progress
 
 _SUMMARY_SHARE = 0.25  # of the progress bar
 
@@ -39,11 +39,11 @@ class RunPlan:
     """What to run. `model` holds further settings of the quantile regression."""
 
     study: Study
-    rows: SiteRows
+    rows: Rows
     sites: Mapping[str, Ints]
     policy: Policy
     left_out: Mapping[str, str] = field(default_factory=dict)  # columns that are not in the study
-    unwithheld: SiteRows | None = None  # for the pooled fit, if columns were withheld on purpose
+    unwithheld: Rows | None = None  # for the pooled fit, if columns were withheld on purpose
     simulated: str = "The sites are simulated: their rows came from one table."
     model: Mapping[str, Any] = field(default_factory=dict)
     refit: bool = True  # otherwise the predictors are those tested, without the held-out rows
@@ -62,15 +62,15 @@ class RunResult:
     refused: dict[str, str]  # sites without a summary, and why
     model: FederatedQuantileRegressor | None  # none in a classification
     pooled: pd.DataFrame | None  # as `coef_table`, with site intercepts that are not shown
-    predictors: dict[str, steps.Predictor]
+    predictors: dict[str, Personalized]
     held_out: pd.DataFrame  # see `held_out_rows`
     holdout: pd.DataFrame  # see `holdout_table`
     overall: pd.DataFrame  # the same, over all sites
     warnings: list[str]
 
 
-class _Target(NamedTuple):
-    predictor: steps.Predictor
+class _Personalized(NamedTuple):
+    predictor: Personalized
     held_out: pd.DataFrame | None
 
 
@@ -83,7 +83,7 @@ def run_study(plan: RunPlan, progress: Progress) -> RunResult:
         model = pooled = None
         if study.task == "regression":
             progress("Combining", _SUMMARY_SHARE)
-            model = steps.combine(study, summaries, left_out=refused, **plan.model)
+            model = combining.combine(study, summaries, left_out=refused, **plan.model)
             pooled = pooled_table(model, plan.unwithheld or plan.rows, plan.sites)
         targets = _personalize_all(plan, summaries, progress)
     frames = [target.held_out for target in targets.values() if target.held_out is not None]
@@ -107,26 +107,17 @@ def run_study(plan: RunPlan, progress: Progress) -> RunResult:
     )
 
 
-class _Site(NamedTuple):
-    """What a worker needs: one site's rows, and no other's."""
-
-    name: str
-    rows: SiteRows
-    study: Study
-    policy: Policy
-    seed: int
-    refit: bool
-
-
 def _summarize_all(plan: RunPlan, progress: Progress) -> tuple[list[Summary], dict[str, str]]:
     summaries, refused = [], {}
-    for done, (site, outcome, notes) in enumerate(_each_site(plan, _summarize), start=1):
+    results = each_site(_summarize, plan.rows, plan.sites, plan.n_jobs, plan.policy, plan.seed)
+    for done, (site, outcome, notes) in enumerate(results, start=1):
         progress(f"Summarized {site}", _SUMMARY_SHARE * done / len(plan.sites))
         warn_of(notes)
         if isinstance(outcome, Summary):
             summaries.append(outcome)
         else:
-            refused[site] = outcome
+            warn(DisclosureWarning, f"{outcome} It writes no summary.")
+            refused[site] = str(outcome)
     if not summaries:
         raise PolicyError(f"No site can take part. {next(iter(refused.values()))}")
     return summaries, refused
@@ -134,14 +125,16 @@ def _summarize_all(plan: RunPlan, progress: Progress) -> tuple[list[Summary], di
 
 def _personalize_all(
     plan: RunPlan, summaries: Sequence[Summary], progress: Progress
-) -> dict[str, _Target]:
+) -> dict[str, _Personalized]:
     targets, raised_at = {}, defaultdict(list)
-    for done, (site, target, notes) in enumerate(_each_site(plan, _personalize, summaries), 1):
+    more = summaries, plan.seed, plan.refit
+    results = each_site(_personalize, plan.rows, plan.sites, plan.n_jobs, *more)
+    for done, (site, target, notes) in enumerate(results, start=1):
         share = _SUMMARY_SHARE + (1 - _SUMMARY_SHARE) * done / len(plan.sites)
         progress(f"Personalized {site}", share)
         for note in notes:
             raised_at[note.text, note.warning].append(site)
-        if target is not None:
+        if isinstance(target, _Personalized):
             targets[site] = target
     # Many targets say the same of one source. Units are a matter for the source alone.
     warn_of(
@@ -151,61 +144,35 @@ def _personalize_all(
     return targets
 
 
-def _each_site(
-    plan: RunPlan, step: Callable[..., Any], *more: Any
-) -> Iterator[tuple[str, Any, list[Note]]]:
-    """Each site's name, result and warnings, in order."""
-    sites = (
-        _Site(name, plan.rows.take(rows), plan.study, plan.policy, plan.seed, plan.refit)
-        for name, rows in plan.sites.items()
-    )
-    tasks = (delayed(_with_notes)(step, site, *more) for site in sites)
-    results = in_order(tasks, len(plan.sites), plan.n_jobs)
-    for name, (result, notes) in zip(plan.sites, results, strict=True):
-        yield name, result, notes
+def _summarize(rows: Rows, site: str, policy: Policy, seed: int) -> Summary:
+    return summarizing.study_summary(Door(rows, site=site, policy=policy), seed=seed)
 
 
-def _with_notes(step: Callable[..., Any], *arguments: Any) -> tuple[Any, Any]:
-    with recorded() as notes:
-        result = step(*arguments)
-    return result, notes
-
-
-def _summarize(site: _Site) -> Summary | str:
-    try:
-        data = steps.site_data(site.study, site.rows, site=site.name, policy=site.policy)
-        return steps.summarize_data(data, predictions=site.rows.predictions, seed=site.seed)
-    except PolicyError as error:
-        warnings.warn(f"{error} It writes no summary.", DisclosureWarning, stacklevel=1)
-        return str(error)
-
-
-def _personalize(site: _Site, summaries: Sequence[Summary]) -> _Target | None:
+def _personalize(
+    rows: Rows, site: str, summaries: Sequence[Summary], seed: int, refit: bool
+) -> _Personalized | None:
     predictor = held_out = None
-    arguments: dict[str, Any] = {"site": site.name, "seed": site.seed}
     try:
-        if site.refit:
-            predictor = steps.personalize(site.study, site.rows, summaries, **arguments)
-        with warnings.catch_warnings():
-            if site.refit:  # the real predictor has raised those that matter
-                warnings.simplefilter("ignore", FedQuantileWarning)
-            held_out, tested = held_out_rows(site.study, site.rows, summaries, **arguments)
+        if refit:
+            predictor = personalizing.personalize(rows, summaries, site=site, seed=seed)
+        # After a refit, the real predictor has raised the warnings that matter.
+        with recorded() if refit else nullcontext():
+            held_out, tested = held_out_rows(rows, summaries, site=site, seed=seed)
         predictor = predictor or tested
         predictor.borrowing_report()
     except (InputError, StepError) as error:
         lacks = "predictor" if predictor is None else "held-out check"
-        warnings.warn(f"There is no {lacks}. {error}", DataWarning, stacklevel=1)
-    return None if predictor is None else _Target(predictor, held_out)
+        warn(DataWarning, f"There is no {lacks}. {error}")
+    return None if predictor is None else _Personalized(predictor, held_out)
 
 
 def _warn_of_shared_ids(plan: RunPlan) -> None:
-    if (ids := plan.rows.groups) is None:
+    if (ids := plan.rows.ids) is None:
         return
-    by_site = pd.concat([ids.iloc[rows].dropna().drop_duplicates() for rows in plan.sites.values()])
+    by_site = pd.concat([pd.Series(ids[rows]).drop_duplicates() for rows in plan.sites.values()])
     if shared := by_site[by_site.duplicated()].nunique():
-        warnings.warn(
+        warn(
+            DataWarning,
             f"{shared} ids occur at more than one site, and count as different people there. If "
             "they are the same people, keep each at one site: the guarantees need separate sites.",
-            DataWarning,
-            stacklevel=1,
         )

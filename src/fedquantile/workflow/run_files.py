@@ -3,17 +3,17 @@
 import os
 import re
 import tempfile
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
+from fedquantile.data.study import study_file
+from fedquantile.data.writing import write_frame
 from fedquantile.errors import DataWarning, quoted
 from fedquantile.files import write_atomic
-from fedquantile.schema.study import study_file
+from fedquantile.notes import warn
 from fedquantile.workflow.run import RunResult
-from fedquantile.workflow.tables.writing import write_frame
 
 Writers: TypeAlias = Mapping[str, Callable[[Path], None]]  # by path within the folder
 
@@ -67,4 +67,4 @@ def write_folder(folder: Path, writers: Writers, last: Callable[[Path], None]) -
     present += [path for name in SITE_FOLDERS for path in sorted((folder / name).glob("*.json"))]
     if stale := [path for path in present if path.relative_to(folder) not in names]:
         text = f"These files are not from this run, and are left as they were: {quoted(stale)}."
-        warnings.warn(text, DataWarning, stacklevel=2)
+        warn(DataWarning, text)

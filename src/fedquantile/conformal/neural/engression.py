@@ -7,19 +7,31 @@ import numpy as np
 
 from fedquantile.arrays import Floats
 from fedquantile.conformal.neural.fitted import Generator, fixed_noise, standard_scores
+from fedquantile.conformal.neural.network import adam, batch, energy_gradient, initial_weights
 from fedquantile.errors import InputError
-from fedquantile.exchange.neural_rounds import GENERATOR_UNITS, noise_inputs
-from fedquantile.learners.network import initial_weights
-from fedquantile.learners.network_training import adam, batch, energy_gradient
+from fedquantile.release.messages.networks import GENERATOR_UNITS, noise_inputs
+from fedquantile.release.rules import winsorised
 
 
 @dataclass(frozen=True, kw_only=True)
 class Engression:
     """The score's conditional distribution as a network of the features and of Gaussian noise.
 
-    It has one hidden layer of `units` and as many noise inputs as features. Each of Adam's `steps`
-    sees all the rows, or a random 128. Fitting needs the `neural` extra; predicting does not.
+    It has as many noise inputs as features. Fitting needs the `neural` extra; predicting does not.
 
+    Parameters
+    ----------
+    units : int, default=100
+        Of the one hidden layer.
+    steps : int, default=300
+        Of Adam. Each sees all the rows, or a random 128.
+    learning_rate : float, default=0.001
+        Of Adam.
+    random_state : int, default=0
+        Seeds the first weights, the noise and the batches.
+
+    Examples
+    --------
     >>> from fedquantile import PersonalizedConformalRegressor
     >>> cp = PersonalizedConformalRegressor(method="glcp", distribution=Engression(steps=500))
     """
@@ -30,7 +42,20 @@ class Engression:
     random_state: int = 0
 
     def fit(self, features: Floats, scores: Floats) -> Generator:
-        """Learn from standardised (n, terms) features and (n,) scores."""
+        """Train the network.
+
+        Parameters
+        ----------
+        features : array of shape (n_rows, n_terms)
+            The standardised columns.
+        scores : array of shape (n_rows,)
+            The conformity scores.
+
+        Returns
+        -------
+        FittedDistribution
+            An object with a `quantiles` method.
+        """
         require_whole(self.units, "units", 1)
         require_whole(self.steps, "steps", 1)
         require_whole(self.random_state, "random_state", 0)
@@ -61,8 +86,7 @@ def noisy_gradient(
 
 def centre_and_spread(scores: Floats, min_cell: int = 1) -> tuple[float, float]:
     """The scores' mean and spread, with at least `min_cell` at each end pulled in."""
-    tail = min(max(0.025, min_cell / len(scores)), 0.25)
-    pulled = np.clip(scores, *np.quantile(scores, [tail, 1 - tail]))
+    pulled = winsorised(scores, min_cell)
     centre = float(pulled.mean())
     return centre, float(pulled.std()) if np.ptp(pulled) > 0 else abs(centre) or 1.0
 

@@ -6,18 +6,13 @@ import numpy as np
 from scipy.special import ndtri
 
 from fedquantile.arrays import Floats
-from fedquantile.conformal.protocols import Borrowed, Rows
+from fedquantile.conformal.neural.network import outputs
+from fedquantile.conformal.protocols import BorrowedScores, ScoreFeatures
+from fedquantile.data.design import Design
+from fedquantile.data.table import Table
 from fedquantile.errors import InputError
-from fedquantile.exchange.message import Message, require
-from fedquantile.exchange.neural_rounds import (
-    RATIO_UNITS,
-    Scaling,
-    expect_weights,
-    network_size,
-)
-from fedquantile.learners.network import outputs
-from fedquantile.schema.design import encode
-from fedquantile.schema.table import Table
+from fedquantile.release.message import Message, require
+from fedquantile.release.messages.networks import RATIO_UNITS, Scaling, expect_weights, network_size
 
 NOISE_DRAWS = 500
 MAX_FEATURE = 5.0  # in spreads
@@ -26,9 +21,7 @@ MAX_SCORE = 30.0
 
 def standard_terms(table: Table, scaling: Scaling) -> Floats:
     """The (n, terms) clipped inputs: NaN where a cell is unknown, 0 where a term has no spread."""
-    centred = encode(table, scaling.columns) - scaling.centre
-    bound = MAX_FEATURE * scaling.spread
-    return np.clip(centred, -bound, bound) / np.where(bound > 0, scaling.spread, 1)
+    return Design(scaling.columns).scaled(table, scaling.centre, scaling.spread, MAX_FEATURE)
 
 
 def standard_scores(scores: Floats, centre: float, spread: float) -> Floats:
@@ -83,7 +76,7 @@ class GeneratorMixture(Message):
         same = self.generator.n_terms == len(self.scaling.centre)
         require(same, "the generator does not match the columns")
 
-    def quantiles(self, rows: Rows, probabilities: Floats) -> Floats:
+    def quantiles(self, rows: ScoreFeatures, probabilities: Floats) -> Floats:
         features = np.nan_to_num(standard_terms(rows.table, self.scaling))
         return self.generator.quantiles(features, probabilities)
 
@@ -97,7 +90,7 @@ class RatioNetwork(Message):
     def __post_init__(self) -> None:
         expect_weights(self, "weights", network_size(len(self.scaling.centre) + 1, RATIO_UNITS))
 
-    def log_ratio(self, rows: Rows, scores: Floats, probabilities: Floats) -> Floats:
+    def log_ratio(self, rows: ScoreFeatures, scores: Floats, probabilities: Floats) -> Floats:
         features = np.nan_to_num(standard_terms(rows.table, self.scaling))
         standard = standard_scores(scores, self.scaling.score_centre, self.scaling.score_spread)
         return outputs(self.weights, features, standard[:, :, None])
@@ -120,7 +113,9 @@ class TrainedNetworks(Message):
         valid = all(share >= 0 for share in shares) and abs(sum(shares) - 1) < 1e-6
         require(valid and self.target not in self.shares, "the sources' shares are not valid")
 
-    def lend(self, rows: Rows, scores: Floats, *, site: str, score: str, **_: object) -> Borrowed:
+    def lend(
+        self, rows: ScoreFeatures, scores: Floats, *, site: str, score: str, **_: object
+    ) -> BorrowedScores:
         if (site, score) != (self.target, self.score):
             raise InputError(
                 f"These networks were trained for site {self.target!r} and the score "
@@ -131,4 +126,4 @@ class TrainedNetworks(Message):
                 f"Site {site!r} trained these networks on {self.target_rows} rows, but has only "
                 f"{len(scores)} fitting rows. Keep its calibration rows out of the rounds."
             )
-        return Borrowed(self.mixture, self.ratio, dict(self.shares))
+        return BorrowedScores(self.mixture, self.ratio, dict(self.shares))

@@ -1,6 +1,5 @@
 """The coordinator's end of the rounds that train PFCP's networks. It needs no rows or PyTorch."""
 
-import warnings
 from collections import Counter
 from collections.abc import Mapping
 
@@ -15,8 +14,12 @@ from fedquantile.conformal.neural.fitted import (
     TrainedNetworks,
     fixed_noise,
 )
+from fedquantile.conformal.neural.network import initial_weights
+from fedquantile.data.design import union_columns
 from fedquantile.errors import InputError, SourceWarning, SummaryError, quoted
-from fedquantile.exchange.neural_rounds import (
+from fedquantile.notes import warn
+from fedquantile.release.federation import Federation
+from fedquantile.release.messages.networks import (
     GENERATOR_UNITS,
     MAX_LOCAL_STEPS,
     RATIO_UNITS,
@@ -29,9 +32,6 @@ from fedquantile.exchange.neural_rounds import (
     Update,
     noise_inputs,
 )
-from fedquantile.exchange.rounds import Federation
-from fedquantile.learners.network import initial_weights
-from fedquantile.schema.design import union_columns
 
 ROUNDS = 20
 LOCAL_STEPS = 10
@@ -85,12 +85,12 @@ def train_networks(
         ratio = _averaged(ratio, {site: replies[site].ratio for site in halves}, halves)
         taken.update(shares)
     noise = fixed_noise(noise_inputs(n_terms), rng)
-    level = (scaling.score_centre, scaling.score_spread)
+    of_scores = (scaling.score_centre, scaling.score_spread)
     return TrainedNetworks(
         target=target,
         target_rows=profiles[target].rows,
         score=profiles[target].score,
-        mixture=GeneratorMixture(scaling, Generator(generator.weights, noise, n_terms, *level)),
+        mixture=GeneratorMixture(scaling, Generator(generator.weights, noise, n_terms, *of_scores)),
         ratio=RatioNetwork(scaling, ratio.weights),
         shares={site: taken[site] / (rounds - 1) for site in sorted(profiles) if site != target},
     )
@@ -118,12 +118,11 @@ def _usable_sources(profiles: Mapping[str, Profile], target: str) -> dict[str, P
     apart = [s for s, f in factors.items() if not 1 / MAX_SPREAD_FACTOR <= f <= MAX_SPREAD_FACTOR]
     skipped = apart if len(apart) < len(sources) else []
     if apart:
-        warnings.warn(
+        warn(
+            SourceWarning,
             f"The scores of {quoted(apart)} differ in spread from the target's by a factor above "
             f"{MAX_SPREAD_FACTOR:g}: check the outcome's units. "
             + ("They are skipped." if skipped else "Borrowing from them is unlikely to help."),
-            SourceWarning,
-            stacklevel=3,
         )
     return {site: profile for site, profile in sources.items() if site not in skipped}
 

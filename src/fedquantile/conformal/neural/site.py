@@ -16,8 +16,12 @@ import numpy as np
 from fedquantile.arrays import Floats
 from fedquantile.conformal.neural.engression import centre_and_spread, noisy_gradient
 from fedquantile.conformal.neural.fitted import standard_scores, standard_terms
-from fedquantile.exchange.moments import moments_of
-from fedquantile.exchange.neural_rounds import (
+from fedquantile.conformal.neural.network import adam, batch, logistic_gradient, require_torch
+from fedquantile.data.design import Design
+from fedquantile.release.door import Door, Steps
+from fedquantile.release.federation import Answerer
+from fedquantile.release.messages.moments import moments_of
+from fedquantile.release.messages.networks import (
     Profile,
     ProfileRequest,
     Progress,
@@ -26,11 +30,8 @@ from fedquantile.exchange.neural_rounds import (
     TrainRequest,
     Update,
 )
-from fedquantile.exchange.policy import require_opt_in
-from fedquantile.exchange.rounds import Steps
-from fedquantile.exchange.screen import SiteData
-from fedquantile.learners.network_training import adam, batch, logistic_gradient, require_torch
-from fedquantile.schema.design import term_slices
+from fedquantile.release.policy import require_opt_in
+from fedquantile.release.screen import ScreenedRows
 
 GENERATOR_RATE = 0.008
 RATIO_RATE = 0.01
@@ -40,31 +41,32 @@ _DECIMALS = 6
 Gradient = Callable[[Floats, np.random.Generator, Any], Floats]
 
 
-def site_steps(data: SiteData, scores: Floats, score: str) -> Steps:
-    """The requests that a site answers, given its rows' (n,) scores and the kind of score.
+def network_answerer(door: Door, scores: Floats, score: str) -> Answerer:
+    """A site's end of the rounds, given its screened rows' (n,) scores and the kind of score.
 
-    The target's `data` must hold only its fitting rows.
+    The target's door must hold only its fitting rows.
     """
-    return {
-        ProfileRequest: lambda _: profile(data, scores, score),
-        TrainRequest: partial(train, data, scores),
+    steps: Steps = {
+        ProfileRequest: lambda data, _: profile(data, scores, score),
+        TrainRequest: lambda data, request: train(data, scores, request),
     }
+    return partial(door.answer, steps)
 
 
-def require_networks(data: SiteData) -> None:
+def require_networks(data: ScreenedRows) -> None:
     require_opt_in(data.policy, "allow_networks", data.site, "network weights and gradients")
     require_torch()
 
 
-def profile(data: SiteData, scores: Floats, score: str) -> Profile:
+def profile(data: ScreenedRows, scores: Floats, score: str) -> Profile:
     require_networks(data)
     moments = moments_of(data)
-    level = centre_and_spread(scores, data.policy.min_cell)
-    scaling = Scaling(data.table.columns, moments.mean, np.sqrt(moments.variance), *level)
+    of_scores = centre_and_spread(scores, data.policy.min_cell)
+    scaling = Scaling(data.table.columns, moments.mean, np.sqrt(moments.variance), *of_scores)
     return Profile(data.table.n_rows, score, scaling)
 
 
-def train(data: SiteData, scores: Floats, request: TrainRequest) -> TrainReply:
+def train(data: ScreenedRows, scores: Floats, request: TrainRequest) -> TrainReply:
     """One round's local steps. The classifier's label is 1 at the target and 0 at a source."""
     require_networks(data)
     scaling, is_target = request.scaling, data.site == request.target
@@ -112,10 +114,10 @@ def _local_steps(
     return Update(weights.round(_DECIMALS), at_start.round(_DECIMALS))
 
 
-def _features(data: SiteData, scaling: Scaling, rng: np.random.Generator) -> Floats:
+def _features(data: ScreenedRows, scaling: Scaling, rng: np.random.Generator) -> Floats:
     """The target's terms. Those that this site lacks are drawn like the target's, at random."""
     features = standard_terms(data.table, scaling)
-    for column, place in zip(scaling.columns, term_slices(scaling.columns), strict=True):
+    for column, place in Design(scaling.columns).by_column:
         unknown = np.flatnonzero(np.isnan(features[:, place.start]))
         centre, spread = scaling.centre[place], scaling.spread[place]
         if column.levels:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedquantile.arrays import Floats, Ints
-from fedquantile.quantile.solver.design import Design
+from fedquantile.quantile.solver.matrix import SolverMatrix
 
 GAP_TOLERANCE = 1e-10
 FEASIBILITY_TOLERANCE = 1e-9
@@ -44,7 +44,7 @@ class Dual(NamedTuple):
 class Sides:
     """Which rows are taken to lie below the plane, and the sum of their w z."""
 
-    def __init__(self, design: Design) -> None:
+    def __init__(self, design: SolverMatrix) -> None:
         self._design = design
         self.below = np.zeros(design.n_rows, dtype=bool)
         self._sum = np.zeros(design.size)

@@ -8,7 +8,7 @@ import numpy as np
 from fedquantile.arrays import Floats
 from fedquantile.errors import InputError
 from fedquantile.quantile.solver.certificate import Certificate
-from fedquantile.quantile.solver.design import Design
+from fedquantile.quantile.solver.matrix import SolverMatrix
 from fedquantile.quantile.solver.reduction import Fit, Problem
 
 
@@ -52,11 +52,11 @@ def solve(
             raise InputError("Weights must be finite, not negative, and not all zero.")
         if not weights.all():
             X, y, weights = X[weights > 0], y[weights > 0], weights[weights > 0]
-    return solve_design(Design(X, weights, names), y, quantiles)
+    return solve_design(SolverMatrix(X, weights, names), y, quantiles)
 
 
 def solve_design(
-    design: Design,
+    design: SolverMatrix,
     y: Floats,
     quantiles: Sequence[float] | Floats,
     on_fit: Callable[[int, Fit], None] | None = None,

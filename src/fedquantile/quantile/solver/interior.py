@@ -58,7 +58,7 @@ def interior_point(
             excess *= 0
         # Near the end, rounding errors would otherwise push the plane about in a set of optima.
         ridge = 1e-8 * sizes.sum() / scale if progress < 1e-6 else 0.0
-        move = _newton_move(Z, _Point(slack, parts, products, excess), shares, ridge, careful)
+        move = _newton_move(Z, _Iterate(slack, parts, products, excess), shares, ridge, careful)
         slack *= move.slack
         parts *= move.parts
         step += move.step
@@ -66,7 +66,7 @@ def interior_point(
     return Optimum(step, None, iteration)
 
 
-class _Point(NamedTuple):
+class _Iterate(NamedTuple):
     slack: Floats
     parts: Floats
     products: Floats
@@ -102,7 +102,7 @@ def _factor(Z: Floats, scaled: Floats, d: Floats, ridge: float, careful: bool) -
     return np.transpose(np.linalg.qr(np.vstack([roots, floor]), mode="r"))
 
 
-def _newton_move(Z: Floats, point: _Point, shares: Floats, ridge: float, careful: bool) -> _Move:
+def _newton_move(Z: Floats, point: _Iterate, shares: Floats, ridge: float, careful: bool) -> _Move:
     """One predictor and corrector. Changes are relative, which keeps tiny slacks accurate."""
     slack, parts, products, excess = point
     inverse = 1 / slack

@@ -12,8 +12,8 @@ import numpy as np
 
 from fedquantile.arrays import Floats, Ints
 from fedquantile.quantile.solver.certificate import Sides
-from fedquantile.quantile.solver.design import Design
-from fedquantile.quantile.solver.smooth import Guess, Rows, as_rows, smooth_fit
+from fedquantile.quantile.solver.matrix import SolverMatrix
+from fedquantile.quantile.solver.smooth import Guess, RowBlocks, as_rows, smooth_fit
 
 _MAX_PASSES = 6
 _FEWEST_TO_SAMPLE = 12_000
@@ -44,7 +44,7 @@ class _Start(NamedTuple):
 class Pilot:
     """A start from a sample or from lower quantiles, then a smoothed fit on the rows near it."""
 
-    def __init__(self, design: Design, y: Floats, spread: float) -> None:
+    def __init__(self, design: SolverMatrix, y: Floats, spread: float) -> None:
         self._design, self._y, self._grain = design, y, 1e-13 * spread
         self._reach: Floats | None = None
         self._index: Ints | None = None
@@ -82,11 +82,11 @@ class Pilot:
             sides.follow(start.residuals)
             return self._on_near_rows(tau, sides, start)
         r = self._design.residuals(self._outcome, self._plane, self._index)
-        level = _quantile(r, tau, self._sample.weights)
+        shift = _quantile(r, tau, self._sample.weights)
         window = self._window(len(r) * tau * (1 - tau), len(r), self._margin)
-        guess = self._smooth(self._sample, r - level, tau, window=window)
+        guess = self._smooth(self._sample, r - shift, tau, window=window)
         plane = self._plane + guess.step
-        plane[0] += level
+        plane[0] += shift
         if self._index is not None:
             start = _Start(plane, sides.reset(self._y, plane), guess.width)
             return self._on_near_rows(tau, sides, start)
@@ -145,7 +145,9 @@ class Pilot:
         fewest = 10 * self._design.size
         return near if len(near) >= fewest else np.abs(residuals).argpartition(fewest)[:fewest]
 
-    def _narrowed(self, plane: Floats, index: Ints, rows: Rows, guess: Guess, window: int) -> Band:
+    def _narrowed(
+        self, plane: Floats, index: Ints, rows: RowBlocks, guess: Guess, window: int
+    ) -> Band:
         """Smoothing over k rows misplaces the plane by about √(parameters · k) / 3 rows."""
         sizes, size = np.abs(guess.distances), len(plane)
         # The more rows, the more a second try costs, and the wider the margin.
@@ -171,7 +173,7 @@ class Pilot:
             )
         )
 
-    def _rows(self, index: Ints | None, weights: Floats | None = None) -> Rows:
+    def _rows(self, index: Ints | None, weights: Floats | None = None) -> RowBlocks:
         design = self._design
         Z = np.empty((design.size, design.n_rows if index is None else len(index)), np.float32)
         for part in design.blocks(Z.shape[1]):
@@ -180,7 +182,7 @@ class Pilot:
             weights = design.weights if index is None else design.weights[index]
         return as_rows(Z, weights)
 
-    def _draw(self, count: int) -> tuple[Ints, Rows]:
+    def _draw(self, count: int) -> tuple[Ints, RowBlocks]:
         """One row from each of `count` strata, which favour rows of much weight or leverage."""
         design = self._design
         places = (np.arange(count) + np.random.default_rng(0).random(count)) / count
@@ -210,13 +212,13 @@ def robust_start(
     return clipped if (np.abs(y - clipped @ Z) - np.abs(y - plane @ Z)).sum() < 0 else plane
 
 
-def _is_even(sample: Rows) -> bool:
+def _is_even(sample: RowBlocks) -> bool:
     """Whether no sampled row has much leverage, and the sample lacks no direction."""
     variances = np.einsum("ij,ij->i", sample.Z, sample.Z) / len(sample.reach)
     return bool(sample.reach.max() ** 2 < 3 + 16 / len(sample.Z) and variances.min() > 0.7)
 
 
-def _least_squares(rows: Rows, y: Floats) -> Floats:
+def _least_squares(rows: RowBlocks, y: Floats) -> Floats:
     scale = np.abs(y).max() or 1.0
     weighted = rows.Z if rows.weights is None else rows.Z * rows.weights
     gram = weighted.dot(rows.Z.T).astype(float)

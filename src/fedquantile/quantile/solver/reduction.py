@@ -15,8 +15,8 @@ from fedquantile.quantile.solver.certificate import (
     Sides,
     check_loss,
 )
-from fedquantile.quantile.solver.design import Design
 from fedquantile.quantile.solver.interior import interior_point
+from fedquantile.quantile.solver.matrix import SolverMatrix
 from fedquantile.quantile.solver.pilot import Band, Known, Pilot, robust_start
 
 # Below either, finding a band costs more than it saves.
@@ -37,7 +37,7 @@ class Fit(NamedTuple):
 class Problem:
     """A design and an outcome, with what their fits at several quantiles share."""
 
-    def __init__(self, design: Design, y: Floats) -> None:
+    def __init__(self, design: SolverMatrix, y: Floats) -> None:
         self.design = design
         sample = np.sort(y[:: max(1, len(y) // 200)])
         self._level = sample[len(sample) // 2]

@@ -13,7 +13,7 @@ _NARROWEST = 1e-3  # of a large residual
 _FAR = 1e12  # in units of `scale`; beyond it only a residual's sign matters
 
 
-class Rows(NamedTuple):
+class RowBlocks(NamedTuple):
     """Rows in float32, with each one's reach: how far its fitted value moves with the plane."""
 
     Z: Any  # (parameters, rows)
@@ -30,13 +30,13 @@ class Guess(NamedTuple):
     settled: bool
 
 
-def as_rows(Z: Any, weights: Floats | None) -> Rows:
+def as_rows(Z: Any, weights: Floats | None) -> RowBlocks:
     reach = np.sqrt(np.einsum("ij,ij->j", Z, Z) / len(Z))
-    return Rows(Z, reach, None if weights is None else weights.astype(np.float32))
+    return RowBlocks(Z, reach, None if weights is None else weights.astype(np.float32))
 
 
 def smooth_fit(
-    rows: Rows,
+    rows: RowBlocks,
     r: Floats,
     tau: float,
     *,
@@ -88,7 +88,7 @@ def _score(distances: Any, width: float, tau: float, weights: Any) -> Any:
     return score if weights is None else score * weights
 
 
-def _newton_step(rows: Rows, distances: Any, width: float, gradient: Any) -> Floats:
+def _newton_step(rows: RowBlocks, distances: Any, width: float, gradient: Any) -> Floats:
     inside = (np.abs(distances) <= width * 1.0001).nonzero()[0]
     near = rows.Z.take(inside, axis=1)
     curvature = (1 if rows.weights is None else rows.weights[inside]) / rows.reach[inside]
@@ -100,7 +100,7 @@ def _newton_step(rows: Rows, distances: Any, width: float, gradient: Any) -> Flo
 
 
 def _line_search(
-    rows: Rows, distances: Any, width: float, tau: float, move: Any, score: Any, descent: float
+    rows: RowBlocks, distances: Any, width: float, tau: float, move: Any, score: Any, descent: float
 ) -> float:
     """A length at which the loss's slope along the move is at most half what it was."""
     shift = move / rows.reach

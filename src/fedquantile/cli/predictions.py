@@ -1,0 +1,89 @@
+"""The commands by which a site makes and uses its own predictor."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from fedquantile.cli import options as o
+from fedquantile.cli.outputs import check_outputs
+
+
+def personalize(
+    study_file: o.StudyFile,
+    data: o.Data,
+    site: o.Site,
+    output: o.Output,
+    summaries: Annotated[
+        list[Path] | None,
+        Argument(metavar="SUMMARY", help="The sites' summaries; none means alone."),
+    ] = None,
+    predictions: o.Predictions = None,
+    calibration_share: Annotated[
+        float | None, Option(help="Of the rows [default: about 1/3; 1/2 with --predictions].")
+    ] = None,
+    seed: o.Seed = 0,
+    separator: o.Separator = None,
+    decimal: o.Decimal = None,
+    encoding: o.Encoding = None,
+    sheet: o.Sheet = None,
+    header_line: o.HeaderLine = None,
+) -> None:
+    """Fit and calibrate a site's own predictor, borrowing from the summaries."""
+    from fedquantile.cli import results
+    from fedquantile.cli.terminal import progress_bar, say
+    from fedquantile.data.reading.frames import read_rows
+    from fedquantile.data.study import Study
+    from fedquantile.workflow import personalizing
+
+    sources = summaries or []
+    check_outputs([output], [study_file, data, *sources])
+    study = Study.load(study_file)
+    options = o.read_options(separator, decimal, encoding, sheet, header_line)
+    with progress_bar(after_seconds=1) as advance:
+        rows = read_rows(
+            data, study, predictions=predictions, weighted=False, options=options, progress=advance
+        )
+        advance("Fitting and calibrating", 0.3)
+        predictor = personalizing.personalize(
+            rows, sources, site=site, seed=seed, calibration_share=calibration_share
+        )
+        advance("Comparing with going alone", 0.7)
+        predictor.save(output)
+    results.show_predictor(predictor)
+    say(f"Wrote {output}. It is for this site's own use.")
+
+
+def predict(
+    file: Annotated[Path, Argument(help="The output of personalize or of combine.")],
+    data: o.Data,
+    output: o.Output,
+    site: Annotated[
+        str | None, Option(help="With a combined model: use this site's columns and intercept.")
+    ] = None,
+    predictions: o.Predictions = None,
+    separator: o.Separator = None,
+    decimal: o.Decimal = None,
+    encoding: o.Encoding = None,
+    sheet: o.Sheet = None,
+    header_line: o.HeaderLine = None,
+) -> None:
+    """Write every row of a table again, with its interval, label set or quantiles."""
+    from fedquantile.cli import results
+    from fedquantile.cli.terminal import progress_bar, say
+    from fedquantile.data.writing import check_table_name, write_table
+    from fedquantile.workflow.loading import load
+    from fedquantile.workflow.predict import predict_table
+
+    check_outputs([output], [file, data])
+    check_table_name(output)
+    fitted = load(file)
+    options = o.read_options(separator, decimal, encoding, sheet, header_line)
+    with progress_bar(after_seconds=1) as advance:
+        predicted = predict_table(
+            fitted, data, site=site, predictions=predictions, options=options, progress=advance
+        )
+        advance(f"Writing {output}", 0.7)
+        write_table(output, predicted.raw, predicted.added)
+    results.show_coverage(predicted.covered, quantiles="prediction" not in predicted.added)
+    say(f"Wrote {predicted.raw.n_rows:,} rows to {output}.")

@@ -1,0 +1,152 @@
+"""Label sets that are valid for one site's population, and borrow from the others."""
+
+from typing import Any
+
+import numpy as np
+
+from fedquantile.arrays import Bools
+from fedquantile.conformal.estimator import ConformalEstimator
+from fedquantile.conformal.outcomes import Classification
+from fedquantile.data.study import Study
+from fedquantile.files import FilePath
+from fedquantile.release.policy import Policy
+
+
+class PersonalizedConformalClassifier(ConformalEstimator):
+    """Label sets for a target site, made smaller by the summaries of source sites.
+
+    The steps are those of `PersonalizedConformalRegressor`.
+
+    Parameters
+    ----------
+    estimator : fitted model, optional
+        One with `predict_proba`. Without it, pass probabilities as `predictions`: a frame whose
+        columns are named after the classes, or an array in the order of `classes`. With neither,
+        the library fits its own predictor.
+    confidence_level : float or list of float, optional
+        By default the study's, or else 0.9.
+    method : "pfcp", "glcp" or "split", default="pfcp"
+        The first borrows the score's distribution from the sources, the second learns it at the
+        target, and the third gives every row the same limits.
+    conformity_score : str or SetScore, default="auto"
+        "lac" (1 − p, which "auto" stands for) or "aps" (adaptive).
+    distribution : object, optional
+        The target's estimate of the score's distribution, from `fedquantile.distributions` or the
+        user's own. The default is an additive model of location and scale, with a learnt shape.
+    classes : list, optional
+        The labels. By default the study's, else the estimator's, else all those of the fitting
+        rows, the sources and the probabilities' columns, sorted.
+    random_state : int, Generator or None, default=0
+        Seeds folds and splits. Prediction draws nothing.
+    study : Study or path, optional
+        The study that all sites share.
+    policy : Policy, path, "default" or "strict", default="default"
+        The site's disclosure policy.
+
+    Attributes
+    ----------
+    classes_ : array
+        The labels along the second axis of the sets.
+    guarantee_ : str
+        What is promised about coverage, in words.
+    source_weights_ : DataFrame
+        Each source's share of the predictor and of the score's distribution.
+    source_hashes_ : dict
+        The checksum of each source's summary.
+    site_, outcome_ : str or None
+        The target's name, and the study's outcome.
+    columns_ : tuple of Column
+        The columns that new rows must have.
+    uses_ : str
+        What predicts: "estimator", "predictions" or "own".
+    confidence_levels_ : tuple of float
+        Those along the last axis of the bounds or sets.
+    n_fit_, n_calibration_ : int
+        The rows that fitted, and those that calibrated.
+    distribution_ : object
+        The fitted form of `distribution`; None for the default.
+    notes_ : tuple of str
+        The warnings that fitting and calibration raised.
+
+    Examples
+    --------
+    >>> rng = np.random.default_rng(0)
+    >>> X = rng.normal(size=(400, 2))
+    >>> y = np.where(X[:, 0] + rng.normal(size=400) > 0, "ill", "well")
+    >>> cp = PersonalizedConformalClassifier()
+    >>> south = cp.summarize(X[:250], y[:250], site="south")
+    >>> cp = cp.fit_conformalize(X[250:], y[250:], sources=[south], site="north")
+    >>> labels, sets = cp.predict_set(X[:3])
+    >>> cp.classes_.tolist(), sets.shape
+    (['ill', 'well'], (3, 2, 1))
+    """
+
+    def __init__(
+        self,
+        estimator: Any = None,
+        confidence_level: Any = None,
+        method: str = "pfcp",
+        *,
+        conformity_score: Any = "auto",
+        distribution: Any = None,
+        classes: Any = None,
+        random_state: Any = 0,
+        study: Study | FilePath | None = None,
+        policy: Policy | FilePath | None = "default",
+    ) -> None:
+        self.estimator = estimator
+        self.confidence_level = confidence_level
+        self.method = method
+        self.conformity_score = conformity_score
+        self.distribution = distribution
+        self.classes = classes
+        self.random_state = random_state
+        self.study = study
+        self.policy = policy
+
+    @property
+    def classes_(self) -> np.ndarray:
+        """The labels along the second axis of the sets."""
+        return Classification(None, self._state.labels).label_array
+
+    def predict(self, X: Any, *, predictions: Any = None) -> np.ndarray:
+        """The likeliest label of each new row.
+
+        Parameters
+        ----------
+        X : DataFrame or array of shape (n_rows, n_columns)
+            The explanatory columns, as a pandas or polars frame or an array.
+        predictions : array-like of shape (n_rows,) or (n_rows, k), optional
+            A model's predictions for these rows, in place of an `estimator`: points, quantiles or
+            class probabilities.
+
+        Returns
+        -------
+        labels : array of shape (n_rows,)
+            The likeliest labels.
+        """
+        likeliest = self._predict(X, predictions, "predict")[0]
+        return self.classes_[likeliest]
+
+    def predict_set(self, X: Any, *, predictions: Any = None) -> tuple[np.ndarray, Bools]:
+        """The label sets of new rows.
+
+        No set is empty: one that would be holds the likeliest label alone.
+
+        Parameters
+        ----------
+        X : DataFrame or array of shape (n_rows, n_columns)
+            The explanatory columns, as a pandas or polars frame or an array.
+        predictions : array-like of shape (n_rows,) or (n_rows, k), optional
+            A model's predictions for these rows, in place of an `estimator`: points, quantiles or
+            class probabilities.
+
+        Returns
+        -------
+        labels : array of shape (n_rows,)
+            The likeliest labels.
+        sets : bool array of shape (n_rows, n_classes, k)
+            Whether each class is in the set, at k confidence levels.
+        """
+        likeliest, sets = self._predict(X, predictions, "predict_set")
+        return self.classes_[likeliest], sets

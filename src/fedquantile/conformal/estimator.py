@@ -1,0 +1,211 @@
+"""The steps that the conformal regressor and classifier share: summarize, fit, conformalize."""
+
+from typing import Any, Self
+
+import numpy as np
+
+from fedquantile.arrays import Ints
+from fedquantile.conformal.fitted import FittedConformal
+from fedquantile.conformal.fitting import fit_target, open_sources
+from fedquantile.conformal.outcomes import calibration_rows
+from fedquantile.conformal.reuse import check_groups, check_rows
+from fedquantile.conformal.settings import Settings, settings_of
+from fedquantile.conformal.source import prediction_parts
+from fedquantile.conformal.state import Calibration
+from fedquantile.data.rows import Rows
+from fedquantile.errors import DataWarning
+from fedquantile.notes import recorded, warn, warn_of
+from fedquantile.predictor.fit import median_part
+from fedquantile.release.door import Door
+from fedquantile.release.messages.summary import Summary
+from fedquantile.release.screen import site_name
+
+
+class ConformalEstimator(FittedConformal):
+    """Subclasses store the settings and predict."""
+
+    def summarize(
+        self, X: Any, y: Any, *, site: str, predictions: Any = None, groups: Any = None
+    ) -> Summary:
+        """At a source: its summary, under its policy. The estimator is left unchanged.
+
+        The summary holds a small model of the site's scores and, with neither an estimator nor
+        `predictions`, small point models too. A user's model should not have seen these rows. If
+        the study names a weight column, `X` must have it.
+
+        Parameters
+        ----------
+        X : DataFrame or array of shape (n_rows, n_columns)
+            The explanatory columns, as a pandas or polars frame or an array.
+        y : array-like of shape (n_rows,)
+            The outcome.
+        site : str
+            The site's name.
+        predictions : array-like of shape (n_rows,) or (n_rows, k), optional
+            A model's predictions for these rows, in place of an `estimator`: points, quantiles or
+            class probabilities.
+        groups : array-like of shape (n_rows,), optional
+            Labels of rows that belong together, such as one patient's. By default the study's id
+            column of `X`, if it names one.
+
+        Returns
+        -------
+        Summary
+            All that leaves the site.
+        """
+        settings = settings_of(self)
+        rows = settings.rows(X, y, predictions, groups, site_name(site))
+        door = Door(rows, site=site, policy=settings.policy)
+        parts = prediction_parts(settings, door.data)
+        if parts["predictor"] is not None:
+            parts["quantile"] = median_part(door.data)
+        return door.summarize(**parts)
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        *,
+        sources: Any = None,
+        site: str | None = None,
+        predictions: Any = None,
+        groups: Any = None,
+    ) -> Self:
+        """At the target: learn from its fitting rows and the sources.
+
+        Any calibration is discarded. Rows with no outcome are left out.
+
+        Parameters
+        ----------
+        X : DataFrame or array of shape (n_rows, n_columns)
+            The explanatory columns, as a pandas or polars frame or an array.
+        y : array-like of shape (n_rows,)
+            The outcome.
+        sources : list of Summary or of paths, optional
+            The other sites' summaries. None means alone.
+        site : str, optional
+            The target's name. It is required with `sources`, so that its own summary is dropped.
+        predictions : array-like of shape (n_rows,) or (n_rows, k), optional
+            A model's predictions for these rows, in place of an `estimator`: points, quantiles or
+            class probabilities.
+        groups : array-like of shape (n_rows,), optional
+            Labels of rows that belong together, such as one patient's. By default the study's id
+            column of `X`, if it names one.
+
+        Returns
+        -------
+        self
+            The estimator.
+        """
+        self._forget()
+        settings = settings_of(self)
+        rows = settings.rows(X, y, predictions, groups)
+        self._fit(settings, rows, np.flatnonzero(rows.has_outcome), sources, site)
+        return self
+
+    def conformalize(self, X: Any, y: Any, *, predictions: Any = None, groups: Any = None) -> Self:
+        """Calibrate on rows that neither `fit` nor any model has seen.
+
+        With `groups`, no group may also be among the fitting rows, each counts once whatever its
+        size, and the guarantee is for a row of a new group.
+
+        Parameters
+        ----------
+        X : DataFrame or array of shape (n_rows, n_columns)
+            The explanatory columns, as a pandas or polars frame or an array.
+        y : array-like of shape (n_rows,)
+            The outcome.
+        predictions : array-like of shape (n_rows,) or (n_rows, k), optional
+            A model's predictions for these rows, in place of an `estimator`: points, quantiles or
+            class probabilities.
+        groups : array-like of shape (n_rows,), optional
+            Labels of rows that belong together, such as one patient's. By default the study's id
+            column of `X`, if it names one.
+
+        Returns
+        -------
+        self
+            The estimator.
+        """
+        predictor, settings = self._needs("fit", "conformalize"), settings_of(self)
+        self._keep(calibration=None)
+        rows = predictor.read(X, y, predictions, groups=groups, study=settings.study)
+        self._calibrate(settings, rows, check=True)
+        return self
+
+    def fit_conformalize(
+        self,
+        X: Any,
+        y: Any,
+        *,
+        sources: Any = None,
+        site: str | None = None,
+        predictions: Any = None,
+        groups: Any = None,
+        calibration_share: float | None = None,
+    ) -> Self:
+        """`fit` and `conformalize` in one call, on a random split of the rows that have an outcome.
+
+        Whole groups stay on one side.
+
+        Parameters
+        ----------
+        X : DataFrame or array of shape (n_rows, n_columns)
+            The explanatory columns, as a pandas or polars frame or an array.
+        y : array-like of shape (n_rows,)
+            The outcome.
+        sources : list of Summary or of paths, optional
+            The other sites' summaries. None means alone.
+        site : str, optional
+            The target's name. It is required with `sources`, so that its own summary is dropped.
+        predictions : array-like of shape (n_rows,) or (n_rows, k), optional
+            A model's predictions for these rows, in place of an `estimator`: points, quantiles or
+            class probabilities.
+        groups : array-like of shape (n_rows,), optional
+            Labels of rows that belong together, such as one patient's. By default the study's id
+            column of `X`, if it names one.
+        calibration_share : float, optional
+            By default about a third of the rows (or groups) calibrate the library's own predictor,
+            and about half a user's. That number is at most 2,000, is raised to what the highest
+            confidence level needs if 10 are left to fit, and is moved by up to a sixth to where the
+            conformal rank wastes least. Plain split conformal around a user's model has nothing to
+            fit, and calibrates on every row.
+
+        Returns
+        -------
+        self
+            The estimator.
+        """
+        self._forget()
+        settings = settings_of(self)
+        rows = settings.rows(X, y, predictions, groups)
+        split = settings.split(rows, calibration_share)
+        self._fit(settings, rows, split.fitting, sources, site)
+        self._calibrate(settings, rows.take(split.aside), check=False)
+        return self
+
+    def _fit(self, settings: Settings, rows: Rows, fitting: Ints, sources: Any, site: Any) -> None:
+        with recorded() as notes:
+            opened = open_sources(sources, site, settings)
+            if missing := np.count_nonzero(~rows.has_outcome):
+                text = f"{missing} of {len(rows)} rows have no outcome and are left out."
+                warn(DataWarning, text)
+            self._predictor, learnt, self._seen = fit_target(settings, opened, rows, fitting)
+        self._fitting = None if opened.trained else learnt
+        self._keep(notes=tuple(note.text for note in notes))
+        warn_of(notes)
+
+    def _calibrate(self, settings: Settings, given: Rows, *, check: bool) -> None:
+        """With `check`, the user chose the rows, and some may be fitting rows."""
+        predictor, seen = self._needs("fit", "conformalize"), self._seen
+        with recorded() as notes:
+            rows = calibration_rows(predictor.kind, given)
+            if check:
+                check_groups(seen, predictor.state.grouped, rows.ids)
+                if seen is not None and (predictor.localizer or predictor.state.stack):
+                    check_rows(seen, rows)
+            limits = predictor.thresholds(rows, settings.confidence_levels)
+        groups = rows.n_units if rows.n_units < len(rows) else None
+        calibration = Calibration(limits, len(rows), groups, tuple(note.text for note in notes))
+        self._keep(calibration=calibration, confidence_levels=settings.confidence_levels)
+        warn_of(notes)

@@ -1,0 +1,205 @@
+"""What a fitted conformal estimator shows of itself, and how it is saved and loaded."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from msgspec.structs import replace as replace_fields
+
+from fedquantile.conformal.calibration import FittedPredictor
+from fedquantile.conformal.comparison import BorrowingReport, compare
+from fedquantile.conformal.fitting import MIN_FITTING_ROWS, Fitting
+from fedquantile.conformal.outcomes import conformed
+from fedquantile.conformal.reuse import Seen
+from fedquantile.conformal.score_model.kernel import KernelDistribution
+from fedquantile.conformal.state import PredictorState, SavedLocalizer
+from fedquantile.conformal.text import as_html, as_text, guarantee, overview, weights_table
+from fedquantile.data.rows import UNKNOWN
+from fedquantile.data.study import Column
+from fedquantile.errors import DisclosureWarning, StepError
+from fedquantile.estimator import KeepsEstimator, NotFittedError
+from fedquantile.files import FilePath
+from fedquantile.notes import warn
+from fedquantile.release import codec
+from fedquantile.release.messages.conformal import LocationScale
+
+
+class FittedConformal(KeepsEstimator):
+    """The results of `fit` and `conformalize`."""
+
+    estimator: Any
+    policy: Any
+    _predictor: FittedPredictor | None = None
+    _fitting: Fitting | None = None
+    _seen: Seen | None = None
+
+    @property
+    def guarantee_(self) -> str:
+        """What is promised about coverage, in words."""
+        return guarantee(self._state)
+
+    @property
+    def source_weights_(self) -> pd.DataFrame:
+        """source, rows, predictor_weight, score_weight and note. The target has the rest."""
+        return weights_table(self._state)
+
+    @property
+    def source_hashes_(self) -> dict[str, str]:
+        """The checksum of each source's summary."""
+        return {r.source: r.digest for r in self._state.sources if r.digest is not None}
+
+    @property
+    def site_(self) -> str | None:
+        return self._state.site
+
+    @property
+    def outcome_(self) -> str | None:
+        """The outcome's name, if there is a study."""
+        return self._state.outcome
+
+    @property
+    def columns_(self) -> tuple[Column, ...]:
+        """The columns that new rows must have."""
+        return self._state.columns
+
+    @property
+    def uses_(self) -> str:
+        """What makes the point predictions: "estimator", "predictions" or "own"."""
+        return self._state.uses
+
+    @property
+    def confidence_levels_(self) -> tuple[float, ...]:
+        """The levels along the last axis of the bounds or sets."""
+        return self._state.confidence_levels
+
+    @property
+    def n_fit_(self) -> int:
+        return self._state.rows
+
+    @property
+    def n_calibration_(self) -> int:
+        calibration = self._state.calibration
+        return calibration.rows if calibration else 0
+
+    @property
+    def notes_(self) -> tuple[str, ...]:
+        """The warnings that `fit` and `conformalize` raised."""
+        state = self._state
+        return state.notes + (state.calibration.notes if state.calibration else ())
+
+    @property
+    def distribution_(self) -> Any:
+        """The fitted form of `distribution`; None for the default."""
+        localizer = self._needs("fit", "using distribution_").localizer
+        own = localizer.own if localizer else None
+        return None if isinstance(own, LocationScale) else own
+
+    def borrowing_report(self) -> BorrowingReport:
+        """Did borrowing help? The interval score, or set size, alone and with the sources.
+
+        Both come from five-fold cross-validation on the fitting rows, at the first confidence
+        level. The calibration rows play no part.
+
+        Returns
+        -------
+        BorrowingReport
+            It has `measure`, `confidence_level`, `rows`, `alone`, `borrowing`, `gain`, `std_error`
+            and `weights`.
+        """
+        state = self._needs("fit", "borrowing_report").state
+        if state.comparison is None and self._fitting and state.rows >= MIN_FITTING_ROWS:
+            self._keep(comparison=compare(self._fitting, state.confidence_levels[0]))
+        found = self._state.comparison
+        if found is None:
+            raise StepError(
+                "There is no borrowing report. It needs fitting rows, and summaries as sources; "
+                "with a distribution other than the default, ask for it before saving."
+            )
+        return BorrowingReport(
+            measure="set size" if state.labels else "interval score",
+            confidence_level=found.confidence_level,
+            rows=found.rows,
+            alone=found.alone,
+            borrowing=found.borrowing,
+            std_error=found.std_error,
+            weights=self.source_weights_,
+        )
+
+    def save(self, path: FilePath) -> None:
+        """Write the predictor as JSON, without the user's own objects; `fedquantile.load` reads it.
+
+        The file holds no rows, except with the kernel distribution, which warns.
+
+        Parameters
+        ----------
+        path : path
+            The file.
+        """
+        localizer = self._needs("fit", "save").localizer
+        saved = SavedLocalizer.of(localizer) if localizer else None
+        if self._fitting and self.distribution_ is None and self.n_fit_ >= MIN_FITTING_ROWS:
+            self.borrowing_report()
+        if self._holds_rows:
+            text = "The kernel distribution holds the fitting rows. Keep this file at the site."
+            warn(DisclosureWarning, text)
+        codec.save(replace_fields(self._state, localizer=saved), path)
+
+    @property
+    def _state(self) -> PredictorState:
+        return self._needs("fit", "reading its results").state
+
+    @property
+    def _holds_rows(self) -> bool:
+        return isinstance(self.distribution_, KernelDistribution)
+
+    def _needs(self, step: str, wanted: str) -> FittedPredictor:
+        predictor = self._predictor
+        if predictor is None:
+            steps = "fit" if step == "fit" else "fit and then conformalize"
+            raise NotFittedError(
+                f"This {type(self).__name__} is not fitted. Call {steps} before {wanted}."
+            )
+        if step == "conformalize" and predictor.state.calibration is None:
+            raise NotFittedError(
+                f"Call conformalize, on rows that fit has not seen, before {wanted}."
+            )
+        return predictor
+
+    def _keep(self, **fields: Any) -> None:
+        predictor = self._needs("fit", "changing it")
+        self._predictor = replace(predictor, state=replace_fields(predictor.state, **fields))
+
+    def _forget(self) -> None:
+        self._predictor = self._fitting = self._seen = None
+
+    def _predict(self, X: Any, predictions: Any, wanted: str) -> tuple[np.ndarray, np.ndarray]:
+        """Points and regions; for `predict`, which needs no calibration, no regions."""
+        points_only = wanted == "predict"
+        predictor = self._needs("fit" if points_only else "conformalize", wanted)
+        calibration = predictor.state.calibration
+        new = conformed(predictor.kind, predictor.read(X, UNKNOWN, predictions))
+        predictor.note_unseen_levels(new.table)
+        limits = np.empty(0) if points_only or not calibration else calibration.thresholds
+        return predictor.regions(new, limits)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return self._predictor is not None
+
+    def __repr__(self, N_CHAR_MAX: int = 700) -> str:
+        if self._predictor is None:
+            return str(super().__repr__(N_CHAR_MAX))
+        return as_text(*overview(type(self).__name__, self._state, self._holds_rows))
+
+    def _repr_html_(self) -> str:
+        if self._predictor is None:
+            return str(self._repr_html_inner())
+        return as_html(*overview(type(self).__name__, self._state, self._holds_rows))
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        return {"text/plain": repr(self), "text/html": self._repr_html_()}
+
+
+def predictor_state(predictor: FittedConformal) -> PredictorState:
+    """All that a fitted predictor knows, for the report and the commands."""
+    return predictor._state

@@ -1,0 +1,143 @@
+"""Prediction intervals that are valid for one site's population, and borrow from the others."""
+
+from typing import Any
+
+from fedquantile.arrays import Floats
+from fedquantile.conformal.estimator import ConformalEstimator
+from fedquantile.data.study import Study
+from fedquantile.files import FilePath
+from fedquantile.release.policy import Policy
+
+
+class PersonalizedConformalRegressor(ConformalEstimator):
+    """Prediction intervals for a target site, narrowed by the summaries of source sites.
+
+    Sources call `summarize`. The target calls `fit`, then `conformalize` on other rows, then
+    `predict_interval`. Coverage rests on the target's calibration rows alone: see `guarantee_`.
+
+    Parameters
+    ----------
+    estimator : fitted model, or list of them, optional
+        Its `predict` gets `X` untouched. Without one, pass `predictions` to every step; with
+        neither, the library fits its own predictor, which borrows too.
+    confidence_level : float or list of float, optional
+        By default the study's, or else 0.9.
+    method : "pfcp", "glcp" or "split", default="pfcp"
+        The first borrows the score's distribution from the sources, the second learns it at the
+        target, and the third gives every row the same limits.
+    conformity_score : str or IntervalScore, default="auto"
+        "signed" (y − prediction, each tail with its own limit), "absolute", "outcome" (y itself) or
+        "quantile" (around two or three predicted quantiles, sorted if they cross). "auto" is
+        "signed", but "absolute" for "split".
+    distribution : object, optional
+        The target's estimate of the score's distribution, from `fedquantile.distributions` or the
+        user's own. The default is an additive model of location and scale, with a learnt shape.
+    bounds : pair of float or None, optional
+        The least and greatest possible outcome, such as `(0, None)`. Predictions and intervals are
+        kept within these and the study's.
+    random_state : int, Generator or None, default=0
+        Seeds folds and splits. Prediction draws nothing.
+    study : Study or path, optional
+        The study that all sites share.
+    policy : Policy, path, "default" or "strict", default="default"
+        The site's disclosure policy.
+
+    Attributes
+    ----------
+    guarantee_ : str
+        What is promised about coverage, in words.
+    source_weights_ : DataFrame
+        Each source's share of the predictor and of the score's distribution.
+    source_hashes_ : dict
+        The checksum of each source's summary.
+    site_, outcome_ : str or None
+        The target's name, and the study's outcome.
+    columns_ : tuple of Column
+        The columns that new rows must have.
+    uses_ : str
+        What predicts: "estimator", "predictions" or "own".
+    confidence_levels_ : tuple of float
+        Those along the last axis of the bounds or sets.
+    n_fit_, n_calibration_ : int
+        The rows that fitted, and those that calibrated.
+    distribution_ : object
+        The fitted form of `distribution`; None for the default.
+    notes_ : tuple of str
+        The warnings that fitting and calibration raised.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> rng = np.random.default_rng(0)
+    >>> X = rng.normal(size=(400, 2))
+    >>> y = X[:, 0] + np.exp(X[:, 1] / 2) * rng.normal(size=400)
+    >>> cp = PersonalizedConformalRegressor(confidence_level=[0.8, 0.9])
+    >>> south = cp.summarize(X[:250], y[:250], site="south")
+    >>> cp = cp.fit_conformalize(X[250:], y[250:], sources=[south], site="north")
+    >>> point, bounds = cp.predict_interval(X[:3])
+    >>> point.shape, bounds.shape
+    ((3,), (3, 2, 2))
+    """
+
+    def __init__(
+        self,
+        estimator: Any = None,
+        confidence_level: Any = None,
+        method: str = "pfcp",
+        *,
+        conformity_score: Any = "auto",
+        distribution: Any = None,
+        bounds: tuple[float | None, float | None] | None = None,
+        random_state: Any = 0,
+        study: Study | FilePath | None = None,
+        policy: Policy | FilePath | None = "default",
+    ) -> None:
+        self.estimator = estimator
+        self.confidence_level = confidence_level
+        self.method = method
+        self.conformity_score = conformity_score
+        self.distribution = distribution
+        self.bounds = bounds
+        self.random_state = random_state
+        self.study = study
+        self.policy = policy
+
+    def predict(self, X: Any, *, predictions: Any = None) -> Floats:
+        """The point predictions of new rows.
+
+        Parameters
+        ----------
+        X : DataFrame or array of shape (n_rows, n_columns)
+            The explanatory columns, as a pandas or polars frame or an array.
+        predictions : array-like of shape (n_rows,) or (n_rows, k), optional
+            A model's predictions for these rows, in place of an `estimator`: points, quantiles or
+            class probabilities.
+
+        Returns
+        -------
+        point : array of shape (n_rows,)
+            The predictions.
+        """
+        return self._predict(X, predictions, "predict")[0]
+
+    def predict_interval(self, X: Any, *, predictions: Any = None) -> tuple[Floats, Floats]:
+        """The intervals of new rows.
+
+        Every row gets one, whatever cells are empty. An empty interval becomes the point alone.
+
+        Parameters
+        ----------
+        X : DataFrame or array of shape (n_rows, n_columns)
+            The explanatory columns, as a pandas or polars frame or an array.
+        predictions : array-like of shape (n_rows,) or (n_rows, k), optional
+            A model's predictions for these rows, in place of an `estimator`: points, quantiles or
+            class probabilities.
+
+        Returns
+        -------
+        point : array of shape (n_rows,)
+            The predictions.
+        bounds : array of shape (n_rows, 2, k)
+            The lower and upper bounds, ends included, at k confidence levels.
+        """
+        return self._predict(X, predictions, "predict_interval")

@@ -1,0 +1,69 @@
+"""Noticing fitting rows or groups that come back for calibration, which voids the guarantee."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from fedquantile.data.design import Design
+from fedquantile.data.rows import Rows
+from fedquantile.data.study import Column
+from fedquantile.errors import CalibrationWarning, InputError
+from fedquantile.notes import warn
+
+
+class Seen(NamedTuple):
+    """Traces of the fitting rows, kept in memory only."""
+
+    columns: tuple[Column, ...]
+    marks: np.ndarray
+    groups: frozenset[str] | None
+
+    @classmethod
+    def of(cls, rows: Rows, columns: tuple[Column, ...]) -> "Seen":
+        ids = None if rows.ids is None else frozenset(rows.ids)
+        return cls(columns, _row_marks(rows, columns), ids)
+
+
+def _row_marks(rows: Rows, columns: tuple[Column, ...]) -> np.ndarray:
+    """A hash of each row, by which to notice fitting rows that come back for calibration."""
+    marks = pd.util.hash_array(np.asarray(rows.y, dtype=float))
+    for column in columns:
+        for values in Design([column]).encode(rows.table).T:
+            marks = marks * np.uint64(1_000_003) ^ pd.util.hash_array(values)
+    return np.asarray(marks)
+
+
+def _reused_rows(fitting: np.ndarray, calibration: np.ndarray) -> int:
+    """How many calibration rows repeat a fitting row, if that is far more than chance."""
+    repeats = np.count_nonzero(np.isin(calibration, fitting))
+    # By Good and Turing, a new row repeats an old one about as often as an old one does.
+    chance = 1 - np.count_nonzero(np.unique(fitting, return_counts=True)[1] == 1) / max(
+        len(fitting), 1
+    )
+    expected = len(calibration) * (chance + 3 / max(len(fitting), 1))
+    return int(repeats) if repeats > 2 * expected + 5 else 0
+
+
+def check_groups(seen: Seen | None, grouped: bool, ids: np.ndarray | None) -> None:
+    """Refuse a group that is on both sides, and say so where that cannot be checked."""
+    if seen is not None and seen.groups is not None and ids is not None:
+        if shared := len(seen.groups.intersection(ids)):
+            raise InputError(
+                f"{shared} groups have rows among both the fitting and the calibration rows, "
+                "which voids the guarantee. Split by group, or use fit_conformalize."
+            )
+    elif grouped:
+        why = "conformalize got no groups" if ids is None else "a saved predictor keeps no ids"
+        text = f"fit had groups, but {why}, so a group on both sides would go unnoticed."
+        warn(CalibrationWarning, text + " Keep each group on one side.")
+
+
+def check_rows(seen: Seen, rows: Rows) -> None:
+    """Warn if the calibration rows look like the fitting rows again."""
+    if repeats := _reused_rows(seen.marks, _row_marks(rows, seen.columns)):
+        warn(
+            CalibrationWarning,
+            f"{repeats} of the {len(rows)} calibration rows repeat a fitting row. If they are the "
+            "same rows, the guarantee is void: calibrate on others, or use fit_conformalize.",
+        )

@@ -1,0 +1,156 @@
+"""A conformal estimator's constructor arguments, checked when they are first needed."""
+
+import numbers
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, get_args
+
+import numpy as np
+
+from fedquantile.conformal.outcomes import OutcomeKind, Regression, choose_classes, user_predictions
+from fedquantile.conformal.protocols import ConditionalDistribution, IntervalScore, SetScore
+from fedquantile.conformal.ranks import calibration_size
+from fedquantile.conformal.scores import INTERVAL_SCORES, SET_SCORES
+from fedquantile.conformal.state import Method
+from fedquantile.data.rows import Rows, make_rows
+from fedquantile.data.splits import CALIBRATION, Split, split_rows
+from fedquantile.data.study import Study, Task, as_bounds, as_probabilities, as_study
+from fedquantile.errors import InputError, quoted
+from fedquantile.release.policy import Policy, as_policy
+
+CUSTOM = "custom "
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    task: Task
+    estimator: Any
+    method: Method
+    score: Any
+    score_name: str
+    distribution: Any
+    confidence_levels: tuple[float, ...]
+    bounds: Any
+    classes: Any
+    study: Study | None
+    policy: Policy | None
+    seed: int
+
+    def rows(self, X: Any, y: Any, predictions: Any, groups: Any, site: object = None) -> Rows:
+        """The rows that these arguments stand for. Only a source, named `site`, needs weights."""
+        given = user_predictions(self.estimator, X, predictions, self.task)
+        roles = {"groups": groups, "predictions": given, "site": site}
+        rows = make_rows(X, y, study=self.study, task=self.task, weighted=site is not None, **roles)
+        if rows.predictions is None and self.score_name == "quantile":
+            raise InputError(
+                "The 'quantile' score needs predicted quantiles: give estimators, or predictions "
+                "of shape (n, 2) or (n, 3)."
+            )
+        return rows
+
+    def kind(self, rows: Rows, others: Iterable[str] = ()) -> OutcomeKind:
+        """The outcome's kind, given some rows and the sources' classes."""
+        if self.task == "regression":
+            return Regression(self.score, declared_bounds(self.bounds, self.study))
+        return choose_classes(
+            self.score, rows, classes=self.classes, estimator=self.estimator, others=others
+        )
+
+    def learns_nothing(self, rows: Rows) -> bool:
+        """Whether this is plain split conformal around a user's model."""
+        two_sided = self.score_name in ("signed", "outcome")
+        return self.method == "split" and rows.predictions is not None and not two_sided
+
+    def split(self, rows: Rows, share: float | None = None) -> Split:
+        """The positions of the fitting and the calibration rows, among those with an outcome."""
+        known = np.flatnonzero(rows.has_outcome)
+        usable = rows.take(known)
+        if share is not None:
+            if not isinstance(share, float | np.floating) or not 0 < share < 1:
+                raise InputError(
+                    f"calibration_share must lie strictly between 0 and 1; got {share!r}."
+                )
+            size = round(share * usable.n_units)
+        elif self.learns_nothing(rows):
+            size = usable.n_units
+        else:
+            share = 1 / 3 if rows.predictions is None else 1 / 2
+            size = calibration_size(usable.n_units, share, max(self.confidence_levels))
+        fitting, aside = split_rows(usable.units, size, self.seed, CALIBRATION)
+        return Split(known[fitting], known[aside])
+
+
+def settings_of(estimator: Any) -> Settings:
+    """The settings that a conformal regressor's or classifier's arguments stand for."""
+    params = estimator.get_params(deep=False)
+    task: Task = "classification" if "classes" in params else "regression"
+    method, distribution = params["method"], params["distribution"]
+    if not isinstance(method, str) or method not in get_args(Method):
+        raise InputError(f"method must be one of {quoted(get_args(Method))}; got {method!r}.")
+    if distribution is not None:
+        if isinstance(distribution, type) or not isinstance(distribution, ConditionalDistribution):
+            raise InputError(
+                "distribution must be None or an object with a fit method, such as "
+                f"fedquantile.distributions.NadarayaWatson(); got {distribution!r}."
+            )
+        if method == "split":
+            raise InputError("method='split' takes no distribution. Leave it out, or use 'glcp'.")
+    study = as_study(params["study"])
+    if study is not None and study.task != task:
+        raise InputError(f"The study's task is {study.task}, but this estimator is for {task}.")
+    levels = params["confidence_level"]
+    if levels is None:
+        levels = study.confidence_levels if study else 0.9
+    score = params["conformity_score"]
+    if isinstance(score, str) and score == "auto":
+        score = "lac" if task == "classification" else "absolute" if method == "split" else "signed"
+    score, score_name = as_score(score, task)
+    return Settings(
+        task=task,
+        estimator=params["estimator"],
+        method=params["method"],
+        score=score,
+        score_name=score_name,
+        distribution=distribution,
+        confidence_levels=as_probabilities(levels, "confidence_level"),
+        bounds=params.get("bounds"),
+        classes=params.get("classes"),
+        study=study,
+        policy=as_policy(params["policy"]),
+        seed=_as_seed(params["random_state"]),
+    )
+
+
+def as_score(score: Any, task: Task) -> tuple[Any, str]:
+    """The score that a name, or a user's object, stands for, and its name in summaries."""
+    known: dict[str, Any] = INTERVAL_SCORES if task == "regression" else SET_SCORES
+    if isinstance(score, str) and score in known:
+        return known[score](), score
+    protocol = IntervalScore if task == "regression" else SetScore
+    if isinstance(score, type) or not isinstance(score, protocol):
+        raise InputError(
+            f"conformity_score must be 'auto', {quoted(known)}, or an object that follows "
+            f"fedquantile.distributions.{protocol.__name__}; got {score!r}."
+        )
+    return score, (CUSTOM + type(score).__name__)[:200]
+
+
+def declared_bounds(bounds: Any, study: Study | None) -> tuple[float, float]:
+    """The argument's bounds within the study's."""
+    low, high = (-np.inf, np.inf) if bounds is None else as_bounds(bounds)
+    if study is None:
+        return low, high
+    return as_bounds((max(low, study.bounds[0]), min(high, study.bounds[1])))
+
+
+def _as_seed(random_state: Any) -> int:
+    if isinstance(random_state, numbers.Integral) and 0 <= int(random_state) < 2**32:
+        return int(random_state)
+    if isinstance(random_state, np.random.RandomState):
+        return int(random_state.randint(2**31))
+    if random_state is None or isinstance(random_state, np.random.Generator):
+        return int(np.random.default_rng(random_state).integers(2**31))
+    raise InputError(
+        f"random_state must be a whole number from 0 to 2**32 - 1, a NumPy generator or None; "
+        f"got {random_state!r}."
+    )

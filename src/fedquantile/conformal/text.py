@@ -1,0 +1,111 @@
+"""What a conformal predictor says about itself."""
+
+import html
+import textwrap
+
+import numpy as np
+import pandas as pd
+
+from fedquantile.conformal.ranks import conformal_rank
+from fedquantile.conformal.state import PredictorState
+from fedquantile.errors import printable
+
+_MAX_SOURCES = 12
+_PREDICTORS = {
+    "estimator": "the given estimator",
+    "predictions": "given predictions",
+    "own": "the library's own",
+}
+
+
+def guarantee(state: PredictorState) -> str:
+    """What is promised, and what is not."""
+    region = "label set" if state.labels else "interval"
+    calibration = state.calibration
+    if calibration is None:
+        return "None yet: call conformalize on rows that fit has not seen."
+    where = "" if state.site is None else f" (site {state.site!r})"
+    if calibration.groups is None:
+        n, row = calibration.rows, "a new row"
+        ranks = [min(conformal_rank(level, n), n + 1) for level in state.confidence_levels]
+        chances = ", ".join(f"{rank}/{n + 1}" for rank in ranks)
+        chances += f" (confidence level {', '.join(map(str, state.confidence_levels))})"
+        condition = f"it and the {n} calibration rows are exchangeable"
+    else:
+        row, chances = "a row of a new group", ", ".join(map(str, state.confidence_levels))
+        condition = (
+            f"that group and the {calibration.groups} calibration groups are exchangeable, as are "
+            "the rows within a group. Groups count equally, whatever their size, and a new row of "
+            "a group already seen has no guarantee"
+        )
+    return (
+        f"Marginal, finite-sample coverage for the target's own population{where}: the {region} "
+        f"of {row} holds its outcome with probability at least {chances}, if {condition}. The "
+        "probability is over the calibration rows too, which no model may have seen. It holds "
+        "whatever the sources sent. Conditional coverage, for given features or a subgroup, is "
+        "only approximate."
+    )
+
+
+def weights_table(state: PredictorState) -> pd.DataFrame:
+    """One row for each source, the most useful first."""
+    records = sorted(state.sources, key=lambda r: (-r.predictor_weight - r.score_weight, r.source))
+    names = ["source", "rows", "predictor_weight", "score_weight", "note"]
+    table = pd.DataFrame([[getattr(r, name) for name in names] for r in records], columns=names)
+    return table.astype({"rows": "Int64", "predictor_weight": float, "score_weight": float})
+
+
+def overview(
+    name: str, state: PredictorState, holds_rows: bool
+) -> tuple[str, dict[str, str], pd.DataFrame]:
+    """The title, facts and table that a fitted predictor prints."""
+    calibration = state.calibration
+    facts = {
+        "method": f"{state.method}, with the {state.score} score",
+        "predictor": _PREDICTORS[state.uses],
+        "rows": f"{state.rows} fitting, {calibration.rows if calibration else 'no'} calibration",
+    }
+    if state.labels:
+        facts["classes"] = ", ".join(repr(label) for label in state.labels)
+    if np.isfinite(state.bounds).any():
+        facts["bounds"] = f"{state.bounds[0]:g} to {state.bounds[1]:g}"
+    if holds_rows:
+        facts["disclosure"] = "The kernel distribution holds the fitting rows."
+    facts["guarantee"] = guarantee(state)
+    notes = state.notes + (calibration.notes if calibration else ())
+    facts |= {f"warning {j + 1}": note for j, note in enumerate(notes)}
+    title = name if state.site is None else f"{name} for site {state.site!r}"
+    return title, facts, weights_table(state)
+
+
+def as_text(title: str, facts: dict[str, str], table: pd.DataFrame) -> str:
+    width = max(map(len, facts)) + 4
+    lines = [title]
+    for key, value in facts.items():
+        label = f"  {key}".ljust(width)
+        lines += textwrap.wrap(
+            printable(value), 96, initial_indent=label, subsequent_indent=" " * width
+        )
+    if len(table):
+        shown = _shown(table)
+        figures = shown.drop(columns="note").to_string(index=False).splitlines()
+        notes = ["note" if any(shown["note"]) else "", *shown["note"]]
+        lines += ["", *(f"  {a}  {b}".rstrip() for a, b in zip(figures, notes, strict=True))]
+    return "\n".join(lines)
+
+
+def as_html(title: str, facts: dict[str, str], table: pd.DataFrame) -> str:
+    cell = '<td style="text-align:left;max-width:48em">{}</td>'
+    rows = "".join(
+        f"<tr><th>{html.escape(key)}</th>{cell.format(html.escape(value))}</tr>"
+        for key, value in facts.items()
+    )
+    sources = _shown(table).to_html(index=False, border=0) if len(table) else ""
+    return f"<div><p><b>{html.escape(title)}</b></p><table>{rows}</table>{sources}</div>"
+
+
+def _shown(table: pd.DataFrame) -> pd.DataFrame:
+    shown = table.head(_MAX_SOURCES).round(3).astype(object).fillna("").astype(str).map(printable)
+    if more := len(table) - len(shown):
+        shown.loc[len(shown)] = [f"and {more} more", "", "", "", ""]
+    return shown

@@ -1,0 +1,71 @@
+"""Whether a site's rows keep to the study."""
+
+import difflib
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedquantile.arrays import Ints
+from fedquantile.data.names import column_key
+from fedquantile.data.rows import Rows
+from fedquantile.data.study import Study
+from fedquantile.data.table import Table
+from fedquantile.data.toml_file import toml_value
+from fedquantile.errors import DataWarning, InputError
+from fedquantile.notes import warn
+
+
+def check_against_study(rows: Rows, study: Study, site: str, min_cell: int) -> None:
+    """Refuse unlisted levels and outcomes out of bounds, and warn of misspelt columns.
+
+    An unlisted level of fewer than `min_cell` rows could not be released anyway, so it only warns.
+    """
+    table, outcome, classes = rows.table, rows.y, rows.classes
+    if not table.columns:
+        raise InputError(f"Site {site!r} holds none of the study's columns. Check their names.")
+    listed = {column.name: column.levels for column in study.columns}
+    for column, codes in zip(table.columns, table.values, strict=True):
+        if column.levels:
+            where = f"Site {site!r}: column {column.name!r}"
+            _check_listed(codes, column.levels, listed[column.name], where, "levels", min_cell)
+    if study.task == "classification":
+        where = f"Site {site!r}: the outcome {study.outcome!r}"
+        _check_listed(outcome, classes, study.classes, where, "classes", min_cell)
+    elif outside := np.count_nonzero((outcome < study.bounds[0]) | (outcome > study.bounds[1])):
+        raise InputError(
+            f"Site {site!r}: {outside} values of {study.outcome!r} are outside the study's bounds "
+            f"{list(study.bounds)}. Correct or empty them."
+        )
+    _warn_of_misspellings(table, site, study)
+
+
+def _check_listed(
+    codes: Ints, found: Sequence[str], listed: Sequence[str], where: str, key: str, min_cell: int
+) -> None:
+    counts = np.bincount(codes[codes >= 0], minlength=len(found))
+    unlisted = {lv: int(n) for lv, n in zip(found, counts, strict=True) if lv not in listed}
+    if not unlisted:
+        return
+    shown = sorted(unlisted, key=lambda level: -unlisted[level])[:8]
+    text = (
+        f"{where} has {', '.join(f'{level!r} ({unlisted[level]} rows)' for level in shown)}"
+        f"{' and more' if len(unlisted) > len(shown) else ''}, which the study does not list."
+    )
+    line = f"{key} = {toml_value([*listed, *shown])}"
+    if max(unlisted.values()) >= min_cell:
+        raise InputError(f"{text} Correct the cells, or have the study's line read: {line}")
+    warn(DataWarning, f"{text} So few rows may not be released in any case; to list them: {line}")
+
+
+def _warn_of_misspellings(table: Table, site: str, study: Study) -> None:
+    given = {column_key(name): name for name in table.given}
+    roles = [name for name in (study.outcome, study.weight, study.id) if name]
+    spare = given.keys() - {column_key(n) for n in roles + [c.name for c in study.columns]}
+    for column in study.columns:
+        key = column_key(column.name)
+        if key not in given and (near := difflib.get_close_matches(key, spare, 1, cutoff=0.85)):
+            warn(
+                DataWarning,
+                f"Site {site!r} has no column {column.name!r}, so it counts as not held. "
+                f"If {given[near[0]]!r} is meant, rename it.",
+            )

@@ -1,0 +1,128 @@
+"""Rows of CSV and its relatives, whatever the separator."""
+
+import codecs
+import csv
+import io
+from collections.abc import Iterator, Set
+from dataclasses import replace
+from itertools import chain, islice
+from typing import IO, NamedTuple
+
+import chardet
+
+from fedquantile.data.reading.layout import HEAD_ROWS, Header, find_header
+from fedquantile.data.reading.raw import END, ReadOptions, Record
+from fedquantile.errors import InputError
+from fedquantile.notes import remark
+
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+# A comma is often part of a cell, so the others win a tie.
+_SEPARATORS = ("\t", ";", "|", ",", " ")
+
+
+class HeadedRecords(NamedTuple):
+    """A file's header, the rows below it, and the options that were given or found."""
+
+    header: Header | None
+    records: Iterator[Record]
+    options: ReadOptions
+
+
+def delimited_rows(
+    file: IO[bytes], source: str, keys: Set[str], options: ReadOptions
+) -> HeadedRecords:
+    """The rows of a text file. `keys` are column names that help to find the header."""
+    encoding = options.encoding or _encoding(file, source)
+    lines = _lines(file, source, encoding)
+    head = list(islice(lines, HEAD_ROWS + (options.header_line or 0)))
+    if head:
+        head[0] = head[0].lstrip("\ufeff")
+    found = {}
+    for separator in options.separator or _SEPARATORS:
+        header = find_header(list(_trial(head, separator)), keys, options.header_line)
+        if header and (separator != " " or options.separator or _is_regular(header)):
+            found[separator] = header
+    if not found:
+        return HeadedRecords(None, iter(()), options)
+    separator = max(found, key=lambda separator: _merit(found[separator]))
+    header = found[separator]
+    spaced = separator == " " or f"{separator} " in head[header.line - 1]
+    rest = chain(head[header.line - 1 :], lines)
+    records = _records(rest, source, header.line, separator, spaced=spaced)
+    header = header._replace(cells=next(records)[1])
+    return HeadedRecords(header, records, replace(options, separator=separator, encoding=encoding))
+
+
+def _encoding(file: IO[bytes], source: str) -> str:
+    data = file.read()
+    found = chardet.detect(data, max_bytes=len(data) or 1, include_encodings=_ENCODINGS)["encoding"]
+    if found is None:
+        raise InputError(
+            f"{source} is not a table of text in UTF-8 or Windows-1252. Save it as CSV, .xlsx or "
+            "Parquet, or give --encoding (such as utf-16-le)."
+        )
+    encoding = codecs.lookup(found).name
+    if not encoding.startswith("utf-8"):
+        remark(f"{source} was read as {encoding}. If its letters look wrong, give --encoding.")
+    return encoding
+
+
+def _lines(file: IO[bytes], source: str, encoding: str) -> Iterator[str]:
+    file.seek(0)
+    text = io.TextIOWrapper(file, encoding, newline="")  # type: ignore[type-var]
+    try:
+        for line in text:
+            yield line.replace(END, " ")
+    except UnicodeError:
+        raise InputError(
+            f"{source} is not {encoding} text throughout. "
+            "Save the file as UTF-8, or give another --encoding."
+        ) from None
+    finally:
+        if not file.closed:
+            text.detach()
+
+
+def _trial(head: list[str], separator: str) -> Iterator[Record]:
+    """The first rows as they would be with this separator. Faults are reported later."""
+    reader, line = csv.reader(head, delimiter=separator, skipinitialspace=True), 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = reader.line_num + 1
+    except csv.Error:
+        return
+
+
+def _is_regular(header: Header) -> bool:
+    """Spaces occur in any title or text, so they separate only if nearly every row agrees."""
+    return header.agreeing > 0.9 * header.below and header.matched > 0
+
+
+def _merit(header: Header) -> tuple[int, bool, int]:
+    return header.matched, len(header.cells) > 1, header.agreeing
+
+
+def _records(
+    lines: Iterator[str], source: str, line: int, separator: str, *, spaced: bool
+) -> Iterator[Record]:
+    """Only lines with quotation marks need the CSV reader, which is much slower than a split."""
+    held: list[str] = []
+    feed = iter(lambda: held.pop() if held else next(lines, ""), "")
+    # Strict, or one stray quote would swallow the rows below it.
+    reader = csv.reader(feed, delimiter=separator, skipinitialspace=spaced, strict=True)
+    try:
+        for text in lines:
+            if spaced or '"' in text:
+                held.append(text)
+                before = reader.line_num
+                yield line, next(reader, [])
+                line += reader.line_num - before
+            else:
+                yield line, text.rstrip("\r\n").split(separator)
+                line += 1
+    except csv.Error:
+        raise InputError(
+            f'{source}, line {line}: a quotation mark (") is not closed at the end of its cell, '
+            "or the cell is over 131,072 characters. Remove the mark, or save the file again."
+        ) from None

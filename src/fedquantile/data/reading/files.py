@@ -1,0 +1,199 @@
+"""Reading a table from a file of any supported kind."""
+
+import gzip
+import io
+import zlib
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Set
+from contextlib import ExitStack
+from typing import IO, cast
+
+import numpy as np
+
+from fedquantile.data.names import column_key
+from fedquantile.data.reading.delimited import HeadedRecords, delimited_rows
+from fedquantile.data.reading.excel import excel_rows
+from fedquantile.data.reading.layout import Header, is_blank, trimmed_width
+from fedquantile.data.reading.parquet import parquet_table
+from fedquantile.data.reading.raw import (
+    Cells,
+    Progress,
+    RawTable,
+    ReadOptions,
+    Record,
+    missing_column,
+)
+from fedquantile.data.reading.totals import without_totals
+from fedquantile.errors import DataWarning, InputError
+from fedquantile.files import FilePath
+from fedquantile.notes import warn
+
+_BLOCK_CELLS = 40_000  # cells that are separate strings at one time
+_MOST_NOTES = 20  # lines of notes below a table
+_UNSUPPORTED = {
+    b"\xd0\xcf\x11\xe0": "an old (.xls) or password-protected workbook",
+    b"<stata_dta>": "a Stata file",
+    b"$FL2": "an SPSS file",
+    b"%PDF": "a PDF",
+}
+_APPLICABLE = {
+    "text": {"separator", "decimal", "encoding", "header_line"},
+    "Excel": {"decimal", "sheet", "header_line"},
+    "Parquet": {"decimal"},
+}
+
+
+def read_table(
+    path: FilePath,
+    *,
+    expect: Iterable[str] = (),
+    known: Iterable[str] = (),
+    options: ReadOptions | None = None,
+    progress: Progress | None = None,
+) -> RawTable:
+    """Read CSV or TSV (plain or gzip), Excel or Parquet, told apart by content.
+
+    The names in `expect` must be in the header, and those in `known` may be. Both help to find
+    the header below titles. Empty rows are skipped.
+    """
+    source, expect = str(path), tuple(expect)
+    try:
+        with ExitStack() as stack:
+            file: IO[bytes] = stack.enter_context(open(path, "rb"))
+            if not file.seekable():
+                file = io.BytesIO(file.read())
+            keys = {column_key(name) for name in (*expect, *known)}
+            table = _read(file, source, expect, keys, options or ReadOptions(), progress or _quiet)
+    except (EOFError, zlib.error, gzip.BadGzipFile):
+        raise InputError(f"{source} is a cut-off or damaged gzip file. Copy it again.") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {source}: {error.strerror}. Check the path.") from None
+    for name in expect:
+        table.require(name)
+    if not table.n_rows or not table.columns:
+        raise InputError(f"{source} has a header but no rows. Check the export.")
+    return without_totals(table)
+
+
+def _quiet(what: str, fraction: float) -> None:
+    return None
+
+
+def _read(
+    stored: IO[bytes],
+    source: str,
+    expect: Iterable[str],
+    keys: Set[str],
+    options: ReadOptions,
+    progress: Progress,
+) -> RawTable:
+    size = max(stored.seek(0, io.SEEK_END), 1)
+    file = stored
+    if _start(stored).startswith(b"\x1f\x8b"):
+        file = cast(IO[bytes], gzip.GzipFile(fileobj=stored))
+    kind = _kind(_start(file), source, options)
+    if kind == "Parquet":
+        return parquet_table(file, source, options, progress)
+    rows = (excel_rows if kind == "Excel" else delimited_rows)(file, source, keys, options)
+    if rows.header is None:
+        if options.header_line:
+            raise InputError(f"{source} has no row at line {options.header_line} (--header-line).")
+        raise InputError(f"{source} is empty. Check the export.")
+    # Before any row, since the rows below a wrong header would give a misleading fault.
+    for name in expect:
+        if column_key(name) not in map(column_key, rows.header.cells):
+            raise missing_column(source, name, rows.header.cells)
+    return _collect(
+        source, rows.header, rows, lambda: progress(f"Reading {source}", stored.tell() / size)
+    )
+
+
+def _start(file: IO[bytes]) -> bytes:
+    file.seek(0)
+    start = file.read(16)
+    file.seek(0)
+    return start
+
+
+def _kind(start: bytes, source: str, options: ReadOptions) -> str:
+    for magic, what in _UNSUPPORTED.items():
+        if start.startswith(magic):
+            raise InputError(f"{source} is {what}. Save it as CSV, .xlsx or Parquet.")
+    kind = "text"
+    if start.startswith(b"PK\x03\x04"):
+        kind = "Excel"
+    elif start.startswith((b"PAR1\x15", b"PAR1\x19")):
+        kind = "Parquet"
+    for option, value in vars(options).items():
+        if value is not None and option not in _APPLICABLE[kind]:
+            flag = option.replace("_", "-")
+            raise InputError(f"{source} is {kind}, to which --{flag} does not apply. Leave it out.")
+    return kind
+
+
+def _collect(
+    source: str, header: Header, rows: HeadedRecords, advance: Callable[[], None]
+) -> RawTable:
+    names = header.cells
+    blocks, lines, block = [], array("q"), []
+    block_rows = max(_BLOCK_CELLS // len(names), 200)
+    for line, cells in _whole_rows(source, header, rows.records):
+        lines.append(line)
+        block.append(cells)
+        if len(block) == block_rows:
+            blocks.append(list(map(Cells.of, zip(*block, strict=True))))
+            block = []
+            advance()
+    if block:
+        blocks.append(list(map(Cells.of, zip(*block, strict=True))))
+    columns = [Cells.joined(column) for column in zip(*blocks, strict=True)]
+    # A separator at the end of each line leaves a column with no name and no cells.
+    while len(columns) > trimmed_width(names) and is_blank(list(columns[-1])):
+        columns.pop()
+    return RawTable(
+        source,
+        tuple(names[: len(columns)] or names),
+        tuple(columns),
+        np.array(lines, dtype=np.int64),
+        rows.options,
+    )
+
+
+def _whole_rows(source: str, header: Header, records: Iterator[Record]) -> Iterator[Record]:
+    """Rows as wide as the header. Another width may mean shifted cells, and is refused."""
+    names, width, named = header.cells, len(header.cells), trimmed_width(header.cells)
+    notes: list[Record] = []
+    for line, cells in records:
+        if not (cells and str(cells[0]).strip()) and is_blank(cells):
+            continue
+        if cells == names:  # files that were joined end to end
+            continue
+        if len(cells) == 1 < named and len(notes) < _MOST_NOTES:
+            notes.append((line, cells))
+            continue
+        if notes:
+            raise _uneven(source, header, *notes[0])
+        if len(cells) != width:
+            usual = len(cells) in (named, header.width) and len(cells) >= named
+            if not usual or not is_blank(cells[width:]):
+                raise _uneven(source, header, line, cells)
+            cells = cells[:width] + [""] * (width - len(cells))
+        yield line, cells
+    if notes and not header.agreeing and header.width == 1:
+        raise _uneven(source, header, *notes[0])
+    if notes:
+        text = f"{source}: the text from line {notes[0][0]} on is not a whole row, and is skipped."
+        warn(DataWarning, text)
+
+
+def _uneven(source: str, header: Header, line: int, cells: list[str]) -> InputError:
+    if len(cells) < len(header.cells):
+        remedy = "Complete or remove the line; if it is the last, the file may be cut off."
+    elif not header.agreeing and len(cells) == header.width == len(header.cells) + 1:
+        remedy = "Name every column (in R, write with row.names = FALSE)."
+    else:
+        remedy = "Put quotation marks around a cell that holds the separator."
+    return InputError(
+        f"{source}, line {line} has {len(cells)} cell(s), but the header at line {header.line} "
+        f"has {len(header.cells)}. {remedy}"
+    )

@@ -1,0 +1,78 @@
+"""Text columns: which cells are missing, and which spellings are one level."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from fedquantile.data.names import level_text, match_levels
+from fedquantile.data.reading.numbers import MAYBE_MISSING, MISSING, looks_numeric
+from fedquantile.data.reading.raw import RawTable
+from fedquantile.data.table import recode
+
+_INVISIBLE = str.maketrans("", "", "\u200b\u200e\u200f\ufeff")
+_DECIMAL = re.compile(r"[-+]?\d{1,15}(?:[.,](?:\d{1,2}|0\d*0|\d{4,}))?")
+
+
+def column_levels(table: RawTable, position: int, listed: Sequence[str] = ()) -> pd.Categorical:
+    """A text column in the spelling of `listed`. Other texts follow, as they were typed.
+
+    A listed level is never missing, even if it reads `NA`.
+    """
+    codes, typed = table.columns[position].factorize()
+    found = [level_text(text.translate(_INVISIBLE)) for text in typed]
+    missing = _missing_texts(table, found, listed)
+    matches = _matches(found, listed) if listed else [-1] * len(found)
+    levels = {level: j for j, level in enumerate(listed)}
+    positions = []
+    for text, match in zip(found, matches, strict=True):
+        if match < 0 and text not in missing:
+            match = levels.setdefault(text, len(levels))
+        positions.append(match)
+    return pd.Categorical.from_codes(recode(codes, positions), pd.Index(levels, dtype=object))
+
+
+def plain_spelling(text: str) -> str:
+    """`text` without what a spreadsheet or keyboard adds: 1.0 is 1, and wide letters are plain."""
+    if _DECIMAL.fullmatch(text):
+        return level_text(float(text.replace(",", ".")))
+    return unicodedata.normalize("NFKC", text).replace("’", "'")
+
+
+def _matches(found: Sequence[str], listed: Sequence[str]) -> list[int]:
+    plain = [plain_spelling(level) for level in listed]
+    matches = match_levels(found, listed)
+    if len(set(plain)) < len(plain):
+        return matches
+    loose = match_levels(map(plain_spelling, found), plain)
+    return [match if match >= 0 else other for match, other in zip(matches, loose, strict=True)]
+
+
+def _missing_texts(table: RawTable, found: Sequence[str], listed: Sequence[str]) -> set[str]:
+    """Words such as `None` are levels, unless the file also writes them among its numbers."""
+    missing = {text for text in found if text.casefold() in MISSING}
+    doubtful = {text for text in found if text.casefold() in MAYBE_MISSING}
+    others = set(found) - missing
+    # North America beside EU, and a minus beside a plus.
+    if not listed and missing == {"NA"} and others and all(map(_is_code, others)):
+        doubtful.add("NA")
+    if "+" in others:
+        doubtful |= missing & {"-", "--"}
+    missing -= doubtful
+    return missing | {text for text in doubtful if _stands_among_numbers(table, text)}
+
+
+def _is_code(text: str) -> bool:
+    return len(text) == 2 and text.isalpha() and text.isupper() and text != "NO"
+
+
+def _stands_among_numbers(table: RawTable, text: str) -> bool:
+    for cells in table.columns:
+        if cells.holds(text):
+            values = looks_numeric(cells.head())
+            numeric = np.isfinite(values).any() and not np.isinf(values).any()
+            if numeric and text in map(str.strip, cells):
+                return True
+    return False

@@ -1,0 +1,258 @@
+"""Numbers as people write them: either decimal mark, grouped thousands, words for missing."""
+
+import re
+from functools import lru_cache
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import msgspec
+import numpy as np
+
+from fedquantile.arrays import Floats
+from fedquantile.data.names import NO, YES
+from fedquantile.data.reading.raw import END, Cells, RawTable
+from fedquantile.errors import DataWarning, InputError
+from fedquantile.notes import warn
+
+MISSING = frozenset(
+    {"", "na", "n/a", "n.a.", "n.a", "#n/a", "#na", "#nv", "<na>", "nan", "nat", "null", "(null)"}
+    | {"#null!", "\\n", "missing", "(blank)", ".", "..", "?", "-", "--", "---", "–", "—"}
+)
+# Missing among numbers, but among words they may be levels.
+MAYBE_MISSING = frozenset({"none", "nil", "unknown", "not available", "not recorded", "k.a."})
+DATE = re.compile(
+    r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](\d\d|\d{4})|\d{4}-\d\d"
+    r"|\d\d?[-. ]*[^\W\d]{3,9}[-., ]*\d{2,4}|[^\W\d]{3,9}\.? \d\d?,? \d{4}|\d\d?:\d\d(:\d\d)?)"
+    r"([T ,]+\d\d?:\d\d.*)?"
+)
+WITH_UNIT = re.compile(r"[-+(]?\d[\d.,]*\s*[^\d\s.,][^\s]{0,9}|[^\w\s]\s*\d[\d.,]*")
+UNREADABLE = np.inf
+
+_CURRENCIES = "$€£¥"
+_JSON = msgspec.json.Decoder(list[float | None])
+_OTHER = {".": ",", ",": "."}
+_SWAP_MARKS = str.maketrans(".,", ",.")
+_PLAIN = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | str.maketrans(
+    "−–\u00a0\u202f\u2009’", "--   '", "\u200b\u200e\u200f\ufeff"
+)
+_GROUPED = re.compile(
+    r"[-+]?(?:[1-9]\d{0,2}([, '])\d{3}(?:\1\d{3})*|[1-9]\d?(?:,\d\d)+,\d{3})(?:\.\d*)?"
+)
+# With a decimal comma, cells are read with their points and commas swapped.
+_EMPTY = {
+    spelling for word in MISSING | MAYBE_MISSING for spelling in (word, word.replace(".", ","))
+}
+_MARKS_IN: WeakKeyDictionary[RawTable, set[str | None]] = WeakKeyDictionary()
+
+
+class _MarkCounts(NamedTuple):
+    """How many cells are numbers with only one decimal mark, and how many differ with each."""
+
+    point: int
+    comma: int
+    doubtful: int
+
+    @property
+    def mark(self) -> str | None:
+        return None if not self.point + self.comma else ".,"[self.comma > self.point]
+
+
+def read_cells(cells: Cells, mark: str) -> Floats:
+    """The cells' values with this decimal mark: NaN if missing, `UNREADABLE` if not a number."""
+    if cells.stored is not None and not any(block.strip(END) for block in cells.blocks):
+        return cells.stored.copy()
+    values = np.concatenate([_read_block(block, mark) for block in cells.blocks])
+    return (
+        values if cells.stored is None else np.where(np.isnan(cells.stored), values, cells.stored)
+    )
+
+
+def looks_numeric(cells: Cells) -> Floats:
+    """As `read_cells`, with whichever mark reads a cell. It tells a column's type, not values."""
+    values = read_cells(cells, ".")
+    if cells.holds(",") or np.isinf(values).any():
+        values = np.where(np.isinf(values), read_cells(cells, ","), values)
+    return values
+
+
+def is_number(text: str) -> bool:
+    """Whether `text` is a finite number with either decimal mark."""
+    return any(abs(_value(t)) < UNREADABLE for t in (text, text.translate(_SWAP_MARKS)))
+
+
+def column_numbers(table: RawTable, position: int) -> Floats:
+    """A numeric column's values, NaN where missing. Words and doubtful numbers are refused."""
+    cells = table.columns[position]
+    mark = table.options.decimal or _decimal_mark(table, position)
+    values = read_cells(cells, mark)
+    if np.isinf(values).any():
+        answers = _yes_no(cells)
+        if answers is None:
+            raise _not_a_number(table, position, values)
+        return answers
+    if sum(map(cells.holds, _CURRENCIES)) > 1:
+        raise InputError(
+            f"{table.source}: column {table.name(position)!r} has amounts in several currencies. "
+            "Convert them to one."
+        )
+    if not table.options.decimal and cells.holds(_OTHER[mark]):
+        _check_thousands(table, position, values, read_cells(cells, _OTHER[mark]))
+    return values
+
+
+def _read_block(block: str, mark: str) -> Floats:
+    if mark == ",":
+        block = block.translate(_SWAP_MARKS)
+    if (values := _as_json(block)) is not None:
+        return values
+    cells = block.split(END)
+    try:
+        if "_" not in block:  # Python reads 1_2 as 12
+            return np.fromiter(map(float, cells), np.float64, len(cells))
+    except ValueError:
+        pass
+    return np.fromiter(map(_value, cells), np.float64, len(cells))
+
+
+def _as_json(block: str) -> Floats | None:
+    """Most blocks are JSON numbers, which msgspec reads as exactly as `float`, and much faster."""
+    if "," in block:
+        return None
+    text = f",{block.replace(END, ',')},".replace("NA", "null")
+    text = text.replace(",,", ",null,").replace(",,", ",null,")
+    try:
+        values = np.array(_JSON.decode(f"[{text[1:-1]}]"), dtype=np.float64)
+    except (msgspec.DecodeError, UnicodeError):
+        return None
+    return values if len(values) else None
+
+
+def _value(cell: str) -> float:
+    try:
+        return UNREADABLE if "_" in cell else float(cell)
+    except ValueError:
+        return _unusual_value(cell)
+
+
+@lru_cache(maxsize=4096)
+def _unusual_value(cell: str) -> float:
+    if cell.strip().casefold() in _EMPTY:
+        return np.nan
+    text = cell.translate(_PLAIN).strip().removeprefix("'")
+    if found := re.fullmatch(rf"(-?)[{_CURRENCIES}] ?(.+)|(.+?) ?[{_CURRENCIES}]", text):
+        text = "".join(filter(None, found.groups()))
+    if _GROUPED.fullmatch(text):
+        text = re.sub("[, ']", "", text)
+    try:
+        return UNREADABLE if "_" in text else float(text)
+    except ValueError:
+        return UNREADABLE
+
+
+def _evidence(cells: Cells) -> _MarkCounts:
+    """Counts up to the first block that tells the marks apart."""
+    # Beside stored fractions, which a sheet shows with a point, a comma in a text is a slip.
+    stored = 0 if cells.stored is None else int(np.sum(cells.stored > np.floor(cells.stored)))
+    doubtful = 0
+    for block in cells.blocks:
+        if "." in block or "," in block:
+            point, comma = _read_block(block, "."), _read_block(block, ",")
+            by_point, by_comma = np.isfinite(point), np.isfinite(comma)
+            doubtful += int(np.sum(by_point & by_comma & (point != comma)))
+            if (by_point != by_comma).any():
+                only = int(np.sum(by_point & ~by_comma)), int(np.sum(by_comma & ~by_point))
+                return _MarkCounts(only[0] + stored, only[1], doubtful)
+    return _MarkCounts(stored, 0, doubtful)
+
+
+def _decimal_mark(table: RawTable, position: int) -> str:
+    """The mark that the column's own cells show, or else the one that all other columns show."""
+    cells = table.columns[position]
+    own = _evidence(cells)
+    if own.point + own.comma >= own.doubtful:
+        return own.mark or "."
+    marks = (_marks_in(table) | {own.mark}) - {None}
+    point, comma = read_cells(cells, "."), read_cells(cells, ",")
+    row = int(np.argmax(np.isfinite(point) & np.isfinite(comma) & (point != comma)))
+    # Cells like 1.234 beside the likes of 987, and never a 1.23, look like thousands.
+    beside_hundreds = (np.abs(point[point == comma]) >= 100).any()
+    usual = table.options.separator in (",", None) and not cells.holds(",")
+    if len(marks) == 1:
+        mark = str(marks.pop())
+        if not (beside_hundreds and cells.holds(mark) and own.doubtful >= 10):
+            if mark == "," or cells.holds(","):
+                _warn_of_reading(table, position, row, mark)
+            return mark
+    elif usual and not marks and not beside_hundreds:
+        return "."
+    raise _doubt(table, position, row)
+
+
+def _warn_of_reading(table: RawTable, position: int, row: int, mark: str) -> None:
+    value = read_cells(Cells((table.columns[position][row],)), mark)[0]
+    warn(
+        DataWarning,
+        f"{table.source}, {table.place(row, position)}, read as {value:g} because other columns "
+        f"have {mark!r} as their decimal mark. Give --decimal {mark} to confirm that.",
+    )
+
+
+def _marks_in(table: RawTable) -> set[str | None]:
+    """The marks that the first rows of the table's numeric columns show."""
+    if table not in _MARKS_IN:
+        heads = (cells.head() for cells in table.columns)
+        numeric = (head for head in heads if np.isinf(looks_numeric(head)).mean() < 0.1)
+        _MARKS_IN[table] = {_evidence(head).mark for head in numeric}
+    return _MARKS_IN[table]
+
+
+def _check_thousands(table: RawTable, position: int, values: Floats, other: Floats) -> None:
+    """Among 1.5 and 2.25, a lone 1,234 is more likely a slip of the mark than a thousand."""
+    grouped = np.isfinite(other) & (np.abs(values) > np.abs(other))
+    rest = np.abs(values[~grouped & ~np.isnan(values)])
+    if 0 < grouped.sum() < len(rest) / 2 and np.abs(values[grouped]).min() > 10 * rest.max() > 0:
+        raise _doubt(table, position, int(grouped.argmax()))
+
+
+def _doubt(table: RawTable, position: int, row: int) -> InputError:
+    cell = Cells((table.columns[position][row],))
+    point, comma = read_cells(cell, ".")[0], read_cells(cell, ",")[0]
+    return InputError(
+        f"{table.source}, {table.place(row, position)}, which is ambiguous. "
+        f"Give --decimal . to read it as {point:g}, or --decimal , to read it as {comma:g}."
+    )
+
+
+def _yes_no(cells: Cells) -> Floats | None:
+    """Ones and zeros, if every cell is a yes, a no or missing."""
+    answers = dict.fromkeys(YES, 1.0) | dict.fromkeys(NO, 0.0) | dict.fromkeys(_EMPTY, np.nan)
+    if not all(cell.strip().casefold() in answers for cell in cells):
+        return None
+    codes, texts = cells.factorize()
+    words = [text.strip().casefold() for text in texts]
+    if "f" in words and "t" not in words:  # it may well be female
+        return None
+    values: Floats = np.array([answers[word] for word in words])[codes]
+    return values
+
+
+def _not_a_number(table: RawTable, position: int, values: Floats) -> InputError:
+    rows = np.flatnonzero(np.isinf(values))
+    row = int(rows[0])
+    cell = table.columns[position][row].strip()
+    fault, remedy = "is not a number", "Correct the cell, or empty it if the value is missing."
+    if is_number(cell):
+        fault = "has another decimal mark than the rest"
+        remedy = "Correct the cell, or give the right --decimal."
+    elif DATE.fullmatch(cell):
+        remedy = "Turn dates and times into numbers, such as days since a fixed date."
+    elif re.fullmatch(r"\([\d.,]+\)|[\d.,]+-", cell):
+        remedy = "Write a negative number with a minus sign in front."
+    elif WITH_UNIT.fullmatch(cell):
+        remedy = "Write the number alone, with no unit or other sign."
+    elif row == 0 and len(rows) == 1 and not re.search(r"\d|inf", cell, re.IGNORECASE):
+        remedy = "Correct or empty the cell; if the line holds units, remove it."
+    more = f" ({len(rows):,} cells are so)" if len(rows) > 1 else ""
+    return InputError(
+        f"{table.source}, {table.place(row, position)}, which {fault}{more}. {remedy}"
+    )

@@ -1,0 +1,233 @@
+"""A site's rows with their roles. Every frame and file becomes `Rows` here, and nowhere else."""
+
+import numbers
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from fedquantile.arrays import Bools, Floats, Ints
+from fedquantile.data.names import column_key, level_text, match_levels
+from fedquantile.data.study import Study, Task
+from fedquantile.data.table import Table, as_numbers, as_table, recode, to_pandas
+from fedquantile.data.vectors import as_groups, as_ids, as_labels, as_outcome, as_series, as_weights
+from fedquantile.errors import InputError, naming, quoted
+
+UNKNOWN = object()  # as `y`: the rows are to be predicted
+
+
+class Predictions(NamedTuple):
+    """A predictor's output: points (n,), or quantiles or probabilities (n, several)."""
+
+    values: Floats
+    scale: Floats | None = None  # the expected error, if the predictor knows it
+    names: tuple[Any, ...] | None = None  # of the columns, if they came in a frame
+
+    def take(self, rows: Ints | Bools | slice) -> "Predictions":
+        scale = None if self.scale is None else self.scale[rows]
+        return Predictions(self.values[rows], scale, self.names)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rows:
+    """Explanatory columns, and for each row its outcome, weight, group and prediction."""
+
+    table: Table
+    y: Any  # floats, NaN where missing; or positions in `classes`, −1 where missing
+    task: Task = "regression"
+    classes: tuple[str, ...] = ()
+    label_type: type = str  # in which the user gave the classes
+    weights: Floats | None = None
+    ids: np.ndarray | None = None  # text
+    groups: Ints | None = None  # 0, 1, ..., one for each id
+    predictions: Predictions | None = None
+    study: Study | None = None
+
+    def __len__(self) -> int:
+        return self.table.n_rows
+
+    @property
+    def has_outcome(self) -> Bools:
+        known: Bools = self.y >= 0 if self.task == "classification" else ~np.isnan(self.y)
+        return known
+
+    @property
+    def usable(self) -> Bools:
+        """The rows with an outcome and, if there are weights, a positive one."""
+        return self.has_outcome if self.weights is None else self.has_outcome & (self.weights > 0)
+
+    @property
+    def units(self) -> Ints:
+        """What is independent: each row's group, or with no ids its own position."""
+        return np.arange(len(self)) if self.groups is None else self.groups
+
+    @property
+    def n_units(self) -> int:
+        return int(self.units.max(initial=-1)) + 1
+
+    @property
+    def predicted(self) -> Predictions:
+        """The predictions, where there must be some."""
+        assert self.predictions is not None
+        return self.predictions
+
+    @property
+    def occurring_classes(self) -> tuple[str, ...]:
+        if not self.classes:
+            return ()
+        return tuple(self.classes[j] for j in np.unique(self.y[self.y >= 0]))
+
+    def take(self, rows: Ints | Bools | slice) -> "Rows":
+        """These rows, with the groups numbered again."""
+        return Rows(
+            table=self.table.take(rows),
+            y=self.y[rows],
+            task=self.task,
+            classes=self.classes,
+            label_type=self.label_type,
+            weights=None if self.weights is None else self.weights[rows],
+            ids=None if self.ids is None else self.ids[rows],
+            groups=None if self.groups is None else as_groups(self.groups[rows]),
+            predictions=None if self.predictions is None else self.predictions.take(rows),
+            study=self.study,
+        )
+
+    def with_classes(self, classes: tuple[str, ...]) -> "Rows":
+        """The outcome as positions in `classes`: −1 for any other label."""
+        y = recode(self.y, match_levels(self.classes, classes)) if classes else self.y
+        return replace(self, y=y, classes=classes)
+
+
+def make_rows(
+    X: Any,
+    y: Any,
+    *,
+    study: Study | None = None,
+    task: Task = "regression",
+    sample_weight: Any = None,
+    groups: Any = None,
+    predictions: Any = None,
+    weighted: bool = True,
+    table: Table | None = None,
+    site: object = None,
+) -> Rows:
+    """The rows that an estimator's arguments stand for. `Rows` given as `X` pass through.
+
+    The study's weight and id are read from `X`, unless `sample_weight` and `groups` give them. A
+    step that is not `weighted` has no use for weights. `table` is `X` if it is typed already, and
+    `site` is named in any refusal.
+    """
+    if isinstance(X, Rows):
+        return X
+    if study is not None and study.task != task:
+        raise InputError(f"The study's task is {study.task}, but this estimator is for {task}.")
+    with naming(None if site is None else f"Site {level_text(site)!r}"):
+        X = to_pandas(X)
+        table = as_table(X, study) if table is None else table
+        n, labels = table.n_rows, task == "classification"
+        if y is UNKNOWN:
+            y = np.full(n, np.nan)
+        outcome, classes = (
+            as_labels(y, n, study.classes if study else ()) if labels else (as_outcome(y, n), ())
+        )
+        weight = _role(
+            X, sample_weight, "sample_weight", study.weight if study and weighted else None
+        )
+        group = _role(X, groups, "groups", study.id if study else None)
+        ids = as_ids(group[0], n, group[1])
+        return Rows(
+            table=table,
+            y=outcome,
+            task=task,
+            classes=classes,
+            label_type=_label_type(as_series(y, n, "y")) if labels else str,
+            weights=as_weights(weight[0], n, weight[1]),
+            ids=ids,
+            groups=as_groups(ids),
+            predictions=as_predictions(predictions, n),
+            study=study,
+        )
+
+
+def frame_rows(frame: Any, study: Study, **more: Any) -> Rows:
+    """The rows of a frame that holds the outcome too, under the study's name for it."""
+    frame = to_pandas(frame)
+    if (y := _column(frame, study.outcome)) is None:
+        raise InputError(f"The table must be a frame with the study's outcome, {study.outcome!r}.")
+    return make_rows(frame, y, study=study, task=study.task, **more)
+
+
+def as_predictions(given: Any, n_rows: int) -> Predictions | None:
+    """A user's predictions as floats, NaN where missing. One column gives shape (n,)."""
+    if given is None:
+        return None
+    given = to_pandas(given)
+    if isinstance(given, list | tuple):
+        given = np.array(given, dtype=object)
+    if np.ndim(given) != 2:
+        return Predictions(as_outcome(given, n_rows, "predictions"))
+    names = tuple(given.columns) if isinstance(given, pd.DataFrame) else None
+    frame = pd.DataFrame(given)
+    if len(frame) != n_rows:
+        raise InputError(
+            f"predictions must have one row for each row of X; got {len(frame)} and {n_rows}."
+        )
+    values = np.empty(frame.shape)
+    for j in range(frame.shape[1]):
+        values[:, j] = as_numbers(frame.iloc[:, j], "predictions")
+    return Predictions(values[:, 0] if frame.shape[1] == 1 else values, names=names)
+
+
+def named_predictions(
+    numbers: Callable[[str], Floats | None], name: str, classes: Sequence[str]
+) -> Any:
+    """The predictions in a table's column `name`, whose `numbers` are None if it is not there.
+
+    Probabilities are in NAME_class for each class; of two classes, NAME alone is the second's.
+    """
+    each = {label: numbers(f"{name}_{label}") for label in classes}
+    if classes and all(values is not None for values in each.values()):
+        return pd.DataFrame(each)
+    if len(classes) > 2 or (values := numbers(name)) is None:
+        wanted = quoted([f"{name}_{label}" for label in classes] or [name])
+        what = "a probability for each class" if classes else "the predictions"
+        raise InputError(f"The table needs {what}, in {wanted}.")
+    return pd.DataFrame({classes[0]: 1 - values, classes[1]: values}) if classes else values
+
+
+def frame_predictions(frame: Any, name: str, classes: Sequence[str]) -> Any:
+    """`named_predictions` of a frame."""
+    if not isinstance(name, str):
+        raise InputError("predictions must be the name of the table's column that holds them.")
+
+    def numbers(column: str) -> Floats | None:
+        cells = _column(to_pandas(frame), column)
+        return None if cells is None else as_numbers(cells, f"Column {column!r}")
+
+    return named_predictions(numbers, name, classes)
+
+
+def _role(X: Any, given: Any, argument: str, column: str | None) -> tuple[Any, str]:
+    """The argument's values, or else those of the study's column; and their name in messages."""
+    if given is not None or column is None:
+        return given, argument
+    if (values := _column(X, column)) is None:
+        # Without its weights or ids, a site's standard errors and coverage would be wrong.
+        raise InputError(
+            f"The study's {'id' if argument == 'groups' else 'weight'} is the column {column!r}, "
+            f"which X lacks. Add that column, or pass {argument}= where the method takes it."
+        )
+    return values, f"Column {column!r}"
+
+
+def _column(X: Any, name: str) -> pd.Series | None:
+    keys = [column_key(str(one)) for one in X.columns] if isinstance(X, pd.DataFrame) else []
+    return X.iloc[:, keys.index(column_key(name))] if column_key(name) in keys else None
+
+
+def _label_type(y: pd.Series) -> type:
+    seen = list(y.dropna().unique()) or ([y.dtype.type(0)] if y.dtype.kind in "biuf" else [""])
+    kinds = {bool: (bool, np.bool_), int: (numbers.Integral,), float: (numbers.Real,)}
+    return next((t for t, kind in kinds.items() if all(isinstance(x, kind) for x in seen)), str)

@@ -1,0 +1,112 @@
+"""Writing tables that a spreadsheet opens without running anything."""
+
+import codecs
+import csv
+import gzip
+import io
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from fedquantile.data.names import column_key
+from fedquantile.data.reading.numbers import is_number
+from fedquantile.data.reading.raw import END, Cells, RawTable
+from fedquantile.errors import DataWarning, InputError
+from fedquantile.files import FilePath, write_atomic
+from fedquantile.notes import warn
+
+_FORMULA = re.compile(r"\s*[-+=@＝＋－＠]|[\t\r]")
+_HARMLESS = re.compile(r"\s*([-+]+|[-+]inf|[-+][\d.,]+ ?%)\s*", re.IGNORECASE)
+
+
+def write_table(path: FilePath, raw: RawTable, added: Mapping[str, Any] | pd.DataFrame) -> None:
+    """Every row of `raw` as it was typed, followed by the `added` columns.
+
+    The added columns keep their names; a column of the user's that has one of them is renamed.
+    """
+    frame = pd.DataFrame(added)
+    if len(frame) != raw.n_rows:
+        raise InputError(f"{len(frame)} rows cannot be added to the {raw.n_rows} of {raw.source}.")
+    names = [str(name) for name in frame.columns]
+    columns = [*map(_typed_cells, raw.columns), *_frame_cells(frame)]
+    # Excel takes text for UTF-8 only if it is marked, and these files came from such a program.
+    marked = raw.options.encoding not in (None, "utf-8")
+    _write(path, [*_apart_from(names, raw), *names], columns, marked=marked)
+
+
+def write_frame(path: FilePath, frame: pd.DataFrame) -> None:
+    """A frame without its index. Numbers keep every digit, and missing values are empty."""
+    _write(path, [str(name) for name in frame.columns], _frame_cells(frame), marked=False)
+
+
+def check_table_name(path: FilePath) -> None:
+    """Refuse a name that promises another format than the text that is written."""
+    if Path(path).suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet", ".zip"):
+        raise InputError(f"Cannot write {path}: tables are written as .csv, .tsv or .csv.gz.")
+
+
+def as_text(cell: str) -> str:
+    """`cell`, with an apostrophe in front if a spreadsheet would run it as a formula."""
+    if _FORMULA.match(cell) and not (is_number(cell) or _HARMLESS.fullmatch(cell)):
+        return "'" + cell
+    return cell
+
+
+def _typed_cells(cells: Cells) -> Iterator[str]:
+    if cells.stored is not None:
+        yield from map(as_text, cells)
+        return
+    for block in cells.blocks:
+        texts = block.split(END)
+        try:
+            sum(map(float, texts))
+        except ValueError:
+            texts = [as_text(text) for text in texts]
+        yield from texts
+
+
+def _frame_cells(frame: pd.DataFrame) -> list[Iterable[Any]]:
+    return [_series_cells(series) for _, series in frame.items()]
+
+
+def _series_cells(series: pd.Series) -> Iterator[Any]:
+    for value, missing in zip(series, series.isna(), strict=True):
+        yield "" if missing else value if isinstance(value, float) else as_text(str(value))
+
+
+def _apart_from(added: Sequence[str], raw: RawTable) -> list[str]:
+    """The user's header, with `_input` after each name that an added column has."""
+    reserved = set(map(column_key, added))
+    taken = reserved | set(map(column_key, raw.header))
+    header = list(raw.header)
+    for position, name in enumerate(raw.header):
+        if column_key(name) in reserved:
+            renamed = name.strip()
+            while column_key(renamed) in taken:
+                renamed += "_input"
+            taken.add(column_key(renamed))
+            header[position] = renamed
+            text = f"Column {name!r} of {raw.source} is written as {renamed!r}, beside the new one."
+            warn(DataWarning, text)
+    return header
+
+
+def _write(
+    path: FilePath, header: Sequence[str], columns: Sequence[Iterable[Any]], *, marked: bool
+) -> None:
+    check_table_name(path)
+    name = Path(path).name.lower()
+    separator = "\t" if name.removesuffix(".gz").endswith((".tsv", ".tab")) else ","
+    buffer = io.BytesIO()
+    with io.TextIOWrapper(buffer, "utf-8", errors="replace", newline="") as text:
+        writer = csv.writer(text, delimiter=separator)
+        writer.writerow(map(as_text, header))
+        writer.writerows(zip(*columns, strict=True))
+        text.flush()
+        data = buffer.getvalue()
+    if marked and not data.isascii():
+        data = codecs.BOM_UTF8 + data
+    write_atomic(path, gzip.compress(data, 6, mtime=0) if name.endswith(".gz") else data)

@@ -1,1 +1,0 @@
-"""The public classes: frames in, named results out."""

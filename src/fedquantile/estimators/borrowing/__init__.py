@@ -1,1 +1,0 @@
-"""The library's own point predictor, which borrows from the sources."""

@@ -1,1 +1,0 @@
-"""The personalized conformal regressor and classifier."""

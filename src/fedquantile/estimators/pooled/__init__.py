@@ -1,1 +1,0 @@
-"""The baselines that pool scores."""

@@ -1,1 +1,0 @@
-"""Everything that may leave a site: message types, their codec and the disclosure policy."""

@@ -1,0 +1,218 @@
+"""The table of coefficients and the Wald tests, for any estimate with a covariance."""
+
+import html
+import math
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from fedquantile.arrays import Floats
+from fedquantile.data.study import as_probabilities
+from fedquantile.errors import InputError, NotIdentifiedError, printable, quoted
+
+INTERCEPT = "Intercept"
+
+Hypothesis: TypeAlias = str | Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Estimates:
+    """Coefficients at several quantiles, with their joint covariance."""
+
+    quantiles: Sequence[float]
+    terms: Sequence[str]  # the intercept first
+    values: Floats  # (quantiles, terms)
+    covariance: Floats  # of values.ravel()
+    method: str  # how the covariance was estimated, for the output
+    df: Floats | float = math.inf  # broadcasts to `values`; infinite for the normal law
+
+    @property
+    def std_errors(self) -> Floats:
+        return np.sqrt(np.maximum(self.covariance.diagonal(), 0)).reshape(self.values.shape)
+
+    @property
+    def slope_covariances(self) -> Floats:
+        """(quantiles, slopes, slopes)."""
+        each = np.arange(len(self.values))
+        return self.covariance.reshape(self.values.shape * 2)[each, 1:, each, 1:]
+
+
+def coef_table(estimates: Estimates, confidence_level: float = 0.95) -> pd.DataFrame:
+    """One row for each quantile and term, with t intervals and two-sided p-values."""
+    levels = as_probabilities(confidence_level, "confidence_level")
+    if len(levels) != 1:
+        raise InputError("confidence_level must be one number, such as 0.95.")
+    values, errors = estimates.values.ravel(), estimates.std_errors.ravel()
+    df = np.broadcast_to(estimates.df, estimates.values.shape).ravel()
+    margins = -special.stdtrit(df, (1 - levels[0]) / 2) * errors
+    with np.errstate(divide="ignore", invalid="ignore"):
+        p_values = 2 * special.stdtr(df, -np.abs(values) / errors)
+    columns = {
+        "quantile": np.repeat(estimates.quantiles, len(estimates.terms)),
+        "term": list(estimates.terms) * len(estimates.quantiles),
+        "estimate": values,
+        "std_error": errors,
+        "lower": values - margins,
+        "upper": values + margins,
+        "p_value": p_values,
+    }
+    return _named(pd.DataFrame(columns), estimates)
+
+
+def wald_test(
+    estimates: Estimates, hypotheses: Hypothesis | Iterable[Hypothesis], value: Any = 0.0
+) -> pd.DataFrame:
+    """At each quantile, the joint F test that each hypothesis equals its `value`.
+
+    A hypothesis is a term, a mapping from terms to multipliers, or a categorical column's name,
+    which stands for each of its terms. A matrix with a column for each slope (or for the intercept
+    and each slope) is taken too.
+    """
+    contrasts = _contrasts(estimates.terms, hypotheses)
+    try:
+        wanted = np.broadcast_to(np.asarray(value, dtype=float), len(contrasts))
+    except (TypeError, ValueError):
+        wanted = np.array([np.nan])
+    if not np.isfinite(wanted).all():
+        raise InputError(f"value must be one number, or {len(contrasts)}: one a hypothesis.")
+    rows = [
+        {"quantile": quantile, **_f_test(estimates, np.kron(pick, contrasts), wanted)}
+        for quantile, pick in zip(estimates.quantiles, np.eye(len(estimates.values)), strict=True)
+    ]
+    return _named(pd.DataFrame(rows), estimates)
+
+
+def equal_slopes_test(
+    estimates: Estimates, terms: str | Iterable[str] | None = None
+) -> pd.DataFrame:
+    """F tests that slopes are the same at all quantiles: jointly in the first row, then singly."""
+    if len(estimates.quantiles) < 2 or len(estimates.terms) < 2:
+        raise InputError(
+            "Equal slopes can be tested only with a slope and several quantiles. Fit with a list, "
+            "such as quantile=[0.25, 0.5, 0.75]."
+        )
+    each = np.eye(len(estimates.terms))
+    chosen = each[1:] if terms is None else _contrasts(estimates.terms, terms)
+    if (np.count_nonzero(chosen, axis=1) != 1).any():
+        raise InputError("terms must be names of terms or of categorical columns.")
+    tested = [("(all)", chosen)]
+    tested += [(estimates.terms[np.abs(row).argmax()], row[None]) for row in chosen]
+    differences = np.diff(np.eye(len(estimates.quantiles)), axis=0)
+    rows = [
+        {"term": term, **_f_test(estimates, np.kron(differences, contrasts), 0.0)}
+        for term, contrasts in tested
+    ]
+    return _named(pd.DataFrame(rows), estimates)
+
+
+def as_text(estimates: Estimates, title: str, notes: Iterable[str] = ()) -> str:
+    """The 95% table for a terminal: a block for each quantile."""
+    table = _formatted(estimates)
+    table["term"] = table["term"].map(printable)
+    widths = [max(len(name), table[name].str.len().max()) for name in table.columns]
+
+    def line(cells: Sequence[str]) -> str:
+        figures = (cell.rjust(width) for cell, width in zip(cells[2:], widths[2:], strict=True))
+        return "  ".join(["", cells[1].ljust(widths[1]), *figures])
+
+    lines = [printable(title)]
+    for quantile, block in table.groupby("quantile", sort=False):
+        lines += ["", f"quantile {quantile}", line(list(table.columns))]
+        lines += map(line, block.to_numpy().tolist())
+    return "\n".join([*lines, "", *map(printable, _footnotes(estimates, notes))])
+
+
+def as_html(estimates: Estimates, title: str, notes: Iterable[str] = ()) -> str:
+    """The 95% table for a notebook."""
+    with pd.option_context("display.max_colwidth", None):
+        table = _formatted(estimates).to_html(index=False, border=0)
+    footnotes = "<br>".join(map(html.escape, _footnotes(estimates, notes)))
+    return (
+        f'<div class="tex2jax_ignore mathjax_ignore"><p><strong>{html.escape(title)}</strong></p>'
+        f"{table}<p>{footnotes}</p></div>"
+    )
+
+
+def _named(table: pd.DataFrame, estimates: Estimates) -> pd.DataFrame:
+    table.attrs["standard_errors"] = estimates.method
+    return table
+
+
+def _formatted(estimates: Estimates) -> pd.DataFrame:
+    table = coef_table(estimates)
+    table["quantile"] = table["quantile"].map("{:g}".format)
+    for name in ("estimate", "std_error", "lower", "upper"):
+        table[name] = table[name].map("{:#.5g}".format).str.removesuffix(".")
+    table["p_value"] = table["p_value"].map(lambda p: "<0.0001" if p < 1e-4 else f"{p:.4f}")
+    return table
+
+
+def _footnotes(estimates: Estimates, notes: Iterable[str]) -> list[str]:
+    return [f"95% intervals. Standard errors: {estimates.method}.", *notes]
+
+
+def _contrasts(terms: Sequence[str], hypotheses: Any) -> Floats:
+    """(hypotheses, terms)."""
+    single = isinstance(hypotheses, str | Mapping) or not isinstance(hypotheses, Iterable)
+    listed = [hypotheses] if single else list(hypotheses)
+    if listed and all(isinstance(entry, numbers.Real) for entry in listed):
+        listed = [listed]
+    rows = [row for hypothesis in listed for row in _rows_of(list(terms), hypothesis)]
+    if not rows or not all(row.any() and np.isfinite(row).all() for row in rows):
+        raise InputError(
+            "Give at least one hypothesis, each with finite multipliers, not all zero."
+        )
+    return np.array(rows)
+
+
+def _rows_of(terms: list[str], hypothesis: Any) -> list[Floats]:
+    if isinstance(hypothesis, str):
+        levels = [term for term in terms if term.startswith(f"{hypothesis}[")]
+        names = levels if levels and hypothesis not in terms else [hypothesis]
+        return [_rows_of(terms, {name: 1.0})[0] for name in names]
+    if isinstance(hypothesis, Mapping):
+        if unknown := [name for name in hypothesis if name not in terms]:
+            raise InputError(f"No term is named {quoted(unknown)}. The terms: {quoted(terms, 30)}.")
+        hypothesis = [hypothesis.get(term, 0.0) for term in terms]
+    try:
+        row = np.asarray(hypothesis, dtype=float)
+    except (TypeError, ValueError):
+        row = np.empty(())
+    if row.shape not in ((len(terms),), (len(terms) - 1,)):
+        raise InputError(
+            "A hypothesis is a term's name, a mapping such as {'age': 1, 'tenure': -1}, or "
+            f"{len(terms) - 1} multipliers, one for each slope."
+        )
+    return [np.concatenate([np.zeros(len(terms) - len(row)), row])]
+
+
+def _f_test(estimates: Estimates, contrasts: Any, wanted: Floats | float) -> dict[str, float]:
+    """(Rb − v)ᵀ (R C Rᵀ)⁻¹ (Rb − v) / q, against F(q, the terms' least degrees of freedom)."""
+    used = contrasts.any(axis=0)
+    contrasts = contrasts[:, used]
+    excess = contrasts @ estimates.values.ravel()[used] - wanted
+    covariance = contrasts @ estimates.covariance[np.ix_(used, used)] @ contrasts.T
+    if not (np.isfinite(covariance).all() and (covariance.diagonal() > 0).all()):
+        raise NotIdentifiedError("These terms have no standard errors, so they cannot be tested.")
+    scale = np.sqrt(covariance.diagonal())
+    spectrum, axes = np.linalg.eigh(covariance / np.outer(scale, scale))
+    count = len(contrasts)
+    df = float(np.broadcast_to(estimates.df, estimates.values.shape).ravel()[used].min())
+    if spectrum[0] < 1e-13 * spectrum[-1]:
+        raise NotIdentifiedError(
+            "The hypotheses repeat one another, or are more than the data (or their groups) can "
+            "test at once. Give fewer."
+        )
+    statistic = float(np.square(excess / scale @ axes) @ (1 / spectrum)) / count
+    infinite = math.isinf(df)
+    p = (
+        special.chdtrc(count, count * statistic)
+        if infinite
+        else special.fdtrc(count, df, statistic)
+    )
+    return {"statistic": statistic, "df": count, "df_denominator": df, "p_value": float(p)}

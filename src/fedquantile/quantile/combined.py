@@ -1,0 +1,223 @@
+"""What a combined model offers: coefficients, tests, diagnostics and predictions."""
+
+from typing import Any
+
+import pandas as pd
+
+from fedquantile.arrays import Floats
+from fedquantile.errors import NotIdentifiedError
+from fedquantile.estimator import require_step
+from fedquantile.files import FilePath
+from fedquantile.quantile import coefficients
+from fedquantile.quantile import diagnostics as tables
+from fedquantile.quantile.base import QuantileEstimator
+from fedquantile.quantile.model import ModelState
+from fedquantile.quantile.predict import predict
+from fedquantile.release import codec
+
+
+class CombinedModel(QuantileEstimator):
+    """The fitted side of `FederatedQuantileRegressor`."""
+
+    _state: ModelState
+
+    @property
+    def coef_(self) -> Floats:
+        """The slopes, ordered as `terms_`: (terms,), or (quantiles, terms) for a list."""
+        return self._by_quantile(self._estimates().values[:, 1:])
+
+    @property
+    def intercept_(self) -> Any:
+        """The mean intercept, weighted by rows, of the sites that hold all columns."""
+        return self._by_quantile(self._estimates().values[:, 0])
+
+    @property
+    def coef_covariance_(self) -> Floats:
+        """The slopes' covariance: (terms, terms), or (quantiles, terms, terms) for a list."""
+        return self._by_quantile(self._estimates().slope_covariances)
+
+    @property
+    def site_intercepts_(self) -> dict[str, Any]:
+        """Each site's intercept, to go with its slopes in `site_slopes()`."""
+        sites = self._fitted().result.sites
+        return {site.name: self._by_quantile(site.intercept) for site in sites}
+
+    @property
+    def terms_(self) -> tuple[str, ...]:
+        """The slopes' names. A term that is constant within every site has no slope."""
+        return self._fitted().result.terms
+
+    @property
+    def quantiles_(self) -> tuple[float, ...]:
+        """The fitted quantiles."""
+        return tuple(self._fitted().result.quantiles.tolist())
+
+    @property
+    def sites_(self) -> tuple[str, ...]:
+        """The sites that took part, sorted."""
+        return tuple(site.name for site in self._fitted().result.sites)
+
+    @property
+    def sites_left_out_(self) -> dict[str, str]:
+        """The sites that took no part, each with the reason."""
+        return dict(self._fitted().left_out)
+
+    @property
+    def identified_(self) -> bool:
+        """Whether the coefficients on all columns exist. If not, asking for them says why."""
+        return self._fitted().result.refusal is None
+
+    @property
+    def standard_errors_(self) -> str:
+        """How the standard errors were found."""
+        return self._fitted().result.errors
+
+    @property
+    def notes_(self) -> tuple[str, ...]:
+        """The assumptions behind the result, and every warning raised in reaching it."""
+        return tuple(note.text for note in self._fitted().notes)
+
+    def predict(self, X: Any, site: str | None = None) -> Floats:
+        """The fitted quantiles of new rows. They never cross.
+
+        An empty cell or unseen level is set to its linear prediction, with a warning.
+
+        Parameters
+        ----------
+        X : DataFrame or array of shape (n_rows, n_columns)
+            The explanatory columns, as a pandas or polars frame or an array.
+        site : str, optional
+            Use this site's intercept and columns, and ignore any other column.
+
+        Returns
+        -------
+        array of shape (n_rows,) or (n_rows, n_quantiles)
+            The second shape if `quantile` is a list.
+        """
+        state = self._fitted()
+        fitted = predict(state.result, X, site)
+        return fitted if state.listed else fitted[:, 0]
+
+    def site_table(self) -> pd.DataFrame:
+        """What each site gave.
+
+        Returns
+        -------
+        DataFrame
+            Each site's rows, rows left_out and reasons, columns, numbers released, and checksum.
+        """
+        return tables.site_table(self._fitted())
+
+    def column_map(self) -> pd.DataFrame:
+        """Which site holds which column.
+
+        Returns
+        -------
+        DataFrame
+            Sites by columns. A cell is "held", "constant", "absent", "sparse" or "withheld".
+        """
+        return tables.column_map(self._fitted())
+
+    def site_slopes(self) -> pd.DataFrame:
+        """For each site, quantile and term that it holds, its slope from all sites and alone.
+
+        Returns
+        -------
+        DataFrame
+            `estimate` and `std_error` are the combined model's, projected on the site's columns.
+            `own_estimate` and `own_std_error` are NaN where the site alone cannot estimate the
+            term. Only where `all_columns` is true is the slope adjusted for every column, as
+            `coef_` is.
+        """
+        return tables.site_slopes(self._fitted().result)
+
+    def lack_of_fit(self, *, by_site: bool = False) -> pd.DataFrame:
+        """The test that all sites share one set of slopes.
+
+        Parameters
+        ----------
+        by_site : bool, default=False
+            Give each site's statistic, number of slopes, share and expected_share instead.
+
+        Returns
+        -------
+        DataFrame
+            Columns quantile, statistic, df and p_value, which is NaN if the sites leave nothing to
+            test.
+        """
+        result = self._fitted().result
+        return tables.misfit_shares(result) if by_site else tables.lack_of_fit(result)
+
+    def between_site_spread(self) -> pd.DataFrame:
+        """With `random_effects=True`, each slope's standard deviation over sites.
+
+        Returns
+        -------
+        DataFrame
+            Columns quantile, term and spread.
+        """
+        self._estimates()
+        return tables.between_site_spread(self._fitted().result)
+
+    def moment_check(self) -> pd.DataFrame:
+        """Each site's terms against the joined covariance, which stands in for missing columns.
+
+        Returns
+        -------
+        DataFrame
+            Columns site, term, mean, spread, mean_shift (in spreads), spread_ratio, correlation_gap
+            (the largest with any other term), and whether the spread or a correlation is unusual.
+        """
+        return tables.moment_check(self._fitted().result)
+
+    def leave_one_site_out(self) -> pd.DataFrame:
+        """Each slope without each site's fit; the weights and the columns' covariance stay.
+
+        Returns
+        -------
+        DataFrame
+            Columns site, quantile, term, estimate, shift, shift_in_errors, and identified, which is
+            false (and the others NaN) where the remaining sites do not determine the slopes.
+        """
+        self._estimates()
+        return tables.leave_one_site_out(self._fitted().result)
+
+    def save(self, path: FilePath) -> None:
+        """Write the results as JSON; `fedquantile.load` reads them.
+
+        Parameters
+        ----------
+        path : path
+            The file.
+        """
+        codec.save(self._fitted(), path)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_state")
+
+    def _notes(self) -> tuple[str, ...]:
+        return self.notes_
+
+    def _title(self) -> str:
+        state = self._fitted()
+        rows = sum(release.rows.used for release in state.releases)
+        rounds = "one round" if state.rounds == 1 else f"{state.method}, {state.rounds} rounds"
+        return f"Federated quantile regression ({rounds}): {len(self.sites_)} sites, {rows:,} rows"
+
+    def _fitted(self) -> ModelState:
+        require_step(self, "_state", "combine(summaries) or fit(X, y, sites=)")
+        return self._state
+
+    def _estimates(self) -> coefficients.Estimates:
+        result = self._fitted().result
+        if result.refusal is not None:
+            raise NotIdentifiedError(result.refusal)
+        return tables.estimates(result)
+
+    def _by_quantile(self, values: Floats) -> Any:
+        return values.copy() if self._fitted().listed else values[0].copy()
+
+
+def model_state(model: CombinedModel) -> ModelState:
+    """All that a fitted model knows, for the report and the commands."""
+    return model._fitted()

@@ -1,0 +1,112 @@
+"""One table's usable rows as a design: complete cases, with those left out counted."""
+
+import contextlib
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from sklearn.exceptions import DataConversionWarning
+
+from fedquantile.arrays import Bools, Floats, Ints
+from fedquantile.data.design import Design
+from fedquantile.data.names import column_key
+from fedquantile.data.rows import make_rows
+from fedquantile.data.study import Column
+from fedquantile.data.table import Table, as_table
+from fedquantile.errors import InputError, NotIdentifiedError, quoted
+from fedquantile.quantile.solver.matrix import NotFinite, SolverMatrix
+from fedquantile.release.screen import RowCounts
+
+
+class CompleteCases(NamedTuple):
+    matrix: SolverMatrix
+    y: Floats
+    groups: Ints | None  # 0, 1, ...
+    columns: tuple[Column, ...]
+    given: tuple[str, ...]  # all the input's columns, those that are wholly empty too
+    counts: RowCounts
+
+
+def complete_cases(X: Any, y: Any, sample_weight: Any, groups: Any) -> CompleteCases:
+    """Leave out rows with no outcome, zero weight or an empty cell, and wholly empty columns."""
+    _check_outcome(y)
+    if numbers := _plain_numbers(X):
+        # Complete numbers need no copy. The solver's own pass over them finds any empty cell.
+        bare = Table((), (), len(X))
+        rows = make_rows(X, y, sample_weight=sample_weight, groups=groups, table=bare)
+        if rows.usable.all():
+            with contextlib.suppress(NotFinite):
+                names = numbers.names
+                matrix = SolverMatrix(numbers.matrix, _unless_equal(rows.weights), names)
+                columns = tuple(map(Column, names))
+                return CompleteCases(matrix, rows.y, rows.groups, columns, names, RowCounts(len(X)))
+    table = as_table(X)
+    if not table.given:
+        raise InputError(
+            f"X has 0 feature(s) (shape=({table.n_rows}, 0)) while a minimum of 1 is required."
+        )
+    given = make_rows(X, y, sample_weight=sample_weight, groups=groups, table=table)
+    complete = _complete(table, given.usable)
+    rows = given if complete.all() else given.take(complete)
+    _require_rows(len(rows), rows.table)
+    design = Design(rows.table.columns, reference=True)
+    matrix = SolverMatrix(design.encode(rows.table), _unless_equal(rows.weights), design.terms)
+    counts = RowCounts.of(given, len(rows), len(rows))
+    return CompleteCases(matrix, rows.y, rows.groups, rows.table.columns, table.given, counts)
+
+
+class _NumberMatrix(NamedTuple):
+    matrix: Floats
+    names: tuple[str, ...]
+
+
+def _plain_numbers(X: Any) -> _NumberMatrix | None:
+    """An array or pandas frame of NumPy numbers as one matrix; None if it needs typing."""
+    if type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.kind in "biuf":
+        return _NumberMatrix(np.asarray(X, dtype=float), tuple(f"x{j}" for j in range(X.shape[1])))
+    if isinstance(X, pd.DataFrame) and X.size:
+        names = tuple(X.columns.tolist())
+        keys = {column_key(name) for name in names if isinstance(name, str)}
+        kinds = {kind.kind if isinstance(kind, np.dtype) else "O" for kind in X.dtypes.tolist()}
+        if len(keys) == len(names) and kinds <= set("biuf"):
+            return _NumberMatrix(X.to_numpy(dtype=float), names)
+    return None
+
+
+def _check_outcome(y: Any) -> None:
+    """In the words that scikit-learn's checks of an estimator expect."""
+    if y is None:
+        raise InputError("fit requires y to be passed, but the target y is None.")
+    if isinstance(y, np.ndarray) and y.shape[1:] == (1,):
+        text = "A column-vector y was passed when a 1d array was expected. Pass y.ravel()."
+        warnings.warn(text, DataConversionWarning, stacklevel=4)
+
+
+def _complete(table: Table, usable: Bools) -> Bools:
+    empty = {name: table.empty_cells(j) for j, name in enumerate(table.names)}
+    complete = usable.copy()
+    for cells in empty.values():
+        complete &= ~cells
+    if usable.any() and not complete.any():
+        emptiest = sorted((n for n in empty if empty[n].any()), key=lambda n: -empty[n].sum())
+        raise NotIdentifiedError(
+            f"Every row has an empty cell. Leave out the emptiest columns: {quoted(emptiest)}."
+        )
+    return complete
+
+
+def _unless_equal(weights: Floats | None) -> Floats | None:
+    return None if weights is None or weights.min() == weights.max() else weights
+
+
+def _require_rows(used: int, table: Table) -> None:
+    """Checked before encoding, which for a column of ids would make an n by n matrix."""
+    size = 1 + len(Design(table.columns, reference=True).terms)
+    if used == 0:
+        raise NotIdentifiedError("No row has an outcome and a positive weight (n_samples=0).")
+    if used < size and (widest := max(table.columns, key=lambda c: len(c.levels))).levels:
+        raise NotIdentifiedError(
+            f"There are {used} usable rows for {size} coefficients, and column {widest.name!r} "
+            f"has {len(widest.levels)} levels. Leave it out, or merge its levels."
+        )

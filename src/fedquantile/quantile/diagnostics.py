@@ -1,0 +1,138 @@
+"""A combined model's diagnostics as tables."""
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from fedquantile.data.design import Design
+from fedquantile.data.names import column_key
+from fedquantile.errors import InputError
+from fedquantile.quantile.coefficients import INTERCEPT, Estimates
+from fedquantile.quantile.model import ModelState, Result
+
+
+def estimates(result: Result) -> Estimates:
+    """The coefficients, for the table and the tests."""
+    quantiles, terms = result.quantiles.tolist(), (INTERCEPT, *result.terms)
+    return Estimates(
+        quantiles, terms, result.estimates, result.covariance, result.errors, result.df
+    )
+
+
+def site_table(state: ModelState) -> pd.DataFrame:
+    rows = [
+        {
+            "site": release.site,
+            "rows": release.rows.used,
+            "left_out": release.rows.left_out,
+            "reasons": release.rows.reasons(),
+            "columns": len(release.columns),
+            "numbers": sum(item.numbers for item in release.items),
+            "checksum": release.checksum,
+        }
+        for release in state.releases
+    ]
+    return pd.DataFrame(rows)
+
+
+def column_map(state: ModelState) -> pd.DataFrame:
+    result = state.result
+    names = [column.name for column in (state.study or result).columns]
+    names += [name for release in state.releases for name in release.sparse + release.withheld]
+    keys = {column_key(name): name for name in reversed(names)}
+    order = list(dict.fromkeys(map(column_key, names)))
+    design = Design(result.columns, reference=True)
+    rows = []
+    for site, release in zip(result.sites, state.releases, strict=True):
+        status = dict.fromkeys(order, "absent")
+        status |= dict.fromkeys(map(column_key, release.sparse), "sparse")
+        status |= dict.fromkeys(map(column_key, release.withheld), "withheld")
+        status |= dict.fromkeys(map(column_key, release.columns), "constant")
+        varying = result.varying[site.held[site.moments.spread > 0]]
+        status |= {column_key(column.name): "held" for column in design.columns_of(varying)}
+        rows.append([status[key] for key in order])
+    index = pd.Index([site.name for site in result.sites], name="site")
+    return pd.DataFrame(rows, index=index, columns=[keys[key] for key in order])
+
+
+def site_slopes(result: Result) -> pd.DataFrame:
+    names, frames = np.array(result.terms, dtype=object), []
+    for site in result.sites:
+        alone = np.isfinite(site.own_errors)
+        columns = {
+            "site": site.name,
+            "quantile": np.repeat(result.quantiles, len(site.held)),
+            "term": np.tile(names[site.held], len(result.quantiles)),
+            "estimate": site.slopes.ravel(),
+            "std_error": site.errors.ravel(),
+            "own_estimate": np.where(alone, site.own_slopes, np.nan).ravel(),
+            "own_std_error": np.where(alone, site.own_errors, np.nan).ravel(),
+            "all_columns": len(site.held) == len(names),
+        }
+        frames.append(pd.DataFrame(columns))
+    return pd.concat(frames, ignore_index=True)
+
+
+def lack_of_fit(result: Result) -> pd.DataFrame:
+    df = result.misfit_df
+    statistic = np.maximum(sum(site.misfit for site in result.sites), 0) * (df > 0)
+    p_value = special.fdtrc(df, result.misfit_error_df, statistic / df) if df else np.nan
+    columns = {"quantile": result.quantiles, "statistic": statistic, "df": df, "p_value": p_value}
+    return pd.DataFrame(columns)
+
+
+def misfit_shares(result: Result) -> pd.DataFrame:
+    parts = np.maximum([site.misfit for site in result.sites], 0) * (result.misfit_df > 0)
+    counts, repeat = np.array([site.misfit_df for site in result.sites]), len(result.quantiles)
+    columns = {
+        "site": np.repeat([site.name for site in result.sites], repeat),
+        "quantile": np.tile(result.quantiles, len(counts)),
+        "statistic": parts.ravel(),
+        "slopes": np.repeat(counts, repeat),
+        "share": (parts / np.maximum(parts.sum(axis=0), 1e-300)).ravel(),
+        "expected_share": np.repeat(counts / counts.sum(), repeat),
+    }
+    return pd.DataFrame(columns)
+
+
+def moment_check(result: Result) -> pd.DataFrame:
+    names, frames = np.array(result.terms, dtype=object), []
+    spread = np.sqrt(np.diag(result.column_covariance))
+    for site in result.sites:
+        moments, held = site.moments, site.held
+        columns = {
+            "site": site.name,
+            "term": names[held],
+            "mean": moments.mean,
+            "spread": moments.spread,
+            "mean_shift": (moments.mean - result.column_mean[held]) / spread[held],
+            "spread_ratio": moments.spread / spread[held],
+            "correlation_gap": moments.correlation_gap,
+            "unusual": moments.unusual,
+        }
+        frames.append(pd.DataFrame(columns))
+    return pd.concat(frames, ignore_index=True)
+
+
+def leave_one_site_out(result: Result) -> pd.DataFrame:
+    slopes, errors = result.estimates[:, 1:], estimates(result).std_errors[:, 1:]
+    unknown = np.full(slopes.shape, np.nan)
+    shifts = np.array([unknown if site.shift is None else site.shift for site in result.sites])
+    index = pd.MultiIndex.from_product(
+        [[site.name for site in result.sites], result.quantiles, result.terms],
+        names=["site", "quantile", "term"],
+    )
+    columns = {
+        "estimate": (slopes + shifts).ravel(),
+        "shift": shifts.ravel(),
+        "shift_in_errors": (shifts / errors).ravel(),
+        "identified": np.isfinite(shifts).ravel(),
+    }
+    return pd.DataFrame(columns, index=index).reset_index()
+
+
+def between_site_spread(result: Result) -> pd.DataFrame:
+    if result.between_sites is None:
+        raise InputError("The spread over sites is estimated only with random_effects=True.")
+    index = pd.MultiIndex.from_product([result.quantiles, result.terms], names=["quantile", "term"])
+    return pd.DataFrame({"spread": result.between_sites.ravel()}, index=index).reset_index()

@@ -1,0 +1,1 @@
+"""The one-shot weighted ensemble: each site's fit, and how the fits are combined."""

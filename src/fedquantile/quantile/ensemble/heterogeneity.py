@@ -1,0 +1,109 @@
+"""How the sites differ: random slopes, each site's influence, and the moments of its columns."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fedquantile.arrays import Bools, Floats
+from fedquantile.quantile.ensemble.align import AlignedSite
+from fedquantile.quantile.ensemble.covariance import pair_counts
+from fedquantile.quantile.ensemble.estimate import Estimate, Evidence, normal_matrix
+from fedquantile.quantile.ensemble.projection import Projection
+from fedquantile.quantile.linear import correlation, inverse
+from fedquantile.quantile.model import SiteMoments
+
+# A site's moments are unusual if they are off by this much, and by four standard errors.
+_SPREAD_RATIO = 1.5
+_CORRELATION_GAP = 0.25
+
+
+class RandomSlopes(NamedTuple):
+    """Each slope's variance over sites, and each site's standardised pull on each slope."""
+
+    variances: Floats
+    pulls: Floats
+
+
+def widened(projection: Projection, covariances: Sequence[Floats], between: Floats) -> list[Floats]:
+    """The weights (Vₘ + TₘΨTₘᵀ)⁻¹, for slopes that vary over sites with diagonal covariance Ψ."""
+    pairs = zip(covariances, projection.designs, strict=True)
+    return [inverse(covariance + design * between @ design.T) for covariance, design in pairs]
+
+
+def random_slopes(
+    projection: Projection, slopes: Sequence[Floats], covariances: Sequence[Floats]
+) -> RandomSlopes:
+    """The diagonal of Ψ by restricted maximum likelihood: Fisher scoring, kept non-negative."""
+    between = np.zeros(projection.size)
+    for _ in range(50):
+        weights = widened(projection, covariances, between)
+        weighted = [t.T @ w for t, w in zip(projection.designs, weights, strict=True)]
+        shares = np.array([one @ t for one, t in zip(weighted, projection.designs, strict=True)])
+        sums = np.array([one @ b for one, b in zip(weighted, slopes, strict=True)])
+        covariance = inverse(normal_matrix(projection, weighted))
+        pulls = sums - shares @ (covariance @ sums.sum(axis=0))
+        left = shares - shares @ covariance @ shares
+        expected = np.einsum("mii->mi", left)
+        score = np.square(pulls).sum(axis=0) - expected.sum(axis=0)
+        fisher = (left * shares).sum(axis=0)
+        # A slope that only one site estimates has no variance over sites to be seen.
+        visible = expected.sum(axis=0) > 1e-6 * np.einsum("mii->i", shares)
+        free = np.flatnonzero(visible & ((between > 0) | (score > 0)))
+        unit = np.sqrt(np.diag(fisher)[free])
+        damped = correlation(fisher[np.ix_(free, free)]) + 0.01 * np.eye(len(free))
+        step = np.linalg.solve(damped, score[free] / unit)
+        between[free] = np.maximum(between[free] + step / unit, between[free] / 10)
+        if np.abs(step).max(initial=0) < 1e-3:
+            break
+    return RandomSlopes(between, pulls / np.sqrt(np.maximum(expected, 1e-300)) * visible)
+
+
+def dispensable(projection: Projection) -> Bools:
+    """For each site, whether the others see every pair of terms that it does and they need."""
+    seen, needed = np.zeros((2, projection.size, projection.size), dtype=np.int64)
+    for site in projection.sites:
+        together, wanted = pair_counts(site.block, projection.size)
+        seen += together
+        needed += wanted
+    result = []
+    for site in projection.sites:
+        together, wanted = pair_counts(site.block, projection.size)
+        lost = together & (seen == 1)
+        result.append(not (lost & (needed > wanted) & projection.estimated).any())
+    return np.array(result)
+
+
+def shift_without(
+    projection: Projection, evidence: Evidence, estimate: Estimate, m: int
+) -> Floats | None:
+    """The change in β̂ when site m's slopes are left out, the covariance and weights unchanged."""
+    design, influence = projection.designs[m], estimate.influence[m]
+    rest = np.eye(len(design)) - design @ influence
+    try:
+        undo = np.linalg.inv(rest)
+    except np.linalg.LinAlgError:
+        return None
+    if np.abs(undo).max(initial=0) > 1e8:
+        return None
+    return -influence @ (undo @ (evidence.slopes[m] - design @ estimate.slopes))
+
+
+def compare_moments(
+    site: AlignedSite, projection: Projection, mean: Floats, unit: Floats
+) -> SiteMoments:
+    """A site's moments against the joined `mean` and covariance. `unit` is each term's own."""
+    held, own, rows = site.held, site.block.covariance, site.block.rows
+    joined = projection.covariance[np.ix_(held, held)]
+    spread = np.sqrt(np.diag(own))
+    ratio = spread / np.sqrt(np.diag(joined))
+    gaps = np.abs(correlation(own) - correlation(joined)) * np.outer(spread > 0, spread > 0)
+    gap = gaps.max(axis=1, initial=0)
+    # The spread of a 0/1 term is as uncertain as its mean. Others may have a kurtosis of 9.
+    share = site.mean * unit[held]
+    binary = np.isclose(np.square(spread * unit[held]), share * (1 - share), rtol=1e-6, atol=1e-12)
+    distance = np.where(binary, site.mean - mean[held], (ratio - 1) / np.sqrt(2))
+    off = (ratio > _SPREAD_RATIO) | (ratio < 1 / _SPREAD_RATIO)
+    unusual = off & (np.abs(distance) * np.sqrt(rows) > 4)
+    unusual |= (gap > _CORRELATION_GAP) & (gap * np.sqrt(rows) > np.where(binary, 6, 4.5))
+    return SiteMoments(mean=share, spread=spread * unit[held], correlation_gap=gap, unusual=unusual)

@@ -1,0 +1,257 @@
+"""Quantile regression from one summary of each site, whose columns may differ."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, Self
+
+import pandas as pd
+
+from fedquantile.data.parallel import each_site
+from fedquantile.data.rows import Rows, make_rows
+from fedquantile.data.study import Study, as_study
+from fedquantile.data.vectors import rows_by_site
+from fedquantile.errors import InputError, PolicyError
+from fedquantile.files import FilePath
+from fedquantile.notes import Note, warn_of
+from fedquantile.quantile.combined import CombinedModel
+from fedquantile.quantile.ensemble.site_fit import quantile_part
+from fedquantile.quantile.fitting import fit_summaries
+from fedquantile.quantile.model import ModelState, RoundsMethod
+from fedquantile.quantile.rounds.site import SUMS_STEPS
+from fedquantile.quantile.settings import ModelSettings
+from fedquantile.release.collect import SummaryLike
+from fedquantile.release.door import Door
+from fedquantile.release.federation import LocalFederation
+from fedquantile.release.messages.summary import Summary
+from fedquantile.release.policy import Policy, as_policy
+
+
+class FederatedQuantileRegressor(CombinedModel):
+    """Common slopes and an intercept for each site, from summaries in place of rows.
+
+    Each site calls `summarize`, and anyone calls `combine`; `fit` does both on one machine.
+
+    Parameters
+    ----------
+    quantile : float or list of float, optional
+        By default the study's, else 0.1, 0.5 and 0.9.
+    method : "one-shot", "iterative" or "exact", default="one-shot"
+        The last two reach the pooled fit by further rounds, on the smoothed or on the unsmoothed
+        loss. They need the same columns at every site.
+    rounds : int, default=8
+        The most rounds of those two, the summaries included.
+    weights : "optimal", "rows", "identity" or dict, default="optimal"
+        How the sites' slopes are weighted. A dict maps each site to a number, or to a matrix over
+        its slopes.
+    covariance : DataFrame, optional
+        The terms' covariance within sites, if some pair of columns is held together nowhere.
+    conditional_independence : bool, default=False
+        Or declare each such pair unrelated, given the other columns.
+    random_effects : bool, default=False
+        Allow for slopes that differ between sites.
+    study : Study or path, optional
+        The study that all sites share.
+    policy : Policy, path, "default" or "strict", default="default"
+        The site's disclosure policy.
+    n_jobs : int, optional
+        The number of processes that `fit` uses; -1 for all cores.
+
+    Attributes
+    ----------
+    terms_ : tuple of str
+        The slopes' names.
+    coef_ : array of shape (n_terms,) or (n_quantiles, n_terms)
+        The slopes. Arrays have a leading axis over quantiles only if `quantile` is a list.
+    intercept_ : float or array of shape (n_quantiles,)
+        The mean intercept, weighted by rows, of the sites that hold all columns.
+    coef_covariance_ : array of shape (n_terms, n_terms) or (n_quantiles, n_terms, n_terms)
+        The slopes' covariance.
+    standard_errors_ : str
+        How it was estimated, in words.
+    site_intercepts_ : dict
+        Each site's intercept, to go with its slopes in `site_slopes()`.
+    quantiles_ : tuple of float
+        The fitted quantiles.
+    sites_, sites_left_out_ : tuple of str, dict
+        The sites that took part, and the others with the reason.
+    identified_ : bool
+        Whether the coefficients on all columns exist.
+    notes_ : tuple of str
+        The assumptions behind the result, and every warning.
+
+    Examples
+    --------
+    >>> rng = np.random.default_rng(0)
+    >>> X = pd.DataFrame(rng.normal(size=(600, 2)), columns=["age", "dose"])
+    >>> y = X.age + 2 * X.dose + rng.normal(size=600)
+    >>> model = FederatedQuantileRegressor(quantile=[0.25, 0.75])
+    >>> north = model.summarize(X[:400], y[:400], site="north")
+    >>> south = model.summarize(X[400:][["age"]], y[400:], site="south")
+    >>> model.combine([north, south]).coef_.round().tolist()
+    [[1.0, 2.0], [1.0, 2.0]]
+    >>> model.predict(X[["age"]], site="south").shape
+    (600, 2)
+    """
+
+    def __init__(
+        self,
+        quantile: float | Sequence[float] | None = None,
+        *,
+        method: RoundsMethod = "one-shot",
+        rounds: int = 8,
+        weights: str | Mapping[str, Any] = "optimal",
+        covariance: Any = None,
+        conditional_independence: bool = False,
+        random_effects: bool = False,
+        study: Study | FilePath | None = None,
+        policy: Policy | FilePath | None = "default",
+        n_jobs: int | None = None,
+    ) -> None:
+        self.quantile = quantile
+        self.method = method
+        self.rounds = rounds
+        self.weights = weights
+        self.covariance = covariance
+        self.conditional_independence = conditional_independence
+        self.random_effects = random_effects
+        self.study = study
+        self.policy = policy
+        self.n_jobs = n_jobs
+
+    def summarize(
+        self, X: Any, y: Any, *, site: str, sample_weight: Any = None, groups: Any = None
+    ) -> Summary:
+        """At a site: its summary, under its policy. The estimator is left unchanged.
+
+        Parameters
+        ----------
+        X : DataFrame or array of shape (n_rows, n_columns)
+            The explanatory columns, as a pandas or polars frame or an array.
+        y : array-like of shape (n_rows,)
+            The outcome.
+        site : str
+            The site's name.
+        sample_weight : array-like of shape (n_rows,), optional
+            Sampling weights, whose scale does not matter. By default the study's weight column of
+            `X`, if it names one.
+        groups : array-like of shape (n_rows,), optional
+            Labels of rows that belong together, such as one patient's. By default the study's id
+            column of `X`, if it names one.
+
+        Returns
+        -------
+        Summary
+            All that leaves the site.
+        """
+        settings = self._settings()
+        rows = make_rows(
+            X, y, study=settings.study, sample_weight=sample_weight, groups=groups, site=site
+        )
+        return _summarize(rows, site, settings)[0]
+
+    def combine(self, summaries: Iterable[SummaryLike]) -> Self:
+        """Fit the model to the sites' summaries.
+
+        Parameters
+        ----------
+        summaries : list of Summary or of paths
+            One for each site.
+
+        Returns
+        -------
+        self
+            The estimator.
+        """
+        return self._fit(self._settings(), summaries)
+
+    def fit(
+        self, X: Any, y: Any, sites: Any = None, *, sample_weight: Any = None, groups: Any = None
+    ) -> Self:
+        """Summarize each site's rows and combine them, on one machine.
+
+        A site that the policy refuses is left out with a warning, and is in `sites_left_out_`.
+
+        Parameters
+        ----------
+        X : DataFrame or array of shape (n_rows, n_columns)
+            The explanatory columns, as a pandas or polars frame or an array.
+        y : array-like of shape (n_rows,)
+            The outcome.
+        sites : array-like of shape (n_rows,)
+            Each row's site.
+        sample_weight : array-like of shape (n_rows,), optional
+            Sampling weights, whose scale does not matter. By default the study's weight column of
+            `X`, if it names one.
+        groups : array-like of shape (n_rows,), optional
+            Labels of rows that belong together, such as one patient's. By default the study's id
+            column of `X`, if it names one.
+
+        Returns
+        -------
+        self
+            The estimator.
+        """
+        settings = self._settings()
+        rows = make_rows(X, y, study=settings.study, sample_weight=sample_weight, groups=groups)
+        if not len(rows):
+            raise InputError("X has no rows.")
+        by_site = rows_by_site(sites, len(rows))
+        summaries, doors, left_out, notes = [], {}, {}, []
+        for site, outcome, raised in each_site(_summarize, rows, by_site, self.n_jobs, settings):
+            if isinstance(outcome, PolicyError):
+                left_out[site] = str(outcome)
+                notes.append(Note(f"Site {site!r} is left out. {outcome}", "DisclosureWarning"))
+                continue
+            summary, doors[site] = outcome
+            summaries.append(summary)
+            notes += raised
+        if not summaries:
+            raise PolicyError(f"No site can take part. {next(iter(left_out.values()))}")
+        answerers = {site: partial(door.answer, SUMS_STEPS) for site, door in doors.items() if door}
+        return self._fit(
+            settings,
+            summaries,
+            federation=LocalFederation(answerers),
+            left_out=left_out,
+            earlier=notes,
+            order=rows.table.names,
+        )
+
+    def _settings(self) -> ModelSettings:
+        given = self.get_params(deep=False) | {"study": as_study(self.study)}
+        del given["n_jobs"]
+        return ModelSettings(**given | {"policy": as_policy(self.policy)})
+
+    def _fit(self, settings: ModelSettings, summaries: Iterable[SummaryLike], **more: Any) -> Self:
+        # If this fit fails, an earlier result must not pass for it.
+        self.__dict__.pop("_state", None)
+        self._state = fit_summaries(settings, summaries, **more)
+        warn_of(self._state.notes)
+        return self
+
+
+def restore_model(state: ModelState) -> FederatedQuantileRegressor:
+    """The fitted estimator that has this state, with the settings that gave it."""
+    quantiles, given = state.result.quantiles.tolist(), state.site_weights
+    model = FederatedQuantileRegressor(
+        quantiles if state.listed else quantiles[0],
+        method=state.method,
+        rounds=state.most_rounds,
+        weights={site: one.as_given() for site, one in given.items()} if given else state.weights,
+        conditional_independence=state.conditional_independence,
+        random_effects=state.result.between_sites is not None,
+        study=state.study,
+        policy=state.policy,
+    )
+    if state.given_covariance:
+        terms = list(state.result.terms)
+        model.covariance = pd.DataFrame(state.result.column_covariance, terms, terms)
+    model._state = state
+    return model
+
+
+def _summarize(rows: Rows, site: str, settings: ModelSettings) -> tuple[Summary, Door | None]:
+    """A site's summary, and its door if further rounds will need it."""
+    door = Door(rows, site=site, policy=settings.policy)
+    summary = door.summarize(quantile=quantile_part(door.data, settings.quantiles()))
+    return summary, None if settings.method == "one-shot" else door

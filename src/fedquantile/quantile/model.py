@@ -1,0 +1,196 @@
+"""A combined model as it is kept and saved: results and provenance, but no summary or row."""
+
+import math
+from typing import Any, ClassVar, Literal, TypeAlias
+
+import msgspec
+import pandas as pd
+
+from fedquantile.arrays import Bools, Floats, Ints
+from fedquantile.data.design import Design
+from fedquantile.data.study import Column, Study
+from fedquantile.notes import Note
+from fedquantile.release.codec import digest
+from fedquantile.release.message import Item, Message, require
+from fedquantile.release.messages.summary import Summary, contents, parts_of
+from fedquantile.release.policy import Policy
+from fedquantile.release.screen import RowCounts
+
+
+class SiteMoments(Message, frozen=True, kw_only=True):
+    """A site's held terms beside the joined covariance."""
+
+    mean: Floats
+    spread: Floats
+    correlation_gap: Floats  # the largest difference in a correlation with another term
+    unusual: Bools
+
+    def __post_init__(self) -> None:
+        size = len(self.expect("mean", (None,)))
+        for field in ("spread", "correlation_gap", "unusual"):
+            self.expect(field, (size,))
+
+
+class SiteResult(Message, frozen=True, kw_only=True):
+    """One site's model, on the terms at positions `held`. Arrays have a row for each quantile."""
+
+    name: str
+    held: Ints
+    moments: SiteMoments
+    at_mean: Floats = msgspec.field(name="level")  # the quantile at the site's means
+    slopes: Floats
+    errors: Floats
+    own_slopes: Floats
+    own_errors: Floats  # infinite where the site alone does not estimate the term
+    misfit: Floats
+    misfit_df: int
+    shift: Floats | None  # of all slopes without this site; None if they would not be identified
+
+    def __post_init__(self) -> None:
+        count, size = len(self.expect("at_mean", (None,))), len(self.expect("held", (None,)))
+        require(len(self.moments.mean) == size, "a site's moments do not match its terms")
+        for field in ("slopes", "errors", "own_slopes"):
+            self.expect(field, (count, size))
+        self.expect("own_errors", (count, size), finite=False)
+        self.expect("misfit", (count,))
+        if self.shift is not None:
+            self.expect("shift", (count, None))
+
+    @property
+    def intercept(self) -> Floats:
+        result: Floats = self.at_mean - self.slopes @ self.moments.mean
+        return result
+
+
+class Result(Message, frozen=True, kw_only=True):
+    """The model on the terms at positions `varying` among those of `columns`.
+
+    Each row of `estimates` is an intercept and the slopes, and `covariance` is that of all rows
+    laid end to end. Where `refusal` gives a reason, they are one of many solutions.
+    """
+
+    quantiles: Floats
+    columns: tuple[Column, ...]
+    varying: Ints
+    estimates: Floats
+    covariance: Floats
+    df: Floats  # of each estimate's t distribution
+    errors: str  # how the covariance was found
+    refusal: str | None
+    unseen_pairs: tuple[tuple[str, str], ...]
+    intercept_identified: bool = msgspec.field(name="exact_intercept")
+    column_mean: Floats
+    column_covariance: Floats
+    misfit_df: int
+    misfit_error_df: Floats  # the denominator's, for the error in the weights
+    between_sites: Floats | None  # the standard deviation of each slope over sites
+    sites: tuple[SiteResult, ...]
+
+    def __post_init__(self) -> None:
+        count, size = len(self.expect("quantiles", (None,))), len(self.expect("varying", (None,)))
+        require(count > 0 and len(self.sites) > 0, "there is no quantile or no site")
+        require(bool(((self.quantiles > 0) & (self.quantiles < 1)).all()), "a quantile is not one")
+        _require_positions(self.varying, len(Design(self.columns, reference=True).terms))
+        self.expect("estimates", (count, size + 1))
+        covariance = self.expect("covariance", (count * (size + 1),) * 2)
+        require(bool((covariance.diagonal() >= 0).all()), "a variance is negative")
+        for field, shape in (("df", (count, size + 1)), ("misfit_error_df", (count,))):
+            require(bool((self.expect(field, shape, finite=False) > 0).all()), f"{field} is low")
+        self.expect("column_mean", (size,))
+        self.expect_covariance("column_covariance", size)
+        if self.between_sites is not None:
+            self.expect("between_sites", (count, size))
+        for site in self.sites:
+            _require_positions(site.held, size)
+            fits = len(site.at_mean) == count and (
+                site.shift is None or site.shift.shape[1] == size
+            )
+            require(fits, "a site's results do not match the model")
+
+    @property
+    def terms(self) -> tuple[str, ...]:
+        names = Design(self.columns, reference=True).terms
+        return tuple(names[j] for j in self.varying)
+
+
+def _require_positions(positions: Ints, size: int) -> None:
+    ordered = bool((positions[1:] > positions[:-1]).all())
+    require(ordered and bool(((positions >= 0) & (positions < size)).all()), "a term is unknown")
+
+
+RoundsMethod: TypeAlias = Literal["one-shot", "iterative", "exact"]
+
+
+class Release(Message, frozen=True, kw_only=True):
+    """What one site's summary was."""
+
+    site: str
+    checksum: str
+    rows: RowCounts
+    columns: tuple[str, ...]
+    sparse: tuple[str, ...]
+    withheld: tuple[str, ...]
+    policy: Policy
+    parts: tuple[str, ...]
+    items: tuple[Item, ...]
+
+    @classmethod
+    def of(cls, summary: Summary) -> "Release":
+        return cls(
+            site=summary.site,
+            checksum=digest(summary),
+            rows=summary.rows,
+            columns=tuple(column.name for column in summary.columns),
+            sparse=summary.sparse,
+            withheld=summary.withheld,
+            policy=summary.policy,
+            parts=tuple(parts_of(summary)),
+            items=tuple(contents(summary)),
+        )
+
+
+class GivenWeight(Message):
+    """One site's entry in the user's `weights`: a number, a matrix, or a matrix with its terms."""
+
+    values: Floats
+    dimensions: int
+    terms: tuple[str, ...] | None
+
+    def __post_init__(self) -> None:
+        side = math.isqrt(len(self.expect("values", (None,))))
+        require(side**2 == len(self.values) and side > 0, "a weight is not square")
+        require(self.terms is None or len(self.terms) == side, "a weight does not match its terms")
+
+    def as_given(self) -> Any:
+        if not self.dimensions:
+            return float(self.values[0])
+        matrix = self.values.reshape(math.isqrt(len(self.values)), -1)
+        return matrix if self.terms is None else pd.DataFrame(matrix, self.terms, self.terms)
+
+
+class ModelState(Message, frozen=True, kw_only=True):
+    """Everything that a fitted `FederatedQuantileRegressor` knows."""
+
+    KIND: ClassVar[str] = "quantile-model"
+
+    study: Study | None
+    listed: bool  # whether arrays have a leading axis over quantiles
+    method: RoundsMethod = "one-shot"
+    rounds: int = 1
+    weights: str
+    given_covariance: bool
+    conditional_independence: bool
+    result: Result
+    releases: tuple[Release, ...]
+    left_out: dict[str, str]  # sites that took no part, with the reason
+    notes: tuple[Note, ...]
+    # Format 1 has none of these.
+    policy: Policy | None = None
+    most_rounds: int = 8
+    site_weights: dict[str, GivenWeight] | None = None
+
+    def __post_init__(self) -> None:
+        names = [site.name for site in self.result.sites]
+        require([release.site for release in self.releases] == names, "the sites do not match")
+        require(len(set(names)) == len(names), "a site is listed twice")
+        require(self.listed or len(self.result.quantiles) == 1, "several quantiles need a list")

@@ -1,0 +1,283 @@
+"""Exact quantile regression on one table."""
+
+from collections.abc import Iterator, Sequence
+from itertools import compress
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import RegressorMixin
+
+from fedquantile.arrays import Floats
+from fedquantile.data.design import Design
+from fedquantile.data.study import as_probabilities
+from fedquantile.data.vectors import as_outcome, as_weights
+from fedquantile.errors import DataWarning, InputError, quoted
+from fedquantile.estimator import require_step
+from fedquantile.notes import Note, warn, warn_of
+from fedquantile.quantile import coefficients as tables
+from fedquantile.quantile.base import QuantileEstimator
+from fedquantile.quantile.complete_cases import CompleteCases, complete_cases
+from fedquantile.quantile.density import effective_rows
+from fedquantile.quantile.inference import ErrorMethod, Inference, fit_with_covariance
+from fedquantile.quantile.solver.certificate import check_loss
+
+_METHODS = {"ker": "ker (Powell's kernel sandwich)", "iid": "iid (one density for all rows)"}
+_FEWEST_TAIL_ROWS = 10
+_FEWEST_GROUPS = 20
+_MOST_TIED_SHARE = 0.02
+
+
+class QuantileRegressor(RegressorMixin, QuantileEstimator):
+    """Linear quantile regression on one table: exact, unpenalised, and with standard errors.
+
+    Printing the fitted model shows its table.
+
+    Parameters
+    ----------
+    quantile : float or list of float, default=0.5
+        The quantiles to fit.
+    standard_errors : "ker" or "iid", default="ker"
+        Powell's sandwich, which allows for unequal noise, weights and groups, or one density for
+        all rows. Both are as in R's `quantreg`.
+
+    Attributes
+    ----------
+    terms_ : tuple of str
+        The slopes' names.
+    coef_ : array of shape (n_terms,) or (n_quantiles, n_terms)
+        The slopes. Arrays have a leading axis over quantiles only if `quantile` is a list.
+    intercept_ : float or array of shape (n_quantiles,)
+        The intercept.
+    coef_covariance_ : array of shape (n_terms, n_terms) or (n_quantiles, n_terms, n_terms)
+        The slopes' covariance.
+    standard_errors_ : str
+        How it was estimated, in words.
+    loss_ : float or array of shape (n_quantiles,)
+        The mean check loss.
+    optimality_gap_ : float or array of shape (n_quantiles,)
+        The certified share of the loss that any other fit could save.
+    n_rows_, n_left_out_ : int
+        The rows that were used, and those that were not.
+    n_features_in_, feature_names_in_ : int, array of str
+        The columns of `X`, as in scikit-learn.
+
+    Examples
+    --------
+    >>> rng = np.random.default_rng(0)
+    >>> X = pd.DataFrame({"dose": rng.random(500), "arm": rng.choice(["a", "b"], 500)})
+    >>> model = QuantileRegressor(quantile=[0.1, 0.9]).fit(X, X.dose + rng.normal(size=500))
+    >>> model.terms_, model.coef_.shape, model.predict(X).shape
+    (('dose', 'arm[b]'), (2, 2), (500, 2))
+    """
+
+    def __init__(
+        self, quantile: float | Sequence[float] = 0.5, *, standard_errors: ErrorMethod = "ker"
+    ) -> None:
+        self.quantile = quantile
+        self.standard_errors = standard_errors
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> Self:
+        """Fit each quantile.
+
+        Rows with an empty cell, no outcome or zero weight are left out, with a warning.
+
+        Parameters
+        ----------
+        X : DataFrame or array of shape (n_rows, n_columns)
+            The explanatory columns, as a pandas or polars frame or an array.
+        y : array-like of shape (n_rows,)
+            The outcome.
+        sample_weight : array-like of shape (n_rows,), optional
+            Sampling weights, whose scale does not matter.
+        groups : array-like of shape (n_rows,), optional
+            Labels of clusters, such as one patient's rows. They change the standard errors alone.
+
+        Returns
+        -------
+        self
+            The estimator.
+        """
+        quantiles = as_probabilities(self.quantile, "quantile")
+        if not isinstance(self.standard_errors, str) or self.standard_errors not in _METHODS:
+            raise InputError(
+                f"standard_errors must be 'ker' or 'iid'; got {self.standard_errors!r}."
+            )
+        rows = complete_cases(X, y, sample_weight, groups)
+        weighted = rows.matrix.weights is not None
+        if self.standard_errors == "iid" and (weighted or rows.groups is not None):
+            raise InputError(
+                "standard_errors='iid' does not hold with sampling weights or groups. Use 'ker'."
+            )
+        if rows.groups is not None and not rows.groups.any():
+            raise InputError("All rows are in one group, which leaves no standard errors.")
+        names = Design(rows.columns, reference=True).terms
+        if tables.INTERCEPT in names:
+            raise InputError("A column is named 'Intercept', as the model's own is. Rename it.")
+        fit = fit_with_covariance(rows.matrix, rows.y, quantiles, self.standard_errors, rows.groups)
+        self._store(rows, fit, quantiles, names)
+        if hasattr(X, "columns") and all(isinstance(name, str) for name in list(X.columns)):
+            self.feature_names_in_ = np.array(rows.given, dtype=object)
+        elif hasattr(self, "feature_names_in_"):
+            del self.feature_names_in_
+        notes = [Note(text, "DataWarning") for text in _left_out(rows)]
+        notes += [Note(text, "InferenceWarning") for text in _caveats(rows, fit, self._fit)]
+        self._warnings = tuple(note.text for note in notes)
+        warn_of(notes)
+        return self
+
+    def predict(self, X: Any) -> Floats:
+        """The fitted quantiles of new rows.
+
+        Parameters
+        ----------
+        X : DataFrame or array of shape (n_rows, n_columns)
+            The explanatory columns, as a pandas or polars frame or an array.
+
+        Returns
+        -------
+        array of shape (n_rows,) or (n_rows, n_quantiles)
+            Where the planes cross, a row's values are sorted into the order of their quantiles. A
+            row with an empty cell or an unseen level gets NaN, with a warning.
+        """
+        estimates = self._estimates()
+        fitted = self._encoded(X) @ estimates.values[:, 1:].T + estimates.values[:, 0]
+        fitted[:, np.argsort(estimates.quantiles)] = np.sort(fitted, axis=1)
+        result: Floats = fitted if self.coef_.ndim == 2 else fitted[:, 0]
+        return result
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The share of a constant's check loss that the model saves, averaged over quantiles.
+
+        This is Koenker and Machado's R¹: R² would reward the mean, and so punish a good tail fit.
+
+        Parameters
+        ----------
+        X : DataFrame or array of shape (n_rows, n_columns)
+            The explanatory columns, as a pandas or polars frame or an array.
+        y : array-like of shape (n_rows,)
+            The outcome.
+        sample_weight : array-like of shape (n_rows,), optional
+            Sampling weights, whose scale does not matter.
+
+        Returns
+        -------
+        float
+            At most 1; higher is better.
+        """
+        fitted = self.predict(X)
+        outcome, weights = as_outcome(y, len(fitted)), as_weights(sample_weight, len(fitted))
+        residuals = outcome - fitted.reshape(len(outcome), -1).T
+        if unscored := np.count_nonzero(np.isnan(residuals[0])):
+            raise InputError(f"{unscored} rows have no outcome or no prediction. Leave them out.")
+        shares, scale = [], 1.0 if weights is None else weights
+        for tau, errors in zip(self._fit.quantiles, residuals, strict=True):
+            constant = np.quantile(outcome, tau, method="inverted_cdf", weights=weights)
+            loss, base = (check_loss(r * scale, tau) for r in (errors, outcome - constant))
+            shares.append(1 - loss / base if base else float(loss == 0))
+        return float(np.mean(shares))
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = True
+        return tags
+
+    def _estimates(self) -> tables.Estimates:
+        require_step(self, "_fit", "fit(X, y)")
+        return self._fit
+
+    def _notes(self) -> tuple[str, ...]:
+        return self._warnings
+
+    def _title(self) -> str:
+        return f"Quantile regression on {self.n_rows_:,} rows"
+
+    def _store(
+        self,
+        rows: CompleteCases,
+        fit: Inference,
+        quantiles: Sequence[float],
+        names: tuple[str, ...],
+    ) -> None:
+        matrix, solution = rows.matrix, fit.solution
+        method, df = _METHODS[self.standard_errors], matrix.n_rows - matrix.size
+        if matrix.weights is not None:
+            method += ", with sampling weights"
+        if rows.groups is not None:
+            method += f", clustered in {rows.groups.max() + 1:,} groups"
+            df = min(df, int(rows.groups.max()))
+        values = np.column_stack([solution.intercept, solution.coef])
+        self._fit = tables.Estimates(
+            quantiles, (tables.INTERCEPT, *names), values, fit.covariance, method, max(df, 1)
+        )
+        self._columns, self._given = rows.columns, rows.given
+        pick = slice(None) if np.ndim(self.quantile) else 0
+        self.intercept_ = solution.intercept[pick]
+        self.coef_ = solution.coef[pick]
+        self.coef_covariance_ = self._fit.slope_covariances[pick]
+        self.loss_ = solution.loss[pick]
+        self.optimality_gap_ = np.array([proof.gap for proof in solution.certificates])[pick]
+        self.terms_ = names
+        self.standard_errors_ = method
+        self.n_rows_, self.n_left_out_ = rows.counts.used, rows.counts.left_out
+        self.n_features_in_ = len(rows.given)
+
+    def _encoded(self, X: Any) -> Floats:
+        if not hasattr(X, "columns") and hasattr(X, "__array__"):
+            X = np.asanyarray(X)
+        shape = np.shape(X) if isinstance(X, np.ndarray | list) else ()
+        if len(shape) == 2 and shape[1] != self.n_features_in_:
+            raise InputError(
+                f"X has {shape[1]} features, but {type(self).__name__} is expecting "
+                f"{self.n_features_in_} features as input. Pass a frame to match by name."
+            )
+        design = Design(self._columns, reference=True)
+        matrix = design.encode(design.read(X, self._given, remedy="Add them."))
+        if gaps := design.describe_gaps(matrix):
+            warn(DataWarning, f"{gaps}, so their predictions are NaN.")
+        return matrix
+
+
+def _left_out(rows: CompleteCases) -> Iterator[str]:
+    if len(rows.columns) < len(rows.given):
+        held = {column.name for column in rows.columns}
+        yield f"Empty in every row, and left out: {quoted(n for n in rows.given if n not in held)}."
+    if single := [column.name for column in rows.columns if len(column.levels) == 1]:
+        yield f"Only one level occurs in {quoted(single)}, which leaves nothing to estimate."
+    if left_out := rows.counts.left_out:
+        total = left_out + rows.counts.used
+        yield f"{left_out:,} of {total:,} rows are left out ({rows.counts.reasons()})."
+
+
+def _caveats(rows: CompleteCases, fit: Inference, estimates: tables.Estimates) -> Iterator[str]:
+    """Why the standard errors may not be trusted: the chief reason at each quantile."""
+    matrix = rows.matrix
+    n = matrix.n_rows if matrix.weights is None else effective_rows(matrix.weights)
+    if rows.groups is not None and (count := rows.groups.max() + 1) < _FEWEST_GROUPS:
+        yield f"With only {count} groups, clustered standard errors are often too small."
+    needed = max(_FEWEST_TAIL_ROWS, matrix.size)
+    undefined = np.isnan(estimates.std_errors[:, 0])
+    for j, tau in enumerate(estimates.quantiles):
+        tail = min(tau, 1 - tau)
+        if n * tail < needed * (1 - 1e-9):
+            yield (
+                f"Too few rows for quantile {tau}: of {n:.0f}, about {n * tail:.2g} lie beyond it, "
+                f"for {matrix.size} coefficients. The standard errors are "
+                f"{'undefined (NaN)' if undefined[j] else 'unreliable'}. Use at least "
+                f"{needed / tail:.0f} rows, fewer columns or a less extreme quantile."
+            )
+        elif undefined[j]:
+            yield (
+                f"At quantile {tau} the residuals are tied or all zero, so they have no density "
+                "and the standard errors are undefined (NaN)."
+            )
+        elif fit.on_plane[j] > matrix.size + max(3, _MOST_TIED_SHARE * matrix.n_rows):
+            yield (
+                f"At quantile {tau}, {fit.on_plane[j]:,} rows are tied on the fitted plane. The "
+                "fit is exact, but its standard errors need a continuous outcome: distrust them."
+            )
+        elif fit.unsupported[j].any():
+            names = quoted(compress(estimates.terms, fit.unsupported[j]))
+            yield (
+                f"At quantile {tau}, too few rows near the fit inform {names}, whose standard "
+                "errors are unreliable. Merge rare levels, or transform columns with far outliers."
+            )

@@ -1,0 +1,1 @@
+"""The pooled fit, reached by rounds of sums."""

@@ -1,0 +1,152 @@
+"""The federated regressor's settings, checked, with its matrices put in standardised terms."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedquantile.arrays import Floats
+from fedquantile.data.names import column_key
+from fedquantile.data.study import Study, as_probabilities
+from fedquantile.errors import InputError, quoted
+from fedquantile.quantile.ensemble.align import Aligned, AlignedSite
+from fedquantile.quantile.linear import COLLINEAR, correlation, symmetric
+from fedquantile.quantile.model import GivenWeight, RoundsMethod
+from fedquantile.release.messages.quantile import QuantilePart
+from fedquantile.release.policy import Policy
+from fedquantile.release.screen import site_name
+
+NAMED_WEIGHTS = ("optimal", "rows", "identity")
+_DEFAULT_QUANTILES = (0.1, 0.5, 0.9)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    """The arguments of `FederatedQuantileRegressor`, with the study and the policy loaded."""
+
+    quantile: Any = None
+    method: RoundsMethod = "one-shot"
+    rounds: int = 8
+    weights: Any = "optimal"
+    covariance: Any = None
+    conditional_independence: bool = False
+    random_effects: bool = False
+    study: Study | None = None
+    policy: Policy | None = field(default_factory=Policy)
+
+    def __post_init__(self) -> None:
+        if self.method not in ("one-shot", "iterative", "exact"):
+            raise InputError(
+                f"method must be 'one-shot', 'iterative' or 'exact'; got {self.method!r}."
+            )
+        named = isinstance(self.weights, str) and self.weights in NAMED_WEIGHTS
+        if isinstance(self.weights, str) and self.weights == "given":
+            raise InputError(
+                "This model's file is of format 1, which does not hold the weights that were "
+                "given. Pass them again with set_params(weights=...)."
+            )
+        if not named and not isinstance(self.weights, Mapping):
+            raise InputError(
+                "weights must be 'optimal', 'rows', 'identity' or a matrix for each site. "
+                "Sampling weights are fit's or summarize's sample_weight."
+            )
+        for name in ("conditional_independence", "random_effects"):
+            if not isinstance(getattr(self, name), bool | np.bool_):
+                raise InputError(f"{name} must be True or False.")
+        if self.conditional_independence and self.covariance is not None:
+            raise InputError("Give covariance or conditional_independence, not both.")
+        if not isinstance(self.rounds, int | np.integer) or self.rounds < 3:
+            raise InputError(f"rounds must be a whole number from 3; got {self.rounds!r}.")
+        one_shot_only = self.random_effects or self.conditional_independence
+        one_shot_only |= self.weights != "optimal" or self.covariance is not None
+        if self.method != "one-shot" and one_shot_only:
+            raise InputError(
+                f"method={self.method!r} is the pooled fit on the same columns. It takes "
+                "no weights, covariance, conditional_independence or random_effects."
+            )
+
+    def quantiles(self, part: QuantilePart | None = None) -> Sequence[float]:
+        """Those given, else the study's, else those of a summary's `part`, else the default."""
+        if self.quantile is not None:
+            return as_probabilities(self.quantile, "quantile")
+        if self.study is not None:
+            return self.study.quantiles
+        return _DEFAULT_QUANTILES if part is None else part.quantiles.tolist()
+
+
+def given_covariance(covariance: Any, aligned: Aligned) -> Floats | None:
+    """The user's covariance of the terms, or None."""
+    if covariance is None:
+        return None
+    matrix = _definite(covariance, aligned.terms, "covariance")
+    return matrix / np.outer(aligned.spread, aligned.spread)
+
+
+def given_weights(weights: Any, aligned: Aligned) -> list[Floats] | None:
+    """Each site's weight matrix, or None for the optimal ones."""
+    if isinstance(weights, Mapping):
+        by_site = {site_name(name): value for name, value in weights.items()}
+        if missing := [site.name for site in aligned.sites if site.name not in by_site]:
+            raise InputError(f"weights has no entry for site {quoted(missing)}. Add one.")
+        return [_site_weight(by_site[site.name], site) for site in aligned.sites]
+    if weights == "rows":
+        return [site.rows * site.correlation for site in aligned.sites]
+    return None if weights == "optimal" else [_site_weight(1.0, site) for site in aligned.sites]
+
+
+def saved_weights(weights: Any) -> dict[str, GivenWeight] | None:
+    """A mapping of weights as a model's file holds it."""
+    if not isinstance(weights, Mapping):
+        return None
+    saved = {}
+    for site, value in weights.items():
+        terms = None
+        if isinstance(value, pd.DataFrame):
+            value = value.rename(index=_key, columns=_key)
+            terms = tuple(name for name in value.columns if name in value.index)
+            value = value.loc[list(terms), list(terms)]
+        saved[site_name(site)] = GivenWeight(
+            np.array(value, dtype=float).ravel(), np.ndim(value), terms
+        )
+    return saved
+
+
+def _site_weight(value: Any, site: AlignedSite) -> Floats:
+    if isinstance(value, int | float | np.number):
+        value = value * np.eye(len(site.terms))
+    matrix = _definite(value, site.terms, f"The weight of site {site.name!r}")
+    return matrix / np.outer(site.units, site.units)
+
+
+def _definite(value: Any, names: Sequence[str], what: str) -> Floats:
+    """A frame's rows and columns for `names`, or an array in their order, if positive definite."""
+    if isinstance(value, pd.DataFrame):
+        keys = [column_key(name) for name in names]
+        value = value.rename(index=_key, columns=_key)
+        absent = [
+            name
+            for name, key in zip(names, keys, strict=True)
+            if key not in value.index or key not in value.columns
+        ]
+        if absent:
+            raise InputError(f"{what} needs a row and a column for {quoted(absent)}. Add them.")
+        value = value.loc[keys, keys]
+    try:
+        matrix = np.array(value, dtype=float)
+    except (TypeError, ValueError):
+        matrix = np.zeros(0)
+    if matrix.shape != (len(names),) * 2 or not np.isfinite(matrix).all():
+        raise InputError(
+            f"{what} must be a square frame or array of finite numbers for the {len(names)} terms "
+            f"{quoted(names)}."
+        )
+    unit = correlation(matrix) if (np.diag(matrix) > 0).all() else np.zeros_like(matrix)
+    if np.abs(unit - unit.T).max(initial=0) > 1e-6 or (np.linalg.eigvalsh(unit) < COLLINEAR).any():
+        raise InputError(f"{what} must be symmetric and positive definite.")
+    return symmetric(matrix)
+
+
+def _key(name: object) -> str:
+    return column_key(f"x{name}" if isinstance(name, int) else str(name))

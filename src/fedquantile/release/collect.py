@@ -1,0 +1,188 @@
+"""The receiver's checks on a set of summaries."""
+
+import math
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from fedquantile.data.design import Design
+from fedquantile.data.names import column_key
+from fedquantile.data.study import Study, Task
+from fedquantile.errors import InputError, SummaryError, UnitsWarning, quoted
+from fedquantile.files import FilePath
+from fedquantile.notes import warn
+from fedquantile.release import codec
+from fedquantile.release.messages.summary import PARTS, Summary
+
+SummaryLike: TypeAlias = Summary | FilePath
+
+MAX_SITES = 10_000
+# Populations seldom differ by these factors; pounds against kilograms and cm against inches do.
+_SCALE_FACTOR = 2.0
+_SPREAD_FACTOR = 5.0
+_SHIFT_IN_SPREADS = 5.0
+
+
+def collect(
+    summaries: Iterable[SummaryLike],
+    *,
+    study: Study | None = None,
+    part: str | None = None,
+    task: Task | None = None,
+    check_units: bool = True,
+) -> list[Summary]:
+    """Load summaries and refuse any that do not belong together. `part` is one that all need."""
+    if isinstance(summaries, Summary | str | os.PathLike) or not isinstance(summaries, Iterable):
+        raise InputError("Give a list of summaries or of their paths, even if there is only one.")
+    given = list(summaries.values() if isinstance(summaries, dict) else summaries)
+    if len(given) > MAX_SITES:
+        raise SummaryError(f"{len(given):,} summaries are over the limit of {MAX_SITES:,} sites.")
+    found: dict[str, tuple[str, Summary]] = {}
+    by_moments: dict[bytes, list[tuple[str, Summary]]] = defaultdict(list)
+    for position, item in enumerate(given):
+        source, summary = _open(item, position)
+        if summary.site in found:
+            raise SummaryError(
+                f"{source} and {found[summary.site][0]} are both from site {summary.site!r}, "
+                "whose rows would count twice. Keep one."
+            )
+        alike = by_moments[_moments_key(summary)]
+        for twin, other in alike:
+            if not _outcomes_differ(summary, other):
+                raise SummaryError(f"{source} and {twin} summarize the same rows twice. Keep one.")
+        alike.append((source, summary))
+        first = next(iter(found.values()), (source, summary))
+        _check_study(source, summary, study, *first)
+        if task is not None and summary.task != task:
+            raise SummaryError(f"{source} is for {summary.task}, not {task}. Leave it out.")
+        if part is not None and getattr(summary, part) is None:
+            raise SummaryError(
+                f"{source} has no {part} part. Leave it out, or have site {summary.site!r} write "
+                f"it again with {_WRITERS[part]} or the summarize command."
+            )
+        found[summary.site] = source, summary
+    result = [summary for _, summary in found.values()]
+    if check_units:
+        warn_of_units(result)
+    return result
+
+
+def warn_of_units(summaries: Sequence[Summary]) -> None:
+    """Name each site whose means and spreads, or spellings, are unlike the other sites'."""
+    numbers: dict[str, dict[str, tuple[float, float]]] = defaultdict(dict)
+    spellings: dict[tuple[str, str], dict[str, set[str]]] = defaultdict(dict)
+    names: dict[str, str] = {}
+    for summary in summaries:
+        moments = summary.moments
+        if moments.outcome_mean is not None and moments.outcome_spread:
+            numbers["the outcome"][summary.site] = moments.outcome_mean, moments.outcome_spread
+        for column, place in Design(summary.columns).by_column:
+            name = names.setdefault(column_key(column.name), f"column {column.name!r}")
+            mean, variance = moments.mean[place.start], moments.variance[place.start]
+            for level in column.levels:
+                spellings[name, column_key(level)].setdefault(level, set()).add(summary.site)
+            # A 0/1 column has no units, however its share differs.
+            if variance > 0 and not math.isclose(variance, mean * (1 - mean), rel_tol=1e-6):
+                numbers[name][summary.site] = mean, float(np.sqrt(variance))
+    for name, by_site in numbers.items():
+        if len(by_site) > 1:
+            _compare(name, by_site)
+    for (name, _), sites in spellings.items():
+        if len(sites) > 1 and not set.intersection(*sites.values()):
+            where = "; ".join(
+                f"{level!r} at {quoted(sorted(at), 3)}" for level, at in sites.items()
+            )
+            text = f"In {name}, these count as different levels: {where}. Agree on one spelling."
+            warn(UnitsWarning, text)
+
+
+_WRITERS = {
+    "quantile": "FederatedQuantileRegressor.summarize",
+    "conformal": "a conformal estimator's summarize",
+    "predictor": "a conformal estimator's summarize, given no model of the user's,",
+}
+
+
+def _open(item: SummaryLike, position: int) -> tuple[str, Summary]:
+    if isinstance(item, Summary):
+        return f"summary {position + 1} (site {item.site!r})", item
+    if not isinstance(item, str | os.PathLike):
+        raise InputError(f"Expected a Summary or a path, but got a {type(item).__name__}.")
+    return str(item), codec.load(item, Summary)
+
+
+def _moments_key(summary: Summary) -> bytes:
+    """Equal for the same rows under two site names."""
+    moments = summary.moments
+    if moments.outcome_mean is None and not summary.columns:
+        return summary.site.encode()
+    head = repr((summary.rows.used, moments.outcome_mean, moments.outcome_spread)).encode()
+    return head + moments.mean.tobytes() + moments.variance.tobytes()
+
+
+def _outcomes_differ(one: Summary, other: Summary) -> bool:
+    """Whether the fits show other outcomes. Balanced trials have equal moments on other rows."""
+    if one.task == "classification":
+        return any(getattr(one, f) != getattr(other, f) for f in ("classes", *PARTS))
+    first, second = one.quantile, other.quantile
+    if first is None or second is None:
+        return False
+    _, here, there = np.intersect1d(first.quantiles, second.quantiles, return_indices=True)
+    return not np.array_equal(first.slopes[here], second.slopes[there])
+
+
+def _check_study(
+    source: str, summary: Summary, study: Study | None, first_source: str, first: Summary
+) -> None:
+    if study is None:
+        if summary.study != first.study:
+            raise SummaryError(
+                f"{source} and {first_source} are from different studies. "
+                "Have every site summarize with the same study file."
+            )
+        return
+    if summary.study != study.fingerprint:
+        origin = "for another study, or another version of it" if summary.study else "with no study"
+        raise SummaryError(
+            f"{source} was written {origin}. Have site {summary.site!r} summarize again with "
+            "this study file."
+        )
+    listed = {column_key(column.name): column for column in study.columns}
+    for column in summary.columns:
+        agreed = listed.get(column_key(column.name))
+        if not agreed or agreed.type != column.type or set(column.levels) - set(agreed.levels):
+            raise SummaryError(f"{source}: column {column.name!r} is not as the study has it.")
+    if summary.task != study.task or set(summary.classes) - set(study.classes):
+        raise SummaryError(f"{source}: the task or classes are not as the study has them.")
+
+
+def _compare(name: str, by_site: dict[str, tuple[float, float]]) -> None:
+    means, spreads = np.array(list(by_site.values())).T
+    # The site of middling spread is the yardstick; of two sites, both are named.
+    middle = int(np.argsort(spreads)[(len(spreads) - 1) // 2])
+    mean, spread = means[middle], spreads[middle]
+    if len(spreads) > 2:
+        mean = np.sort(means)[(len(means) - 1) // 2]
+    spread_ratio = np.log(spreads / spread)
+    with np.errstate(all="ignore"):
+        mean_ratio = np.log(means / mean)
+    apart = np.abs(means - mean) / np.minimum(spreads, spread)
+    rescaled = (
+        (np.abs(mean_ratio) > np.log(_SCALE_FACTOR))
+        & (np.abs(mean_ratio - spread_ratio) < 0.4)
+        & (apart > 2)
+        & (abs(mean) > spread / 2)
+    )
+    shifted = np.abs(means - mean) > _SHIFT_IN_SPREADS * np.maximum(spreads, spread)
+    sites = list(by_site)
+    others = f"site {sites[middle]!r} has" if len(sites) == 2 else "other sites have about"
+    for j in np.flatnonzero(rescaled | shifted | (np.abs(spread_ratio) > np.log(_SPREAD_FACTOR))):
+        warn(
+            UnitsWarning,
+            f"Site {sites[j]!r} may record {name} in other units: its mean and spread are "
+            f"{means[j]:.3g} and {spreads[j]:.3g}, where {others} {mean:.3g} and {spread:.3g}. "
+            "If so, convert it and summarize again.",
+        )

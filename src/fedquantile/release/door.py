@@ -1,0 +1,79 @@
+"""The one way out of a site. Python, the commands and Flower all release through it."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from fedquantile.data.rows import Rows
+from fedquantile.errors import DisclosureWarning, SummaryError
+from fedquantile.files import FilePath
+from fedquantile.notes import warn
+from fedquantile.release import codec
+from fedquantile.release.log import ReleaseLog
+from fedquantile.release.message import Message
+from fedquantile.release.messages.moments import moments_of
+from fedquantile.release.messages.scores import ScoreSummary
+from fedquantile.release.messages.summary import Summary
+from fedquantile.release.policy import Policy, as_policy, require_opt_in
+from fedquantile.release.screen import ScreenedRows, screen
+
+# For each type of request that a site answers, its step on the screened rows.
+Steps: TypeAlias = Mapping[type[Message], Callable[[ScreenedRows, Any], Message]]
+
+
+class Door:
+    """A site's rows behind its policy. Whatever leaves is computed from `data` alone."""
+
+    def __init__(self, rows: Rows, *, site: str, policy: Policy | FilePath | None) -> None:
+        if policy is None:
+            warn(
+                DisclosureWarning,
+                "There is no policy, as in a file of format 1, so the default one applies. If the "
+                "site has another, call set_params(policy=...) and summarize again.",
+            )
+        self.data = screen(rows, site=site, policy=as_policy(policy) or Policy())
+        self._log: ReleaseLog | None = None
+
+    def keep_log(self, path: Path) -> None:
+        """Have `record` write to this log, and warn of any release in it on nearly these rows."""
+        self._log = ReleaseLog(self.data, path)
+        self._log.check()
+
+    def summarize(self, **parts: Any) -> Summary:
+        """The site's summary with these parts, as a reader of its file will have it."""
+        data = self.data
+        summary = Summary(
+            site=data.site,
+            study=data.study.fingerprint if data.study else None,
+            task=data.task,
+            rows=data.counts,
+            columns=data.table.columns,
+            classes=data.classes,
+            sparse=data.sparse,
+            withheld=tuple(data.withheld),
+            policy=data.policy,
+            moments=moments_of(data),
+            **parts,
+        )
+        return codec.through_bytes(summary)
+
+    def summarize_scores(self, **fields: Any) -> ScoreSummary:
+        """The same for a baseline, whose summary holds figures of single rows."""
+        data = self.data
+        require_opt_in(data.policy, "allow_order_statistics", data.site, "figures of single rows")
+        return codec.through_bytes(ScoreSummary(site=data.site, rows=len(data), **fields))
+
+    def answer(self, steps: Steps, request: bytes) -> bytes:
+        """The site's end of one round."""
+        kind = codec.kind_of(request, source="The request")
+        for cls, step in steps.items():
+            if kind == cls.KIND:
+                return codec.encode(
+                    step(self.data, codec.decode(request, cls, source="The request"))
+                )
+        raise SummaryError(f"This site answers no request of kind {kind!r}.")
+
+    def record(self, content: bytes, to: str, *, kind: str | None = None) -> None:
+        """Log `content`, before it is sent `to` someone. `kind` names what is not a message."""
+        if self._log is not None:
+            self._log.record(kind or codec.kind_of(content), content, to, sketch=kind is None)

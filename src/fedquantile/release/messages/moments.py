@@ -1,0 +1,96 @@
+"""The means and covariances that every summary carries."""
+
+import numpy as np
+
+from fedquantile.arrays import Floats
+from fedquantile.data.design import Design
+from fedquantile.errors import InputError
+from fedquantile.release.message import Item, Message, require
+from fedquantile.release.policy import parameter_budget
+from fedquantile.release.rules import coded_columns, winsorised
+from fedquantile.release.screen import ScreenedRows
+
+_CHUNK_ROWS = 50_000
+_LARGEST_VALUE = 1e45  # its square must fit in a message
+
+
+class Moments(Message):
+    """Of the terms with every level's indicator, under the sampling weights, divided by n.
+
+    The covariance is left out where the rows are so few that it would give them away.
+    """
+
+    mean: Floats
+    variance: Floats
+    covariance: Floats | None
+    effective_rows: float  # Kish's (Σw)² / Σw²
+    smallest_cell: int  # rows of the rarest level, or of a two-valued column's rarer value
+    outcome_mean: float | None = None  # winsorised, as is the spread, so that no outlier shows
+    outcome_spread: float | None = None
+
+    def __post_init__(self) -> None:
+        size = len(self.expect("mean", (None,)))
+        require(bool((self.expect("variance", (size,)) >= 0).all()), "a variance is negative")
+        if self.covariance is not None:
+            diagonal = np.diag(self.expect_covariance("covariance", size))
+            agrees = np.allclose(diagonal, self.variance, rtol=1e-9, atol=0)
+            require(agrees, "variance is not the diagonal of covariance")
+        require(1 - 1e-9 <= self.effective_rows < 1e12, "effective_rows is out of range")
+        require(self.smallest_cell >= 1, "smallest_cell is out of range")
+        require(
+            (self.outcome_mean is None) == (self.outcome_spread is None)
+            and abs(self.outcome_mean or 0) < 1e100
+            and 0 <= (self.outcome_spread or 0) < 1e100,
+            "the outcome's mean or spread is out of range",
+        )
+
+    def contents(self, rows: int) -> list[Item]:
+        size, fewest = len(self.mean), self.smallest_cell
+        items = [Item("moments.mean, variance", "of each column or level", 2 * size, fewest)]
+        if self.covariance is not None:
+            meaning = "how each pair of columns or levels varies together"
+            items.append(Item("moments.covariance", meaning, size**2, fewest))
+        if self.outcome_mean is not None:
+            meaning = "the outcome's mean and spread, its extremes pulled in"
+            items.append(Item("moments.outcome_mean, spread", meaning, 2, rows))
+        return items
+
+
+def moments_of(data: ScreenedRows) -> Moments:
+    """The moments of a site's screened rows."""
+    table, n = data.table, data.table.n_rows
+    shares = np.full(n, 1 / n) if data.weights is None else data.weights / data.weights.sum()
+    # About the first row, so that a constant column has a variance of exactly zero.
+    origin = Design(table.columns).encode(table.take(slice(0, 1)))[0]
+    chunks = [slice(start, start + _CHUNK_ROWS) for start in range(0, n, _CHUNK_ROWS)]
+    offset = np.zeros(len(origin))
+    for rows in chunks:
+        offset += shares[rows] @ (Design(table.columns).encode(table.take(rows)) - origin)
+    if max(np.abs(origin).max(initial=0), np.abs(offset).max(initial=0)) > _LARGEST_VALUE:
+        raise InputError(f"Site {data.site!r} has values beyond {_LARGEST_VALUE}. Rescale them.")
+    whole = len(Design(table.columns, reference=True).terms) + 1 <= parameter_budget(data.policy, n)
+    squares = np.zeros((len(origin),) * (2 if whole else 1))
+    for rows in chunks:
+        centred = Design(table.columns).encode(table.take(rows)) - origin - offset
+        centred *= np.sqrt(shares[rows])[:, None]
+        squares += centred.T @ centred if whole else np.square(centred).sum(axis=0)
+    mean, spread = (
+        (None, None) if data.classes else _outcome_moments(data.y, shares, data.policy.min_cell)
+    )
+    return Moments(
+        mean=origin + offset,
+        variance=np.diag(squares) if whole else squares,
+        covariance=squares if whole else None,
+        effective_rows=float(n if data.weights is None else 1 / np.square(shares).sum()),
+        smallest_cell=min(
+            (int(np.bincount(c).min()) for c in coded_columns(table).values()), default=n
+        ),
+        outcome_mean=mean,
+        outcome_spread=spread,
+    )
+
+
+def _outcome_moments(y: Floats, shares: Floats, min_cell: int) -> tuple[float, float]:
+    pulled = winsorised(y, min_cell)
+    mean = float(shares @ pulled)
+    return mean, float(np.sqrt(shares @ np.square(pulled - mean)))

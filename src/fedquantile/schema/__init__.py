@@ -1,1 +1,0 @@
-"""The study, and the way from a user's frame to a design matrix."""

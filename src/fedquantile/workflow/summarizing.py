@@ -1,0 +1,97 @@
+"""A site's summary for a whole study."""
+
+import os
+from typing import Any
+
+from fedquantile.conformal.settings import settings_of
+from fedquantile.conformal.source import prediction_parts
+from fedquantile.data.reading.frames import read_rows
+from fedquantile.data.rows import frame_predictions, frame_rows
+from fedquantile.data.study import Study, as_study
+from fedquantile.errors import (
+    DataWarning,
+    DisclosureWarning,
+    InputError,
+    PolicyError,
+)
+from fedquantile.files import FilePath
+from fedquantile.notes import warn
+from fedquantile.quantile.ensemble.site_fit import quantile_part
+from fedquantile.release.door import Door
+from fedquantile.release.messages.quantile import QuantilePart
+from fedquantile.release.messages.summary import Summary
+from fedquantile.release.policy import Policy
+from fedquantile.release.screen import ScreenedRows, site_name
+from fedquantile.workflow.personalizing import predictor_for
+
+
+def summarize(
+    study: Study | FilePath,
+    table: Any,
+    *,
+    site: str,
+    policy: Policy | FilePath = "default",
+    predictions: str | None = None,
+    random_state: int = 0,
+) -> Summary:
+    """A site's summary for a whole study: the very one that `fedquantile summarize` writes.
+
+    Parameters
+    ----------
+    study : Study or path
+        The study that all sites share.
+    table : DataFrame or path
+        The site's rows, with the outcome and any weight and id that the study names.
+    site : str
+        The site's name.
+    policy : Policy, path, "default" or "strict", default="default"
+        The site's disclosure policy.
+    predictions : str, optional
+        The column that holds a model's predictions, as for the command's `--predictions`.
+    random_state : int, default=0
+        Seeds the folds, as the command's `--seed` does.
+
+    Returns
+    -------
+    Summary
+        It serves both the coefficients and other sites' predictions.
+
+    Examples
+    --------
+    >>> study = fq.Study(outcome="cost", columns=[fq.Column("age")])
+    >>> table = pd.DataFrame(np.random.default_rng(0).normal(size=(60, 2)), columns=["age", "cost"])
+    >>> fq.summarize(study, table, site="north").rows.used
+    60
+    """
+    agreed = as_study(study)
+    if agreed is None:
+        raise InputError("study must be a fedquantile.Study, or the path of a study file.")
+    if isinstance(table, str | os.PathLike):
+        rows = read_rows(table, agreed, predictions=predictions)
+    else:
+        given = (
+            None if predictions is None else frame_predictions(table, predictions, agreed.classes)
+        )
+        rows = frame_rows(table, agreed, predictions=given, site=site_name(site))
+    return study_summary(Door(rows, site=site, policy=policy), seed=random_state)
+
+
+def study_summary(door: Door, *, seed: int = 0) -> Summary:
+    """Every part that the study needs, less a quantile regression that the rows cannot carry."""
+    data = door.data
+    assert data.study is not None
+    parts = prediction_parts(settings_of(predictor_for(data.study, seed=seed)), data)
+    return door.summarize(**parts, quantile=_quantile_part(data.study, data))
+
+
+def _quantile_part(study: Study, data: ScreenedRows) -> QuantilePart | None:
+    if study.task != "regression":
+        return None
+    try:
+        return quantile_part(data, study.quantiles)
+    except InputError as error:
+        category = DisclosureWarning if isinstance(error, PolicyError) else DataWarning
+        warn(
+            category, f"{error} The summary has no quantile part, and serves for predictions only."
+        )
+        return None

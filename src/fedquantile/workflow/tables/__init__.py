@@ -1,1 +1,0 @@
-"""Tables as people save them: reading, typing and writing."""

@@ -1,0 +1,70 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import fedquantile as fq
+from fedquantile.data.rows import make_rows
+from fedquantile.release.collect import MAX_SITES, collect
+from fedquantile.release.door import Door
+
+STUDY = fq.Study(outcome="y", columns=[fq.Column("height"), fq.Column("flag")])
+
+
+def summary(site, seed, study=None, height=lambda h: h, outcome=1.0, share=0.5, **more):
+    rng = np.random.default_rng(seed)
+    X = pd.DataFrame(
+        {"height": height(rng.normal(170, 9, 300)), "flag": rng.random(300) < share, **more}
+    )
+    y = outcome * rng.normal(10, 2, 300)
+    return Door(make_rows(X, y, study=study), site=site, policy="default").summarize()
+
+
+def test_the_same_summary_twice_is_refused_under_any_name(tmp_path):
+    for name in ("a.json", "b.json"):
+        summary("north", 0).save(tmp_path / name)
+    with pytest.raises(fq.SummaryError, match=r"b\.json and .*a\.json are both from site 'north'"):
+        collect([tmp_path / "a.json", tmp_path / "b.json"])
+    with pytest.raises(fq.SummaryError, match="same rows twice"):
+        collect([summary("north", 0), summary("south", 0)])
+
+
+def test_another_study_and_a_missing_part_are_refused():
+    other = fq.Study(outcome="y", columns=STUDY.columns, quantiles=(0.5,))
+    mixed = [summary("north", 0, STUDY), summary("south", 1, other)]
+    with pytest.raises(fq.SummaryError, match=r"'south'.*another study"):
+        collect(mixed, study=STUDY)
+    with pytest.raises(fq.SummaryError, match="different studies"):
+        collect(mixed)
+    with pytest.raises(fq.SummaryError, match="no quantile part"):
+        collect(mixed[:1], part="quantile")
+
+
+def test_too_many_sites_are_refused_before_any_is_read():
+    with pytest.raises(fq.SummaryError, match="limit"):
+        collect(["absent.json"] * (MAX_SITES + 1))
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [lambda h: h / 100, lambda h: h / 2.54, lambda h: h * 2.2, lambda h: h + 273],
+    ids=["metres", "inches", "pounds", "offset"],
+)
+def test_other_units_are_named_by_site_and_column(convert):
+    with pytest.warns(fq.UnitsWarning, match="'east' may record column 'height'") as caught:
+        collect([summary("north", 0), summary("south", 1), summary("east", 2, height=convert)])
+    assert len(caught) == 1
+
+
+def test_an_outcome_in_other_units_is_named_even_between_two_sites():
+    with pytest.warns(fq.UnitsWarning, match=r"'south' may record the outcome.*'north'"):
+        collect([summary("north", 0), summary("south", 1, outcome=1000)])
+
+
+def test_populations_that_merely_differ_raise_no_warning():
+    shorter = summary("east", 2, height=lambda h: 1.4 * h - 85, share=0.02)
+    assert len(collect([summary("north", 0), summary("south", 1), shorter])) == 3
+
+
+def test_levels_spelt_two_ways_are_pointed_out():
+    with pytest.warns(fq.UnitsWarning, match="'icu' at 'north'; 'ICU' at 'south'"):
+        collect([summary("north", 0, ward="icu"), summary("south", 1, ward="ICU")])

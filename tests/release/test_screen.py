@@ -1,0 +1,142 @@
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import fedquantile as fq
+from fedquantile.data.rows import make_rows
+from fedquantile.release.door import Door
+from fedquantile.release.messages.moments import moments_of
+from fedquantile.release.policy import as_policy
+
+
+def rows(n=60, **columns):
+    rng = np.random.default_rng(0)
+    return pd.DataFrame({"age": rng.normal(50, 9, n), **columns}), rng.normal(size=n)
+
+
+def screened(X, y, policy="default", study=None, **more):
+    return Door(
+        make_rows(X, y, study=study, site="north", **more), site="north", policy=policy
+    ).data
+
+
+def test_twenty_rows_are_the_least():
+    assert screened(*rows(20)).counts.used == 20
+    with pytest.raises(fq.PolicyError, match="'north' has 19 usable rows"):
+        screened(*rows(19))
+
+
+def test_a_column_is_held_while_half_the_rows_are_complete():
+    half = np.r_[np.arange(30.0), np.full(30, np.nan)]
+    with pytest.warns(fq.DataWarning, match="30 of 60 rows .*30 with empty cells"):
+        assert screened(*rows(bmi=half)).table.names == ("age", "bmi")
+    half[0] = np.nan
+    with pytest.warns(fq.DataWarning, match="'bmi'.*not held"):
+        data = screened(*rows(bmi=half))
+    assert (data.table.names, data.counts.used) == (("age",), 60)
+
+
+def test_rows_of_a_rare_level_or_class_are_dropped_and_counted():
+    X, _ = rows(ward=["a"] * 55 + ["b"] * 3 + ["c"] * 2)
+    labels = ["odd"] + ["p", "q"] * 29 + ["p"]
+    with pytest.warns(fq.DataWarning, match="3 with a rare level or class"):
+        data = screened(X, labels, task="classification")
+    assert (data.table.columns[1].levels, data.classes) == (("a", "b"), ("p", "q"))
+    assert data.positions.tolist() == list(range(1, 58))
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        np.r_[np.zeros(59), 1],
+        np.r_[1, 1, np.zeros(58)],
+        np.r_[np.linspace(0, 1, 59), 500],
+        [f"patient {i}" for i in range(60)],
+    ],
+    ids=["one differs", "two differ", "outlier", "identifier"],
+)
+def test_a_revealing_column_is_withheld_and_the_site_goes_on(values):
+    with pytest.warns(fq.DisclosureWarning, match="'north': column 'z' is withheld"):
+        data = screened(*rows(z=values))
+    assert (data.table.names, data.counts.used) == (("age",), 60)
+
+
+def test_rows_return_when_the_column_that_cost_them_is_withheld():
+    with pytest.warns(fq.DisclosureWarning):
+        assert screened(*rows(z=np.r_[np.full(9, np.nan), np.zeros(50), 1])).counts.used == 60
+
+
+def test_the_strict_policy_counts_cross_tabulations():
+    X, y = rows(sex=["f"] * 30 + ["m"] * 30, smoker=[1] * 25 + [0] * 35)
+    assert len(screened(X, y).table.names) == 3
+    with pytest.warns(fq.DisclosureWarning, match="cross-tabulations"):
+        assert len(screened(X, y, "strict").table.names) == 2
+
+
+def test_a_revealing_outcome_or_weight_is_refused_without_its_value():
+    X, y = rows()
+    with pytest.raises(fq.PolicyError, match="outcome differs") as refusal:
+        screened(X, np.r_[np.zeros(59), 777])
+    assert "777" not in str(refusal.value)
+    with pytest.raises(fq.PolicyError, match="Trim"):
+        screened(X, y, sample_weight=np.r_[np.ones(59), 100])
+
+
+def test_an_unlisted_level_is_named_with_its_count_and_the_line_to_add():
+    study = fq.Study(outcome="y", columns=[fq.Column("ward", "categorical", ("a", "b"))])
+    with pytest.raises(fq.InputError, match=r"'c' \(5 rows\).*levels = \[\"a\", \"b\", \"c\"\]"):
+        screened(*rows(ward=["a"] * 55 + ["c"] * 5), study=study)
+    with pytest.warns(fq.DataWarning) as caught:
+        assert screened(*rows(ward=["a"] * 59 + ["c"]), study=study).counts.rare == 1
+    assert "'c' (1 rows)" in str(caught[0].message)
+
+
+def test_a_misspelt_column_is_pointed_out():
+    study = fq.Study(outcome="y", columns=[fq.Column("age"), fq.Column("cholesterol")])
+    with pytest.warns(fq.DataWarning, match="If 'cholestrol' is meant"):
+        screened(*rows(cholestrol=np.arange(60)), study=study)
+
+
+def test_a_policy_file_starts_from_a_preset_and_refuses_unknown_settings(tmp_path):
+    path = tmp_path / "policy.toml"
+    path.write_text('preset = "strict"\nmin_rows = 50')
+    assert (as_policy(path).min_cell, as_policy(path).min_rows) == (11, 50)
+    path.write_text("min_row = 50")
+    with pytest.raises(fq.InputError, match="unknown field `min_row`"):
+        as_policy(path)
+
+
+def test_moments_agree_with_numpy_and_a_constant_has_no_variance():
+    X, y = rows(stamp=1.7e9 + np.arange(60.0), beds=0.1)
+    weights = np.linspace(1, 3, 60)
+    moments = moments_of(screened(X, y, sample_weight=weights))
+    expected = np.cov(X[["age", "stamp"]].T, aweights=weights, ddof=0)
+    np.testing.assert_allclose(moments.covariance[:2, :2], expected, rtol=1e-9)
+    assert (moments.mean[2], moments.variance[2]) == (0.1, 0)
+
+
+def test_no_covariance_leaves_when_columns_are_many_for_the_rows():
+    X = np.random.default_rng(0).normal(size=(30, 9))
+    assert moments_of(screened(X[:, :8], X[:, 0])).covariance is not None
+    assert moments_of(screened(X, X[:, 0])).covariance is None
+
+
+@given(st.integers(0, 10**6), st.sampled_from(["default", "strict"]))
+def test_whatever_passes_meets_the_policy(seed, preset):
+    rng = np.random.default_rng(seed)
+    n = int(rng.integers(60, 200))
+    X = pd.DataFrame({c: rng.geometric(0.6, n).astype(str) for c in "abc"})
+    X["flag"] = (rng.random(n) < 0.05).astype(float)
+    X = X.mask(rng.random(X.shape) < rng.random(4) * 0.4)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", fq.FedQuantileWarning)
+        data = screened(X, rng.normal(size=n), preset)
+    kept = X.iloc[data.positions][list(data.table.names)]
+    assert len(kept) >= 20
+    assert len(kept) + data.counts.left_out == n
+    assert not kept.isna().any().any()
+    assert all(kept[name].value_counts().min() >= data.policy.min_cell for name in kept)
