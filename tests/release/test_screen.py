@@ -140,3 +140,99 @@ def test_whatever_passes_meets_the_policy(seed, preset):
     assert len(kept) + data.counts.left_out == n
     assert not kept.isna().any().any()
     assert all(kept[name].value_counts().min() >= data.policy.min_cell for name in kept)
+
+
+PEOPLE = np.repeat(np.arange(30), 4)  # of 120 rows
+
+
+def test_the_least_number_of_rows_counts_people():
+    with pytest.raises(fq.PolicyError, match="30 usable rows from only 1 id"):
+        screened(*rows(30), "strict", groups=np.zeros(30))
+    with pytest.raises(fq.PolicyError, match="76 usable rows from only 19 id"):
+        screened(*rows(76), groups=PEOPLE[:76])
+    assert screened(*rows(80), groups=PEOPLE[:80]).released_counts.people == 20
+
+
+def test_a_level_or_class_of_two_people_is_rare_however_many_rows_they_have():
+    X, y = rows(120, ward=np.where(PEOPLE < 2, "c", np.where(PEOPLE < 5, "b", "a")))
+    assert screened(X, y).table.columns[1].levels == ("a", "b", "c")
+    with pytest.warns(fq.DataWarning, match="8 with a rare level"):
+        data = screened(X, y, groups=PEOPLE)
+    assert (data.table.columns[1].levels, moments_of(data).smallest_cell) == (("a", "b"), 3)
+    assert data.released_counts.left_out == 0
+    with pytest.warns(fq.DataWarning, match="8 with a rare level"):
+        assert screened(X[["age"]], X.ward, task="classification", groups=PEOPLE).classes == (
+            "a",
+            "b",
+        )
+
+
+@pytest.mark.parametrize(
+    ("columns", "policy", "reason"),
+    [
+        ({"z": 1.0 * (PEOPLE < 2)}, "default", "fewer than 3 people differ"),
+        ({"z": np.where(PEOPLE == 7, 500, PEOPLE)}, "default", "one person dominates"),
+        ({"v": PEOPLE % 2, "z": PEOPLE < 15}, "strict", "fewer than 11 people"),
+    ],
+)
+def test_a_columns_rules_count_people(columns, policy, reason):
+    assert not screened(*rows(120, **columns), policy).withheld
+    with pytest.warns(fq.DisclosureWarning, match=reason):
+        assert screened(*rows(120, **columns), policy, groups=PEOPLE).withheld
+
+
+def test_the_outcome_the_weights_and_the_covariance_count_people():
+    X, y = rows(120)
+    with pytest.raises(fq.PolicyError, match="fewer than 3 people"):
+        screened(X, y * (PEOPLE < 2), groups=PEOPLE)
+    with pytest.raises(fq.PolicyError, match="one person has more than 1/3 of all the weight"):
+        screened(X, y, groups=PEOPLE, sample_weight=1 + 20 * (PEOPLE == 3))
+    with pytest.raises(fq.PolicyError, match="one person has more than 1/3 of all the rows"):
+        screened(X, y, groups=np.maximum(np.arange(120), 50))
+    wide = np.random.default_rng(0).normal(size=(120, 9))
+    assert moments_of(screened(wide, y)).covariance is not None
+    assert moments_of(screened(wide, y, groups=PEOPLE)).covariance is None
+
+
+@pytest.mark.parametrize(("policy", "shown"), [("default", 5), ("strict", 0)])
+def test_no_small_count_of_rows_left_out_is_released(policy, shown):
+    X, y = rows(ward=["a"] * 58 + ["c"] * 2)
+    X.loc[:4, "age"], y[10] = np.nan, np.nan
+    with pytest.warns(fq.DataWarning, match="1 with no outcome.*2 with a rare level"):
+        counts = Door(make_rows(X, y), site="north", policy=policy).summarize().rows
+    assert (counts.no_outcome, counts.rare) == (0, 0)
+    assert counts.left_out == counts.incomplete <= shown
+
+
+@pytest.mark.parametrize("groups", [None, PEOPLE])
+def test_someone_on_whom_alone_two_columns_differ_is_left_out(groups):
+    alone = np.arange(120) == 7 if groups is None else PEOPLE == 7
+    X, y = rows(120, smoker=PEOPLE % 2, ever=PEOPLE % 2 - alone * (PEOPLE[alone][0] % 2 * 2 - 1))
+    with pytest.warns(fq.DataWarning, match=f"{alone.sum()} with a rare"):
+        assert screened(X, y, groups=groups).positions.tolist() == np.flatnonzero(~alone).tolist()
+
+
+def test_a_site_that_cannot_spare_that_row_withholds_one_of_the_columns():
+    X, y = rows(20, smoker=np.arange(20) < 10, ever=np.arange(20) < 11)
+    with pytest.warns(fq.DisclosureWarning, match="singles someone out"):
+        data = screened(X, y)
+    assert (len(data), len(data.table.names)) == (20, 2)
+
+
+@pytest.mark.parametrize("spent", [3, 4, 5])
+def test_the_moments_of_a_nearly_constant_outcome_do_not_give_the_row_at_the_cut(spent):
+    moments = moments_of(screened(rows()[0], np.r_[np.zeros(60 - spent), 731 + np.arange(spent)]))
+    assert (moments.outcome_mean, moments.outcome_spread) == (0, 0)
+
+
+def test_one_persons_many_outliers_do_not_show_in_the_outcomes_moments():
+    X, y = rows(120)
+    found = [moments_of(screened(X, y + far * (PEOPLE == 0), groups=PEOPLE)) for far in (50, 500)]
+    assert found[0] == found[1]
+
+
+def test_a_small_strict_sites_mean_is_no_rows_value():
+    X, y = rows(20)
+    moments = moments_of(screened(X, y, "strict"))
+    assert moments.outcome_spread > 0.3
+    assert np.abs(y - moments.outcome_mean).min() > 1e-6

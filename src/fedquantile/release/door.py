@@ -46,7 +46,7 @@ class Door:
             site=data.site,
             study=data.study.fingerprint if data.study else None,
             task=data.task,
-            rows=data.counts,
+            rows=data.released_counts,
             columns=data.table.columns,
             classes=data.classes,
             sparse=data.sparse,

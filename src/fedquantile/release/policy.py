@@ -12,7 +12,9 @@ OptIn: TypeAlias = Literal["allow_networks", "allow_order_statistics", "allow_un
 
 
 class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
-    """What a site lets out. The defaults follow DataSHIELD; this is not differential privacy.
+    """What a site lets out. This is not differential privacy.
+
+    Where the rows have an id, or `groups`, every rule counts people in place of rows.
 
     Parameters
     ----------
@@ -110,9 +112,9 @@ def as_policy(policy: Policy | FilePath | None) -> Policy | None:
     return Policy.load(policy)
 
 
-def parameter_budget(policy: Policy, rows: int) -> float:
+def parameter_budget(policy: Policy, people: int) -> float:
     """The most coefficients, or effective degrees of freedom, that one model may have."""
-    return policy.max_parameters_per_row * rows + 1e-9
+    return policy.max_parameters_per_row * people + 1e-9
 
 
 def require_opt_in(policy: Policy, opt_in: OptIn, site: str, what: str) -> None:

@@ -6,9 +6,8 @@ from fedquantile.arrays import Floats
 from fedquantile.data.design import Design
 from fedquantile.errors import InputError
 from fedquantile.release.message import Item, Message, require
-from fedquantile.release.policy import parameter_budget
-from fedquantile.release.rules import coded_columns, winsorised
-from fedquantile.release.screen import ScreenedRows
+from fedquantile.release.rules import coded_columns, people_by_code, winsorised
+from fedquantile.release.screen import ScreenedRows, has_room_for_covariance
 
 _CHUNK_ROWS = 50_000
 _LARGEST_VALUE = 1e45  # its square must fit in a message
@@ -24,7 +23,7 @@ class Moments(Message):
     variance: Floats
     covariance: Floats | None
     effective_rows: float  # Kish's (Σw)² / Σw²
-    smallest_cell: int  # rows of the rarest level, or of a two-valued column's rarer value
+    smallest_cell: int  # people in the rarest level or class, or a two-valued column's rarer value
     outcome_mean: float | None = None  # winsorised, as is the spread, so that no outlier shows
     outcome_spread: float | None = None
 
@@ -68,29 +67,28 @@ def moments_of(data: ScreenedRows) -> Moments:
         offset += shares[rows] @ (Design(table.columns).encode(table.take(rows)) - origin)
     if max(np.abs(origin).max(initial=0), np.abs(offset).max(initial=0)) > _LARGEST_VALUE:
         raise InputError(f"Site {data.site!r} has values beyond {_LARGEST_VALUE}. Rescale them.")
-    whole = len(Design(table.columns, reference=True).terms) + 1 <= parameter_budget(data.policy, n)
+    whole = has_room_for_covariance(table, data.n_units, data.policy)
     squares = np.zeros((len(origin),) * (2 if whole else 1))
     for rows in chunks:
         centred = Design(table.columns).encode(table.take(rows)) - origin - offset
         centred *= np.sqrt(shares[rows])[:, None]
         squares += centred.T @ centred if whole else np.square(centred).sum(axis=0)
-    mean, spread = (
-        (None, None) if data.classes else _outcome_moments(data.y, shares, data.policy.min_cell)
-    )
+    mean, spread = (None, None) if data.classes else _outcome_moments(data, shares)
+    coded = [*coded_columns(table).values(), *([data.y] if data.classes else [])]
     return Moments(
         mean=origin + offset,
         variance=np.diag(squares) if whole else squares,
         covariance=squares if whole else None,
         effective_rows=float(n if data.weights is None else 1 / np.square(shares).sum()),
         smallest_cell=min(
-            (int(np.bincount(c).min()) for c in coded_columns(table).values()), default=n
+            (int(people_by_code(codes, data.groups).min()) for codes in coded), default=data.n_units
         ),
         outcome_mean=mean,
         outcome_spread=spread,
     )
 
 
-def _outcome_moments(y: Floats, shares: Floats, min_cell: int) -> tuple[float, float]:
-    pulled = winsorised(y, min_cell)
-    mean = float(shares @ pulled)
+def _outcome_moments(data: ScreenedRows, shares: Floats) -> tuple[float, float]:
+    pulled = winsorised(data.y, data.policy.min_cell, data.groups)
+    mean = float(np.clip(shares @ pulled, pulled.min(), pulled.max()))
     return mean, float(np.sqrt(shares @ np.square(pulled - mean)))
