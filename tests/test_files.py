@@ -1,9 +1,11 @@
 import os
+import subprocess
+import sys
 
 import pytest
 
 import fedquantile as fq
-from fedquantile.files import read_bytes, write_atomic
+from fedquantile.files import aside, read_bytes, write_atomic
 
 
 @pytest.mark.parametrize("fault", [KeyboardInterrupt, OSError])
@@ -34,3 +36,23 @@ def test_errors_name_the_file(tmp_path):
     (tmp_path / "big").write_bytes(b"12345")
     with pytest.raises(fq.InputError, match="big is over the limit of 4 bytes"):
         read_bytes(tmp_path / "big", 4)
+
+
+def test_what_a_killed_process_left_is_removed_by_the_next_write(tmp_path):
+    script = "import os, sys; from fedquantile import files; os.fsync = lambda _: os._exit(1); "
+    script += "files.write_atomic(sys.argv[1], b'rows of patients')"
+    subprocess.run([sys.executable, "-c", script, tmp_path / "rows.csv"], check=False)
+    assert b"rows of patients" in [path.read_bytes() for path in tmp_path.iterdir()]
+    (tmp_path / ".partial-ab_12xyz").mkdir()
+    (tmp_path / ".partial-ab_12xyz" / "holdout.csv").touch()
+    (tmp_path / ".notes.partial").touch()
+    write_atomic(tmp_path / "other.csv", b"")
+    assert {path.name for path in tmp_path.iterdir()} == {".notes.partial", "other.csv"}
+
+
+def test_what_is_still_being_written_is_left_alone(tmp_path):
+    with aside(tmp_path) as folder:
+        folder.mkdir()
+        write_atomic(tmp_path / "other.csv", b"")
+        assert folder.is_dir()
+    assert [path.name for path in tmp_path.iterdir()] == ["other.csv"]

@@ -1,5 +1,7 @@
 import hashlib
 import json
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
 
 import numpy as np
 import pandas as pd
@@ -7,6 +9,7 @@ import pytest
 
 import fedquantile as fq
 from fedquantile.data.rows import make_rows
+from fedquantile.notes import recorded
 from fedquantile.release.door import Door
 from fedquantile.release.log import default_path
 
@@ -16,10 +19,17 @@ FIRST = ROWS[:200]
 CONTENT = b'{"format": "fedquantile.summary", "format_version": 1}'
 
 
-def release(frame):
-    door = Door(make_rows(frame.drop(columns="y"), frame["y"]), site="n", policy="default")
+def logging_door(frame, site="n", outcome="y", groups=None):
+    X = frame.drop(columns=outcome)
+    study = fq.Study(outcome=outcome, columns=make_rows(X, frame[outcome]).table.columns)
+    rows = make_rows(X, frame[outcome], study=study, groups=groups)
+    door = Door(rows, site=site, policy="default")
     door.keep_log(default_path())
-    door.record(CONTENT, "n.json")
+    return door
+
+
+def release(frame, **more):
+    logging_door(frame, **more).record(CONTENT, "n.json")
 
 
 @pytest.mark.parametrize(
@@ -46,10 +56,87 @@ def test_the_same_rows_or_quite_other_rows_are_recorded_quietly():
     assert entries[0]["sha256"] == hashlib.sha256(CONTENT).hexdigest()
 
 
-def test_a_cut_off_line_does_not_hide_later_releases():
-    default_path().write_text('{"time":')
+@pytest.mark.parametrize(
+    "line", ['{"time":', "[" * 100_000, '{"x":' + "[" * 100_000], ids=["cut", "deep", "deep inside"]
+)
+def test_a_damaged_line_does_not_hide_later_releases(line):
+    default_path().write_text(line)
     with pytest.warns(fq.DisclosureWarning, match="damaged"):
         release(FIRST)
     with pytest.warns(fq.DisclosureWarning) as caught:
         release(ROWS[:201])
     assert "nearly identical" in str(caught[-1].message)
+
+
+def test_unrelated_tables_that_share_only_sex_are_not_warned_of():
+    rng = np.random.default_rng(1)
+    for school in range(40):
+        n = int(rng.integers(55, 65))
+        columns = {"sex": rng.choice(["f", "m"], n), f"mark {school}": rng.normal(size=n)}
+        release(pd.DataFrame(columns), outcome=f"mark {school}")
+    assert len(default_path().read_text().splitlines()) == 40
+
+
+@pytest.mark.parametrize("site", ["n", "renamed"])
+def test_tables_of_yes_and_no_alone_are_still_compared(site):
+    table = pd.DataFrame(RNG.integers(0, 2, (201, 4)), columns=[*"abcy"])
+    release(table[:200])
+    with pytest.warns(fq.DisclosureWarning, match="about 1 row"):
+        release(table, site=site)
+
+
+def test_another_outcome_on_nearly_the_same_patients_gets_advice_that_works():
+    other = FIRST.assign(y=RNG.normal(size=200)).rename(columns={"y": "z"})
+    release(FIRST)
+    release(other, outcome="z")
+    with pytest.warns(fq.DisclosureWarning, match="both from exactly the same rows"):
+        release(other[3:], outcome="z")
+
+
+def test_one_more_person_is_near_however_many_rows_they_have():
+    people = np.minimum(np.arange(230) // 2, 100)
+    release(FIRST, groups=people[:200])
+    with pytest.warns(fq.DisclosureWarning, match="about 1 person"):
+        release(ROWS[:230], groups=people)
+
+
+def test_of_two_releases_at_once_one_warns(tmp_path):
+    together = Barrier(2)
+
+    def run(rows):
+        with recorded() as notes:
+            door = logging_door(ROWS[:rows])
+            together.wait()
+            door.write(CONTENT, tmp_path / f"{rows}.json")
+        return sum("nearly identical" in note.text for note in notes)
+
+    with ThreadPoolExecutor(2) as pool:
+        assert sorted(pool.map(run, [200, 201])) == [0, 1]
+
+
+def test_a_file_that_cannot_be_written_is_not_logged(tmp_path):
+    door = logging_door(FIRST)
+    with pytest.raises(fq.InputError, match=r"Cannot write .*nowhere"):
+        door.write(CONTENT, tmp_path / "nowhere" / "n.json")
+    assert default_path().read_bytes() == b""
+    logging_door(ROWS[:201]).write(CONTENT, tmp_path / "n.json")
+    assert (tmp_path / "n.json").read_bytes() == CONTENT
+
+
+def test_a_file_that_cannot_be_logged_is_not_written(tmp_path):
+    door = logging_door(FIRST)
+    default_path().mkdir()
+    with pytest.raises(fq.InputError, match="release log"):
+        door.write(CONTENT, tmp_path / "n.json")
+    assert not (tmp_path / "n.json").exists()
+
+
+def test_a_cap_counts_a_sites_different_releases_for_one_study(tmp_path):
+    for content in (CONTENT, CONTENT, CONTENT + b" "):
+        logging_door(FIRST).write(content, tmp_path / "n.json", count=2, most=4)
+    assert logging_door(FIRST).logged("summary") == 4
+    assert logging_door(FIRST, site="s").logged("summary") == 0
+    assert logging_door(FIRST.drop(columns="a")).logged("summary") == 0
+    with pytest.raises(fq.PolicyError, match="4 of the 4"):
+        logging_door(FIRST).write(CONTENT + b"  ", tmp_path / "more.json", most=4)
+    assert not (tmp_path / "more.json").exists()

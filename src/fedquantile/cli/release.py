@@ -35,7 +35,6 @@ def summarize(
     from fedquantile.cli.terminal import progress_bar, say
     from fedquantile.data.reading.frames import read_rows
     from fedquantile.data.study import Study
-    from fedquantile.files import write_atomic
     from fedquantile.release import codec
     from fedquantile.release import log as release_log
     from fedquantile.release.door import Door
@@ -60,8 +59,7 @@ def summarize(
     if output is None or dry_run:
         sheets.show_sheet(summary, content, "Dry run: nothing was written or logged")
         return
-    door.record(content, str(output))
-    write_atomic(output, content)
+    door.write(content, output)
     sheets.show_holdings(summary, study)
     say(f"Wrote {output}. Before it leaves, read: fedquantile inspect {output}")
 

@@ -1,12 +1,13 @@
 """The one way out of a site. Python, the commands and Flower all release through it."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from fedquantile.data.rows import Rows
 from fedquantile.errors import DisclosureWarning, SummaryError
-from fedquantile.files import FilePath
+from fedquantile.files import FilePath, write_atomic
 from fedquantile.notes import warn
 from fedquantile.release import codec
 from fedquantile.release.log import ReleaseLog
@@ -35,7 +36,7 @@ class Door:
         self._log: ReleaseLog | None = None
 
     def keep_log(self, path: Path) -> None:
-        """Have `record` write to this log, and warn of any release in it on nearly these rows."""
+        """Keep this log of what leaves, and warn of any release in it on nearly these rows."""
         self._log = ReleaseLog(self.data, path)
         self._log.check()
 
@@ -73,7 +74,36 @@ class Door:
                 )
         raise SummaryError(f"This site answers no request of kind {kind!r}.")
 
-    def record(self, content: bytes, to: str, *, kind: str | None = None) -> None:
-        """Log `content`, before it is sent `to` someone. `kind` names what is not a message."""
-        if self._log is not None:
-            self._log.record(kind or codec.kind_of(content), content, to, sketch=kind is None)
+    def logged(self, kind: str) -> int:
+        """The summed `count` of the site's logged releases of this kind, for this study."""
+        return 0 if self._log is None else self._log.total(kind)
+
+    def record(
+        self,
+        content: bytes,
+        to: str,
+        *,
+        kind: str | None = None,
+        count: int = 1,
+        most: int | None = None,
+    ) -> None:
+        """Log `content`, before it is sent `to` someone. `kind` names what is not a message.
+
+        It is refused if its `count` would take the kind's `logged` total past `most`.
+        """
+        with self._releasing(kind or codec.kind_of(content), content, to, count, most):
+            pass
+
+    def write(
+        self, content: bytes, path: FilePath, *, count: int = 1, most: int | None = None
+    ) -> None:
+        """`record` a message and write its file: both, or neither."""
+        with self._releasing(codec.kind_of(content), content, str(path), count, most):
+            write_atomic(path, content)
+
+    def _releasing(
+        self, kind: str, content: bytes, to: str, count: int, most: int | None
+    ) -> AbstractContextManager[None]:
+        if self._log is None:
+            return nullcontext()
+        return self._log.releasing(kind, content, to, count=count, most=most)

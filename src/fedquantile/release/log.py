@@ -1,28 +1,43 @@
-"""A site's own record of what it released. It stays at the site.
-
-Two releases on almost the same rows can be subtracted to reveal the rows between them. So each
-entry keeps a sketch, a coarse histogram of every column's hashed values, to compare with later.
-"""
+"""A site's own record of what it released. It stays at the site."""
 
 import hashlib
-import json
 import os
-import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Annotated, TypeAlias
 
-import numpy as np
+import msgspec
+from filelock import FileLock, Timeout
+from msgspec import Meta
 
 from fedquantile._version import __version__
-from fedquantile.data.names import column_key
-from fedquantile.errors import DisclosureWarning, InputError
+from fedquantile.errors import DisclosureWarning, InputError, PolicyError
 from fedquantile.notes import warn
 from fedquantile.release.screen import ScreenedRows
+from fedquantile.release.sketch import BUCKETS, differing, sketches
 
-NEAR_ROWS = 10  # releases that differ by fewer rows, or than the policy's cell, are too near
-_BUCKET_BITS = 7
-_MIXERS = (np.uint64(0x9E3779B97F4A7C15), np.uint64(0xBF58476D1CE4E5B9))
+NEAR = 10  # releases that differ by fewer people, or than the policy's cell, are too near
+_WAIT_SECONDS = 120
+
+_Count: TypeAlias = Annotated[int, Meta(ge=0, le=10**12)]
+_Histogram: TypeAlias = Annotated[list[_Count], Meta(min_length=BUCKETS, max_length=BUCKETS)]
+
+
+class _Entry(msgspec.Struct, omit_defaults=True):
+    time: str
+    site: str
+    study: str | None
+    kind: str
+    to: str
+    rows: int
+    bytes: int
+    sha256: str
+    software: str
+    sketch: dict[str, _Histogram]
+    people_sketch: dict[str, _Histogram] = {}
+    count: _Count = 1  # against a cap on answers
 
 
 def default_path() -> Path:
@@ -33,112 +48,128 @@ def default_path() -> Path:
 
 
 class ReleaseLog:
-    """The log at `path`, for releases that rest on `data`. Call `check`, `record`, then release."""
+    """The log at `path`, for releases that rest on `data`."""
 
     def __init__(self, data: ScreenedRows, path: Path) -> None:
         self.path = path
         self._data = data
-        self._sketch = _sketch(data)
-        self._sketched = False
+        self._study = data.study.fingerprint if data.study else None
+        self._by_row, self._by_person = sketches(data)
+        self._sketched = self._warned = False
+        self._seen: dict[bytes, _Entry | None] = {}  # by line; None if it is damaged
 
     def check(self) -> None:
-        """Warn if an earlier release rests on nearly, but not exactly, these rows."""
-        near = max(NEAR_ROWS, self._data.policy.min_cell)
-        for entry in reversed(self._entries()):
-            differing = _differing_rows(self._sketch, entry["sketch"])
-            if 0 < differing < near:
+        """Warn, once, if a release in the log rests on nearly, but not exactly, these people."""
+        near = max(NEAR, self._data.policy.min_cell)
+        for entry in reversed(self._new_entries()):
+            same_site = entry.site == self._data.site
+            found = {
+                "row(s)": differing(self._by_row, entry.sketch, same_site=same_site),
+                "person(s)": differing(self._by_person, entry.people_sketch, same_site=same_site),
+            }
+            few = [f"{count} {word}" for word, count in found.items() if count and count < near]
+            if few and not self._warned:
+                self._warned = True
                 warn(
                     DisclosureWarning,
                     f"Site {self._data.site!r}: this release is nearly identical to an earlier one "
-                    f"({entry['to']!r}, {entry['time']}); about {differing} row(s) differ. Whoever "
-                    "has both can work those rows out. Send only one, or wait for more rows.",
+                    f"({entry.to!r}, {entry.time}); about {few[0]} differ. Whoever has both can "
+                    "work those out, even if the outcomes or columns differ. If both are needed, "
+                    "make both from exactly the same rows; if the earlier one has left, use its "
+                    f"rows again, or wait until {near} people differ.",
                 )
-                return
 
-    def record(self, kind: str, content: bytes, to: str, *, sketch: bool = True) -> None:
-        """Append a release. Only the first that asks for it keeps the rows' `sketch`."""
-        sketch, self._sketched = sketch and not self._sketched, sketch or self._sketched
-        data = self._data
-        entry = {
-            "time": datetime.now(UTC).isoformat(timespec="seconds"),
-            "site": data.site,
-            "study": data.study.fingerprint if data.study else None,
-            "kind": kind,
-            "to": to,
-            "rows": data.counts.used,
-            "bytes": len(content),
-            "sha256": hashlib.sha256(content).hexdigest(),
-            "software": __version__,
-            "sketch": self._sketch if sketch else {},
-        }
+    def total(self, kind: str, *, but: str = "") -> int:
+        """The summed counts of this site's releases of a kind for this study, but one SHA-256."""
+        self.check()
+        own = (self._data.site, self._study, kind)
+        entries = filter(None, self._seen.values())
+        counts = {e.sha256: e.count for e in entries if (e.site, e.study, e.kind) == own}
+        return sum(count for sha256, count in counts.items() if sha256 != but)
+
+    @contextmanager
+    def releasing(
+        self, kind: str, content: bytes, to: str, *, count: int = 1, most: int | None = None
+    ) -> Iterator[None]:
+        """Check and append under one lock. If the block fails, the entry is taken back."""
+        sha256, site = hashlib.sha256(content).hexdigest(), self._data.site
+        with self._locked():
+            before = self.total(kind, but=sha256)
+            if most is not None and before + count > most:
+                raise PolicyError(
+                    f"Site {site!r} has used {before} of the {most} answers that its policy allows "
+                    f"in one study (max_answers), and this needs {count} more. Nothing was "
+                    "released. The site may raise that setting."
+                )
+            sketch = not self._sketched and not kind.startswith("refusal")
+            entry = _Entry(
+                time=datetime.now(UTC).isoformat(timespec="seconds"),
+                site=site,
+                study=self._study,
+                kind=kind,
+                # A file's name need not be valid text.
+                to=to.encode(errors="replace").decode(),
+                rows=len(self._data),
+                bytes=len(content),
+                sha256=sha256,
+                software=__version__,
+                sketch=dict(self._by_row) if sketch else {},
+                people_sketch=dict(self._by_person) if sketch else {},
+                count=count,
+            )
+            start = self._append(msgspec.json.encode(entry))
+            try:
+                yield
+            except Exception:
+                os.truncate(self.path, start)
+                raise
+            self._sketched |= sketch
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with open(self.path, "a+b", opener=lambda p, flags: os.open(p, flags, 0o600)) as file:
-                # An interrupted append may have left its line unfinished.
-                file.seek(max(file.tell() - 1, 0))
-                start = b"" if file.read(1) in (b"", b"\n") else b"\n"
-                file.write(start + json.dumps(entry, separators=(",", ":")).encode() + b"\n")
+            with FileLock(f"{os.path.realpath(self.path)}.lock", timeout=_WAIT_SECONDS):
+                yield
         except OSError as error:
+            cause = "another process holds it" if isinstance(error, Timeout) else error.strerror
             raise InputError(
-                f"Cannot write the release log {self.path}: {error.strerror}. Nothing was "
-                "released. Name another with --log or FEDQUANTILE_HOME."
+                f"Cannot write the release log {self.path}: {cause}. Nothing was released. Name "
+                "another with --log or FEDQUANTILE_HOME."
             ) from None
 
-    def _entries(self) -> list[dict[str, Any]]:
+    def _append(self, line: bytes) -> int:
+        """Returns the log's length before."""
+        with open(self.path, "a+b", opener=lambda p, flags: os.open(p, flags, 0o600)) as file:
+            start = file.tell()
+            # An interrupted append may have left its line unfinished.
+            file.seek(max(start - 1, 0))
+            file.write((b"" if file.read(1) in (b"", b"\n") else b"\n") + line + b"\n")
+        return start
+
+    def _new_entries(self) -> list[_Entry]:
+        """Those that were not yet read."""
         try:
-            lines = self.path.read_bytes().splitlines()
+            lines = [line for line in self.path.read_bytes().splitlines() if line]
         except (FileNotFoundError, NotADirectoryError):
             return []
         except OSError as error:
             raise InputError(
                 f"Cannot read the release log {self.path}: {error.strerror}."
             ) from None
-        entries = [entry for line in lines if (entry := _parsed(line)) is not None]
-        if damaged := sum(map(bool, lines)) - len(entries):
+        # By content and not by position, since an entry may have been taken back.
+        new = {line: _parsed(line) for line in lines if line not in self._seen}
+        self._seen = {line: new.get(line) or self._seen.get(line) for line in lines}
+        if damaged := sum(entry is None for entry in new.values()):
             text = (
                 f"{damaged} line(s) of {self.path} are damaged, so those releases are not compared."
             )
             warn(DisclosureWarning, text)
-        return entries
+        return [entry for entry in new.values() if entry is not None]
 
 
-def _parsed(line: bytes) -> dict[str, Any] | None:
+def _parsed(line: bytes) -> _Entry | None:
     try:
-        entry = json.loads(line)
-        sketch = {
-            name: np.array(counts, dtype=np.int64).reshape(2**_BUCKET_BITS)
-            for name, counts in entry["sketch"].items()
-        }
-        return {"time": str(entry["time"]), "to": str(entry["to"]), "sketch": sketch}
-    except (ValueError, KeyError, TypeError, AttributeError, OverflowError):
+        return msgspec.json.decode(line, type=_Entry)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return None
-
-
-def _sketch(data: ScreenedRows) -> dict[str, list[int]]:
-    table = data.table
-    sketch = {
-        column_key(column.name): _histogram(values, column.levels)
-        for column, values in zip(table.columns, table.values, strict=True)
-    }
-    outcome = column_key(data.study.outcome) if data.study else ""
-    return {**sketch, outcome: _histogram(data.y, data.classes)}
-
-
-def _histogram(values: Any, levels: tuple[str, ...]) -> list[int]:
-    if levels:
-        bits = np.array([zlib.crc32(level.encode()) for level in levels], np.uint64)[values]
-    else:
-        # Single precision, so that the same table exported again hashes the same.
-        with np.errstate(over="ignore"):
-            bits = (values + 0.0).astype(np.float32).view(np.uint32).astype(np.uint64)
-    bits = bits * _MIXERS[0]
-    bits = (bits ^ (bits >> np.uint64(31))) * _MIXERS[1]
-    buckets = (bits >> np.uint64(64 - _BUCKET_BITS)).astype(np.int64)
-    counts: list[int] = np.bincount(buckets, minlength=2**_BUCKET_BITS).tolist()
-    return counts
-
-
-def _differing_rows(one: dict[str, Any], other: dict[str, Any]) -> int:
-    """A lower bound on the rows added, removed or edited, from the columns that both have."""
-    changes = [np.subtract(one[name], other[name]) for name in one.keys() & other.keys()]
-    return max((int(max(c[c > 0].sum(), -c[c < 0].sum())) for c in changes), default=0)

@@ -24,6 +24,7 @@ class Item(NamedTuple):
     numbers: int
     fewest_rows: int
     parameters: float | None = None  # of one model: coefficients or effective degrees of freedom
+    order_statistics: bool = False  # whether it is, or gives, single rows' values
 
 
 @dataclass_transform(frozen_default=True)  # so that mypy knows subclasses to be frozen too
