@@ -38,6 +38,8 @@ class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tr
         Release figures that are one row's value.
     allow_unsmoothed_rounds : bool, default=False
         Answer the rounds of `method="exact"`.
+    max_answers : int, default=8
+        The most answers that a site gives in one study, by its release log.
 
     Examples
     --------
@@ -55,11 +57,12 @@ class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tr
     allow_networks: bool = False
     allow_order_statistics: bool = False
     allow_unsmoothed_rounds: bool = False
+    max_answers: int = 8
 
     def __post_init__(self) -> None:
         for name in self.__struct_fields__:
             value = getattr(self, name)
-            if name.startswith("min_"):
+            if name.startswith("min_") or name == "max_answers":
                 valid, form = type(value) is int and value >= 1, "a whole number from 1"
             elif name.startswith("max_"):
                 valid = isinstance(value, int | float) and 0 < value < float("inf")

@@ -73,7 +73,14 @@ def loosened(policy: Policy) -> list[str]:
     ]
 
 
-_LIMITS = ("min_rows", "min_cell", "min_leaf", "max_parameters_per_row", "max_row_share")
+_LIMITS = (
+    "min_rows",
+    "min_cell",
+    "min_leaf",
+    "max_parameters_per_row",
+    "max_row_share",
+    "max_answers",
+)
 
 
 def _tree_rule(policy: Policy, items: list[Item]) -> Check:

@@ -19,7 +19,8 @@ MAX_TERMS = 1000
 PARTS = ("quantile", "conformal", "predictor")
 
 
-class Summary(Message, kw_only=True):
+# Its `__dict__` keeps the checksum of the file that it came from, which may be of an older format.
+class Summary(Message, kw_only=True, dict=True):
     """What one site releases. It is frozen, and only a `summarize` makes it.
 
     Fields other than the attributes below follow the file format, and are not for programs.
