@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -12,6 +13,10 @@ import msgspec
 from fedquantile import errors
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
+_NAME = r"""(?P<name>(?<!\w)'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
+_SITE = re.compile(rf"\b(?:[Ss]ite|[Ss]ource|Personalizing) {_NAME}")
+_FIGURES = re.compile(rf"""{_NAME}|\([^()'"]*\)|-?\d[\d,.]*(?:e[-+]?\d+)?""")
+_MOST_NAMED = 40
 
 
 class Note(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -42,10 +47,37 @@ def remark(text: str) -> None:
 
 
 def warn_of(notes: Iterable[Note]) -> None:
-    """Raise those of the notes that are warnings."""
-    for note in notes:
+    """Raise those of the notes that are warnings, `gathered`."""
+    for note in gathered(notes):
         if note.warning is not None:
             warn(getattr(errors, note.warning), note.text)
+
+
+def gathered(notes: Iterable[Note]) -> list[Note]:
+    """The distinct notes, with one for all that say the same of three or more sites.
+
+    They say the same if they differ only in the site's name, in numbers and within brackets.
+    """
+    kinds: dict[tuple[str, str | None], list[tuple[Note, str]]] = {}
+    for note in dict.fromkeys(notes):
+        site = _SITE.search(note.text)
+        text = note.text
+        if site:
+            text = _FIGURES.sub(lambda part: part["name"] or "#", text.replace(site[0], "@"))
+        kinds.setdefault((text, note.warning), []).append((note, site["name"] if site else ""))
+    result = []
+    for alike in kinds.values():
+        _, *others = dict.fromkeys(site for _, site in alike)
+        if len(others) < 2:
+            result += [note for note, _ in alike]
+            continue
+        note = alike[0][0]
+        more = f" and {len(others) - _MOST_NAMED} more" if len(others) > _MOST_NAMED else ""
+        names = ", ".join(others[:_MOST_NAMED]) + more
+        result.append(
+            Note(f"{note.text} Likewise {len(others)} other sites: {names}.", note.warning)
+        )
+    return result
 
 
 @contextmanager

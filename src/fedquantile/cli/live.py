@@ -101,6 +101,7 @@ def site(
     ] = None,
     log: o.Log = None,
     seed: o.Seed = 0,
+    mapping: o.Mapping = None,
     separator: o.Separator = None,
     decimal: o.Decimal = None,
     encoding: o.Encoding = None,
@@ -126,11 +127,11 @@ def site(
     from fedquantile.release import log as release_log
 
     own_files = [keys / name for name in SITE_FILES]
-    inputs = [study_file, data, o.policy_file(policy), *own_files]
+    inputs = [study_file, data, mapping, o.policy_file(policy), *own_files]
     check_outputs([log], inputs)
     check_outputs([output], [*inputs, log or release_log.default_path()])
     say(f"Site {own.card.site!r} approves the study with fingerprint {study.fingerprint}.")
-    options = o.read_options(separator, decimal, encoding, sheet, header_line)
+    options = o.read_options(separator, decimal, encoding, sheet, header_line, mapping)
     work = SiteWork(
         study,
         read_rows(data, study, predictions=predictions, options=options),

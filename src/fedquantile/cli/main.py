@@ -1,5 +1,6 @@
 """The entry point: which commands there are, and how any of them ends."""
 
+import glob
 import os
 import signal
 import sys
@@ -54,7 +55,7 @@ def _top(
 def run_command(arguments: Sequence[str]) -> int:
     """Run a command line and return its exit status: 1 for a refusal, 2 for bad usage."""
     try:
-        status = app(list(arguments), prog_name="fedquantile", standalone_mode=False)
+        status = app(_expanded(arguments), prog_name="fedquantile", standalone_mode=False)
     except (KeyboardInterrupt, typer.Abort):
         status = 130
     except Exception as error:
@@ -73,6 +74,18 @@ def main() -> None:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     sys.exit(run_command(sys.argv[1:]))
+
+
+def _expanded(arguments: Sequence[str]) -> list[str]:
+    """With each pattern such as s/*.json replaced by its files, which Windows leaves to us."""
+    result = []
+    for before, argument in zip(["", *arguments], arguments, strict=False):
+        is_path = argument.lower().endswith(".json") or os.path.dirname(argument)
+        is_pattern = is_path and {"*", "?"} & set(argument) and not os.path.exists(argument)
+        # Brackets are common in folders' names, and no pattern on Windows.
+        found = glob.glob(argument.replace("[", "[[]")) if is_pattern else []
+        result += sorted(found) if found and before not in ("-o", "--output") else [argument]
+    return result
 
 
 def _explain(error: Exception) -> int:

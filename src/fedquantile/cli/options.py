@@ -18,7 +18,9 @@ class TaskName(StrEnum):
 
 
 StudyFile = Annotated[Path, Argument(metavar="STUDY", help="The study file that all sites share.")]
-Data = Annotated[Path, Argument(help="A table: CSV or TSV (or their gzip), Excel or Parquet.")]
+Data = Annotated[
+    Path, Argument(help="A table: CSV or TSV (or their gzip), Excel, Parquet, SAS, Stata or SPSS.")
+]
 Output = Annotated[Path, Option("--output", "-o", help="The file to write.")]
 Site = Annotated[str, Option(help="This site's name.")]
 Policy = Annotated[str, Option(help="The site's policy: default, strict, or a TOML file.")]
@@ -39,6 +41,10 @@ Predictions = Annotated[
 Outcome = Annotated[str, Option(metavar="COLUMN", help="The column to explain and predict.")]
 Exclude = Annotated[
     list[str] | None, Option(metavar="COLUMN", help="Leave it out. Repeat, or list with commas.")
+]
+Include = Annotated[
+    list[str] | None,
+    Option(metavar="COLUMN", help="Use these columns only. Repeat, or list with commas."),
 ]
 Id = Annotated[str | None, Option("--id", metavar="COLUMN", help="Rows with one id stay together.")]
 Weight = Annotated[
@@ -76,6 +82,10 @@ Decimal = Annotated[str | None, Option(help="'.' or ',', if the file is ambiguou
 Encoding = Annotated[str | None, Option(help="Such as cp1251, if it is not found.")]
 Sheet = Annotated[str | None, Option(help="The sheet of a workbook.")]
 HeaderLine = Annotated[int | None, Option(help="The header's line, if it is not found.")]
+Mapping = Annotated[
+    Path | None,
+    Option(help="A TOML file with this site's own column names, level codes and units."),
+]
 
 
 def read_options(
@@ -84,7 +94,9 @@ def read_options(
     encoding: str | None,
     sheet: str | None,
     header_line: int | None,
+    mapping: Path | None = None,
 ) -> "ReadOptions":
+    from fedquantile.data.mapping import as_mapping
     from fedquantile.data.reading.raw import ReadOptions
 
     return ReadOptions(
@@ -93,6 +105,7 @@ def read_options(
         encoding=encoding,
         sheet=sheet,
         header_line=header_line,
+        mapping=as_mapping(mapping),
     )
 
 

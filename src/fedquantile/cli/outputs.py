@@ -21,6 +21,7 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | str | 
             raise InputError(f"The output {path} is a folder. Name a file.")
         if not path.parent.is_dir():
             raise InputError(f"The folder of {path} does not exist. Create it, or name another.")
+        _require_writable(path)
         taken[_identity(path)] = "another output"
 
 
@@ -42,10 +43,23 @@ def keep_copy(path: Path, content: bytes) -> Path | None:
     return copy
 
 
+def _require_writable(path: Path) -> None:
+    """On Windows, a file that is open in Excel can be neither written nor replaced."""
+    try:
+        if path.is_file() and os.access(path, os.W_OK):
+            path.open("r+b").close()
+    except PermissionError:
+        raise InputError(
+            f"Cannot write {path}: another program has it open. Close it, or name another."
+        ) from None
+
+
 def _identity(path: Path) -> object:
     """The same for links to one file, and for its name in another case where that is the same."""
     try:
         status = path.stat()
     except OSError:
-        return os.path.realpath(path)
+        status = None
+    if status is None or not status.st_ino:  # on some network drives, every file's is 0
+        return os.path.normcase(os.path.realpath(path))
     return status.st_dev, status.st_ino

@@ -45,6 +45,7 @@ def run(
     covariance: o.Covariance = None,
     seed: o.Seed = 0,
     n_jobs: o.Jobs = 1,
+    mapping: o.Mapping = None,
     separator: o.Separator = None,
     decimal: o.Decimal = None,
     encoding: o.Encoding = None,
@@ -59,10 +60,10 @@ def run(
     from fedquantile.workflow.run import RunPlan
     from fedquantile.workflow.run_files import FIXED_NAMES
 
-    check_folder(output, FIXED_NAMES, [data, covariance, o.policy_file(policy)])
+    check_folder(output, FIXED_NAMES, [data, covariance, mapping, o.policy_file(policy)])
     rules = as_policy(policy)
     model = o.model_settings(random_effects, conditional_independence, covariance)
-    options = o.read_options(separator, decimal, encoding, sheet, header_line)
+    options = o.read_options(separator, decimal, encoding, sheet, header_line, mapping)
     raw = read_table(data, expect=[outcome, site_column], options=options)
     drafted = draft(
         raw,

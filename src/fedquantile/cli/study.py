@@ -17,6 +17,7 @@ def init(
     confidence_level: o.Levels = None,
     task: o.Task = None,
     policy: o.Policy = "default",
+    mapping: o.Mapping = None,
     separator: o.Separator = None,
     decimal: o.Decimal = None,
     encoding: o.Encoding = None,
@@ -30,8 +31,8 @@ def init(
     from fedquantile.data.study import study_file
     from fedquantile.files import write_atomic
 
-    check_outputs([output], [data, o.policy_file(policy)])
-    options = o.read_options(separator, decimal, encoding, sheet, header_line)
+    check_outputs([output], [data, mapping, o.policy_file(policy)])
+    options = o.read_options(separator, decimal, encoding, sheet, header_line, mapping)
     drafted = draft(
         read_table(data, expect=[outcome], options=options),
         outcome=outcome,

@@ -53,19 +53,21 @@ def _check_listed(
     )
     line = f"{key} = {toml_value([*listed, *shown])}"
     if max(unlisted.values()) >= min_cell:
-        raise InputError(f"{text} Correct the cells, or have the study's line read: {line}")
+        raise InputError(
+            f"{text} Correct the cells, or map them in the site's mapping. If they are new {key}, "
+            f"the other sites' summaries stay valid when the study's line reads: {line}"
+        )
     warn(DataWarning, f"{text} So few rows may not be released in any case; to list them: {line}")
 
 
 def _warn_of_misspellings(table: Table, site: str, study: Study) -> None:
     given = {column_key(name): name for name in table.given}
-    roles = [name for name in (study.outcome, study.weight, study.id) if name]
-    spare = given.keys() - {column_key(n) for n in roles + [c.name for c in study.columns]}
+    spare = given.keys() - set(map(column_key, study.names))
     for column in study.columns:
         key = column_key(column.name)
         if key not in given and (near := difflib.get_close_matches(key, spare, 1, cutoff=0.85)):
             warn(
                 DataWarning,
                 f"Site {site!r} has no column {column.name!r}, so it counts as not held. "
-                f"If {given[near[0]]!r} is meant, rename it.",
+                f"If {given[near[0]]!r} is meant, rename it, or name it in the site's mapping.",
             )

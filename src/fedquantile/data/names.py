@@ -5,15 +5,55 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from typing import TypeAlias
 
 YES = frozenset({"yes", "y", "true", "t", "1"})
 NO = frozenset({"no", "n", "false", "f", "0"})
+# Stata's and SAS's kinds of missing value.
+SPECIAL_MISSING = frozenset("." + mark for mark in "abcdefghijklmnopqrstuvwxyz_")
+MISSING = SPECIAL_MISSING | frozenset(
+    {"", "na", "n/a", "n.a.", "n.a", "#n/a", "#na", "#nv", "<na>", "nan", "nat", "null", "(null)"}
+    | {"#null!", "\\n", "missing", "(blank)", ".", "..", "?", "-", "--", "---", "–", "—"}
+)
+# Missing among numbers, but among words they may be levels.
+MAYBE_MISSING = frozenset({"none", "nil", "unknown", "not available", "not recorded", "k.a."})
+
+MissingCode: TypeAlias = float | str
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=65536)
 def column_key(name: str) -> str:
-    """A column's name without its letter case and spacing: `Body Mass` is `body_mass`."""
-    return re.sub(r"[\s_]+", "_", unicodedata.normalize("NFC", name).strip().casefold())
+    """A column's name without its letter case and spacing: `Body Mass` is `body_mass`.
+
+    Underscores count, since REDCap writes the answers 1 and -1 as `x___1` and `x____1`.
+    """
+    text = unicodedata.normalize("NFC", name).strip().casefold()
+    return re.sub(r"[\s_]+", lambda run: "_" if run[0].strip("_") else run[0], text)
+
+
+def named(names: Sequence[str], name: str) -> list[int]:
+    """The positions of exactly this name, or else of those that differ in case and spacing."""
+    key = column_key(name)
+    loose = [j for j, other in enumerate(names) if column_key(other) == key]
+    return [j for j in loose if names[j].strip() == name] or loose
+
+
+def is_code(text: str, codes: Iterable[MissingCode]) -> bool:
+    """Whether a cell's text is one of the codes: `-999.0` and `-999,0` are -999."""
+    key = column_key(text.replace("−", "-"))
+    if re.fullmatch(r"[-+]?\d+([.,](\d\d?|0{4,}))?", key):
+        key = level_text(float(key.replace(",", ".")))
+    return any(key == column_key(level_text(code)) for code in codes)
+
+
+def yes_or_no(texts: Iterable[str]) -> list[float] | None:
+    """One, zero or NaN for each text, if every one is a yes, a no or a word for missing."""
+    words = [text.strip().casefold() for text in texts]
+    known = YES | NO | MISSING | MAYBE_MISSING
+    # Without a 't', an 'f' may well be female.
+    if not known.issuperset(words) or ("f" in words and "t" not in words):
+        return None
+    return [1.0 if word in YES else 0.0 if word in NO else float("nan") for word in words]
 
 
 def level_text(value: object) -> str:

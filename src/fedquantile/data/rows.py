@@ -9,11 +9,14 @@ import numpy as np
 import pandas as pd
 
 from fedquantile.arrays import Bools, Floats, Ints
-from fedquantile.data.names import column_key, level_text, match_levels
-from fedquantile.data.study import Study, Task
-from fedquantile.data.table import Table, as_numbers, as_table, recode, to_pandas
-from fedquantile.data.vectors import as_groups, as_ids, as_labels, as_outcome, as_series, as_weights
-from fedquantile.errors import InputError, naming, quoted
+from fedquantile.data.meaning.codes import warn_of_codes
+from fedquantile.data.meaning.identifiers import warn_of_other_order, warn_of_repeated_people
+from fedquantile.data.names import level_text, match_levels, named
+from fedquantile.data.study import Column, Study, Task
+from fedquantile.data.table import Table, as_levels, as_numbers, as_table, recode, to_pandas
+from fedquantile.data.vectors import as_groups, as_ids, as_outcome, as_series, as_weights
+from fedquantile.errors import DataWarning, InputError, naming, quoted
+from fedquantile.notes import warn
 
 UNKNOWN = object()  # as `y`: the rows are to be predicted
 
@@ -127,16 +130,22 @@ def make_rows(
         X = to_pandas(X)
         table = as_table(X, study) if table is None else table
         n, labels = table.n_rows, task == "classification"
-        if y is UNKNOWN:
+        if new := y is UNKNOWN:
             y = np.full(n, np.nan)
-        outcome, classes = (
-            as_labels(y, n, study.classes if study else ()) if labels else (as_outcome(y, n), ())
-        )
+        outcome, classes = _outcome(y, n, study, labels=labels)
         weight = _role(
             X, sample_weight, "sample_weight", study.weight if study and weighted else None
         )
         group = _role(X, groups, "groups", study.id if study else None)
         ids = as_ids(group[0], n, group[1])
+        warn_of_other_order(
+            X, y=y, sample_weight=sample_weight, groups=groups, predictions=predictions
+        )
+        if isinstance(X, pd.DataFrame) and not new:
+            if ids is None:
+                warn_of_repeated_people(X)
+            if study is None and weighted:
+                _warn_of_references(X, table)
         return Rows(
             table=table,
             y=outcome,
@@ -209,6 +218,33 @@ def frame_predictions(frame: Any, name: str, classes: Sequence[str]) -> Any:
     return named_predictions(numbers, name, classes)
 
 
+def _outcome(y: Any, n: int, study: Study | None, *, labels: bool) -> tuple[Any, tuple[str, ...]]:
+    column = study.outcome_column if study else Column("y")
+    if labels:
+        return as_levels(as_series(y, n, "y"), column)
+    coded = column.missing_codes
+    values = as_numbers(as_series(y, n, "y"), "y", coded) if coded else as_outcome(y, n)
+    warn_of_codes(Column(column.name, range=study.bounds if study else None), values, outcome=True)
+    return values, ()
+
+
+def _warn_of_references(X: pd.DataFrame, table: Table) -> None:
+    """An ordered categorical suggests a reference, which the sorted levels do not follow."""
+    for column in table.columns:
+        if not column.levels or column.name not in X:
+            continue
+        kind = X[column.name].dtype
+        if getattr(kind, "ordered", False):
+            first = next(t for t in map(level_text, kind.categories) if t in column.levels)
+            if first != column.levels[0]:
+                warn(
+                    DataWarning,
+                    f"The reference level of {column.name!r} is {column.levels[0]!r}, which sorts "
+                    f"first, and not its first category, {first!r}. To choose it, list the levels "
+                    "in a study, or name them so that they sort in order.",
+                )
+
+
 def _role(X: Any, given: Any, argument: str, column: str | None) -> tuple[Any, str]:
     """The argument's values, or else those of the study's column; and their name in messages."""
     if given is not None or column is None:
@@ -223,8 +259,8 @@ def _role(X: Any, given: Any, argument: str, column: str | None) -> tuple[Any, s
 
 
 def _column(X: Any, name: str) -> pd.Series | None:
-    keys = [column_key(str(one)) for one in X.columns] if isinstance(X, pd.DataFrame) else []
-    return X.iloc[:, keys.index(column_key(name))] if column_key(name) in keys else None
+    found = named(list(map(str, X.columns)), name) if isinstance(X, pd.DataFrame) else []
+    return X.iloc[:, found[0]] if found else None
 
 
 def _label_type(y: pd.Series) -> type:

@@ -3,15 +3,18 @@
 import hashlib
 import json
 import math
+import re
 import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import msgspec
-from msgspec.structs import force_setattr
+from msgspec.structs import force_setattr, replace
 
-from fedquantile.data.names import column_key, level_text
+from fedquantile.data.limits import MAX_QUANTILES, require_at_most, require_few_terms
+from fedquantile.data.names import MissingCode, column_key, is_code, level_text
 from fedquantile.data.toml_file import read_toml, study_text
 from fedquantile.errors import InputError, quoted
 from fedquantile.files import FilePath, write_atomic
@@ -37,6 +40,13 @@ class Column(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defau
         Every level that any site has. The first is the reference.
     unit : str, default=""
         Free text, on which the sites agree.
+    label : str, default=""
+        How tables and plots name the column.
+    range : pair of float, optional
+        The least and greatest plausible value. A site's rows outside it are refused, and in new
+        rows such a cell counts as empty.
+    missing_codes : tuple of float or str, default=()
+        Values that stand for an empty cell in this column, besides the study's.
 
     Examples
     --------
@@ -48,6 +58,9 @@ class Column(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defau
     type: Literal["numeric", "categorical"] = "numeric"
     levels: tuple[str, ...] = ()
     unit: str = ""
+    label: str = ""
+    range: tuple[Bound, Bound] | None = None
+    missing_codes: tuple[MissingCode, ...] = ()
 
     def __post_init__(self) -> None:
         force_setattr(self, "levels", tuple(level_text(level) for level in self.levels))
@@ -60,6 +73,18 @@ class Column(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defau
                 f"Column {self.name!r}: list levels if, and only if, its type is 'categorical'."
             )
         _refuse_repeats(self.levels, f"The levels of column {self.name!r}")
+        force_setattr(self, "missing_codes", _as_codes(self.missing_codes))
+        if both := [level for level in self.levels if is_code(level, self.missing_codes)]:
+            raise InputError(f"Column {self.name!r} has {both[0]!r} as a level and a missing code.")
+        if self.range is not None:
+            if self.levels:
+                raise InputError(f"Column {self.name!r} has levels, so it takes no range.")
+            force_setattr(self, "range", as_bounds(self.range, f"Column {self.name!r}: range"))
+
+    def with_codes(self, codes: Iterable[MissingCode]) -> "Column":
+        """The column with these missing codes too, except any that it lists as a level."""
+        more = [code for code in codes if not any(is_code(lv, [code]) for lv in self.levels)]
+        return replace(self, missing_codes=(*self.missing_codes, *more)) if more else self
 
 
 class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
@@ -89,6 +114,12 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
         The column of sampling weights, which every site's table must then have.
     id : str, optional
         The column that says which rows belong together, such as a patient's number.
+    missing_codes : list of float or str, default=()
+        Values that stand for an empty cell, in the outcome and in every column.
+    outcome_missing_codes : list of float or str, default=()
+        The same for the outcome alone.
+    outcome_label : str, default=""
+        How tables and plots name the outcome.
 
     Attributes
     ----------
@@ -112,6 +143,9 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
     bounds: tuple[Bound, Bound] = (-math.inf, math.inf)
     weight: str | None = None
     id: str | None = None
+    missing_codes: tuple[MissingCode, ...] = ()
+    outcome_missing_codes: tuple[MissingCode, ...] = ()
+    outcome_label: str = ""
 
     def __post_init__(self) -> None:
         force_setattr(self, "columns", tuple(self.columns))
@@ -119,11 +153,13 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
         force_setattr(self, "bounds", as_bounds(self.bounds))
         for field in ("quantiles", "confidence_levels"):
             force_setattr(self, field, as_probabilities(getattr(self, field), field))
+        for field in ("missing_codes", "outcome_missing_codes"):
+            force_setattr(self, field, _as_codes(getattr(self, field)))
         if not self.columns or not all(isinstance(column, Column) for column in self.columns):
             raise InputError("A study needs at least one column, each given as a Column.")
-        roles = [name for name in (self.outcome, self.weight, self.id) if name is not None]
-        names = roles + [column.name for column in self.columns]
-        _refuse_repeats(map(column_key, names), "The outcome, weight, id and columns")
+        require_few_terms(sum(len(column.levels) or 1 for column in self.columns), "The study")
+        require_at_most(len(self.quantiles), MAX_QUANTILES, "The study", "quantiles", "List fewer.")
+        _refuse_repeats(map(column_key, self.names), "The outcome, weight, id and columns")
         _refuse_repeats(self.classes, "The classes")
         self._check_outcome()
 
@@ -139,21 +175,61 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
             raise InputError("A classification takes no weight column and no bounds: remove them.")
 
     @property
+    def names(self) -> list[str]:
+        """Every column that a site's table may have for this study."""
+        roles = [name for name in (self.outcome, self.weight, self.id) if name is not None]
+        return roles + [column.name for column in self.columns]
+
+    @property
+    def coded_columns(self) -> tuple[Column, ...]:
+        """The columns, each with the study's missing codes beside its own."""
+        return tuple(column.with_codes(self.missing_codes) for column in self.columns)
+
+    @property
+    def outcome_column(self) -> Column:
+        """The outcome's name, classes, unit, label and missing codes."""
+        kind: Any = "categorical" if self.classes else "numeric"
+        column = Column(self.outcome, kind, self.classes, self.outcome_unit, self.outcome_label)
+        return column.with_codes(self.outcome_missing_codes + self.missing_codes)
+
+    @property
     def fingerprint(self) -> str:
-        """A hash of the study's meaning: not of its comments, order or letter case."""
-        meaning = {
+        """A hash of the study's meaning: not of its comments, labels, order or letter case."""
+        return self._hash(levels=True)
+
+    @property
+    def base_fingerprint(self) -> str:
+        """The same without the classes, and the levels after each reference.
+
+        A summary is as valid for a study that lists further levels, which its site never had.
+        """
+        return self._hash(levels=False)
+
+    def _hash(self, *, levels: bool) -> str:
+        key = _name_in_fingerprint
+        meaning: dict[str, Any] = {
             "name": self.name,
             "task": self.task,
-            "outcome": [column_key(self.outcome), self.outcome_unit, sorted(self.classes)],
+            "outcome": [key(self.outcome), self.outcome_unit, sorted(self.classes) * levels],
             "columns": sorted(
-                [column_key(c.name), c.type, c.unit, c.levels[:1], sorted(c.levels)]
+                [key(c.name), c.type, c.unit, c.levels[:1], sorted(c.levels) * levels]
                 for c in self.columns
             ),
             "quantiles": sorted(self.quantiles),
             "confidence_levels": sorted(self.confidence_levels),
             "bounds": self.bounds,
-            "roles": [name and column_key(name) for name in (self.weight, self.id)],
+            "roles": [name and key(name) for name in (self.weight, self.id)],
         }
+        # These count only where they are used, so that other studies keep their fingerprints.
+        optional: dict[str, Any] = {
+            "missing_codes": {
+                column_key(c.name): sorted(map(level_text, c.missing_codes))
+                for c in (self.outcome_column, *self.coded_columns)
+                if c.missing_codes
+            },
+            "ranges": {column_key(c.name): c.range for c in self.columns if c.range},
+        }
+        meaning |= {setting: value for setting, value in optional.items() if value}
         return hashlib.sha256(json.dumps(meaning, sort_keys=True).encode()).hexdigest()[:32]
 
     @classmethod
@@ -183,9 +259,13 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
         write_atomic(path, study_file(self))
 
 
-def study_file(study: Study, left_out: Mapping[str, str] | None = None) -> bytes:
-    """A study file's content. `left_out` maps the table's other columns to the reason."""
-    return study_text(msgspec.to_builtins(study), left_out).encode()
+def study_file(
+    study: Study,
+    left_out: Mapping[str, str] | None = None,
+    advice: Mapping[str, Sequence[str]] | None = None,
+) -> bytes:
+    """A study file's content, with the comments that `study_text` describes."""
+    return study_text(msgspec.to_builtins(study), left_out or {}, advice or {}).encode()
 
 
 def as_study(study: Study | FilePath | None) -> Study | None:
@@ -210,7 +290,7 @@ def as_probabilities(values: Any, name: str) -> tuple[float, ...]:
     return numbers
 
 
-def as_bounds(bounds: Any) -> tuple[float, float]:
+def as_bounds(bounds: Any, name: str = "bounds") -> tuple[float, float]:
     try:
         low, high = bounds
         low, high = (
@@ -220,8 +300,23 @@ def as_bounds(bounds: Any) -> tuple[float, float]:
     except (TypeError, ValueError):
         low = high = math.nan
     if not low < high:
-        raise InputError("bounds must be [lowest, highest], such as [0, inf].")
+        raise InputError(f"{name} must be [lowest, highest], such as [0, inf].")
     return low, high
+
+
+def _as_codes(codes: Any) -> tuple[MissingCode, ...]:
+    listed = list(codes) if isinstance(codes, Iterable) and not isinstance(codes, str) else [codes]
+    if not all(isinstance(c, str) or (isinstance(c, Real) and math.isfinite(c)) for c in listed):
+        raise InputError(
+            f"missing_codes must list numbers or texts, such as [-999]; got {codes!r}."
+        )
+    texts = map(level_text, listed)
+    number = re.compile(r"-?\d+(\.\d+)?(e[-+]\d+)?")
+    return tuple(dict.fromkeys(float(t) if number.fullmatch(t) else t for t in texts))
+
+
+def _name_in_fingerprint(name: str) -> str:
+    return re.sub("_+", "_", column_key(name))
 
 
 def _refuse_repeats(names: Iterable[str], what: str) -> None:

@@ -1,7 +1,9 @@
 """A user's frame or array as plain, typed columns."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
 import narwhals as nw
@@ -10,10 +12,26 @@ import pandas as pd
 from msgspec.structs import replace as replace_fields
 
 from fedquantile.arrays import Bools, Floats, Ints
-from fedquantile.data.names import column_key, level_text, match_levels, sorted_levels
+from fedquantile.data.meaning.codes import warn_of_codes
+from fedquantile.data.names import (
+    MAYBE_MISSING,
+    MISSING,
+    SPECIAL_MISSING,
+    MissingCode,
+    column_key,
+    is_code,
+    level_text,
+    match_levels,
+    named,
+    sorted_levels,
+    yes_or_no,
+)
 from fedquantile.data.study import Column, Study
-from fedquantile.errors import InputError, quoted
+from fedquantile.errors import DataWarning, InputError, quoted
+from fedquantile.notes import warn
 
+RANGE_REMEDY = "Correct or empty them, or give their missing_codes or factor in the site's mapping."
+_EMPTY = MISSING | MAYBE_MISSING
 _NUMBER_KINDS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
 
 
@@ -60,16 +78,24 @@ def as_table(X: Any, study: Study | None = None, *, like: Sequence[Column] | Non
     """Type the columns of a pandas or polars frame, or of an array (named x0, x1, ...).
 
     With a study, or `like` some fitted columns, only those are taken, in that order, type and
-    spelling, and an array's are matched by position. Levels not listed there come last.
+    spelling, and an array's are matched by position. Levels not listed there come last. Missing
+    codes are emptied, and in rows that are not for fitted columns, suspect ones are warned of.
     """
-    wanted = study.columns if study is not None else like
-    series, n_rows = _named_series(X, wanted)
-    given = tuple(series)
+    wanted = study.coded_columns if study is not None else like
+    frame, names = _named_frame(X, wanted)
     if wanted is None:
-        return _of_parts([_inferred(name, s) for name, s in series.items()], n_rows, given)
-    by_key = {column_key(name): s for name, s in series.items()}
-    present = [column for column in wanted if column_key(column.name) in by_key]
-    return _of_parts([_declared(c, by_key[column_key(c.name)]) for c in present], n_rows, given)
+        _refuse_twins(names)
+        parts = [_inferred(name, frame.iloc[:, j]) for j, name in enumerate(names)]
+    else:
+        parts = []
+        for column in wanted:
+            if found := named(names, column.name):
+                _refuse_twins([names[j] for j in found])
+                parts.append(_declared(column, frame.iloc[:, found[0]], new=study is None))
+    for column, values in parts:
+        if like is None and not column.levels:
+            warn_of_codes(column, values)
+    return _of_parts(parts, len(frame), tuple(names))
 
 
 def to_pandas(X: Any) -> Any:
@@ -116,8 +142,24 @@ def in_listed_order(
     return recode(codes, positions), tuple(levels)
 
 
-def as_numbers(series: pd.Series, what: str) -> Floats:
-    """Floats, NaN where empty. Times are seconds since 1970. Words and infinities are refused."""
+def as_levels(series: pd.Series, column: Column) -> tuple[Ints, tuple[str, ...]]:
+    """Codes into the column's levels and then any others. Unlisted words for missing are empty."""
+    codes, levels = in_listed_order(*factorize(series), column.levels)
+    words, listed = MISSING if column.levels else SPECIAL_MISSING, len(column.levels)
+    kept = [
+        j < listed or not (level.casefold() in words or is_code(level, column.missing_codes))
+        for j, level in enumerate(levels)
+    ]
+    if all(kept):
+        return codes, levels
+    return recode(codes, np.where(kept, np.cumsum(kept) - 1, -1)), tuple(compress(levels, kept))
+
+
+def as_numbers(series: pd.Series, what: str, missing: Sequence[MissingCode] = ()) -> Floats:
+    """Floats, NaN where empty or `missing`. Times are seconds since 1970, and yes is 1.
+
+    Other words, and infinities, are refused.
+    """
     if isinstance(series.dtype, pd.CategoricalDtype):
         series = series.astype(object)
     if series.dtype.kind in "Mm":
@@ -126,14 +168,7 @@ def as_numbers(series: pd.Series, what: str) -> Floats:
     elif series.dtype.kind == "c":
         raise InputError(f"{what} holds complex numbers. Complex data not supported.")
     elif series.dtype.kind not in "biuf":
-        parsed = pd.to_numeric(series.astype(object), errors="coerce")
-        words = series[parsed.isna() & series.notna()].astype(str).str.strip()
-        if len(words := words[words != ""]):
-            raise InputError(
-                f"{what} should hold numbers, but {len(words)} of its cells do not, first "
-                f"{words.iloc[0]!r} in row {words.index[0]}. Correct or empty them."
-            )
-        series = parsed
+        series = _parsed(series.astype(object), what, missing)
     values: Floats = (
         series.to_numpy()
         if series.dtype == np.float64
@@ -141,31 +176,70 @@ def as_numbers(series: pd.Series, what: str) -> Floats:
     )
     if infinite := np.count_nonzero(np.isinf(values)):
         raise InputError(f"{what} has {infinite} infinite values. Correct or empty them.")
-    return values
+    return without_codes(values, missing)
 
 
-def _named_series(X: Any, wanted: Sequence[Column] | None) -> tuple[dict[str, pd.Series], int]:
+def without_codes(values: Floats, missing: Sequence[MissingCode]) -> Floats:
+    """The values, with NaN for the codes that are numbers."""
+    codes = np.array([code for code in missing if not isinstance(code, str)])
+    if not len(codes):
+        return values
+    # 999.9 as a single is another number.
+    with np.errstate(over="ignore"):
+        return np.where(np.isin(values, [codes, codes.astype(np.float32)]), np.nan, values)
+
+
+def _parsed(series: pd.Series, what: str, missing: Sequence[MissingCode]) -> pd.Series:
+    parsed = pd.to_numeric(series, errors="coerce")
+    words = series[parsed.isna() & series.notna()].astype(str).str.strip()
+    empty = [w for w in words.unique() if w.casefold() in _EMPTY or is_code(w, missing)]
+    if not len(words := words[~words.isin(empty)]):
+        return parsed
+    codes, texts = factorize(series)
+    if answers := yes_or_no("" if is_code(text, missing) else text for text in texts):
+        return pd.Series(np.append(answers, np.nan)[codes])
+    raise InputError(
+        f"{what} should hold numbers, but {len(words)} of its cells do not, first "
+        f"{words.iloc[0]!r} in row {words.index[0]}. Correct or empty them."
+    )
+
+
+def outside_range(column: Column, values: Floats) -> Ints:
+    """The rows whose value the column's range does not allow."""
+    low, high = column.range or (-np.inf, np.inf)
+    return np.flatnonzero((values < low) | (values > high))
+
+
+def range_fault(column: Column, count: int, first: str) -> str:
+    low, high = map(level_text, column.range or ())
+    return (
+        f"Column {column.name!r} has {count:,} values outside the study's range, {low} to {high}: "
+        f"first {first}."
+    )
+
+
+def _named_frame(X: Any, wanted: Sequence[Column] | None) -> tuple[pd.DataFrame, list[str]]:
     X = to_pandas(X)
     if isinstance(X, pd.DataFrame):
-        frame = X
-        names = [f"x{name}" if isinstance(name, int) else str(name) for name in X.columns]
-    else:
-        frame = array_frame(X)
-        names = [f"x{j}" for j in range(frame.shape[1])]
-        if wanted is not None and not {column.name for column in wanted} <= set(names):
-            if len(wanted) != len(names):
-                raise InputError(
-                    f"X is an array of {len(names)} columns, where {len(wanted)} are expected. "
-                    "Pass a frame, whose columns are matched by name."
-                )
-            names = [column.name for column in wanted]
-    keys = pd.Index([column_key(name) for name in names])
-    if keys.has_duplicates:
-        twins = np.array(names)[keys.duplicated(keep=False)]
+        return X, [f"x{name}" if isinstance(name, int) else str(name) for name in X.columns]
+    frame = array_frame(X)
+    names = [f"x{j}" for j in range(frame.shape[1])]
+    if wanted is None or {column.name for column in wanted} <= set(names):
+        return frame, names
+    if len(wanted) != len(names):
+        raise InputError(
+            f"X is an array of {len(names)} columns, where {len(wanted)} are expected. "
+            "Pass a frame, whose columns are matched by name."
+        )
+    return frame, [column.name for column in wanted]
+
+
+def _refuse_twins(names: Sequence[str]) -> None:
+    counts = Counter(map(column_key, names))
+    if twins := [name for name in names if counts[column_key(name)] > 1]:
         raise InputError(
             f"Columns {quoted(twins)} have one name but for case or spacing. Rename them."
         )
-    return {name: frame.iloc[:, j] for j, name in enumerate(names)}, len(frame)
 
 
 def array_frame(X: Any) -> pd.DataFrame:
@@ -189,7 +263,7 @@ def _inferred(name: str, series: pd.Series) -> tuple[Column, Any]:
         series = pd.to_datetime(series)
     if series.dtype.kind in "biufcMm" or kind in _NUMBER_KINDS:
         return Column(name), as_numbers(series, f"Column {name!r}")
-    codes, levels = factorize(series)
+    codes, levels = as_levels(series, Column(name))
     if not levels:
         return Column(name), np.full(len(series), np.nan)
     if kind != "categorical" and len(levels) > 20:
@@ -200,11 +274,20 @@ def _inferred(name: str, series: pd.Series) -> tuple[Column, Any]:
     return Column(name, "categorical", levels), codes
 
 
-def _declared(column: Column, series: pd.Series) -> tuple[Column, Any]:
-    if not column.levels:
-        return column, as_numbers(series, f"Column {column.name!r}")
-    codes, levels = in_listed_order(*factorize(series), column.levels)
-    return replace_fields(column, levels=levels), codes
+def _declared(column: Column, series: pd.Series, *, new: bool) -> tuple[Column, Any]:
+    if column.levels:
+        codes, levels = as_levels(series, column)
+        return replace_fields(column, levels=levels), codes
+    values = as_numbers(series, f"Column {column.name!r}", column.missing_codes)
+    if column.range and len(rows := outside_range(column, values)):
+        first = f"{level_text(values[rows[0]])} in row {series.index[rows[0]]}"
+        fault = range_fault(column, len(rows), first)
+        if not new:
+            raise InputError(f"{fault} {RANGE_REMEDY}")
+        warn(DataWarning, f"{fault} They count as empty. Check the units.")
+        values = values.copy()
+        values[rows] = np.nan
+    return column, values
 
 
 def _of_parts(parts: list[tuple[Column, Any]], n_rows: int, given: tuple[str, ...]) -> Table:

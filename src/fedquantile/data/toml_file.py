@@ -4,12 +4,12 @@ import json
 import math
 import re
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import msgspec
 
-from fedquantile.errors import InputError
+from fedquantile.errors import InputError, printable
 from fedquantile.files import FilePath, read_bytes
 
 T = TypeVar("T")
@@ -40,16 +40,24 @@ def toml_value(value: Any) -> str:
     return repr(value)
 
 
-def study_text(study: Mapping[str, Any], left_out: Mapping[str, str] | None = None) -> str:
-    """A study's fields as a commented file. `left_out` maps other columns to the reason."""
-    levels = study["confidence_levels"]
+def study_text(
+    study: Mapping[str, Any], left_out: Mapping[str, str], advice: Mapping[str, Sequence[str]]
+) -> str:
+    """A study's fields as a commented file.
+
+    `left_out` maps the table's other columns to the reason, and `advice` a column to comments.
+    """
+    levels, codes = study["confidence_levels"], _whole(study["missing_codes"]) or None
     lines = [
         "# A fedquantile study. Agree on it first, then give every site the same copy.",
-        "# Comments and order are free to change; any other edit means new summaries everywhere.",
+        "# Comments, labels and order are free to change, and levels to add after the first.",
+        "# Any other edit means new summaries everywhere.",
         "",
         _setting("name", study["name"], "tells this study from others with the same columns"),
         _setting("task", study["task"], "or " + toml_value(_OTHER_TASK[study["task"]])),
         _setting("outcome", study["outcome"], "the column to explain and predict"),
+        *_if_given(study, "outcome_label", "outcome_missing_codes"),
+        *_comments(advice.get(study["outcome"], ())),
         *_outcome_settings(study),
         _setting(
             "confidence_level",
@@ -57,9 +65,11 @@ def study_text(study: Mapping[str, Any], left_out: Mapping[str, str] | None = No
             "of the predictions; a list gives several",
         ),
         _setting("id", study["id"], "rows with the same id stay together", example="patient"),
+        _setting("missing_codes", codes, "in any column, these mean an empty cell", [-999]),
         "",
         "# A site may lack any of these columns. The first of the levels is the reference.",
         "# List every level that any site has, and agree on the units.",
+        '# A column may also have label = "Age", range = [18, 110] and its own missing_codes.',
     ]
     for column in study["columns"]:
         name = column["name"]
@@ -72,6 +82,8 @@ def study_text(study: Mapping[str, Any], left_out: Mapping[str, str] | None = No
             lines.append(_setting("levels", column["levels"]))
         if column.get("unit") or not column.get("levels"):
             lines.append(_setting("unit", column.get("unit", "")))
+        lines += _if_given(column, "label", "range", "missing_codes")
+        lines += _comments(advice.get(name, ()))
     if left_out:
         lines += ["", "# Left out of the draft:"]
         lines += [
@@ -93,6 +105,23 @@ def _outcome_settings(study: Mapping[str, Any]) -> list[str]:
         _setting("quantiles", study["quantiles"], "of the quantile regression"),
         _setting("weight", study["weight"], "sampling weights, for the coefficients", "weight"),
     ]
+
+
+def _if_given(fields: Mapping[str, Any], *keys: str) -> list[str]:
+    return [_setting(key, _whole(fields[key])) for key in keys if fields.get(key)]
+
+
+def _whole(value: Any) -> Any:
+    """-999.0 as people write it."""
+    if isinstance(value, list | tuple):
+        return list(map(_whole, value))
+    return (
+        int(value) if isinstance(value, float) and value % 1 == 0 and abs(value) < 1e15 else value
+    )
+
+
+def _comments(lines: Sequence[str]) -> list[str]:
+    return [f"# {printable(line)}" for line in lines]
 
 
 def _setting(key: str, value: Any, comment: str = "", example: Any = None) -> str:

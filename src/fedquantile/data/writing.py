@@ -6,6 +6,7 @@ import gzip
 import io
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -27,19 +28,32 @@ def write_table(path: FilePath, raw: RawTable, added: Mapping[str, Any] | pd.Dat
 
     The added columns keep their names; a column of the user's that has one of them is renamed.
     """
-    frame = pd.DataFrame(added)
+    frame, raw = pd.DataFrame(added), raw.unmapped or raw
     if len(frame) != raw.n_rows:
         raise InputError(f"{len(frame)} rows cannot be added to the {raw.n_rows} of {raw.source}.")
     names = [str(name) for name in frame.columns]
     columns = [*map(_typed_cells, raw.columns), *_frame_cells(frame)]
-    # Excel takes text for UTF-8 only if it is marked, and these files came from such a program.
-    marked = raw.options.encoding not in (None, "utf-8")
-    _write(path, [*_apart_from(names, raw), *names], columns, marked=marked)
+    _write(path, [*_apart_from(names, raw), *names], columns)
 
 
 def write_frame(path: FilePath, frame: pd.DataFrame) -> None:
     """A frame without its index. Numbers keep every digit, and missing values are empty."""
-    _write(path, [str(name) for name in frame.columns], _frame_cells(frame), marked=False)
+    _write(path, [str(name) for name in frame.columns], _frame_cells(frame))
+
+
+@contextmanager
+def all_or_nothing(paths: Iterable[Path | None]) -> Iterator[None]:
+    """If the block fails, put these files back as they were, so that no two results are mixed."""
+    before = {p: p.read_bytes() if p.is_file() else None for p in paths if p is not None}
+    try:
+        yield
+    except BaseException:
+        for path, content in before.items():
+            if content is None and path.is_file():
+                path.unlink()
+            elif content is not None and path.read_bytes() != content:
+                write_atomic(path, content)
+        raise
 
 
 def check_table_name(path: FilePath) -> None:
@@ -94,9 +108,7 @@ def _apart_from(added: Sequence[str], raw: RawTable) -> list[str]:
     return header
 
 
-def _write(
-    path: FilePath, header: Sequence[str], columns: Sequence[Iterable[Any]], *, marked: bool
-) -> None:
+def _write(path: FilePath, header: Sequence[str], columns: Sequence[Iterable[Any]]) -> None:
     check_table_name(path)
     name = Path(path).name.lower()
     separator = "\t" if name.removesuffix(".gz").endswith((".tsv", ".tab")) else ","
@@ -107,6 +119,7 @@ def _write(
         writer.writerows(zip(*columns, strict=True))
         text.flush()
         data = buffer.getvalue()
-    if marked and not data.isascii():
+    # Excel takes text for UTF-8 only if it is marked.
+    if not data.isascii() and not name.endswith(".gz"):
         data = codecs.BOM_UTF8 + data
     write_atomic(path, gzip.compress(data, 6, mtime=0) if name.endswith(".gz") else data)

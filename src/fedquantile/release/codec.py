@@ -22,6 +22,7 @@ MAX_DEPTH = 24
 
 _PREFIX = "fedquantile."
 _STRINGS = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_NEGATIVE_ZERO = re.compile(_STRINGS.pattern + rb"|(?<![eE])-0(?![.\deE])", re.DOTALL)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _CELL_TYPES: dict[str, set[type]] = {"f": {float, int}, "i": {int}, "b": {bool}}
 _INFINITIES = {"inf": np.inf, "-inf": -np.inf}
@@ -60,18 +61,21 @@ def decode(data: bytes, cls: type[M], *, source: str = "the message") -> M:
         raise SummaryError(f"{source} holds a {kind!r}, where a {cls.KIND!r} is needed.")
     try:
         envelope = msgspec.json.decode(_without_mark(data), type=_Envelope)
-        if checksum(envelope.body) != envelope.checksum:
+        if not _is_intact(envelope.body, envelope.checksum) and not _is_rewritten(data, cls):
             raise SummaryError(
                 f"{source} does not match its checksum: it was edited or damaged. "
                 "Ask for the file as it was written."
             )
-        with np.errstate(all="ignore"):
-            return msgspec.convert(envelope.body, cls, dec_hook=_to_array)
+        message = _to_message(envelope.body, cls)
     except (msgspec.DecodeError, UnicodeDecodeError, OverflowError) as error:
         raise SummaryError(
             f"{source} is not a valid {kind}: {ascii(str(error))[1:-1][:300]}. "
             "Ask for it to be written again."
         ) from None
+    if hasattr(message, "__dict__"):
+        # Later formats add fields, so an older file's checksum cannot be computed again.
+        vars(message)["checksum"] = envelope.checksum
+    return message
 
 
 def header_of(data: bytes, *, source: str = "the message") -> FileHeader:
@@ -132,7 +136,7 @@ def checksum(body: Any) -> str:
 
 def digest(message: Message) -> str:
     """The checksum that the message's file carries."""
-    return checksum(to_body(message))
+    return getattr(message, "__dict__", {}).get("checksum") or checksum(to_body(message))
 
 
 def json_schema(cls: type[Message]) -> dict[str, Any]:
@@ -158,9 +162,43 @@ def json_schema(cls: type[Message]) -> dict[str, Any]:
     }
 
 
+def _to_message(body: Any, cls: type[M]) -> M:
+    with np.errstate(all="ignore"):
+        return msgspec.convert(body, cls, dec_hook=_to_array)
+
+
+def _is_intact(body: Any, expected: str) -> bool:
+    try:
+        return checksum(body) == expected
+    except OverflowError:  # 1e20, written out in full
+        return False
+
+
+def _is_rewritten(data: bytes, cls: type[Message]) -> bool:
+    """Whether the checksum holds but for a JSON tool that wrote 1.0 as 1, as most do."""
+    data = _NEGATIVE_ZERO.sub(lambda found: found[0] + b".0" * (found[0] == b"-0"), data)
+    try:
+        envelope = msgspec.json.decode(_without_mark(data), type=_Envelope)
+        typed = to_body(_to_message(envelope.body, cls))
+    except (msgspec.DecodeError, OverflowError):
+        return False
+    return _is_intact(_with_floats(envelope.body, typed), envelope.checksum)
+
+
+def _with_floats(value: Any, typed: Any) -> Any:
+    """`value`, with a float for each whole number where `typed` has one."""
+    if isinstance(value, dict) and isinstance(typed, dict):
+        return {key: _with_floats(item, typed.get(key)) for key, item in value.items()}
+    if isinstance(value, list) and isinstance(typed, list | tuple) and len(value) == len(typed):
+        return list(map(_with_floats, value, typed))
+    return float(value) if type(value) is int and isinstance(typed, float) else value
+
+
 def _to_plain(value: Any) -> Any:
     if not isinstance(value, np.ndarray | np.generic):
         raise TypeError(f"A message cannot hold a {type(value).__name__}")
+    if value.dtype.kind == "f":
+        value = np.add(value, 0.0)  # some JSON tools drop the sign of a zero
     if isinstance(value, np.ndarray) and value.dtype.kind == "f" and np.isinf(value).any():
         # JSON has no infinity.
         return np.where(np.isinf(value), value.astype(str), value.astype(object)).tolist()
@@ -173,7 +211,9 @@ def _as_json_has_it(value: Any) -> Any:
         return {key: _as_json_has_it(item) for key, item in value.items()}
     if isinstance(value, tuple):
         return tuple(map(_as_json_has_it, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    if isinstance(value, float):
+        return value + 0.0 if math.isfinite(value) else None
+    return value
 
 
 def _to_array(annotation: Any, value: Any) -> Any:

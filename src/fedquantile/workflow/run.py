@@ -22,7 +22,7 @@ from fedquantile.errors import (
     StepError,
     quoted,
 )
-from fedquantile.notes import Note, recorded, warn, warn_of
+from fedquantile.notes import Note, gathered, recorded, warn, warn_of
 from fedquantile.quantile.federated import FederatedQuantileRegressor
 from fedquantile.release.door import Door
 from fedquantile.release.messages.summary import Summary
@@ -103,7 +103,7 @@ def run_study(plan: RunPlan, progress: Progress) -> RunResult:
         held_out=held_out,
         holdout=holdout_table(held_out),
         overall=holdout_table(held_out, by_site=False),
-        warnings=list(dict.fromkeys(note.text for note in notes)),
+        warnings=[note.text for note in gathered(notes)],
     )
 
 

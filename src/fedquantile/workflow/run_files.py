@@ -2,16 +2,15 @@
 
 import os
 import re
-import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
 from fedquantile.data.study import study_file
-from fedquantile.data.writing import write_frame
-from fedquantile.errors import DataWarning, quoted
-from fedquantile.files import write_atomic
+from fedquantile.data.writing import all_or_nothing, write_frame
+from fedquantile.errors import DataWarning, InputError, quoted
+from fedquantile.files import aside, write_atomic
 from fedquantile.notes import warn
 from fedquantile.workflow.run import RunResult
 
@@ -51,15 +50,16 @@ def write_folder(folder: Path, writers: Writers, last: Callable[[Path], None]) -
     made = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as aside:
+        with aside(folder) as place:
+            place.mkdir()
             for name, write in writers.items():
-                (Path(aside) / name).parent.mkdir(exist_ok=True)
-                write(Path(aside) / name)
-            last(Path(aside))
-            names = [path.relative_to(aside) for path in Path(aside).rglob("*") if path.is_file()]
-            for relative in names:
-                (folder / relative).parent.mkdir(exist_ok=True)
-                os.replace(aside / relative, folder / relative)
+                (place / name).parent.mkdir(exist_ok=True)
+                write(place / name)
+            last(place)
+            names = [path.relative_to(place) for path in place.rglob("*") if path.is_file()]
+            with all_or_nothing(folder / relative for relative in names):
+                for relative in names:
+                    _move(place / relative, folder / relative)
     finally:
         if made and not any(folder.iterdir()):
             folder.rmdir()
@@ -68,3 +68,14 @@ def write_folder(folder: Path, writers: Writers, last: Callable[[Path], None]) -
     if stale := [path for path in present if path.relative_to(folder) not in names]:
         text = f"These files are not from this run, and are left as they were: {quoted(stale)}."
         warn(DataWarning, text)
+
+
+def _move(written: Path, final: Path) -> None:
+    try:
+        final.parent.mkdir(exist_ok=True)
+        os.replace(written, final)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {final}: {error.strerror}. If another program has it open, close it. "
+            "No result was changed."
+        ) from None

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from fedquantile import Column, DataWarning, InputError, Study
 from fedquantile.data.reading.files import read_table
-from fedquantile.data.reading.frames import study_names, typed_frame
+from fedquantile.data.reading.frames import typed_frame
 from fedquantile.data.reading.raw import ReadOptions
 
 STUDY = Study(
@@ -80,7 +80,7 @@ def assert_clean(raw):
     assert frame["id"].tolist() == ["001", "002", "003"]
 
 
-@pytest.mark.parametrize("known", [(), study_names(STUDY)], ids=["outcome", "study"])
+@pytest.mark.parametrize("known", [(), STUDY.names], ids=["outcome", "study"])
 @pytest.mark.parametrize("name", VARIANTS)
 def test_a_variant_gives_the_clean_result(read, name, known):
     assert_clean(read(VARIANTS[name], expect=["cost"], known=known))
@@ -127,7 +127,7 @@ def test_totals_with_no_label_are_skipped_but_a_level_named_total_is_not(read):
         (CLEAN[:-10], "line 4 has 3 cell.*cut off"),
         (CLEAN.replace("1234.5", '"1234.5'), "line 2: a quotation mark"),
         ("x\tcost\n1\t5\t6\n2\t7\t8\n", "row.names = FALSE"),
-        ("cost,Cost\n1,5\n", "2 different columns named"),
+        ("COST,Cost\n1,5\n", "2 different columns named"),
         (CLEAN.encode("utf-16") + b"\x00\xd8a\x00", "not a table of text.*--encoding"),
         (gzip.compress(CLEAN.encode())[:-12], "damaged gzip"),
         (b"\xd0\xcf\x11\xe0 and so on", "old .* workbook"),

@@ -6,10 +6,13 @@ import zlib
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Set
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from typing import IO, cast
 
 import numpy as np
 
+from fedquantile.data.mapping import SiteMapping
 from fedquantile.data.names import column_key
 from fedquantile.data.reading.delimited import HeadedRecords, delimited_rows
 from fedquantile.data.reading.excel import excel_rows
@@ -56,14 +59,16 @@ def read_table(
     The names in `expect` must be in the header, and those in `known` may be. Both help to find
     the header below titles. Empty rows are skipped.
     """
-    source, expect = str(path), tuple(expect)
+    source, options = str(path), options or ReadOptions()
+    mapping = options.mapping or SiteMapping()
+    expect, known = list(map(mapping.site_name, expect)), map(mapping.site_name, known)
     try:
         with ExitStack() as stack:
             file: IO[bytes] = stack.enter_context(open(path, "rb"))
             if not file.seekable():
                 file = io.BytesIO(file.read())
             keys = {column_key(name) for name in (*expect, *known)}
-            table = _read(file, source, expect, keys, options or ReadOptions(), progress or _quiet)
+            table = _read(file, source, expect, keys, options, progress or _quiet)
     except (EOFError, zlib.error, gzip.BadGzipFile):
         raise InputError(f"{source} is a cut-off or damaged gzip file. Copy it again.") from None
     except OSError as error:
@@ -72,7 +77,20 @@ def read_table(
         table.require(name)
     if not table.n_rows or not table.columns:
         raise InputError(f"{source} has a header but no rows. Check the export.")
-    return without_totals(table)
+    table = without_totals(table)
+    return table if options.mapping is None else _mapped(table, mapping)
+
+
+def _mapped(table: RawTable, mapping: SiteMapping) -> RawTable:
+    """Under the study's names and spellings. Units wait until the study's codes are emptied."""
+    layout, columns = mapping.layout(table.header), []
+    for name, position in layout:
+        cells, source = table.columns[position], mapping.source(name)
+        if source.levels or source.missing_codes:
+            cells = cells.respelt(partial(mapping.respelt, name))
+        columns.append(cells)
+    header = tuple(name for name, _ in layout)
+    return replace(table, header=header, columns=tuple(columns), unmapped=table)
 
 
 def _quiet(what: str, fraction: float) -> None:
@@ -125,7 +143,7 @@ def _kind(start: bytes, source: str, options: ReadOptions) -> str:
     elif start.startswith((b"PAR1\x15", b"PAR1\x19")):
         kind = "Parquet"
     for option, value in vars(options).items():
-        if value is not None and option not in _APPLICABLE[kind]:
+        if value is not None and option not in (*_APPLICABLE[kind], "mapping"):
             flag = option.replace("_", "-")
             raise InputError(f"{source} is {kind}, to which --{flag} does not apply. Leave it out.")
     return kind

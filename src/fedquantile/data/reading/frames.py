@@ -1,27 +1,26 @@
 """From a file's cells to a frame of numbers and levels, and on to a site's rows."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from fedquantile.arrays import Floats, Ints
+from fedquantile.data.mapping import SiteMapping
+from fedquantile.data.meaning.identifiers import named_as
+from fedquantile.data.names import level_text
 from fedquantile.data.reading.files import read_table
 from fedquantile.data.reading.levels import column_levels
 from fedquantile.data.reading.numbers import column_numbers
 from fedquantile.data.reading.raw import Progress, RawTable, ReadOptions
 from fedquantile.data.rows import Rows, frame_rows, named_predictions
 from fedquantile.data.study import Column, Study
-from fedquantile.data.table import as_table
+from fedquantile.data.table import RANGE_REMEDY, as_table, outside_range, range_fault, without_codes
 from fedquantile.data.vectors import rows_by_site
 from fedquantile.errors import InputError, naming
 from fedquantile.files import FilePath
-
-
-def study_names(study: Study) -> list[str]:
-    """Every column name that a table of this study may have."""
-    return [column.name for column in _columns(study)] + ([study.id] if study.id else [])
 
 
 def typed_frame(
@@ -38,29 +37,38 @@ def typed_frame(
     be there. Numbers are floats; text is categorical, in the study's spelling where it is listed.
     """
     columns = _columns(study) if isinstance(study, Study) else list(study)
-    plan: dict[str, tuple[int | None, Sequence[str] | None]] = {
-        column.name: (raw.find(column.name), column.levels or None) for column in columns
-    }
-    if isinstance(study, Study) and study.id:
-        plan[study.id] = raw.find(study.id), ()
-    for names, levels in ((numeric, None), (text, ())):
-        for name in names:
-            required = raw.require(name)
-            plan.setdefault(name, (required, levels))
     values: dict[str, Any] = {}
-    for done, (name, (position, listed)) in enumerate(plan.items(), start=1):
-        if position is not None and listed is None:
-            values[name] = column_numbers(raw, position)
-        elif position is not None and listed is not None:
-            values[name] = column_levels(raw, position, listed)
+    for done, column in enumerate(columns, start=1):
+        if (position := raw.find(column.name)) is not None:
+            weight = isinstance(study, Study) and column.name == study.weight
+            values[column.name] = column_values(raw, position, column, site_codes=not weight)
         if progress is not None:
-            progress(f"Checking {raw.source}", done / len(plan))
+            progress(f"Checking {raw.source}", done / len(columns))
+    if isinstance(study, Study) and study.id and (position := raw.find(study.id)) is not None:
+        values[study.id] = column_levels(raw, position)
+    for name in numeric:
+        values.setdefault(name, column_values(raw, raw.require(name), Column(name)))
+    for name in text:
+        values.setdefault(name, column_levels(raw, raw.require(name)))
     return pd.DataFrame(values, index=pd.RangeIndex(raw.n_rows), copy=False)
 
 
+def column_values(raw: RawTable, position: int, column: Column, *, site_codes: bool = True) -> Any:
+    """A column's numbers in the study's units, or its levels, without the missing codes."""
+    mapping = raw.options.mapping or SiteMapping()
+    codes = column.with_codes(mapping.missing_codes if site_codes else ()).missing_codes
+    if column.levels or any(isinstance(code, str) for code in codes):
+        raw = raw.without(position, codes)
+    if column.levels:
+        return column_levels(raw, position, column.levels)
+    source = mapping.source(column.name)
+    values = without_codes(column_numbers(raw, position), codes + source.missing_codes)
+    return source.converted(values) if source.converts else values
+
+
 def _columns(study: Study) -> list[Column]:
-    outcome = Column(study.outcome, "categorical" if study.classes else "numeric", study.classes)
-    return [outcome, *study.columns, *([Column(study.weight)] if study.weight else [])]
+    weight = [Column(study.weight)] if study.weight else []
+    return [study.outcome_column, *study.coded_columns, *weight]
 
 
 def read_rows(
@@ -74,7 +82,7 @@ def read_rows(
 ) -> Rows:
     """Read a site's table. `predictions` names the column of a model that the user has."""
     raw = read_table(
-        path, expect=[study.outcome], known=study_names(study), options=options, progress=progress
+        path, expect=[study.outcome], known=study.names, options=options, progress=progress
     )
     return rows_of(raw, study, predictions=predictions, weighted=weighted, progress=progress)
 
@@ -88,19 +96,35 @@ def rows_of(
     progress: Progress | None = None,
 ) -> Rows:
     """A table's rows. A step that is not `weighted` has no use for the study's weights."""
+    if raw.options.mapping is not None:
+        with naming(raw.source):
+            raw.options.mapping.check(study, raw.header, predictions)
     for name in (study.outcome, study.weight if weighted else None, study.id):
         if name is not None:
             raw.require(name)
     frame = typed_frame(raw, study, progress=progress)
     held = [column.name for column in study.columns if column.name in frame]
     # The names of the other columns too, so that a misspelt one can be pointed out.
-    spare = {raw.name(j): np.nan for j in _unused(raw, study) if raw.name(j)}
+    spare = [raw.name(j) for j in _unused(raw, study) if raw.name(j)]
     given = None if predictions is None else read_predictions(raw, predictions, study.classes)
+    if study.id is None:
+        people = (j for j in _unused(raw, study) if named_as(raw.name(j)) == "person")
+        frame = frame.assign(**{raw.name(j): column_levels(raw, j) for j in people})
     with naming(raw.source):
-        table = as_table(
-            frame[held].assign(**spare) if len(held) < len(study.columns) else frame[held], study
-        )
+        _require_ranges(raw, frame, study)
+        table = as_table(frame[held], study)
+        table = replace(table, given=(*table.given, *spare))
         return frame_rows(frame, study, predictions=given, weighted=weighted, table=table)
+
+
+def _require_ranges(raw: RawTable, frame: pd.DataFrame, study: Study) -> None:
+    """As `as_table` does, but with the file's line."""
+    for column in study.columns:
+        if column.range and column.name in frame:
+            values = frame[column.name].to_numpy()
+            if len(rows := outside_range(column, values)):
+                first = f"{level_text(values[rows[0]])} on line {raw.lines[rows[0]]}"
+                raise InputError(f"{range_fault(column, len(rows), first)} {RANGE_REMEDY}")
 
 
 def sites_of(raw: RawTable, site_column: str) -> dict[str, Ints]:
@@ -133,11 +157,15 @@ def read_predictions(raw: RawTable, name: str, classes: Sequence[str]) -> Any:
 
     def numbers(column: str) -> Floats | None:
         position = raw.find(column) if classes else raw.require(column)
-        return None if position is None else column_numbers(raw, position)
+        return (
+            None
+            if position is None
+            else column_values(raw, position, Column(column), site_codes=False)
+        )
 
     return named_predictions(numbers, name, classes)
 
 
 def _unused(raw: RawTable, study: Study) -> list[int]:
-    used = {position for name in study_names(study) for position in raw.positions(name)}
+    used = {position for name in study.names for position in raw.positions(name)}
     return [j for j, name in enumerate(raw.header) if j not in used and raw.positions(name)[0] == j]

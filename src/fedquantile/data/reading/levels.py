@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from fedquantile.data.names import level_text, match_levels
-from fedquantile.data.reading.numbers import MAYBE_MISSING, MISSING, looks_numeric
+from fedquantile.data.names import MAYBE_MISSING, MISSING, level_text, match_levels
+from fedquantile.data.reading.numbers import looks_numeric
 from fedquantile.data.reading.raw import RawTable
 from fedquantile.data.table import recode
 

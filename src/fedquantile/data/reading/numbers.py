@@ -9,17 +9,11 @@ import msgspec
 import numpy as np
 
 from fedquantile.arrays import Floats
-from fedquantile.data.names import NO, YES
+from fedquantile.data.names import MAYBE_MISSING, MISSING, yes_or_no
 from fedquantile.data.reading.raw import END, Cells, RawTable
 from fedquantile.errors import DataWarning, InputError
 from fedquantile.notes import warn
 
-MISSING = frozenset(
-    {"", "na", "n/a", "n.a.", "n.a", "#n/a", "#na", "#nv", "<na>", "nan", "nat", "null", "(null)"}
-    | {"#null!", "\\n", "missing", "(blank)", ".", "..", "?", "-", "--", "---", "–", "—"}
-)
-# Missing among numbers, but among words they may be levels.
-MAYBE_MISSING = frozenset({"none", "nil", "unknown", "not available", "not recorded", "k.a."})
 DATE = re.compile(
     r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](\d\d|\d{4})|\d{4}-\d\d"
     r"|\d\d?[-. ]*[^\W\d]{3,9}[-., ]*\d{2,4}|[^\W\d]{3,9}\.? \d\d?,? \d{4}|\d\d?:\d\d(:\d\d)?)"
@@ -225,15 +219,9 @@ def _doubt(table: RawTable, position: int, row: int) -> InputError:
 
 def _yes_no(cells: Cells) -> Floats | None:
     """Ones and zeros, if every cell is a yes, a no or missing."""
-    answers = dict.fromkeys(YES, 1.0) | dict.fromkeys(NO, 0.0) | dict.fromkeys(_EMPTY, np.nan)
-    if not all(cell.strip().casefold() in answers for cell in cells):
-        return None
     codes, texts = cells.factorize()
-    words = [text.strip().casefold() for text in texts]
-    if "f" in words and "t" not in words:  # it may well be female
-        return None
-    values: Floats = np.array([answers[word] for word in words])[codes]
-    return values
+    answers = yes_or_no(texts)
+    return None if answers is None else np.array(answers)[codes]
 
 
 def _not_a_number(table: RawTable, position: int, values: Floats) -> InputError:

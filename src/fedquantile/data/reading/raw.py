@@ -3,15 +3,16 @@
 import difflib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, islice
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from fedquantile.arrays import Floats, Ints
-from fedquantile.data.names import column_key
+from fedquantile.data.mapping import SiteMapping
+from fedquantile.data.names import MissingCode, column_key, is_code
 from fedquantile.errors import InputError, quoted
 
 Progress: TypeAlias = Callable[[str, float], None]  # what is being done, and the fraction done
@@ -31,6 +32,7 @@ class ReadOptions:
     encoding: str | None = None
     sheet: str | None = None
     header_line: int | None = None
+    mapping: SiteMapping | None = None
 
     def __post_init__(self) -> None:
         if self.separator is not None:
@@ -50,6 +52,14 @@ class ReadOptions:
             ) from None
 
 
+class Declared(NamedTuple):
+    """What a SAS, Stata or SPSS file says of a column."""
+
+    label: str
+    value_labels: dict[str, str]  # by the value's text
+    missing_codes: tuple[MissingCode, ...]  # their cells are empty already
+
+
 @dataclass(frozen=True, eq=False)
 class Cells:
     """One column. Some thousand cells are joined in each block: a tenth of the memory of lists.
@@ -59,6 +69,7 @@ class Cells:
 
     blocks: tuple[str, ...]
     stored: Floats | None = None
+    declared: Declared | None = None
 
     @classmethod
     def of(cls, cells: Sequence[str | float]) -> "Cells":
@@ -121,6 +132,20 @@ class Cells:
         codes = np.fromiter((seen.setdefault(cell, len(seen)) for cell in self), np.int64)
         return codes, list(seen)
 
+    def respelt(self, spell: Callable[[list[str]], list[str]]) -> "Cells":
+        """With other texts, as `spell` gives them for the distinct ones."""
+        codes, texts = self.factorize()
+        spelt = np.array(spell(texts), dtype=object)
+        changed = (spelt != np.array(texts, dtype=object))[codes]
+        if not changed.any():
+            return self
+        cells, stored = spelt[codes], self.stored
+        if stored is not None:
+            stored = np.where(changed, np.nan, stored)
+            cells[~np.isnan(stored)] = ""
+        blocks = (END.join(cells[at : at + 4096]) for at in range(0, len(cells), 4096))
+        return Cells(tuple(blocks), stored, self.declared)
+
 
 @dataclass(frozen=True, eq=False)
 class RawTable:
@@ -131,17 +156,19 @@ class RawTable:
     columns: tuple[Cells, ...]
     lines: Ints
     options: ReadOptions  # as given, with the separator and encoding that were found
+    unmapped: "RawTable | None" = None  # as it was typed, if a mapping has changed it
 
     @property
     def n_rows(self) -> int:
         return len(self.lines)
 
     def positions(self, name: str) -> list[int]:
-        """Every column of this name, whatever its case and spacing."""
-        return self._positions.get(column_key(name), [])
+        """Every column of exactly this name, or else of this name in any case and spacing."""
+        loose = self._positions.get(column_key(name), [])
+        return [j for j in loose if self.name(j) == name] or loose
 
     def find(self, name: str) -> int | None:
-        """The position of the column of this name, whatever its case and spacing."""
+        """The position of the one column that `positions` finds, if any."""
         found = self.positions(name)
         if any(self.columns[j] != self.columns[found[0]] for j in found[1:]):
             raise InputError(
@@ -156,6 +183,16 @@ class RawTable:
         if position is None:
             raise missing_column(self.source, name, self.header)
         return position
+
+    def without(self, position: int, codes: Sequence[MissingCode]) -> "RawTable":
+        """The table with these codes emptied in one column."""
+        if not codes:
+            return self
+        columns = list(self.columns)
+        columns[position] = columns[position].respelt(
+            lambda texts: ["" if is_code(text, codes) else text for text in texts]
+        )
+        return replace(self, columns=tuple(columns))
 
     def name(self, position: int) -> str:
         """A column's name on one line, without the spaces around it."""

@@ -1,0 +1,147 @@
+"""A site's own file that maps its table to the study: other names, level codes and units."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+import pandas as pd
+
+from fedquantile.arrays import Floats
+from fedquantile.data.names import MissingCode, column_key, is_code, level_text, match_levels, named
+from fedquantile.data.study import Column, Study
+from fedquantile.data.table import as_numbers, factorize, to_pandas
+from fedquantile.data.toml_file import read_toml
+from fedquantile.errors import InputError, quoted
+from fedquantile.files import FilePath
+
+
+class ColumnSource(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Where one of the study's columns is in the site's table, and how it is written there."""
+
+    name: str | None = None
+    levels: dict[str, str | int | float | bool] = {}  # the site's spelling, then the study's
+    missing_codes: tuple[MissingCode, ...] = ()
+    factor: float | None = None  # the study's value is factor × the site's + offset
+    offset: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.factor == 0 or not math.isfinite((self.factor or 1) + self.offset):
+            raise InputError("factor and offset must be finite, and factor not 0.")
+
+    @property
+    def converts(self) -> bool:
+        return self.factor is not None or self.offset != 0
+
+    def converted(self, values: Floats) -> Floats:
+        return values * (self.factor or 1.0) + self.offset
+
+
+class SiteMapping(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """`columns` are under the study's names. The `missing_codes` are for all columns."""
+
+    columns: dict[str, ColumnSource] = {}
+    missing_codes: tuple[MissingCode, ...] = ()
+
+    def __post_init__(self) -> None:
+        if len(set(map(column_key, self.columns))) < len(self.columns):
+            raise InputError("Two sections are for the same column. Keep one.")
+
+    def source(self, name: str) -> ColumnSource:
+        """How the study's column `name` is written at the site."""
+        own = (s for n, s in self.columns.items() if column_key(n) == column_key(name))
+        return next(own, ColumnSource())
+
+    def site_name(self, name: str) -> str:
+        return self.source(name).name or name
+
+    def layout(self, header: Sequence[str]) -> list[tuple[str, int]]:
+        """The mapped table's names, each with its column's position in `header`."""
+        found = [(name, j) for name in self.columns for j in named(header, self.site_name(name))]
+        taken, keys = {j for _, j in found}, set(map(column_key, self.columns))
+        # A column that has a mapped name but is not its source must not pass for it.
+        kept = [
+            (n, j) for j, n in enumerate(header) if j not in taken and column_key(n) not in keys
+        ]
+        return sorted(found + kept, key=lambda pair: pair[1])
+
+    def respelt(self, name: str, texts: Sequence[str]) -> list[str]:
+        """Cells' texts as the study spells them. A code that the column calls missing is empty."""
+        source = self.source(name)
+        spellings = list(map(level_text, source.levels.values()))
+        # An empty cell makes a frame's or a spreadsheet's 1 into 1.0.
+        plain = [level_text(text).removesuffix(".0") for text in texts]
+        matches = match_levels(plain, [level_text(k).removesuffix(".0") for k in source.levels])
+        return [
+            spellings[match] if match >= 0 else "" if is_code(text, source.missing_codes) else text
+            for text, match in zip(texts, matches, strict=True)
+        ]
+
+    def check(self, study: Study, present: Iterable[str], predictions: str | None) -> None:
+        """Refuse a mapping that does not fit the study, or the mapped table's names."""
+        columns = {column_key(c.name): c for c in (study.outcome_column, *study.columns)}
+        keys = set(map(column_key, present))
+        own = set(map(column_key, study.names))
+        for name, source in self.columns.items():
+            key = column_key(name)
+            # Predictions of classes are in NAME_class.
+            if key not in own and not (predictions and key.startswith(column_key(predictions))):
+                raise InputError(
+                    f"The mapping has [columns.{name}], which is not in the study. A section has "
+                    f"the study's name, one of {quoted(study.names)}, and name = is the table's."
+                )
+            if key not in keys:
+                raise InputError(
+                    f"The mapping takes {name!r} from the column {self.site_name(name)!r}, which "
+                    "the table lacks. Correct the name, or remove that section."
+                )
+            if source.converts and key in columns and columns[key].levels:
+                raise InputError(f"{name!r} has levels, so the mapping cannot give it a factor.")
+        converts = self.source(study.outcome).converts
+        if converts and predictions and not self.source(predictions).converts:
+            raise InputError(
+                f"The mapping converts the outcome, so give [columns.{predictions}] a factor "
+                "too: 1 if the predictions are in the study's units."
+            )
+
+
+def as_mapping(mapping: FilePath | Mapping[str, Any] | None) -> SiteMapping | None:
+    """The mapping that a file's path, or a dictionary of its settings, gives."""
+    if mapping is None:
+        return None
+    if isinstance(mapping, str) or hasattr(mapping, "__fspath__"):
+        return read_toml(mapping, SiteMapping, lambda settings: settings)
+    try:
+        return msgspec.convert(msgspec.to_builtins(mapping, str_keys=True), SiteMapping)
+    except (msgspec.ValidationError, TypeError) as error:
+        raise InputError(f"mapping must be a mapping file's path or settings: {error}") from None
+
+
+def mapped_frame(frame: Any, study: Study, mapping: SiteMapping, predictions: str | None) -> Any:
+    """A site's frame in the study's names, levels and units."""
+    frame = to_pandas(frame)
+    if not isinstance(frame, pd.DataFrame):
+        raise InputError("A mapping needs a frame or a file, whose columns have names.")
+    layout = mapping.layout(list(map(str, frame.columns)))
+    mapping.check(study, (name for name, _ in layout), predictions)
+    known = {column_key(c.name): c for c in (study.outcome_column, *study.coded_columns)}
+    columns = []
+    for name, position in layout:
+        cells, source = frame.iloc[:, position], mapping.source(name)
+        if source.levels or source.missing_codes:
+            codes, texts = factorize(cells)
+            spelt = np.array([*mapping.respelt(name, texts), ""], object)[codes]
+            same = np.array([*texts, ""], object)[codes] == spelt
+            cells = cells.astype(object).where(same, spelt).mask(spelt == "")
+        column = known.get(column_key(name))
+        if column is not None and mapping.missing_codes:
+            codes, texts = factorize(cells)
+            coded = [is_code(t, mapping.missing_codes) and t not in column.levels for t in texts]
+            cells = cells.mask(np.array([*coded, False])[codes])
+        if source.converts:
+            missing = (column or Column(name)).missing_codes
+            values = source.converted(as_numbers(cells, f"Column {name!r}", missing))
+            cells = pd.Series(values, frame.index)
+        columns.append(cells.rename(name))
+    return pd.concat(columns, axis=1)

@@ -1,0 +1,96 @@
+"""Numbers such as -999 and 99, which stand for a missing value."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedquantile.arrays import Floats
+from fedquantile.data.names import level_text
+from fedquantile.data.study import Column
+from fedquantile.errors import DataWarning
+from fedquantile.notes import warn
+
+_NINES = [10.0**digits - 1 for digits in range(1, 10)]
+# Surveys tell "refused" and "not asked" from "unknown" by 77, 88, 97 and 98.
+_COMPANIONS = [c for n in _NINES[1:5] for c in (n - 1, n - 2, n // 9 * 8, n // 9 * 7)]
+_POSITIVE = [*_NINES, *_COMPANIONS, 99.9, 99.99, 999.9, 999.99, 9999.9]
+USUAL_CODES = np.sort([*_POSITIVE, *(-code for code in _POSITIVE), -1.0, -7.0, -8.0])
+_SAMPLE = 4000  # rows that are looked at, besides the least and the greatest value
+_SPIKE = 4  # times as many rows as any neighbouring value has
+
+
+def suspect_codes(values: Floats) -> list[float]:
+    """The usual codes that lie far outside the other values, or far outnumber their neighbours."""
+    if not len(values):
+        return []
+    ends = [np.fmin.reduce(values), np.fmax.reduce(values)]
+    sample = values if len(values) <= _SAMPLE else np.append(_thinned(values), ends)
+    if not _is_usual(sample).any():
+        return []
+    distinct, counts = np.unique(sample[~np.isnan(sample)], return_counts=True)
+    usual = _is_usual(distinct)
+    others = distinct[~usual]
+    if len(others) < 2:
+        return []
+    return [
+        float(distinct[j])
+        for j in np.flatnonzero(usual).tolist()
+        if _lies_apart(distinct[j], counts[j], others) or _is_spike(j, distinct, counts)
+    ]
+
+
+def warn_of_codes(column: Column, values: Floats, *, outcome: bool = False) -> None:
+    """Warn of suspect codes, except those that the column's stated range allows."""
+    low, high = column.range or (-math.inf, math.inf)
+    found = [c for c in suspect_codes(values) if math.isinf(high if c > 0 else low)]
+    if not found:
+        return
+    shown = ", ".join(map(level_text, found))
+    name, rows = f"{'The outcome' if outcome else 'Column'} {column.name!r}", np.isin(values, found)
+    warn(
+        DataWarning,
+        f"{name} has {shown} in {np.count_nonzero(rows):,} rows, which looks like a code for a "
+        f"missing value, but is used as a number. If it is a code, put missing_codes = [{shown}] "
+        "in the study or the site's mapping, or empty those cells. If it is not, state the "
+        f"{'bounds' if outcome else 'range'} in the study.",
+    )
+
+
+def warn_of_codes_in(matrix: Floats, names: Sequence[str]) -> None:
+    """The same for each column of a matrix, at almost no cost if none has a usual code."""
+    # A few hundred rows show any code that is in a hundredth of them.
+    suspects = _is_usual(matrix[:: len(matrix) // 500 + 1]).any(axis=0)
+    for j in np.flatnonzero(suspects).tolist():
+        warn_of_codes(Column(names[j]), matrix[:, j])
+
+
+def _thinned(values: Floats) -> Floats:
+    # Steps of the golden ratio fall in with no period of the rows, as a fixed stride can.
+    positions = np.arange(_SAMPLE) * 0.6180339887498949 % 1 * len(values)
+    return values[positions.astype(np.int64)]
+
+
+def _is_usual(values: Floats) -> np.ndarray:
+    found: np.ndarray = USUAL_CODES.take(USUAL_CODES.searchsorted(values), mode="clip") == values
+    return found
+
+
+def _lies_apart(code: float, count: int, others: Floats) -> bool:
+    low, high = others[0], others[-1]
+    gap = max(low - code, code - high)
+    if code < -1 and low >= 0:
+        return count > 1 or code <= -77
+    if abs(code) < 77:
+        return code != -1 and count > 2 and gap >= max(high - low, 3)
+    # Several rows on one value beyond all others need less of a gap than a single one.
+    return bool(gap > (high - low) * (0.25 if count > 2 else 1))
+
+
+def _is_spike(j: int, distinct: Floats, counts: np.ndarray) -> bool:
+    code = distinct[j]
+    # Small numbers are heaped for many honest reasons, but not below a column's zero.
+    if len(distinct) < 10 or (abs(code) < 99 and not (j == 0 and code < 0 <= distinct[1])):
+        return False
+    around = np.delete(counts[max(j - 5, 0) : j + 6], min(j, 5))
+    return bool(counts[j] >= max(5, 0.01 * counts.sum(), _SPIKE * around.max()))
