@@ -81,10 +81,11 @@ class Column(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defau
                 raise InputError(f"Column {self.name!r} has levels, so it takes no range.")
             force_setattr(self, "range", as_bounds(self.range, f"Column {self.name!r}: range"))
 
-    def with_codes(self, codes: Iterable[MissingCode]) -> "Column":
-        """The column with these missing codes too, except any that it lists as a level."""
-        more = [code for code in codes if not any(is_code(lv, [code]) for lv in self.levels)]
-        return replace(self, missing_codes=(*self.missing_codes, *more)) if more else self
+
+def with_codes(column: Column, codes: Iterable[MissingCode]) -> Column:
+    """The column with these missing codes too, except any that it lists as a level."""
+    more = [code for code in codes if not any(is_code(lv, [code]) for lv in column.levels)]
+    return replace(column, missing_codes=(*column.missing_codes, *more)) if more else column
 
 
 class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
@@ -183,14 +184,14 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
     @property
     def coded_columns(self) -> tuple[Column, ...]:
         """The columns, each with the study's missing codes beside its own."""
-        return tuple(column.with_codes(self.missing_codes) for column in self.columns)
+        return tuple(with_codes(column, self.missing_codes) for column in self.columns)
 
     @property
     def outcome_column(self) -> Column:
         """The outcome's name, classes, unit, label and missing codes."""
         kind: Any = "categorical" if self.classes else "numeric"
         column = Column(self.outcome, kind, self.classes, self.outcome_unit, self.outcome_label)
-        return column.with_codes(self.outcome_missing_codes + self.missing_codes)
+        return with_codes(column, self.outcome_missing_codes + self.missing_codes)
 
     @property
     def fingerprint(self) -> str:

@@ -16,7 +16,7 @@ from fedquantile.data.reading.levels import column_levels
 from fedquantile.data.reading.numbers import column_numbers
 from fedquantile.data.reading.raw import Progress, RawTable, ReadOptions
 from fedquantile.data.rows import Rows, frame_rows, named_predictions
-from fedquantile.data.study import Column, Study
+from fedquantile.data.study import Column, Study, with_codes
 from fedquantile.data.table import RANGE_REMEDY, as_table, outside_range, range_fault, without_codes
 from fedquantile.data.vectors import rows_by_site
 from fedquantile.errors import InputError, naming
@@ -56,7 +56,7 @@ def typed_frame(
 def column_values(raw: RawTable, position: int, column: Column, *, site_codes: bool = True) -> Any:
     """A column's numbers in the study's units, or its levels, without the missing codes."""
     mapping = raw.options.mapping or SiteMapping()
-    codes = column.with_codes(mapping.missing_codes if site_codes else ()).missing_codes
+    codes = with_codes(column, mapping.missing_codes if site_codes else ()).missing_codes
     if column.levels or any(isinstance(code, str) for code in codes):
         raw = raw.without(position, codes)
     if column.levels:
