@@ -20,15 +20,32 @@ def hall_sheather(n: float, tau: float) -> float:
     )
 
 
+def quantile_step(n: float, tau: float) -> float:
+    """That bandwidth, halved until τ ± h are probabilities."""
+    h = hall_sheather(n, tau)
+    while not h < tau < 1 - h:
+        h /= 2
+    return h
+
+
+def kernel_excess(n: float, tau: float, size: int) -> float:
+    """The factor by which Powell's kernel overstates the density of normal errors.
+
+    In a tail it reaches into the denser middle, and it counts the `size` rows on the plane.
+    """
+    h, q = quantile_step(n, tau), float(ndtri(tau))
+    width = float(ndtri(tau + h) - ndtri(tau - h))
+    smoothed = math.exp(-0.5 * q * q / (1 + width**2)) / math.sqrt(1 + width**2)
+    return (smoothed + 0.5 * size / (n * width)) * math.exp(0.5 * q * q)
+
+
 def kernel_width(residuals: Floats, tau: float, weights: Floats | None, noise: float) -> float:
     """Powell's bandwidth (Φ⁻¹(τ+h) − Φ⁻¹(τ−h)) · min(sd, IQR / 1.34), in the outcome's units.
 
     `weights` average 1. A spread below `noise` counts as none, and with none the width is zero.
     """
     n = len(residuals) if weights is None else effective_rows(weights)
-    h = hall_sheather(n, tau)
-    while not h < tau < 1 - h:
-        h /= 2
+    h = quantile_step(n, tau)
     if weights is None:
         # The mean is no larger than a few spreads, so this form loses no digits that matter.
         squares = residuals.dot(residuals) - residuals.sum() ** 2 / n

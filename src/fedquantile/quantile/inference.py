@@ -1,8 +1,9 @@
 """The covariance of one table's quantile regression coefficients, within and across quantiles."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -10,12 +11,14 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from fedquantile.arrays import Bools, Floats, Ints
-from fedquantile.quantile.density import kernel_width, sparsity
+from fedquantile.quantile.density import effective_rows, kernel_width, quantile_step, sparsity
 from fedquantile.quantile.solver.exact import Solution, solve_design
 from fedquantile.quantile.solver.matrix import SolverMatrix
 from fedquantile.quantile.solver.reduction import Fit
 
-ErrorMethod: TypeAlias = Literal["ker", "iid"]
+ErrorMethod: TypeAlias = Literal["ker", "iid", "nid", "bootstrap"]
+
+BOOTSTRAP_DRAWS = 400
 
 _KERNEL_REACH = 5.5  # widths; the Gaussian's mass beyond is 4e-8
 _OWN_ROWS_SHARE = 0.6
@@ -50,21 +53,25 @@ def fit_with_covariance(
     quantiles: Sequence[float],
     method: ErrorMethod,
     groups: Ints | None,
+    seed: int | None = 0,
 ) -> Inference:
     """The exact fit, and the sandwich H_s⁻¹ J_st H_t⁻¹ for each pair of quantiles s, t.
 
-    H = Σ w f z zᵀ, with f Powell's Gaussian kernel at each residual ("ker") or one density for all
-    rows ("iid"). J_st is (min(s, t) − s t) Σ z zᵀ; with weights or `groups` (codes from 0) it is
-    instead the observed covariance of the rows' or groups' scores w ψ z.
+    H = Σ w f z zᵀ, with f Powell's Gaussian kernel at each residual ("ker"), one density for all
+    rows ("iid"), or Hendricks and Koenker's from the fits on either side ("nid"). J_st is
+    (min(s, t) − s t) Σ z zᵀ; with weights or `groups` (codes from 0) it is instead the observed
+    covariance of the rows' or groups' scores w ψ z. A "bootstrap" takes the sandwich's place.
     """
+    if method == "bootstrap":
+        return _bootstrapped(design, y, quantiles, groups, seed)
     count, size = len(quantiles), design.size
     observed = groups is not None or design.weights is not None
     signs = np.empty((count, design.n_rows if observed else 0), dtype=np.int8)
     to_columns = design.to_columns()
     breads: dict[int, _Bread] = {}
+    bread = {"ker": _kernel_bread, "iid": _iid_bread, "nid": partial(_nid_bread, y)}[method]
 
     def on_fit(position: int, fit: Fit) -> None:
-        bread = _kernel_bread if method == "ker" else _iid_bread
         breads[position] = bread(design, fit, quantiles[position], to_columns)
         if observed:
             signs[position] = np.sign(fit.residuals) * (np.abs(fit.residuals) > fit.noise)
@@ -87,6 +94,54 @@ def fit_with_covariance(
         on_plane=np.array([bread.on_plane for bread in ordered]),
         unsupported=np.array([bread.unsupported for bread in ordered]),
     )
+
+
+def bootstrap_weights(
+    design: SolverMatrix, groups: Ints | None, draws: int, seed: int | None
+) -> Iterator[Floats]:
+    """The rows' weights, times an exponential draw for each row or group.
+
+    Unlike resampling, this never loses a rare level.
+    """
+    rng = np.random.default_rng(seed)
+    units = np.arange(design.n_rows) if groups is None else groups
+    for _ in range(draws):
+        factors = rng.standard_exponential(units.max() + 1)[units]
+        yield factors if design.weights is None else factors * design.weights
+
+
+def _bootstrapped(
+    design: SolverMatrix,
+    y: Floats,
+    quantiles: Sequence[float],
+    groups: Ints | None,
+    seed: int | None,
+) -> Inference:
+    # The kernel still tells which terms rest on too few rows for any method.
+    fit = fit_with_covariance(design, y, quantiles, "ker", None)
+    draws = []
+    for weights in bootstrap_weights(design, groups, BOOTSTRAP_DRAWS, seed):
+        solution = solve_design(SolverMatrix(design.X, weights), y, quantiles)
+        draws.append(np.column_stack([solution.intercept, solution.coef]).ravel())
+    covariance = np.atleast_2d(np.cov(draws, rowvar=False))
+    return replace(fit, covariance=np.where(np.isnan(fit.covariance), np.nan, covariance))
+
+
+def _nid_bread(y: Floats, design: SolverMatrix, fit: Fit, tau: float, to_columns: Floats) -> _Bread:
+    weights = design.weights
+    h = quantile_step(design.n_rows if weights is None else effective_rows(weights), tau)
+    lower, upper = solve_design(design, y, [tau - h, tau + h]).residuals(design.X, y)
+    rise = lower - upper
+    # Where the two planes meet or cross, they say nothing of the density.
+    apart = (rise > fit.noise + 1e-9 * np.abs(rise).mean()).nonzero()[0]
+    on_plane = int(np.count_nonzero(np.abs(fit.residuals) <= fit.noise))
+    density = 2 * h / rise[apart] * (1 if weights is None else weights[apart])
+    hessian = design.gram(np.sqrt(density), apart)
+    spectrum = np.linalg.eigvalsh(hessian)
+    unsupported = np.zeros(design.size, dtype=bool)
+    if not spectrum[0] > 1e-12 * spectrum[-1]:
+        return _Bread(to_columns * math.nan, on_plane, unsupported)
+    return _Bread(np.linalg.solve(hessian, to_columns.T).T, on_plane, unsupported)
 
 
 def _iid_bread(design: SolverMatrix, fit: Fit, tau: float, to_columns: Floats) -> _Bread:

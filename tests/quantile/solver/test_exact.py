@@ -1,14 +1,18 @@
+import itertools
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import linprog
 
 from fedquantile.errors import InputError, NotIdentifiedError, SolverError
-from fedquantile.quantile.solver import interior, pilot
+from fedquantile.quantile.solver import interior, pilot, reduction
 from fedquantile.quantile.solver.exact import solve
+from tests.quantile.solver.designs import excess_loss, highs_loss, mean_loss
 
 KINDS = [
     "gaussian",
@@ -56,19 +60,6 @@ def problem(kind, n, p, seed=0):
     elif kind == "sorted":
         X, y = X[np.argsort(y)], np.sort(y)
     return X, y, np.exp(2 * rng.normal(size=n)) if kind == "weights" else None
-
-
-def mean_loss(residuals, tau, weights=None):
-    return np.average(residuals * (tau - (residuals < 0)), weights=weights)
-
-
-def highs_loss(X, y, tau, weights=None):
-    """The optimum of the dual linear programme."""
-    w = np.ones(len(y)) if weights is None else weights
-    A = np.column_stack([np.ones(len(y)), X]).T
-    bounds = np.column_stack([(tau - 1) * w, tau * w])
-    options = {"presolve": False, "dual_feasibility_tolerance": 1e-10}
-    return -linprog(-y, A_eq=A, b_eq=np.zeros(len(A)), bounds=bounds, options=options).fun / w.sum()
 
 
 def assert_optimal(X, y, quantiles, weights=None):
@@ -231,14 +222,27 @@ def test_a_useless_guess_costs_only_time(monkeypatch):
     assert_optimal(*problem("gaussian", 2000, 3)[:2], [0.4])
 
 
-def test_an_answer_that_cannot_be_certified_raises(monkeypatch):
+def test_small_designs_with_categories_ties_and_repeated_rows_are_solved():
+    assert max(abs(excess_loss(seed)) for seed in range(150)) < 1e-8
+
+
+def test_a_table_on_which_the_interior_point_method_stalls_is_solved():
+    table = pd.read_csv(Path(__file__).with_name("stalls.csv"))
+    for columns, order in itertools.product(itertools.permutations("abg"), "CF"):
+        X = np.array(table[list(columns)], order=order)
+        assert 600 * solve(X, table.y, [0.9]).loss[0] == pytest.approx(112.98001, abs=1e-5)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_simplex_method_finishes_what_the_interior_point_method_leaves(monkeypatch, kind):
     monkeypatch.setattr(interior, "_MAX_ITERATIONS", 1)
-    with pytest.raises(SolverError, match="could not be certified"):
-        solve(*problem("gaussian", 2000, 3)[:2], [0.4])
+    X, y, weights = problem(kind, 300, 4)
+    assert_optimal(X, y, [0.03, 0.5], weights)
 
 
-def test_the_certificate_rejects_a_method_that_stops_early(monkeypatch):
+def test_the_certificate_rejects_methods_that_stop_early(monkeypatch):
     monkeypatch.setattr(interior, "_CONVERGED", 0.5)
     monkeypatch.setattr(interior, "_TRY_VERTEX", 0)
+    monkeypatch.setattr(reduction, "simplex", interior.interior_point)
     with pytest.raises(SolverError, match="could not be certified"):
         solve(*problem("gaussian", 100, 3)[:2], [0.4])

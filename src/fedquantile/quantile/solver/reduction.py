@@ -18,6 +18,7 @@ from fedquantile.quantile.solver.certificate import (
 from fedquantile.quantile.solver.interior import interior_point
 from fedquantile.quantile.solver.matrix import SolverMatrix
 from fedquantile.quantile.solver.pilot import Band, Known, Pilot, robust_start
+from fedquantile.quantile.solver.simplex import simplex
 
 # Below either, finding a band costs more than it saves.
 _DIRECT_CELLS = 7000
@@ -89,12 +90,12 @@ class Problem:
         r = self.y - plane.dot(Z)
         plane[0] += np.partition(r, rank := int(tau * len(r)))[rank]
         nothing = np.zeros(design.size)
-        # A second run starts at the first's answer, on the scale of its residuals.
-        for _ in range(3):
+        # Each run starts at the last one's answer, on the scale of its residuals.
+        for method in (interior_point, interior_point, simplex, simplex):
             r = self.y - plane.dot(Z)
             typical = float(np.minimum(np.abs(r), fence).mean())
             scale = 0.3 * max(typical, 1e-14 * self._spread)
-            optimum = interior_point(
+            optimum = method(
                 weighted, r if weights is None else r * weights, tau, nothing, scale
             )
             plane = plane + optimum.step
@@ -104,7 +105,7 @@ class Problem:
         raise SolverError(
             f"The fit at quantile {tau} could not be certified as optimal (relative gap "
             f"{fit.certificate.gap:.1e}, infeasibility {fit.certificate.infeasibility:.1e}). "
-            "Look for nearly collinear columns, or weights or values of extreme size."
+            "Look for weights or values of extreme size."
         )
 
     def _fit_band(self, tau: float, band: Band) -> Fit:
