@@ -30,7 +30,7 @@ def gaussian(n, p, seed=0):
 
 
 @pytest.mark.filterwarnings("ignore::fedquantile.InferenceWarning")
-@pytest.mark.parametrize("method", ["iid", "ker"])
+@pytest.mark.parametrize("method", ["iid", "ker", "nid"])
 @pytest.mark.parametrize("data", ["engel", "simulated"])
 def test_it_agrees_with_quantreg(trial, data, method):
     if data == "engel":
@@ -49,6 +49,33 @@ def test_it_agrees_with_quantreg(trial, data, method):
     np.testing.assert_allclose(table["std_error"], stored[method], rtol=1e-5)
     np.testing.assert_allclose(table["p_value"], stored[f"{method}_p"], atol=1e-5)
     assert table.attrs["standard_errors"].startswith(method)
+
+
+def test_the_bootstrap_agrees_with_quantregs_and_follows_its_seed(trial):
+    stored = pd.read_csv(STORED / "reference.csv").query("data == 'simulated' and quantile == 0.05")
+    one, other = (
+        fq.QuantileRegressor(0.05, standard_errors="bootstrap", random_state=seed).fit(*trial)
+        for seed in (0, 1)
+    )
+    for model in (one, other):
+        np.testing.assert_allclose(model.coef_table()["std_error"], stored["bootstrap"], rtol=0.15)
+    assert (one.coef_covariance_ != other.coef_covariance_).all()
+
+
+@pytest.mark.parametrize("method", ["nid", "bootstrap"])
+def test_copies_of_a_groups_row_add_no_precision(method):
+    X, y = gaussian(150, 1)
+    model = fq.QuantileRegressor(standard_errors=method)
+    single = model.fit(X, y).coef_covariance_
+    model.fit(X.repeat(4, axis=0), y.repeat(4), groups=np.arange(600) // 4)
+    np.testing.assert_allclose(model.coef_covariance_**0.5, single**0.5, rtol=0.25)
+
+
+@pytest.mark.parametrize("method", ["ker", "nid", "iid"])
+@pytest.mark.parametrize("quantile", [0.02, 0.98])
+def test_a_far_tail_sends_the_user_to_the_bootstrap(method, quantile):
+    with pytest.warns(fq.InferenceWarning, match="about 20 rows.*'bootstrap'"):
+        fq.QuantileRegressor(quantile, standard_errors=method).fit(*gaussian(1000, 2))
 
 
 @pytest.mark.filterwarnings("ignore::fedquantile.FedQuantileWarning")

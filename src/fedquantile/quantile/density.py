@@ -28,17 +28,6 @@ def quantile_step(n: float, tau: float) -> float:
     return h
 
 
-def kernel_excess(n: float, tau: float, size: int) -> float:
-    """The factor by which Powell's kernel overstates the density of normal errors.
-
-    In a tail it reaches into the denser middle, and it counts the `size` rows on the plane.
-    """
-    h, q = quantile_step(n, tau), float(ndtri(tau))
-    width = float(ndtri(tau + h) - ndtri(tau - h))
-    smoothed = math.exp(-0.5 * q * q / (1 + width**2)) / math.sqrt(1 + width**2)
-    return (smoothed + 0.5 * size / (n * width)) * math.exp(0.5 * q * q)
-
-
 def kernel_width(residuals: Floats, tau: float, weights: Floats | None, noise: float) -> float:
     """Powell's bandwidth (Φ⁻¹(τ+h) − Φ⁻¹(τ−h)) · min(sd, IQR / 1.34), in the outcome's units.
 

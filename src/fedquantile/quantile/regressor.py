@@ -18,11 +18,22 @@ from fedquantile.quantile import coefficients as tables
 from fedquantile.quantile.base import QuantileEstimator
 from fedquantile.quantile.complete_cases import CompleteCases, complete_cases
 from fedquantile.quantile.density import effective_rows
-from fedquantile.quantile.inference import ErrorMethod, Inference, fit_with_covariance
+from fedquantile.quantile.inference import (
+    BOOTSTRAP_DRAWS,
+    ErrorMethod,
+    Inference,
+    fit_with_covariance,
+)
 from fedquantile.quantile.solver.certificate import check_loss
 
-_METHODS = {"ker": "ker (Powell's kernel sandwich)", "iid": "iid (one density for all rows)"}
+_METHODS = {
+    "ker": "ker (Powell's kernel sandwich)",
+    "iid": "iid (one density for all rows)",
+    "nid": "nid (Hendricks and Koenker's sandwich)",
+    "bootstrap": f"bootstrap ({BOOTSTRAP_DRAWS} draws of exponential weights)",
+}
 _FEWEST_TAIL_ROWS = 10
+_FAR_TAIL, _FEWEST_FAR_TAIL_ROWS = 0.1, 100  # short of these, a density is overstated
 _FEWEST_GROUPS = 20
 _MOST_TIED_SHARE = 0.02
 
@@ -36,9 +47,12 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
     ----------
     quantile : float or list of float, default=0.5
         The quantiles to fit.
-    standard_errors : "ker" or "iid", default="ker"
-        Powell's sandwich, which allows for unequal noise, weights and groups, or one density for
-        all rows. Both are as in R's `quantreg`.
+    standard_errors : "ker", "nid", "iid" or "bootstrap", default="ker"
+        Powell's sandwich or Hendricks and Koenker's, which allow for unequal noise, or one density
+        for all rows, each as in R's `quantreg`. The bootstrap is the safest at extreme quantiles.
+        All but "iid" allow for weights and groups.
+    random_state : int or None, default=0
+        Seeds the bootstrap.
 
     Attributes
     ----------
@@ -71,10 +85,15 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
     """
 
     def __init__(
-        self, quantile: float | Sequence[float] = 0.5, *, standard_errors: ErrorMethod = "ker"
+        self,
+        quantile: float | Sequence[float] = 0.5,
+        *,
+        standard_errors: ErrorMethod = "ker",
+        random_state: int | None = 0,
     ) -> None:
         self.quantile = quantile
         self.standard_errors = standard_errors
+        self.random_state = random_state
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> Self:
         """Fit each quantile.
@@ -100,8 +119,11 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
         quantiles = as_probabilities(self.quantile, "quantile")
         if not isinstance(self.standard_errors, str) or self.standard_errors not in _METHODS:
             raise InputError(
-                f"standard_errors must be 'ker' or 'iid'; got {self.standard_errors!r}."
+                f"standard_errors must be one of {quoted(_METHODS)}; got {self.standard_errors!r}."
             )
+        seed = self.random_state
+        if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
+            raise InputError(f"random_state must be a whole number from 0, or None; got {seed!r}.")
         rows = complete_cases(X, y, sample_weight, groups)
         weighted = rows.matrix.weights is not None
         if self.standard_errors == "iid" and (weighted or rows.groups is not None):
@@ -113,14 +135,17 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
         names = Design(rows.columns, reference=True).terms
         if tables.INTERCEPT in names:
             raise InputError("A column is named 'Intercept', as the model's own is. Rename it.")
-        fit = fit_with_covariance(rows.matrix, rows.y, quantiles, self.standard_errors, rows.groups)
+        fit = fit_with_covariance(
+            rows.matrix, rows.y, quantiles, self.standard_errors, rows.groups, seed
+        )
         self._store(rows, fit, quantiles, names)
         if hasattr(X, "columns") and all(isinstance(name, str) for name in list(X.columns)):
             self.feature_names_in_ = np.array(rows.given, dtype=object)
         elif hasattr(self, "feature_names_in_"):
             del self.feature_names_in_
         notes = [Note(text, "DataWarning") for text in _left_out(rows)]
-        notes += [Note(text, "InferenceWarning") for text in _caveats(rows, fit, self._fit)]
+        caveats = _caveats(rows, fit, self._fit, self.standard_errors)
+        notes += [Note(text, "InferenceWarning") for text in caveats]
         self._warnings = tuple(note.text for note in notes)
         warn_of(notes)
         return self
@@ -248,7 +273,9 @@ def _left_out(rows: CompleteCases) -> Iterator[str]:
         yield f"{left_out:,} of {total:,} rows are left out ({rows.counts.reasons()})."
 
 
-def _caveats(rows: CompleteCases, fit: Inference, estimates: tables.Estimates) -> Iterator[str]:
+def _caveats(
+    rows: CompleteCases, fit: Inference, estimates: tables.Estimates, method: ErrorMethod
+) -> Iterator[str]:
     """Why the standard errors may not be trusted: the chief reason at each quantile."""
     matrix = rows.matrix
     n = matrix.n_rows if matrix.weights is None else effective_rows(matrix.weights)
@@ -280,4 +307,10 @@ def _caveats(rows: CompleteCases, fit: Inference, estimates: tables.Estimates) -
             yield (
                 f"At quantile {tau}, too few rows near the fit inform {names}, whose standard "
                 "errors are unreliable. Merge rare levels, or transform columns with far outliers."
+            )
+        elif method != "bootstrap" and tail + 1e-9 < min(_FAR_TAIL, _FEWEST_FAR_TAIL_ROWS / n):
+            yield (
+                f"Only about {n * tail:.0f} rows lie beyond quantile {tau}, so its standard errors "
+                "are likely too small: such 95% intervals cover 80 to 90%. Use "
+                "standard_errors='bootstrap'."
             )

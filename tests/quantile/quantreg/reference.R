@@ -29,9 +29,12 @@ for (name in names(models)) {
     )
     iid <- summary(fit, se = "iid")$coefficients
     ker <- summary(fit, se = "ker")$coefficients
+    nid <- suppressWarnings(summary(fit, se = "nid"))$coefficients
+    boot <- summary(fit, se = "boot", bsmethod = "wxy", R = 4000)$coefficients
     rows[[length(rows) + 1]] <- data.frame(
       data = name, quantile = tau, term = rownames(iid), estimate = iid[, 1], loss = fit$rho,
-      unique = unique, iid = iid[, 2], iid_p = iid[, 4], ker = ker[, 2], ker_p = ker[, 4]
+      unique = unique, iid = iid[, 2], iid_p = iid[, 4], ker = ker[, 2], ker_p = ker[, 4],
+      nid = nid[, 2], nid_p = nid[, 4], bootstrap = boot[, 2]
     )
   }
 }

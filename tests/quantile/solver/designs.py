@@ -33,7 +33,9 @@ def small_design(seed):
         for levels in rng.integers(2, 7, rng.integers(1, 4)):
             shares = rng.dirichlet(np.ones(levels))
             codes = rng.choice(levels, n // 10, p=shares).repeat(10)
-            codes = rng.permutation(codes) if rng.random() < 0.6 else rng.choice(levels, n, p=shares)
+            codes = (
+                rng.permutation(codes) if rng.random() < 0.6 else rng.choice(levels, n, p=shares)
+            )
             blocks.append(codes[:, None] == np.unique(codes)[1:])
         X = np.column_stack(blocks).astype(float)
         y = (X @ rng.normal(size=X.shape[1]) + rng.standard_t(4, n)).round(rng.choice([0, 1, 6, 6]))

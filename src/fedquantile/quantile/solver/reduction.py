@@ -95,9 +95,7 @@ class Problem:
             r = self.y - plane.dot(Z)
             typical = float(np.minimum(np.abs(r), fence).mean())
             scale = 0.3 * max(typical, 1e-14 * self._spread)
-            optimum = method(
-                weighted, r if weights is None else r * weights, tau, nothing, scale
-            )
+            optimum = method(weighted, r if weights is None else r * weights, tau, nothing, scale)
             plane = plane + optimum.step
             fit = self._judged(tau, plane, Dual.of(optimum.dual, tau, weighted, nothing), None)
             if fit.certificate.holds:
