@@ -29,7 +29,7 @@ for (name in names(models)) {
     )
     iid <- summary(fit, se = "iid")$coefficients
     ker <- summary(fit, se = "ker")$coefficients
-    nid <- suppressWarnings(summary(fit, se = "nid"))$coefficients
+    nid <- tryCatch(summary(fit, se = "nid")$coefficients, error = function(e) ker * NA)
     boot <- summary(fit, se = "boot", bsmethod = "wxy", R = 4000)$coefficients
     rows[[length(rows) + 1]] <- data.frame(
       data = name, quantile = tau, term = rownames(iid), estimate = iid[, 1], loss = fit$rho,
