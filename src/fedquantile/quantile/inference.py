@@ -1,7 +1,7 @@
 """The covariance of one table's quantile regression coefficients, within and across quantiles."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal, NamedTuple, TypeAlias
@@ -12,6 +12,7 @@ from scipy import sparse
 
 from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.quantile.density import effective_rows, kernel_width, quantile_step, sparsity
+from fedquantile.quantile.linear import inverse
 from fedquantile.quantile.solver.exact import Solution, solve_design
 from fedquantile.quantile.solver.matrix import SolverMatrix
 from fedquantile.quantile.solver.reduction import Fit
@@ -69,7 +70,9 @@ def fit_with_covariance(
     signs = np.empty((count, design.n_rows if observed else 0), dtype=np.int8)
     to_columns = design.to_columns()
     breads: dict[int, _Bread] = {}
-    bread = {"ker": _kernel_bread, "iid": _iid_bread, "nid": partial(_nid_bread, y)}[method]
+    bread: Callable[[SolverMatrix, Fit, float, Floats], _Bread] = partial(_nid_bread, y)
+    if method != "nid":
+        bread = _kernel_bread if method == "ker" else _iid_bread
 
     def on_fit(position: int, fit: Fit) -> None:
         breads[position] = bread(design, fit, quantiles[position], to_columns)
@@ -141,7 +144,7 @@ def _nid_bread(y: Floats, design: SolverMatrix, fit: Fit, tau: float, to_columns
     unsupported = np.zeros(design.size, dtype=bool)
     if not spectrum[0] > 1e-12 * spectrum[-1]:
         return _Bread(to_columns * math.nan, on_plane, unsupported)
-    return _Bread(np.linalg.solve(hessian, to_columns.T).T, on_plane, unsupported)
+    return _Bread(to_columns @ inverse(hessian), on_plane, unsupported)
 
 
 def _iid_bread(design: SolverMatrix, fit: Fit, tau: float, to_columns: Floats) -> _Bread:

@@ -53,6 +53,16 @@ def correlation(covariance: Floats) -> Floats:
     return result
 
 
+def independent_terms(correlations: Floats) -> list[int]:
+    """The terms that are neither constant nor linear in earlier ones."""
+    left, kept = correlations.copy(), []
+    for j in range(len(left)):
+        if left[j, j] > COLLINEAR:
+            kept.append(j)
+            left[j:, j:] -= np.outer(left[j:, j], left[j, j:] / left[j, j])
+    return kept
+
+
 def conjugate_gradients(
     apply: Callable[[Floats], Floats], right: Floats, diagonal: Floats, tolerance: float
 ) -> Floats | None:
