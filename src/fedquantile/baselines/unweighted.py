@@ -6,13 +6,16 @@ from typing import Any, ClassVar, Self
 from fedquantile.baselines.base import ScoreBaseline
 from fedquantile.baselines.quantile_ranks import quantile_of_quantiles
 from fedquantile.baselines.sketches import federated_threshold, sketch, tally
+from fedquantile.release.door import Log
 from fedquantile.release.messages.scores import ScoreSummary, Sketch
 
 
 class _OneRound(ScoreBaseline):
     _threshold: ClassVar[Callable[[Sequence[Sketch], float], float]]
 
-    def summarize(self, X: Any, y: Any, *, site: str, predictions: Any = None) -> ScoreSummary:
+    def summarize(
+        self, X: Any, y: Any, *, site: str, predictions: Any = None, log: Log = None
+    ) -> ScoreSummary:
         """A source's scores, rounded, on rows that its predictor has not seen.
 
         Parameters
@@ -26,6 +29,9 @@ class _OneRound(ScoreBaseline):
         predictions : array-like of shape (n_rows,) or (n_rows, k), optional
             A model's predictions for these rows, in place of an `estimator`: points, quantiles or
             class probabilities.
+        log : path or True, optional
+            The site's release log, or True for the commands' own. The summary is checked against
+            it, and entered in it as released.
 
         Returns
         -------
@@ -33,7 +39,7 @@ class _OneRound(ScoreBaseline):
             All that leaves the site. It has a `save` method.
         """
         door, scores = self._scored(X, y, site, predictions)
-        return self._summary(door, sketch=sketch(scores))
+        return self._summary(door, sketch=sketch(scores), log=log)
 
     def fit(
         self, X: Any, y: Any, *, sources: Any = None, site: Any = None, predictions: Any = None

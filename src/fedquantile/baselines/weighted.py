@@ -16,6 +16,7 @@ from fedquantile.errors import InputError, PolicyError, SummaryError, quoted
 from fedquantile.estimator import NotFittedError
 from fedquantile.release import codec
 from fedquantile.release.codec import digest
+from fedquantile.release.door import Log
 from fedquantile.release.messages.scores import Density, Ratio, ScoreSummary, Sketch
 from fedquantile.release.policy import parameter_budget
 from fedquantile.release.screen import ScreenedRows
@@ -25,7 +26,14 @@ _CANDIDATES = 5  # outcomes at which a new row's weight is taken, on each side
 
 class _Weighted(ScoreBaseline):
     def summarize(
-        self, X: Any, y: Any, *, site: str, predictions: Any = None, ratio: Any = None
+        self,
+        X: Any,
+        y: Any,
+        *,
+        site: str,
+        predictions: Any = None,
+        ratio: Any = None,
+        log: Log = None,
     ) -> ScoreSummary:
         """A source's density or, given the target's ratio, its weighted scores.
 
@@ -42,6 +50,9 @@ class _Weighted(ScoreBaseline):
             class probabilities.
         ratio : object or path, optional
             The target's `ratio_`.
+        log : path or True, optional
+            The site's release log, or True for the commands' own. The summary is checked against
+            it, and entered in it as released.
 
         Returns
         -------
@@ -51,7 +62,7 @@ class _Weighted(ScoreBaseline):
         door, scores = self._scored(X, y, site, predictions)
         data = door.data
         if ratio is None:
-            return self._summary(door, density=_density(data))
+            return self._summary(door, density=_density(data), log=log)
         if isinstance(ratio, str | os.PathLike):
             ratio = codec.load(ratio, Ratio)
         if not isinstance(ratio, Ratio) or bool(ratio.densities[0].classes) != bool(data.classes):
@@ -59,7 +70,7 @@ class _Weighted(ScoreBaseline):
         places = match_levels(data.classes, ratio.densities[0].classes)
         outcomes = np.array(places)[data.y] if data.classes else data.y
         weighted = sketch(scores, weights(ratio, data.table, outcomes))
-        return self._summary(door, sketch=weighted, ratio=digest(ratio))
+        return self._summary(door, sketch=weighted, ratio=digest(ratio), log=log)
 
     def fit(
         self, X: Any, y: Any, *, sources: Any = None, site: Any = None, predictions: Any = None
@@ -136,6 +147,9 @@ class _Weighted(ScoreBaseline):
         ----------
         summaries : list of summaries or of paths
             Each written with this target's `ratio_`.
+        log : path or True, optional
+            The site's release log, or True for the commands' own. The summary is checked against
+            it, and entered in it as released.
 
         Returns
         -------

@@ -1,5 +1,6 @@
 """The commands by which a site releases a file, and its steward reads it."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +13,14 @@ from fedquantile.errors import InputError
 AnyFile = Annotated[Path, Argument(help="A summary, a combined model or a predictor.")]
 
 
+class Purpose(StrEnum):
+    coefficients = "coefficients"
+    predictions = "predictions"
+
+
+Only = Annotated[Purpose | None, Option(help="Release only what this needs [default: both].")]
+
+
 def summarize(
     study_file: o.StudyFile,
     data: o.Data,
@@ -21,6 +30,7 @@ def summarize(
     dry_run: Annotated[
         bool, Option("--dry-run", help="Show the steward's sheet, and write nothing.")
     ] = False,
+    only: Only = None,
     predictions: o.Predictions = None,
     log: o.Log = None,
     seed: o.Seed = 0,
@@ -54,7 +64,7 @@ def summarize(
         door = Door(rows, site=site, policy=rules)
         door.keep_log(log or release_log.default_path())
         advance("Fitting the models", 0.3)
-        summary = summarizing.study_summary(door, seed=seed)
+        summary = summarizing.study_summary(door, seed=seed, only=only)
     content = codec.encode(summary)
     if output is None or dry_run:
         sheets.show_sheet(summary, content, "Dry run: nothing was written or logged")

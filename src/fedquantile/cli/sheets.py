@@ -4,22 +4,27 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
+from fedquantile.cli.predictor_sheet import show_predictor
 from fedquantile.cli.terminal import heading, say, show_table
 from fedquantile.data.study import Study
-from fedquantile.errors import quoted
+from fedquantile.errors import DisclosureWarning, quoted
 from fedquantile.files import read_bytes
+from fedquantile.notes import warn
 from fedquantile.release import codec, sheet
+from fedquantile.release.messages.scores import ScoreSummary
 from fedquantile.release.messages.summary import Summary, contents
 from fedquantile.workflow.loading import read_file
 
 
 def show_file(path: Path) -> None:
     content, source = read_bytes(path, codec.MAX_BYTES), str(path)
-    found = read_file(content, source)
-    if isinstance(found, Summary):
+    if codec.kind_of(content, source=source) == ScoreSummary.KIND:
+        _show_scores(codec.decode(content, ScoreSummary, source=source), source)
+    elif isinstance(found := read_file(content, source), Summary):
         show_sheet(found, content, source)
         return
-    (_show_predictor if found.KIND.endswith("-predictor") else _show_model)(found, source)
+    else:
+        (show_predictor if found.KIND.endswith("-predictor") else _show_model)(found, source)
     _show_identity(content)
     say(sheet.NOT_PRIVATE)
 
@@ -30,20 +35,34 @@ def show_sheet(summary: Summary, content: bytes, title: str) -> None:
     _show_identity(content)
     say(f"Study fingerprint: {summary.study or 'none'}")
     show_holdings(summary)
-    heading("What it holds (no rows)")
     items = [item for item in contents(summary) if item.numbers]
+    exposed = sheet.order_statistics(items)
+    heading("What it holds" if exposed else "What it holds (no rows)")
     rows = [[i.field, i.meaning, f"{i.numbers:,}", f"{i.fewest_rows:,}"] for i in items]
     rows.append(
         ["all", "", f"{sum(i.numbers for i in items):,}", f"{min(i.fewest_rows for i in items):,}"]
     )
     show_table(["field", "what it is", "numbers", "fewest rows"], rows, left=2)
+    if exposed:
+        remedy = (
+            "The site's policy allows that (allow_order_statistics)."
+            if summary.policy.allow_order_statistics
+            else "It is from an earlier release. Do not send it: summarize again. If it has left, "
+            "see 'Summaries of format 1' on the manual's privacy page."
+        )
+        _alarm("This summary", remedy)
     heading("The site's policy")
     show_table(["rule", "found", "result"], sheet.rules(summary), left=3)
+    say(
+        f"The rules on a dominant {'row' if summary.rows.units == summary.rows.used else 'person'}"
+        f" need the rows, so a file cannot show them. {len(summary.withheld)} column(s) withheld. "
+        f"A count of fewer than {summary.policy.min_cell} rows left out is given as 0."
+    )
     if loosened := sheet.loosened(summary.policy):
         say(f"LOOSER than the default policy: {', '.join(loosened)}.", "bold")
     heading(sheet.NOT_PRIVATE)
     say("What can still be inferred:")
-    for line in sheet.INFERABLE:
+    for line in sheet.inferable(items):
         say(f"- {line}")
 
 
@@ -51,7 +70,8 @@ def show_holdings(summary: Summary, study: Study | None = None) -> None:
     """The rows and columns behind a summary."""
     rows, held = summary.rows, [column.name for column in summary.columns]
     left_out = f"; {rows.left_out:,} left out ({rows.reasons()})" if rows.left_out else ""
-    say(f"Rows: {rows.used:,} used{left_out}")
+    people = "" if rows.units == rows.used else f", of {rows.units:,} people"
+    say(f"Rows: {rows.used:,} used{people}{left_out}")
     named = {*held, *summary.withheld, *summary.sparse}
     lists = {
         "Columns": held,
@@ -63,6 +83,12 @@ def show_holdings(summary: Summary, study: Study | None = None) -> None:
     for label, names in lists.items():
         if names:
             say(f"{label}: {quoted(names, 30)}")
+
+
+def _alarm(subject: str, remedy: str) -> None:
+    """On the sheet, which may be printed and filed, and as a warning too."""
+    say(f"{subject} {sheet.THROUGH_ROWS} {remedy}", "bold")
+    warn(DisclosureWarning, f"{subject} passes through rows, whose outcomes can be read off.")
 
 
 def _show_identity(content: bytes) -> None:
@@ -82,24 +108,24 @@ def _show_model(state: Any, source: str) -> None:
     )
     rows = [[r.site, r.checksum[:16], f"{r.rows.used:,}", len(r.columns)] for r in state.releases]
     show_table(["site", "summary's checksum", "rows", "columns"], rows, left=2)
+    if exact := [r.site for r in state.releases if sheet.order_statistics(r.items)]:
+        _alarm(
+            f"The fit that it keeps of {quoted(exact)}",
+            "Guard this file as you do those summaries, or combine again from smoothed ones.",
+        )
+    if state.method == "exact":
+        _alarm("Its pooled fit", "The default method and 'iterative' do not.")
     for site, reason in state.left_out.items():
         say(f"Left out: {site!r}. {reason}")
 
 
-def _show_predictor(state: Any, source: str) -> None:
-    say(f"{source}: a predictor for site {state.site!r} ({state.method})", "bold")
-    say(f"Study fingerprint: {state.study or 'none'}")
-    calibration = state.calibration.rows if state.calibration else 0
-    say(f"Rows behind it: {state.rows:,} fitting, {calibration:,} calibration")
-    say(f"Columns: {quoted((column.name for column in state.columns), 30) or 'none'}")
-    sources = [record.source for record in state.sources if record.source != state.site]
-    say(f"Sources: {quoted(sources, 30) or 'none'}")
-    if state.localizer is not None and state.localizer.kernel is not None:
-        say("It HOLDS ROWS: the kernel method keeps the fitting rows' columns and scores.", "bold")
-    else:
-        say("It holds no rows.")
-    say(
-        "It holds fitted models, the warnings of the fit, and for each confidence level one "
-        "threshold, which is one calibration row's transformed score. No disclosure policy has "
-        "screened it: it is for use at the site."
-    )
+def _show_scores(summary: ScoreSummary, source: str) -> None:
+    say(f"{source}: site {summary.site!r}'s release to the baseline {summary.method}", "bold")
+    say(f"Study fingerprint: {summary.study or 'none'}")
+    say(f"Rows: {summary.rows:,}")
+    if summary.sketch is not None:
+        count = len(summary.sketch.scores)
+        say(f"It HOLDS SINGLE ROWS' FIGURES: {count:,} of the {summary.score} scores.", "bold")
+    if summary.density is not None:
+        names = quoted((column.name for column in summary.density.columns), 30)
+        say(f"It holds the means and covariance of {names} and the outcome, or by class.")

@@ -1,16 +1,17 @@
 """The one way out of a site. Python, the commands and Flower all release through it."""
 
+import os
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from fedquantile.data.rows import Rows
-from fedquantile.errors import DisclosureWarning, SummaryError
+from fedquantile.errors import DisclosureWarning, InputError, SummaryError
 from fedquantile.files import FilePath, write_atomic
 from fedquantile.notes import warn
 from fedquantile.release import codec
-from fedquantile.release.log import ReleaseLog
+from fedquantile.release.log import ReleaseLog, default_path
 from fedquantile.release.message import Message
 from fedquantile.release.messages.moments import moments_of
 from fedquantile.release.messages.scores import ScoreSummary
@@ -20,6 +21,8 @@ from fedquantile.release.screen import ScreenedRows, screen
 
 # For each type of request that a site answers, its step on the screened rows.
 Steps: TypeAlias = Mapping[type[Message], Callable[[ScreenedRows, Any], Message]]
+Log: TypeAlias = FilePath | bool | None  # True is the commands' own log
+M = TypeVar("M", bound=Message)
 
 
 class Door:
@@ -40,8 +43,11 @@ class Door:
         self._log = ReleaseLog(self.data, path)
         self._log.check()
 
-    def summarize(self, **parts: Any) -> Summary:
-        """The site's summary with these parts, as a reader of its file will have it."""
+    def summarize(self, *, log: Log = None, **parts: Any) -> Summary:
+        """The site's summary with these parts, as a reader of its file will have it.
+
+        `log` is a Python caller's `log=`. The summary is then logged at once, as if sent.
+        """
         data = self.data
         summary = Summary(
             site=data.site,
@@ -56,13 +62,22 @@ class Door:
             moments=moments_of(data),
             **parts,
         )
-        return codec.through_bytes(summary)
+        return self._handed_over(summary, log)
 
-    def summarize_scores(self, **fields: Any) -> ScoreSummary:
+    def summarize_scores(self, *, log: Log = None, **fields: Any) -> ScoreSummary:
         """The same for a baseline, whose summary holds figures of single rows."""
         data = self.data
         require_opt_in(data.policy, "allow_order_statistics", data.site, "figures of single rows")
-        return codec.through_bytes(ScoreSummary(site=data.site, rows=len(data), **fields))
+        return self._handed_over(ScoreSummary(site=data.site, rows=len(data), **fields), log)
+
+    def _handed_over(self, message: M, log: Log) -> M:
+        if not isinstance(log, bool | str | os.PathLike | None):
+            raise InputError("log must be the path of the site's release log, or True.")
+        message = codec.through_bytes(message)
+        if log is not None and log is not False:
+            self.keep_log(default_path() if log is True else Path(log))
+            self.record(codec.encode(message), "a Python program")
+        return message
 
     def answer(self, steps: Steps, request: bytes) -> bytes:
         """The site's end of one round."""

@@ -1,7 +1,16 @@
-"""What a summary holds and reveals, for the data steward who must approve it."""
+"""What a summary holds and reveals, for the data steward who must approve it.
 
+Every line is computed from the file, so it also judges one that other software wrote or edited.
+"""
+
+from collections.abc import Iterable, Sequence
+from itertools import combinations
 from typing import NamedTuple
 
+import numpy as np
+
+from fedquantile.arrays import Floats
+from fedquantile.data.design import Design
 from fedquantile.release.message import Item
 from fedquantile.release.messages.summary import Summary, contents
 from fedquantile.release.policy import Policy, parameter_budget
@@ -10,16 +19,9 @@ NOT_PRIVATE = (
     "This is not differential privacy: no noise is added, and the rules only limit what one "
     "file shows."
 )
-INFERABLE = (
-    "The number of rows, the column names, which levels and classes occur, and how often.",
-    "Each column's mean and spread, and from the covariance, the two-way table of any two "
-    "categorical or two-valued columns. Only the strict policy checks those tables' cells.",
-    "The outcome that the models expect for any values of the columns. For an unusual person this "
-    "can be near the true outcome, and can hint that the person is among the rows.",
-    "A quantile regression passes exactly through as many rows as it has coefficients. Someone "
-    "who knows a whole row can test whether it is one of those.",
-    "Someone who knows all other rows, or has a second file on nearly the same rows, can work "
-    "out the rest.",
+THROUGH_ROWS = (
+    "passes through rows: an exact quantile regression lies on as many rows as it has "
+    "coefficients, and whoever knows those people's columns can read off their outcomes."
 )
 
 
@@ -28,68 +30,131 @@ class Check(NamedTuple):
 
     rule: str
     found: str
-    verdict: str  # "pass", "FAIL", or "off" where the policy does not ask for it
+    verdict: str  # "pass" or "FAIL"; "off" or "ALLOWED" where the policy does not ask for it
 
 
 def rules(summary: Summary) -> list[Check]:
-    """Each rule of the policy under which `summary` was written."""
-    policy, rows, items = summary.policy, summary.rows.used, contents(summary)
+    """Each rule, of the policy under which `summary` was written, that a file can show."""
+    policy, counts, items = summary.policy, summary.rows, contents(summary)
+    people, cell = counts.units, policy.min_cell
+    one, several = ("row", "rows") if people == counts.used else ("person", "people")
     parameters = max((item.parameters or 0 for item in items), default=0)
-    cell = summary.moments.smallest_cell
-    withheld = f"{len(summary.withheld)} column(s) withheld by these rules"
+    levels, cells = _counts_in_moments(summary)
+    level = min([summary.moments.smallest_cell, *levels])
+    left_out = [counts.no_outcome, counts.zero_weight, counts.incomplete, counts.rare]
+    least = min(filter(None, left_out), default=None)
+    small = sum(count < cell for count in cells)
     return [
-        Check(f"at least {policy.min_rows} rows", f"{rows}", _verdict(rows >= policy.min_rows)),
         Check(
-            f"at most {policy.max_parameters_per_row:g} parameters a row in any model",
-            f"{parameters / rows:.3f}",
-            _verdict(parameters <= parameter_budget(policy, rows)),
+            f"at least {policy.min_rows} {several}",
+            f"{people}",
+            _verdict(people >= policy.min_rows),
         ),
         Check(
-            f"no level or class of fewer than {policy.min_cell} rows",
-            f"smallest level {cell}; {summary.rows.rare} row(s) dropped",
-            _verdict(cell >= policy.min_cell),
-        ),
-        # These two need the rows: a column that failed them is not in the file.
-        Check(
-            f"no row with over {policy.max_row_share:.0%} of a column's variation", withheld, "pass"
+            f"at most {policy.max_parameters_per_row:g} parameters a {one} in any model",
+            f"{parameters / people:.3f}",
+            _verdict(parameters <= parameter_budget(policy, people)),
         ),
         Check(
-            f"no cross-tabulated cell of fewer than {policy.min_cell} rows",
-            *(("as above", "pass") if policy.check_cross_tabs else ("not checked", "off")),
+            f"no level or class of fewer than {cell} {several}",
+            f"smallest level {level}",
+            _verdict(level >= cell),
         ),
-        _tree_rule(policy, items),
-        Check("no networks, order statistics or unsmoothed rounds", "none in a summary", "pass"),
+        Check(
+            f"no count of fewer than {cell} rows left out",
+            "none given" if least is None else f"smallest count {least}",
+            _verdict(least is None or least >= cell),
+        ),
+        Check(
+            f"no cross-tabulated cell of fewer than {cell} rows",
+            f"{small} of {len(cells)} cells" if cells else "no such counts",
+            _verdict(not small) if policy.check_cross_tabs else "off",
+        ),
+        _tree_rule(policy, items, several),
+        _order_statistics_rule(policy, items),
     ]
+
+
+def order_statistics(items: Iterable[Item]) -> list[str]:
+    """The fields that are, or give, single rows' values."""
+    # A model of format 1 has only the words.
+    return [i.field for i in items if i.order_statistics or "passes through as many" in i.meaning]
+
+
+def inferable(items: Sequence[Item]) -> list[str]:
+    """What someone who has these fields can still work out."""
+    lines = [
+        "The number of rows, the column names, which levels and classes occur and how often, and "
+        "each column's mean and spread."
+    ]
+    if any(item.field == "moments.covariance" for item in items):
+        lines.append("From the covariance, the two-way table of any two categorical columns.")
+    if any(item.parameters for item in items):
+        lines.append(
+            "The outcome that the models expect for any values of the columns. For an unusual "
+            "person it can be near the true one, and hint that the person is among the rows. "
+            "'fedquantile audit' measures this."
+        )
+    lines.append("Any row, given all the others, or a second file on nearly the same rows.")
+    return lines
 
 
 def loosened(policy: Policy) -> list[str]:
-    """The limits that are weaker than the defaults, as they would be written in a policy file."""
+    """The settings that are weaker than the defaults, as a policy file would have them."""
     default = Policy()
-    values = {name: (getattr(policy, name), getattr(default, name)) for name in _LIMITS}
+    values = {n: (getattr(policy, n), getattr(default, n)) for n in policy.__struct_fields__}
     return [
-        f"{name} = {own}"
+        f"{name} = {str(own).lower()}"
         for name, (own, usual) in values.items()
-        if (own < usual if name.startswith("min_") else own > usual)
+        if (own > usual if name.startswith(("max_", "allow_")) else own < usual)
     ]
 
 
-_LIMITS = (
-    "min_rows",
-    "min_cell",
-    "min_leaf",
-    "max_parameters_per_row",
-    "max_row_share",
-    "max_answers",
-)
+def _counts_in_moments(summary: Summary) -> tuple[list[int], list[int]]:
+    """The rows in each level, and in each occupied cell of each two-way table.
+
+    These are of the categorical and 0/1 columns. Under unequal weights the moments are not counts.
+    """
+    moments, rows = summary.moments, summary.rows.used
+    if moments.effective_rows < rows * (1 - 1e-9):
+        return [], []
+    size = len(moments.mean)
+    # For each column, the indicators of its values as combinations of the terms and a constant.
+    unit, indicators = np.eye(size + 1), []
+    for column, place in Design(summary.columns).by_column:
+        mean, variance = moments.mean[place.start], moments.variance[place.start]
+        if column.levels:
+            indicators.append(unit[place])
+        elif np.isclose(variance, mean * (1 - mean), rtol=1e-9, atol=0):
+            indicators.append(np.array([unit[place.start], unit[size] - unit[place.start]]))
+
+    def occupied(shares: Floats) -> list[int]:
+        return [int(count) for count in np.rint(rows * shares).flat if count > 0]
+
+    means = np.append(moments.mean, 1)
+    levels = [count for one in indicators for count in occupied(one @ means)]
+    if moments.covariance is None:
+        return levels, []
+    products = np.pad(moments.covariance, (0, 1)) + np.outer(means, means)
+    tables = (a @ products @ b.T for a, b in combinations(indicators, 2))
+    return levels, [count for table in tables for count in occupied(table)]
 
 
-def _tree_rule(policy: Policy, items: list[Item]) -> Check:
+def _tree_rule(policy: Policy, items: list[Item], several: str) -> Check:
     leaves = [item.fewest_rows for item in items if "tree" in item.field and item.numbers]
-    rule = f"at least {policy.min_leaf} rows in each leaf" if policy.allow_trees else "no trees"
+    rule = f"at least {policy.min_leaf} {several} in each leaf"
+    rule = rule if policy.allow_trees else "no trees"
     if not leaves:
         return Check(rule, "no trees", "pass")
     passed = policy.allow_trees and min(leaves) >= policy.min_leaf
     return Check(rule, f"smallest leaf {min(leaves)}", _verdict(passed))
+
+
+def _order_statistics_rule(policy: Policy, items: list[Item]) -> Check:
+    rule = "no order statistics or fits through rows"
+    if not (fields := order_statistics(items)):
+        return Check(rule, "none", "pass")
+    return Check(rule, "; ".join(fields), "ALLOWED" if policy.allow_order_statistics else "FAIL")
 
 
 def _verdict(passed: bool) -> str:

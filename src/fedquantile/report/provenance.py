@@ -153,7 +153,10 @@ def releases(material: Material) -> Iterator[Block]:
     ]
     header = ["Site", "Policy", "Parts", "Numbers", "Fewest rows behind one", "Withheld"]
     yield Grid(header, "nnnffn", rows)
-    yield Fold("What can still be inferred from a summary", [Bullets(sheet.INFERABLE)])
+    if exact := [r.site for r in material.releases if sheet.order_statistics(r.items)]:
+        yield Text(f"The summary of {quoted(exact)} {sheet.THROUGH_ROWS}")
+    inferable = sheet.inferable([item for one in material.releases for item in one.items])
+    yield Fold("What can still be inferred from a summary", [Bullets(inferable)])
     for release in material.releases[:_MOST_SITES]:
         yield Fold(f"The summary of {release.site}, field by field", _fields(material, release))
     if material.model is not None and model_state(material.model).rounds > 1:

@@ -17,7 +17,7 @@ from fedquantile.errors import (
 from fedquantile.files import FilePath
 from fedquantile.notes import warn
 from fedquantile.quantile.ensemble.site_fit import quantile_part
-from fedquantile.release.door import Door
+from fedquantile.release.door import Door, Log
 from fedquantile.release.messages.quantile import QuantilePart
 from fedquantile.release.messages.summary import Summary
 from fedquantile.release.policy import Policy
@@ -33,6 +33,8 @@ def summarize(
     policy: Policy | FilePath = "default",
     predictions: str | None = None,
     random_state: int = 0,
+    only: str | None = None,
+    log: Log = None,
 ) -> Summary:
     """A site's summary for a whole study: the very one that `fedquantile summarize` writes.
 
@@ -50,11 +52,16 @@ def summarize(
         The column that holds a model's predictions, as for the command's `--predictions`.
     random_state : int, default=0
         Seeds the folds, as the command's `--seed` does.
+    only : {"coefficients", "predictions"}, optional
+        Release only what that purpose needs.
+    log : path or True, optional
+        The site's release log, or True for the commands' own. The summary is checked against it,
+        and entered in it as released.
 
     Returns
     -------
     Summary
-        It serves both the coefficients and other sites' predictions.
+        By default it serves both the coefficients and other sites' predictions.
 
     Examples
     --------
@@ -73,15 +80,28 @@ def summarize(
             None if predictions is None else frame_predictions(table, predictions, agreed.classes)
         )
         rows = frame_rows(table, agreed, predictions=given, site=site_name(site))
-    return study_summary(Door(rows, site=site, policy=policy), seed=random_state)
+    return study_summary(
+        Door(rows, site=site, policy=policy), seed=random_state, only=only, log=log
+    )
 
 
-def study_summary(door: Door, *, seed: int = 0) -> Summary:
+def study_summary(
+    door: Door, *, seed: int = 0, only: str | None = None, log: Log = None
+) -> Summary:
     """Every part that the study needs, less a quantile regression that the rows cannot carry."""
     data = door.data
     assert data.study is not None
+    if only not in (None, "coefficients", "predictions"):
+        raise InputError(f"only must be 'coefficients' or 'predictions'; got {only!r}.")
+    if only == "coefficients":
+        if data.study.task != "regression":
+            raise InputError("A classification study has no coefficients. Release its predictions.")
+        if data.predictions is not None:
+            raise InputError("The coefficients have no use for a model's predictions. Omit them.")
+        return door.summarize(quantile=quantile_part(data, data.study.quantiles), log=log)
     parts = prediction_parts(settings_of(predictor_for(data.study, seed=seed)), data)
-    return door.summarize(**parts, quantile=_quantile_part(data.study, data))
+    quantile = None if only else _quantile_part(data.study, data)
+    return door.summarize(**parts, quantile=quantile, log=log)
 
 
 def _quantile_part(study: Study, data: ScreenedRows) -> QuantilePart | None:
