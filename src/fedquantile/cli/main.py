@@ -11,7 +11,7 @@ import typer
 import typer.core
 
 from fedquantile._version import __version__
-from fedquantile.cli import coefficients, live, predictions, release, report, simulate, study
+from fedquantile.cli import audit, coefficients, live, predictions, release, report, simulate, study
 from fedquantile.errors import FedQuantileError
 
 # Plain help, and imports inside the commands: both keep `--help` quick.
@@ -30,6 +30,7 @@ for command in (
     study.init,
     release.summarize,
     release.inspect,
+    audit.audit,
     coefficients.combine,
     predictions.personalize,
     predictions.predict,

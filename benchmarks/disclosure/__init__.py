@@ -1,0 +1,1 @@
+"""What summaries and answers reveal of real rows."""

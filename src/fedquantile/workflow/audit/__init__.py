@@ -1,0 +1,1 @@
+"""How much a summary would reveal of a site's rows, measured by attacking summaries of them."""

@@ -1,0 +1,116 @@
+"""What an outsider can compute about candidate rows from each part of a summary.
+
+To audit a new kind of part, add a function to `READERS`.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from fedquantile.arrays import Floats
+from fedquantile.conformal.released import released_outputs
+from fedquantile.data.design import Design
+from fedquantile.data.names import match_levels
+from fedquantile.data.rows import Rows
+from fedquantile.data.table import recode
+from fedquantile.release.messages.summary import Summary
+
+MOMENTS, COEFFICIENTS, PREDICTIONS = "moments", "coefficients", "predictions"
+LEAST_SQUARES = "least squares"
+
+
+class Reading(NamedTuple):
+    """One part's view of each candidate row. NaN where the part cannot be evaluated."""
+
+    loss: Floats  # (rows, k): how badly each row fits, in k ways
+    distance: Floats | None = None  # (rows,): from the outcome to the nearest released value
+
+
+Readings: TypeAlias = dict[str, Reading]  # by the part's name, such as "predictions: trees"
+
+
+def read_summary(summary: Summary, rows: Rows) -> Readings:
+    """The readings of all the summary's parts."""
+    known = np.flatnonzero(~np.isnan(Design(summary.columns).encode(rows.table)).any(axis=1))
+
+    def of_all_rows(values: Floats) -> Floats:
+        filled = np.full((len(rows), *values.shape[1:]), np.nan)
+        filled[known] = values
+        return filled
+
+    some = rows.take(known)
+    return {
+        name: Reading(of_all_rows(loss), None if distance is None else of_all_rows(distance))
+        for reader in READERS
+        for name, (loss, distance) in reader(summary, some).items()
+    }
+
+
+def read_planes(planes: Floats, quantiles: Floats, y: Floats) -> Reading:
+    """Of fitted quantiles, which have shape (rows, quantiles)."""
+    errors = y[:, None] - planes
+    return Reading(errors * (quantiles - (errors < 0)), np.abs(errors).min(axis=1))
+
+
+def read_moments(terms: Floats, mean: Floats, covariance: Floats) -> Floats:
+    """Each row's squared Mahalanobis distance."""
+    spread = np.sqrt(np.where(np.diag(covariance) > 0, np.diag(covariance), np.inf))
+    scaled = (terms - mean) / spread
+    inverse = np.linalg.pinv(covariance / spread / spread[:, None], rcond=1e-9, hermitian=True)
+    squares: Floats = (scaled @ inverse * scaled).sum(axis=1)
+    return squares
+
+
+def least_squares(fitting: Rows, rows: Rows) -> Reading:
+    """The yardstick: ordinary coefficients alone, of the outcome or of each class's indicator."""
+    design = Design(fitting.table.columns, reference=True)
+    X = design.encode(fitting.table)
+    complete = ~np.isnan(X).any(axis=1)
+    X, y = X[complete], fitting.y[complete]
+    outcomes = np.eye(len(fitting.classes))[y] if fitting.classes else y
+    centre, spread = X.mean(axis=0), np.where(np.ptp(X, axis=0) > 0, X.std(axis=0), np.inf)
+    slopes = np.linalg.lstsq((X - centre) / spread, outcomes - outcomes.mean(axis=0))[0]
+    fitted = (design.encode(rows.table) - centre) / spread @ slopes + outcomes.mean(axis=0)
+    if fitting.classes:
+        return Reading(-_of_own_class(fitted, fitting.classes, rows)[:, None])
+    return read_planes(fitted[:, None], np.array([0.5]), rows.y)
+
+
+def _moments(summary: Summary, rows: Rows) -> Readings:
+    moments = summary.moments
+    if not len(moments.mean):
+        return {}
+    covariance = np.diag(moments.variance) if moments.covariance is None else moments.covariance
+    terms = Design(summary.columns).encode(rows.table)
+    return {MOMENTS: Reading(np.log1p(read_moments(terms, moments.mean, covariance))[:, None])}
+
+
+def _coefficients(summary: Summary, rows: Rows) -> Readings:
+    if (part := summary.quantile) is None:
+        return {}
+    centred = (Design(summary.columns).encode(rows.table) - summary.moments.mean)[:, part.terms]
+    planes = part.at_mean + centred @ part.slopes.T
+    return {COEFFICIENTS: read_planes(planes, part.quantiles, rows.y)}
+
+
+def _predictions(summary: Summary, rows: Rows) -> Readings:
+    readings = {}
+    for name, (point, scale) in released_outputs(summary, rows.table).items():
+        if summary.classes:
+            share = np.maximum(_of_own_class(point, summary.classes, rows), 1e-12)
+            reading = Reading(-np.log(share)[:, None])
+        else:
+            error = np.abs(rows.y - point)
+            loss = error if scale is None else np.log(scale) + error / scale
+            reading = Reading(loss[:, None], error)
+        readings[f"{PREDICTIONS}: {name}"] = reading
+    return readings
+
+
+def _of_own_class(values: Floats, classes: tuple[str, ...], rows: Rows) -> Floats:
+    own = recode(rows.y, match_levels(rows.classes, classes))
+    return np.where(own >= 0, values[np.arange(len(rows)), own], np.nan)
+
+
+READERS: tuple[Callable[[Summary, Rows], Readings], ...] = (_moments, _coefficients, _predictions)
