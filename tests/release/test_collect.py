@@ -68,3 +68,15 @@ def test_populations_that_merely_differ_raise_no_warning():
 def test_levels_spelt_two_ways_are_pointed_out():
     with pytest.warns(fq.UnitsWarning, match="'icu' at 'north'; 'ICU' at 'south'"):
         collect([summary("north", 0, ward="icu"), summary("south", 1, ward="ICU")])
+
+
+def test_a_level_added_to_the_study_leaves_other_sites_files_valid():
+    before, after = (
+        fq.Study(outcome="y", columns=[fq.Column("ward", "categorical", levels)])
+        for levels in (("a", "b"), ("a", "b", "c"))
+    )
+    north = summary("north", 0, before, ward=["a", "b"] * 150)
+    south = summary("south", 1, after, ward=["a", "b", "c"] * 100)
+    assert len(collect([north, south], study=after)) == len(collect([north, south])) == 2
+    with pytest.raises(fq.SummaryError, match="'ward' is not as the study has it"):
+        collect([north, south], study=before)

@@ -16,6 +16,7 @@ def audit(
     encoding: o.Encoding = None,
     sheet: o.Sheet = None,
     header_line: o.HeaderLine = None,
+    mapping: o.Mapping = None,
 ) -> None:
     """Measure what a summary of these rows would reveal. Nothing is released."""
     from fedquantile.cli.terminal import heading, progress_bar, say, show_table
@@ -26,9 +27,10 @@ def audit(
     from fedquantile.workflow.audit.verdict import verdict
 
     study, rules = Study.load(study_file), as_policy(policy)
-    options = o.read_options(separator, decimal, encoding, sheet, header_line)
+    options = o.read_options(separator, decimal, encoding, sheet, header_line, mapping)
     with progress_bar() as advance:
-        rows = read_rows(data, study, predictions=predictions, options=options, progress=advance)
+        advance("Reading", 0)
+        rows = read_rows(data, study, predictions=predictions, options=options)
         result = measure.audit(rows, policy=rules, only=only, seed=seed, progress=advance)
     used = result.summary.rows.used
     heading(f"What a summary of {used:,} rows of {data} would reveal")

@@ -39,6 +39,7 @@ def summarize(
     encoding: o.Encoding = None,
     sheet: o.Sheet = None,
     header_line: o.HeaderLine = None,
+    mapping: o.Mapping = None,
 ) -> None:
     """Write a site's summary: the one file that leaves it."""
     from fedquantile.cli import sheets
@@ -53,11 +54,11 @@ def summarize(
 
     if output is None and not dry_run:
         raise InputError("Name the file to write with -o, or give --dry-run.")
-    inputs = [study_file, data, o.policy_file(policy)]
+    inputs = [study_file, data, mapping, o.policy_file(policy)]
     check_outputs([log], inputs)
     check_outputs([output], [*inputs, log or release_log.default_path()])
     study, rules = Study.load(study_file), as_policy(policy)
-    options = o.read_options(separator, decimal, encoding, sheet, header_line)
+    options = o.read_options(separator, decimal, encoding, sheet, header_line, mapping)
     with progress_bar(after_seconds=1) as advance:
         rows = read_rows(data, study, predictions=predictions, options=options, progress=advance)
         advance("Applying the policy", 0.1)

@@ -1,6 +1,5 @@
 """The receiver's checks on a set of summaries."""
 
-import math
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -9,6 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 from fedquantile.data.design import Design
+from fedquantile.data.meaning.units import Extent, is_indicator, warn_of_sites_units
 from fedquantile.data.names import column_key
 from fedquantile.data.study import Study, Task
 from fedquantile.errors import InputError, SummaryError, UnitsWarning, quoted
@@ -20,10 +20,6 @@ from fedquantile.release.messages.summary import PARTS, Summary
 SummaryLike: TypeAlias = Summary | FilePath
 
 MAX_SITES = 10_000
-# Populations seldom differ by these factors; pounds against kilograms and cm against inches do.
-_SCALE_FACTOR = 2.0
-_SPREAD_FACTOR = 5.0
-_SHIFT_IN_SPREADS = 5.0
 
 
 def collect(
@@ -70,26 +66,30 @@ def collect(
     return result
 
 
+def is_of_study(summary: Summary, fingerprint: str | None, base: str | None) -> bool:
+    """Whether it was written for that study, or for one that differs only in further levels."""
+    return summary.study == fingerprint or (base is not None and summary.study_base == base)
+
+
 def warn_of_units(summaries: Sequence[Summary]) -> None:
     """Name each site whose means and spreads, or spellings, are unlike the other sites'."""
-    numbers: dict[str, dict[str, tuple[float, float]]] = defaultdict(dict)
+    numbers: dict[str, dict[str, Extent]] = defaultdict(dict)
     spellings: dict[tuple[str, str], dict[str, set[str]]] = defaultdict(dict)
     names: dict[str, str] = {}
     for summary in summaries:
         moments = summary.moments
         if moments.outcome_mean is not None and moments.outcome_spread:
-            numbers["the outcome"][summary.site] = moments.outcome_mean, moments.outcome_spread
+            numbers["the outcome"][summary.site] = Extent(
+                moments.outcome_mean, moments.outcome_spread
+            )
         for column, place in Design(summary.columns).by_column:
             name = names.setdefault(column_key(column.name), f"column {column.name!r}")
-            mean, variance = moments.mean[place.start], moments.variance[place.start]
+            extent = Extent(moments.mean[place.start], np.sqrt(moments.variance[place.start]))
             for level in column.levels:
                 spellings[name, column_key(level)].setdefault(level, set()).add(summary.site)
-            # A 0/1 column has no units, however its share differs.
-            if variance > 0 and not math.isclose(variance, mean * (1 - mean), rel_tol=1e-6):
-                numbers[name][summary.site] = mean, float(np.sqrt(variance))
-    for name, by_site in numbers.items():
-        if len(by_site) > 1:
-            _compare(name, by_site)
+            if extent.spread > 0 and not is_indicator(extent):
+                numbers[name][summary.site] = extent
+    warn_of_sites_units(numbers)
     for (name, _), sites in spellings.items():
         if len(sites) > 1 and not set.intersection(*sites.values()):
             where = "; ".join(
@@ -138,13 +138,13 @@ def _check_study(
     source: str, summary: Summary, study: Study | None, first_source: str, first: Summary
 ) -> None:
     if study is None:
-        if summary.study != first.study:
+        if not is_of_study(summary, first.study, first.study_base):
             raise SummaryError(
                 f"{source} and {first_source} are from different studies. "
                 "Have every site summarize with the same study file."
             )
         return
-    if summary.study != study.fingerprint:
+    if not is_of_study(summary, study.fingerprint, study.base_fingerprint):
         origin = "for another study, or another version of it" if summary.study else "with no study"
         raise SummaryError(
             f"{source} was written {origin}. Have site {summary.site!r} summarize again with "
@@ -157,32 +157,3 @@ def _check_study(
             raise SummaryError(f"{source}: column {column.name!r} is not as the study has it.")
     if summary.task != study.task or set(summary.classes) - set(study.classes):
         raise SummaryError(f"{source}: the task or classes are not as the study has them.")
-
-
-def _compare(name: str, by_site: dict[str, tuple[float, float]]) -> None:
-    means, spreads = np.array(list(by_site.values())).T
-    # The site of middling spread is the yardstick; of two sites, both are named.
-    middle = int(np.argsort(spreads)[(len(spreads) - 1) // 2])
-    mean, spread = means[middle], spreads[middle]
-    if len(spreads) > 2:
-        mean = np.sort(means)[(len(means) - 1) // 2]
-    spread_ratio = np.log(spreads / spread)
-    with np.errstate(all="ignore"):
-        mean_ratio = np.log(means / mean)
-    apart = np.abs(means - mean) / np.minimum(spreads, spread)
-    rescaled = (
-        (np.abs(mean_ratio) > np.log(_SCALE_FACTOR))
-        & (np.abs(mean_ratio - spread_ratio) < 0.4)
-        & (apart > 2)
-        & (abs(mean) > spread / 2)
-    )
-    shifted = np.abs(means - mean) > _SHIFT_IN_SPREADS * np.maximum(spreads, spread)
-    sites = list(by_site)
-    others = f"site {sites[middle]!r} has" if len(sites) == 2 else "other sites have about"
-    for j in np.flatnonzero(rescaled | shifted | (np.abs(spread_ratio) > np.log(_SPREAD_FACTOR))):
-        warn(
-            UnitsWarning,
-            f"Site {sites[j]!r} may record {name} in other units: its mean and spread are "
-            f"{means[j]:.3g} and {spreads[j]:.3g}, where {others} {mean:.3g} and {spread:.3g}. "
-            "If so, convert it and summarize again.",
-        )

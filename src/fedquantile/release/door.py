@@ -6,6 +6,8 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
+from fedquantile.data.design import Design
+from fedquantile.data.limits import require_few_terms
 from fedquantile.data.rows import Rows
 from fedquantile.errors import DisclosureWarning, InputError, SummaryError
 from fedquantile.files import FilePath, write_atomic
@@ -35,7 +37,9 @@ class Door:
                 "There is no policy, as in a file of format 1, so the default one applies. If the "
                 "site has another, call set_params(policy=...) and summarize again.",
             )
+        require_few_terms(len(rows.table.columns), f"Site {site!r}")
         self.data = screen(rows, site=site, policy=as_policy(policy) or Policy())
+        require_few_terms(len(Design(self.data.table.columns).terms), f"Site {site!r}")
         self._log: ReleaseLog | None = None
 
     def keep_log(self, path: Path) -> None:
@@ -52,6 +56,7 @@ class Door:
         summary = Summary(
             site=data.site,
             study=data.study.fingerprint if data.study else None,
+            study_base=data.study.base_fingerprint if data.study else None,
             task=data.task,
             rows=data.released_counts,
             columns=data.table.columns,

@@ -7,6 +7,7 @@ import numpy as np
 
 from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.data.design import Design
+from fedquantile.data.limits import MAX_TERMS
 from fedquantile.data.table import Table
 from fedquantile.release.policy import Policy
 
@@ -86,6 +87,9 @@ def singled_out(table: Table, groups: Ints | None) -> tuple[Bools, str | None]:
     the covariance gives all its columns, and any fit, smoothed or not, gives its outcome.
     """
     design, n = Design(table.columns, reference=True), table.n_rows
+    found, column = np.zeros(n, bool), None
+    if len(design.terms) > MAX_TERMS:
+        return found, column  # such a table is refused
     chunks = [slice(start, start + _CHUNK_ROWS) for start in range(0, n, _CHUNK_ROWS)]
     origin = design.encode(table.take(slice(0, 1)))[0]
 
@@ -95,7 +99,6 @@ def singled_out(table: Table, groups: Ints | None) -> tuple[Bools, str | None]:
 
     with np.errstate(over="ignore", invalid="ignore"):
         gram = np.sum([(block := terms(rows)).T @ block for rows in chunks], axis=0)
-    found, column = np.zeros(n, bool), None
     if not np.isfinite(gram).all():
         return found, column
     scale = np.sqrt(np.where(np.diag(gram) > 0, np.diag(gram), 1))

@@ -15,6 +15,7 @@ from fedquantile.files import FilePath
 from fedquantile.quantile.combined import model_state
 from fedquantile.quantile.model import Release
 from fedquantile.release import sheet
+from fedquantile.release.collect import is_of_study
 from fedquantile.release.policy import Policy
 from fedquantile.report.blocks import (
     Block,
@@ -121,10 +122,12 @@ def warnings_of(material: Material) -> list[str]:
 
 
 def _mismatches(material: Material) -> Iterator[str]:
-    studies = {summary.study for summary in material.summaries}
-    studies |= {material.study.fingerprint} if material.study else set()
+    studies = [(summary.study, summary.study_base) for summary in material.summaries]
+    if material.study:
+        studies.insert(0, (material.study.fingerprint, material.study.base_fingerprint))
+    alike = all(is_of_study(summary, *studies[0]) for summary in material.summaries)
     outcomes = {predictor.outcome_ for predictor in material.predictors} | {material.outcome}
-    if len(studies) > 1 or len(outcomes - {None}) > 1:
+    if not alike or len(outcomes - {None}) > 1:
         yield "These files are from different studies, so their results do not belong together."
     checksums = defaultdict(set)
     for release in material.releases:

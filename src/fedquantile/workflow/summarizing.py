@@ -1,11 +1,14 @@
 """A site's summary for a whole study."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from fedquantile.conformal.settings import settings_of
 from fedquantile.conformal.source import prediction_parts
+from fedquantile.data.mapping import as_mapping, mapped_frame
 from fedquantile.data.reading.frames import read_rows
+from fedquantile.data.reading.raw import ReadOptions
 from fedquantile.data.rows import frame_predictions, frame_rows
 from fedquantile.data.study import Study, as_study
 from fedquantile.errors import (
@@ -34,6 +37,7 @@ def summarize(
     predictions: str | None = None,
     random_state: int = 0,
     only: str | None = None,
+    mapping: FilePath | Mapping[str, Any] | None = None,
     log: Log = None,
 ) -> Summary:
     """A site's summary for a whole study: the very one that `fedquantile summarize` writes.
@@ -54,6 +58,8 @@ def summarize(
         Seeds the folds, as the command's `--seed` does.
     only : {"coefficients", "predictions"}, optional
         Release only what that purpose needs.
+    mapping : path or dict, optional
+        The site's mapping file, or its settings: its own column names, level codes and units.
     log : path or True, optional
         The site's release log, or True for the commands' own. The summary is checked against it,
         and entered in it as released.
@@ -73,9 +79,11 @@ def summarize(
     agreed = as_study(study)
     if agreed is None:
         raise InputError("study must be a fedquantile.Study, or the path of a study file.")
+    own = as_mapping(mapping)
     if isinstance(table, str | os.PathLike):
-        rows = read_rows(table, agreed, predictions=predictions)
+        rows = read_rows(table, agreed, predictions=predictions, options=ReadOptions(mapping=own))
     else:
+        table = mapped_frame(table, agreed, own, predictions) if own else table
         given = (
             None if predictions is None else frame_predictions(table, predictions, agreed.classes)
         )

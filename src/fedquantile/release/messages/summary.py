@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 from fedquantile.data.design import Design
+from fedquantile.data.limits import MAX_TERMS
 from fedquantile.data.names import column_key
 from fedquantile.data.study import Column, Task
 from fedquantile.files import FilePath
@@ -15,7 +16,6 @@ from fedquantile.release.messages.quantile import QuantilePart
 from fedquantile.release.policy import Policy
 from fedquantile.release.screen import MAX_SITE_NAME, RowCounts
 
-MAX_TERMS = 1000
 PARTS = ("quantile", "conformal", "predictor")
 
 
@@ -45,6 +45,7 @@ class Summary(Message, kw_only=True, dict=True):
 
     site: str
     study: str | None  # the fingerprint
+    study_base: str | None = None  # the same without further levels; not in format 1
     task: Task
     rows: RowCounts
     columns: tuple[Column, ...]
