@@ -14,6 +14,7 @@ from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.workflow.audit.readings import Reading
 
 FALSE_ALARMS = 0.01
+_PRIOR_DRAWS = 6  # the say that all rows have in one row's variance, as references may be few
 _SAME = 1e-7  # of the outcome's spread: a released value this near is the outcome, but for rounding
 
 
@@ -59,24 +60,28 @@ def recognised(
 
 
 def _unusually_good(losses: Floats, absent: Bools) -> Floats:
-    """How many standard deviations better each row fits than in the draws that lack it."""
-    each = _standardised(losses, absent[:, :, None])
-    return -_standardised(each.sum(axis=2), absent)
-
-
-def _standardised(values: Floats, absent: Bools) -> Floats:
-    """By the other draws that lack the row: an attacker's references never include the target."""
-    used = absent & np.isfinite(values)
-    count = used.sum(axis=0)
-    kept = np.where(used, values, 0)
-    centred = values - kept.sum(axis=0) / np.maximum(count, 1)
+    """How many standard deviations better each row fits than in the other draws that lack it."""
+    # Each of the part's losses gets the same say.
+    spreads = np.sqrt(np.nanmean(np.square(_centred(losses, absent[:, :, None])), axis=(0, 1)))
+    centred = _centred(losses @ (1 / np.where(spreads > 0, spreads, np.inf)), absent)
+    used = absent & np.isfinite(centred)
     own = np.where(used, centred, 0)
-    others = np.where(count - used > 2, count - used, np.nan)
+    # An attacker's references never include the file under attack.
+    others = np.where(used.sum(axis=0) > used, used.sum(axis=0) - used, np.nan)
     mean = -own / others
-    variance = (np.square(own).sum(axis=0) - np.square(own)) / others - np.square(mean)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        scaled: Floats = (centred - mean) / np.sqrt(variance)
-    return np.where(variance <= 0, 0, scaled)
+    squares = np.square(own).sum(axis=0) - np.square(own) - others * np.square(mean)
+    usual = np.square(own).sum() / max(used.sum(), 1) or 1
+    variance = (squares + _PRIOR_DRAWS * usual) / (others - 1 + _PRIOR_DRAWS)
+    scores: Floats = (mean - centred) / np.sqrt(variance)
+    return scores
+
+
+def _centred(values: Floats, absent: Bools) -> Floats:
+    used = absent & np.isfinite(values)
+    centred: Floats = values - np.where(used, values, 0).sum(axis=0) / np.maximum(
+        used.sum(axis=0), 1
+    )
+    return centred
 
 
 def _by_person(scores: Floats, groups: Ints) -> Floats:
