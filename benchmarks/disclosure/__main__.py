@@ -1,57 +1,61 @@
-"""The share of outcomes read off, and of members recognised, from each part of a summary."""
+"""The share of outcomes read off, and of members recognised, from each part that a site sends."""
 
 import warnings
 from collections import defaultdict
+from functools import partial
 
 import numpy as np
 
 import fedquantile as fq
 from benchmarks import harness
-from benchmarks.disclosure.sites import TABLES, population, study_of
+from benchmarks.disclosure import sites
+from benchmarks.disclosure.answers import read_answers
 from benchmarks.first_release import FirstRelease
 from fedquantile.data.rows import frame_rows
-from fedquantile.notes import recorded
 from fedquantile.release import codec
 from fedquantile.release.door import Door
 from fedquantile.release.messages.summary import Summary
 from fedquantile.workflow.audit import attacks
 from fedquantile.workflow.audit.readings import LEAST_SQUARES, least_squares, read_summary
 
-DRAWS = {40: 100, 200: 50, 2000: 20}
+DRAWS = {40: 100, 200: 50, 2000: 16}
+ROUNDS = "all rounds' answers"
 OLD = FirstRelease()
 
 
-def summary_text(release, name, folder, rows):
+def released(release, what, *arguments):
     if release == "first":
-        module = "benchmarks.disclosure.sites"
-        return OLD.call(module, "first_release_summary", name, folder, rows.tolist())
-    frame = population(name, folder)
-    try:
-        return codec.encode(fq.summarize(study_of(frame), frame.iloc[rows], site="a")).decode()
-    except fq.PolicyError:
-        return None
+        function = "first_release_summary" if what == "summary" else what
+        return OLD.call(sites.__name__, function, *arguments)
+    return (sites.current_summary if what == "summary" else sites.answers)(*arguments)
 
 
-def case(release, name, size, draws, folder, files):
+def case(release, name, size, draws, folder, stores):
     """For each part, the share read off and the share recognised by each attack."""
-    frame = population(name, folder)[: 20 * size]
-    rows = frame_rows(frame, study_of(population(name, folder)))
+    whole = sites.population(name, folder)
+    # The other site of the rounds is the same in every draw, and has none of the candidates.
+    others = list(range(len(whole)))[-min(3 * size, len(whole) // 4) :]
+    rows = frame_rows(whole[: 20 * size], sites.study_of(whole))
+    outside = np.arange(len(rows)) < others[0]
     found = defaultdict(list)
     for draw in range(draws):
         chosen = np.sort(np.random.default_rng([size, draw]).permutation(len(rows))[:size])
-        text = files.get(
-            [name, size, draw], lambda c=chosen: summary_text(release, name, folder, c)
-        )
+        key, arguments = [name, size, draw], (name, folder, chosen.tolist())
+        text = stores["summary"].get(key, partial(released, release, "summary", *arguments))
         if text is None:
             continue
         data = Door(rows.take(chosen), site="a", policy="default").data
-        summary = codec.decode(text.encode(), Summary)
         members, absent = np.zeros(len(rows), bool), np.ones(len(rows), bool)
         members[chosen[data.positions]], absent[chosen] = True, False
-        readings = read_summary(summary, rows) | {LEAST_SQUARES: least_squares(data, rows)}
-        for part, reading in readings.items():
+        readings = read_summary(codec.decode(text.encode(), Summary), rows)
+        for part, reading in (readings | {LEAST_SQUARES: least_squares(data, rows)}).items():
             found[part].append((reading, members, absent))
-    return {part: figures(each, rows.y) for part, each in found.items() if len(each) > draws / 2}
+        if "answers" in stores:
+            compute = partial(released, release, "answers", *arguments, others)
+            if answers := stores["answers"].get(key, compute):
+                reading = read_answers(answers, rows)
+                found[ROUNDS].append((reading, members & outside, absent & outside))
+    return {part: figures(each, rows.y) for part, each in found.items() if len(each) > draws / 4}
 
 
 def figures(each, y):
@@ -64,30 +68,39 @@ def figures(each, y):
     return result
 
 
+def cell(found, part, measure):
+    """The worst table's figure, and the mean over tables with its standard error."""
+    shares = np.array([one[part][measure] for one in found if measure in one.get(part, {})])
+    if not len(shares):
+        return ""
+    values, error = 100 * shares[:, 0].clip(0), 100 * np.linalg.norm(shares[:, 1]) / len(shares)
+    return (
+        "0" if values.max() < 0.005 else f"{values.mean():.1f} ± {error:.1f} ({values.max():.1f})"
+    )
+
+
 def main():
     parser = harness.parser(__doc__)
-    parser.add_argument("--tables", default=",".join(TABLES))
+    parser.add_argument("--tables", default=",".join(sites.TABLES))
     parser.add_argument("--releases", default="first,current")
+    parser.add_argument("--sizes", default=",".join(map(str, DRAWS)))
+    parser.add_argument("--no-rounds", action="store_true")
     options = parser.parse_args()
-    folder = str(options.data.resolve())
+    folder, measures = str(options.data.resolve()), ("read off", "distance", "comparison")
     warnings.simplefilter("ignore", fq.FedQuantileWarning)
     for release in options.releases.split(","):
-        files = harness.Store(options.out, f"disclosure-files-{release}")
-        for size, draws in ({40: 20} if options.quick else DRAWS).items():
-            for name in options.tables.split(","):
-                if len(population(name, folder)) < 6 * size:
-                    continue
-                with recorded():
-                    found = case(release, name, size, draws, folder, files)
-                for part, one in found.items():
-                    print(
-                        release,
-                        size,
-                        name,
-                        part,
-                        {k: f"{100 * v[0]:.1f}±{100 * v[1]:.1f}" for k, v in one.items()},
-                        flush=True,
-                    )
+        kinds = ["summary"] if options.no_rounds else ["summary", "answers"]
+        stores = {k: harness.Store(options.out, f"disclosure-{k}-{release}") for k in kinds}
+        for size in [40] if options.quick else map(int, options.sizes.split(",")):
+            draws, names = 20 if options.quick else DRAWS[size], options.tables.split(",")
+            names = [name for name in names if len(sites.population(name, folder)) >= 6 * size]
+            found = [case(release, name, size, draws, folder, stores) for name in names]
+            parts = dict.fromkeys(part for one in found for part in one)
+            print(f"\n{release} release, {draws} sites of {size} rows from each of {names}")
+            print("Per cent of members: the mean over tables, and the worst table's in brackets\n")
+            lines = [[part, *(cell(found, part, m) for m in measures)] for part in parts]
+            print(harness.markdown(["part", *measures], lines), flush=True)
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -1,11 +1,15 @@
 """The populations, and the summaries of sites drawn from them. The first release runs this too."""
 
 import io
+import sys
 import tempfile
+import warnings
 from contextlib import redirect_stderr, redirect_stdout
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
+import msgspec
 import numpy as np
 import pandas as pd
 
@@ -13,13 +17,8 @@ import fedquantile as fq
 from benchmarks.protocols.tables import read
 from benchmarks.real_tables import sited_table
 
-TABLES = {
-    "houses": "house sales' prices",
-    "california": "districts' house values",
-    "nhanes": "body mass index",
-    "stroke": "blood pressure, in whole numbers",
-    "stays": "hospital stays, in whole days",
-}
+# The last two have outcomes in whole numbers.
+TABLES = ("houses", "california", "nhanes", "stroke", "stays")
 
 
 @cache
@@ -60,3 +59,53 @@ def first_release_summary(name: str, folder: str, rows: list[int]) -> str | None
         with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
             status = run_command(["summarize", study, data, "--site=a", "-o", output, "--log", log])
         return None if status else Path(output).read_text()
+
+
+def current_summary(name: str, folder: str, rows: list[int]) -> str | None:
+    frame = population(name, folder)
+    try:
+        summary = fq.summarize(study_of(frame), frame.iloc[np.array(rows)], site="a")
+    except fq.PolicyError:
+        return None
+    with tempfile.TemporaryDirectory() as place:
+        summary.save(Path(place, "o"))
+        return Path(place, "o").read_text()
+
+
+def answers(name: str, folder: str, rows: list[int], others: list[int]) -> dict | None:
+    """All that a site of these rows answers in `method="iterative"`, beside one of the others."""
+    frame, said = population(name, folder), []
+    both = frame.iloc[np.array(rows + others)]
+    local = sys.modules[fq.FederatedQuantileRegressor.__module__].LocalFederation
+    ask = local.ask
+
+    def overheard(self, request, *more):
+        replies = ask(self, request, *more)
+        said.extend((request, replies[site]) for site in replies.keys() & {"a"})
+        return replies
+
+    model = fq.FederatedQuantileRegressor(study=study_of(frame), method="iterative")
+    with mock.patch.object(local, "ask", overheard), warnings.catch_warnings():
+        warnings.simplefilter("ignore", fq.FedQuantileWarning)
+        try:
+            model.fit(both, both.y, sites=["a"] * len(rows) + ["b"] * len(others))
+        except fq.InputError:
+            return None
+    if not said:
+        return None
+    if hasattr(said[0][1], "models"):
+        sums = [one for _, reply in said for one in reply.models.values()]
+        query, moments = sums[0].query, sums[0]
+        points = [
+            p for s in sums for p in zip(s.query.points, s.gradient, s.intercepts, strict=True)
+        ]
+    else:  # the first release's messages
+        query, moments = said[0][0], next(s.matrices for _, s in said if s.matrices)
+        points = [(request.slopes, s.gradient, s.intercepts) for request, s in said]
+    return {
+        "columns": msgspec.to_builtins(query.columns),
+        "quantiles": query.quantiles,
+        "mean": moments.mean,
+        "covariance": moments.covariance,
+        "points": [dict(zip(("slopes", "gradient", "intercepts"), p, strict=True)) for p in points],
+    }
