@@ -16,7 +16,7 @@ from fedquantile.data.rows import Rows
 from fedquantile.errors import DataWarning
 from fedquantile.notes import recorded, warn, warn_of
 from fedquantile.predictor.fit import median_part
-from fedquantile.release.door import Door
+from fedquantile.release.door import Door, Log
 from fedquantile.release.messages.summary import Summary
 from fedquantile.release.screen import site_name
 
@@ -25,7 +25,14 @@ class ConformalEstimator(FittedConformal):
     """Subclasses store the settings and predict."""
 
     def summarize(
-        self, X: Any, y: Any, *, site: str, predictions: Any = None, groups: Any = None
+        self,
+        X: Any,
+        y: Any,
+        *,
+        site: str,
+        predictions: Any = None,
+        groups: Any = None,
+        log: Log = None,
     ) -> Summary:
         """At a source: its summary, under its policy. The estimator is left unchanged.
 
@@ -47,6 +54,9 @@ class ConformalEstimator(FittedConformal):
         groups : array-like of shape (n_rows,), optional
             Labels of rows that belong together, such as one patient's. By default the study's id
             column of `X`, if it names one.
+        log : path or True, optional
+            The site's release log, or True for the commands' own. The summary is checked against
+            it, and entered in it as released.
 
         Returns
         -------
@@ -59,7 +69,7 @@ class ConformalEstimator(FittedConformal):
         parts = prediction_parts(settings, door.data)
         if parts["predictor"] is not None:
             parts["quantile"] = median_part(door.data)
-        return door.summarize(**parts)
+        return door.summarize(**parts, log=log)
 
     def fit(
         self,

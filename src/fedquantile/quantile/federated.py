@@ -20,7 +20,7 @@ from fedquantile.quantile.model import ModelState, RoundsMethod
 from fedquantile.quantile.rounds.site import SUMS_STEPS
 from fedquantile.quantile.settings import ModelSettings
 from fedquantile.release.collect import SummaryLike
-from fedquantile.release.door import Door
+from fedquantile.release.door import Door, Log
 from fedquantile.release.federation import LocalFederation
 from fedquantile.release.messages.summary import Summary
 from fedquantile.release.policy import Policy, as_policy
@@ -119,7 +119,14 @@ class FederatedQuantileRegressor(CombinedModel):
         self.n_jobs = n_jobs
 
     def summarize(
-        self, X: Any, y: Any, *, site: str, sample_weight: Any = None, groups: Any = None
+        self,
+        X: Any,
+        y: Any,
+        *,
+        site: str,
+        sample_weight: Any = None,
+        groups: Any = None,
+        log: Log = None,
     ) -> Summary:
         """At a site: its summary, under its policy. The estimator is left unchanged.
 
@@ -137,6 +144,9 @@ class FederatedQuantileRegressor(CombinedModel):
         groups : array-like of shape (n_rows,), optional
             Labels of rows that belong together, such as one patient's. By default the study's id
             column of `X`, if it names one.
+        log : path or True, optional
+            The site's release log, or True for the commands' own. The summary is checked against
+            it, and entered in it as released.
 
         Returns
         -------
@@ -147,7 +157,7 @@ class FederatedQuantileRegressor(CombinedModel):
         rows = make_rows(
             X, y, study=settings.study, sample_weight=sample_weight, groups=groups, site=site
         )
-        return _summarize(rows, site, settings)[0]
+        return _summarize(rows, site, settings, log)[0]
 
     def combine(self, summaries: Iterable[SummaryLike]) -> Self:
         """Fit the model to the sites' summaries.
@@ -250,8 +260,10 @@ def restore_model(state: ModelState) -> FederatedQuantileRegressor:
     return model
 
 
-def _summarize(rows: Rows, site: str, settings: ModelSettings) -> tuple[Summary, Door | None]:
+def _summarize(
+    rows: Rows, site: str, settings: ModelSettings, log: Log = None
+) -> tuple[Summary, Door | None]:
     """A site's summary, and its door if further rounds will need it."""
     door = Door(rows, site=site, policy=settings.policy)
-    summary = door.summarize(quantile=quantile_part(door.data, settings.quantiles()))
+    summary = door.summarize(quantile=quantile_part(door.data, settings.quantiles()), log=log)
     return summary, None if settings.method == "one-shot" else door
