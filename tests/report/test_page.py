@@ -115,7 +115,7 @@ def test_saved_files_give_a_report_in_any_mix(run, tmp_path):
 
 
 def test_files_that_do_not_belong_together_are_pointed_out(run, tmp_path):
-    foreign = replace_fields(run.summaries[0], study="0" * 32)
+    foreign = replace_fields(run.summaries[0], study="0" * 32, study_base="1" * 32)
     doubts = Page(tmp_path, summaries=[*run.summaries, foreign]).sections["warnings"]
     assert "different studies" in doubts and "more than one summary" in doubts
 
