@@ -46,7 +46,7 @@ def table(model):
 
 
 def federation(**settings):
-    model = fq.FederatedQuantileRegressor([0.25, 0.75], **settings)
+    model = fq.FederatedQuantileRegressor([0.25, 0.75], policy=OPEN, **settings)
     held = {"north": COLUMNS, "south": ["age", "ward"], "west": ["dose", "age"]}
     return model.combine(
         model.summarize((rows := patients(seed))[columns], rows.cost, site=site)
@@ -115,7 +115,7 @@ def random_effects():
 
 @case
 def weights_and_groups():
-    rows, model = patients(2, 450, gaps=0.01), fq.FederatedQuantileRegressor(0.5)
+    rows, model = patients(2, 450, gaps=0.01), fq.FederatedQuantileRegressor(0.5, policy=OPEN)
     sites = np.arange(450) % 3
     model.fit(rows[COLUMNS], rows.cost, sites, sample_weight=rows.weight, groups=rows.patient)
     return table(model)
@@ -124,12 +124,12 @@ def weights_and_groups():
 CASES |= {
     "smoothed_rounds": lambda: in_rounds("iterative"),
     "unsmoothed_rounds": lambda: in_rounds("exact"),
-    "intervals": lambda: personalized(fq.PersonalizedConformalRegressor()),
+    "intervals": lambda: personalized(fq.PersonalizedConformalRegressor(policy=OPEN)),
     "intervals_with_groups": lambda: personalized(
-        fq.PersonalizedConformalRegressor(), grouped=True
+        fq.PersonalizedConformalRegressor(policy=OPEN), grouped=True
     ),
     "intervals_lacking_a_column": lambda: personalized(
-        fq.PersonalizedConformalRegressor(), held=["age", "ward"]
+        fq.PersonalizedConformalRegressor(policy=OPEN), held=["age", "ward"]
     ),
     "intervals_around_a_model": lambda: personalized(
         fq.PersonalizedConformalRegressor(confidence_level=[0.8, 0.9]), given=True
@@ -152,7 +152,8 @@ def rehearsal():
     line = "run t.csv --outcome cost --site-column site --id patient --weight weight -o out"
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         rows.assign(site=rows.patient % 2).to_csv("t.csv", index=False)
-        assert run_command(line.split()) == 0
+        Path("open.toml").write_text("allow_order_statistics = true")
+        assert run_command([*line.split(), "--policy", "open.toml"]) == 0
         coefficients = pd.read_csv("out/coefficients.csv")[["estimate", "std_error"]]
         return np.append(coefficients, pd.read_csv("out/holdout.csv")[["coverage", "score"]])
 

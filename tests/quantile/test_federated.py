@@ -37,9 +37,10 @@ def test_recovers_slopes_where_averaging_does_not(model):
     assert np.abs(naive_osfl(summaries(model, MIXED))[NAMES] - SLOPES).max(axis=None) > 0.4
 
 
-def test_one_site_gives_its_own_exact_fit():
+def test_one_site_that_opts_in_gives_its_own_exact_fit():
     data = rows(1, [300])
-    alone, model = fq.QuantileRegressor(0.31).fit(data.X, data.y), fitted(data, 0.31)
+    alone = fq.QuantileRegressor(0.31).fit(data.X, data.y)
+    model = fitted(data, 0.31, policy=fq.Policy(allow_order_statistics=True))
     assert model.coef_ == pytest.approx(alone.coef_, abs=1e-6)
     assert model.intercept_ == pytest.approx(alone.intercept_, abs=1e-6)
     assert (model.coef_.shape, model.coef_covariance_.shape) == ((4,), (4, 4))
@@ -133,7 +134,7 @@ def test_parallel_sites_give_the_same_result_and_warnings():
             model = fq.FederatedQuantileRegressor(0.5, n_jobs=n_jobs).fit(*data)
         results.append((model.coef_.tolist(), [(w.category, str(w.message)) for w in caught]))
     assert results[0] == results[1]
-    assert [category for category, _ in results[0][1]] == [fq.DataWarning, fq.DisclosureWarning]
+    assert [kind for kind, _ in results[0][1][-2:]] == [fq.DataWarning, fq.DisclosureWarning]
     assert model.sites_ == ("s0", "s1")
     assert "12 usable rows" in model.sites_left_out_["s2"]
     assert model.site_table().left_out.tolist() == [5, 0]
@@ -204,7 +205,7 @@ def test_small_sites_and_ties_are_named():
         model = fq.FederatedQuantileRegressor(0.02).fit(X, y, sites)
     assert model.coef_table().std_error.between(0.02, 0.5).all()
     tied = fitted(((X > 0).astype(int), np.round(y / 4), sites))
-    assert noted(tied, "tied on the fitted plane")
+    assert noted(tied, "tied at a fitted quantile")
     assert tied.coef_table().std_error.between(1e-3, 1).all()
     with pytest.raises(fq.PolicyError, match="21 usable rows for 9 coefficients"):
         model.summarize(pd.concat([X, X.add_suffix("2") ** 2], axis=1)[:21], y[:21], site="tiny")

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 from scipy import stats
+from sklearn.base import clone
 
 import fedquantile as fq
 from fedquantile.quantile.ensemble.site_density import noise_scale, sparsity
@@ -35,8 +36,9 @@ def test_moments_of_few_rows_do_not_leave_the_site():
     assert min(item.fewest_rows for item in part.contents(1000)) >= 50
     with pytest.raises(fq.PolicyError, match="allow_order_statistics"):
         MODEL.summarize(np.ones((1000, 1)), y, site="flat")
+    lax = fq.Policy(min_rows=2, min_cell=1, max_parameters_per_row=5)
     with pytest.raises(fq.PolicyError, match="2 groups"):
-        MODEL.summarize(X, y, site="pair", groups=np.arange(1000) % 2)
+        clone(MODEL).set_params(policy=lax).summarize(X, y, site="s", groups=np.arange(1000) % 2)
 
 
 def test_a_wild_outcome_changes_nothing_that_leaves_the_site():

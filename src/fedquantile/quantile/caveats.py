@@ -135,12 +135,17 @@ def small_site_notes(result: Result, summaries: Sequence[Summary]) -> Iterator[N
                 "method='iterative'."
             )
             yield Note(text, _INFERENCE)
-    if tied := [site for site, part in parts.items() if part.tied.any()]:
+    if tied := [site for site, part in parts.items() if part.tied.any() and not part.smoothing]:
         text = (
             f"At site {quoted(tied)} many rows are tied on the fitted plane. Standard errors and "
             "weights assume a continuous outcome, and are unreliable."
         )
         yield Note(text, _INFERENCE)
+    if tied := [site for site, part in parts.items() if part.tied.any() and part.smoothing]:
+        yield Note(
+            f"At site {quoted(tied)} many rows are tied at a fitted quantile. The fit spreads ties "
+            "out, as jittering does, so it may fall between the outcome's values."
+        )
     if few := [site for site, part in parts.items() if (part.clusters or np.inf) < _FEWEST_GROUPS]:
         text = (
             f"Site {quoted(few)} has fewer than {_FEWEST_GROUPS} groups: errors may be too small."

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 from msgspec.structs import replace
 
-from fedquantile.errors import InputError, NotIdentifiedError
+from fedquantile.errors import InputError, NotIdentifiedError, quoted
 from fedquantile.notes import Note, recorded
 from fedquantile.quantile.caveats import notes_on
 from fedquantile.quantile.coefficients import INTERCEPT
@@ -46,6 +46,15 @@ def fit_summaries(
         found = collect(summaries, study=study, part="quantile", task="regression")
     if not found:
         raise InputError("There are no summaries to combine.")
+    # The first release summarized a constant outcome, and gave it no noise at all.
+    flat = [one.site for one in found if one.quantile and one.quantile.spread.max() < 1e-80]
+    if len(flat) == len(found):
+        raise NotIdentifiedError("The outcome is constant at every site. Check its column.")
+    if flat:
+        found = [summary for summary in found if summary.site not in flat]
+        left_out = dict(left_out or {}) | dict.fromkeys(flat, "Its outcome is constant.")
+        text = f"Site {quoted(flat)} is left out, because its outcome is constant."
+        received.append(Note(text, "DataWarning"))
     # Sorted, so that the order of the files changes nothing.
     found.sort(key=lambda summary: summary.site)
     quantiles = settings.quantiles(found[0].quantile)

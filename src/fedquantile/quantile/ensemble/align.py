@@ -16,7 +16,7 @@ from fedquantile.data.study import Column, Study
 from fedquantile.errors import SummaryError
 from fedquantile.quantile.ensemble.covariance import Block, standardised, within_site_variances
 from fedquantile.quantile.ensemble.shrinkage import shrunk_sparsity
-from fedquantile.quantile.inference import score_covariance
+from fedquantile.quantile.ensemble.smoothing import smoothed_score_covariance
 from fedquantile.quantile.linear import inverse, solve_definite, symmetric, whitener
 from fedquantile.release.messages.quantile import QuantilePart
 from fedquantile.release.messages.summary import Summary
@@ -233,7 +233,9 @@ def _site(
             if part.scores is None
             else part.scores / np.outer(stacked, stacked)
         ),
-        bridge=score_covariance(part.quantiles) if independent else None,
+        bridge=smoothed_score_covariance(part.quantiles, part.smoothing or 0)
+        if independent
+        else None,
         uncertainty=4 / part.sparsity_rows + (2 / (part.clusters - 1) if part.clusters else 0),
     )
     meats = [] if independent else [site.meat(q, q) for q in range(len(blended))]

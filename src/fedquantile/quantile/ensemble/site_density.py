@@ -102,12 +102,18 @@ def noise_scale(design: Floats, errors: Floats, fitted: Floats) -> Floats | None
 
 
 def powell(
-    white: Floats, shares: Floats, errors: Floats, inverse_scale: Floats, bandwidth: float
+    white: Floats,
+    shares: Floats,
+    errors: Floats,
+    inverse_scale: Floats,
+    bandwidth: float,
+    counted: Bools,
 ) -> Kernel:
     """Powell's matrix, and how far to trust it over the scale model's.
 
     The trust is James and Stein's factor: the share of the two matrices' squared distance that is
     not expected under the model. It is raised a little, since real rows never follow the model.
+    Rows that are not `counted` keep the model's weight.
     """
     size = white.shape[1]
     kernel = np.exp(-0.5 * np.square(np.minimum(np.abs(errors) / bandwidth, 30))) * inverse_scale
@@ -117,7 +123,8 @@ def powell(
         kernel[on_fit] = 0
     kernel = np.maximum(kernel, 1e-100)
     # A trace of the model keeps the matrix definite where a rare level has no row near the fit.
-    kernel = 0.999 * kernel / (shares @ kernel) + 0.001 * inverse_scale
+    kernel *= (shares @ (inverse_scale * counted)) / (shares @ (kernel * counted))
+    kernel = np.where(counted, 0.999 * kernel + 0.001 * inverse_scale, inverse_scale)
     extra = shares * (kernel - inverse_scale)
     difference = white.T * extra @ white
     lengths = np.einsum("ij,ij->i", white, white)

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import UNSET
 from scipy.linalg import block_diag
+from scipy.special import ndtri
 
 from fedquantile.arrays import Floats, Ints
 from fedquantile.data.design import Design
@@ -18,11 +20,20 @@ from fedquantile.quantile.ensemble.site_density import (
     sparsity,
 )
 from fedquantile.quantile.ensemble.site_scores import independent_rows, summed_scores
-from fedquantile.quantile.linear import COLLINEAR, correlation, symmetric
+from fedquantile.quantile.ensemble.smoothing import (
+    narrowed,
+    normal_density,
+    relative_width,
+    smoothed_fit,
+    smoothed_score_covariance,
+)
+from fedquantile.quantile.linear import correlation, independent_terms, symmetric
 from fedquantile.quantile.solver.exact import solve
 from fedquantile.release.messages.quantile import MAX_QUANTILES, QuantilePart
 from fedquantile.release.policy import parameter_budget, require_opt_in
 from fedquantile.release.screen import ScreenedRows
+
+_STEP_WIDTH = 0.35  # of the usual gap between distinct outcomes
 
 
 class _Whitened(NamedTuple):
@@ -32,15 +43,71 @@ class _Whitened(NamedTuple):
     white: Floats  # (1, centred) with unit moments
 
 
+class _QuantileFit(NamedTuple):
+    plane: Floats  # the fit at the means, then the slopes
+    errors: Floats  # over each row's relative scale
+    sparsity: Sparsity
+
+
 def quantile_part(data: ScreenedRows, quantiles: Sequence[float]) -> QuantilePart:
-    """Fit each quantile, and describe the fits' covariance. It raises no warning."""
+    """Fit each quantile, and describe the fits' covariance. It raises no warning.
+
+    The fits are smoothed, unless the site has opted in to order statistics.
+    """
     if len(quantiles) > MAX_QUANTILES:
         raise InputError(f"Ask for at most {MAX_QUANTILES} quantiles.")
     n, taus = data.table.n_rows, np.array(quantiles, dtype=float)
     shares = np.full(n, 1 / n) if data.weights is None else data.weights / data.weights.sum()
     groups = None if data.groups is None or data.groups.max() + 1 == n else data.groups
     design = _design(data, shares)
-    _require_support(data, len(design.terms) + 1, groups)
+    size, rows = len(design.root), 1 / np.square(shares).sum()
+    _require_support(data, size, groups)
+    planes, errors, scale = _exact_fits(data, design, shares, quantiles)
+    inverse_scale = np.ones(n) if scale is None else 1 / scale / (shares @ (1 / scale))
+    fits = [
+        _QuantileFit(plane, row, _sparsity(data, design, shares, row, tau))
+        for plane, row, tau in zip(planes, errors * inverse_scale, taus, strict=True)
+    ]
+    correction = _finite_sample(taus, size / n)
+    width = 0.0 if data.policy.allow_order_statistics else relative_width(rows, size)
+    if width:
+        fits = _smoothed(data.y, design, shares, inverse_scale, fits, taus, width)
+        correction = np.full(len(taus), np.sqrt(1 - size / n))
+    kernels = [
+        _kernel(data, design, shares, fit, inverse_scale, hall_sheather(rows, tau))
+        for fit, tau in zip(fits, taus, strict=True)
+    ]
+    density = design.white.T * (shares * inverse_scale) @ design.white
+    kernel = density + np.array([one.difference for one in kernels])
+    scores = None
+    if groups is not None or np.ptp(shares) > 0:
+        summed = summed_scores(design.white, shares, errors, taus, groups, width)
+        scores = _in_units(summed, block_diag(*[design.root] * len(taus)))
+    return QuantilePart(
+        quantiles=taus,
+        terms=design.terms,
+        at_mean=np.array([fit.plane[0] for fit in fits]),
+        slopes=np.array([fit.plane[1:] for fit in fits]),
+        smoothing=width or UNSET,
+        sparsity=correction * [fit.sparsity.value for fit in fits],
+        sparsity_rows=np.array([fit.sparsity.rows for fit in fits]),
+        spread=correction * [fit.sparsity.spread for fit in fits],
+        tied=(errors == 0).sum(axis=1) - size > max(size, 0.02 * n),
+        density=None if scale is None else _in_units(density, design.root),
+        kernel=_in_units(kernel, design.root) if any(one.trust for one in kernels) else None,
+        kernel_trust=np.array([one.trust for one in kernels]),
+        kernel_rows=int(min(data.n_units, *(one.rows for one in kernels))),
+        scores=scores,
+        weighted=data.weights is not None,
+        clusters=None if groups is None else int(groups.max()) + 1,
+        independent_rows=independent_rows(design.white, shares, groups),
+    )
+
+
+def _exact_fits(
+    data: ScreenedRows, design: _Whitened, shares: Floats, quantiles: Sequence[float]
+) -> tuple[Floats, Floats, Floats | None]:
+    """Each quantile's plane and errors, and each row's scale of noise if that varies."""
     # The median's errors show best how the noise's scale varies.
     fitted = [*quantiles] if 0.5 in quantiles else [*quantiles, 0.5]
     try:
@@ -50,43 +117,53 @@ def quantile_part(data: ScreenedRows, quantiles: Sequence[float]) -> QuantilePar
             f"At site {data.site!r} the fit did not reach a certified optimum. Look for nearly "
             "collinear columns or extreme values."
         ) from None
-    planes = solution.coef @ design.centred.T + solution.intercept[:, None]
-    errors = _errors(data.y, planes, len(design.terms) + 1)
-    middle = fitted.index(0.5)
-    scale = noise_scale(design.centred, errors[middle], planes[middle])
-    inverse_scale = np.ones(n) if scale is None else 1 / scale / (shares @ (1 / scale))
-    errors = errors[: len(taus)] * inverse_scale
-    found = [_sparsity(data, design, shares, e, tau) for e, tau in zip(errors, taus, strict=True)]
-    correction = _finite_sample(taus, (len(design.terms) + 1) / n)
-    rows = 1 / np.square(shares).sum()
-    kernels = [
-        _kernel(data, design, shares, row, inverse_scale, 2 * hall_sheather(rows, tau) * one.value)
-        for row, tau, one in zip(errors, taus, found, strict=True)
-    ]
-    density = design.white.T * (shares * inverse_scale) @ design.white
-    kernel = density + np.array([one.difference for one in kernels])
-    plain = groups is None and np.ptp(shares) == 0
-    scores = None if plain else summed_scores(design.white, shares, errors, taus, groups)
-    return QuantilePart(
-        quantiles=taus,
-        terms=design.terms,
-        at_mean=solution.intercept[: len(taus)],
-        slopes=solution.coef[: len(taus)],
-        sparsity=correction * [one.value for one in found],
-        sparsity_rows=np.array([one.rows for one in found]),
-        spread=correction * [one.spread for one in found],
-        tied=(errors == 0).sum(axis=1) - len(design.root) > max(len(design.root), 0.02 * n),
-        density=None if scale is None else _in_units(density, design.root),
-        kernel=_in_units(kernel, design.root) if any(one.trust for one in kernels) else None,
-        kernel_trust=np.array([one.trust for one in kernels]),
-        kernel_rows=int(min(n, *(one.rows for one in kernels))),
-        scores=None
-        if scores is None
-        else _in_units(scores, block_diag(*[design.root] * len(taus))),
-        weighted=data.weights is not None,
-        clusters=None if groups is None else int(groups.max()) + 1,
-        independent_rows=independent_rows(design.white, shares, groups),
-    )
+    values = solution.coef @ design.centred.T + solution.intercept[:, None]
+    errors, middle = _errors(data.y, values, len(design.root)), fitted.index(0.5)
+    centre = values[middle]
+    if not data.policy.allow_order_statistics:
+        # The released density could be solved for this plane, so one Huber step moves it off rows.
+        bound = _typical_distance(errors[middle])
+        centre = centre + design.white @ (
+            shares * errors[middle].clip(-bound, bound) @ design.white
+        )
+    scale = noise_scale(design.centred, errors[middle], centre)
+    planes = np.column_stack([solution.intercept, solution.coef])
+    return planes[: len(quantiles)], errors[: len(quantiles)], scale
+
+
+def _smoothed(
+    y: Floats,
+    design: _Whitened,
+    shares: Floats,
+    inverse_scale: Floats,
+    exact: list[_QuantileFit],
+    quantiles: Floats,
+    width: float,
+) -> list[_QuantileFit]:
+    """The smoothed fits, from the exact ones, which give the start and the noise's scale."""
+    # A plane must not feel the steps of an outcome in whole numbers.
+    floor = _STEP_WIDTH * np.median(np.diff(np.unique(y)))
+    variances = np.diag(smoothed_score_covariance(quantiles, width))
+    fits, spare = [], 1 - len(design.root) / len(y)
+    for pilot, tau, variance in zip(exact, quantiles, variances, strict=True):
+        # The scale near the quantile suits a skewed law, and the overall one is steadier.
+        scale = np.sqrt(pilot.sparsity.value * pilot.sparsity.spread) * normal_density(ndtri(tau))
+        # Both are small at a spike in the outcome, where the other rows must give the scale.
+        off = np.abs(pilot.errors[pilot.errors != 0])
+        if len(off):
+            scale = max(scale, 2 * (spare - len(off) / len(y)) * np.median(off))
+        widths = np.hypot(width * scale / inverse_scale, floor)
+        errors = pilot.errors / inverse_scale
+        fit = smoothed_fit(design.white, errors, shares, float(narrowed(tau, width)), widths)
+        value = max(np.sqrt(fit.score_variance / variance), 0.1) / fit.density
+        fits.append(
+            _QuantileFit(
+                pilot.plane + np.linalg.solve(design.root.T, fit.plane),
+                fit.held_out * inverse_scale,
+                Sparsity(value, max(fit.rows * spare, 1), pilot.sparsity.spread),
+            )
+        )
+    return fits
 
 
 def _in_units(white: Floats, root: Floats) -> Floats:
@@ -102,7 +179,7 @@ def _design(data: ScreenedRows, shares: Floats) -> _Whitened:
     centred -= centred[0].copy()
     centred -= shares @ centred
     covariance = centred.T * shares @ centred
-    kept = _independent(correlation(covariance))
+    kept = independent_terms(correlation(covariance))
     if len(kept) < len(positions):
         centred, covariance = centred[:, kept], covariance[np.ix_(kept, kept)]
     root = np.eye(len(kept) + 1)
@@ -113,23 +190,20 @@ def _design(data: ScreenedRows, shares: Floats) -> _Whitened:
     return _Whitened(positions[kept], centred, root, white)
 
 
-def _independent(correlations: Floats) -> list[int]:
-    left, kept = correlations.copy(), []
-    for j in range(len(left)):
-        if left[j, j] > COLLINEAR:
-            kept.append(j)
-            left[j:, j:] -= np.outer(left[j:, j], left[j, j:] / left[j, j])
-    return kept
-
-
 def _require_support(data: ScreenedRows, parameters: int, groups: Ints | None) -> None:
     site, n, policy = data.site, data.table.n_rows, data.policy
     listed = len(Design(data.table.columns, reference=True).terms) + 1
-    if listed > parameter_budget(policy, n):
+    if listed > parameter_budget(policy, data.n_units):
         raise PolicyError(
-            f"Site {site!r} has {n} usable rows for {listed} coefficients, and its policy allows "
-            f"{policy.max_parameters_per_row} a row (max_parameters_per_row). Use fewer columns "
-            "or levels there, or join it to another site."
+            f"Site {site!r} has {data.n_units} {'usable rows' if groups is None else 'people'} "
+            f"for {listed} coefficients, and its policy allows {policy.max_parameters_per_row} "
+            "for each (max_parameters_per_row). Use fewer columns or levels there, or join it to "
+            "another site."
+        )
+    if np.ptp(data.y) == 0:
+        raise PolicyError(
+            f"At site {site!r} the outcome is constant, so a fit would give every row's value, and "
+            "tell nothing of the slopes. Check the outcome's column there."
         )
     if parameters == 1:
         what = "a quantile of its outcome (no column varies there, so that is one row's value)"
@@ -191,12 +265,23 @@ def _kernel(
     data: ScreenedRows,
     design: _Whitened,
     shares: Floats,
-    errors: Floats,
+    fit: _QuantileFit,
     inverse_scale: Floats,
-    bandwidth: float,
+    window: float,
 ) -> Kernel:
-    """Powell's matrix, unless so few rows are near the fit that their moments would reveal them."""
-    kernel = powell(design.white, shares, errors, inverse_scale, bandwidth)
-    if len(design.root) <= min(parameter_budget(data.policy, int(kernel.rows)), kernel.rows / 4):
-        return kernel
-    return Kernel(np.zeros_like(design.root), 0.0, len(shares))
+    """Powell's matrix, unless someone who knows the rows' columns could solve it for their weights.
+
+    A weight gives a residual. So the rows must outnumber the matrix's entries twice over, and a
+    level with fewer rows than there are terms, which high leverage marks, has no say in it.
+    """
+    size, counted = len(design.root), np.ones(len(shares), dtype=bool)
+    nothing = Kernel(np.zeros_like(design.root), 0.0, len(shares))
+    if not data.policy.allow_order_statistics:
+        counted = np.einsum("ij,ij->i", design.white, design.white) * shares * size < 1
+        if np.count_nonzero(counted) < size * (size + 1):
+            return nothing
+    bandwidth = 2 * window * fit.sparsity.value
+    kernel = powell(design.white, shares, fit.errors, inverse_scale, bandwidth, counted)
+    people = int(min(kernel.rows, data.n_units))
+    supported = size <= min(parameter_budget(data.policy, people), kernel.rows / 4)
+    return kernel if supported else nothing

@@ -4,11 +4,17 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from fedquantile.arrays import Floats, Ints
+from fedquantile.quantile.ensemble.smoothing import smoothed_score_covariance
 from fedquantile.quantile.linear import symmetric
 
 
 def summed_scores(
-    white: Floats, shares: Floats, errors: Floats, quantiles: Floats, groups: Ints | None
+    white: Floats,
+    shares: Floats,
+    errors: Floats,
+    quantiles: Floats,
+    groups: Ints | None,
+    smoothing: float,
 ) -> Floats:
     """The covariance of Σᵢ wᵢ ψᵢ zᵢ, stacked over quantiles, where ψ = τ − 1[error < 0].
 
@@ -18,6 +24,10 @@ def summed_scores(
     """
     count, size = len(quantiles), white.shape[1]
     scores = _scores(errors, shares, quantiles)
+    if smoothing:
+        # The exact fits' signs stand in for the smoothed scores, which would give residuals away.
+        variances = np.diag(smoothed_score_covariance(quantiles, smoothing))
+        scores *= np.sqrt(variances / (np.square(scores) @ shares))[:, None]
     ids = np.arange(len(shares)) if groups is None else groups
     summed = csr_array((shares, (ids, np.arange(len(shares)))))
     squares = np.square(shares)

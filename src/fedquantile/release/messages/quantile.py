@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-from msgspec import field
+from msgspec import UNSET, UnsetType, field
 
 from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.data.design import Design
@@ -27,6 +27,7 @@ class QuantilePart(Message, frozen=True, kw_only=True):
     terms: Ints
     at_mean: Floats = field(name="level")  # the fitted quantile at the column means
     slopes: Floats
+    smoothing: float | UnsetType = UNSET  # the kernel's width over the noise's scale, if any
     sparsity: Floats  # the reciprocal of the errors' mean density at the quantile
     sparsity_rows: Floats  # the rows that it rests on
     spread: Floats  # the errors' scale, from nearly all rows
@@ -50,6 +51,7 @@ class QuantilePart(Message, frozen=True, kw_only=True):
         self.expect("at_mean", (count,))
         self.expect("slopes", (count, size))
         self.expect("tied", (count,))
+        require(self.smoothing is UNSET or 0 < self.smoothing < 10, "smoothing is out of range")
         for name in ("sparsity", "spread"):
             require(bool((self.expect(name, (count,)) > 1e-100).all()), f"{name} is not positive")
         rows = np.append(self.expect("sparsity_rows", (count,)), self.independent_rows)
@@ -74,20 +76,30 @@ class QuantilePart(Message, frozen=True, kw_only=True):
     def contents(self, rows: int) -> list[Item]:
         """The lines of the steward's sheet."""
         count, parameters = len(self.quantiles), len(self.terms) + 1
-        near = int(self.sparsity_rows.min())
+        people = self.clusters or rows
+        near = min(int(self.sparsity_rows.min()), people)
         fits = "each quantile's coefficients; a fit passes through as many rows as it has of them"
+        if self.smoothing:
+            fits = "each quantile's coefficients, from a smoothed fit that passes through no row"
         noise = "how closely rows lie around each fit, and whether many lie on it"
         items = [
-            Item("quantile.level, slopes", fits, count * parameters, rows, parameters),
+            Item(
+                "quantile.level, slopes",
+                fits,
+                count * parameters,
+                people,
+                parameters,
+                not self.smoothing,
+            ),
             Item("quantile.sparsity, spread, tied", noise, 5 * count, near),
         ]
         if self.density is not None:
             meaning = "the columns' moments, with more weight where the outcome is less noisy"
-            items.append(Item("quantile.density", meaning, self.density.size, rows))
+            items.append(Item("quantile.density", meaning, self.density.size, people))
         if self.kernel is not None:
             meaning = "the columns' moments among the rows near each fit"
             items.append(Item("quantile.kernel", meaning, self.kernel.size, self.kernel_rows))
         if self.scores is not None:
             meaning = "the fits' sampling noise, given the weights and the groups of rows"
-            items.append(Item("quantile.scores", meaning, self.scores.size, self.clusters or rows))
+            items.append(Item("quantile.scores", meaning, self.scores.size, people))
         return items
