@@ -1,20 +1,10 @@
 import numpy as np
-import pandas as pd
 
 from fedquantile import Column
 from fedquantile.data.design import ABSENT, UNSEEN, Design, fill_cells
 
 ARM, SEX = Column("arm", "categorical", ("a", "b", "c")), Column("sex", "categorical", ("f", "m"))
 AGE = Column("age")
-
-
-def test_a_term_of_several_columns_is_their_product():
-    design = Design([ARM, SEX, AGE], reference=True, products=[("arm", "sex"), ("sex", "age")])
-    X = pd.DataFrame({"arm": ["c", "b", "a"], "sex": ["m", "f", "m"], "age": [30, 40, np.nan]})
-    assert design.terms[4:] == ("arm[b]:sex[m]", "arm[c]:sex[m]", "sex[m]:age")
-    expected = [[0, 1, 30], [0, 0, 0], [0, 0, np.nan]]
-    np.testing.assert_array_equal(design.encode(design.read(X))[:, 4:], expected)
-    assert design.columns_of([6]) == [SEX, AGE]
 
 
 def test_terms_match_by_name_type_and_level():

@@ -3,8 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, pairwise, product
-from math import prod
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -31,45 +30,40 @@ UNSEEN = -2  # it has the column, but no term for the level
 
 @dataclass(frozen=True)
 class Design:
-    """The terms of `columns`, then of the `products`, each of which names several of the columns.
+    """The terms of `columns`. A formula's terms become columns first, in `formula/terms.py`.
 
     A numeric column is one term, and a categorical one has a term for each level, less the first
     with `reference`. Matrices are (rows, terms).
 
     >>> arm = Column("arm", "categorical", ("a", "b"))
-    >>> Design([arm, Column("age")], reference=True, products=[("arm", "age")]).terms
-    ('arm[b]', 'age', 'arm[b]:age')
+    >>> Design([arm, Column("age")], reference=True).terms
+    ('arm[b]', 'age')
     """
 
     columns: Sequence[Column]
     reference: bool = False
-    products: Sequence[Sequence[str]] = ()
 
     @cached_property
     def terms(self) -> tuple[str, ...]:
         """Names such as `age` and `smoker[yes]`."""
-        return tuple(
-            ":".join(parts) for one in self._factors for parts in product(*map(self._names, one))
-        )
+        return tuple(name for column in self.columns for name in self._names(column))
 
     @cached_property
     def places(self) -> list[slice]:
-        """Where the terms of each column, and then of each product, lie."""
-        widths = (prod(len(self._names(column)) for column in one) for one in self._factors)
+        """Where the terms of each column lie."""
+        widths = (len(self._names(column)) for column in self.columns)
         return [slice(*ends) for ends in pairwise(accumulate(widths, initial=0))]
 
     @property
     def by_column(self) -> list[tuple[Column, slice]]:
         """Each column with the place of its own terms."""
-        return list(zip(self.columns, self.places, strict=False))
+        return list(zip(self.columns, self.places, strict=True))
 
     def columns_of(self, positions: Ints | Sequence[int]) -> list[Column]:
         """The columns from which the terms at `positions` are made."""
         chosen = np.zeros(len(self.terms), bool)
         chosen[np.asarray(positions, np.int64)] = True
-        used = zip(self._factors, self.places, strict=True)
-        names = {column.name for one, place in used if chosen[place].any() for column in one}
-        return [column for column in self.columns if column.name in names]
+        return [column for column, place in self.by_column if chosen[place].any()]
 
     def read(self, X: Any, given: Sequence[str] = (), *, remedy: str = "") -> Table:
         """New rows, which must have all the columns. `given` names an array's, by position."""
@@ -115,10 +109,6 @@ class Design:
                 matrix[cells < 0, place] = np.nan
             else:
                 matrix[:, place.start] = cells
-        for names, place in zip(self.products, self.places[len(self.columns) :], strict=True):
-            parts = (matrix.T[self._by_key[column_key(name)][1]] for name in names)
-            for j, factors in enumerate(product(*parts), start=place.start):
-                matrix[:, j] = np.prod(factors, axis=0)
         return matrix
 
     def scaled(self, table: Table, centre: Floats, spread: Floats, bound: float) -> Floats:
@@ -137,7 +127,7 @@ class Design:
     def positions_in(self, other: "Design") -> Ints:
         """Each term's position among those of another site's design, or `ABSENT` or `UNSEEN`.
 
-        A column of another type is absent. A product matches one of the very same name.
+        A column of another type is absent.
         """
         positions = []
         for column, place in self.by_column:
@@ -150,19 +140,11 @@ class Design:
                 positions += [at.start + j - first if j >= first else UNSEEN for j in matches]
             else:
                 positions.append(at.start)
-        products = self.terms[len(positions) :]
-        positions += [other.terms.index(t) if t in other.terms else ABSENT for t in products]
         return np.array(positions, np.int64)
 
     @cached_property
     def _by_key(self) -> dict[str, tuple[Column, slice]]:
         return {column_key(column.name): (column, place) for column, place in self.by_column}
-
-    @cached_property
-    def _factors(self) -> list[list[Column]]:
-        named = {column_key(column.name): column for column in self.columns if self.products}
-        products = [[named[column_key(name)] for name in names] for names in self.products]
-        return [[column] for column in self.columns] + products
 
     def _names(self, column: Column) -> list[str]:
         if not column.levels:

@@ -7,6 +7,8 @@ MAX_TABLE_COLUMNS = 50_000
 MAX_DRAFT_COLUMNS = 2_000  # that a draft considers; it leaves many out
 MAX_TERMS = 1_000  # numeric columns plus levels
 MAX_QUANTILES = 199
+MAX_MODELS = 50
+MAX_FORMULA_LENGTH = 10_000
 # Real tables shrink up to 30-fold when packed. Small files may shrink by any factor.
 MAX_UNPACKING = 200
 ALWAYS_UNPACKED_BYTES = 50_000_000

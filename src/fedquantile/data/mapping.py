@@ -125,7 +125,10 @@ def mapped_frame(frame: Any, study: Study, mapping: SiteMapping, predictions: st
         raise InputError("A mapping needs a frame or a file, whose columns have names.")
     layout = mapping.layout(list(map(str, frame.columns)))
     mapping.check(study, (name for name, _ in layout), predictions)
-    known = {column_key(c.name): c for c in (study.outcome_column, *study.coded_columns)}
+    known = {
+        column_key(c.name): c
+        for c in (study.outcome_column, *study.coded_columns, *study.other_outcomes)
+    }
     columns = []
     for name, position in layout:
         cells, source = frame.iloc[:, position], mapping.source(name)

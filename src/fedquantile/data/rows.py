@@ -47,6 +47,8 @@ class Rows:
     groups: Ints | None = None  # 0, 1, ..., one for each id
     predictions: Predictions | None = None
     study: Study | None = None
+    other_outcomes: Table | None = None  # those of the study's models that the site has
+    labels: pd.Index | None = None  # a frame's index, or a file's lines under the name "line"
 
     def __len__(self) -> int:
         return self.table.n_rows
@@ -69,6 +71,11 @@ class Rows:
     @property
     def n_units(self) -> int:
         return int(self.units.max(initial=-1)) + 1
+
+    @property
+    def places(self) -> pd.Index:
+        """How a message names each row."""
+        return pd.RangeIndex(len(self)) if self.labels is None else self.labels
 
     @property
     def predicted(self) -> Predictions:
@@ -95,6 +102,8 @@ class Rows:
             groups=None if self.groups is None else as_groups(self.groups[rows]),
             predictions=None if self.predictions is None else self.predictions.take(rows),
             study=self.study,
+            other_outcomes=None if self.other_outcomes is None else self.other_outcomes.take(rows),
+            labels=None if self.labels is None else self.labels[rows],
         )
 
     def with_classes(self, classes: tuple[str, ...]) -> "Rows":
@@ -157,6 +166,8 @@ def make_rows(
             groups=as_groups(ids),
             predictions=as_predictions(predictions, n),
             study=study,
+            other_outcomes=_other_outcomes(X, study),
+            labels=X.index if isinstance(X, pd.DataFrame) else None,
         )
 
 
@@ -226,6 +237,15 @@ def _outcome(y: Any, n: int, study: Study | None, *, labels: bool) -> tuple[Any,
     values = as_numbers(as_series(y, n, "y"), "y", coded) if coded else as_outcome(y, n)
     warn_of_codes(Column(column.name, range=study.bounds if study else None), values, outcome=True)
     return values, ()
+
+
+def _other_outcomes(X: Any, study: Study | None) -> Table | None:
+    if study is None or not study.other_outcomes or not isinstance(X, pd.DataFrame):
+        return None
+    table = as_table(X, like=study.other_outcomes)
+    for column, values in zip(table.columns, table.values, strict=True):
+        warn_of_codes(column, values, outcome=True)
+    return table
 
 
 def _warn_of_references(X: pd.DataFrame, table: Table) -> None:

@@ -13,10 +13,17 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 import msgspec
 from msgspec.structs import force_setattr, replace
 
-from fedquantile.data.limits import MAX_QUANTILES, require_at_most, require_few_terms
+from fedquantile.data.limits import MAX_MODELS, MAX_QUANTILES, require_at_most, require_few_terms
 from fedquantile.data.names import MissingCode, column_key, is_code, level_text
+from fedquantile.data.plan import (
+    PlannedModel,
+    checked_model,
+    model_fields,
+    model_meaning,
+    outcome_of,
+)
 from fedquantile.data.toml_file import read_toml, study_text
-from fedquantile.errors import InputError, quoted
+from fedquantile.errors import InputError, naming, quoted
 from fedquantile.files import FilePath, write_atomic
 
 Task: TypeAlias = Literal["regression", "classification"]
@@ -121,6 +128,9 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
         The same for the outcome alone.
     outcome_label : str, default=""
         How tables and plots name the outcome.
+    models : dict, optional
+        The analysis plan: for each model's name, a dict with any of `formula`, `where`, `exposure`
+        and `quantiles`, as in a study file. Without it, the one model is on all columns.
 
     Attributes
     ----------
@@ -147,6 +157,7 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
     missing_codes: tuple[MissingCode, ...] = ()
     outcome_missing_codes: tuple[MissingCode, ...] = ()
     outcome_label: str = ""
+    models: tuple[PlannedModel, ...] = ()
 
     def __post_init__(self) -> None:
         force_setattr(self, "columns", tuple(self.columns))
@@ -160,9 +171,30 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
             raise InputError("A study needs at least one column, each given as a Column.")
         require_few_terms(sum(len(column.levels) or 1 for column in self.columns), "The study")
         require_at_most(len(self.quantiles), MAX_QUANTILES, "The study", "quantiles", "List fewer.")
+        self._check_models()
         _refuse_repeats(map(column_key, self.names), "The outcome, weight, id and columns")
         _refuse_repeats(self.classes, "The classes")
         self._check_outcome()
+
+    def _check_models(self) -> None:
+        given: Any = self.models or ()
+        force_setattr(self, "models", ())
+        require_at_most(len(given), MAX_MODELS, "The study", "models", "List fewer.")
+        if given and self.task != "regression":
+            raise InputError("Models are quantile regressions, so a classification takes none.")
+        models = []
+        for entry in given:
+            name = entry if isinstance(given, Mapping) else getattr(entry, "name", entry)
+            with naming(f"Model {name!r}"):
+                model = _as_model(name, given[name]) if isinstance(given, Mapping) else entry
+                if not isinstance(model, PlannedModel):
+                    raise InputError("models must be a dict from each name to its settings.")
+                if model.quantiles:
+                    listed = as_probabilities(model.quantiles, "quantiles")
+                    require_at_most(len(listed), MAX_QUANTILES, "It", "quantiles", "List fewer.")
+                models.append(checked_model(model, self))
+        _refuse_repeats((model.name for model in models), "The models")
+        force_setattr(self, "models", tuple(models))
 
     def _check_outcome(self) -> None:
         if self.task not in ("regression", "classification"):
@@ -179,7 +211,20 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
     def names(self) -> list[str]:
         """Every column that a site's table may have for this study."""
         roles = [name for name in (self.outcome, self.weight, self.id) if name is not None]
-        return roles + [column.name for column in self.columns]
+        return roles + [column.name for column in (*self.columns, *self.other_outcomes)]
+
+    @property
+    def other_outcomes(self) -> tuple[Column, ...]:
+        """The models' outcomes that are neither the study's nor among its columns."""
+        known = {column_key(column.name) for column in (self.outcome_column, *self.columns)}
+        names = {column_key(n): n for n in (outcome_of(m, self).column for m in self.models)}
+        others = (Column(name) for key, name in names.items() if key not in known)
+        return tuple(with_codes(column, self.missing_codes) for column in others)
+
+    @property
+    def exposures(self) -> tuple[str, ...]:
+        """The columns that some model names as its exposure."""
+        return tuple(dict.fromkeys(model.exposure for model in self.models if model.exposure))
 
     @property
     def coded_columns(self) -> tuple[Column, ...]:
@@ -229,6 +274,7 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
                 if c.missing_codes
             },
             "ranges": {column_key(c.name): c.range for c in self.columns if c.range},
+            "models": {model.name: model_meaning(model, self) for model in self.models},
         }
         meaning |= {setting: value for setting, value in optional.items() if value}
         return hashlib.sha256(json.dumps(meaning, sort_keys=True).encode()).hexdigest()[:32]
@@ -305,6 +351,13 @@ def as_bounds(bounds: Any, name: str = "bounds") -> tuple[float, float]:
     return low, high
 
 
+def _as_model(name: str, settings: Any) -> PlannedModel:
+    try:
+        return msgspec.convert(model_fields(name, settings), PlannedModel)
+    except msgspec.ValidationError as error:
+        raise InputError(str(error).replace("`$.", "`")) from None
+
+
 def _as_codes(codes: Any) -> tuple[MissingCode, ...]:
     listed = list(codes) if isinstance(codes, Iterable) and not isinstance(codes, str) else [codes]
     if not all(isinstance(c, str) or (isinstance(c, Real) and math.isfinite(c)) for c in listed):
@@ -341,6 +394,8 @@ def _from_file(settings: dict[str, Any]) -> dict[str, Any]:
                 raise InputError(f"Column {name!r} must be a section: [columns.{name}]")
             _levels_as_text(column, "levels")
         fields["columns"] = [{"name": name, **rest} for name, rest in fields["columns"].items()]
+    if isinstance(fields.get("models"), dict):
+        fields["models"] = [model_fields(*section) for section in fields["models"].items()]
     return fields
 
 

@@ -73,10 +73,7 @@ def study_text(
     ]
     for column in study["columns"]:
         name = column["name"]
-        lines += [
-            "",
-            f"[columns.{name if re.fullmatch(r'[A-Za-z0-9_-]+', name) else toml_value(name)}]",
-        ]
+        lines += ["", f"[columns.{_key(name)}]"]
         lines.append(_setting("type", column.get("type", "numeric")))
         if column.get("levels"):
             lines.append(_setting("levels", column["levels"]))
@@ -84,6 +81,8 @@ def study_text(
             lines.append(_setting("unit", column.get("unit", "")))
         lines += _if_given(column, "label", "range", "missing_codes")
         lines += _comments(advice.get(name, ()))
+    if study["task"] == "regression":
+        lines += _model_lines(study["models"])
     if left_out:
         lines += ["", "# Left out of the draft:"]
         lines += [
@@ -105,6 +104,38 @@ def _outcome_settings(study: Mapping[str, Any]) -> list[str]:
         _setting("quantiles", study["quantiles"], "of the quantile regression"),
         _setting("weight", study["weight"], "sampling weights, for the coefficients", "weight"),
     ]
+
+
+def _model_lines(models: Sequence[Mapping[str, Any]]) -> list[str]:
+    if not models:
+        return ["", *_comments(_MODEL_EXAMPLE)]
+    lines = []
+    for model in models:
+        lines += ["", f"[models.{_key(model['name'])}]"]
+        lines += _if_given(model, "formula", "exposure", "quantiles")
+        pairs = [
+            f"{_key(name)} = {toml_value(_whole(_with_infinities(kept)))}"
+            for name, kept in model.get("where", {}).items()
+        ]
+        lines += [f"where = {{ {', '.join(pairs)} }}"] if pairs else []
+    return lines
+
+
+_MODEL_EXAMPLE = (
+    "The one model is on all columns, unless sections like this one list the models:",
+    "[models.adjusted]",
+    'formula = "log(cost) ~ arm * sex + ns(age, knots=[40, 60], boundary=[18, 90])"',
+    'exposure = "arm"',
+    'where = { ward = ["surgery"], age = [18, 65] }',
+)
+
+
+def _with_infinities(kept: Sequence[Any]) -> list[Any]:
+    return [(math.inf if j else -math.inf) if end is None else end for j, end in enumerate(kept)]
+
+
+def _key(name: str) -> str:
+    return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else toml_value(name)
 
 
 def _if_given(fields: Mapping[str, Any], *keys: str) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 from sklearn.base import BaseEstimator
 
+from fedquantile.data.formula.parsing import Formula
 from fedquantile.errors import NotIdentifiedError, printable
 from fedquantile.estimator import NotFittedError
 from fedquantile.quantile import coefficients
@@ -40,8 +41,8 @@ class QuantileEstimator(BaseEstimator, metaclass=ABCMeta):
         Parameters
         ----------
         hypotheses : str, dict or list of them
-            A term (`"age"`), a categorical column (all its terms), or a combination (`{"age": 1,
-            "tenure": -1}`).
+            A term (`"age"`); all terms of a categorical column, spline or interaction (`"arm"`,
+            `"ns(age)"`, `"arm:sex"`); or a combination (`{"age": 1, "tenure": -1}`).
         value : float or list of float, default=0.0
             One for all hypotheses, or one for each.
 
@@ -95,3 +96,11 @@ class QuantileEstimator(BaseEstimator, metaclass=ABCMeta):
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
         return {"text/plain": str(self), "text/html": self._repr_html_inner()}
+
+
+def transform_notes(formula: Formula | None) -> list[str]:
+    """What a reader of the coefficients must know of a transformed outcome."""
+    if formula is None or formula.outcome is None or formula.outcome.is_plain:
+        return []
+    name, column = formula.outcome.name, formula.outcome.column
+    return [f"The coefficients are on the scale of {name}, and predictions on that of {column}."]

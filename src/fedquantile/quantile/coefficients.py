@@ -3,6 +3,7 @@
 import html
 import math
 import numbers
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -36,10 +37,21 @@ class Estimates:
         return np.sqrt(np.maximum(self.covariance.diagonal(), 0)).reshape(self.values.shape)
 
     @property
+    def covariances(self) -> Floats:
+        """(quantiles, terms, terms)."""
+        each = np.arange(len(self.values))
+        return self.covariance.reshape(self.values.shape * 2)[each, :, each]
+
+    @property
     def slope_covariances(self) -> Floats:
         """(quantiles, slopes, slopes)."""
-        each = np.arange(len(self.values))
-        return self.covariance.reshape(self.values.shape * 2)[each, 1:, each, 1:]
+        return self.covariances[:, 1:, 1:]
+
+    @property
+    def least_df(self) -> Floats:
+        """For each quantile, the degrees of freedom of a combination of its terms."""
+        least: Floats = np.broadcast_to(self.df, self.values.shape).min(axis=1)
+        return least
 
 
 def coef_table(estimates: Estimates, confidence_level: float = 0.95) -> pd.DataFrame:
@@ -170,9 +182,16 @@ def _contrasts(terms: Sequence[str], hypotheses: Any) -> Floats:
     return np.array(rows)
 
 
+def terms_of(effect: str, terms: Iterable[str]) -> list[str]:
+    """The terms of a column, spline or interaction: `arm:age` has `arm[b]:age`, but `arm` not."""
+    level = r"(\[(?:(?!\]:).)*\])?"
+    pattern = re.compile(":".join(re.escape(part) + level for part in effect.split(":")), re.DOTALL)
+    return [term for term in terms if pattern.fullmatch(term)]
+
+
 def _rows_of(terms: list[str], hypothesis: Any) -> list[Floats]:
     if isinstance(hypothesis, str):
-        levels = [term for term in terms if term.startswith(f"{hypothesis}[")]
+        levels = terms_of(hypothesis, terms)
         names = levels if levels and hypothesis not in terms else [hypothesis]
         return [_rows_of(terms, {name: 1.0})[0] for name in names]
     if isinstance(hypothesis, Mapping):

@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,8 @@ from sklearn.exceptions import DataConversionWarning
 
 from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.data.design import Design
+from fedquantile.data.formula.parsing import Formula
+from fedquantile.data.formula.terms import FormulaTerms, formula_table, modelled, require_columns
 from fedquantile.data.names import column_key
 from fedquantile.data.rows import make_rows
 from fedquantile.data.study import Column
@@ -26,12 +29,15 @@ class CompleteCases(NamedTuple):
     columns: tuple[Column, ...]
     given: tuple[str, ...]  # all the input's columns, those that are wholly empty too
     counts: RowCounts
+    formula: FormulaTerms | None = None  # which gave `columns`
 
 
-def complete_cases(X: Any, y: Any, sample_weight: Any, groups: Any) -> CompleteCases:
+def complete_cases(
+    X: Any, y: Any, sample_weight: Any, groups: Any, formula: Formula | None = None
+) -> CompleteCases:
     """Leave out rows with no outcome, zero weight or an empty cell, and wholly empty columns."""
     _check_outcome(y)
-    if numbers := _plain_numbers(X):
+    if formula is None and (numbers := _plain_numbers(X)):
         # Complete numbers need no copy. The solver's own pass over them finds any empty cell.
         bare = Table((), (), len(X))
         rows = make_rows(X, y, sample_weight=sample_weight, groups=groups, table=bare)
@@ -41,19 +47,27 @@ def complete_cases(X: Any, y: Any, sample_weight: Any, groups: Any) -> CompleteC
                 matrix = SolverMatrix(numbers.matrix, _unless_equal(rows.weights), names)
                 columns = tuple(map(Column, names))
                 return CompleteCases(matrix, rows.y, rows.groups, columns, names, RowCounts(len(X)))
-    table = as_table(X)
+    table = as_table(X) if formula is None else formula_table(X, formula)
     if not table.given:
         raise InputError(
             f"X has 0 feature(s) (shape=({table.n_rows}, 0)) while a minimum of 1 is required."
         )
     given = make_rows(X, y, sample_weight=sample_weight, groups=groups, table=table)
+    if formula is not None:
+        require_columns(formula, table.given, "X")
+        given = modelled(given, formula)
     complete = _complete(table, given.usable)
     rows = given if complete.all() else given.take(complete)
     _require_rows(len(rows), rows.table)
+    terms = None if formula is None else FormulaTerms(formula, rows.table.columns)
+    if terms is not None:
+        rows = replace(rows, table=terms.table(rows.table))
     design = Design(rows.table.columns, reference=True)
     matrix = SolverMatrix(design.encode(rows.table), _unless_equal(rows.weights), design.terms)
     counts = RowCounts.of(given, len(rows), len(rows))
-    return CompleteCases(matrix, rows.y, rows.groups, rows.table.columns, table.given, counts)
+    return CompleteCases(
+        matrix, rows.y, rows.groups, rows.table.columns, table.given, counts, terms
+    )
 
 
 class _NumberMatrix(NamedTuple):

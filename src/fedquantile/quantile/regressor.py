@@ -5,17 +5,20 @@ from itertools import compress
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 from sklearn.base import RegressorMixin
 
 from fedquantile.arrays import Floats
 from fedquantile.data.design import Design
+from fedquantile.data.formula.parsing import parse_formula
 from fedquantile.data.study import as_probabilities
 from fedquantile.data.vectors import as_outcome, as_weights
 from fedquantile.errors import DataWarning, InputError, quoted
 from fedquantile.estimator import require_step
 from fedquantile.notes import Note, warn, warn_of
 from fedquantile.quantile import coefficients as tables
-from fedquantile.quantile.base import QuantileEstimator
+from fedquantile.quantile.bands import Planes
+from fedquantile.quantile.base import QuantileEstimator, transform_notes
 from fedquantile.quantile.complete_cases import CompleteCases, complete_cases
 from fedquantile.quantile.density import effective_rows
 from fedquantile.quantile.inference import (
@@ -47,6 +50,9 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
     ----------
     quantile : float or list of float, default=0.5
         The quantiles to fit.
+    formula : str, optional
+        The terms, such as `"arm * sex + log(dose)"`; by default every column. A left side such as
+        `"log(y) ~"` transforms the outcome, and predictions undo that.
     standard_errors : "ker", "nid", "iid" or "bootstrap", default="ker"
         Powell's sandwich or Hendricks and Koenker's, which allow for unequal noise, or one density
         for all rows, each as in R's `quantreg`. The bootstrap is the safest at extreme quantiles.
@@ -88,10 +94,12 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
         self,
         quantile: float | Sequence[float] = 0.5,
         *,
+        formula: str | None = None,
         standard_errors: ErrorMethod = "ker",
         random_state: int | None = 0,
     ) -> None:
         self.quantile = quantile
+        self.formula = formula
         self.standard_errors = standard_errors
         self.random_state = random_state
 
@@ -124,7 +132,8 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
         seed = self.random_state
         if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
             raise InputError(f"random_state must be a whole number from 0, or None; got {seed!r}.")
-        rows = complete_cases(X, y, sample_weight, groups)
+        formula = None if self.formula is None else parse_formula(self.formula)
+        rows = complete_cases(X, y, sample_weight, groups, formula)
         weighted = rows.matrix.weights is not None
         if self.standard_errors == "iid" and (weighted or rows.groups is not None):
             raise InputError(
@@ -164,11 +173,32 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
             Where the planes cross, a row's values are sorted into the order of their quantiles. A
             row with an empty cell or an unseen level gets NaN, with a warning.
         """
-        estimates = self._estimates()
-        fitted = self._encoded(X) @ estimates.values[:, 1:].T + estimates.values[:, 0]
-        fitted[:, np.argsort(estimates.quantiles)] = np.sort(fitted, axis=1)
-        result: Floats = fitted if self.coef_.ndim == 2 else fitted[:, 0]
-        return result
+        fitted = self._planes(X).predict()
+        return fitted if self.coef_.ndim == 2 else fitted[:, 0]
+
+    def predict_band(
+        self, X: Any, site: None = None, confidence_level: float = 0.95
+    ) -> pd.DataFrame:
+        """The fitted quantiles of new rows, with confidence limits for each.
+
+        Parameters
+        ----------
+        X : DataFrame or array of shape (n_rows, n_columns)
+            The explanatory columns, as a pandas or polars frame or an array.
+        site : None
+            A fit on one table has no sites.
+        confidence_level : float, default=0.95
+            Of the limits.
+
+        Returns
+        -------
+        DataFrame
+            Columns row (its position in `X`), quantile, estimate, lower and upper.
+        """
+        if site is not None:
+            raise InputError("A fit on one table has no sites. Leave out site=.")
+        planes, fit = self._planes(X), self._fit
+        return planes.band(fit.covariances, fit.least_df, confidence_level)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of a constant's check loss that the model saves, averaged over quantiles.
@@ -211,7 +241,7 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
         return self._fit
 
     def _notes(self) -> tuple[str, ...]:
-        return self._warnings
+        return (*transform_notes(self._formula.formula if self._formula else None), *self._warnings)
 
     def _title(self) -> str:
         return f"Quantile regression on {self.n_rows_:,} rows"
@@ -234,7 +264,7 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
         self._fit = tables.Estimates(
             quantiles, (tables.INTERCEPT, *names), values, fit.covariance, method, max(df, 1)
         )
-        self._columns, self._given = rows.columns, rows.given
+        self._columns, self._given, self._formula = rows.columns, rows.given, rows.formula
         pick = slice(None) if np.ndim(self.quantile) else 0
         self.intercept_ = solution.intercept[pick]
         self.coef_ = solution.coef[pick]
@@ -246,7 +276,8 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
         self.n_rows_, self.n_left_out_ = rows.counts.used, rows.counts.left_out
         self.n_features_in_ = len(rows.given)
 
-    def _encoded(self, X: Any) -> Floats:
+    def _planes(self, X: Any) -> Planes:
+        fit = self._estimates()
         if not hasattr(X, "columns") and hasattr(X, "__array__"):
             X = np.asanyarray(X)
         shape = np.shape(X) if isinstance(X, np.ndarray | list) else ()
@@ -256,17 +287,20 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
                 f"{self.n_features_in_} features as input. Pass a frame to match by name."
             )
         design = Design(self._columns, reference=True)
-        matrix = design.encode(design.read(X, self._given, remedy="Add them."))
+        matrix = design.encode((self._formula or design).read(X, self._given, remedy="Add them."))
         if gaps := design.describe_gaps(matrix):
             warn(DataWarning, f"{gaps}, so their predictions are NaN.")
-        return matrix
+        outcome = self._formula.formula.outcome if self._formula else None
+        return Planes(fit.quantiles, matrix, fit.values, outcome)
 
 
 def _left_out(rows: CompleteCases) -> Iterator[str]:
-    if len(rows.columns) < len(rows.given):
-        held = {column.name for column in rows.columns}
-        yield f"Empty in every row, and left out: {quoted(n for n in rows.given if n not in held)}."
-    if single := [column.name for column in rows.columns if len(column.levels) == 1]:
+    columns = rows.formula.columns if rows.formula else rows.columns
+    wanted = rows.formula.formula.columns if rows.formula else rows.given
+    if len(columns) < len(wanted):
+        held = {column.name for column in columns}
+        yield f"Empty in every row, and left out: {quoted(n for n in wanted if n not in held)}."
+    if single := [column.name for column in columns if len(column.levels) == 1]:
         yield f"Only one level occurs in {quoted(single)}, which leaves nothing to estimate."
     if left_out := rows.counts.left_out:
         total = left_out + rows.counts.used

@@ -68,7 +68,7 @@ def column_values(raw: RawTable, position: int, column: Column, *, site_codes: b
 
 def _columns(study: Study) -> list[Column]:
     weight = [Column(study.weight)] if study.weight else []
-    return [study.outcome_column, *study.coded_columns, *weight]
+    return [study.outcome_column, *study.coded_columns, *study.other_outcomes, *weight]
 
 
 def read_rows(
@@ -114,7 +114,8 @@ def rows_of(
         _require_ranges(raw, frame, study)
         table = as_table(frame[held], study)
         table = replace(table, given=(*table.given, *spare))
-        return frame_rows(frame, study, predictions=given, weighted=weighted, table=table)
+        rows = frame_rows(frame, study, predictions=given, weighted=weighted, table=table)
+    return replace(rows, labels=pd.Index(raw.lines, name="line"))
 
 
 def _require_ranges(raw: RawTable, frame: pd.DataFrame, study: Study) -> None:

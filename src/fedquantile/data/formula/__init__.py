@@ -1,0 +1,1 @@
+"""Formulas: their text, their functions of one column, and the terms that they give."""

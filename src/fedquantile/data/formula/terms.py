@@ -1,0 +1,188 @@
+"""A formula's terms as the columns of a table, so that every fit treats them like any others."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+from math import prod
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedquantile.arrays import Floats
+from fedquantile.data.design import Design
+from fedquantile.data.formula.parsing import Effect, Formula
+from fedquantile.data.formula.variables import Variable, natural_spline
+from fedquantile.data.limits import require_few_terms
+from fedquantile.data.names import column_key, level_text
+from fedquantile.data.rows import Rows
+from fedquantile.data.study import Column
+from fedquantile.data.table import Table, as_table, to_pandas
+from fedquantile.errors import InputError, quoted
+
+
+@dataclass(frozen=True)
+class FormulaTerms:
+    """The effects whose columns are all among `columns`, whose first levels are the references.
+
+    They are coded as in R. A categorical main effect stays a categorical column.
+
+    >>> arm = Column("arm", "categorical", ("a", "b"))
+    >>> from fedquantile.data.formula.parsing import parse_formula
+    >>> FormulaTerms(parse_formula("arm * log(dose)"), [arm, Column("dose")]).names
+    ('arm', 'log(dose)', 'arm[b]:log(dose)')
+    """
+
+    formula: Formula
+    columns: Sequence[Column]
+
+    def __post_init__(self) -> None:
+        spelt = self.formula.spelt_as(column.name for column in self.columns)
+        object.__setattr__(self, "formula", spelt)
+        for variable in spelt.variables:
+            if not variable.is_plain and self._levels(variable):
+                raise InputError(f"{variable.name} needs numbers, but that column has levels.")
+        widths = (prod(map(len, self._labels(effect))) for effect in self.effects)
+        require_few_terms(sum(widths), "The formula")
+
+    @cached_property
+    def effects(self) -> list[Effect]:
+        """Those that the columns allow."""
+        held = self._by_name.keys()
+        return [one for one in self.formula.effects if {v.column for v in one} <= held]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Of the columns that `table` gives."""
+        return tuple(name for effect in self.effects for name in self.names_of(effect))
+
+    def names_of(self, effect: Effect) -> list[str]:
+        if self._is_column(effect):
+            return [effect[0].column]
+        # As in R, the first variable changes fastest.
+        return [":".join(parts[::-1]) for parts in product(*self._labels(effect)[::-1])]
+
+    def table(self, table: Table) -> Table:
+        """The terms of each effect whose columns the table holds. An empty cell stays empty."""
+        held = {column_key(name): j for j, name in enumerate(table.names)}
+        columns, values = [], []
+        blocks: dict[Variable, Floats] = {}
+        for effect in self.effects:
+            if not all(column_key(variable.column) in held for variable in effect):
+                continue
+            if self._is_column(effect):
+                columns.append(table.columns[position := held[column_key(effect[0].column)]])
+                values.append(table.values[position])
+                continue
+            for variable in set(effect) - blocks.keys():
+                blocks[variable] = self._block(variable, table)
+            coded = [blocks[v][self._has_reference(v, effect) :] for v in effect]
+            columns += map(Column, self.names_of(effect))
+            values += [np.prod(parts, axis=0) for parts in product(*coded[::-1])]
+        return replace(table, columns=tuple(columns), values=tuple(values))
+
+    def read(self, X: Any, given: Sequence[str] = (), *, remedy: str = "") -> Table:
+        """The terms of new rows, which must have all the columns."""
+        table = Design(self.columns).read(X, given, remedy=remedy)
+        places = X.index if isinstance(X, pd.DataFrame) else pd.RangeIndex(table.n_rows)
+        _require_domains(self.formula, table, places)
+        return self.table(table)
+
+    def _block(self, variable: Variable, table: Table) -> Floats:
+        """A row for each level or spline function, or just one."""
+        matrix = Design([self._by_name[variable.column]]).encode(table)
+        if variable.is_plain:
+            return matrix.T
+        values = variable.transformed(matrix[:, 0])
+        return natural_spline(values, variable.knots).T if variable.knots else values[None]
+
+    def _labels(self, effect: Effect) -> list[list[str]]:
+        labels = []
+        for variable in effect:
+            levels = self._levels(variable)
+            indices: Sequence[object] = range(1, len(variable.knots))
+            if levels:
+                indices = levels[self._has_reference(variable, effect) :]
+            several = levels or variable.knots
+            labels.append(
+                [f"{variable.name}[{j}]" for j in indices] if several else [variable.name]
+            )
+        if all(self._levels(v) and not self._has_reference(v, effect) for v in effect):
+            raise InputError(
+                f"The formula has {effect_name(effect)} without its main effects, which would "
+                f"repeat the intercept. Write {' * '.join(v.name for v in effect)}."
+            )
+        return labels
+
+    def _has_reference(self, variable: Variable, effect: Effect) -> bool:
+        """R's rule: the first level is left out if an earlier effect holds the other variables."""
+        others, effects = set(effect) - {variable}, self.formula.effects
+        earlier = [(), *effects[: effects.index(effect)]]
+        return bool(self._levels(variable)) and any(others <= set(one) for one in earlier)
+
+    def _levels(self, variable: Variable) -> tuple[str, ...]:
+        column = self._by_name.get(variable.column)
+        return column.levels if column else ()
+
+    @staticmethod
+    def _is_column(effect: Effect) -> bool:
+        return len(effect) == 1 and effect[0].is_plain
+
+    @cached_property
+    def _by_name(self) -> dict[str, Column]:
+        return {column.name: column for column in self.columns}
+
+
+def effect_name(effect: Effect) -> str:
+    """Such as `arm:ns(age)`."""
+    return ":".join(variable.name for variable in effect)
+
+
+def require_columns(formula: Formula, names: Sequence[str], owner: str) -> None:
+    """Refuse a formula that names a column which is not among the `owner`'s `names`."""
+    keys = set(map(column_key, names))
+    if unknown := [name for name in formula.columns if column_key(name) not in keys]:
+        raise InputError(
+            f"The formula names {quoted(unknown)}, which {owner} lacks. Its columns are "
+            f"{quoted(names, 30)}."
+        )
+
+
+def formula_table(X: Any, formula: Formula) -> Table:
+    """The formula's columns of `X`, typed. No other column is looked at."""
+    if isinstance(frame := to_pandas(X), pd.DataFrame) and frame.columns.inferred_type == "string":
+        keys = set(map(column_key, formula.columns))
+        table = as_table(frame.loc[:, [column_key(name) in keys for name in frame.columns]])
+        return replace(table, given=tuple(frame.columns))
+    return as_table(frame).select(formula.columns)
+
+
+def modelled(rows: Rows, formula: Formula) -> Rows:
+    """The rows with only the formula's columns and its outcome, if all are in their domains."""
+    rows = replace(rows, table=rows.table.select(formula.columns))
+    usable = rows if rows.usable.all() else rows.take(rows.usable)
+    _require_domains(formula, usable.table, usable.places)
+    if formula.outcome is None:
+        return rows
+    _require_domain(formula.outcome, usable.y, usable.places, outcome=True)
+    return replace(rows, y=formula.outcome.transformed(rows.y))
+
+
+def _require_domains(formula: Formula, table: Table, places: pd.Index) -> None:
+    for variable in formula.variables:
+        held = table.select([variable.column])
+        if variable.steps and held.columns and not held.columns[0].levels:
+            _require_domain(variable, held.values[0], places)
+
+
+def _require_domain(
+    variable: Variable, values: Floats, places: pd.Index, *, outcome: bool = False
+) -> None:
+    if len(rows := np.flatnonzero(variable.outside_domain(values, outcome=outcome))):
+        place = f"{'on line' if places.name == 'line' else 'in row'} {places[rows[0]]}"
+        raise InputError(
+            f"{variable.name} is not defined for {len(rows):,} value(s) of {variable.column!r}: "
+            f"first {level_text(values[rows[0]])} {place}. Correct or empty them, or change the "
+            "formula, for example to log(x + 1)."
+        )

@@ -1,0 +1,146 @@
+"""The models of a study's analysis plan."""
+
+import math
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from msgspec.structs import replace
+
+from fedquantile.data.formula.parsing import Formula, parse_formula
+from fedquantile.data.formula.variables import Variable
+from fedquantile.data.names import column_key, level_text, match_levels
+from fedquantile.errors import InputError, quoted
+
+if TYPE_CHECKING:
+    from fedquantile.data.study import Column, Study
+
+
+class PlannedModel(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """One model. What it leaves out is as the study has it: all columns, rows and quantiles."""
+
+    name: str
+    formula: str = ""
+    # For each column, the levels to keep or a closed range, in which None is no bound.
+    where: dict[str, tuple[str | float | None, ...]] = {}
+    exposure: str = ""
+    quantiles: tuple[float, ...] = ()
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+
+def formula_of(model: PlannedModel, study: "Study") -> Formula:
+    """The model's formula with both sides, in the study's spelling."""
+    outcome = Variable(study.outcome)
+    if not model.formula:
+        return Formula(outcome, tuple((Variable(column.name),) for column in study.columns))
+    formula = parse_formula(model.formula)
+    names = [study.outcome, *(column.name for column in study.columns)]
+    return Formula(formula.outcome or outcome, formula.effects).spelt_as(names)
+
+
+def outcome_of(model: PlannedModel, study: "Study") -> Variable:
+    outcome = formula_of(model, study).outcome
+    assert outcome is not None
+    return outcome
+
+
+def subgroup_text(where: Mapping[str, Sequence[Any]], columns: Sequence["Column"]) -> str:
+    """Such as 'ward is surgery; age is from 18 to 65'."""
+    parts = []
+    for column in columns:
+        if (kept := where.get(column.name)) is None:
+            continue
+        if column.levels:
+            words = " or ".join(kept)
+        elif None in kept:
+            words = "at most " if kept[0] is None else "at least "
+            words += level_text(kept[kept[0] is None])
+        else:
+            words = "from " * (kept[0] != kept[1]) + " to ".join(map(level_text, sorted(set(kept))))
+        parts.append(f"{column.label or column.name} is {words}")
+    return "; ".join(parts)
+
+
+def model_fields(name: str, settings: Any) -> dict[str, Any]:
+    """A section as people type it, where one value may stand for a list, as a model's fields."""
+    if not isinstance(settings, Mapping):
+        raise InputError(f"Model {name!r} must be a section: [models.{name}]")
+    fields = {**settings, "name": name}
+    if "quantiles" in fields:
+        fields["quantiles"] = _listed(fields["quantiles"])
+    if isinstance(fields.get("where"), Mapping):
+        fields["where"] = {
+            column: [str(one) if isinstance(one, bool) else one for one in _listed(kept)]
+            for column, kept in fields["where"].items()
+        }
+    return fields
+
+
+def checked_model(model: PlannedModel, study: "Study") -> PlannedModel:
+    """The model in the study's spelling, or a refusal."""
+    from fedquantile.data.formula.terms import FormulaTerms, require_columns
+
+    if not 0 < len(model.name) <= 100:
+        raise InputError("A model's name must have 1 to 100 characters.")
+    columns = {column_key(column.name): column for column in study.columns}
+    formula, outcome = formula_of(model, study), column_key(outcome_of(model, study).column)
+    require_columns(formula, [column.name for column in study.columns], "the study")
+    FormulaTerms(formula, study.columns)
+    roles = [column_key(name) for name in (study.weight, study.id) if name]
+    if outcome in roles or (outcome in columns and columns[outcome].levels):
+        raise InputError("The outcome must be numeric, and neither the weight nor the id.")
+    if unknown := [name for name in model.where if column_key(name) not in columns]:
+        raise InputError(f"where names {quoted(unknown)}. List it among the study's columns.")
+    if outcome in map(column_key, model.where):
+        raise InputError("where selects on the outcome, which distorts its quantiles. Remove that.")
+    where = {
+        (column := columns[column_key(name)]).name: _kept(column, kept)
+        for name, kept in model.where.items()
+    }
+    exposure = {column_key(name): name for name in formula.columns}.get(column_key(model.exposure))
+    if model.exposure and exposure is None:
+        raise InputError(f"The exposure {model.exposure!r} must be a column of the formula.")
+    return replace(model, where=where, exposure=exposure or "")
+
+
+def model_meaning(model: PlannedModel, study: "Study") -> list[Any]:
+    """What the study's fingerprint holds of a model."""
+    names = [*study.names, outcome_of(model, study).column]
+    formula = formula_of(model, study).spelt_as(map(column_key, names))
+    return [
+        formula.text if model.formula else "",
+        {
+            column_key(name): sorted(map(str, kept)) if isinstance(kept[0], str) else kept
+            for name, kept in model.where.items()
+        },
+        column_key(model.exposure),
+        sorted(model.quantiles or study.quantiles),
+    ]
+
+
+def _kept(column: "Column", kept: Sequence[Any]) -> tuple[str | float | None, ...]:
+    if column.levels:
+        positions = match_levels(map(level_text, kept), column.levels)
+        if not kept or min(positions) < 0:
+            raise InputError(
+                f"where must list levels of {column.name!r}, which are {quoted(column.levels, 30)};"
+                f" got {quoted(map(level_text, kept))}."
+            )
+        return tuple(column.levels[j] for j in sorted(set(positions)))
+    ends = [*kept, *kept] if len(kept) == 1 else kept
+    if len(ends) == 2 and all(end is None or isinstance(end, Real) for end in ends):
+        low = -math.inf if ends[0] is None else float(ends[0])
+        high = math.inf if ends[1] is None else float(ends[1])
+        if low <= high and math.isfinite(min(abs(low), abs(high))):
+            return tuple(end if math.isfinite(end) else None for end in (low, high))
+    raise InputError(
+        f"where must give a range of {column.name!r}, such as [18, 65] or [65, inf]; got "
+        f"{list(kept)}."
+    )
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
