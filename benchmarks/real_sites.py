@@ -1,6 +1,6 @@
 """Coefficients on real sites, against the pooled fit with an intercept for each site.
 
-The first release runs this module too, so it imports only public names of the library.
+The first release runs this module too, so it opens with public names of the library only.
 """
 
 import warnings
@@ -87,8 +87,20 @@ def one_round(rows: Draw) -> dict:
     return slopes(fq.FederatedQuantileRegressor(QUANTILES).fit(*rows))
 
 
+def by_files(rows: Draw, most: int = 8) -> dict:
+    """The rounds in one process, which pass the very messages of `combine` and `answer`."""
+    from fedquantile.quantile.combined import model_state
+
+    model = fq.FederatedQuantileRegressor(QUANTILES, method="iterative", rounds=most).fit(*rows)
+    return slopes(model, model_state(model).rounds)
+
+
 # A method takes a draw and returns `slopes(model, exchanges)`.
-METHODS: dict[str, Callable[[Draw], dict]] = {"one round": one_round}
+METHODS: dict[str, Callable[[Draw], dict]] = {
+    "one round": one_round,
+    "by files": by_files,
+    "three exchanges": partial(by_files, most=3),
+}
 FIRST_RELEASE = "first release"
 
 

@@ -12,9 +12,12 @@ from fedquantile.conformal import state as conformal_state
 from fedquantile.quantile import model as federated_state
 from fedquantile.release import codec
 from fedquantile.release.messages.summary import Summary
+from fedquantile.release.messages.sums import RoundAnswer, RoundRequest
 
 SAVED = (
     Summary,
+    RoundRequest,
+    RoundAnswer,
     federated_state.ModelState,
     conformal_state.IntervalState,
     conformal_state.SetState,

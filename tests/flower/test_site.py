@@ -3,27 +3,34 @@ import hashlib
 import numpy as np
 import pytest
 
-from fedquantile import Policy, Study, Summary
+from fedquantile import Policy, Study, Summary, summarize
 from fedquantile.errors import InputError, MissingExtraError
 from fedquantile.flower.errors import LiveError
 from fedquantile.flower.parcel import Absence, Parcel, Sealed, seal, unseal
 from fedquantile.flower.site_work import SiteWork
 from fedquantile.release import codec
 from fedquantile.release.messages.networks import Profile, ProfileRequest
-from fedquantile.release.messages.sums import Sums, SumsRequest
+from fedquantile.release.messages.sums import (
+    ONLY_MODEL,
+    Query,
+    RoundAnswer,
+    RoundRequest,
+    SummaryMark,
+)
 from tests.flower.consortium import MARKER, STUDY, logged, table
 
 
-def sums_request(smoothed=True):
-    return SumsRequest(
+def sums_request(smoothed=True, quantile=0.5):
+    summary = summarize(STUDY, table("north"), site="north")
+    query = Query(
+        sites={"north": SummaryMark.of(summary.rows.used, summary.moments, summary.policy)},
         columns=STUDY.columns,
-        quantiles=np.array([0.5]),
-        slopes=np.zeros((1, 3)),
+        quantiles=np.array([quantile]),
+        points=np.zeros((2, 1, 3)),
         window=np.array([0.2]),
         smoothed=smoothed,
-        with_matrices=False,
-        with_intercepts=False,
     )
+    return RoundRequest(study=STUDY.fingerprint, number=1, models={ONLY_MODEL: (query,)})
 
 
 @pytest.fixture
@@ -43,10 +50,10 @@ def test_every_release_is_logged_with_its_hash(consortium, ask, tmp_path):
         ask(site, "round", sums_request()).messages,
     )
     assert codec.decode(summary, Summary).site == "north"
-    assert codec.decode(sums, Sums).rows == 150
+    assert codec.decode(sums, RoundAnswer).models[ONLY_MODEL].rows == 150
     assert [(entry["kind"], entry["sha256"]) for entry in logged(tmp_path / "north.log")] == [
         (Summary.KIND, hashlib.sha256(summary).hexdigest()),
-        (Sums.KIND, hashlib.sha256(sums).hexdigest()),
+        (RoundAnswer.KIND, hashlib.sha256(sums).hexdigest()),
     ]
 
 
@@ -97,6 +104,12 @@ def test_the_sites_own_policy_decides(consortium, ask, tmp_path, request_, opt_i
     assert [entry["kind"] for entry in logged(tmp_path / "north.log")] == ["refusal: policy"]
     willing = consortium.site("north", tmp_path, policy=Policy(**{opt_in: True}))
     assert len(ask(willing, "round", request_).messages) == 1
+
+
+def test_the_policy_caps_the_points_and_the_study_the_quantiles(consortium, ask, tmp_path):
+    site = consortium.site("north", tmp_path, policy=Policy(max_answers=3))
+    refusals = [ask(site, "round", sums_request(quantile=q)).refusal for q in (0.3, 0.5, 0.25)]
+    assert refusals == [Absence.POLICY, None, Absence.POLICY]
 
 
 def test_rounds_are_limited_and_refused_ones_count(consortium, ask, tmp_path):

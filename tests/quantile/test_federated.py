@@ -171,8 +171,6 @@ def test_further_rounds_reach_the_pooled_fit(method, tmp_path):
     assert np.median(y[100:200] - model.predict(X[100:200], site="s1")) == pytest.approx(0, abs=0.2)
     model.save(tmp_path / "model.json")
     assert str(fq.load(tmp_path / "model.json")) == str(model)
-    with pytest.raises(fq.InputError, match="same columns at every site, but site 's0'"):
-        fitted(MIXED, method=method, policy=policy)
 
 
 @pytest.mark.parametrize(

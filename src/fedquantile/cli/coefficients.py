@@ -1,5 +1,6 @@
-"""The command that gives the coefficients."""
+"""The commands that give the coefficients: at the coordinator, and at a site in a further round."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -8,37 +9,124 @@ from typer import Argument, Option
 from fedquantile.cli import options as o
 from fedquantile.cli.outputs import check_outputs
 
-Summaries = Annotated[
-    list[Path], Argument(metavar="SUMMARY", help="The sites' summaries: one or more.")
+Files = Annotated[
+    list[Path], Argument(metavar="FILE", help="The sites' summaries, and all their answers so far.")
+]
+Request = Annotated[
+    Path | None,
+    Option(help="Go on to the pooled fit: write here what the sites are to answer, if anything."),
 ]
 
 
 def combine(
     study_file: o.StudyFile,
-    summaries: Summaries,
+    summaries: Files,
     output: o.Output,
     table: Annotated[Path | None, Option(help="Also write the coefficients as CSV.")] = None,
+    request: Request = None,
     confidence_level: Annotated[float, Option(help="Of the coefficients' intervals.")] = 0.95,
     random_effects: o.RandomEffects = False,
     conditional_independence: o.Independence = False,
     covariance: o.Covariance = None,
 ) -> None:
-    """Combine summaries into coefficients with standard errors."""
+    """Combine summaries, and any answers, into coefficients with standard errors."""
     from fedquantile.cli import results
     from fedquantile.cli.terminal import say
     from fedquantile.data.study import Study, as_probabilities
-    from fedquantile.data.writing import check_table_name, write_frame
+    from fedquantile.data.writing import all_or_nothing, check_table_name, write_frame
+    from fedquantile.errors import quoted
+    from fedquantile.release import codec
     from fedquantile.workflow import combining
 
-    check_outputs([output, table], [study_file, *summaries, covariance])
+    check_outputs([output, table, request], [study_file, *summaries, covariance])
     as_probabilities(confidence_level, "--confidence-level")
     if table is not None:
         check_table_name(table)
+    earlier = request is not None and _holds_request(request)
     settings = o.model_settings(random_effects, conditional_independence, covariance)
-    model = combining.combine(Study.load(study_file), summaries, **settings)
+    model, asked = combining.combine_files(
+        Study.load(study_file), summaries, ask=request is not None, **settings
+    )
     coefficients = model.coef_table(confidence_level)
-    model.save(output)
-    if table is not None:
-        write_frame(table, coefficients)
+    with all_or_nothing([output, table, request]):
+        model.save(output)
+        if table is not None:
+            write_frame(table, coefficients)
+        if request and asked:
+            codec.save(asked, request)
+        elif request and earlier:
+            request.unlink()
     results.show_model(model, confidence_level)
     say(f"Wrote {output}{f' and {table}' if table else ''}.")
+    if asked:
+        say(
+            f"Wrote request {asked.number} to {request}. For the pooled fit, have "
+            f"{quoted(asked.sites, 20)} answer it, and combine again with all the files."
+        )
+    elif request:
+        say(f"No further exchange is needed{f', so {request} was removed' if earlier else ''}.")
+
+
+def answer(
+    study_file: o.StudyFile,
+    data: o.Data,
+    request: Annotated[Path, Argument(help="The request that combine wrote.")],
+    site: o.Site,
+    output: o.Output,
+    policy: o.Policy = "default",
+    log: o.Log = None,
+    separator: o.Separator = None,
+    decimal: o.Decimal = None,
+    encoding: o.Encoding = None,
+    sheet: o.Sheet = None,
+    header_line: o.HeaderLine = None,
+    mapping: o.Mapping = None,
+) -> None:
+    """Write a site's answer to a request, from the rows of its summary."""
+    from fedquantile.cli.terminal import progress_bar, say
+    from fedquantile.data.reading.frames import read_rows
+    from fedquantile.data.study import Study
+    from fedquantile.release import codec
+    from fedquantile.release import log as release_log
+    from fedquantile.release.door import Door
+    from fedquantile.release.messages.sums import RoundAnswer, RoundRequest
+    from fedquantile.release.policy import as_policy
+    from fedquantile.workflow import answering
+
+    inputs = [study_file, data, request, o.policy_file(policy), mapping]
+    check_outputs([log], inputs)
+    check_outputs([output], [*inputs, log or release_log.default_path()])
+    study, rules, asked = (
+        Study.load(study_file),
+        as_policy(policy),
+        codec.load(request, RoundRequest),
+    )
+    options = o.read_options(separator, decimal, encoding, sheet, header_line, mapping)
+    with progress_bar(after_seconds=1) as advance:
+        rows = read_rows(data, study, options=options, progress=advance)
+        advance("Computing the sums", 0.2)
+        door = Door(rows, site=site, policy=rules)
+        door.keep_log(log or release_log.default_path())
+        content = answering.answer(door, codec.encode(asked))
+    door.write(content, output, **answering.cap(door, content))
+    say(
+        f"Answered request {asked.number}. The site has been asked about "
+        f"{door.logged(RoundAnswer.KIND)} of the {rules.max_answers} sets of slopes that its "
+        "policy allows (max_answers)."
+    )
+    say(f"Wrote {output}. Before it leaves, read: fedquantile inspect {output}")
+
+
+def _holds_request(path: Path) -> bool:
+    """Whether an earlier request is there, which must not outlive its use. Nothing else may be."""
+    from fedquantile.errors import InputError, SummaryError
+    from fedquantile.files import read_bytes
+    from fedquantile.release import codec
+    from fedquantile.release.messages.sums import RoundRequest
+
+    if not path.is_file() or not (content := read_bytes(path, codec.MAX_BYTES)):
+        return False
+    with suppress(SummaryError):
+        if codec.kind_of(content) == RoundRequest.KIND:
+            return True
+    raise InputError(f"--request would replace {path}, which is not a request. Name another file.")

@@ -32,6 +32,7 @@ for command in (
     release.inspect,
     audit.audit,
     coefficients.combine,
+    coefficients.answer,
     predictions.personalize,
     predictions.predict,
     report.report,

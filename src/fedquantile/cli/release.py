@@ -10,7 +10,7 @@ from fedquantile.cli import options as o
 from fedquantile.cli.outputs import check_outputs
 from fedquantile.errors import InputError
 
-AnyFile = Annotated[Path, Argument(help="A summary, a combined model or a predictor.")]
+AnyFile = Annotated[Path, Argument(help="A summary, request, answer, model or predictor.")]
 
 
 class Purpose(StrEnum):
@@ -77,6 +77,8 @@ def summarize(
 
 def inspect(file: AnyFile) -> None:
     """Show what a file holds and reveals, on one page."""
+    from fedquantile.cli.round_sheets import show_round
     from fedquantile.cli.sheets import show_file
 
-    show_file(file)
+    if not show_round(file):
+        show_file(file)

@@ -25,14 +25,14 @@ def show_file(path: Path) -> None:
         return
     else:
         (show_predictor if found.KIND.endswith("-predictor") else _show_model)(found, source)
-    _show_identity(content)
+    show_identity(content)
     say(sheet.NOT_PRIVATE)
 
 
 def show_sheet(summary: Summary, content: bytes, title: str) -> None:
     """The steward's page on a summary, whose file is or would be `content`."""
     say(f"{title}: a summary from site {summary.site!r}", "bold")
-    _show_identity(content)
+    show_identity(content)
     say(f"Study fingerprint: {summary.study or 'none'}")
     show_holdings(summary)
     items = [item for item in contents(summary) if item.numbers]
@@ -91,7 +91,7 @@ def _alarm(subject: str, remedy: str) -> None:
     warn(DisclosureWarning, f"{subject} passes through rows, whose outcomes can be read off.")
 
 
-def _show_identity(content: bytes) -> None:
+def show_identity(content: bytes) -> None:
     header = codec.header_of(content)
     say(f"{len(content):,} bytes, format {header.format_version}, fedquantile {header.software}")
     say(f"SHA-256: {hashlib.sha256(content).hexdigest()}")

@@ -9,6 +9,8 @@ from fedquantile.flower.keys import SiteKeys
 from fedquantile.flower.parcel import Absence, Parcel, Sealed, seal, unseal
 from fedquantile.flower.site_work import SiteWork
 from fedquantile.release import codec
+from fedquantile.release.messages.sums import RoundAnswer
+from fedquantile.workflow import answering
 
 
 class _Refusal(FedQuantileError):
@@ -107,8 +109,9 @@ class SiteEndpoint:
         return self._work.answer(request.messages[0], as_target=request.target == request.site)
 
     def _release(self, message: bytes) -> None:
-        self._work.door.record(message, self._keys.invitation.address)
-        kind = codec.kind_of(message)
+        door, kind = self._work.door, codec.kind_of(message)
+        cap = answering.cap(door, message) if kind == RoundAnswer.KIND else {}
+        door.record(message, self._keys.invitation.address, **cap)
         self._progress(f"Released: {kind}, {len(message):,} bytes.")
 
     def _refuse(self, error: Exception) -> Absence:

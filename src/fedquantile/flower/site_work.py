@@ -13,14 +13,13 @@ from fedquantile.conformal.settings import settings_of
 from fedquantile.conformal.source import site_scores
 from fedquantile.data.rows import Rows
 from fedquantile.data.study import Study
-from fedquantile.quantile.rounds.site import SUMS_STEPS
 from fedquantile.release import codec
 from fedquantile.release.door import Door
 from fedquantile.release.federation import Answerer
 from fedquantile.release.messages.summary import Summary
-from fedquantile.release.messages.sums import SumsRequest
+from fedquantile.release.messages.sums import RoundRequest
 from fedquantile.release.policy import Policy
-from fedquantile.workflow import personalizing, summarizing
+from fedquantile.workflow import answering, personalizing, summarizing
 
 
 class SiteWork:
@@ -52,8 +51,8 @@ class SiteWork:
 
     def answer(self, request: bytes, *, as_target: bool) -> bytes:
         """One round: of sums, or of training this site's networks or another's."""
-        if codec.kind_of(request, source="The request") == SumsRequest.KIND:
-            return self.door.answer(SUMS_STEPS, request)
+        if codec.kind_of(request, source="The request") == RoundRequest.KIND:
+            return answering.answer(self.door, request)
         networks.require_networks(self.door.data)
         return (self._as_target if as_target else self._as_source)(request)
 

@@ -59,12 +59,10 @@ class ModelSettings:
             raise InputError("Give covariance or conditional_independence, not both.")
         if not isinstance(self.rounds, int | np.integer) or self.rounds < 3:
             raise InputError(f"rounds must be a whole number from 3; got {self.rounds!r}.")
-        one_shot_only = self.random_effects or self.conditional_independence
-        one_shot_only |= self.weights != "optimal" or self.covariance is not None
-        if self.method != "one-shot" and one_shot_only:
+        if self.method != "one-shot" and (self.random_effects or self.weights != "optimal"):
             raise InputError(
-                f"method={self.method!r} is the pooled fit on the same columns. It takes "
-                "no weights, covariance, conditional_independence or random_effects."
+                f"Further rounds (method={self.method!r}) reach the pooled fit, which takes no "
+                "weights or random_effects."
             )
 
     def quantiles(self, part: QuantilePart | None = None) -> Sequence[float]:

@@ -38,8 +38,8 @@ class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tr
         Release figures that are one row's value.
     allow_unsmoothed_rounds : bool, default=False
         Answer the rounds of `method="exact"`.
-    max_answers : int, default=8
-        The most answers that a site gives in one study, by its release log.
+    max_answers : int, default=16
+        The most answers in one study, by the log. One about two sets of slopes counts twice.
 
     Examples
     --------
@@ -57,7 +57,7 @@ class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tr
     allow_networks: bool = False
     allow_order_statistics: bool = False
     allow_unsmoothed_rounds: bool = False
-    max_answers: int = 8
+    max_answers: int = 16
 
     def __post_init__(self) -> None:
         for name in self.__struct_fields__:

@@ -11,12 +11,20 @@ from fedquantile.errors import (
     SummaryError,
     quoted,
 )
+from fedquantile.files import FilePath, read_bytes
 from fedquantile.notes import warn, warn_of
 from fedquantile.quantile.federated import FederatedQuantileRegressor, restore_model
 from fedquantile.quantile.fitting import fit_summaries
+from fedquantile.quantile.model import ModelState
+from fedquantile.quantile.rounds.by_files import replay
+from fedquantile.quantile.rounds.refine import Refinement
+from fedquantile.quantile.rounds.server import RoundsServer
 from fedquantile.quantile.settings import ModelSettings
+from fedquantile.release import codec
 from fedquantile.release.collect import SummaryLike, collect
 from fedquantile.release.federation import Federation
+from fedquantile.release.messages.summary import Summary
+from fedquantile.release.messages.sums import ONLY_MODEL, RoundAnswer, RoundRequest
 
 
 def model_settings(study: Study, **settings: Any) -> ModelSettings:
@@ -41,16 +49,70 @@ def combine(
     A site whose rows could not carry a quantile regression is listed as left out, as are those
     in `left_out`.
     """
-    checked, left_out = model_settings(study, **settings), dict(left_out or {})
+    checked = model_settings(study, **settings)
+    usable, left_out = _with_quantile_part(study, summaries, left_out or {})
+    return _model(fit_summaries(checked, usable, federation=federation, left_out=left_out))
+
+
+def combine_files(
+    study: Study, paths: Sequence[FilePath], *, ask: bool, **settings: Any
+) -> tuple[FederatedQuantileRegressor, RoundRequest | None]:
+    """The coefficients from the summaries and answers in `paths`, and what to `ask` next."""
+    summaries, answers = _sorted_files(paths)
+    if not (ask or answers):
+        return combine(study, summaries, **settings), None
+    if settings.get("random_effects"):
+        raise InputError(
+            "Requests and answers lead to the pooled fit, which has no random effects. Leave out "
+            "--random-effects, or combine the summaries alone."
+        )
+    checked = model_settings(study, **settings)
+    usable, left_out = _with_quantile_part(study, summaries, {})
+    start = fit_summaries(checked, usable, left_out=left_out)
+    model = Refinement(start, usable, "iterative")
+    server = RoundsServer(study.fingerprint, {ONLY_MODEL: model.searches})
+    replay(server, answers, study.fingerprint, [site.name for site in start.result.sites])
+    if server.answered + 1 >= checked.rounds:
+        return _model(model.state("Merge rare levels, or use less extreme quantiles.")), None
+    remedy = "Another exchange is needed" + ("." if ask else ": give --request.")
+    return _model(model.state(remedy)), server.request() if ask else None
+
+
+def _sorted_files(
+    paths: Sequence[FilePath],
+) -> tuple[list[FilePath], list[tuple[str, RoundAnswer]]]:
+    summaries, answers = [], []
+    for path in paths:
+        content = read_bytes(path, codec.MAX_BYTES)
+        kind = codec.kind_of(content, source=str(path))
+        if kind == RoundRequest.KIND:
+            raise SummaryError(f"{path} is a request. Give only the summaries and the answers.")
+        if kind == RoundAnswer.KIND:
+            answers.append((str(path), codec.decode(content, RoundAnswer, source=str(path))))
+        else:
+            summaries.append(path)
+    if not summaries:
+        raise InputError("There are only answers. Give the sites' summaries too.")
+    return summaries, answers
+
+
+def _with_quantile_part(
+    study: Study, summaries: Sequence[SummaryLike], left_out: Mapping[str, str]
+) -> tuple[list[Summary], dict[str, str]]:
     found = collect(summaries, study=study, check_units=False)
     if lacking := [summary.site for summary in found if summary.quantile is None]:
         text = f"The summary of {quoted(lacking)} has no quantile part"
         if len(lacking) == len(found):
-            raise SummaryError(f"{text}, so there is nothing to combine. Use fewer columns.")
+            raise SummaryError(
+                f"{text}, so there is nothing to combine. Summarize without --only predictions, "
+                "or use fewer columns."
+            )
         warn(DataWarning, f"{text}, and is left out of the coefficients.")
-        left_out |= dict.fromkeys(lacking, "Its summary has no quantile part.")
-    usable = [one for one in found if one.quantile is not None]
-    state = fit_summaries(checked, usable, federation=federation, left_out=left_out)
+    reasons = {**left_out, **dict.fromkeys(lacking, "Its summary has no quantile part.")}
+    return [one for one in found if one.quantile is not None], reasons
+
+
+def _model(state: ModelState) -> FederatedQuantileRegressor:
     if state.result.refusal is not None:
         raise NotIdentifiedError(state.result.refusal)
     warn_of(state.notes)

@@ -1,22 +1,24 @@
 """From a one-shot model to the pooled fit, by further rounds with the same sites."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import compress
 
 import numpy as np
 from msgspec.structs import replace
 
-from fedquantile.arrays import Floats
 from fedquantile.data.design import Design
-from fedquantile.data.study import Column
-from fedquantile.errors import InputError, NotIdentifiedError, quoted
-from fedquantile.notes import Note, recorded
+from fedquantile.errors import NotIdentifiedError, quoted
+from fedquantile.notes import Note
 from fedquantile.quantile.caveats import small_site_notes
+from fedquantile.quantile.density import hall_sheather
 from fedquantile.quantile.model import ModelState, Result, RoundsMethod, SiteResult
-from fedquantile.quantile.rounds.server import PooledFit, fit_in_rounds
+from fedquantile.quantile.rounds.join import joined, term_places
+from fedquantile.quantile.rounds.search import PooledFit, Search
+from fedquantile.quantile.rounds.server import RoundsServer
 from fedquantile.release.federation import Federation
 from fedquantile.release.messages.summary import Summary
-
-_DIAGNOSTICS = Note("lack_of_fit() and leave_one_site_out() rest on the first round's summaries.")
+from fedquantile.release.messages.sums import ONLY_MODEL, Query, SummaryMark
 
 
 def refined(
@@ -27,77 +29,150 @@ def refined(
     rounds: int,
 ) -> ModelState:
     """The state after at most `rounds` rounds, the summaries' included."""
-    start = state.result
-    columns = _common_columns(start, method)
-    rows = {release.site: release.rows.used for release in state.releases}
-    with recorded() as raised:
-        pooled = fit_in_rounds(
-            federation,
-            rows,
-            columns,
-            start.quantiles.tolist(),
-            start.estimates[:, 1:],
-            smoothed=method == "iterative",
-            rounds=int(rounds) - 1,
+    model = Refinement(state, summaries, method)
+    study = state.study.fingerprint if state.study else summaries[0].study
+    server = RoundsServer(study, {ONLY_MODEL: model.searches})
+    server.run(federation, int(rounds) - 1)
+    return model.state(remedy="Allow more with rounds=.")
+
+
+class Refinement:
+    """One model's rounds: a search for each set of sites that hold the same columns."""
+
+    def __init__(
+        self, start: ModelState, summaries: Sequence[Summary], method: RoundsMethod
+    ) -> None:
+        if start.result.refusal is not None:
+            raise NotIdentifiedError(start.result.refusal)
+        self._start, self._method = start, method
+        self._summaries = {summary.site: summary for summary in summaries}
+        alike = defaultdict(list)
+        for site in start.result.sites:
+            alike[site.held.tobytes()].append(site)
+        # A site that is like no other has nothing to pool: its summary holds its fit.
+        sets = [sites for sites in alike.values() if len(sites) > 1 or len(alike) == 1]
+        self.searches = [Search(self._first_query(sites)) for sites in sets if len(sites[0].held)]
+
+    def state(self, remedy: str) -> ModelState:
+        """The model so far. `remedy` is what to do if its slopes have not settled."""
+        start = self._start
+        if not self.searches:
+            text = "No two sites hold the same columns, so further rounds have nothing to pool."
+            return replace(start, notes=(*start.notes, Note(text, "InferenceWarning")))
+        if not (rounds := max(search.answered for search in self.searches)):
+            return start
+        fits = [search.fit for search in self.searches if search.fit]
+        lost = [s for one in self.searches for s in one.first.sites if s not in one.sites]
+        sites = tuple(site for site in start.result.sites if site.name not in lost)
+        summaries = [self._summaries[site.name] for site in sites]
+        freedom = sum(site.misfit_df for site in start.result.sites if site.name in lost)
+        kept = replace(
+            start,
+            method=self._method,
+            rounds=rounds + 1,
+            result=replace(
+                start.result, sites=sites, misfit_df=max(start.result.misfit_df - freedom, 0)
+            ),
+            releases=tuple(release for release in start.releases if release.site not in lost),
+            left_out=start.left_out | dict.fromkeys(lost, "It dropped out of the rounds."),
         )
-    mended = {note.text for note in small_site_notes(start, summaries)}
-    kept = [note for note in state.notes if note.text not in mended]
-    lost = {site: "It dropped out of the rounds." for site in rows if site not in pooled.sites}
-    return replace(
-        state,
-        method=method,
-        rounds=pooled.rounds + 1,
-        result=_result(start, pooled),
-        releases=tuple(release for release in state.releases if release.site not in lost),
-        left_out=state.left_out | lost,
-        notes=(*raised, *kept, _DIAGNOSTICS),
-    )
+        whole = len(fits) == 1 and len(fits[0].sums) == len(sites)
+        whole &= len(sites[0].held) == len(start.result.terms)
+        result = _pooled(kept.result, fits[0]) if whole else joined(kept, fits, summaries)
+        pooled = {site for fit in fits for site in fit.sums}
+        mended = set(small_site_notes(start.result, list(self._summaries.values())))
+        alone = [summary for summary in summaries if summary.site not in pooled]
+        notes = (
+            *_notes(fits, lost, rounds + 1, remedy),
+            *(note for note in start.notes if note not in mended),
+            *(small_site_notes(result, alone) if alone else ()),
+        )
+        return replace(kept, result=result, notes=notes)
+
+    def _first_query(self, sites: Sequence[SiteResult]) -> Query:
+        result, held = self._start.result, sites[0].held
+        columns = Design(result.columns, reference=True).columns_of(result.varying[held])
+        summaries = [self._summaries[site.name] for site in sites]
+        rows = sum(summary.rows.used for summary in summaries)
+        slopes = np.zeros((len(result.quantiles), len(Design(columns, reference=True).terms)))
+        slopes[:, term_places(result, held, columns)] = sites[0].slopes
+        return Query(
+            sites={s.site: SummaryMark.of(s.rows.used, s.moments, s.policy) for s in summaries},
+            columns=tuple(columns),
+            quantiles=result.quantiles,
+            points=slopes[None],
+            window=np.array(
+                [4 * min(hall_sheather(rows, t), t / 2, (1 - t) / 2) for t in result.quantiles]
+            ),
+            smoothed=self._method == "iterative",
+        )
 
 
-def _common_columns(start: Result, method: RoundsMethod) -> list[Column]:
-    """The columns with slopes, which every site must hold."""
-    for site in start.sites:
-        if lacks := [term for j, term in enumerate(start.terms) if j not in site.held]:
-            raise InputError(
-                f"method={method!r} needs the same columns at every site, but site {site.name!r} "
-                f"does not hold {quoted(lacks)}. Leave those out, or use method='one-shot'."
-            )
-    if start.refusal is not None:
-        raise NotIdentifiedError(start.refusal)
-    columns = Design(start.columns, reference=True).columns_of(start.varying)
-    if constant := [
-        term for term in Design(columns, reference=True).terms if term not in start.terms
-    ]:
+def _pooled(start: Result, fit: PooledFit) -> Result:
+    """The result where all sites hold the same columns."""
+    places = term_places(start, np.arange(len(start.terms)), fit.query.columns)
+    if lacking := [term for term, j in zip(start.terms, places, strict=True) if j not in fit.free]:
         raise NotIdentifiedError(
-            f"{quoted(constant)} is constant within every site. Merge that level with another, or "
-            "use method='one-shot'."
+            f"Within the sites that answered, {quoted(lacking)} are constant or collinear, so "
+            "their slopes cannot be told from the site intercepts. Leave one out."
         )
-    return columns
-
-
-def _result(start: Result, pooled: PooledFit) -> Result:
-    estimates = np.column_stack([pooled.intercept, pooled.slopes])
-    errors = np.sqrt(pooled.covariance.diagonal()).reshape(estimates.shape)[:, 1:]
-    by_name = {site.name: site for site in start.sites}
-    intercepts = dict(zip(pooled.sites, pooled.site_intercepts, strict=True))
-    sites = [
-        _site(by_name[name], intercepts[name], pooled.slopes, errors)
-        for name in by_name
-        if name in intercepts
-    ]
-    lost = sum(site.misfit_df for name, site in by_name.items() if name not in intercepts)
+    slopes, means = fit.slopes[:, places], np.array([s.mean[places] for s in fit.sums.values()])
+    # From (the mean fitted quantile, slopes) to (intercept, slopes).
+    shift = np.eye(len(places) + 1)
+    shift[0, 1:] = -fit.shares @ means
+    estimates = np.column_stack([fit.shares @ fit.at_means, slopes]) @ shift.T
+    covariance = np.einsum("ai,sitj,bj->satb", shift, fit.covariance, shift, optimize=True)
+    covariance = covariance.reshape(estimates.size, -1)
+    errors = np.sqrt(covariance.diagonal()).reshape(estimates.shape)[:, 1:]
+    intercepts = dict(zip(fit.sums, fit.at_means - means @ slopes.T, strict=True))
     return replace(
         start,
         estimates=estimates,
-        covariance=pooled.covariance,
-        df=np.full(estimates.shape, pooled.df),
-        errors=pooled.standard_errors,
-        misfit_df=max(start.misfit_df - lost, 0),
-        sites=tuple(sites),
+        covariance=covariance,
+        df=np.full(estimates.shape, float(fit.df)),
+        errors=fit.method,
+        sites=tuple(
+            replace(
+                site,
+                at_mean=intercepts[site.name] + slopes @ site.moments.mean,
+                slopes=slopes,
+                errors=errors,
+            )
+            for site in start.sites
+        ),
     )
 
 
-def _site(site: SiteResult, intercept: Floats, slopes: Floats, errors: Floats) -> SiteResult:
-    return replace(
-        site, at_mean=intercept + slopes @ site.moments.mean, slopes=slopes, errors=errors
-    )
+def _notes(
+    fits: Sequence[PooledFit], lost: Sequence[str], rounds: int, remedy: str
+) -> Iterator[Note]:
+    if lost:
+        text = f"Sites {quoted(lost)} dropped out of the rounds, and are not in the result."
+        yield Note(text, "SourceWarning")
+    if left := max((fit.left for fit in fits), default=0):
+        text = (
+            f"After {rounds} rounds the slopes are still moving, by up to {left:.2g} standard "
+            f"errors. These are the best so far. {remedy}"
+        )
+        yield Note(text, "InferenceWarning")
+    for fit in fits:
+        terms = Design(fit.query.columns, reference=True).terms
+        for tau, thin in zip(fit.query.quantiles, fit.unsupported, strict=True):
+            if thin.any():
+                text = (
+                    f"At quantile {tau:g}, too few rows near the pooled fit inform "
+                    f"{quoted(compress(terms, thin))}, whose standard errors are likely too small. "
+                    "Merge rare levels."
+                )
+                yield Note(text, "InferenceWarning")
+    sums = {site: one for fit in fits for site, one in fit.sums.items()}
+    tail = min((0.5 - np.abs(fit.query.quantiles - 0.5).max() for fit in fits), default=0.5)
+    if small := [site for site, one in sums.items() if one.rows * tail < 2 - 1e-9]:
+        text = (
+            f"Sites {quoted(small)} have fewer than 2 rows beyond the most extreme quantile, so "
+            "their intercepts there are unreliable. Use less extreme quantiles."
+        )
+        yield Note(text, "InferenceWarning")
+    if any(one.weight != one.rows for one in sums.values()):
+        yield Note("The pooled fit compares sampling weights between sites, as if on one scale.")
+    yield Note("lack_of_fit() and leave_one_site_out() rest on the first round's summaries.")

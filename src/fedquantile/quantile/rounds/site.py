@@ -1,215 +1,272 @@
 """A site's step of pooled quantile regression. The request is untrusted: the policy decides."""
 
-import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtr, ndtri
+from msgspec.structs import replace
+from scipy.sparse import csr_array
 
-from fedquantile.arrays import Floats
+from fedquantile.arrays import Floats, Ints
 from fedquantile.data.design import Design
 from fedquantile.data.names import column_key
-from fedquantile.errors import PolicyError, quoted
-from fedquantile.quantile.density import effective_rows
+from fedquantile.errors import InputError, PolicyError, SummaryError, quoted
+from fedquantile.quantile.rounds.blur import MATRIX_BLUR, blurred
+from fedquantile.quantile.rounds.windows import Jitter, Residuals, Window
 from fedquantile.release.door import Steps
-from fedquantile.release.messages.sums import Matrices, Sums, SumsRequest
+from fedquantile.release.messages.moments import moments_of
+from fedquantile.release.messages.sums import (
+    MAX_MATRIX_CELLS,
+    ONLY_MODEL,
+    Query,
+    RoundAnswer,
+    RoundRequest,
+    SummaryMark,
+    Sums,
+)
 from fedquantile.release.policy import parameter_budget, require_opt_in
 from fedquantile.release.screen import ScreenedRows
 
-_ROOT_PI = math.sqrt(math.pi)
-_ROOT_2_PI = math.sqrt(2 * math.pi)
-_MOST_ROWS_SHARE = 0.9  # no window can count on more of a site's effective rows
+_MOST_PEOPLE_SHARE = 0.9  # no window can count on more of a site's effective people
 
 
-class Window(NamedTuple):
-    """A Gaussian kernel about a smoothed quantile of the residuals."""
+def site_answer(models: Mapping[str, ScreenedRows], request: RoundRequest) -> RoundAnswer:
+    """The site's answer to all that a request asks of it, from each model's own rows."""
+    data = next(iter(models.values()))
+    site, study = data.site, data.study.fingerprint if data.study else None
+    if request.study != study:
+        raise SummaryError(
+            "The request is for another study, or another version of it. Use the study file "
+            "with which the coordinator combined."
+        )
+    queries = request.queries_to(site)
+    if not queries:
+        raise SummaryError(
+            f"The request asks nothing of site {site!r}, only of {quoted(request.sites)}. If the "
+            "name is that of the site's summary, there is nothing to send."
+        )
+    if unknown := [name for name in queries if name not in models]:
+        raise SummaryError(f"The request is for the model {quoted(unknown)}, which the site lacks.")
+    sums = {name: site_sums(models[name], query) for name, query in queries.items()}
+    return RoundAnswer(site=site, study=study, number=request.number, models=sums)
 
-    width: float
-    kernel: Floats  # w φ((r − centre) / width)
-    scores: Floats  # τ − Φ((centre − r) / width); their weighted sum is zero
 
-
-def site_step(data: ScreenedRows, request: SumsRequest) -> Sums:
+def site_sums(data: ScreenedRows, query: Query) -> Sums:
     """The site's sums at the requested slopes.
 
-    Whatever is asked, a smoothed sum stands for at least `min_leaf` effective rows, a matrix for
-    twice as many rows as it has terms, and an intercept for `min_cell` rows.
+    Whatever is asked, a smoothed sum is of blurred rows and stands for at least `min_leaf` people,
+    and a matrix for twice as many as it has terms.
     """
-    policy = data.policy
-    if not request.smoothed:
-        require_opt_in(policy, "allow_unsmoothed_rounds", data.site, "unsmoothed gradients")
-    X = _design(data, request)
-    unit = 1.0 if data.weights is None else float(data.weights.mean())
-    weights = np.ones(len(X)) if data.weights is None else data.weights / unit
-    # About the first row, so that a constant column's sums are exactly zero.
-    shifted = X - X[0]
-    fewest, parameters = max(policy.min_leaf, policy.min_cell), 1 + shifted.any(axis=0).sum()
-    rows = _require_rows(data, weights, fewest, parameters)
-    residuals = data.y - request.slopes @ shifted.T
-
-    def windows(least: float) -> list[Window]:
-        counts = np.clip(request.window * rows, least, None).clip(None, _MOST_ROWS_SHARE * rows)
-        each = zip(residuals, request.quantiles, counts, strict=True)
-        return [_window(r, weights, tau, count, data) for r, tau, count in each]
-
-    narrow = windows(fewest)
-    each = list(zip(residuals, request.quantiles, strict=True))
-    if request.smoothed:
-        scores = np.array([window.scores for window in narrow])
-    else:
-        scores = np.array([_unsmoothed_scores(r, weights, tau) for r, tau in each])
-    matrices = intercepts = None
-    if request.with_matrices:
-        matrices = _matrices(X, weights, windows(max(fewest, 2 * parameters)), scores)
-    if request.with_intercepts:
-        exact = policy.allow_order_statistics or not request.smoothed
-        cell = 1 if exact else policy.min_cell
-        at_origin = np.array([_intercept(r, weights, tau, cell) for r, tau in each])
-        intercepts = at_origin - request.slopes @ X[0]
+    if not query.smoothed:
+        require_opt_in(data.policy, "allow_unsmoothed_rounds", data.site, "unsmoothed gradients")
+    mark = _require_summarized(data, query.sites[data.site])
+    rows = _QueriedRows(data, query, mark.fewest)
+    fits = [rows.fit(q) for q in range(len(query.quantiles))]
+    near = [_moments(rows.for_matrices, fit.wide.kernel) for fit in fits]
+    near_mean = np.array([mean for mean, _ in near])
+    signs, weights = np.array([fit.signs for fit in fits]), rows.residuals.weights
     return Sums(
-        rows=len(X),
-        weight=unit * len(X),
-        independent=bool(
-            np.ptp(weights) == 0 and (data.groups is None or data.groups.max() + 1 == len(X))
-        ),
-        gradient=unit * (scores * weights) @ shifted,
-        density=unit * np.array([_density(window) for window in narrow]),
-        intercepts=intercepts,
-        matrices=matrices,
+        query=replace(query, sites={data.site: mark}),
+        people=data.n_units,
+        weight=rows.unit * len(data),
+        loss=rows.unit * np.transpose([fit.loss for fit in fits]),
+        gradient=rows.unit * np.stack([fit.gradient for fit in fits], axis=1),
+        intercepts=np.transpose([fit.intercepts for fit in fits]) - query.points @ rows.mean,
+        density=rows.unit * np.array([fit.density for fit in fits]),
+        mean=rows.mean,
+        covariance=_moments(rows.centred, weights)[1],
+        near_mean=rows.mean + near_mean,
+        near_covariance=np.array([covariance for _, covariance in near]) / (1 + MATRIX_BLUR**2),
+        near_people=min(int(fit.wide.people) for fit in fits),
+        sign_covariance=(signs * weights) @ signs.T / weights.sum(),
+        scores=rows.score_covariance(signs, near_mean),
+        imputed=rows.scores_by_completion(signs, near_mean),
     )
 
 
-def _design(data: ScreenedRows, request: SumsRequest) -> Floats:
+class _AtPoint(NamedTuple):
+    intercept: float
+    signs: Floats  # each row's ψ; their weighted sum is zero
+    losses: Floats
+
+
+class _Sweep(NamedTuple):
+    """One quantile's sums at each point, and its windows at the last."""
+
+    loss: Floats
+    gradient: Floats
+    intercepts: Floats  # at the columns' means
+    signs: Floats
+    density: float
+    wide: Window
+
+
+class _QueriedRows:
+    """The site's rows for one query. With empty cells, each completion is a share of each row."""
+
+    def __init__(self, data: ScreenedRows, query: Query, fewest: int) -> None:
+        self._data, self._query, self._fewest = data, query, fewest
+        designs = _designs(data, query)
+        self._copies = copies = len(designs)
+        self.unit = 1.0 if data.weights is None else float(data.weights.mean())
+        weights = np.ones(len(data)) if data.weights is None else data.weights / self.unit
+        weights = np.tile(weights, copies) / copies
+        # About the first row, so that a constant column's sums are exactly zero.
+        shifted = np.vstack(designs) - designs[0][0]
+        offset = weights @ shifted / weights.sum()
+        self.mean, self.centred = designs[0][0] + offset, shifted - offset
+        self._parameters = 1 + int(shifted.any(axis=0).sum())
+        noise = blurred(data, designs[0] - self.mean)
+        self.for_matrices = self.centred + np.tile(noise.for_matrices, (copies, 1))
+        self._y, self._for_gradient = np.tile(data.y, copies), self.centred
+        if query.smoothed:
+            self._y = np.tile(noise.y, copies)
+            self._for_gradient = self.centred + np.tile(noise.for_gradient, (copies, 1))
+        self._units: Ints = np.tile(data.units, copies)
+        jitter = Jitter(noise.width, step=0.0 if (data.y % 1).any() else 1.0)
+        self.residuals = Residuals(
+            weights, None if len(weights) == data.n_units else self._units, jitter
+        )
+        self._people = self.residuals.people(weights)
+        self._require_people()
+
+    def fit(self, q: int) -> _Sweep:
+        query, weights = self._query, self.residuals.weights
+        tau = float(query.quantiles[q])
+        at_points = self._y - query.points[:, q] @ self.centred.T
+        if query.smoothed:
+            windows = [self._window(r, tau, self._fewest) for r in at_points]
+            # One jitter for all points, or their losses could not be compared.
+            jitter = max(window.jitter for window in windows)
+            each = zip(at_points, windows, strict=True)
+            found = [self._smoothed(r, tau, jitter, window.centre) for r, window in each]
+        else:
+            found = [_unsmoothed(r, weights, tau) for r in at_points]
+        count = max(self._fewest, query.window[q] * self._people)
+        wide = narrow = self._window(at_points[-1], tau, count)
+        if narrow.people < 2 * self._parameters:
+            wide = self._window(at_points[-1], tau, 2 * self._parameters)
+        return _Sweep(
+            # Row by row, so that a far outcome cancels and does not show.
+            loss=np.array([weights @ (one.losses - found[0].losses) for one in found]),
+            gradient=np.array([one.signs * weights for one in found]) @ self._for_gradient,
+            intercepts=np.array([one.intercept for one in found]),
+            signs=found[-1].signs,
+            # Less the one and a half people's worth that fitting the centre and the width use up.
+            density=float(narrow.kernel.sum() * max(1 - 1.5 / narrow.people, 0.1)),
+            wide=wide,
+        )
+
+    def score_covariance(self, signs: Floats, near_mean: Floats) -> Floats | None:
+        """From each person's summed scores. None if the rows are independent and weigh the same."""
+        data = self._data
+        if data.n_units == len(data) and np.ptp(self.residuals.weights) == 0:
+            return None
+        if (near_mean.size + len(near_mean)) ** 2 > MAX_MATRIX_CELLS:
+            raise InputError(
+                "With weights or an id, rounds take at most 2,000 coefficients over all quantiles. "
+                "Use fewer quantiles or columns."
+            )
+        # Each completion apart, since what lies between them is counted on its own.
+        people = self._units + data.n_units * np.arange(self._copies).repeat(len(data))
+        scores = self._summed(people, self.for_matrices, signs, near_mean).reshape(
+            -1, near_mean.size + len(near_mean)
+        )
+        covariance: Floats = scores.T @ scores * (data.n_units / (data.n_units - 1) / self._copies)
+        return covariance
+
+    def scores_by_completion(self, signs: Floats, near_mean: Floats) -> Floats | None:
+        if self._copies == 1:
+            return None
+        completions = np.arange(self._copies).repeat(len(self._data))
+        return self._summed(completions, self._for_gradient, signs, near_mean)
+
+    def _summed(self, codes: Ints, X: Floats, signs: Floats, near_mean: Floats) -> Floats:
+        """(codes, quantiles, 1 + terms): Σ w ψ (1, x − near_mean) over the rows of each code."""
+        weights, rows = self.unit * self._copies * self.residuals.weights, np.arange(len(codes))
+        each = [
+            csr_array((weights * row, (codes, rows))) @ np.column_stack([np.ones(len(X)), X - mean])
+            for row, mean in zip(signs, near_mean, strict=True)
+        ]
+        return np.stack(each, axis=1)
+
+    def _smoothed(self, r: Floats, tau: float, jitter: Jitter, start: float) -> _AtPoint:
+        centre = self.residuals.centre(r, tau, jitter, start)
+        below, weights = jitter.below(r - centre), self.residuals.weights
+        # Smoothing pushes a quantile outwards. A window of twice the variance shows by how much.
+        wider = self.residuals.centre(r, tau, jitter._replace(width=2**0.5 * jitter.width), centre)
+        signs = weights @ below / weights.sum() - below
+        return _AtPoint(2 * centre - wider, signs, jitter.loss(r - centre, tau))
+
+    def _window(self, r: Floats, tau: float, count: float) -> Window:
+        count = min(count, _MOST_PEOPLE_SHARE * self._people)
+        if window := self.residuals.window(r, tau, count, self._data.policy.min_cell):
+            return window
+        raise self._too_concentrated()
+
+    def _require_people(self) -> None:
+        data = self._data
+        if self._parameters > parameter_budget(data.policy, data.n_units):
+            raise PolicyError(
+                f"Site {data.site!r} has {data.n_units} people, too few for {self._parameters} "
+                "coefficients (max_parameters_per_row). Leave out columns, or join it to another."
+            )
+        if _MOST_PEOPLE_SHARE * self._people < self._fewest:
+            raise self._too_concentrated()
+
+    def _too_concentrated(self) -> PolicyError:
+        return PolicyError(
+            f"At site {self._data.site!r} the sums would stand for too few people (min_leaf, "
+            "min_cell). Add rows, trim the sampling weights, or ask for a less extreme quantile."
+        )
+
+
+def _require_summarized(data: ScreenedRows, asked: SummaryMark) -> SummaryMark:
+    """Sums of other rows would be wrong, and beside the summary they would reveal the change."""
+    own = SummaryMark.of(len(data), moments_of(data), data.policy)
+    if own.fewest < asked.fewest:
+        raise PolicyError(
+            f"Site {data.site!r} summarized under a stricter policy. Give the same --policy."
+        )
+    if not own.same_rows(asked):
+        raise InputError(
+            f"The rows of site {data.site!r} are not those of its summary, for which the request "
+            "was made. Answer from the same table under the same --policy, or summarize again and "
+            "have a new request made."
+        )
+    return replace(asked, fewest=own.fewest)
+
+
+def _designs(data: ScreenedRows, query: Query) -> list[Floats]:
+    """The query's terms in each completion of the site's rows."""
     if data.classes:
         raise PolicyError(f"Site {data.site!r} has classes, which have no quantiles.")
     # With its type changed, a numeric column could be made to single out a row.
     held = {column_key(column.name): column.type for column in data.table.columns}
-    if lacking := [c.name for c in request.columns if held.get(column_key(c.name)) != c.type]:
-        raise PolicyError(
-            f"Site {data.site!r} does not hold, or withholds, {quoted(lacking)}. Rounds need the "
-            "same columns at all sites: leave those out, or use the one-shot method."
-        )
-    X = Design(request.columns, reference=True).encode(data.table)
-    if np.isnan(X).any():
+    if lacking := [c.name for c in query.columns if held.get(column_key(c.name)) != c.type]:
+        raise PolicyError(f"Site {data.site!r} does not hold, or withholds, {quoted(lacking)}.")
+    designs = [Design(query.columns, reference=True).encode(table) for table in [data.table]]
+    if np.isnan(designs[0]).any():
         raise PolicyError(f"Site {data.site!r} has levels that the request does not list.")
-    return X
+    return designs
 
 
-def _require_rows(data: ScreenedRows, weights: Floats, fewest: int, parameters: int) -> float:
-    """The site's effective rows, if they are enough for its policy."""
-    if parameters > parameter_budget(data.policy, len(weights)):
-        raise PolicyError(
-            f"Site {data.site!r} has {len(weights)} rows, too few for {parameters} coefficients "
-            "(max_parameters_per_row). Leave out columns, or join it to another site."
-        )
-    rows = effective_rows(weights)
-    if _MOST_ROWS_SHARE * rows < fewest:
-        raise _too_concentrated(data)
-    return rows
-
-
-def _too_concentrated(data: ScreenedRows) -> PolicyError:
-    return PolicyError(
-        f"At site {data.site!r} the sums would stand for too few rows (min_leaf, min_cell). Add "
-        "rows, trim the sampling weights, or ask for a less extreme quantile."
-    )
-
-
-def _window(r: Floats, weights: Floats, tau: float, count: float, data: ScreenedRows) -> Window:
-    """About the narrowest window of `count` effective rows, with `min_cell` on either side."""
-    ranked = np.sort(r)
-    n = len(r)
-    r = r - ranked[int(tau * n)]
-    # A Gaussian kernel's effective rows are those within √π widths. Ties must not close it.
-    nearest = np.partition(np.abs(r), rank := min(int(count), n - 1))[rank]
-    spread = (ranked[-1 - n // 10] - ranked[n // 10]) / 2.56 or np.abs(r).mean()
-    width = max(0.75 * nearest / _ROOT_PI, 0.3 * spread * count / n, 1e-80)
-    centre = 0.0
-    for attempt in range(80):
-        centre = width * _smoothed_quantile(r / width, weights, tau, centre / width)
-        gaps = ((centre - r) / width).clip(-20, 20)
-        below, kernel = ndtr(gaps), weights * np.exp(-0.5 * np.square(gaps))
-        sides = min(effective_rows(weights * below), effective_rows(weights * (1 - below) + 1e-99))
-        enough = min(effective_rows(kernel) / count, sides / data.policy.min_cell)
-        # In a gap between residuals the kernel may be even, but it says nothing of the density.
-        if enough >= 1 and np.abs(gaps).min() < max(3, 1 + abs(ndtri(tau))):
-            return Window(width, kernel, weights @ below / weights.sum() - below)
-        width *= min(max(1.02 / enough, 1.02), 1.5) if attempt < 30 else 3
-    raise _too_concentrated(data)
-
-
-def _smoothed_quantile(r: Floats, weights: Floats, tau: float, start: float) -> float:
-    """The root a of Σ w Φ(a − r) = τ Σ w, by Newton's method inside a shrinking bracket."""
-    wanted, low, high, centre = tau * weights.sum(), -math.inf, math.inf, start
-    for attempt in range(200):
-        gaps = (centre - r).clip(-20, 20)
-        excess = float(weights.dot(ndtr(gaps))) - wanted
-        step = -excess * _ROOT_2_PI / float(weights.dot(np.exp(-0.5 * gaps * gaps)))
-        if abs(step) < 1e-3:
-            return centre + step
-        low, high = (low, centre) if excess > 0 else (centre, high)
-        centre += math.copysign(min(abs(step), 2.0**attempt), step)
-        if not low < centre < high:
-            centre = (low + high) / 2
-    return centre
-
-
-def _density(window: Window) -> float:
-    """Σ w f, less the one and a half rows' worth that fitting the centre and the width use up."""
-    total = window.kernel.sum()
-    free = total - 1.5 * window.kernel.dot(window.kernel) / total
-    return float(max(free, 0.1 * total) / (window.width * _ROOT_2_PI))
-
-
-def _unsmoothed_scores(r: Floats, weights: Floats, tau: float) -> Floats:
-    """ψ = τ − [below the quantile], the rows at it sharing what makes Σ w ψ zero."""
-    _, rank_of = np.unique(r, return_inverse=True)
-    mass = np.bincount(rank_of, weights)
-    below = (tau * mass.sum() - (mass.cumsum() - mass)) / mass
-    scores: Floats = tau - below.clip(0, 1)[rank_of]
-    return scores
-
-
-def _intercept(r: Floats, weights: Floats, tau: float, cell: int) -> float:
-    """The residuals' quantile, averaged over ranks until it stands for `cell` effective rows.
-
-    With `cell` = 1 it is the exact optimum, and the middle of an interval of them.
-    """
-    order = r.argsort()
-    edges = np.append(0, weights[order].cumsum()) / weights.sum()
-    ranked = r[order]
-    if cell > 1:
-        # A far outlier would show through any average.
-        low, high = ranked[1], ranked[-2]
-        ranked = ranked.clip(2 * low - high, 2 * high - low)
-    half = 1e-9 if cell == 1 else 0.55 * cell / len(r)
-    while True:
-        centre = min(max(tau, half / 2), 1 - half / 2)
-        place = ((edges - centre) / half).clip(-1, 1)
-        shares = np.diff(place * (2 - np.abs(place)))  # of a triangle over the ranks
-        if effective_rows(shares) >= cell * (1 - 1e-9) or half > 1:
-            return float(shares @ ranked / shares.sum())
-        half *= 1.03
-
-
-def _matrices(X: Floats, weights: Floats, wide: list[Window], scores: Floats) -> Matrices:
-    mean, covariance = _moments(X, weights)
-    near = [_moments(X, window.kernel) for window in wide]
-    return Matrices(
-        mean=mean,
-        covariance=covariance,
-        near_mean=np.array([moments[0] for moments in near]),
-        near_covariance=np.array([moments[1] for moments in near]),
-        score_covariance=(scores * weights) @ scores.T / weights.sum(),
-    )
+def _unsmoothed(r: Floats, weights: Floats, tau: float) -> _AtPoint:
+    """At the middle of the optimal intercepts, the rows on it sharing what makes Σ w ψ zero."""
+    distinct, rank = np.unique(r, return_inverse=True)
+    mass = np.bincount(rank, weights) / weights.sum()
+    running = mass.cumsum()
+    centre = float(distinct[running[:-1].searchsorted([tau - 1e-10, tau + 1e-10])].mean())
+    below = ((tau - running + mass) / mass).clip(0, 1)
+    return _AtPoint(centre, tau - below[rank], (r - centre) * (tau - (r < centre)))
 
 
 def _moments(X: Floats, weights: Floats) -> tuple[Floats, Floats]:
     """The weighted mean, and the covariance without its bias."""
     shares = weights / weights.sum()
-    offset = shares @ (X - X[0])
-    centred = (X - X[0] - offset) * np.sqrt(shares)[:, None]
-    return X[0] + offset, centred.T @ centred / max(1 - shares.dot(shares), 0.1)
+    mean = shares @ X
+    centred = (X - mean) * np.sqrt(shares)[:, None]
+    return mean, centred.T @ centred / max(1 - shares.dot(shares), 0.1)
 
 
-SUMS_STEPS: Steps = {SumsRequest: site_step}
+SUMS_STEPS: Steps = {RoundRequest: lambda data, request: site_answer({ONLY_MODEL: data}, request)}

@@ -1,0 +1,28 @@
+"""A site's answer to a request of a study, by files or live."""
+
+from typing import Any
+
+from fedquantile.errors import PolicyError
+from fedquantile.quantile.rounds.site import SUMS_STEPS
+from fedquantile.release import codec
+from fedquantile.release.door import Door
+from fedquantile.release.messages.sums import RoundAnswer, RoundRequest
+
+
+def answer(door: Door, request: bytes) -> bytes:
+    """The answer, which may leave once the door has logged it under its `cap`."""
+    data, asked = door.data, codec.decode(request, RoundRequest, source="The request")
+    assert data.study is not None
+    # Each further quantile would be further points, which the cap does not count.
+    quantiles = {q for query in asked.queries_to(data.site).values() for q in query.quantiles}
+    if asked.study == data.study.fingerprint and not quantiles <= set(data.study.quantiles):
+        raise PolicyError(
+            f"The request asks site {data.site!r} about quantiles that the study does not list."
+        )
+    return door.answer(SUMS_STEPS, request)
+
+
+def cap(door: Door, content: bytes) -> dict[str, Any]:
+    """The door's arguments for logging an answer: each of its points counts."""
+    points = codec.decode(content, RoundAnswer).points
+    return {"count": points, "most": door.data.policy.max_answers}
