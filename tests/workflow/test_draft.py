@@ -44,7 +44,7 @@ def test_the_draft_leaves_out_what_no_model_could_use_and_then_works(table, draf
     rng = np.random.default_rng(1)
     day = rng.integers(0, 3, N)
     useless = {
-        "PatientID": (rng.integers(1, 60, N), "identifier"),
+        "PatientID": (rng.permutation(999)[:N], "identifier"),
         "n": (rng.permutation(N), "row number"),
         "card": (rng.integers(10**9, 10**10, N), "identifier"),
         "code": ([f"{j:05d}" for j in rng.integers(0, 999, N)], "code"),
@@ -108,11 +108,11 @@ def test_only_levels_and_classes_that_pass_the_policy_are_listed(table, draft):
 
 
 def test_the_task_is_inferred_or_given(table, draft):
-    table = table.assign(event=cycle(0.0, 1.0), stage=cycle(1, 2, 10))
+    table = table.assign(event=cycle(0.0, 1.0), stage=cycle(1, 2, 100))
     assert draft(table, "SMOKER").study.classes == ("No", "Yes")
     assert draft(table, "event").study.classes == ("0", "1")
     assert draft(table, "event", task="regression").study.task == "regression"
-    assert draft(table, "stage", task="classification").study.classes == ("1", "2", "10")
+    assert draft(table, "stage", task="classification").study.classes == ("1", "2", "100")
     with pytest.warns(fq.DataWarning, match="--task classification"):
         assert draft(table, "stage").study.task == "regression"
 

@@ -1,30 +1,43 @@
 """From the options of `init` and `run` to a draft of the study."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from fedquantile.cli.options import TaskName, probabilities
 from fedquantile.cli.terminal import say
-from fedquantile.data.reading.raw import RawTable
+from fedquantile.data.reading.files import read_table
+from fedquantile.data.reading.raw import RawTable, ReadOptions
 from fedquantile.errors import InputError, quoted
-from fedquantile.workflow.draft import Draft, draft_study
+from fedquantile.workflow.draft import Draft, draft_study, require_draftable
+
+
+def read_for_draft(
+    data: Path, expect: list[str], options: ReadOptions, *, chosen: bool
+) -> RawTable:
+    """Unless some columns are `chosen`, one of too many is refused before its rows are read."""
+
+    def check(header: Sequence[str]) -> None:
+        require_draftable(0 if chosen else len(header), str(data))
+
+    return read_table(data, expect=expect, options=options, check_header=check)
 
 
 def draft(
     raw: RawTable,
     *,
     exclude: Sequence[str] | None,
+    include: Sequence[str] | None,
     quantile: list[str] | None,
     confidence_level: list[str] | None,
     task: TaskName | None,
     **roles: Any,
 ) -> Draft:
     """`roles` are the other arguments of `draft_study`."""
-    # A column's own name may hold a comma.
-    lists = [[name] if raw.positions(name) else name.split(",") for name in exclude or ()]
     result = draft_study(
         raw,
-        exclude=[name for names in lists for name in names],
+        exclude=_listed(raw, exclude),
+        include=_listed(raw, include),
         quantiles=probabilities(quantile, "--quantile"),
         confidence_levels=probabilities(confidence_level, "--confidence-level"),
         task=task.value if task else None,
@@ -33,6 +46,12 @@ def draft(
     if quantile and result.study.task == "classification":
         raise InputError("A classification has no quantiles. Omit --quantile, or give --task.")
     return result
+
+
+def _listed(raw: RawTable, values: Sequence[str] | None) -> list[str]:
+    # A column's own name may hold a comma.
+    lists = ([value] if raw.positions(value) else value.split(",") for value in values or ())
+    return [name for names in lists for name in names]
 
 
 def show_draft(result: Draft) -> None:

@@ -28,6 +28,7 @@ def personalize(
     encoding: o.Encoding = None,
     sheet: o.Sheet = None,
     header_line: o.HeaderLine = None,
+    mapping: o.Mapping = None,
 ) -> None:
     """Fit and calibrate a site's own predictor, borrowing from the summaries."""
     from fedquantile.cli import results
@@ -37,9 +38,9 @@ def personalize(
     from fedquantile.workflow import personalizing
 
     sources = summaries or []
-    check_outputs([output], [study_file, data, *sources])
+    check_outputs([output], [study_file, data, mapping, *sources])
     study = Study.load(study_file)
-    options = o.read_options(separator, decimal, encoding, sheet, header_line)
+    options = o.read_options(separator, decimal, encoding, sheet, header_line, mapping)
     with progress_bar(after_seconds=1) as advance:
         rows = read_rows(
             data, study, predictions=predictions, weighted=False, options=options, progress=advance
@@ -67,6 +68,7 @@ def predict(
     encoding: o.Encoding = None,
     sheet: o.Sheet = None,
     header_line: o.HeaderLine = None,
+    mapping: o.Mapping = None,
 ) -> None:
     """Write every row of a table again, with its interval, label set or quantiles."""
     from fedquantile.cli import results
@@ -75,10 +77,10 @@ def predict(
     from fedquantile.workflow.loading import load
     from fedquantile.workflow.predict import predict_table
 
-    check_outputs([output], [file, data])
+    check_outputs([output], [file, data, mapping])
     check_table_name(output)
     fitted = load(file)
-    options = o.read_options(separator, decimal, encoding, sheet, header_line)
+    options = o.read_options(separator, decimal, encoding, sheet, header_line, mapping)
     with progress_bar(after_seconds=1) as advance:
         predicted = predict_table(
             fitted, data, site=site, predictions=predictions, options=options, progress=advance

@@ -33,6 +33,7 @@ def run(
     site_column: Annotated[str, Option(metavar="COLUMN", help="It names each row's site.")],
     output: Folder,
     exclude: o.Exclude = None,
+    include: o.Include = None,
     id: o.Id = None,
     weight: o.Weight = None,
     quantile: o.Quantiles = None,
@@ -53,8 +54,7 @@ def run(
     header_line: o.HeaderLine = None,
 ) -> None:
     """Do the whole job on one table, whose sites are simulated."""
-    from fedquantile.cli.drafting import draft, show_draft
-    from fedquantile.data.reading.files import read_table
+    from fedquantile.cli.drafting import draft, read_for_draft, show_draft
     from fedquantile.data.reading.frames import prediction_names, rows_of, sites_of
     from fedquantile.release.policy import as_policy
     from fedquantile.workflow.run import RunPlan
@@ -64,11 +64,12 @@ def run(
     rules = as_policy(policy)
     model = o.model_settings(random_effects, conditional_independence, covariance)
     options = o.read_options(separator, decimal, encoding, sheet, header_line, mapping)
-    raw = read_table(data, expect=[outcome, site_column], options=options)
+    raw = read_for_draft(data, [outcome, site_column], options, chosen=bool(include or exclude))
     drafted = draft(
         raw,
         outcome=outcome,
         exclude=[*(exclude or ()), *prediction_names(raw, predictions, outcome)],
+        include=include,
         id=id,
         weight=weight,
         quantile=quantile,

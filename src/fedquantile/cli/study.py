@@ -11,6 +11,7 @@ def init(
     outcome: o.Outcome,
     output: o.Output = Path("study.toml"),
     exclude: o.Exclude = None,
+    include: o.Include = None,
     id: o.Id = None,
     weight: o.Weight = None,
     quantile: o.Quantiles = None,
@@ -25,18 +26,18 @@ def init(
     header_line: o.HeaderLine = None,
 ) -> None:
     """Draft the study that all sites share, from one site's table."""
-    from fedquantile.cli.drafting import draft, show_draft
+    from fedquantile.cli.drafting import draft, read_for_draft, show_draft
     from fedquantile.cli.terminal import say
-    from fedquantile.data.reading.files import read_table
     from fedquantile.data.study import study_file
     from fedquantile.files import write_atomic
 
     check_outputs([output], [data, mapping, o.policy_file(policy)])
     options = o.read_options(separator, decimal, encoding, sheet, header_line, mapping)
     drafted = draft(
-        read_table(data, expect=[outcome], options=options),
+        read_for_draft(data, [outcome], options, chosen=bool(include or exclude)),
         outcome=outcome,
         exclude=exclude,
+        include=include,
         id=id,
         weight=weight,
         quantile=quantile,
@@ -44,7 +45,7 @@ def init(
         task=task,
         policy=policy,
     )
-    content = study_file(drafted.study, drafted.left_out)
+    content = study_file(drafted.study, drafted.left_out, drafted.advice)
     show_draft(drafted)
     if copy := keep_copy(output, content):
         say(f"The earlier {output} is kept as {copy}.")

@@ -20,6 +20,10 @@ def require_at_most(count: int, most: int, owner: str, what: str, remedy: str) -
         raise InputError(f"{owner} has {count:,} {what}, over the limit of {most:,}. {remedy}")
 
 
+def require_few_columns(count: int, source: str) -> None:
+    require_at_most(count, MAX_TABLE_COLUMNS, source, "columns", "Export those that you need.")
+
+
 def require_few_terms(count: int, owner: str) -> None:
     what = "terms (numeric columns plus levels)"
     require_at_most(count, MAX_TERMS, owner, what, "Use fewer columns, or merge levels.")

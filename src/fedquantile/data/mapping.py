@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from fedquantile.arrays import Floats
+from fedquantile.data.meaning.codes import warn_of_codes
 from fedquantile.data.names import MissingCode, column_key, is_code, level_text, match_levels, named
 from fedquantile.data.study import Column, Study
 from fedquantile.data.table import as_numbers, factorize, to_pandas
@@ -34,7 +35,8 @@ class ColumnSource(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def converts(self) -> bool:
         return self.factor is not None or self.offset != 0
 
-    def converted(self, values: Floats) -> Floats:
+    def converted(self, name: str, values: Floats) -> Floats:
+        warn_of_codes(Column(name), values)  # which the factor would disguise
         return values * (self.factor or 1.0) + self.offset
 
 
@@ -66,22 +68,31 @@ class SiteMapping(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         ]
         return sorted(found + kept, key=lambda pair: pair[1])
 
-    def respelt(self, name: str, texts: Sequence[str]) -> list[str]:
-        """Cells' texts as the study spells them. A code that the column calls missing is empty."""
+    def respelt(self, name: str, texts: Sequence[str], labels: Mapping[str, str]) -> list[str]:
+        """Cells' texts as the study spells them. A code that the column calls missing is empty.
+
+        The site's spelling may be a value, or the file's label for it.
+        """
         source = self.source(name)
         spellings = list(map(level_text, source.levels.values()))
         # An empty cell makes a frame's or a spreadsheet's 1 into 1.0.
-        plain = [level_text(text).removesuffix(".0") for text in texts]
-        matches = match_levels(plain, [level_text(k).removesuffix(".0") for k in source.levels])
-        return [
-            spellings[match] if match >= 0 else "" if is_code(text, source.missing_codes) else text
-            for text, match in zip(texts, matches, strict=True)
-        ]
+        own = [level_text(text).removesuffix(".0") for text in source.levels]
+        by_value = match_levels((level_text(text).removesuffix(".0") for text in texts), own)
+        labelled = [labels.get(text, text) if source.levels else text for text in texts]
+        spelt = []
+        for text, label, *found in zip(
+            texts, labelled, by_value, match_levels(labelled, own), strict=True
+        ):
+            unlisted = "" if is_code(text, source.missing_codes) else label
+            spelt.append(next((spellings[j] for j in found if j >= 0), unlisted))
+        return spelt
 
-    def check(self, study: Study, present: Iterable[str], predictions: str | None) -> None:
-        """Refuse a mapping that does not fit the study, or the mapped table's names."""
+    def check(
+        self, study: Study, predictions: str | None, present: Iterable[str] | None = None
+    ) -> None:
+        """Refuse a mapping that does not fit the study, or the mapped table's `present` names."""
         columns = {column_key(c.name): c for c in (study.outcome_column, *study.columns)}
-        keys = set(map(column_key, present))
+        keys = set(map(column_key, self.columns if present is None else present))
         own = set(map(column_key, study.names))
         for name, source in self.columns.items():
             key = column_key(name)
@@ -124,7 +135,7 @@ def mapped_frame(frame: Any, study: Study, mapping: SiteMapping, predictions: st
     if not isinstance(frame, pd.DataFrame):
         raise InputError("A mapping needs a frame or a file, whose columns have names.")
     layout = mapping.layout(list(map(str, frame.columns)))
-    mapping.check(study, (name for name, _ in layout), predictions)
+    mapping.check(study, predictions, (name for name, _ in layout))
     known = {
         column_key(c.name): c
         for c in (study.outcome_column, *study.coded_columns, *study.other_outcomes)
@@ -134,7 +145,7 @@ def mapped_frame(frame: Any, study: Study, mapping: SiteMapping, predictions: st
         cells, source = frame.iloc[:, position], mapping.source(name)
         if source.levels or source.missing_codes:
             codes, texts = factorize(cells)
-            spelt = np.array([*mapping.respelt(name, texts), ""], object)[codes]
+            spelt = np.array([*mapping.respelt(name, texts, {}), ""], object)[codes]
             same = np.array([*texts, ""], object)[codes] == spelt
             cells = cells.astype(object).where(same, spelt).mask(spelt == "")
         column = known.get(column_key(name))
@@ -144,7 +155,7 @@ def mapped_frame(frame: Any, study: Study, mapping: SiteMapping, predictions: st
             cells = cells.mask(np.array([*coded, False])[codes])
         if source.converts:
             missing = (column or Column(name)).missing_codes
-            values = source.converted(as_numbers(cells, f"Column {name!r}", missing))
+            values = source.converted(name, as_numbers(cells, f"Column {name!r}", missing))
             cells = pd.Series(values, frame.index)
         columns.append(cells.rename(name))
     return pd.concat(columns, axis=1)

@@ -61,7 +61,8 @@ def level_text(value: object) -> str:
     if isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral):
         number = float(value)
         return str(int(number)) if number.is_integer() else repr(number)
-    return unicodedata.normalize("NFC", str(value)).strip()
+    text = value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+    return unicodedata.normalize("NFC", text).strip()
 
 
 def sorted_levels(levels: Iterable[str]) -> tuple[str, ...]:

@@ -10,8 +10,10 @@ from msgspec.structs import replace
 
 from fedquantile.arrays import Ints
 from fedquantile.data.design import Design
+from fedquantile.data.limits import MAX_DRAFT_COLUMNS, MAX_TERMS, require_at_most
+from fedquantile.data.meaning.identifiers import FEW_VALUES
+from fedquantile.data.names import column_key
 from fedquantile.data.reading.kinds import (
-    FEW_VALUES,
     Kind,
     column_kind,
     level_counts,
@@ -20,12 +22,13 @@ from fedquantile.data.reading.kinds import (
 from fedquantile.data.reading.levels import column_levels
 from fedquantile.data.reading.numbers import column_numbers
 from fedquantile.data.reading.raw import RawTable
-from fedquantile.data.study import Column, Study, Task
+from fedquantile.data.study import Column, Study, Task, with_codes
 from fedquantile.errors import DataWarning, InputError
 from fedquantile.files import FilePath
 from fedquantile.notes import warn
 from fedquantile.release.policy import Policy, as_policy, parameter_budget
 from fedquantile.release.screen import MAX_RARE_SHARE
+from fedquantile.workflow.draft_advice import advice_on, repeating_id
 from fedquantile.workflow.redundancy import redundant_columns
 
 MAX_LEVELS = 60  # a column with more is taken for names or free text
@@ -38,6 +41,7 @@ class Draft:
 
     study: Study
     left_out: dict[str, str]
+    advice: dict[str, list[str]]  # comments for the study file, by column
 
 
 def draft_study(
@@ -45,6 +49,7 @@ def draft_study(
     *,
     outcome: str,
     exclude: Iterable[str] = (),
+    include: Sequence[str] = (),
     id: str | None = None,
     weight: str | None = None,
     task: Task | None = None,
@@ -56,16 +61,25 @@ def draft_study(
     """A study of `outcome` on every usable column of `raw`, under the table's own names.
 
     It lists only the levels and classes that pass `policy`. With `site_column`, the table holds
-    several sites, and a column is redundant only if it is so at each of them.
+    several sites, and a column is redundant only if it is so at each of them. With `include`, only
+    those columns are drafted, even if they look like identifiers or dates.
     """
     policy = as_policy(policy)
     roles = _roles(raw, outcome=outcome, id=id, weight=weight, site=site_column)
-    classes, y = _outcome(raw, roles["outcome"], task, policy)
-    columns, values, left_out = _columns(raw, _excluded(raw, exclude, roles), roles, policy)
+    excluded, included = _excluded(raw, exclude, roles), set(map(raw.require, include))
+    if both := excluded & included:
+        raise InputError(f"Column {raw.name(min(both))!r} cannot be both included and excluded.")
+    require_draftable(len(included) or len(raw.columns) - len(excluded), raw.source)
+    spare = sorted(set(range(len(raw.columns))) - excluded - included - set(roles.values()))
+    if id is None and (found := repeating_id(raw, spare, roles.get("site"))) is not None:
+        roles["id"] = found
+    classes, y = _outcome(_uncoded(raw, roles["outcome"]), roles["outcome"], task, policy)
+    columns, values, left_out = _columns(raw, excluded, included, roles, policy)
+    about = _declared(Column("outcome"), raw, roles["outcome"])
     names = {role: raw.name(position) for role, position in roles.items()}
     sites = _site_rows(raw, roles.get("site"))
     budget = parameter_budget(policy, int(np.median([len(rows) for rows in sites])))
-    left_out |= _too_wide(columns, budget)
+    left_out |= _too_wide(columns, min(budget, MAX_TERMS - len(columns)))
     settings: dict[str, Any] = {"quantiles": quantiles, "confidence_levels": confidence_levels}
     study = Study(
         outcome=names["outcome"],
@@ -74,6 +88,8 @@ def draft_study(
         classes=classes,
         id=names.get("id"),
         weight=names.get("weight"),
+        outcome_label=about.label,
+        outcome_missing_codes=about.missing_codes,
         **{key: value for key, value in settings.items() if value is not None and value != []},
     )
     frame = pd.DataFrame({study.outcome: y, **values}, copy=False)
@@ -83,7 +99,13 @@ def draft_study(
         study = replace(study, columns=_remaining(raw, columns, left_out))
         # Without one column, more rows may be complete, and other columns held.
         redundant = redundant_columns(frame, study, policy, sites, check_outcome=False)
-    return Draft(study, left_out)
+    return Draft(study, left_out, advice_on(study, {study.outcome: y, **values}))
+
+
+def require_draftable(columns: int, source: str) -> None:
+    """Refuse more columns than a draft considers."""
+    remedy = f"A study has at most {MAX_TERMS:,} terms: name its columns with --include."
+    require_at_most(columns, MAX_DRAFT_COLUMNS, source, "columns to draft from", remedy)
 
 
 def _roles(raw: RawTable, **names: str | None) -> dict[str, int]:
@@ -105,6 +127,18 @@ def _excluded(raw: RawTable, names: Iterable[str], roles: dict[str, int]) -> set
     if roles["outcome"] in excluded:
         raise InputError(f"The outcome {raw.name(roles['outcome'])!r} cannot also be excluded.")
     return excluded
+
+
+def _uncoded(raw: RawTable, position: int) -> RawTable:
+    mapping = raw.options.mapping
+    return raw.without(position, mapping.missing_codes) if mapping else raw
+
+
+def _declared(column: Column, raw: RawTable, position: int) -> Column:
+    """With the label and missing codes that the file declares."""
+    if (declared := raw.columns[position].declared) is None:
+        return column
+    return with_codes(replace(column, label=declared.label), declared.missing_codes)
 
 
 def _outcome(
@@ -139,10 +173,11 @@ def _outcome(
 
 
 def _columns(
-    raw: RawTable, excluded: set[int], roles: dict[str, int], policy: Policy
+    raw: RawTable, excluded: set[int], included: set[int], roles: dict[str, int], policy: Policy
 ) -> tuple[list[Column], dict[str, Any], dict[str, str]]:
     """The usable columns, their values, and the reason for each of the others."""
     columns, values, left_out = [], {}, {}
+    drafted = {column_key(raw.name(j)): raw.name(j) for j in roles.values()}
     for position, cells in enumerate(raw.columns):
         name = raw.name(position)
         first, *twins = raw.positions(name)
@@ -150,20 +185,27 @@ def _columns(
             continue
         if position in excluded:
             kind = Kind(reason="it was excluded")
+        elif included and position not in included:
+            kind = Kind(reason="it was not included")
         elif not name:
             name, kind = f"(column {position + 1})", Kind(reason="it has no name")
         elif any(raw.columns[j] != cells for j in twins):
             kind = Kind(reason="several columns have this name")
+        elif twin := drafted.get(column_key(name)):
+            kind = Kind(reason=f"its name is {twin!r} but for case or spacing; rename it")
         else:
-            kind = column_kind(raw, position)
+            table = _uncoded(raw, position)
+            kind = column_kind(table, position)
+            if kind.reason and included:
+                kind = numbers_or_levels(table, position)
         if reason := kind.reason or _fault(kind, policy):
             left_out[name] = reason
-        elif kind.counts is None:
-            columns.append(Column(name))
-            values[name] = kind.numbers
-        else:
-            columns.append(Column(name, "categorical", _common_levels(kind.counts, policy)))
-            values[name] = column_levels(raw, position, columns[-1].levels)
+            continue
+        drafted[column_key(name)] = name
+        levels = _common_levels(kind.counts or {}, policy)
+        column = Column(name, "categorical" if levels else "numeric", levels)
+        columns.append(_declared(column, raw, position))
+        values[name] = column_levels(table, position, levels) if levels else kind.numbers
     return columns, values, left_out
 
 

@@ -11,7 +11,7 @@ from fedquantile.data.names import level_text
 from fedquantile.data.reading.files import read_table
 from fedquantile.data.reading.frames import read_predictions, typed_frame
 from fedquantile.data.reading.raw import Progress, RawTable, ReadOptions
-from fedquantile.data.study import Column
+from fedquantile.data.study import Column, with_codes
 from fedquantile.errors import InputError, quoted
 from fedquantile.files import FilePath
 from fedquantile.metrics import covered
@@ -48,10 +48,14 @@ def predict_table(
         study = model_state(fitted).study
         columns, outcome = model_state(fitted).result.columns, study and study.outcome
     else:
-        columns, outcome = fitted.columns_, fitted.outcome_
+        study, columns, outcome = fitted.study, fitted.columns_, fitted.outcome_
     if outcome:
-        columns = (*columns, Column(outcome, "categorical" if classes else "numeric", classes))
+        column = Column(outcome, "categorical" if classes else "numeric", classes)
+        codes = study.outcome_column.missing_codes if study else ()
+        columns = (*columns, with_codes(column, codes))
     raw = read_table(path, known=[c.name for c in columns], options=options, progress=progress)
+    if study and raw.options.mapping:
+        raw.options.mapping.check(study, predictions)
     X = typed_frame(raw, columns, progress=progress)
     y = X.pop(outcome) if outcome in X else pd.Series(np.nan, X.index)
     known = y.notna().to_numpy()

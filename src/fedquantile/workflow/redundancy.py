@@ -1,5 +1,7 @@
 """Columns that tell nothing new at any site, and would leave the coefficients undetermined."""
 
+from typing import NamedTuple
+
 import numpy as np
 import pandas as pd
 from msgspec.structs import replace
@@ -16,6 +18,11 @@ from fedquantile.release.policy import Policy
 from fedquantile.release.screen import ScreenedRows
 
 _TOLERANCE = 1e-10  # of a term's variance that the terms before it leave unexplained
+
+
+class _Dependence(NamedTuple):
+    columns: list[str]
+    whole: bool = True  # otherwise only some levels follow, as of a finer grouping
 
 
 def redundant_columns(
@@ -39,14 +46,17 @@ def redundant_columns(
             continue
         useful |= set(data.table.names) - found.keys()
         for name, others in found.items():
-            if name not in reasons or others:
+            if name not in reasons or others.columns:
                 reasons[name] = _reason(others, study.outcome, several=len(sites) > 1)
         if len(useful) == len(study.columns):
             break
     return {name: reason for name, reason in reasons.items() if name not in useful}
 
 
-def _reason(others: list[str], outcome: str, *, several: bool) -> str:
+def _reason(dependence: _Dependence, outcome: str, *, several: bool) -> str:
+    others = dependence.columns
+    if not dependence.whole:
+        return f"some of its levels follow exactly from {quoted(others)}; to keep it, exclude that"
     if others == [outcome]:
         return "it is the outcome again"
     if others:
@@ -63,7 +73,7 @@ def _screened(frame: pd.DataFrame, study: Study, policy: Policy) -> ScreenedRows
         return None
 
 
-def _dependencies(data: ScreenedRows, *, check_outcome: bool) -> dict[str, list[str]] | None:
+def _dependencies(data: ScreenedRows, *, check_outcome: bool) -> dict[str, _Dependence] | None:
     """Each dependent column with those that determine it; None if the rows are too few to tell."""
     assert data.study is not None
     columns, outcome = data.table.columns, data.study.outcome
@@ -74,15 +84,16 @@ def _dependencies(data: ScreenedRows, *, check_outcome: bool) -> dict[str, list[
     slices = Design(columns, reference=True).places
     owners = [c.name for c, s in zip(columns, slices, strict=True) for _ in range(s.start, s.stop)]
     basis = _GrowingFactor(correlation)
-    found: dict[str, list[str]] = {}
+    found: dict[str, _Dependence] = {}
     for column, place in zip(columns, slices, strict=True):
         terms = range(place.start, place.stop)
         if not terms:
-            found[column.name] = []
+            found[column.name] = _Dependence([])
         elif len(terms) == 1 and 1 - correlation[terms[0], -1] ** 2 < _TOLERANCE:
-            found[column.name] = [outcome]
+            found[column.name] = _Dependence([outcome])
         elif (others := basis.extend(terms)) is not None:
-            found[column.name] = list({owners[j]: 0 for j in others if j not in terms})
+            names = list({owners[j]: 0 for j in others if j not in terms})
+            found[column.name] = _Dependence(names, not names or basis.determines(terms))
     if (
         check_outcome
         and not data.classes
@@ -114,6 +125,14 @@ class _GrowingFactor:
         self._correlation = correlation
         self._factor = np.zeros_like(correlation)
         self._kept: list[int] = []
+
+    def determines(self, terms: range) -> bool:
+        """Whether the accepted terms determine every one of these."""
+        size = len(self._kept)
+        block = self._correlation[np.ix_(self._kept, terms)]
+        rows = solve_triangular(self._factor[:size, :size], block, lower=True)
+        explained = np.square(rows).sum(axis=0)
+        return bool((np.diag(self._correlation)[terms] - explained < _TOLERANCE).all())
 
     def extend(self, terms: range) -> list[int] | None:
         """Accept all of `terms`, or none and return the terms that determine one of them."""

@@ -25,27 +25,33 @@ def suspect_codes(values: Floats) -> list[float]:
     if not len(values):
         return []
     ends = [np.fmin.reduce(values), np.fmax.reduce(values)]
-    sample = values if len(values) <= _SAMPLE else np.append(_thinned(values), ends)
+    sample = values if len(values) <= _SAMPLE else np.append(thinned(values), ends)
+    zero = [0.0] if ends[0] == 0 and _zero_lies_apart(sample) else []
     if not _is_usual(sample).any():
-        return []
+        return zero
     distinct, counts = np.unique(sample[~np.isnan(sample)], return_counts=True)
     usual = _is_usual(distinct)
     others = distinct[~usual]
     if len(others) < 2:
-        return []
-    return [
+        return zero
+    return zero + [
         float(distinct[j])
         for j in np.flatnonzero(usual).tolist()
         if _lies_apart(distinct[j], counts[j], others) or _is_spike(j, distinct, counts)
     ]
 
 
-def warn_of_codes(column: Column, values: Floats, *, outcome: bool = False) -> None:
-    """Warn of suspect codes, except those that the column's stated range allows."""
+def unexplained_codes(column: Column, values: Floats) -> list[float]:
+    """The suspect codes, except on a side where the column's range says what is plausible."""
     low, high = column.range or (-math.inf, math.inf)
-    found = [c for c in suspect_codes(values) if math.isinf(high if c > 0 else low)]
+    return [code for code in suspect_codes(values) if math.isinf(high if code > 0 else low)]
+
+
+def warn_of_codes(column: Column, values: Floats, *, outcome: bool = False) -> str:
+    """Warn of unexplained codes, and list them."""
+    found = unexplained_codes(column, values)
     if not found:
-        return
+        return ""
     shown = ", ".join(map(level_text, found))
     name, rows = f"{'The outcome' if outcome else 'Column'} {column.name!r}", np.isin(values, found)
     warn(
@@ -55,19 +61,25 @@ def warn_of_codes(column: Column, values: Floats, *, outcome: bool = False) -> N
         "in the study or the site's mapping, or empty those cells. If it is not, state the "
         f"{'bounds' if outcome else 'range'} in the study.",
     )
+    return shown
 
 
 def warn_of_codes_in(matrix: Floats, names: Sequence[str]) -> None:
     """The same for each column of a matrix, at almost no cost if none has a usual code."""
     # A few hundred rows show any code that is in a hundredth of them.
-    suspects = _is_usual(matrix[:: len(matrix) // 500 + 1]).any(axis=0)
+    sample = thinned(matrix, 300)
+    zeros = np.count_nonzero(sample == 0, axis=0)
+    suspects = _is_usual(sample).any(axis=0) | ((zeros > 0) & (2 * zeros < len(sample)))
     for j in np.flatnonzero(suspects).tolist():
         warn_of_codes(Column(names[j]), matrix[:, j])
 
 
-def _thinned(values: Floats) -> Floats:
+def thinned(values: Floats, most: int = _SAMPLE) -> Floats:
+    """At most `most` of the rows, spread over all."""
+    if len(values) <= most:
+        return values
     # Steps of the golden ratio fall in with no period of the rows, as a fixed stride can.
-    positions = np.arange(_SAMPLE) * 0.6180339887498949 % 1 * len(values)
+    positions = np.arange(most) * 0.6180339887498949 % 1 * len(values)
     return values[positions.astype(np.int64)]
 
 
@@ -85,6 +97,14 @@ def _lies_apart(code: float, count: int, others: Floats) -> bool:
         return code != -1 and count > 2 and gap >= max(high - low, 3)
     # Several rows on one value beyond all others need less of a gap than a single one.
     return bool(gap > (high - low) * (0.25 if count > 2 else 1))
+
+
+def _zero_lies_apart(values: Floats) -> bool:
+    """As in a measurement such as cholesterol, which never comes near zero."""
+    others, zeros = values[values > 0], np.count_nonzero(values == 0)
+    if not 2 < zeros < len(others) or others.min() < 0.3 * others.mean():
+        return False
+    return len(np.unique(others)) >= 20
 
 
 def _is_spike(j: int, distinct: Floats, counts: np.ndarray) -> bool:

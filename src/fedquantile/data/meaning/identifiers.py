@@ -1,6 +1,7 @@
 """Whose row is whose: columns that name people or places, and pandas indexes."""
 
 import re
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Literal
 
@@ -12,14 +13,14 @@ from fedquantile.notes import warn
 
 _NUMBER = r"_?(id|no|nr|num|number|key|code)"
 _PERSON = re.compile(
-    r"(.*_)?(patient|pat|pt|subject|subj|person|participant|pupil|student|stdnt|child|member|client"
+    r"(.*_)?(patient|pat|pt|subject|subj|person|participant|pupil|student|stdnt|member|client"
     rf"|respondent|individual|record|study|case|nhs){_NUMBER}"
     r"|patient|subject|person|participant|pupil|student|respondent|individual"
     r"|(.*_)?(mrn|ssn)|id|pid|eid|ptid|usubjid|seqn|pseudonym"
 )
 _PLACES = (
     r"(hospital|hosp|site|cent(re|er)|clinic|ward|practice|school|sch|class|teacher|tch|doctor"
-    r"|physician|surgeon|provider|facility|county|community|district|region|state|country)"
+    r"|physician|surgeon|provider|facility|county|community|district|region|state|country|cluster|stratum|strata)"
 )
 _CODE = re.compile(
     rf".*{_PLACES}{_NUMBER}|(.*_)?(zip|zip_?code|post_?code|fips|psu)|(tele)?phone({_NUMBER})?"
@@ -29,7 +30,11 @@ _OTHER = re.compile(
     rf"(.*_)?(id|uid|uuid|guid|identifier)|id_.*|(sample|row|serial|account){_NUMBER}"
     r"|rownames?|unnamed_\d+"
 )
-_FEWEST_IDS = 13  # fewer are taken for the levels of a group
+_TIME = re.compile(r"age|time|date|day|week|month|year|hour|min|period|wave|visit|dose|step")
+# P00123, or a hash. Diagnoses such as I21 and E11 differ in their letters.
+_TOKEN = re.compile(r"(\D*)\d[\d-]*|(?=.*[a-f])[0-9a-f-]{8,}", re.IGNORECASE)
+FEW_VALUES = 12  # up to this many distinct values may be the levels of a group
+_MOST_ROWS_EACH = 30  # with more, a column that is not named for people is taken for a group
 
 
 def name_words(name: str) -> str:
@@ -46,15 +51,38 @@ def named_as(name: str) -> Literal["person", "place", "other"] | None:
     return "person" if _PERSON.fullmatch(words) else "other" if _OTHER.fullmatch(words) else None
 
 
-def repeats(ids: pd.Series) -> bool:
-    """Whether there are many ids, and some have several rows."""
-    return bool(_FEWEST_IDS <= ids.nunique() < ids.count())
+def may_be_people(name: str, first: Sequence[str]) -> bool:
+    """Whether a column's name, or else its first cells, are those of an identifier of people."""
+    if kind := named_as(name):
+        return kind != "place"
+    distinct = set(first)
+    if len(distinct) < 30 or _TIME.search(name_words(name)):
+        return False
+    if all(re.fullmatch(r"[1-9]\d{0,14}", cell) for cell in distinct):
+        # 1, 1, 1, 2, 2, 3, ... or 1001, 1001, 1002, ...
+        steps = np.diff(np.array(first, dtype=np.int64))
+        return int(first[0]) % 100 == 1 and bool(np.isin(steps, (0, 1)).all())
+    tokens = [_TOKEN.fullmatch(cell) for cell in distinct]
+    prefixes = {token[1] if token else "" for token in tokens}
+    hashes = all(tokens) and None in prefixes
+    lettered = len(prefixes) == 1 and any(map(str.isalpha, prefixes.pop() or ""))
+    return hashes or (lettered and len(distinct) > 60)
+
+
+def repeats(name: str, ids: pd.Series) -> bool:
+    """Whether there are enough ids to be people's, and some have several rows."""
+    count, rows, words = ids.nunique(), ids.count(), name_words(name)
+    if named_as(name) != "person":
+        return bool(max(FEW_VALUES, rows / _MOST_ROWS_EACH) < count < rows)
+    # A bare 'student' or 'subject' with a few values is a category.
+    numbered = words != "id" and re.search(f"{_NUMBER}$", words)
+    return bool((2 if numbered else FEW_VALUES) < count < rows)
 
 
 def warn_of_repeated_people(X: pd.DataFrame) -> None:
     """For rows that have no id: warn if one of their columns shows that people repeat."""
     for position, name in enumerate(X.columns):
-        if named_as(str(name)) == "person" and repeats(cells := X.iloc[:, position]):
+        if named_as(str(name)) == "person" and repeats(str(name), cells := X.iloc[:, position]):
             warn(
                 DataWarning,
                 f"Column {name!r} has {cells.nunique():,} values in {cells.count():,} rows, but "

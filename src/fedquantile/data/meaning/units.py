@@ -7,8 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fedquantile.arrays import Floats
-from fedquantile.data.meaning.codes import USUAL_CODES
+from fedquantile.data.meaning.codes import USUAL_CODES, thinned, unexplained_codes
 from fedquantile.data.names import level_text
+from fedquantile.data.study import Column
+from fedquantile.data.table import Table
 from fedquantile.errors import UnitsWarning, quoted
 from fedquantile.notes import warn
 
@@ -19,6 +21,7 @@ _FACTOR_OF_SPREADS = 20.0  # whatever the means are
 _AGREEMENT = 0.3  # between the logarithms of the means' and the spreads' ratios
 _SHIFT = 25.0  # in spreads: Fahrenheit against Celsius, but not the old against children
 _FAR = 5.0  # in spreads; no distribution has over 4% of its rows beyond
+_VERY_FAR = 15.0  # the same for a single row
 _FEWEST_ROWS = 20  # for a spread to be compared
 
 
@@ -73,39 +76,38 @@ def warn_of_sites_units(by_column: Mapping[str, Mapping[str, Extent]]) -> None:
         )
 
 
-def warn_of_unlike_rows(name: str, values: Floats, fitted: Extent) -> None:
-    """Warn if a column of new rows is in other units than in fitting, or holds a missing code."""
-    values = values[~np.isnan(values)]
-    if not len(values) or not fitted.spread > 0 or is_indicator(fitted):
-        return
-    distance = np.abs(values - fitted.mean) / fitted.spread
-    far = distance > _FAR
-    usual = f"the fitting rows had mean {fitted.mean:.3g} and spread {fitted.spread:.3g}"
-    # A skewed column reaches 99 or 999 honestly, but then has other values as far out.
-    coded = far & np.isin(values, USUAL_CODES)
-    coded &= (distance > 2 * distance[~coded].max(initial=0)) | (values < min(-1, -fitted.mean))
-    if coded.any():
-        shown = ", ".join(map(level_text, np.unique(values[coded])))
-        warn(
-            UnitsWarning,
-            f"Column {name!r} has {shown} in {np.count_nonzero(coded):,} new rows, where {usual}. "
-            f"Their predictions are not valid. If it is a code, put missing_codes = [{shown}] in "
-            "the site's mapping, or empty those cells.",
-        )
-        values, far = values[~coded], far[~coded]
-    if not len(values):
-        return
-    with np.errstate(over="ignore"):
-        new = Extent(float(values.mean()), float(values.std()))
-    # New rows may honestly be a narrow group, so a small spread alone says nothing.
-    moved = abs(new.mean - fitted.mean) > min(fitted.spread, abs(fitted.mean) * 0.9)
-    if far.mean() > 0.2 or (len(values) >= _FEWEST_ROWS and moved and _rescaled(new, fitted)):
-        warn(
-            UnitsWarning,
-            f"Column {name!r} may be in other units: the new rows have mean {new.mean:.3g} and "
-            f"spread {new.spread:.3g}, where {usual}. Their predictions are not valid. If so, "
-            "convert it, or give its factor in the site's mapping.",
-        )
+def extents_of(table: Table) -> dict[str, Extent]:
+    """Of each numeric column's filled cells."""
+    numeric = (pair for pair in zip(table.columns, table.values, strict=True) if not pair[0].levels)
+    extents = {column.name: _extent(values[~np.isnan(values)]) for column, values in numeric}
+    return {name: extent for name, extent in extents.items() if math.isfinite(sum(extent))}
+
+
+def warn_of_unlike_rows(table: Table, fitted: Mapping[str, Extent]) -> None:
+    """Warn of each column of new rows that holds a missing code, or is in other units."""
+    for column, cells in zip(table.columns, table.values, strict=True):
+        extent = fitted.get(column.name)
+        if extent is None or column.levels or not extent.spread > 0:
+            continue
+        usual = f"the fitting rows had mean {extent.mean:.3g} and spread {extent.spread:.3g}"
+        values = thinned(cells)
+        if codes := _codes_among_new(column, cells, extent):
+            shown = ", ".join(map(level_text, codes))
+            warn(
+                UnitsWarning,
+                f"Column {column.name!r} has {shown} in {np.isin(cells, codes).sum():,} new rows, "
+                f"where {usual}. If that is a code, their predictions are not valid: put "
+                f"missing_codes = [{shown}] in the site's mapping, or empty those cells.",
+            )
+            values = values[~np.isin(values, codes)]
+        if len(values := values[~np.isnan(values)]) and _is_unlike(values, extent):
+            new = _extent(values)
+            warn(
+                UnitsWarning,
+                f"Column {column.name!r} may be in other units: the new rows have mean "
+                f"{new.mean:.3g} and spread {new.spread:.3g}, where {usual}. If so, their "
+                "predictions are not valid: convert it, or give its factor in the site's mapping.",
+            )
 
 
 def is_indicator(extent: Extent) -> bool:
@@ -113,9 +115,36 @@ def is_indicator(extent: Extent) -> bool:
     return math.isclose(extent.spread**2, extent.mean * (1 - extent.mean), rel_tol=0.05)
 
 
-def _rescaled(new: Extent, fitted: Extent) -> bool:
-    shrunk = abs(new.mean) < abs(fitted.mean) / _FACTOR
-    return (shrunk or new.spread > fitted.spread) and in_other_units(new, fitted)
+def _extent(values: Floats) -> Extent:
+    with np.errstate(over="ignore", invalid="ignore"):
+        return Extent(float(values.mean()), float(values.std()))
+
+
+def _codes_among_new(column: Column, values: Floats, fitted: Extent) -> list[float]:
+    """Those that the new rows show by themselves, or that lie far from the fitting rows."""
+    codes = set(unexplained_codes(column, values))
+    # A skewed column reaches 99 or 999 honestly, but not -99.
+    reach = _FAR if abs(fitted.mean) > 2 * fitted.spread else _VERY_FAR
+    for end in (np.fmin.reduce(values), np.fmax.reduce(values)):
+        distance = abs(end - fitted.mean) / fitted.spread
+        if end in USUAL_CODES and not column.range and distance > (reach if end > 0 else _FAR):
+            codes.add(float(end))
+    # A zero in the midst of the fitting rows was there too.
+    return sorted(code for code in codes if code or fitted.mean > 2.5 * fitted.spread)
+
+
+def _is_unlike(values: Floats, fitted: Extent) -> bool:
+    if is_indicator(fitted):  # as 1 and 2, where it was 0 and 1
+        return bool(values.min() < 0 or values.max() > 1) and len(np.unique(values)) == 2
+    few = len(values) < _FEWEST_ROWS
+    far = np.abs(values - fitted.mean) > fitted.spread * (_VERY_FAR if few else _FAR)
+    if far.mean() > 0.2 or few:
+        return bool(far.mean() > 0.2)
+    # New rows may honestly be a narrow group, so a small spread alone says nothing.
+    new = _extent(values)
+    moved = abs(new.mean - fitted.mean) > min(fitted.spread, abs(fitted.mean) * 0.9)
+    rescaled = abs(new.mean) < abs(fitted.mean) / _FACTOR or new.spread > fitted.spread
+    return moved and rescaled and in_other_units(new, fitted)
 
 
 def _lies_between(extent: Extent, odd: Extent, usual: Extent) -> bool:

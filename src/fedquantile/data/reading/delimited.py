@@ -3,6 +3,7 @@
 import codecs
 import csv
 import io
+import re
 from collections.abc import Iterator, Set
 from dataclasses import replace
 from itertools import chain, islice
@@ -10,12 +11,14 @@ from typing import IO, NamedTuple
 
 import chardet
 
+from fedquantile.data.limits import require_few_columns
 from fedquantile.data.reading.layout import HEAD_ROWS, Header, find_header
 from fedquantile.data.reading.raw import END, ReadOptions, Record
 from fedquantile.errors import InputError
 from fedquantile.notes import remark
 
-_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+_UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+_ENCODINGS = ["ascii", *_UNICODE, "cp1252"]
 # A comma is often part of a cell, so the others win a tie.
 _SEPARATORS = ("\t", ";", "|", ",", " ")
 
@@ -37,6 +40,9 @@ def delimited_rows(
     head = list(islice(lines, HEAD_ROWS + (options.header_line or 0)))
     if head:
         head[0] = head[0].lstrip("\ufeff")
+    # Before the search for the header, which splits each of these lines in five ways.
+    for separator in options.separator or _SEPARATORS[:-1]:
+        require_few_columns(max((line.count(separator) + 1 for line in head), default=0), source)
     found = {}
     for separator in options.separator or _SEPARATORS:
         header = find_header(list(_trial(head, separator)), keys, options.header_line)
@@ -49,7 +55,10 @@ def delimited_rows(
     spaced = separator == " " or f"{separator} " in head[header.line - 1]
     rest = chain(head[header.line - 1 :], lines)
     records = _records(rest, source, header.line, separator, spaced=spaced)
-    header = header._replace(cells=next(records)[1])
+    names = next(records)[1]
+    if _has_row_names(header, head):
+        names = ["", *names]
+    header = header._replace(cells=names)
     return HeadedRecords(header, records, replace(options, separator=separator, encoding=encoding))
 
 
@@ -62,7 +71,7 @@ def _encoding(file: IO[bytes], source: str) -> str:
             "Parquet, or give --encoding (such as utf-16-le)."
         )
     encoding = codecs.lookup(found).name
-    if not encoding.startswith("utf-8"):
+    if not encoding.startswith(("ascii", "utf-8")):
         remark(f"{source} was read as {encoding}. If its letters look wrong, give --encoding.")
     return encoding
 
@@ -96,7 +105,18 @@ def _trial(head: list[str], separator: str) -> Iterator[Record]:
 
 def _is_regular(header: Header) -> bool:
     """Spaces occur in any title or text, so they separate only if nearly every row agrees."""
-    return header.agreeing > 0.9 * header.below and header.matched > 0
+    shifted = not header.agreeing and header.width == len(header.cells) + 1
+    return (shifted or header.agreeing > 0.9 * header.below) and header.matched > 0
+
+
+def _has_row_names(header: Header, head: list[str]) -> bool:
+    """As R's write.table has them: quoted, all different, and with no name in the header."""
+    if header.agreeing or header.width != len(header.cells) + 1:
+        return False
+    names = [re.match(r'"[^"]*"', line) for line in head[header.line - 1 :] if line.strip()]
+    # A separator at the end of each row also makes it one cell longer.
+    open_ended = all(line.rstrip("\r\n")[-1:] in _SEPARATORS for line in head[header.line :])
+    return not open_ended and len({name[0] for name in names if name}) == len(names)
 
 
 def _merit(header: Header) -> tuple[int, bool, int]:

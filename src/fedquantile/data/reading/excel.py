@@ -3,15 +3,19 @@
 import datetime
 import re
 import warnings
+import zipfile
 from collections.abc import Iterator, Set
 from contextlib import contextmanager
 from itertools import chain, islice
 from typing import IO, Any
 
+from fedquantile.data.limits import require_honest_packing
 from fedquantile.data.reading.delimited import HeadedRecords
 from fedquantile.data.reading.layout import HEAD_ROWS, find_header, trimmed_width
 from fedquantile.data.reading.raw import END, ReadOptions, Record
 from fedquantile.errors import FedQuantileError, InputError, MissingExtraError, quoted
+
+_MERGED = re.compile(rb'mergeCell ref="([A-Z]+)(\d+):[A-Z]+(\d+)"')
 
 
 def excel_rows(file: IO[bytes], source: str, keys: Set[str], options: ReadOptions) -> HeadedRecords:
@@ -24,7 +28,7 @@ def excel_rows(file: IO[bytes], source: str, keys: Set[str], options: ReadOption
             raise InputError(f"{source} has no sheet {options.sheet!r}, only {quoted(sheets)}.")
     found = {}
     for name in names:
-        records = _records(file, source, sheets[name])
+        records = _filled_down(_records(file, source, sheets[name]), _merges(sheets[name], source))
         head = list(islice(records, HEAD_ROWS + (options.header_line or 0)))
         width = max((len(cells) for _, cells in head), default=0)
         if header := find_header(list(_padded(iter(head), width)), keys, options.header_line):
@@ -38,6 +42,36 @@ def excel_rows(file: IO[bytes], source: str, keys: Set[str], options: ReadOption
     if len(best) > 1:
         raise InputError(f"{source} has tables on sheets {quoted(best)}. Choose one with --sheet.")
     return found[best[0]][1] if best else HeadedRecords(None, iter(()), options)
+
+
+def _merges(sheet: Any, source: str) -> dict[int, list[tuple[int, int]]]:
+    """By the first line of cells merged downwards: their position in the row, and last line."""
+    from openpyxl.utils import column_index_from_string
+
+    merges: dict[int, list[tuple[int, int]]] = {}
+    # openpyxl reports merges only when it holds a whole sheet in memory.
+    with _parsing(source), sheet._get_source() as xml:
+        tail = b""
+        while block := xml.read(2**20):
+            text, _, tail = (tail + block).rpartition(b">")
+            for letters, first, last in _MERGED.findall(text):
+                place = column_index_from_string(letters.decode()) - 1, int(last)
+                merges.setdefault(int(first), []).append(place)
+    return merges
+
+
+def _filled_down(
+    records: Iterator[Record], merges: dict[int, list[tuple[int, int]]]
+) -> Iterator[Record]:
+    """A merged cell stands for every row that it spans, but is stored in the first alone."""
+    spanning: dict[int, tuple[int, Any]] = {}
+    for line, cells in records:
+        for position, (last, value) in spanning.items():
+            if line <= last and cells:
+                cells += [""] * (position + 1 - len(cells))
+                cells[position] = value
+        spanning |= {j: (last, cells[j]) for j, last in merges.get(line, ()) if j < len(cells)}
+        yield line, cells
 
 
 def _padded(records: Iterator[Record], width: int) -> Iterator[Record]:
@@ -65,6 +99,9 @@ def _workbook(file: IO[bytes], source: str, *, computed: bool) -> Any:
     except ImportError:
         raise MissingExtraError.naming("excel", f"Reading {source}") from None
     with _parsing(source):
+        parts = zipfile.ZipFile(file).infolist()
+        sizes = sum(p.file_size for p in parts), sum(p.compress_size for p in parts)
+        require_honest_packing(*sizes, source)
         return openpyxl.load_workbook(file, read_only=True, data_only=computed)
 
 

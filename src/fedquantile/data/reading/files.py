@@ -4,7 +4,7 @@ import gzip
 import io
 import zlib
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -12,6 +12,7 @@ from typing import IO, cast
 
 import numpy as np
 
+from fedquantile.data.limits import MAX_LINE_BYTES, require_few_columns, require_honest_packing
 from fedquantile.data.mapping import SiteMapping
 from fedquantile.data.names import column_key
 from fedquantile.data.reading.delimited import HeadedRecords, delimited_rows
@@ -26,24 +27,24 @@ from fedquantile.data.reading.raw import (
     Record,
     missing_column,
 )
+from fedquantile.data.reading.statistical import program_of, statistical_table
 from fedquantile.data.reading.totals import without_totals
 from fedquantile.errors import DataWarning, InputError
 from fedquantile.files import FilePath
 from fedquantile.notes import warn
 
 _BLOCK_CELLS = 40_000  # cells that are separate strings at one time
+_BLOCK_BYTES = 2**20
 _MOST_NOTES = 20  # lines of notes below a table
 _UNSUPPORTED = {
     b"\xd0\xcf\x11\xe0": "an old (.xls) or password-protected workbook",
-    b"<stata_dta>": "a Stata file",
-    b"$FL2": "an SPSS file",
     b"%PDF": "a PDF",
 }
 _APPLICABLE = {
     "text": {"separator", "decimal", "encoding", "header_line"},
     "Excel": {"decimal", "sheet", "header_line"},
     "Parquet": {"decimal"},
-}
+} | {program: {"decimal", "encoding"} for program in ("SAS", "Stata", "SPSS")}
 
 
 def read_table(
@@ -53,11 +54,13 @@ def read_table(
     known: Iterable[str] = (),
     options: ReadOptions | None = None,
     progress: Progress | None = None,
+    check_header: Callable[[Sequence[str]], None] = lambda names: None,
 ) -> RawTable:
-    """Read CSV or TSV (plain or gzip), Excel or Parquet, told apart by content.
+    """Read CSV or TSV (plain or gzip), Excel, Parquet, SAS, Stata or SPSS, told apart by content.
 
     The names in `expect` must be in the header, and those in `known` may be. Both help to find
-    the header below titles. Empty rows are skipped.
+    the header below titles. Empty rows are skipped. `check_header` may refuse a file of text or
+    a workbook before its rows are read.
     """
     source, options = str(path), options or ReadOptions()
     mapping = options.mapping or SiteMapping()
@@ -68,7 +71,7 @@ def read_table(
             if not file.seekable():
                 file = io.BytesIO(file.read())
             keys = {column_key(name) for name in (*expect, *known)}
-            table = _read(file, source, expect, keys, options, progress or _quiet)
+            table = _read(file, source, expect, keys, options, progress or _quiet, check_header)
     except (EOFError, zlib.error, gzip.BadGzipFile):
         raise InputError(f"{source} is a cut-off or damaged gzip file. Copy it again.") from None
     except OSError as error:
@@ -87,7 +90,9 @@ def _mapped(table: RawTable, mapping: SiteMapping) -> RawTable:
     for name, position in layout:
         cells, source = table.columns[position], mapping.source(name)
         if source.levels or source.missing_codes:
-            cells = cells.respelt(partial(mapping.respelt, name))
+            cells = cells.respelt(partial(mapping.respelt, name, labels=cells.value_labels))
+        if source.levels and cells.declared:
+            cells = replace(cells, declared=cells.declared._replace(value_labels={}))
         columns.append(cells)
     header = tuple(name for name, _ in layout)
     return replace(table, header=header, columns=tuple(columns), unmapped=table)
@@ -104,14 +109,19 @@ def _read(
     keys: Set[str],
     options: ReadOptions,
     progress: Progress,
+    check_header: Callable[[Sequence[str]], None],
 ) -> RawTable:
     size = max(stored.seek(0, io.SEEK_END), 1)
     file = stored
     if _start(stored).startswith(b"\x1f\x8b"):
         file = cast(IO[bytes], gzip.GzipFile(fileobj=stored))
     kind = _kind(_start(file), source, options)
+    if kind == "text" or file is not stored:
+        _check_size(file, size, source, lines=kind == "text")
     if kind == "Parquet":
-        return parquet_table(file, source, options, progress)
+        return parquet_table(file, size, source, options, progress)
+    if program := program_of(_start(file)):
+        return statistical_table(file, size, source, program, options)
     rows = (excel_rows if kind == "Excel" else delimited_rows)(file, source, keys, options)
     if rows.header is None:
         if options.header_line:
@@ -121,6 +131,8 @@ def _read(
     for name in expect:
         if column_key(name) not in map(column_key, rows.header.cells):
             raise missing_column(source, name, rows.header.cells)
+    require_few_columns(len(rows.header.cells), source)
+    check_header(rows.header.cells)
     return _collect(
         source, rows.header, rows, lambda: progress(f"Reading {source}", stored.tell() / size)
     )
@@ -128,9 +140,25 @@ def _read(
 
 def _start(file: IO[bytes]) -> bytes:
     file.seek(0)
-    start = file.read(16)
+    start = file.read(32)
     file.seek(0)
     return start
+
+
+def _check_size(file: IO[bytes], packed: int, source: str, *, lines: bool) -> None:
+    """One pass in little memory, before the whole text is held."""
+    unpacked = line = 0
+    while block := file.read(_BLOCK_BYTES):
+        unpacked += len(block)
+        ends = [at for at in (block.find(b"\n"), block.find(b"\r")) if at >= 0]
+        if lines and line + min(ends, default=len(block)) > MAX_LINE_BYTES:
+            raise InputError(
+                f"{source} has a line of over {MAX_LINE_BYTES:,} bytes, which is the limit. Is it "
+                "a table?"
+            )
+        line = len(block) - max(block.rfind(b"\n"), block.rfind(b"\r")) - 1 + (0 if ends else line)
+        require_honest_packing(unpacked, packed, source)
+    file.seek(0)
 
 
 def _kind(start: bytes, source: str, options: ReadOptions) -> str:
@@ -142,6 +170,8 @@ def _kind(start: bytes, source: str, options: ReadOptions) -> str:
         kind = "Excel"
     elif start.startswith((b"PAR1\x15", b"PAR1\x19")):
         kind = "Parquet"
+    elif program := program_of(start):
+        kind = program[0]
     for option, value in vars(options).items():
         if value is not None and option not in (*_APPLICABLE[kind], "mapping"):
             flag = option.replace("_", "-")

@@ -63,7 +63,7 @@ def column_values(raw: RawTable, position: int, column: Column, *, site_codes: b
         return column_levels(raw, position, column.levels)
     source = mapping.source(column.name)
     values = without_codes(column_numbers(raw, position), codes + source.missing_codes)
-    return source.converted(values) if source.converts else values
+    return source.converted(column.name, values) if source.converts else values
 
 
 def _columns(study: Study) -> list[Column]:
@@ -98,7 +98,7 @@ def rows_of(
     """A table's rows. A step that is not `weighted` has no use for the study's weights."""
     if raw.options.mapping is not None:
         with naming(raw.source):
-            raw.options.mapping.check(study, raw.header, predictions)
+            raw.options.mapping.check(study, predictions, raw.header)
     for name in (study.outcome, study.weight if weighted else None, study.id):
         if name is not None:
             raw.require(name)

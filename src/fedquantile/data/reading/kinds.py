@@ -2,26 +2,32 @@
 
 import re
 from collections import Counter
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from fedquantile.arrays import Floats
-from fedquantile.data.names import NO, YES, column_key, sorted_levels
+from fedquantile.data.meaning.identifiers import FEW_VALUES, name_words, named_as
+from fedquantile.data.meaning.quantities import not_a_quantity
+from fedquantile.data.names import MISSING, NO, YES, column_key, sorted_levels
 from fedquantile.data.reading.levels import column_levels, plain_spelling
-from fedquantile.data.reading.numbers import DATE, WITH_UNIT, column_numbers, looks_numeric
-from fedquantile.data.reading.raw import RawTable
+from fedquantile.data.reading.numbers import (
+    DATE,
+    WITH_UNIT,
+    answer_lists,
+    column_numbers,
+    looks_numeric,
+)
+from fedquantile.data.reading.raw import Cells, RawTable
 from fedquantile.errors import DataWarning, quoted
 from fedquantile.notes import warn
 
-FEW_VALUES = 12  # up to this many distinct numbers may be codes
 _STRAY_SHARE = 0.05  # up to it, words among numbers are slips to correct
-_IDENTIFIER = re.compile(
-    r"(.*_)?(id|uid|uuid|guid|identifier|mrn|ssn|zip|zip_?code|post_?code)|id_.*|(tele)?phone"
-    r"|(patient|subject|person|participant|record|study|case|sample|row|nhs|serial|account|phone)"
-    r"_?(id|no|nr|num|number|key)|pid|patid|usubjid|subjid|seqn|rownames?|unnamed_\d+"
+_REDCAP = re.compile(
+    r"redcap_(repeat_instance|repeat_instrument|data_access_group|survey_identifier)"
 )
-_TIME = re.compile("time|date|stamp|epoch|_at$")
+_FORM_STATES = {"0", "1", "2", "incomplete", "unverified", "complete", ""}
 
 
 class Kind(NamedTuple):
@@ -34,22 +40,59 @@ class Kind(NamedTuple):
 
 def column_kind(table: RawTable, position: int) -> Kind:
     """The kind of an explanatory column. A few words among its numbers are refused."""
-    cells = table.columns[position]
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", "_", table.name(position)).strip("_").lower()
-    padded = sum(bool(re.fullmatch(r"\s*0\d{2,}\s*", cell)) for cell in cells.head())
-    if _IDENTIFIER.fullmatch(words) or padded > 1:
-        if len(set(cells.head())) > min(FEW_VALUES, table.n_rows / 5):
+    cells, name = table.columns[position], table.name(position)
+    if _is_bookkeeping(table, position):
+        return Kind(reason="it is REDCap's own record of the forms")
+    head, role = cells.head(), named_as(name)
+    padded = sum(bool(re.fullmatch(r"\s*0\d{2,}\s*", cell)) for cell in head)
+    if role == "place" and not name_words(name).endswith("id"):
+        # A ward's name is a level like any other, and a 'centre' of 0.5 is a quantity.
+        whole = all(
+            re.fullmatch(r"\d+(\.0)?", c.strip()) or c.strip().casefold() in MISSING for c in head
+        )
+        role = role if whole else None
+    if (role or padded > 1) and set(cells) != {"0", "1"} and not _is_labelled(cells):
+        if len(set(cells)) > min(FEW_VALUES, table.n_rows / 5):
             return Kind(reason="it looks like an identifier or a code")
         return Kind(counts=level_counts(table, position))
+    if place := answer_lists(table, position):
+        return Kind(reason=f"it seems to list several answers in a cell ({place})")
     kind = numbers_or_levels(table, position)
-    if kind.numbers is not None and _counts_rows(kind.numbers, bool(_TIME.search(words))):
-        return Kind(reason="it looks like an identifier or a row number")
+    if kind.numbers is not None and (reason := not_a_quantity(name, kind.numbers)):
+        return Kind(reason=reason)
+    if kind.counts and _looks_merged(cells, kind.counts, table.n_rows):
+        return Kind(reason="its labels stand above empty cells, as if merged; fill them down")
     return kind
+
+
+def _is_bookkeeping(table: RawTable, position: int) -> bool:
+    name = table.name(position).lower()
+    if not name.endswith("_complete"):
+        return bool(_REDCAP.fullmatch(name))
+    states = {cell.strip().casefold() for cell in table.columns[position]}
+    # Elsewhere, treatment_complete of 0 and 1 is data.
+    exported = any(re.search("^redcap_|^record_id$|___", other) for other in table.header)
+    return states <= _FORM_STATES and (exported or not states <= {"0", "1", ""})
+
+
+def _is_labelled(cells: Cells) -> bool:
+    """Whether the file's value labels name the values, and not just the ends of a scale."""
+    labels = cells.value_labels
+    found = set(cells) - {""} if labels else set()
+    return len(found & labels.keys()) > max(0.7 * len(found), 1)
+
+
+def _looks_merged(cells: Cells, counts: dict[str, int], n_rows: int) -> bool:
+    once = len(counts) > 1 and max(counts.values()) == 1
+    filled = [bool(cell.strip()) for cell in cells.head()]
+    return once and filled[0] and 3 * len(counts) < n_rows and not any(map(all, pairwise(filled)))
 
 
 def numbers_or_levels(table: RawTable, position: int) -> Kind:
     """The kind of a column by its cells alone."""
     cells = table.columns[position]
+    if _is_labelled(cells):
+        return Kind(counts=level_counts(table, position))
     first = looks_numeric(cells.head())
     if np.isinf(first).mean() < 0.9:
         values = looks_numeric(cells)
@@ -92,6 +135,9 @@ def level_counts(table: RawTable, position: int) -> dict[str, int]:
         )
         warn(DataWarning, text)
     order = sorted_levels(counts)
+    if labels := table.columns[position].value_labels:
+        ranks = {labels[value]: j for j, value in enumerate(sorted_levels(labels))}
+        order = tuple(sorted(order, key=lambda level: ranks.get(level, len(ranks))))
     if spellings.keys() == {"yes", "no"}:
         order = tuple(sorted(order, key=lambda level: column_key(level) in YES))
     return {level: counts[level] for level in order}
@@ -105,14 +151,3 @@ def _level_keys(texts: list[str]) -> dict[str, str]:
         return {text: "yes" if key in YES else "no" for text, key in keys.items()}
     # Genotypes such as AA, Aa and aa differ in nothing but case.
     return {text: text if re.fullmatch(r"(([a-z])\2)+", k) else k for text, k in keys.items()}
-
-
-def _counts_rows(values: Floats, may_be_time: bool) -> bool:
-    """Whether whole numbers, all different, run on one by one or are long and of one length."""
-    if len(values) < 20 or may_be_time or not (values == np.round(values)).all():
-        return False
-    distinct = np.unique(values)
-    if len(distinct) < len(values) or distinct[0] < 0 or 1800 < distinct[0] < distinct[-1] < 2200:
-        return False
-    one_length = distinct[0] >= 1e7 and len(f"{distinct[0]:.0f}") == len(f"{distinct[-1]:.0f}")
-    return bool(one_length or np.mean(np.diff(distinct) == 1) > 0.9)

@@ -23,6 +23,10 @@ def column_levels(table: RawTable, position: int, listed: Sequence[str] = ()) ->
     """
     codes, typed = table.columns[position].factorize()
     found = [level_text(text.translate(_INVISIBLE)) for text in typed]
+    if labels := table.columns[position].value_labels:
+        # The study may list the values themselves, if it was drafted from another kind of file.
+        labelled = [labels.get(text, text) for text in found]
+        found = min(labelled, found, key=lambda texts: _matches(texts, listed).count(-1))
     missing = _missing_texts(table, found, listed)
     matches = _matches(found, listed) if listed else [-1] * len(found)
     levels = {level: j for j, level in enumerate(listed)}

@@ -2,6 +2,7 @@
 
 import re
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -36,7 +37,7 @@ _GROUPED = re.compile(
 _EMPTY = {
     spelling for word in MISSING | MAYBE_MISSING for spelling in (word, word.replace(".", ","))
 }
-_MARKS_IN: WeakKeyDictionary[RawTable, set[str | None]] = WeakKeyDictionary()
+_MARKS_IN: WeakKeyDictionary[RawTable, dict[str, list[int]]] = WeakKeyDictionary()
 
 
 class _MarkCounts(NamedTuple):
@@ -77,6 +78,13 @@ def is_number(text: str) -> bool:
 def column_numbers(table: RawTable, position: int) -> Floats:
     """A numeric column's values, NaN where missing. Words and doubtful numbers are refused."""
     cells = table.columns[position]
+    if cells.value_labels and (answers := _yes_no(cells)) is not None:
+        return answers  # whatever their values, such as 1 for yes and 2 for no
+    if place := answer_lists(table, position):
+        raise InputError(
+            f"{table.source}, {place}, which is ambiguous: a list of answers, or a decimal comma. "
+            "Give each answer a column; or write such numbers with a point, or give --decimal ,"
+        )
     mark = table.options.decimal or _decimal_mark(table, position)
     values = read_cells(cells, mark)
     if np.isinf(values).any():
@@ -92,6 +100,25 @@ def column_numbers(table: RawTable, position: int) -> Floats:
     if not table.options.decimal and cells.holds(_OTHER[mark]):
         _check_thousands(table, position, values, read_cells(cells, _OTHER[mark]))
     return values
+
+
+def answer_lists(table: RawTable, position: int) -> str:
+    """The first cell like `1,2` of a column that lists answers, or nothing if it does not."""
+    cells = table.columns[position]
+    if table.options.decimal or not cells.holds(",") or re.search(r"\d\.\d", cells.blocks[0]):
+        return ""
+    head = [cell.strip() for cell in cells.head()]
+    lists = {cell: cell.split(",") for cell in head if "," in cell}
+    if not lists or not all(re.fullmatch(r"[1-9]\d?(, ?[1-9]\d?)+", cell) for cell in lists):
+        return ""
+    others = _marks_in(table, but=position)
+    rising = all(int(a) < int(b) for parts in lists.values() for a, b in pairwise(parts))
+    few = len({part.strip() for parts in lists.values() for part in parts}) <= 9
+    # With no other decimals to go by, 1,5 and 2,5 are halves.
+    unlike_decimals = rising and len({parts[-1] for parts in lists.values()}) > 1 and len(lists) > 2
+    if (others == {"."} and (rising or few)) or (not others and unlike_decimals):
+        return table.place(head.index(next(iter(lists))), position)
+    return ""
 
 
 def _read_block(block: str, mark: str) -> Floats:
@@ -123,7 +150,7 @@ def _as_json(block: str) -> Floats | None:
 
 def _value(cell: str) -> float:
     try:
-        return UNREADABLE if "_" in cell else float(cell)
+        return _unusual_value(cell) if "_" in cell else float(cell)
     except ValueError:
         return _unusual_value(cell)
 
@@ -163,9 +190,17 @@ def _decimal_mark(table: RawTable, position: int) -> str:
     """The mark that the column's own cells show, or else the one that all other columns show."""
     cells = table.columns[position]
     own = _evidence(cells)
-    if own.point + own.comma >= own.doubtful:
+    # Of numbers rounded to three places, one in ten is written with fewer. Slips are rarer.
+    if own.point + own.comma >= min(own.doubtful, max(3, own.doubtful / 20)):
+        if own.mark == "," and _marks_in(table, but=position) == {"."}:
+            row = next(j for j, cell in enumerate(cells) if "," in cell or "." in cell)
+            text = f"{table.source}, {table.place(row, position)}, and is read with a decimal comma"
+            warn(
+                DataWarning,
+                f"{text}, though other columns have a point. Check that it is a number.",
+            )
         return own.mark or "."
-    marks = (_marks_in(table) | {own.mark}) - {None}
+    marks = {*_marks_in(table), own.mark} - {None}
     point, comma = read_cells(cells, "."), read_cells(cells, ",")
     row = int(np.argmax(np.isfinite(point) & np.isfinite(comma) & (point != comma)))
     # Cells like 1.234 beside the likes of 987, and never a 1.23, look like thousands.
@@ -191,13 +226,16 @@ def _warn_of_reading(table: RawTable, position: int, row: int, mark: str) -> Non
     )
 
 
-def _marks_in(table: RawTable) -> set[str | None]:
-    """The marks that the first rows of the table's numeric columns show."""
+def _marks_in(table: RawTable, but: int | None = None) -> set[str]:
+    """The marks that the first rows of the table's numeric columns show, `but` for one."""
     if table not in _MARKS_IN:
-        heads = (cells.head() for cells in table.columns)
-        numeric = (head for head in heads if np.isinf(looks_numeric(head)).mean() < 0.1)
-        _MARKS_IN[table] = {_evidence(head).mark for head in numeric}
-    return _MARKS_IN[table]
+        _MARKS_IN[table] = {}
+        for position, head in enumerate(cells.head() for cells in table.columns):
+            if np.isinf(looks_numeric(head)).mean() < 0.1 and (mark := _evidence(head).mark):
+                _MARKS_IN[table].setdefault(mark, []).append(position)
+    shown = {mark for mark, positions in _MARKS_IN[table].items() if positions != [but]}
+    # Several columns of lists do not make a file of decimal commas.
+    return {"."} if but is not None and table.options.separator == "," and "." in shown else shown
 
 
 def _check_thousands(table: RawTable, position: int, values: Floats, other: Floats) -> None:
@@ -220,7 +258,7 @@ def _doubt(table: RawTable, position: int, row: int) -> InputError:
 def _yes_no(cells: Cells) -> Floats | None:
     """Ones and zeros, if every cell is a yes, a no or missing."""
     codes, texts = cells.factorize()
-    answers = yes_or_no(texts)
+    answers = yes_or_no(cells.value_labels.get(text, text) for text in texts)
     return None if answers is None else np.array(answers)[codes]
 
 

@@ -4,13 +4,13 @@ from typing import IO, Any
 
 import numpy as np
 
-from fedquantile.arrays import Floats
-from fedquantile.data.reading.raw import END, Cells, Progress, RawTable, ReadOptions
+from fedquantile.data.limits import require_few_columns, require_honest_packing
+from fedquantile.data.reading.raw import END, Cells, Progress, RawTable, ReadOptions, widened
 from fedquantile.errors import InputError, MissingExtraError
 
 
 def parquet_table(
-    file: IO[bytes], source: str, options: ReadOptions, progress: Progress
+    file: IO[bytes], size: int, source: str, options: ReadOptions, progress: Progress
 ) -> RawTable:
     """The whole file. Its rows are numbered from 1 in place of lines."""
     try:
@@ -22,12 +22,16 @@ def parquet_table(
     try:
         parquet = pyarrow.parquet.ParquetFile(file, pre_buffer=False)
         names = parquet.schema_arrow.names
+        require_few_columns(len(names), source)
+        require_honest_packing(parquet.metadata.num_rows * len(names), size, source)
         kept = [j for j, name in enumerate(names) if not name.startswith("__index_level_")]
         for batch in parquet.iter_batches(batch_size=8192, use_threads=False):
             if batch.num_rows:
                 blocks.append([_cells(batch.column(j)) for j in kept])
                 n_rows += batch.num_rows
                 progress(f"Reading {source}", n_rows / max(parquet.metadata.num_rows, n_rows))
+    except InputError:
+        raise
     except (pyarrow.ArrowException, OSError, ValueError):
         raise InputError(f"{source} is a damaged Parquet file. Copy or save it again.") from None
     columns = tuple(Cells.joined(column) for column in zip(*blocks, strict=True))
@@ -46,23 +50,18 @@ def _cells(values: Any) -> Cells:
         numbers = values.to_numpy(zero_copy_only=False)
         # More digits than a float has make a whole number a code.
         if types.is_floating(values.type) or not (np.abs(numbers.astype(float)) >= 2**53).any():
-            return Cells((END * (len(numbers) - 1),), _widened(numbers))
-    return Cells.of(["" if v is None else str(v).replace(END, " ") for v in values.to_pylist()])
+            return Cells((END * (len(numbers) - 1),), widened(numbers))
+    return Cells.of(["" if v is None else str(v).replace(END, " ") for v in _as_python(values)])
 
 
-def _widened(numbers: np.ndarray) -> Floats:
-    """Doubles. A single becomes the shortest decimal that it stands for: 0.1, not 0.100000001."""
-    wide: Floats = numbers.astype(float)
-    if numbers.dtype != np.float32:
-        return wide
-    result = wide.copy()
-    with np.errstate(all="ignore"):
-        leading = np.floor(np.log10(np.abs(wide)))
-        for digits in (9, 8, 7, 6):
-            places = digits - 1 - leading
-            power = 10.0 ** np.abs(places)
-            short = np.where(
-                places < 0, np.rint(wide / power) * power, np.rint(wide * power) / power
-            )
-            np.copyto(result, short, where=short.astype(np.float32) == numbers)
-    return result
+def _as_python(values: Any) -> list[Any]:
+    import pyarrow
+
+    try:
+        cells: list[Any] = values.to_pylist()
+    except (OverflowError, ValueError):
+        # Python has no date for 9999-12-31 in a later time zone, or for what lies beyond.
+        zoned = pyarrow.types.is_timestamp(values.type)
+        plain = values.cast(pyarrow.timestamp(values.type.unit)) if zoned else values
+        return list(plain.cast(pyarrow.string()).to_pylist())
+    return [c.decode(errors="backslashreplace") if isinstance(c, bytes) else c for c in cells]

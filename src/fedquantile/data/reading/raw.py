@@ -107,6 +107,10 @@ class Cells:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Cells) and list(self) == list(other)
 
+    @property
+    def value_labels(self) -> dict[str, str]:
+        return self.declared.value_labels if self.declared else {}
+
     def holds(self, text: str) -> bool:
         """Whether `text` is part of any cell that is not a stored number."""
         return any(text in block for block in self.blocks)
@@ -121,7 +125,8 @@ class Cells:
 
     def without_last(self) -> "Cells":
         rest, found, _ = self.blocks[-1].rpartition(END)
-        return Cells(self.blocks[:-1] + ((rest,) if found else ()), self._stored(slice(-1)))
+        blocks = self.blocks[:-1] + ((rest,) if found else ())
+        return Cells(blocks, self._stored(slice(-1)), self.declared)
 
     def _stored(self, rows: slice) -> Floats | None:
         return None if self.stored is None else self.stored[rows]
@@ -214,6 +219,24 @@ class RawTable:
 
 def cell_text(cell: str | float) -> str:
     return cell if isinstance(cell, str) else repr(cell).removesuffix(".0")
+
+
+def widened(numbers: np.ndarray) -> Floats:
+    """Doubles. A single becomes the shortest decimal that it stands for: 0.1, not 0.100000001."""
+    wide: Floats = numbers.astype(float)
+    if numbers.dtype != np.float32:
+        return wide
+    result = wide.copy()
+    with np.errstate(all="ignore"):
+        leading = np.floor(np.log10(np.abs(wide)))
+        for digits in (9, 8, 7, 6):
+            places = digits - 1 - leading
+            power = 10.0 ** np.abs(places)
+            short = np.where(
+                places < 0, np.rint(wide / power) * power, np.rint(wide * power) / power
+            )
+            np.copyto(result, short, where=short.astype(np.float32) == numbers)
+    return result
 
 
 def missing_column(source: str, name: str, header: Sequence[str]) -> InputError:
