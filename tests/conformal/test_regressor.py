@@ -125,7 +125,7 @@ def test_odd_rows_get_sane_intervals(own, sources):
     X = pd.DataFrame({"age": [50, 1e30, np.nan], "dose": [0, -1e300, np.nan]})
     X["ward"] = ["annex", "east", None]
     for cp, p in ((own, None), (calibrated(sources), [25.0, 25.0, 25.0])):
-        with pytest.warns(fq.DataWarning, match="'annex'"):
+        with pytest.warns(fq.UnitsWarning), pytest.warns(fq.DataWarning, match="'annex'"):
             point, bounds = cp.predict_interval(X, predictions=p)
         assert ((bounds[:, 0] <= point[:, None]) & (point[:, None] <= bounds[:, 1])).all()
         assert (np.diff(bounds, axis=1) > 0.2).all() and (np.abs(bounds) < 200).all()

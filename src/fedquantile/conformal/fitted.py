@@ -15,6 +15,7 @@ from fedquantile.conformal.reuse import Seen
 from fedquantile.conformal.score_model.kernel import KernelDistribution
 from fedquantile.conformal.state import PredictorState, SavedLocalizer
 from fedquantile.conformal.text import as_html, as_text, guarantee, overview, weights_table
+from fedquantile.data.meaning.units import warn_of_unlike_rows
 from fedquantile.data.rows import UNKNOWN
 from fedquantile.data.study import Column
 from fedquantile.errors import DisclosureWarning, StepError
@@ -180,6 +181,7 @@ class FittedConformal(KeepsEstimator):
         calibration = predictor.state.calibration
         new = conformed(predictor.kind, predictor.read(X, UNKNOWN, predictions))
         predictor.note_unseen_levels(new.table)
+        warn_of_unlike_rows(new.table, predictor.state.extents or {})
         limits = np.empty(0) if points_only or not calibration else calibration.thresholds
         return predictor.regions(new, limits)
 

@@ -21,6 +21,7 @@ from fedquantile.conformal.score_model.mixture import Source
 from fedquantile.conformal.score_model.sources import Objection, objections
 from fedquantile.conformal.settings import Settings
 from fedquantile.conformal.state import IntervalState, SetState, SourceRecord
+from fedquantile.data.meaning.units import extents_of
 from fedquantile.data.names import column_key, sorted_levels
 from fedquantile.data.rows import Predictions, Rows
 from fedquantile.data.splits import at_most
@@ -121,6 +122,7 @@ def fit_target(
         stack=stack,
         policy=settings.policy,
         whole_study=study,
+        extents=extents_of(rows.table),
         kernel_settings=distribution if type(distribution) is NadarayaWatson else None,
         network_settings=distribution if type(distribution) is Engression else None,
     )

@@ -15,6 +15,7 @@ from fedquantile.conformal.score_model.kernel import KernelDistribution, Nadaray
 from fedquantile.conformal.score_model.localizer import Localizer
 from fedquantile.conformal.score_model.mixture import AveragedSources
 from fedquantile.conformal.score_model.ratio import ClassifierRatio
+from fedquantile.data.meaning.units import Extent
 from fedquantile.data.study import Column, Study
 from fedquantile.errors import InputError
 from fedquantile.predictor.stack import Stack
@@ -164,6 +165,7 @@ class PredictorState(Message, kw_only=True):
     whole_study: Study | None = None
     kernel_settings: NadarayaWatson | None = None
     network_settings: Engression | None = None
+    extents: dict[str, Extent] | None = None  # of the fitting rows, to which new ones are compared
 
     def __post_init__(self) -> None:
         low, high = self.expect("bounds", (2,), finite=False)

@@ -6,6 +6,7 @@ import numpy as np
 
 from fedquantile.arrays import Floats, Ints
 from fedquantile.data.design import Design, fill_cells
+from fedquantile.data.meaning.units import Extent, warn_of_unlike_rows
 from fedquantile.errors import DataWarning, InputError, NotIdentifiedError, quoted
 from fedquantile.notes import warn
 from fedquantile.quantile.model import Result, SiteResult
@@ -47,7 +48,12 @@ def _terms(result: Result, X: Any, wanted: Ints, site: object) -> Floats:
     # An array may have the site's columns, or all of them.
     has_all = not hasattr(X, "columns") and np.shape(X)[1:] == (len(result.columns),)
     remedy = "Add them, or pass site= to use that site's columns only." if site is None else ""
-    matrix = design.encode((whole if has_all else design).read(X, remedy=remedy))
+    table = (whole if has_all else design).read(X, remedy=remedy)
+    extents = map(Extent, result.column_mean, np.sqrt(result.column_covariance.diagonal()))
+    warn_of_unlike_rows(
+        table, dict(zip(np.take(whole.terms, result.varying), extents, strict=True))
+    )
+    matrix = design.encode(table)
     if gaps := design.describe_gaps(matrix):
         warn(
             DataWarning,
