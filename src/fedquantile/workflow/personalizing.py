@@ -8,7 +8,9 @@ from fedquantile.conformal.regressor import PersonalizedConformalRegressor
 from fedquantile.conformal.restore import Personalized
 from fedquantile.data.rows import Rows
 from fedquantile.data.study import Study
-from fedquantile.release.collect import SummaryLike
+from fedquantile.errors import DataWarning, quoted
+from fedquantile.notes import warn
+from fedquantile.release.collect import SummaryLike, collect
 
 
 def predictor_for(study: Study, *, seed: int = 0, **settings: Any) -> Personalized:
@@ -28,6 +30,14 @@ def personalize(
 ) -> Personalized:
     """Fit and calibrate a site's predictor. `sources` are summaries, or networks from rounds."""
     assert rows.study is not None
+    if isinstance(sources, Sequence):
+        found = collect(sources, study=rows.study, check_units=False)
+        if lacking := [summary.site for summary in found if summary.conformal is None]:
+            text = (
+                f"The summary of {quoted(lacking)} serves the coefficients only, and is left out."
+            )
+            warn(DataWarning, text)
+        sources = [summary for summary in found if summary.conformal is not None]
     return predictor_for(rows.study, **settings).fit_conformalize(
         rows, None, sources=sources, site=site, calibration_share=calibration_share
     )
