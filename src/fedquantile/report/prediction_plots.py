@@ -56,6 +56,24 @@ def draw_intervals(
     return ax
 
 
+def draw_grouped_intervals(ax: Axes | None, means: pd.DataFrame, outcome: str) -> Axes:
+    """Groups of rows in order of prediction: each one's mean prediction, limits and outcome."""
+    ax, x = axes(ax), np.arange(len(means))
+    values = means[["prediction", "outcome", "lower", "upper"]].to_numpy(float)
+    finite = values[np.isfinite(values)]
+    margin = 0.04 * (np.ptp(finite) or 1)
+    limits = finite.min() - margin, finite.max() + margin
+    lower, upper = np.clip(values[:, 2:], *limits).T
+    ax.bar(x, upper - lower, 0.8, bottom=lower, color=PALE, label="mean interval")
+    ax.hlines(values[:, 0], x - 0.4, x + 0.4, color=BLUE, linewidth=1.4, label="mean prediction")
+    ax.plot(x, values[:, 1], "o", color=INK, markersize=4, label="mean outcome")
+    ax.set_xticks(x, [f"{share:.0%}" for share in means["covered"]], fontsize=8)
+    ax.set(ylim=limits, ylabel=as_label(outcome, 36))
+    ax.set_xlabel("Coverage in groups of rows, in order of prediction")
+    legend(ax, 3)
+    return ax
+
+
 def draw_coverage(ax: Axes | None, series: Mapping[str, pd.DataFrame], level: float) -> Axes:
     """One or two named series, each indexed by group, of coverage, lower and upper.
 

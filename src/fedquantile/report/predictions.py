@@ -16,7 +16,7 @@ from fedquantile.report.prediction_plots import (
     MOST_SOURCES,
     draw_borrowing,
     draw_coverage,
-    draw_intervals,
+    draw_grouped_intervals,
     draw_source_weights,
 )
 from fedquantile.report.rounding import percent, rounded, with_error
@@ -27,6 +27,7 @@ from fedquantile.workflow.run import RunResult
 _ALL = "All sites"
 _MOST_SITES = 60
 _MOST_LISTED = 15
+_MOST_GROUPS = 10
 _SCORE = (
     "The interval score is the width plus a penalty for each outcome outside the interval; lower "
     "is better."
@@ -217,7 +218,9 @@ def _held_out(run: RunResult, level: float, *, examples: bool) -> Iterator[Block
         yield Text(f"These are the {len(largest)} largest sites; the table has all.", small=True)
     yield _held_out_grid(means["alone"], means["borrowing"], sets)
     if examples and not sets:
-        yield _examples(rows[rows["method"] == "borrowing"], run.study.outcome)
+        policy, borrowing = run.summaries[0].policy, rows[rows["method"] == "borrowing"]
+        fewest = max(policy.min_rows, policy.min_cell)
+        yield from _by_prediction(borrowing, run.study.outcome, fewest)
 
 
 def _held_out_grid(alone: pd.DataFrame, borrowing: pd.DataFrame, sets: bool) -> Grid:
@@ -240,25 +243,16 @@ def _held_out_grid(alone: pd.DataFrame, borrowing: pd.DataFrame, sets: bool) -> 
     return Grid(header, "nn".ljust(len(header), "f"), rows)
 
 
-def _examples(rows: pd.DataFrame, outcome: str) -> Fold:
-    sizes = rows["site"].value_counts()
-    pictures = []
-    sites = list(dict.fromkeys(sizes.index[[0, -1]]))
-    for site in sites:
-        part = rows[rows["site"] == site]
-        draw = partial(
-            draw_intervals,
-            y=part["outcome"].to_numpy(float),
-            point=part["prediction"].to_numpy(float),
-            bounds=part[["lower", "upper"]].to_numpy(float),
-            outcome=outcome,
-        )
-        pictures.append(picture(draw, f"Intervals and outcomes at {site}", 2.9))
-    text = (
-        f"The largest site, then the smallest: {', then '.join(sites)}. These pictures show single "
-        "rows' outcomes, which in a real study would not leave their site."
-    )
-    return Fold("Intervals against outcomes", [Text(text), Gallery(pictures)])
+def _by_prediction(rows: pd.DataFrame, outcome: str, fewest: int) -> Iterator[Block]:
+    """Means of groups, since a report is passed around and must show no row's outcome."""
+    count = min(len(rows[["site", "unit"]].drop_duplicates()) // fewest, _MOST_GROUPS)
+    people = rows.groupby(["site", "unit"])[["prediction", "outcome", "lower", "upper", "covered"]]
+    if count > 1:
+        ordered = people.mean().sort_values("prediction")
+        means = ordered.groupby(np.arange(len(ordered)) * count // len(ordered)).mean()
+        draw = partial(draw_grouped_intervals, means=means, outcome=outcome)
+        gallery = Gallery([picture(draw, "Intervals and outcomes at all sites", 2.9)])
+        yield Fold("Intervals against outcomes", [gallery])
 
 
 def _predictors(predictors: Sequence[Personalized], *, with_picture: bool) -> Iterator[Block]:
