@@ -51,6 +51,8 @@ def learning_rows(n: int, groups: Ints | None, rng: np.random.Generator) -> Bool
 
 def at_most(n_rows: int, seed: int, most: int = MOST_ROWS) -> Ints:
     """The positions of all the rows, or of `most` of them. This alone may part a group."""
+    if n_rows < most * (1 + _FEWEST_LEFT_OUT / MOST_ROWS):
+        return np.arange(n_rows)
     return np.sort(np.random.default_rng([seed, HELD_OUT]).permutation(n_rows)[:most])
 
 

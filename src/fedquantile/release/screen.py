@@ -248,6 +248,12 @@ def _check_outcome_and_weights(data: ScreenedRows) -> None:
             f"At site {data.site!r} one {'row' if groups is None else 'person'} has more than "
             f"1/{cell} of all the {what} (min_cell), so the means would reveal it. {remedy}."
         )
+    if rules.few_rows_differ(weights, cell, groups):
+        raise PolicyError(
+            f"At site {data.site!r} the weights differ from one value in fewer than {cell} "
+            f"{rules.counted(groups)} (min_cell), which weighted less unweighted sums would "
+            "reveal. Give them the common weight, or leave them out."
+        )
 
 
 def _report(data: ScreenedRows) -> None:

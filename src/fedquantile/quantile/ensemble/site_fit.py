@@ -81,7 +81,8 @@ def quantile_part(data: ScreenedRows, quantiles: Sequence[float]) -> QuantilePar
     kernel = density + np.array([one.difference for one in kernels])
     scores = None
     if groups is not None or np.ptp(shares) > 0:
-        summed = summed_scores(design.white, shares, errors, taus, groups, width)
+        cell = data.policy.min_cell
+        summed = summed_scores(design.white, shares, errors, taus, groups, width, cell)
         scores = _in_units(summed, block_diag(*[design.root] * len(taus)))
     return QuantilePart(
         quantiles=taus,

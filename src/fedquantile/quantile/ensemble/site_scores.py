@@ -15,6 +15,7 @@ def summed_scores(
     quantiles: Floats,
     groups: Ints | None,
     smoothing: float,
+    min_cell: int,
 ) -> Floats:
     """The covariance of Σᵢ wᵢ ψᵢ zᵢ, stacked over quantiles, where ψ = τ − 1[error < 0].
 
@@ -44,7 +45,11 @@ def summed_scores(
         between = inflation * sums.T @ sums - own * squares.sum()
         shared = _semi_definite(between / max(pairs, 1e-3 * squares.sum()))
         model = np.kron(_semi_definite(own - shared) + 0.01 * own, white.T * squares @ white)
-        model += np.kron(shared, totals.T @ totals)
+        together = totals.T @ totals
+        if np.count_nonzero(np.bincount(groups) > 1) < min_cell:
+            # Less the moments, that would be the columns of the few people with several rows.
+            together = white.T * squares @ white * (1 + pairs / squares.sum())
+        model += np.kron(shared, together)
     parts = np.hstack([summed @ (white * row[:, None]) for row in scores])
     plain = inflation * parts.T @ parts
     distance = noise = 0.0
