@@ -25,10 +25,9 @@ _CAUSES = {
     "CERTIFICATE_VERIFY_FAILED": (
         "has another certificate than its invitation names. Ask for its present invitation"
     ),
-    "401 Unauthorized": (
-        "did not accept this site's signature. Check this machine's clock, and start again"
-    ),
 }
+# A SuperNode whose signature is refused interrupts itself, at any time, and says only this.
+_REFUSED = "terminated gracefully"
 
 
 def serve(
@@ -81,10 +80,15 @@ def _answer(client: Any, handle: Callable[[Sealed], Sealed], done: Callable[[], 
 
 
 def _why_stopped(node: Server, address: str, connected: bool) -> LiveError:
-    if connected:
+    log = node.log.read_text(errors="replace")
+    if _REFUSED in log:
+        text = (
+            f"The coordinator at {address} did not accept this site's signature. Check this "
+            "machine's clock, which may be at most 5 s fast, and start again"
+        )
+    elif connected:
         text = f"The connection to {address} ended before the study did"
     else:
-        log = node.log.read_text(errors="replace")
         causes = (cause for sign, cause in _CAUSES.items() if sign in log)
         text = f"The coordinator at {address} {next(causes, 'could not be reached (--wait)')}"
     return LiveError(f"{text}. The SuperNode's log is {node.log}.")

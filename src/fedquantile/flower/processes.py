@@ -63,8 +63,9 @@ class Server:
 def flower_command(program: str) -> list[str]:
     """`flower-superlink` or `flower-supernode` of this interpreter, whatever is on the path."""
     entry = f"flower_{program}"
+    module = "fedquantile.flower.supernode" if program == "supernode" else f"flwr.{program}.cli"
     # -P: a module in the working folder must not stand in for an installed one.
-    return [sys.executable, "-P", "-c", f"from flwr.{program}.cli import {entry}; {entry}()"]
+    return [sys.executable, "-P", "-c", f"from {module} import {entry}; {entry}()"]
 
 
 def free_port() -> int:
