@@ -1,5 +1,6 @@
 """Tables whose cells do not mean what they seem to, through the commands."""
 
+import re
 import tomllib
 from pathlib import Path
 
@@ -276,3 +277,19 @@ def test_only_included_columns_are_drafted(cli, init, table):
     refused = "init t.csv --outcome cost --include"
     assert "Did you mean 'age'" in cli(f"{refused} agee", ok=False).err
     assert "both included and excluded" in cli(f"{refused} age --exclude age", ok=False).err
+
+
+def test_suggested_knots_make_a_formula(cli, init, table):
+    table = table.rename(columns={"age": "age at entry"})
+    table.loc[::10, "bmi"] = -999
+    said = init(table, "--knots 'Age at entry,bmi'")[1]
+    age, bmi = re.findall(r"For a model's formula: (.*)", said)
+    assert age.startswith("ns(`age at entry`, knots=[")
+    assert "-" not in bmi
+    edit("# [models.adjusted]", f'[models.curve]\nformula = "cost ~ {age} + smoker"')
+    assert age in Path("study.toml").read_text()
+    assert fq.Study.load("study.toml").models[0].name == "curve"
+    cli(SUMMARIZE)
+    assert "'smoker' is none" in cli("init t.csv --outcome cost --knots smoker", ok=False).err
+    table[:30].to_csv("t.csv", index=False)
+    assert "too few rows" in cli("init t.csv --outcome cost --knots bmi", ok=False).err

@@ -31,6 +31,7 @@ def draft(
     quantile: list[str] | None,
     confidence_level: list[str] | None,
     task: TaskName | None,
+    knots: Sequence[str] | None = None,
     **roles: Any,
 ) -> Draft:
     """`roles` are the other arguments of `draft_study`."""
@@ -38,6 +39,7 @@ def draft(
         raw,
         exclude=_listed(raw, exclude),
         include=_listed(raw, include),
+        knots=_listed(raw, knots),
         quantiles=probabilities(quantile, "--quantile"),
         confidence_levels=probabilities(confidence_level, "--confidence-level"),
         task=task.value if task else None,
@@ -63,3 +65,5 @@ def show_draft(result: Draft) -> None:
         by_reason.setdefault(reason, []).append(name)
     for reason, names in by_reason.items():
         say(f"Left out {quoted(names)}: {reason}")
+    for spline in result.splines:
+        say(f"For a model's formula: {spline}")

@@ -1,6 +1,9 @@
 """The command that drafts a study."""
 
 from pathlib import Path
+from typing import Annotated
+
+from typer import Option
 
 from fedquantile.cli import options as o
 from fedquantile.cli.outputs import check_outputs, keep_copy
@@ -12,6 +15,10 @@ def init(
     output: o.Output = Path("study.toml"),
     exclude: o.Exclude = None,
     include: o.Include = None,
+    knots: Annotated[
+        list[str] | None,
+        Option(metavar="COLUMN", help="Suggest a spline's knots. Repeat, or list with commas."),
+    ] = None,
     id: o.Id = None,
     weight: o.Weight = None,
     quantile: o.Quantiles = None,
@@ -38,6 +45,7 @@ def init(
         outcome=outcome,
         exclude=exclude,
         include=include,
+        knots=knots,
         id=id,
         weight=weight,
         quantile=quantile,

@@ -29,6 +29,7 @@ from fedquantile.notes import warn
 from fedquantile.release.policy import Policy, as_policy, parameter_budget
 from fedquantile.release.screen import MAX_RARE_SHARE
 from fedquantile.workflow.draft_advice import advice_on, repeating_id
+from fedquantile.workflow.draft_knots import suggested_spline
 from fedquantile.workflow.redundancy import redundant_columns
 
 MAX_LEVELS = 60  # a column with more is taken for names or free text
@@ -42,6 +43,7 @@ class Draft:
     study: Study
     left_out: dict[str, str]
     advice: dict[str, list[str]]  # comments for the study file, by column
+    splines: tuple[str, ...] = ()  # a formula's terms, for the columns whose knots were asked for
 
 
 def draft_study(
@@ -50,6 +52,7 @@ def draft_study(
     outcome: str,
     exclude: Iterable[str] = (),
     include: Sequence[str] = (),
+    knots: Sequence[str] = (),
     id: str | None = None,
     weight: str | None = None,
     task: Task | None = None,
@@ -62,7 +65,8 @@ def draft_study(
 
     It lists only the levels and classes that pass `policy`. With `site_column`, the table holds
     several sites, and a column is redundant only if it is so at each of them. With `include`, only
-    those columns are drafted, even if they look like identifiers or dates.
+    those columns are drafted, even if they look like identifiers or dates. A spline is suggested
+    for each column in `knots`.
     """
     policy = as_policy(policy)
     roles = _roles(raw, outcome=outcome, id=id, weight=weight, site=site_column)
@@ -99,7 +103,15 @@ def draft_study(
         study = replace(study, columns=_remaining(raw, columns, left_out))
         # Without one column, more rows may be complete, and other columns held.
         redundant = redundant_columns(frame, study, policy, sites, check_outcome=False)
-    return Draft(study, left_out, advice_on(study, {study.outcome: y, **values}))
+    advice, splines = advice_on(study, {study.outcome: y, **values}), []
+    for name in dict.fromkeys(raw.name(raw.require(name)) for name in knots):
+        if not any(column.name == name and not column.levels for column in study.columns):
+            raise InputError(f"--knots takes numeric columns of the draft, and {name!r} is none.")
+        used = ~pd.isna(y)
+        people = column_levels(raw, roles["id"]).codes if study.id else np.arange(raw.n_rows)
+        splines.append(suggested_spline(name, values[name][used], people[used], policy))
+        advice.setdefault(name, []).append(f"For a model's formula: {splines[-1]}")
+    return Draft(study, left_out, advice, tuple(splines))
 
 
 def require_draftable(columns: int, source: str) -> None:
