@@ -74,6 +74,7 @@ def test_bands_cover_the_true_curves_and_never_cross():
         covered.append((band.lower < truth) & (truth < band.upper))
     assert 0.74 < np.mean(covered) < 0.86
     np.testing.assert_array_equal(band.estimate, model.predict(grid).ravel())
-    far = model.predict_band(pd.DataFrame({"x": np.geomspace(1e-30, 1e30, 9)}))
+    with pytest.warns(fq.UnitsWarning):
+        far = model.predict_band(pd.DataFrame({"x": np.geomspace(1e-30, 1e30, 9)}))
     for name in ("estimate", "lower", "upper"):
         assert (far[name][::2].to_numpy() >= far[name][1::2].to_numpy()).all()

@@ -147,7 +147,9 @@ def test_predictions_never_cross():
     model = fq.QuantileRegressor([0.6, 0.4, 0.5]).fit(X, y)
     planes = 100 * X @ model.coef_.T + model.intercept_
     assert (planes[:, 1] > planes[:, 0]).any()
-    np.testing.assert_allclose(model.predict(100 * X)[:, [1, 2, 0]], np.sort(planes, axis=1))
+    with pytest.warns(fq.UnitsWarning):
+        predicted = model.predict(100 * X)
+    np.testing.assert_allclose(predicted[:, [1, 2, 0]], np.sort(planes, axis=1))
 
 
 @pytest.mark.parametrize("method", ["iid", "ker"])

@@ -13,6 +13,8 @@ from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.data.design import Design
 from fedquantile.data.formula.parsing import Formula
 from fedquantile.data.formula.terms import FormulaTerms, formula_table, modelled, require_columns
+from fedquantile.data.meaning.codes import warn_of_codes_in
+from fedquantile.data.meaning.units import Extent, extents_in, extents_of
 from fedquantile.data.names import column_key
 from fedquantile.data.rows import make_rows
 from fedquantile.data.study import Column
@@ -29,6 +31,7 @@ class CompleteCases(NamedTuple):
     columns: tuple[Column, ...]
     given: tuple[str, ...]  # all the input's columns, those that are wholly empty too
     counts: RowCounts
+    extents: dict[str, Extent]  # of the numeric columns, to which new rows are compared
     formula: FormulaTerms | None = None  # which gave `columns`
 
 
@@ -46,7 +49,9 @@ def complete_cases(
                 names = numbers.names
                 matrix = SolverMatrix(numbers.matrix, _unless_equal(rows.weights), names)
                 columns = tuple(map(Column, names))
-                return CompleteCases(matrix, rows.y, rows.groups, columns, names, RowCounts(len(X)))
+                warn_of_codes_in(numbers.matrix, names)
+                extents, counts = extents_in(numbers.matrix, names), RowCounts(len(X))
+                return CompleteCases(matrix, rows.y, rows.groups, columns, names, counts, extents)
     table = as_table(X) if formula is None else formula_table(X, formula)
     if not table.given:
         raise InputError(
@@ -59,6 +64,7 @@ def complete_cases(
     complete = _complete(table, given.usable)
     rows = given if complete.all() else given.take(complete)
     _require_rows(len(rows), rows.table)
+    extents = extents_of(rows.table)
     terms = None if formula is None else FormulaTerms(formula, rows.table.columns)
     if terms is not None:
         rows = replace(rows, table=terms.table(rows.table))
@@ -66,7 +72,7 @@ def complete_cases(
     matrix = SolverMatrix(design.encode(rows.table), _unless_equal(rows.weights), design.terms)
     counts = RowCounts.of(given, len(rows), len(rows))
     return CompleteCases(
-        matrix, rows.y, rows.groups, rows.table.columns, table.given, counts, terms
+        matrix, rows.y, rows.groups, rows.table.columns, table.given, counts, extents, terms
     )
 
 

@@ -11,6 +11,7 @@ from sklearn.base import RegressorMixin
 from fedquantile.arrays import Floats
 from fedquantile.data.design import Design
 from fedquantile.data.formula.parsing import parse_formula
+from fedquantile.data.meaning.units import warn_of_unlike_rows
 from fedquantile.data.study import as_probabilities
 from fedquantile.data.vectors import as_outcome, as_weights
 from fedquantile.errors import DataWarning, InputError, quoted
@@ -265,6 +266,7 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
             quantiles, (tables.INTERCEPT, *names), values, fit.covariance, method, max(df, 1)
         )
         self._columns, self._given, self._formula = rows.columns, rows.given, rows.formula
+        self._extents = rows.extents
         pick = slice(None) if np.ndim(self.quantile) else 0
         self.intercept_ = solution.intercept[pick]
         self.coef_ = solution.coef[pick]
@@ -287,7 +289,10 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
                 f"{self.n_features_in_} features as input. Pass a frame to match by name."
             )
         design = Design(self._columns, reference=True)
-        matrix = design.encode((self._formula or design).read(X, self._given, remedy="Add them."))
+        table = (self._formula or design).read(X, self._given, remedy="Add them.")
+        plain = Design(self._formula.columns).read(X, self._given) if self._formula else table
+        warn_of_unlike_rows(plain, self._extents)
+        matrix = design.encode(table)
         if gaps := design.describe_gaps(matrix):
             warn(DataWarning, f"{gaps}, so their predictions are NaN.")
         outcome = self._formula.formula.outcome if self._formula else None

@@ -17,7 +17,7 @@ _COMPANIONS = [c for n in _NINES[1:5] for c in (n - 1, n - 2, n // 9 * 8, n // 9
 _POSITIVE = [*_NINES, *_COMPANIONS, 99.9, 99.99, 999.9, 999.99, 9999.9]
 USUAL_CODES = np.sort([*_POSITIVE, *(-code for code in _POSITIVE), -1.0, -7.0, -8.0])
 _SAMPLE = 4000  # rows that are looked at, besides the least and the greatest value
-_SPIKE = 4  # times as many rows as any neighbouring value has
+_SPIKE = 2.5  # times as many rows as any neighbouring value has
 
 
 def suspect_codes(values: Floats) -> list[float]:
@@ -34,11 +34,13 @@ def suspect_codes(values: Floats) -> list[float]:
     others = distinct[~usual]
     if len(others) < 2:
         return zero
-    return zero + [
-        float(distinct[j])
-        for j in np.flatnonzero(usual).tolist()
-        if _lies_apart(distinct[j], counts[j], others) or _is_spike(j, distinct, counts)
-    ]
+    codes, low, high = [], others[0], others[-1]
+    for j in np.flatnonzero(usual).tolist():
+        if _lies_apart(distinct[j], counts[j], low, high) or _is_spike(j, distinct, counts):
+            codes.append(float(distinct[j]))
+        else:  # as a saturation runs on from 96 to 97, 98 and 99
+            high = max(high, distinct[j])
+    return zero + codes
 
 
 def unexplained_codes(column: Column, values: Floats) -> list[float]:
@@ -88,15 +90,16 @@ def _is_usual(values: Floats) -> np.ndarray:
     return found
 
 
-def _lies_apart(code: float, count: int, others: Floats) -> bool:
-    low, high = others[0], others[-1]
+def _lies_apart(code: float, count: int, low: float, high: float) -> bool:
     gap = max(low - code, code - high)
     if code < -1 and low >= 0:
         return count > 1 or code <= -77
+    if code == -1 and low >= 0:
+        return count > 2 and (low > 0 or high > 5)  # unlike a scale from -1 to 2
     if abs(code) < 77:
         return code != -1 and count > 2 and gap >= max(high - low, 3)
     # Several rows on one value beyond all others need less of a gap than a single one.
-    return bool(gap > (high - low) * (0.25 if count > 2 else 1))
+    return bool(gap > max((high - low) * (0.25 if count > 2 else 1), 2))
 
 
 def _zero_lies_apart(values: Floats) -> bool:
@@ -104,7 +107,9 @@ def _zero_lies_apart(values: Floats) -> bool:
     others, zeros = values[values > 0], np.count_nonzero(values == 0)
     if not 2 < zeros < len(others) or others.min() < 0.3 * others.mean():
         return False
-    return len(np.unique(others)) >= 20
+    # A count has its ones and twos.
+    distinct = np.unique(others)
+    return len(distinct) >= 20 and bool(distinct[0] > 5 * np.median(np.diff(distinct)))
 
 
 def _is_spike(j: int, distinct: Floats, counts: np.ndarray) -> bool:
@@ -112,5 +117,8 @@ def _is_spike(j: int, distinct: Floats, counts: np.ndarray) -> bool:
     # Small numbers are heaped for many honest reasons, but not below a column's zero.
     if len(distinct) < 10 or (abs(code) < 99 and not (j == 0 and code < 0 <= distinct[1])):
         return False
-    around = np.delete(counts[max(j - 5, 0) : j + 6], min(j, 5))
-    return bool(counts[j] >= max(5, 0.01 * counts.sum(), _SPIKE * around.max()))
+    # People round to whole numbers, so the one below is a neighbour too; 100 is rounder still.
+    near = (np.abs(np.arange(len(distinct)) - j) <= 2) | (distinct == code - 1)
+    around = counts[near & (distinct != code) & (distinct != code + 1)].max()
+    by_chance = around + 4 * math.sqrt(max(around, counts.mean()))
+    return bool(counts[j] >= max(5, 0.01 * counts.sum(), _SPIKE * around, by_chance))
