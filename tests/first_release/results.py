@@ -67,7 +67,7 @@ def personalized(cp, outcome="cost", *, held=COLUMNS, given=False, grouped=False
             "groups": rows.patient if grouped else None,
         }
 
-    sites = [patients(seed, gaps=0.02) for seed in range(3)]
+    sites = [patients(seed, gaps=0.005) for seed in range(3)]
     sources = [
         cp.summarize(rows[COLUMNS], rows[outcome], site=f"s{j}", **more(rows))
         for j, rows in enumerate(sites)
@@ -148,7 +148,7 @@ CASES |= {
 
 @case
 def rehearsal():
-    rows = patients(3, 300, gaps=0.02).drop(columns=["model", "grade"])
+    rows = patients(3, 300, gaps=0.005).drop(columns=["model", "grade"])
     line = "run t.csv --outcome cost --site-column site --id patient --weight weight -o out"
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         rows.assign(site=rows.patient % 2).to_csv("t.csv", index=False)

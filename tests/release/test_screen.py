@@ -18,9 +18,12 @@ def rows(n=60, **columns):
     return pd.DataFrame({"age": rng.normal(50, 9, n), **columns}), rng.normal(size=n)
 
 
-def screened(X, y, policy="default", study=None, **more):
+def screened(X, y, policy="default", study=None, missing="auto", **more):
     return Door(
-        make_rows(X, y, study=study, site="north", **more), site="north", policy=policy
+        make_rows(X, y, study=study, site="north", **more),
+        site="north",
+        policy=policy,
+        missing=missing,
     ).data
 
 
@@ -33,6 +36,8 @@ def test_twenty_rows_are_the_least():
 def test_a_column_is_held_while_half_the_rows_are_complete():
     half = np.r_[np.arange(30.0), np.full(30, np.nan)]
     with pytest.warns(fq.DataWarning, match="30 of 60 rows .*30 with empty cells"):
+        assert screened(*rows(bmi=half), missing="drop").table.names == ("age", "bmi")
+    with pytest.warns(fq.DataWarning, match="30 of 60 rows .*'bmi'.*30 cells are imputed"):
         assert screened(*rows(bmi=half)).table.names == ("age", "bmi")
     half[0] = np.nan
     with pytest.warns(fq.DataWarning, match="'bmi'.*not held"):
@@ -44,7 +49,7 @@ def test_rows_of_a_rare_level_or_class_are_dropped_and_counted():
     X, _ = rows(ward=["a"] * 55 + ["b"] * 3 + ["c"] * 2)
     labels = ["odd"] + ["p", "q"] * 29 + ["p"]
     with pytest.warns(fq.DataWarning, match="3 with a rare level or class"):
-        data = screened(X, labels, task="classification")
+        data = screened(X, labels, task="classification", missing="drop")
     assert (data.table.columns[1].levels, data.classes) == (("a", "b"), ("p", "q"))
     assert data.positions.tolist() == list(range(1, 58))
 
@@ -91,7 +96,7 @@ def test_an_unlisted_level_is_named_with_its_count_and_the_line_to_add():
     with pytest.raises(fq.InputError, match=r"'c' \(5 rows\).*levels = \[\"a\", \"b\", \"c\"\]"):
         screened(*rows(ward=["a"] * 55 + ["c"] * 5), study=study)
     with pytest.warns(fq.DataWarning) as caught:
-        assert screened(*rows(ward=["a"] * 59 + ["c"]), study=study).counts.rare == 1
+        assert screened(*rows(ward=["a"] * 59 + ["c"]), study=study).counts.imputed == 1
     assert "'c' (1 rows)" in str(caught[0].message)
 
 
@@ -125,8 +130,10 @@ def test_no_covariance_leaves_when_columns_are_many_for_the_rows():
     assert moments_of(screened(X, X[:, 0])).covariance is None
 
 
-@given(st.integers(0, 10**6), st.sampled_from(["default", "strict"]))
-def test_whatever_passes_meets_the_policy(seed, preset):
+@given(
+    st.integers(0, 10**6), st.sampled_from(["default", "strict"]), st.sampled_from(["auto", "drop"])
+)
+def test_whatever_passes_meets_the_policy(seed, preset, missing):
     rng = np.random.default_rng(seed)
     n = int(rng.integers(60, 200))
     X = pd.DataFrame({c: rng.geometric(0.6, n).astype(str) for c in "abc"})
@@ -134,12 +141,15 @@ def test_whatever_passes_meets_the_policy(seed, preset):
     X = X.mask(rng.random(X.shape) < rng.random(4) * 0.4)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", fq.FedQuantileWarning)
-        data = screened(X, rng.normal(size=n), preset)
+        data = screened(X, rng.normal(size=n), preset, missing=missing)
     kept = X.iloc[data.positions][list(data.table.names)]
     assert len(kept) >= 20
     assert len(kept) + data.counts.left_out == n
-    assert not kept.isna().any().any()
-    assert all(kept[name].value_counts().min() >= data.policy.min_cell for name in kept)
+    assert missing == "auto" or not kept.isna().any().any()
+    for table in (data.table, *data.completions):
+        for column, values in zip(table.columns, table.values, strict=True):
+            shown = set(np.array(column.levels)[values] if column.levels else values)
+            assert kept[column.name].value_counts()[list(shown)].min() >= data.policy.min_cell
 
 
 PEOPLE = np.repeat(np.arange(30), 4)  # of 120 rows
@@ -156,10 +166,10 @@ def test_the_least_number_of_rows_counts_people():
 def test_a_level_or_class_of_two_people_is_rare_however_many_rows_they_have():
     X, y = rows(120, ward=np.where(PEOPLE < 2, "c", np.where(PEOPLE < 5, "b", "a")))
     assert screened(X, y).table.columns[1].levels == ("a", "b", "c")
-    with pytest.warns(fq.DataWarning, match="8 with a rare level"):
+    with pytest.warns(fq.DataWarning, match="8 of 120 rows have an empty cell or a rare level"):
         data = screened(X, y, groups=PEOPLE)
-    assert (data.table.columns[1].levels, moments_of(data).smallest_cell) == (("a", "b"), 3)
-    assert data.released_counts.left_out == 0
+    assert data.table.columns[1].levels == ("a", "b")
+    assert not data.released_counts.imputed
     with pytest.warns(fq.DataWarning, match="8 with a rare level"):
         assert screened(X[["age"]], X.ward, task="classification", groups=PEOPLE).classes == (
             "a",
@@ -199,7 +209,7 @@ def test_no_small_count_of_rows_left_out_is_released(policy, shown):
     X, y = rows(ward=["a"] * 58 + ["c"] * 2)
     X.loc[:4, "age"], y[10] = np.nan, np.nan
     with pytest.warns(fq.DataWarning, match="1 with no outcome.*2 with a rare level"):
-        counts = Door(make_rows(X, y), site="north", policy=policy).summarize().rows
+        counts = Door(make_rows(X, y), site="north", policy=policy, missing="drop").summarize().rows
     assert (counts.no_outcome, counts.rare) == (0, 0)
     assert counts.left_out == counts.incomplete <= shown
 

@@ -159,7 +159,7 @@ class ScoreBaseline(KeepsEstimator):
         # Without the other columns, so that no score is dropped on account of an empty cell.
         table = self._modelled(rows.table)
         rows = replace(rows, table=table, study=rows.study if table.columns else None)
-        return Door(rows, site=site, policy=self.policy)
+        return Door(rows, site=site, policy=self.policy, missing="drop")
 
     def _scored(self, X: Any, y: Any, site: Any, predictions: Any) -> tuple[Door, Floats]:
         kind, rows = self._rows(X, y, predictions)

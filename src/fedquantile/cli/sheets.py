@@ -72,6 +72,8 @@ def show_holdings(summary: Summary, study: Study | None = None) -> None:
     left_out = f"; {rows.left_out:,} left out ({rows.reasons()})" if rows.left_out else ""
     people = "" if rows.units == rows.used else f", of {rows.units:,} people"
     say(f"Rows: {rows.used:,} used{people}{left_out}")
+    if rows.imputed:
+        say(f"Imputed: {rows.imputed_cells:,} empty or rare cells in {rows.imputed:,} rows")
     named = {*held, *summary.withheld, *summary.sparse}
     lists = {
         "Columns": held,

@@ -8,7 +8,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
 import msgspec
 from msgspec.structs import force_setattr, replace
@@ -27,6 +27,7 @@ from fedquantile.errors import InputError, naming, quoted
 from fedquantile.files import FilePath, write_atomic
 
 Task: TypeAlias = Literal["regression", "classification"]
+Missing: TypeAlias = Literal["auto", "impute", "drop"]
 # None is accepted for no bound, as JSON has no infinity. It is made infinite at once.
 if TYPE_CHECKING:
     Bound: TypeAlias = float
@@ -128,6 +129,8 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
         The same for the outcome alone.
     outcome_label : str, default=""
         How tables and plots name the outcome.
+    missing : "auto", "impute" or "drop", default="auto"
+        Whether sites impute empty cells or drop those rows. "auto" drops at most 5% of the rows.
     models : dict, optional
         The analysis plan: for each model's name, a dict with any of `formula`, `where`, `exposure`
         and `quantiles`, as in a study file. Without it, the one model is on all columns.
@@ -157,6 +160,7 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
     missing_codes: tuple[MissingCode, ...] = ()
     outcome_missing_codes: tuple[MissingCode, ...] = ()
     outcome_label: str = ""
+    missing: Missing = "auto"
     models: tuple[PlannedModel, ...] = ()
 
     def __post_init__(self) -> None:
@@ -174,6 +178,7 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
         self._check_models()
         _refuse_repeats(map(column_key, self.names), "The outcome, weight, id and columns")
         _refuse_repeats(self.classes, "The classes")
+        require_missing(self.missing)
         self._check_outcome()
 
     def _check_models(self) -> None:
@@ -268,6 +273,7 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
         }
         # These count only where they are used, so that other studies keep their fingerprints.
         optional: dict[str, Any] = {
+            "missing": self.missing != "auto" and self.missing,
             "missing_codes": {
                 column_key(c.name): sorted(map(level_text, c.missing_codes))
                 for c in (self.outcome_column, *self.coded_columns)
@@ -335,6 +341,11 @@ def as_probabilities(values: Any, name: str) -> tuple[float, ...]:
         raise InputError(f"{name} must lie strictly between 0 and 1, such as 0.9; got {values!r}.")
     _refuse_repeats(map(str, numbers), f"The values of {name}")
     return numbers
+
+
+def require_missing(missing: object) -> None:
+    if not isinstance(missing, str) or missing not in get_args(Missing):
+        raise InputError(f"missing must be 'auto', 'impute' or 'drop'; got {missing!r}.")
 
 
 def as_bounds(bounds: Any, name: str = "bounds") -> tuple[float, float]:

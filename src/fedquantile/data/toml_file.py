@@ -48,6 +48,7 @@ def study_text(
     `left_out` maps the table's other columns to the reason, and `advice` a column to comments.
     """
     levels, codes = study["confidence_levels"], _whole(study["missing_codes"]) or None
+    missing = None if study["missing"] == "auto" else study["missing"]
     lines = [
         "# A fedquantile study. Agree on it first, then give every site the same copy.",
         "# Comments, labels and order are free to change, and levels to add after the first.",
@@ -66,6 +67,7 @@ def study_text(
         ),
         _setting("id", study["id"], "rows with the same id stay together", example="patient"),
         _setting("missing_codes", codes, "in any column, these mean an empty cell", [-999]),
+        _setting("missing", missing, 'for empty cells: "auto", "impute" or "drop"', "drop"),
         "",
         "# A site may lack any of these columns. The first of the levels is the reference.",
         "# List every level that any site has, and agree on the units.",

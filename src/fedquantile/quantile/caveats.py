@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from msgspec import UNSET
 
 from fedquantile.data.design import Design
 from fedquantile.data.study import Study
@@ -30,6 +31,7 @@ def notes_on(state: ModelState, summaries: Sequence[Summary]) -> Iterator[Note]:
     yield from _misfit(result)
     yield from _projection(state)
     yield from _singularity(state)
+    yield from _empty_cells(summaries)
     yield from small_site_notes(result, summaries)
 
 
@@ -119,6 +121,29 @@ def _singularity(state: ModelState) -> Iterator[Note]:
             "so their separate slopes are unstable. Centre or remove one of them."
         )
         yield Note(text, _INFERENCE)
+
+
+def _empty_cells(summaries: Sequence[Summary]) -> Iterator[Note]:
+    counts = [summary.rows for summary in summaries]
+    used = sum(one.used for one in counts)
+    if imputing := [s for s in summaries if s.quantile and s.quantile.imputation is not UNSET]:
+        rows, cells = (
+            sum(getattr(one.rows, field) or 0 for one in imputing)
+            for field in ("imputed", "imputed_cells")
+        )
+        which = (
+            f"{cells:,} empty cells in {rows:,} of {used:,} rows" if rows else "A few empty cells"
+        )
+        yield Note(
+            f"{which} were imputed within {len(imputing)} site(s), and the standard errors allow "
+            "for it (Rubin's rules). This assumes that they are missing at random: given the "
+            "outcome and the other columns, a cell is not empty on account of its own value."
+        )
+    if dropped := sum(one.incomplete for one in counts):
+        yield Note(
+            f"{dropped:,} of {used + dropped:,} rows were left out for an empty cell. This assumes "
+            "that, given the columns, cells are not empty on account of the outcome."
+        )
 
 
 def small_site_notes(result: Result, summaries: Sequence[Summary]) -> Iterator[Note]:

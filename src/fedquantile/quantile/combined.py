@@ -104,7 +104,8 @@ class CombinedModel(QuantileEstimator):
         Returns
         -------
         DataFrame
-            Each site's rows, rows left_out and reasons, columns, numbers released, and checksum.
+            Each site's rows, rows left_out and reasons, rows with an imputed cell, columns, numbers
+            released, and checksum.
         """
         return tables.site_table(self._fitted())
 

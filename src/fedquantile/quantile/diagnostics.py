@@ -26,6 +26,7 @@ def site_table(state: ModelState) -> pd.DataFrame:
             "rows": release.rows.used,
             "left_out": release.rows.left_out,
             "reasons": release.rows.reasons(),
+            "imputed": release.rows.imputed or 0,
             "columns": len(release.columns),
             "numbers": sum(item.numbers for item in release.items),
             "checksum": release.checksum,

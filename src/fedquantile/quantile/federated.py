@@ -8,7 +8,7 @@ import pandas as pd
 
 from fedquantile.data.parallel import each_site
 from fedquantile.data.rows import Rows, make_rows
-from fedquantile.data.study import Study, as_study
+from fedquantile.data.study import Missing, Study, as_study
 from fedquantile.data.vectors import rows_by_site
 from fedquantile.errors import InputError, PolicyError
 from fedquantile.files import FilePath
@@ -49,6 +49,9 @@ class FederatedQuantileRegressor(CombinedModel):
         Or declare each such pair unrelated, given the other columns.
     random_effects : bool, default=False
         Allow for slopes that differ between sites.
+    missing : "auto", "impute" or "drop", default="auto"
+        Whether a site imputes its empty cells and rare levels, or drops those rows. "auto" follows
+        the study, or else imputes unless at most 5% of the rows have an empty cell.
     study : Study or path, optional
         The study that all sites share.
     policy : Policy, path, "default" or "strict", default="default"
@@ -103,6 +106,7 @@ class FederatedQuantileRegressor(CombinedModel):
         covariance: Any = None,
         conditional_independence: bool = False,
         random_effects: bool = False,
+        missing: Missing = "auto",
         study: Study | FilePath | None = None,
         policy: Policy | FilePath | None = "default",
         n_jobs: int | None = None,
@@ -114,6 +118,7 @@ class FederatedQuantileRegressor(CombinedModel):
         self.covariance = covariance
         self.conditional_independence = conditional_independence
         self.random_effects = random_effects
+        self.missing = missing
         self.study = study
         self.policy = policy
         self.n_jobs = n_jobs
@@ -250,6 +255,7 @@ def restore_model(state: ModelState) -> FederatedQuantileRegressor:
         weights={site: one.as_given() for site, one in given.items()} if given else state.weights,
         conditional_independence=state.conditional_independence,
         random_effects=state.result.between_sites is not None,
+        missing=state.missing,
         study=state.study,
         policy=state.policy,
     )
@@ -264,6 +270,6 @@ def _summarize(
     rows: Rows, site: str, settings: ModelSettings, log: Log = None
 ) -> tuple[Summary, Door | None]:
     """A site's summary, and its door if further rounds will need it."""
-    door = Door(rows, site=site, policy=settings.policy)
+    door = Door(rows, site=site, policy=settings.policy, missing=settings.missing)
     summary = door.summarize(quantile=quantile_part(door.data, settings.quantiles()), log=log)
     return summary, None if settings.method == "one-shot" else door

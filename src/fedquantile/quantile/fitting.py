@@ -82,6 +82,7 @@ def fit_summaries(
         left_out=dict(left_out or {}),
         notes=(),
         policy=settings.policy,
+        missing=settings.missing,
         most_rounds=int(settings.rounds),
         site_weights=saved_weights(settings.weights),
     )

@@ -8,7 +8,7 @@ import pandas as pd
 
 from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.data.design import Design
-from fedquantile.data.study import Column, Study
+from fedquantile.data.study import Column, Missing, Study
 from fedquantile.notes import Note
 from fedquantile.release.codec import digest
 from fedquantile.release.message import Item, Message, require
@@ -187,6 +187,7 @@ class ModelState(Message, frozen=True, kw_only=True):
     # Format 1 has none of these.
     policy: Policy | None = None
     most_rounds: int = 8
+    missing: Missing = "auto"
     site_weights: dict[str, GivenWeight] | None = None
 
     def __post_init__(self) -> None:

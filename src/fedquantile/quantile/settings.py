@@ -9,7 +9,7 @@ import pandas as pd
 
 from fedquantile.arrays import Floats
 from fedquantile.data.names import column_key
-from fedquantile.data.study import Study, as_probabilities
+from fedquantile.data.study import Missing, Study, as_probabilities, require_missing
 from fedquantile.errors import InputError, quoted
 from fedquantile.quantile.ensemble.align import Aligned, AlignedSite
 from fedquantile.quantile.linear import COLLINEAR, correlation, symmetric
@@ -33,6 +33,7 @@ class ModelSettings:
     covariance: Any = None
     conditional_independence: bool = False
     random_effects: bool = False
+    missing: Missing = "auto"
     study: Study | None = None
     policy: Policy | None = field(default_factory=Policy)
 
@@ -40,6 +41,15 @@ class ModelSettings:
         if self.method not in ("one-shot", "iterative", "exact"):
             raise InputError(
                 f"method must be 'one-shot', 'iterative' or 'exact'; got {self.method!r}."
+            )
+        require_missing(self.missing)
+        if (
+            self.study
+            and "auto" not in (self.missing, agreed := self.study.missing)
+            and self.missing != agreed
+        ):
+            raise InputError(
+                f"missing={self.missing!r} contradicts the study's {agreed!r}. Omit it."
             )
         named = isinstance(self.weights, str) and self.weights in NAMED_WEIGHTS
         if isinstance(self.weights, str) and self.weights == "given":

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias, TypeVar
 from fedquantile.data.design import Design
 from fedquantile.data.limits import require_few_terms
 from fedquantile.data.rows import Rows
+from fedquantile.data.study import Missing
 from fedquantile.errors import DisclosureWarning, InputError, SummaryError
 from fedquantile.files import FilePath, write_atomic
 from fedquantile.notes import warn
@@ -30,7 +31,9 @@ M = TypeVar("M", bound=Message)
 class Door:
     """A site's rows behind its policy. Whatever leaves is computed from `data` alone."""
 
-    def __init__(self, rows: Rows, *, site: str, policy: Policy | FilePath | None) -> None:
+    def __init__(
+        self, rows: Rows, *, site: str, policy: Policy | FilePath | None, missing: Missing = "auto"
+    ) -> None:
         if policy is None:
             warn(
                 DisclosureWarning,
@@ -38,7 +41,7 @@ class Door:
                 "site has another, call set_params(policy=...) and summarize again.",
             )
         require_few_terms(len(rows.table.columns), f"Site {site!r}")
-        self.data = screen(rows, site=site, policy=as_policy(policy) or Policy())
+        self.data = screen(rows, site=site, policy=as_policy(policy) or Policy(), missing=missing)
         require_few_terms(len(Design(self.data.table.columns).terms), f"Site {site!r}")
         self._log: ReleaseLog | None = None
 

@@ -73,9 +73,12 @@ def failing_numbers(
     for column, values in zip(table.columns, table.values, strict=True):
         if column.levels:
             continue
-        if few_rows_differ(values, policy.min_cell, groups):
+        seen: Bools | slice = ~np.isnan(values) if np.isnan(values).any() else slice(None)
+        whose = None if groups is None else groups[seen]
+        weighing = None if weights is None else weights[seen]
+        if few_rows_differ(values[seen], policy.min_cell, whose):
             failing[column.name] = f"fewer than {policy.min_cell} {several} differ from the rest"
-        elif largest_variation_share(values, weights, groups) > policy.max_row_share:
+        elif largest_variation_share(values[seen], weighing, whose) > policy.max_row_share:
             failing[column.name] = f"one {one} dominates it"
     return failing
 

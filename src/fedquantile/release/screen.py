@@ -1,25 +1,36 @@
 """Which of a site's rows and columns may stand behind a release."""
 
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 from msgspec import UNSET, UnsetType
+from msgspec.structs import replace as replace_fields
 
 from fedquantile.arrays import Bools, Ints
 from fedquantile.data.conformance import check_against_study
 from fedquantile.data.design import Design
-from fedquantile.data.names import column_key, level_text
+from fedquantile.data.imputation import COMPLETIONS, Terms
+from fedquantile.data.names import level_text
 from fedquantile.data.rows import Rows
+from fedquantile.data.study import Missing
 from fedquantile.data.table import Table
 from fedquantile.errors import DataWarning, DisclosureWarning, InputError, PolicyError, quoted
 from fedquantile.notes import warn
 from fedquantile.release import rules
+from fedquantile.release.gaps import (
+    Filled,
+    fill,
+    gaps_by_row,
+    people_in,
+    rows_and_sparse,
+    without_cells,
+)
 from fedquantile.release.message import Message, require
 from fedquantile.release.policy import Policy, parameter_budget
 
-MIN_COMPLETE_SHARE = 0.5  # below it, the emptiest column counts as not held
-MAX_RARE_SHARE = 0.2  # above it, a column is withheld rather than its rare levels' rows dropped
+MAX_RARE_SHARE = 0.2  # of the rows in a column's rare levels, above which it is withheld
 MAX_SITE_NAME = 200
 
 
@@ -32,11 +43,15 @@ class RowCounts(Message):
     incomplete: int = 0
     rare: int = 0
     people: int | UnsetType = UNSET  # behind the rows used, where there is an id
+    imputed: int | UnsetType = UNSET  # rows used that had an empty cell or a rare level
+    imputed_cells: int | UnsetType = UNSET
 
     def __post_init__(self) -> None:
         counts = (self.used - 1, self.no_outcome, self.zero_weight, self.incomplete, self.rare)
         require(all(0 <= count < 10**12 for count in counts), "a row count is out of range")
         require(1 <= self.units <= self.used, "the count of people is out of range")
+        rows, cells = self.imputed or 0, self.imputed_cells or 0
+        require(0 <= rows <= min(self.used, cells) and cells < 10**15, "too many rows are imputed")
 
     @classmethod
     def of(cls, given: Rows, complete: int, used: int) -> "RowCounts":
@@ -75,6 +90,10 @@ class ScreenedRows(Rows):
     released_counts: RowCounts  # with 0 for a count of fewer than `min_cell` people
     sparse: tuple[str, ...]  # columns with too many empty cells
     withheld: dict[str, str]  # columns that fail the policy, with the reason
+    observed: Table  # `table` before it was filled; a rare level is an empty cell there
+    # Further imputations of `table`. Only means over them may leave, since the moments of two
+    # could be subtracted to give the few rows in which they differ.
+    completions: tuple[Table, ...] = ()
 
 
 class _Choice(NamedTuple):
@@ -82,11 +101,18 @@ class _Choice(NamedTuple):
     complete: Ints
     sparse: list[str]
     failing: dict[str, str]
+    filled: Filled | None = None
 
 
-def screen(given: Rows, *, site: str, policy: Policy) -> ScreenedRows:
-    """Apply the rule for empty cells and the policy, and warn of what they leave out."""
+def screen(
+    given: Rows, *, site: str, policy: Policy, missing: Missing = "auto", terms: Terms | None = None
+) -> ScreenedRows:
+    """Apply the rule for empty cells and the policy, and warn of what they leave out or fill.
+
+    With "auto" the study's rule applies, if it has one. Imputation allows for the `terms`.
+    """
     site, table = site_name(site), given.table
+    missing = given.study.missing if given.study and missing == "auto" else missing
     usable = np.flatnonzero(given.usable)
     _require_rows(given, usable, site, policy)
     if given.study is not None:
@@ -95,17 +121,16 @@ def screen(given: Rows, *, site: str, policy: Policy) -> ScreenedRows:
     withheld: dict[str, str] = {}
     while True:
         held = table.select(name for name in table.names if name not in withheld)
-        choice = _choose(replace(given, table=held), usable, policy)
+        choice = _choose(replace(given, table=held), usable, policy, missing, terms)
         if not choice.failing:
             break
         # Start again: rows that were dropped on account of these columns may come back.
         withheld.update(choice.failing)
     rows = choice.rows
     _require_rows(given, rows, site, policy)
-    held = held.select(name for name in held.names if name not in choice.sparse)
-    used = replace(given, table=held)
-    if len(rows) < len(given):
-        used = used.take(rows)
+    assert choice.filled is not None
+    observed, filled, further = choice.filled
+    used = replace(given if len(rows) == len(given) else given.take(rows), table=filled)
     if given.groups is not None:
         # In their order among all given rows, so that folds do not hang on who is left out.
         used = replace(used, groups=np.unique(given.groups[rows], return_inverse=True)[1])
@@ -114,10 +139,14 @@ def screen(given: Rows, *, site: str, policy: Policy) -> ScreenedRows:
         site=site,
         policy=policy,
         positions=rows,
-        counts=RowCounts.of(given, len(choice.complete), len(rows)),
-        released_counts=_released_counts(given, choice, policy.min_cell),
+        counts=_with_imputed(RowCounts.of(given, len(choice.complete), len(rows)), observed),
+        released_counts=_with_imputed(
+            _released_counts(given, choice, policy.min_cell), observed, policy.min_cell, used.groups
+        ),
         sparse=tuple(choice.sparse),
         withheld=withheld,
+        observed=observed,
+        completions=() if given.classes else tuple(islice(further, COMPLETIONS)),
     )
     _check_outcome_and_weights(data)
     _report(data)
@@ -132,41 +161,57 @@ def site_name(site: object) -> str:
     return name
 
 
-def _choose(given: Rows, usable: Ints, policy: Policy) -> _Choice:
+def _choose(
+    given: Rows, usable: Ints, policy: Policy, missing: Missing, terms: Terms | None
+) -> _Choice:
     """The rows to use with these columns, unless some column fails on them."""
-    complete, sparse = _complete_rows(given, usable, policy.min_rows)
+    complete, sparse = rows_and_sparse(given, usable, policy.min_rows, missing)
     table = given.table.select(name for name in given.table.names if name not in sparse)
-    rows, cell, word = complete, policy.min_cell, rules.counted(given.groups)
+    given, rows = replace(given, table=table), complete
+    cell, word = policy.min_cell, rules.counted(given.groups)
     coded = {c.name: v for c, v in zip(table.columns, table.values, strict=True) if c.levels}
 
-    def too_costly(dropped: Bools) -> bool:
-        left = rows[~dropped]
-        few = len(left) < (1 - MAX_RARE_SHARE) * len(complete)
-        return bool(dropped.any()) and (few or _people(given, left) < policy.min_rows)
+    def too_many(rare: Bools) -> bool:
+        return int((~rare).sum()) < (1 - MAX_RARE_SHARE) * len(complete)
 
-    # Dropping one level's rows can make another level rare.
+    def too_costly(dropped: Bools) -> bool:
+        return too_many(dropped) or people_in(given, rows[~dropped]) < policy.min_rows
+
+    # Dropping some rows can make another level rare.
     while len(rows):
         groups = None if given.groups is None else given.groups[rows]
-        rare = {name: rules.in_rare_level(v[rows], cell, groups) for name, v in coded.items()}
+        rare = {
+            name: rules.in_rare_level(v[rows] + 1, cell, groups) & (v[rows] >= 0)
+            for name, v in coded.items()
+        }
         dropped = np.any([np.zeros(len(rows), bool), *rare.values()], axis=0)
-        if too_costly(dropped):
+        if dropped.any() and (too_costly if missing == "drop" else too_many)(dropped):
             worst = max(rare, key=lambda name: np.count_nonzero(rare[name]))
             reason = f"too many rows are in levels of fewer than {cell} {word}"
             return _Choice(rows, complete, sparse, {worst: reason})
+        dropped &= missing == "drop"
         if given.classes:
             dropped |= rules.in_rare_level(given.y[rows], cell, groups)
         if not dropped.any():
-            kept = table if len(rows) == table.n_rows else table.take(rows)
-            weights = None if given.weights is None else given.weights[rows]
-            failing = rules.failing_numbers(kept, weights, groups, policy)
-            if policy.check_cross_tabs and not failing:
-                failing = rules.worst_cross_tab(kept, groups, cell)
-            people = _people(given, rows)
-            if failing or cell == 1 or not has_room_for_covariance(kept, people, policy):
+            kept = given if len(rows) == len(given) else given.take(rows)
+            seen = without_cells(kept, rare)
+            failing = rules.failing_numbers(seen.table, seen.weights, groups, policy)
+            # A column whose cells all lay in rare levels, or in rows that have been dropped.
+            failing |= dict.fromkeys(
+                [name for name in table.names if name not in seen.table.names],
+                f"fewer than {cell} {word} have a value that may be released",
+            )
+            if failing:
                 return _Choice(rows, complete, sparse, failing)
-            dropped, column = rules.singled_out(kept, groups)
+            filled = fill(seen, only_rare=not gaps_by_row(kept.table).any(), terms=terms)
+            if policy.check_cross_tabs:
+                failing = rules.worst_cross_tab(filled.table, groups, cell)
+            people = people_in(given, rows)
+            if failing or cell == 1 or not has_room_for_covariance(filled.table, people, policy):
+                return _Choice(rows, complete, sparse, failing, filled)
+            dropped, column = rules.singled_out(filled.table, groups)
             if column is None:
-                break
+                return _Choice(rows, complete, sparse, {}, filled)
             if too_costly(dropped):
                 reason = "with other columns it singles someone out"
                 return _Choice(rows, complete, sparse, {column: reason})
@@ -177,25 +222,6 @@ def _choose(given: Rows, usable: Ints, policy: Policy) -> _Choice:
 def has_room_for_covariance(table: Table, people: int, policy: Policy) -> bool:
     """Whether the people are enough for a covariance, or an unpenalised fit, of these columns."""
     return len(Design(table.columns, reference=True).terms) + 1 <= parameter_budget(policy, people)
-
-
-def _complete_rows(given: Rows, usable: Ints, min_rows: int) -> tuple[Ints, list[str]]:
-    """Give up the emptiest columns until half the rows, and `min_rows` people, are complete."""
-    table = given.table
-    empty = {name: table.empty_cells(j)[usable] for j, name in enumerate(table.names)}
-    gaps = sum(empty.values(), start=np.zeros(len(usable), np.int64))
-    sparse = []
-    for name in sorted(empty, key=lambda name: (-np.count_nonzero(empty[name]), column_key(name))):
-        rows = usable[gaps == 0]
-        if len(rows) >= MIN_COMPLETE_SHARE * len(usable) and _people(given, rows) >= min_rows:
-            break
-        gaps -= empty[name]
-        sparse.append(name)
-    return usable[gaps == 0], sparse
-
-
-def _people(given: Rows, rows: Ints) -> int:
-    return len(rows) if given.groups is None else len(np.unique(given.groups[rows]))
 
 
 def _released_counts(given: Rows, choice: _Choice, min_cell: int) -> RowCounts:
@@ -211,8 +237,19 @@ def _released_counts(given: Rows, choice: _Choice, min_cell: int) -> RowCounts:
     return RowCounts(used, no_outcome, zero_weight, incomplete, rare, behind)
 
 
+def _with_imputed(
+    counts: RowCounts, observed: Table, min_cell: int = 1, groups: Ints | None = None
+) -> RowCounts:
+    gaps = gaps_by_row(observed)
+    if rules.count_people(gaps > 0, groups) < min_cell:
+        return counts
+    return replace_fields(
+        counts, imputed=int(np.count_nonzero(gaps)), imputed_cells=int(gaps.sum())
+    )
+
+
 def _require_rows(given: Rows, rows: Ints, site: str, policy: Policy) -> None:
-    people = _people(given, rows)
+    people = people_in(given, rows)
     if people >= policy.min_rows:
         return
     if people == len(rows):
@@ -268,5 +305,14 @@ def _report(data: ScreenedRows) -> None:
         text = (
             f"Site {site!r}: {counts.left_out} of {counts.used + counts.left_out} rows are left "
             f"out of its summary ({counts.reasons()})."
+        )
+        warn(DataWarning, text)
+    if counts.imputed:
+        table = data.observed
+        names = quoted(name for j, name in enumerate(table.names) if table.empty_cells(j).any())
+        text = (
+            f"Site {site!r}: {counts.imputed} of {counts.used} rows have an empty cell or a rare "
+            f"level in {names}. They stay in, and those {counts.imputed_cells} cells are "
+            + ("imputed." if data.completions or data.classes else "given the commonest level.")
         )
         warn(DataWarning, text)

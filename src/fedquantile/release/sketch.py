@@ -24,7 +24,7 @@ _MIXERS = (np.uint64(0x9E3779B97F4A7C15), np.uint64(0xBF58476D1CE4E5B9))
 
 def sketches(data: ScreenedRows) -> tuple[Histograms, Histograms]:
     """Histograms over the rows, and over the people if there is an id."""
-    table = data.table
+    table = data.observed
     cells = {
         column_key(column.name): (values, column.levels)
         for column, values in zip(table.columns, table.values, strict=True)
@@ -79,10 +79,16 @@ def _chance(pairs: list[tuple[Ints, Ints]]) -> float:
 
 def _hashes(values: Any, levels: tuple[str, ...]) -> Any:
     if levels:
-        return _mixed(np.array([zlib.crc32(level.encode()) for level in levels], np.uint64)[values])
+        codes = [zlib.crc32(level.encode()) for level in (*levels, "")]  # an empty cell is -1
+        return _mixed(np.array(codes, np.uint64)[values])
     # Single precision, so that the same table exported again hashes the same.
     with np.errstate(over="ignore"):
-        return _mixed((values + 0.0).astype(np.float32).view(np.uint32).astype(np.uint64))
+        return _mixed(
+            np.nan_to_num(values + 0.0, nan=np.inf)
+            .astype(np.float32)
+            .view(np.uint32)
+            .astype(np.uint64)
+        )
 
 
 def _mixed(bits: Any) -> Any:

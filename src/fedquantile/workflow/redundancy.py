@@ -68,7 +68,7 @@ def _screened(frame: pd.DataFrame, study: Study, policy: Policy) -> ScreenedRows
     """The rows that a summary would use. Their faults are reported when one is made."""
     try:
         with recorded():
-            return Door(frame_rows(frame, study), site="draft", policy=policy).data
+            return Door(frame_rows(frame, study), site="draft", policy=policy, missing="drop").data
     except InputError:
         return None
 

@@ -1,16 +1,18 @@
 """Summaries in common terms: which linear combinations of the slopes each site has estimated."""
 
+import dataclasses
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import UNSET
 from msgspec.structs import replace
 from scipy.linalg import block_diag
 
 from fedquantile.arrays import Floats, Ints
 from fedquantile.data.design import ABSENT, Design, union_columns
+from fedquantile.data.imputation import COMPLETIONS
 from fedquantile.data.names import column_key
 from fedquantile.data.study import Column, Study
 from fedquantile.errors import SummaryError
@@ -22,7 +24,7 @@ from fedquantile.release.messages.quantile import QuantilePart
 from fedquantile.release.messages.summary import Summary
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class AlignedSite:
     """One site's fit, each term divided by its spread within sites.
 
@@ -44,6 +46,7 @@ class AlignedSite:
     scores: Floats  # stacked over quantiles, or one row's moments, which `bridge` multiplies
     bridge: Floats | None
     uncertainty: Floats  # the variance of the logarithm of the site's estimated variance
+    inflation: Floats  # the factor by which imputation widens each of the `fits`' standard errors
 
     @property
     def held(self) -> Ints:
@@ -58,12 +61,16 @@ class AlignedSite:
 
     def covariance(self, q: int) -> Floats:
         """The covariance of `fits[q]`."""
-        return symmetric(self.bread[q] @ self.meat(q, q) @ self.bread[q])
+        return self._sandwich(self.bread[q], q)
 
     def kernel_covariance(self, q: int) -> Floats:
         """The same by Powell's sandwich: noisier, but it assumes less."""
         bread = self.bread[q] if self.kernel is None else inverse(self.kernel[q])
-        return symmetric(bread @ self.meat(q, q) @ bread)
+        return self._sandwich(bread, q)
+
+    def _sandwich(self, bread: Floats, q: int) -> Floats:
+        bread = self.inflation[q][:, None] * bread
+        return symmetric(bread @ self.meat(q, q) @ bread.T)
 
 
 class Aligned(NamedTuple):
@@ -171,6 +178,7 @@ def _at_quantiles(summary: Summary, quantiles: Sequence[float]) -> QuantilePart:
     stacked = (order[:, None] * size + np.arange(size)).ravel()
     fields = ["quantiles", "at_mean", "slopes", "sparsity", "sparsity_rows", "spread", "tied"]
     fields += ["kernel_trust"] + ["kernel"] * (part.kernel is not None)
+    fields += ["imputation"] * (part.imputation is not UNSET)
     return replace(
         part,
         scores=None if part.scores is None else part.scores[np.ix_(stacked, stacked)],
@@ -237,8 +245,16 @@ def _site(
         if independent
         else None,
         uncertainty=4 / part.sparsity_rows + (2 / (part.clusters - 1) if part.clusters else 0),
+        inflation=np.ones((len(blended), len(units))),
     )
     meats = [] if independent else [site.meat(q, q) for q in range(len(blended))]
     for matrix in (density, *meats, *([] if part.kernel is None else kernel)):
         whitener(matrix)  # refuses a singular one here, where the site can be named
-    return site
+    if part.imputation is UNSET:
+        return site
+    within = np.array([site.covariance(q).diagonal() for q in range(len(blended))])
+    ratios = part.imputation * np.square(units) / within
+    noise = 2 / (COMPLETIONS - 1) * np.square(ratios / (1 + ratios)).mean(axis=1)
+    return dataclasses.replace(
+        site, inflation=np.sqrt(1 + ratios), uncertainty=site.uncertainty + noise
+    )

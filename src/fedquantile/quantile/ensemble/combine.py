@@ -134,7 +134,7 @@ def _covariance(
         influence = np.zeros((count, width, site.fits.shape[1]))
         influence[:, 0, 0] = base.shares[m]
         influence[:, :, 1:] = shift[:, 1:] @ np.array([f.estimate.influence[m] for f in fits])
-        part = _sandwich(site, influence @ site.bread)
+        part = _sandwich(site, influence * site.inflation[:, None] @ site.bread)
         total += part
         noise += np.square(part.diagonal()) * np.repeat(site.uncertainty, width)
     slopes = np.array([fit.estimate.slopes for fit in fits])

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 from msgspec import UNSET
-from scipy.linalg import block_diag
+from scipy.linalg import block_diag, solve_triangular
 from scipy.special import ndtri
 
 from fedquantile.arrays import Floats, Ints
@@ -47,6 +47,7 @@ class _QuantileFit(NamedTuple):
     plane: Floats  # the fit at the means, then the slopes
     errors: Floats  # over each row's relative scale
     sparsity: Sparsity
+    widths: Floats | None = None  # of each row's kernel, if the fit is smoothed
 
 
 def quantile_part(data: ScreenedRows, quantiles: Sequence[float]) -> QuantilePart:
@@ -69,7 +70,8 @@ def quantile_part(data: ScreenedRows, quantiles: Sequence[float]) -> QuantilePar
         for plane, row, tau in zip(planes, errors * inverse_scale, taus, strict=True)
     ]
     correction = _finite_sample(taus, size / n)
-    width = 0.0 if data.policy.allow_order_statistics else relative_width(rows, size)
+    exact = data.policy.allow_order_statistics and not data.completions
+    width = 0.0 if exact else relative_width(rows, size)
     if width:
         fits = _smoothed(data.y, design, shares, inverse_scale, fits, taus, width)
         correction = np.full(len(taus), np.sqrt(1 - size / n))
@@ -84,11 +86,14 @@ def quantile_part(data: ScreenedRows, quantiles: Sequence[float]) -> QuantilePar
         cell = data.policy.min_cell
         summed = summed_scores(design.white, shares, errors, taus, groups, width, cell)
         scores = _in_units(summed, block_diag(*[design.root] * len(taus)))
+    planes, added = np.array([fit.plane for fit in fits]), None
+    if data.completions:
+        planes, added = _over_completions(data, design, shares, fits, narrowed(taus, width))
     return QuantilePart(
         quantiles=taus,
         terms=design.terms,
-        at_mean=np.array([fit.plane[0] for fit in fits]),
-        slopes=np.array([fit.plane[1:] for fit in fits]),
+        at_mean=planes[:, 0],
+        slopes=planes[:, 1:],
         smoothing=width or UNSET,
         sparsity=correction * [fit.sparsity.value for fit in fits],
         sparsity_rows=np.array([fit.sparsity.rows for fit in fits]),
@@ -99,6 +104,7 @@ def quantile_part(data: ScreenedRows, quantiles: Sequence[float]) -> QuantilePar
         kernel_trust=np.array([one.trust for one in kernels]),
         kernel_rows=int(min(data.n_units, *(one.rows for one in kernels))),
         scores=scores,
+        imputation=UNSET if added is None else added,
         weighted=data.weights is not None,
         clusters=None if groups is None else int(groups.max()) + 1,
         independent_rows=independent_rows(design.white, shares, groups),
@@ -162,9 +168,37 @@ def _smoothed(
                 pilot.plane + np.linalg.solve(design.root.T, fit.plane),
                 fit.held_out * inverse_scale,
                 Sparsity(value, max(fit.rows * spare, 1), pilot.sparsity.spread),
+                widths,
             )
         )
     return fits
+
+
+def _over_completions(
+    data: ScreenedRows, design: _Whitened, shares: Floats, fits: list[_QuantileFit], taus: Floats
+) -> tuple[Floats, Floats]:
+    """Rubin's rules: the mean of the completions' planes, and the variance that they add.
+
+    Only variances leave. The planes' covariance would be spanned by the few rows that differ.
+    """
+    whole = Design(data.table.columns)
+    mean = shares @ whole.encode(data.table)[:, design.terms]
+    to_white = solve_triangular(design.root, np.eye(len(design.root)), lower=True).T
+    planes = np.empty((len(data.completions), len(fits), len(design.root)))
+    for table, found in zip(data.completions, planes, strict=True):
+        terms = np.column_stack([np.ones(len(data)), whole.encode(table)[:, design.terms] - mean])
+        for q, fit in enumerate(fits):
+            assert fit.widths is not None
+            errors = data.y - terms @ fit.plane
+            step = smoothed_fit(terms @ to_white, errors, shares, taus[q], fit.widths).plane
+            found[q] = fit.plane + to_white @ step
+    added = (1 + 1 / len(planes)) * planes.var(axis=0, ddof=1)
+    if (data.released_counts.imputed or 0) < data.policy.min_leaf * len(data) / data.n_units:
+        # Even the variances would tell of so few rows, so one ratio stands for them all.
+        scales = np.square([fit.sparsity.value for fit in fits])
+        usual = np.outer(scales * taus * (1 - taus), np.square(to_white).sum(axis=1))
+        added = usual * np.mean(added / usual)
+    return planes.mean(axis=0), added
 
 
 def _in_units(white: Floats, root: Floats) -> Floats:

@@ -82,5 +82,6 @@ def _as_one_site(
         kernel=None,
         scores=fit.covariance.reshape(len(scale), -1) * np.outer(scale, scale),
         bridge=None,
+        inflation=np.ones((len(fit.slopes), len(free) + 1)),
         uncertainty=np.full(len(fit.slopes), 4 / sum(one.near_people for one in fit.sums.values())),
     )

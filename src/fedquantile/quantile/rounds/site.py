@@ -74,7 +74,7 @@ def site_sums(data: ScreenedRows, query: Query) -> Sums:
         intercepts=np.transpose([fit.intercepts for fit in fits]) - query.points @ rows.mean,
         density=rows.unit * np.array([fit.density for fit in fits]),
         mean=rows.mean,
-        covariance=_moments(rows.centred, weights)[1],
+        covariance=_moments(rows.centred[: len(data)], weights[: len(data)])[1],
         near_mean=rows.mean + near_mean,
         near_covariance=np.array([covariance for _, covariance in near]) / (1 + MATRIX_BLUR**2),
         near_people=min(int(fit.wide.people) for fit in fits),
@@ -113,7 +113,9 @@ class _QueriedRows:
         weights = np.tile(weights, copies) / copies
         # About the first row, so that a constant column's sums are exactly zero.
         shifted = np.vstack(designs) - designs[0][0]
-        offset = weights @ shifted / weights.sum()
+        # The moments are the summary's: those of other completions could be subtracted from them.
+        own = slice(len(data))
+        offset = weights[own] @ shifted[own] / weights[own].sum()
         self.mean, self.centred = designs[0][0] + offset, shifted - offset
         self._parameters = 1 + int(shifted.any(axis=0).sum())
         noise = blurred(data, designs[0] - self.mean)
@@ -245,7 +247,8 @@ def _designs(data: ScreenedRows, query: Query) -> list[Floats]:
     held = {column_key(column.name): column.type for column in data.table.columns}
     if lacking := [c.name for c in query.columns if held.get(column_key(c.name)) != c.type]:
         raise PolicyError(f"Site {data.site!r} does not hold, or withholds, {quoted(lacking)}.")
-    designs = [Design(query.columns, reference=True).encode(table) for table in [data.table]]
+    tables = (data.table, *data.completions)
+    designs = [Design(query.columns, reference=True).encode(table) for table in tables]
     if np.isnan(designs[0]).any():
         raise PolicyError(f"Site {data.site!r} has levels that the request does not list.")
     return designs

@@ -20,7 +20,8 @@ class QuantilePart(Message, frozen=True, kw_only=True):
     linear in the ones listed, and the moments say how. The covariance of the fits at quantiles p
     and q is sparsity[p] sparsity[q] H[p]⁻¹ scores[p, q] H[q]⁻¹, where H[q] is `density` moved
     `kernel_trust[q]` of the way to `kernel[q]`. A matrix that is left out has its form for
-    independent, identically distributed errors, which the moments give.
+    independent, identically distributed errors, which the moments give. With empty cells, the
+    fits are means over imputations, and each variance grows by its entry in `imputation`.
     """
 
     quantiles: Floats
@@ -37,6 +38,7 @@ class QuantilePart(Message, frozen=True, kw_only=True):
     kernel_trust: Floats
     kernel_rows: int
     scores: Floats | None = None
+    imputation: Floats | UnsetType = UNSET  # the variance that it adds to `at_mean` and each slope
     weighted: bool = False
     clusters: int | None = None
     independent_rows: float  # what the moments are worth, given the weights and clusters
@@ -66,6 +68,9 @@ class QuantilePart(Message, frozen=True, kw_only=True):
         require(1 <= self.kernel_rows < 10**12, "kernel_rows is out of range")
         if self.scores is not None:
             self.expect_covariance("scores", count * (size + 1))
+        if self.imputation is not UNSET:
+            added = self.expect("imputation", (count, size + 1))
+            require(bool((added >= 0).all()), "imputation has a negative variance")
 
     def check(self, columns: Sequence[Column]) -> None:
         """Refuse terms that the summary's columns do not have."""
@@ -102,4 +107,7 @@ class QuantilePart(Message, frozen=True, kw_only=True):
         if self.scores is not None:
             meaning = "the fits' sampling noise, given the weights and the groups of rows"
             items.append(Item("quantile.scores", meaning, self.scores.size, people))
+        if self.imputation is not UNSET:
+            meaning = "how much each coefficient varies between imputations of the empty cells"
+            items.append(Item("quantile.imputation", meaning, self.imputation.size, people))
         return items

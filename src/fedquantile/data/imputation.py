@@ -1,0 +1,143 @@
+"""Multiple imputation of a site's empty cells, by chained equations that agree with the analysis.
+
+An empty cell takes a donor's value. Donors are rows whose other columns predict the same value,
+and one is chosen by how likely it makes the row's outcome. That is the scheme of Bartlett, Seaman,
+White and Carpenter (2015), with donors in place of a law for each column.
+"""
+
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import TypeAlias
+
+import numpy as np
+from scipy.spatial import KDTree
+
+from fedquantile.arrays import Floats, Ints
+from fedquantile.data.design import Design, fill_cells
+from fedquantile.data.names import column_key
+from fedquantile.data.outcome_density import OutcomeDensity, ridge_solution, with_constant
+from fedquantile.data.rows import Rows
+from fedquantile.data.table import Table
+
+Terms: TypeAlias = Callable[[Table], Table]  # from complete columns to a formula's terms
+
+COMPLETIONS = 10
+_DONORS = 15
+_MOST_POOL = 3000  # rows among which donors are sought
+_MOST_DIRECTIONS = 4  # in which a categorical column's donors are matched
+_FIRST_SWEEPS = 4
+
+
+def completions(rows: Rows, terms: Terms | None = None) -> Iterator[Table]:
+    """The table with its cells filled, drawn afresh each time. Every row must be usable.
+
+    The outcomes may depend on `terms` as well as on the columns. The same rows give the same draws.
+    """
+    chain = _Chain(rows, terms)
+    # The emptier a column, the longer the chain remembers.
+    emptiest = max(rows.table.empty_cells(j).mean() for j in range(len(rows.table.columns)))
+    sweeps = 1 + int(5 * emptiest)
+    for _ in range(_FIRST_SWEEPS * sweeps):
+        chain.sweep()
+    while True:
+        for _ in range(sweeps):
+            chain.sweep()
+        yield chain.completed()
+
+
+class _Chain:
+    """The state of the chained equations. Rows and columns are sorted, so their order is moot."""
+
+    def __init__(self, rows: Rows, terms: Terms | None) -> None:
+        table = rows.table
+        by_name = sorted(range(len(table.columns)), key=lambda j: column_key(table.names[j]))
+        self._order = np.lexsort([*(table.values[j] for j in by_name), rows.y])
+        self._rows, self._terms = rows.take(self._order), terms
+        _, firsts, units = np.unique(self._rows.units, return_index=True, return_inverse=True)
+        self._leaders = firsts[units]
+        empty = {j: self._rows.table.empty_cells(j) for j in by_name}
+        self._gaps = {j: np.flatnonzero(cells) for j, cells in empty.items() if cells.any()}
+        # Sites must not share their random numbers, or their errors would not average out.
+        self._rng = np.random.default_rng(zlib.crc32(np.packbits(list(empty.values())).tobytes()))
+        self._values = [values.copy() for values in self._rows.table.values]
+        for j, gaps in self._gaps.items():
+            self._values[j][gaps] = self._rng.choice(self._values[j][~empty[j]], len(gaps))
+        self._table = replace(self._rows.table, values=tuple(self._values))
+        self._design = Design(table.columns)
+        matrix, self._outcomes = self._design.encode(self._table), self._rows.y[:, None]
+        if rows.classes:
+            # Classes have no density to choose by, so donors are matched on them.
+            matrix = np.column_stack([matrix, np.eye(len(rows.classes))[self._rows.y]])
+            self._outcomes = np.zeros((len(rows), 0))
+        elif (others := self._rows.other_outcomes) is not None:
+            self._outcomes = np.column_stack([self._rows.y, *others.values])
+        self._earlier = fill_cells(self._outcomes.copy(), np.nanmean(self._outcomes, axis=0))
+        self._matrix = with_constant(matrix, matrix.mean(axis=0), matrix.std(axis=0))
+
+    def completed(self) -> Table:
+        back = np.argsort(self._order)
+        return replace(self._table, values=tuple(values[back] for values in self._values))
+
+    def sweep(self) -> None:
+        """Draw every model's parameters by the Bayesian bootstrap, and then every empty cell."""
+        matrix, given = self._matrix, self._rows.weights
+        weights = self._rng.exponential(size=len(matrix))[self._leaders]
+        weights *= 1 if given is None else given / given.mean()
+        densities = self._densities(weights)
+        gram = matrix.T * weights @ matrix
+        for j, gaps in self._gaps.items():
+            place = self._design.places[j]
+            donors = self._donors(gram, place, gaps)
+            chances = self._rng.gumbel(size=donors.shape) + self._likelihood(densities, j, donors)
+            chosen = donors[np.arange(len(gaps)), chances.argmax(axis=1)]
+            gram -= matrix[gaps].T * weights[gaps] @ matrix[gaps]
+            self._values[j][gaps] = self._values[j][chosen]
+            matrix[gaps, place] = matrix[chosen, place]
+            gram += matrix[gaps].T * weights[gaps] @ matrix[gaps]
+
+    def _donors(self, gram: Floats, place: slice, gaps: Ints) -> Ints:
+        """For each gap its own row, which makes the choice among few donors exact, then those."""
+        n, others = len(self._matrix), np.delete(np.arange(len(gram)), place)
+        slopes = np.zeros((len(gram), place.stop - place.start))
+        slopes[others] = ridge_solution(gram[np.ix_(others, others)], gram[others, place], n)
+        if (levels := slopes.shape[1]) > 1:
+            directions = np.linalg.eigh(slopes.T @ gram @ slopes).eigenvectors
+            slopes = slopes @ directions[:, -min(levels - 1, _MOST_DIRECTIONS) :]
+        pool = self._rng.permutation(n)[:_MOST_POOL]
+        predicted = self._matrix[np.append(pool, gaps)] @ slopes
+        predicted += self._rng.normal(scale=1e-6, size=predicted.shape)  # parts tied rows
+        ranks = np.arange(min(_DONORS, n // 4 + 1)) + 1
+        nearest = KDTree(predicted[: len(pool)]).query(predicted[len(pool) :], ranks)[1]
+        return np.column_stack([gaps, pool[nearest]])
+
+    def _densities(self, weights: Floats) -> list[OutcomeDensity]:
+        """Each outcome's, given the terms and the outcomes before it."""
+        terms, found = self._encoded(self._table), []
+        for k, y in enumerate(self._outcomes.T):
+            known = ~np.isnan(y)
+            matrix = np.column_stack([terms, self._earlier[:, :k]])[known]
+            found.append(OutcomeDensity(matrix, y[known], weights[known]))
+        return found
+
+    def _likelihood(self, densities: list[OutcomeDensity], j: int, donors: Ints) -> Floats:
+        """The log density of each gap's outcomes, with each donor's value in column `j`."""
+        own = np.repeat(donors[:, 0], donors.shape[1])
+        values = tuple(v[donors.ravel() if k == j else own] for k, v in enumerate(self._values))
+        terms = self._encoded(replace(self._table, values=values, n_rows=len(own)))
+        total = np.zeros(len(own))
+        for k, density in enumerate(densities):
+            matrix = np.column_stack([terms, self._earlier[own, :k]])
+            total += np.nan_to_num(density.logarithm(matrix, self._outcomes[own, k]))
+        return total.reshape(donors.shape)
+
+    def _encoded(self, table: Table) -> Floats:
+        matrix = Design(table.columns, reference=True).encode(table)
+        if self._terms is None:
+            return matrix
+        terms = self._terms(table)
+        further = [column for column in terms.columns if column.name not in table.names]
+        # A row outside a model's subgroup may be outside the domain of its terms.
+        return np.column_stack(
+            [matrix, np.nan_to_num(Design(further).encode(terms), False, 0, 0, 0)]
+        )

@@ -1,0 +1,82 @@
+"""The outcome's density given a row's terms, by which imputation chooses among donors."""
+
+import numpy as np
+
+from fedquantile.arrays import Floats
+
+_GRID = np.linspace(-6, 6, 241)  # of the inverse hyperbolic sine of a standardised error
+
+
+class OutcomeDensity:
+    """A plane, a log-linear scale and a kernel estimate of the errors' shape.
+
+    With less than these, imputed rows would pull the slopes at all quantiles towards each other.
+    """
+
+    def __init__(self, terms: Floats, y: Floats, weights: Floats) -> None:
+        self._centre, self._spread, self._middle = terms.mean(0), terms.std(0), np.median(y)
+        matrix, y = with_constant(terms, self._centre, self._spread), y - self._middle
+        self._log_scale, errors, scale = np.zeros(matrix.shape[1]), y, np.ones(len(y))
+        for step in range(5):
+            sizes = np.abs(errors) / scale
+            huber = weights / np.square(scale) / np.maximum(sizes / _typical(sizes) / 2, 1)
+            self._plane = ridge_solution(matrix.T * huber @ matrix, huber * y @ matrix, len(y))
+            errors = y - matrix @ self._plane
+            if step in (2, 3):
+                self._improve_scale(matrix.clip(-3, 3), np.abs(errors) / scale, weights, step == 3)
+                scale = self._scale(matrix)
+        self._unit = 1.5 * _typical(np.abs(errors) / scale)
+        self._shape = _log_shape(np.arcsinh(errors / scale / self._unit))
+
+    def logarithm(self, terms: Floats, y: Floats) -> Floats:
+        """The log density at each row, less a constant."""
+        matrix = with_constant(terms, self._centre, self._spread)
+        scale = self._scale(matrix)
+        errors = np.arcsinh((y - self._middle - matrix @ self._plane) / scale / self._unit)
+        result: Floats = np.interp(errors, _GRID, self._shape) - np.log(scale) * np.isfinite(y)
+        return result
+
+    def _improve_scale(self, matrix: Floats, sizes: Floats, weights: Floats, last: bool) -> None:
+        """A step of the gamma regression of `sizes`. The `last` is shrunk, by James and Stein."""
+        sizes = np.minimum(sizes / _typical(sizes), 5) + 1e-9
+        score = sizes / np.average(sizes, weights=weights) - 1
+        gram = matrix.T * weights @ matrix
+        self._log_scale[:-1] += ridge_solution(gram, weights * score @ matrix, len(sizes))[:-1]
+        if last:
+            noise = len(gram) * score.var() * (weights @ weights) / weights.sum()
+            signal = max(self._log_scale @ gram @ self._log_scale, noise, 1e-100)
+            self._log_scale *= 1 - noise / signal
+
+    def _scale(self, matrix: Floats) -> Floats:
+        scale: Floats = np.exp((matrix.clip(-3, 3) @ self._log_scale).clip(-2.5, 2.5))
+        return scale
+
+
+def with_constant(matrix: Floats, centre: Floats, spread: Floats) -> Floats:
+    """The standardised terms, and a last one of ones."""
+    varies = spread > 1e-12 * np.abs(centre)
+    scaled = (matrix - centre) / np.where(varies, spread, np.inf)
+    return np.column_stack([scaled, np.ones(len(matrix))])
+
+
+def ridge_solution(gram: Floats, right: Floats, rows: int) -> Floats:
+    """Least squares on terms `with_constant`. The penalty tells only where the rows are few."""
+    penalty = gram[-1, -1] * max((len(gram) / rows) ** 2 / 4, 1e-9)
+    penalised = gram + np.diag(np.append(np.full(len(gram) - 1, penalty), 0))
+    return np.asarray(np.linalg.solve(penalised, right), dtype=float)
+
+
+def _typical(sizes: Floats) -> float:
+    """The median, unless most are nearly zero."""
+    return float(max(np.median(sizes), sizes.mean() / 10, 1e-100))
+
+
+def _log_shape(values: Floats) -> Floats:
+    """The log density on the grid, of the errors whose inverse hyperbolic sines are `values`."""
+    width, middle = 0.8 * len(values) ** -0.2, values.mean()
+    # Drawn in by as much as the kernel spreads them out.
+    values = middle + (values - middle) * np.sqrt(1 - width**2 / max(values.var(), 2 * width**2))
+    counts = np.bincount(np.searchsorted(_GRID[1:] + _GRID[:-1], 2 * values), minlength=len(_GRID))
+    smooth = np.convolve(counts, np.exp(-0.5 * np.square(_GRID / width)), "same")
+    result: Floats = np.log((smooth + 0.1 / np.cosh(_GRID)) / np.cosh(_GRID))
+    return result
