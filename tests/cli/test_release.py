@@ -25,7 +25,7 @@ def test_only_one_purpose_is_served_and_the_others_steps_pass_it_over(cli, sites
     assert list(parts_of(fq.load("a.json"))) == ["quantile"]
     assert fq.load("a.json") == fq.summarize(STUDY, "a.csv", site="a", only="coefficients")
     assert fq.load("a.json").quantile == fq.summarize(STUDY, "a.csv", site="a").quantile
-    assert set(parts_of(fq.load("b.json"))) == set(parts_of(fq.load("c.json"))) - {"quantile"}
+    assert set(parts_of(fq.load("b.json"))) == {"conformal", "predictor"}
 
     assert (
         "'b' has no quantile part" in cli("combine study.toml a.json b.json c.json -o m.json").err

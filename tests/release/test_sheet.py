@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 import fedquantile as fq
 from fedquantile.release import sheet
+from fedquantile.release.messages.description import Description
 
 OLD = Path(__file__).parents[1] / "formats" / "v1"
 RNG = np.random.default_rng(0)
@@ -46,7 +47,18 @@ def old_summary(**settings):
     return claiming(fq.load(OLD / "summary-cost-north.json"), **settings)
 
 
+def small_count():
+    ward = fq.Column("ward", "categorical", ("a", "b"))
+    study = fq.Study(outcome="y", columns=[ward])
+    summary = fq.summarize(study, X.assign(y=Y, ward=["a", "b"] * 60), site="north")
+    (group,) = summary.description.groups
+    # Two rows are in no level, though the file does not say so.
+    edited = {"ward": replace(group.columns["ward"], counts={"a": 118})}
+    return replace(summary, description=Description((replace(group, columns=edited),)))
+
+
 FAULTS = {
+    "no count of fewer than 3 in Table 1": small_count,
     "at least 121 rows": lambda: claiming(summarize(), min_rows=121),
     "at most 0.03 parameters a row": lambda: claiming(summarize(), max_parameters_per_row=0.03),
     "no level or class of fewer than 3 rows": rare_level,

@@ -11,7 +11,17 @@ import typer
 import typer.core
 
 from fedquantile._version import __version__
-from fedquantile.cli import audit, coefficients, live, predictions, release, report, simulate, study
+from fedquantile.cli import (
+    audit,
+    coefficients,
+    describe,
+    live,
+    predictions,
+    release,
+    report,
+    simulate,
+    study,
+)
 from fedquantile.errors import FedQuantileError
 
 # Plain help, and imports inside the commands: both keep `--help` quick.
@@ -33,6 +43,7 @@ for command in (
     audit.audit,
     coefficients.combine,
     coefficients.answer,
+    describe.describe,
     predictions.personalize,
     predictions.predict,
     report.report,

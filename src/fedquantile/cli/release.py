@@ -18,7 +18,9 @@ class Purpose(StrEnum):
     predictions = "predictions"
 
 
-Only = Annotated[Purpose | None, Option(help="Release only what this needs [default: both].")]
+Only = Annotated[
+    Purpose | None, Option(help="Release only what this needs [default: both, and Table 1].")
+]
 
 
 def summarize(

@@ -15,11 +15,12 @@ from fedquantile.errors import InputError, SummaryError, UnitsWarning, quoted
 from fedquantile.files import FilePath
 from fedquantile.notes import warn
 from fedquantile.release import codec
-from fedquantile.release.messages.summary import PARTS, Summary
+from fedquantile.release.messages.summary import Summary
 
 SummaryLike: TypeAlias = Summary | FilePath
 
 MAX_SITES = 10_000
+_MODELS = ("conformal", "predictor")
 
 
 def collect(
@@ -126,7 +127,7 @@ def _moments_key(summary: Summary) -> bytes:
 def _outcomes_differ(one: Summary, other: Summary) -> bool:
     """Whether the fits show other outcomes. Balanced trials have equal moments on other rows."""
     if one.task == "classification":
-        return any(getattr(one, f) != getattr(other, f) for f in ("classes", *PARTS))
+        return any(getattr(one, f) != getattr(other, f) for f in ("classes", *_MODELS))
     first, second = one.quantile, other.quantile
     if first is None or second is None:
         return False

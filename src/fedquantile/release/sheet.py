@@ -43,6 +43,7 @@ def rules(summary: Summary) -> list[Check]:
     level = min([summary.moments.smallest_cell, *levels])
     left_out = [counts.no_outcome, counts.zero_weight, counts.incomplete, counts.rare]
     least = min(filter(None, left_out), default=None)
+    described = min(summary.description.counts()) if summary.description else None
     small = sum(count < cell for count in cells)
     return [
         Check(
@@ -70,6 +71,11 @@ def rules(summary: Summary) -> list[Check]:
             f"{small} of {len(cells)} cells" if cells else "no such counts",
             _verdict(not small) if policy.check_cross_tabs else "off",
         ),
+        Check(
+            f"no count of fewer than {cell} in Table 1, even by subtraction",
+            "no such table" if described is None else f"smallest count {described}",
+            _verdict(described is None or described >= cell),
+        ),
         _tree_rule(policy, items, several),
         _order_statistics_rule(policy, items),
     ]
@@ -88,7 +94,12 @@ def inferable(items: Sequence[Item]) -> list[str]:
         "each column's mean and spread."
     ]
     if any(item.field == "moments.covariance" for item in items):
-        lines.append("From the covariance, the two-way table of any two categorical columns.")
+        described = any(item.field.startswith("description") for item in items)
+        lines.append(
+            "From the covariance, the two-way table of any two categorical columns."
+            + " Unless check_cross_tabs is on, that includes cells which Table 1 holds back."
+            * described
+        )
     if any(item.parameters for item in items):
         lines.append(
             "The outcome that the models expect for any values of the columns. For an unusual "

@@ -20,6 +20,7 @@ from fedquantile.errors import (
 from fedquantile.files import FilePath
 from fedquantile.notes import warn
 from fedquantile.quantile.ensemble.site_fit import quantile_part
+from fedquantile.release.describing import description_of
 from fedquantile.release.door import Door, Log
 from fedquantile.release.messages.quantile import QuantilePart
 from fedquantile.release.messages.summary import Summary
@@ -67,7 +68,7 @@ def summarize(
     Returns
     -------
     Summary
-        By default it serves both the coefficients and other sites' predictions.
+        By default it serves the coefficients, Table 1 and other sites' predictions.
 
     Examples
     --------
@@ -109,7 +110,8 @@ def study_summary(
         return door.summarize(quantile=quantile_part(data, data.study.quantiles), log=log)
     parts = prediction_parts(settings_of(predictor_for(data.study, seed=seed)), data)
     quantile = None if only else _quantile_part(data.study, data)
-    return door.summarize(**parts, quantile=quantile, log=log)
+    description = None if only else description_of(data)
+    return door.summarize(**parts, quantile=quantile, description=description, log=log)
 
 
 def _quantile_part(study: Study, data: ScreenedRows) -> QuantilePart | None:

@@ -10,13 +10,14 @@ from fedquantile.files import FilePath
 from fedquantile.release import codec
 from fedquantile.release.message import Item, Message, require
 from fedquantile.release.messages.conformal import ConformalPart
+from fedquantile.release.messages.description import Description
 from fedquantile.release.messages.moments import Moments
 from fedquantile.release.messages.predictor import PredictorPart
 from fedquantile.release.messages.quantile import QuantilePart
 from fedquantile.release.policy import Policy
 from fedquantile.release.screen import MAX_SITE_NAME, RowCounts
 
-PARTS = ("quantile", "conformal", "predictor")
+PARTS = ("quantile", "conformal", "predictor", "description")
 
 
 # Its `__dict__` keeps the checksum of the file that it came from, which may be of an older format.
@@ -57,6 +58,7 @@ class Summary(Message, kw_only=True, dict=True):
     quantile: QuantilePart | None = None
     conformal: ConformalPart | None = None
     predictor: PredictorPart | None = None
+    description: Description | None = None
 
     def __post_init__(self) -> None:
         require(0 < len(self.site) <= MAX_SITE_NAME, "the site's name is empty or too long")
@@ -72,6 +74,10 @@ class Summary(Message, kw_only=True, dict=True):
         if self.predictor is not None:
             outputs = max(len(self.classes), 1)
             require(self.predictor.outputs == outputs, "the models do not match the classes")
+        if self.description is not None:
+            whole = self.description.groups[0]
+            agrees = whole.rows == self.rows.used and set(whole.outcome.counts) <= set(self.classes)
+            require(agrees, "the description is of other rows")
         for part in parts_of(self).values():
             part.check(self.columns)
 

@@ -4,7 +4,7 @@ To audit a new kind of part, add a function to `READERS`.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -14,10 +14,11 @@ from fedquantile.data.design import Design
 from fedquantile.data.names import match_levels
 from fedquantile.data.rows import Rows
 from fedquantile.data.table import recode
+from fedquantile.release.messages.description import Described
 from fedquantile.release.messages.summary import Summary
 
 MOMENTS, COEFFICIENTS, PREDICTIONS = "moments", "coefficients", "predictions"
-LEAST_SQUARES = "least squares"
+DESCRIPTION, LEAST_SQUARES = "Table 1", "least squares"
 
 
 class Reading(NamedTuple):
@@ -108,9 +109,54 @@ def _predictions(summary: Summary, rows: Rows) -> Readings:
     return readings
 
 
+def _description(summary: Summary, rows: Rows) -> Readings:
+    """A member fits the means, the centiles and the shares of each group that it is in."""
+    if summary.description is None:
+        return {}
+    table = rows.table
+    cells = {c.name: (v, c.levels) for c, v in zip(table.columns, table.values, strict=True)}
+    losses, distance = np.zeros((len(rows), 3)), np.full(len(rows), np.inf)
+    for group in summary.description.groups:
+        inside = np.ones(len(rows), bool)
+        if group.exposure:
+            values, levels = cells[group.exposure]
+            inside = values == (levels.index(group.level) if levels else int(group.level))
+        described = [(*cells[name], one) for name, one in group.columns.items()]
+        for values, levels, one in [*described, (rows.y, rows.classes, group.outcome)]:
+            losses[inside] += _misfit(values[inside], levels, one, group.rows - one.empty)
+        # Zero, and a value at several centiles, are those of many people.
+        figures, times = np.unique(
+            [group.outcome.mean or 0, *group.outcome.centiles], return_counts=True
+        )
+        for figure in figures[(times == 1) & (figures != 0) & bool(group.outcome.spread != 0)]:
+            distance[inside] = np.minimum(distance, np.abs(rows.y - figure))[inside]
+    return {DESCRIPTION: Reading(losses, None if summary.classes else distance)}
+
+
+def _misfit(values: Any, levels: tuple[str, ...], one: Described, known: int) -> Floats:
+    losses = np.zeros((len(values), 3))
+    if one.spread:
+        losses[:, 0] = np.log(one.spread) + 3 * np.log1p(
+            ((values - one.mean) / one.spread) ** 2 / 5
+        )
+    if one.centiles:
+        quantiles = np.arange(1, len(one.centiles) + 1) / (len(one.centiles) + 1)
+        pinball = read_planes(np.array([one.centiles]), quantiles, values).loss
+        losses[:, 1] = pinball.mean(axis=1) / (np.abs(values - np.median(values)).mean() or 1)
+    if levels:
+        counts = np.array([one.counts.get(level, 0) for level in levels])
+        losses[:, 2] = -np.log((counts[values] + 1) / (known + 2))
+    return losses
+
+
 def _of_own_class(values: Floats, classes: tuple[str, ...], rows: Rows) -> Floats:
     own = recode(rows.y, match_levels(rows.classes, classes))
     return np.where(own >= 0, values[np.arange(len(rows)), own], np.nan)
 
 
-READERS: tuple[Callable[[Summary, Rows], Readings], ...] = (_moments, _coefficients, _predictions)
+READERS: tuple[Callable[[Summary, Rows], Readings], ...] = (
+    _moments,
+    _coefficients,
+    _predictions,
+    _description,
+)

@@ -5,7 +5,7 @@ import math
 from fedquantile.data.design import Design
 from fedquantile.release.messages.summary import Summary, contents
 from fedquantile.workflow.audit.measure import Audit, Finding
-from fedquantile.workflow.audit.readings import COEFFICIENTS, LEAST_SQUARES, MOMENTS
+from fedquantile.workflow.audit.readings import COEFFICIENTS, DESCRIPTION, LEAST_SQUARES, MOMENTS
 
 LOW = 0.04  # of the members recognised, at 1% false alarms
 
@@ -55,6 +55,8 @@ def _remedy(finding: Finding, summary: Summary) -> str:
         if policy.allow_order_statistics:
             return "set allow_order_statistics = false in the policy file"
         return "use fewer columns or quantiles, or summarize with --only predictions"
+    if finding.part == DESCRIPTION:
+        return "raise min_cell in the policy file, or summarize with --only, which leaves it out"
     if "trees" in finding.part:
         return "set allow_trees = false in the policy file, or summarize with --only coefficients"
     most = max(item.parameters or 0 for item in contents(summary)) / people

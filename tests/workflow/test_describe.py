@@ -1,0 +1,159 @@
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from msgspec.structs import replace
+
+import fedquantile as fq
+from fedquantile.cli.main import run_command
+from fedquantile.workflow.describe.flow import flow_of_rows
+from fedquantile.workflow.describe.pooling import descriptive_statistics
+from fedquantile.workflow.describe.table import table_notes, table_one
+
+OLD = Path(__file__).parents[1] / "formats" / "v1"
+COLUMNS = [
+    fq.Column("arm", "categorical", ("placebo", "drug"), label="Treatment"),
+    fq.Column("age", unit="years", label="Age"),
+    fq.Column("ward", "categorical", ("x", "y", "z"), label="=Ward"),
+    fq.Column("smoker"),
+]
+STUDY = fq.Study(
+    outcome="cost", columns=COLUMNS, quantiles=[0.5], models={"main": {"exposure": "arm"}}
+)
+
+
+def patients(seed, n):
+    rng = np.random.default_rng(seed)
+    frame = pd.DataFrame(
+        {
+            "arm": rng.choice(["placebo", "drug"], n),
+            "age": 30 + 10 * seed + rng.gamma(4, 5, n),
+            "ward": rng.choice([*"xyz"], n, p=[0.5, 0.3, 0.2]),
+            "smoker": (rng.random(n) < 0.3).astype(int),
+            "cost": rng.lognormal(5, 0.6, n),
+            "w": rng.uniform(1, 3, n) * (1 + seed),
+        }
+    )
+    return frame.assign(age=frame.age.mask(rng.random(n) < 0.15))
+
+
+def summarize(study, frames, **more):
+    with warnings.catch_warnings(action="ignore", category=fq.FedQuantileWarning):
+        return [fq.summarize(study, one, site=site, **more) for site, one in frames.items()]
+
+
+@pytest.fixture(scope="module")
+def frames():
+    return {"north": patients(0, 300), "south": patients(1, 120).drop(columns="smoker")}
+
+
+@pytest.fixture(scope="module")
+def summaries(frames):
+    return summarize(STUDY, frames)
+
+
+def figures(study, summaries):
+    keys = ["site", "group", "column", "level", "statistic"]
+    return descriptive_statistics(study, summaries).set_index(keys).value.sort_index()
+
+
+@pytest.mark.parametrize(("site", "arm"), [("", ""), ("", "drug"), ("south", "")])
+def test_the_figures_are_those_of_the_pooled_rows(frames, summaries, site, arm):
+    rows = frames[site] if site else pd.concat(frames.values())
+    rows, found = rows[rows.arm == arm] if arm else rows, figures(STUDY, summaries)[site, arm]
+    assert found["", "", "rows"] == len(rows)
+    assert found["age", "", "empty"] == rows.age.isna().sum()
+    assert found["age", "", "mean"] == pytest.approx(rows.age.mean())
+    assert found["age", "", "sd"] == pytest.approx(rows.age.std())
+    assert found["cost", "", "mean"] == pytest.approx(rows.cost.mean(), abs=rows.cost.sem() / 5)
+    for level, count in rows.ward.value_counts().items():
+        assert found["ward", level, "count"] == count
+        assert found["ward", level, "percent"] == pytest.approx(100 * count / len(rows))
+    for name in ("age", "cost"):
+        quartiles = found[name, ""][["lower quartile", "median", "upper quartile"]]
+        below = [(rows[name].dropna() < value).mean() for value in quartiles]
+        assert below == pytest.approx([0.25, 0.5, 0.75], abs=0.025)
+    if not site:
+        assert found["smoker", "1", "count"] == rows.smoker.sum()
+        assert found["smoker", "", "not held"] == rows.smoker.isna().sum()
+
+
+def test_weights_count_within_and_between_sites(frames):
+    study = replace(STUDY, weight="w")
+    found, rows = figures(study, summarize(study, frames))["", ""], pd.concat(frames.values())
+    seen = rows.dropna(subset="age")
+    assert found["age", "", "mean"] == pytest.approx(np.average(seen.age, weights=seen.w))
+    below = np.average(seen.age < found["age", "", "median"], weights=seen.w)
+    assert below == pytest.approx(0.5, abs=0.02)
+    share = np.average(rows.ward == "z", weights=rows.w)
+    assert found["ward", "z", "percent"] == pytest.approx(100 * share)
+    assert found["ward", "z", "count"] == (rows.ward == "z").sum()
+
+
+def test_the_table_reads_as_a_papers(frames, summaries):
+    table = table_one(STUDY, summaries).set_index(["Characteristic", "Statistic"])
+    assert list(table) == ["All sites", "Treatment: placebo", "Treatment: drug", "north", "south"]
+    age = frames["north"].age
+    assert table.north["Age (years)", "mean (SD)"] == f"{age.mean():.1f} ({age.std():.1f})"
+    assert table.south["smoker", "1, n (%)"] == "not held"
+    assert list(table_one(STUDY, summaries, by_exposure=False, by_site=False))[2:] == ["All sites"]
+
+
+def test_a_count_that_a_site_holds_back_is_a_range_and_a_rare_level_no_zero(frames, summaries):
+    small = patients(2, 40).assign(arm=["placebo", "drug"] * 20)
+    more = {
+        "west": small.assign(ward=[*"z" * 3 + "y" * 12 + "x" * 25]),
+        "east": small.assign(ward=[*"z" * 1 + "y" * 12 + "x" * 27], cost=small.cost + 9),
+    }
+    table = table_one(STUDY, summaries + summarize(STUDY, more)).set_index("Statistic")
+    drug = pd.concat(frames.values()).query("arm == 'drug'").ward.value_counts()
+    assert table["Treatment: drug"]["z, n (%)"].startswith(f"{drug.z} to {drug.z + 3} (")
+    assert table["Treatment: drug"]["y, n (%)"].startswith(f"{drug.y + 10} to {drug.y + 13} (")
+    assert table["Treatment: drug"]["x, n (%)"].startswith(f"{drug.x + 27} (")
+    assert list(table.loc["z, n (%)", ["west", "east"]]) == ["3 (7.5)", "<3"]
+
+
+def test_a_summary_for_one_purpose_gives_what_its_moments_hold(frames, summaries):
+    study = fq.Study(outcome="cost", columns=[COLUMNS[0], COLUMNS[2], fq.Column("w")])
+    bare = summarize(study, frames, only="coefficients")
+    found, rows = figures(study, bare)["", ""], pd.concat(frames.values())
+    assert found["w", "", "sd"] == pytest.approx(rows.w.std())
+    assert found["ward", "y", "count"] == (rows.ward == "y").sum()
+    assert set(table_one(study, bare).iloc[-1, 2:]) == {"not given"}
+    assert "'north', 'south' is of format 1, or" in " ".join(table_notes(study, bare))
+
+
+def test_the_flow_adds_up_and_shows_no_small_count(frames):
+    north = frames["north"].assign(cost=frames["north"].cost.mask(np.arange(300) < 7))
+    south = frames["south"].assign(cost=frames["south"].cost.mask(np.arange(120) < 2))
+    found = summarize(STUDY, {"north": north, "south": south}, only="coefficients")
+    flow = flow_of_rows(found, {"east": "Too few rows."}).set_index("Site")
+    counts = flow[["Read", "No outcome", "Analysed"]].fillna(-1).to_numpy().tolist()
+    assert counts == [[300, 7, 293], [118, 0, 118], [-1, -1, -1], [418, 7, 411]]
+    assert flow.Remark["east"] == "Refused. Too few rows."
+    with pytest.raises(fq.InputError, match="not refused"):
+        flow_of_rows(found, {"north": ""})
+
+
+def test_the_command_writes_three_tables(summaries, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    STUDY.save("study.toml")
+    for summary in summaries:
+        summary.save(f"{summary.site}.json")
+    line = "describe study.toml *.json -o t.csv --numbers n.csv --flow f.csv --refused east"
+    assert run_command(line.split()) == 0
+    assert "Treatment: drug" in capsys.readouterr().out
+    assert "'=Ward" in set(pd.read_csv("t.csv").Characteristic)
+    assert pd.read_csv("n.csv").value[0] == 420
+    assert list(pd.read_csv("f.csv").Site) == ["north", "south", "east", "All sites"]
+
+
+@pytest.mark.parametrize("name", ["cost", "grade"])
+def test_summaries_of_format_1_are_described_as_far_as_they_go(name, tmp_path, capsys):
+    files = map(str, OLD.glob(f"summary-{name}*.json"))
+    line = ["describe", str(OLD / f"{name}.toml"), *files, "-o", str(tmp_path / "t.csv")]
+    assert run_command(line) == 0
+    assert "format 1" in capsys.readouterr().out
+    assert set(pd.read_csv(tmp_path / "t.csv").iloc[-1, 2:]) == {"not given"}
