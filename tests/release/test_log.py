@@ -93,6 +93,17 @@ def test_another_outcome_on_nearly_the_same_patients_gets_advice_that_works():
         release(other[3:], outcome="z")
 
 
+def test_the_same_rows_with_one_cell_imputed_otherwise_are_warned_of():
+    frame = FIRST.assign(c=RNG.normal(size=200), d=FIRST.a**2)
+    frame.loc[:40, "d"] = frame.loc[77, "a"] = np.nan
+    with recorded() as notes:
+        release(frame.drop(columns="c"))
+        release(frame.drop(columns="c"))
+        assert "DisclosureWarning" not in {note.warning for note in notes}
+        release(frame.drop(columns="y"), outcome="c")
+    assert "about 1 cell(s) of a column were imputed otherwise" in notes[-1].text
+
+
 def test_one_more_person_is_near_however_many_rows_they_have():
     people = np.minimum(np.arange(230) // 2, 100)
     release(FIRST, groups=people[:200])

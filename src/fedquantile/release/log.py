@@ -16,7 +16,13 @@ from fedquantile._version import __version__
 from fedquantile.errors import DisclosureWarning, InputError, PolicyError
 from fedquantile.notes import warn
 from fedquantile.release.screen import ScreenedRows
-from fedquantile.release.sketch import BUCKETS, differing, sketches
+from fedquantile.release.sketch import (
+    BUCKETS,
+    differing,
+    imputation_sketches,
+    imputed_otherwise,
+    sketches,
+)
 
 NEAR = 10  # releases that differ by fewer people, or than the policy's cell, are too near
 _WAIT_SECONDS = 120
@@ -37,6 +43,7 @@ class _Entry(msgspec.Struct, omit_defaults=True):
     software: str
     sketch: dict[str, _Histogram]
     people_sketch: dict[str, _Histogram] = {}
+    imputation_sketch: dict[str, _Histogram] = {}
     count: _Count = 1  # against a cap on answers
 
 
@@ -55,6 +62,7 @@ class ReleaseLog:
         self._data = data
         self._study = data.study.fingerprint if data.study else None
         self._by_row, self._by_person = sketches(data)
+        self._imputed = imputation_sketches(data)
         self._sketched = self._warned = False
         self._seen: dict[bytes, _Entry | None] = {}  # by line; None if it is damaged
 
@@ -77,6 +85,16 @@ class ReleaseLog:
                     "work those out, even if the outcomes or columns differ. If both are needed, "
                     "make both from exactly the same rows; if the earlier one has left, use its "
                     f"rows again, or wait until {near} people differ.",
+                )
+            cells = imputed_otherwise(self._imputed, entry.imputation_sketch)
+            if found["row(s)"] == 0 and cells and cells < near and not self._warned:
+                self._warned = True
+                warn(
+                    DisclosureWarning,
+                    f"Site {self._data.site!r}: an earlier release ({entry.to!r}, {entry.time}) "
+                    f"has the same rows, but about {cells} cell(s) of a column were imputed "
+                    "otherwise. Whoever has both can work out those rows' other columns. Put both "
+                    "analyses in one study's models, so that one file serves them.",
                 )
 
     def total(self, kind: str, *, but: str = "") -> int:
@@ -115,6 +133,7 @@ class ReleaseLog:
                 software=__version__,
                 sketch=dict(self._by_row) if sketch else {},
                 people_sketch=dict(self._by_person) if sketch else {},
+                imputation_sketch=dict(self._imputed) if sketch else {},
                 count=count,
             )
             start = self._append(msgspec.json.encode(entry))

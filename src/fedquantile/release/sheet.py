@@ -42,6 +42,7 @@ def rules(summary: Summary) -> list[Check]:
     levels, cells = _counts_in_moments(summary)
     level = min([summary.moments.smallest_cell, *levels])
     left_out = [counts.no_outcome, counts.zero_weight, counts.incomplete, counts.rare]
+    left_out.append(counts.imputed or 0)
     least = min(filter(None, left_out), default=None)
     described = min(summary.description.counts()) if summary.description else None
     small = sum(count < cell for count in cells)
@@ -62,7 +63,7 @@ def rules(summary: Summary) -> list[Check]:
             _verdict(level >= cell),
         ),
         Check(
-            f"no count of fewer than {cell} rows left out",
+            f"no count of fewer than {cell} rows left out or imputed",
             "none given" if least is None else f"smallest count {least}",
             _verdict(least is None or least >= cell),
         ),

@@ -47,6 +47,22 @@ def sketches(data: ScreenedRows) -> tuple[Histograms, Histograms]:
     return by_row, by_person
 
 
+def imputation_sketches(data: ScreenedRows) -> Histograms:
+    """For each column with imputed cells, a histogram of which row has which value."""
+    table, places = data.table, _mixed(data.positions.astype(np.uint64))
+    return {
+        column_key(column.name): _histogram(_mixed(places + _hashes(values, column.levels)))
+        for j, (column, values) in enumerate(zip(table.columns, table.values, strict=True))
+        if data.observed.empty_cells(j).any()
+    }
+
+
+def imputed_otherwise(one: Histograms, other: Histograms) -> int | None:
+    """Of two releases on the same rows, the fewest cells by which a column differs, if any does."""
+    counts = (_apart(np.array(one[name]), np.array(other[name])) for name in one.keys() & other)
+    return min(filter(None, counts), default=None)
+
+
 def differing(one: Histograms, other: Histograms, *, same_site: bool) -> int | None:
     """A lower bound on the units added, removed or edited; None if the tables seem unrelated.
 
@@ -58,7 +74,11 @@ def differing(one: Histograms, other: Histograms, *, same_site: bool) -> int | N
         return None
     if not (same_site and _columns(one) == _columns(other)) and _chance(pairs) > _COINCIDENCE:
         return None
-    return max(int(max((a - b).clip(0).sum(), (b - a).clip(0).sum())) for a, b in pairs)
+    return max(_apart(a, b) for a, b in pairs)
+
+
+def _apart(a: Ints, b: Ints) -> int:
+    return int(max((a - b).clip(0).sum(), (b - a).clip(0).sum()))
 
 
 def _columns(histograms: Histograms) -> set[str]:
