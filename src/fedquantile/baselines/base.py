@@ -150,6 +150,8 @@ class ScoreBaseline(KeepsEstimator):
         rows = _independent(
             make_rows(X, y, study=study, task=task, predictions=given, weighted=False)
         )
+        if rows.event is not None:
+            raise InputError("The baselines take no censored outcome, but the study has an event.")
         if task == "regression":
             return Regression(Absolute(), study.bounds if study else (-np.inf, np.inf)), rows
         score = SKETCH_SCORES[name]()

@@ -41,6 +41,8 @@ class Settings:
         given = user_predictions(self.estimator, X, predictions, self.task)
         roles = {"groups": groups, "predictions": given, "site": site}
         rows = make_rows(X, y, study=self.study, task=self.task, weighted=site is not None, **roles)
+        if rows.event is not None:
+            raise InputError("There are no predictions of a censored outcome.")
         if rows.predictions is None and self.score_name == "quantile":
             raise InputError(
                 "The 'quantile' score needs predicted quantiles: give estimators, or predictions "

@@ -92,6 +92,11 @@ def checked_model(model: PlannedModel, study: "Study") -> PlannedModel:
     roles = [column_key(name) for name in (study.weight, study.id) if name]
     if outcome in roles or (outcome in columns and columns[outcome].levels):
         raise InputError("The outcome must be numeric, and neither the weight nor the id.")
+    if study.event is not None and outcome != column_key(study.outcome):
+        raise InputError(
+            f"The study's event belongs to the time {study.outcome!r}, which must be every model's "
+            "outcome. Give another outcome a study of its own."
+        )
     if unknown := [name for name in model.where if column_key(name) not in columns]:
         raise InputError(f"where names {quoted(unknown)}. List it among the study's columns.")
     if outcome in map(column_key, model.where):

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from fedquantile.arrays import Bools, Floats, Ints
+from fedquantile.data.events import as_events
 from fedquantile.data.meaning.codes import warn_of_codes
 from fedquantile.data.meaning.identifiers import warn_of_other_order, warn_of_repeated_people
 from fedquantile.data.names import level_text, match_levels, named
@@ -42,6 +43,7 @@ class Rows:
     task: Task = "regression"
     classes: tuple[str, ...] = ()
     label_type: type = str  # in which the user gave the classes
+    event: Bools | None = None  # if `y` is a time: False where it is censored
     weights: Floats | None = None
     ids: np.ndarray | None = None  # text
     groups: Ints | None = None  # 0, 1, ..., one for each id
@@ -97,6 +99,7 @@ class Rows:
             task=self.task,
             classes=self.classes,
             label_type=self.label_type,
+            event=None if self.event is None else self.event[rows],
             weights=None if self.weights is None else self.weights[rows],
             ids=None if self.ids is None else self.ids[rows],
             groups=None if self.groups is None else as_groups(self.groups[rows]),
@@ -120,6 +123,7 @@ def make_rows(
     task: Task = "regression",
     sample_weight: Any = None,
     groups: Any = None,
+    event: Any = None,
     predictions: Any = None,
     weighted: bool = True,
     table: Table | None = None,
@@ -127,9 +131,9 @@ def make_rows(
 ) -> Rows:
     """The rows that an estimator's arguments stand for. `Rows` given as `X` pass through.
 
-    The study's weight and id are read from `X`, unless `sample_weight` and `groups` give them. A
-    step that is not `weighted` has no use for weights. `table` is `X` if it is typed already, and
-    `site` is named in any refusal.
+    The study's weight, id and event are read from `X`, unless the arguments give them. A step that
+    is not `weighted` has no use for weights. `table` is `X` if it is typed already, and `site` is
+    named in any refusal. A row whose event is not known has no outcome.
     """
     if isinstance(X, Rows):
         return X
@@ -142,13 +146,16 @@ def make_rows(
         if new := y is UNKNOWN:
             y = np.full(n, np.nan)
         outcome, classes = _outcome(y, n, study, labels=labels)
+        happened = None if new else _events(X, event, n, study, labels=labels)
+        if happened is not None:
+            outcome = np.where(np.isnan(happened), np.nan, outcome)
         weight = _role(
             X, sample_weight, "sample_weight", study.weight if study and weighted else None
         )
         group = _role(X, groups, "groups", study.id if study else None)
         ids = as_ids(group[0], n, group[1])
         warn_of_other_order(
-            X, y=y, sample_weight=sample_weight, groups=groups, predictions=predictions
+            X, y=y, sample_weight=sample_weight, groups=groups, event=event, predictions=predictions
         )
         if isinstance(X, pd.DataFrame) and not new:
             if ids is None:
@@ -161,6 +168,7 @@ def make_rows(
             task=task,
             classes=classes,
             label_type=_label_type(as_series(y, n, "y")) if labels else str,
+            event=None if happened is None else happened == 1,
             weights=as_weights(weight[0], n, weight[1]),
             ids=ids,
             groups=as_groups(ids),
@@ -239,6 +247,29 @@ def _outcome(y: Any, n: int, study: Study | None, *, labels: bool) -> tuple[Any,
     return values, ()
 
 
+def _events(X: Any, given: Any, n: int, study: Study | None, *, labels: bool) -> Floats | None:
+    values, where = _role(X, given, "event", study.event if study else None)
+    if values is None:
+        return None
+    if labels:
+        raise InputError("A classification has no censored times. Leave out event=.")
+    if study is None:
+        return as_events(values, n, where)
+    if study.event is None:
+        raise InputError(
+            'The study names no event, so it takes no event=. Add event = "..." to it.'
+        )
+    return as_events(
+        values,
+        n,
+        where,
+        column=study.event if given is None else "",
+        observed=study.event_observed,
+        censored=study.event_censored,
+        missing_codes=study.missing_codes,
+    )
+
+
 def _other_outcomes(X: Any, study: Study | None) -> Table | None:
     if study is None or not study.other_outcomes or not isinstance(X, pd.DataFrame):
         return None
@@ -271,8 +302,9 @@ def _role(X: Any, given: Any, argument: str, column: str | None) -> tuple[Any, s
         return given, argument
     if (values := _column(X, column)) is None:
         # Without its weights or ids, a site's standard errors and coverage would be wrong.
+        role = {"groups": "id", "sample_weight": "weight"}.get(argument, argument)
         raise InputError(
-            f"The study's {'id' if argument == 'groups' else 'weight'} is the column {column!r}, "
+            f"The study's {role} is the column {column!r}, "
             f"which X lacks. Add that column, or pass {argument}= where the method takes it."
         )
     return values, f"Column {column!r}"

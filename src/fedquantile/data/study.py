@@ -28,6 +28,7 @@ from fedquantile.files import FilePath, write_atomic
 
 Task: TypeAlias = Literal["regression", "classification"]
 Missing: TypeAlias = Literal["auto", "impute", "drop"]
+_EVENT_VALUES = ("event_observed", "event_censored")
 # None is accepted for no bound, as JSON has no infinity. It is made infinite at once.
 if TYPE_CHECKING:
     Bound: TypeAlias = float
@@ -123,6 +124,13 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
         The column of sampling weights, which every site's table must then have.
     id : str, optional
         The column that says which rows belong together, such as a patient's number.
+    event : str, optional
+        The column that says whether each row's event was observed. The outcome is then a time,
+        which is censored where it was not.
+    event_observed : list of str, default=()
+        That column's values for an event, unless they are usual ones such as 1 or "dead".
+    event_censored : list of str, default=()
+        Its values for a censored time, to go with `event_observed`.
     missing_codes : list of float or str, default=()
         Values that stand for an empty cell, in the outcome and in every column.
     outcome_missing_codes : list of float or str, default=()
@@ -157,6 +165,9 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
     bounds: tuple[Bound, Bound] = (-math.inf, math.inf)
     weight: str | None = None
     id: str | None = None
+    event: str | None = None
+    event_observed: tuple[str, ...] = ()
+    event_censored: tuple[str, ...] = ()
     missing_codes: tuple[MissingCode, ...] = ()
     outcome_missing_codes: tuple[MissingCode, ...] = ()
     outcome_label: str = ""
@@ -176,10 +187,11 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
         require_few_terms(sum(len(column.levels) or 1 for column in self.columns), "The study")
         require_at_most(len(self.quantiles), MAX_QUANTILES, "The study", "quantiles", "List fewer.")
         self._check_models()
-        _refuse_repeats(map(column_key, self.names), "The outcome, weight, id and columns")
+        _refuse_repeats(map(column_key, self.names), "The outcome, weight, id, event and columns")
         _refuse_repeats(self.classes, "The classes")
         require_missing(self.missing)
         self._check_outcome()
+        self._check_event()
 
     def _check_models(self) -> None:
         given: Any = self.models or ()
@@ -201,6 +213,18 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
         _refuse_repeats((model.name for model in models), "The models")
         force_setattr(self, "models", tuple(models))
 
+    def _check_event(self) -> None:
+        for field in _EVENT_VALUES:
+            values = getattr(self, field)
+            listed = values if isinstance(values, list | tuple) else [values]
+            force_setattr(self, field, tuple(map(level_text, listed)))
+        declared = self.event_observed + self.event_censored
+        _refuse_repeats(map(column_key, declared), "event_observed and event_censored")
+        if declared and not (self.event and self.event_observed and self.event_censored):
+            raise InputError("event_observed and event_censored need each other, and an event.")
+        if self.event is not None and self.task != "regression":
+            raise InputError("With an event the outcome is a time, so task must be 'regression'.")
+
     def _check_outcome(self) -> None:
         if self.task not in ("regression", "classification"):
             raise InputError("task must be 'regression' or 'classification'.")
@@ -215,7 +239,7 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
     @property
     def names(self) -> list[str]:
         """Every column that a site's table may have for this study."""
-        roles = [name for name in (self.outcome, self.weight, self.id) if name is not None]
+        roles = [n for n in (self.outcome, self.weight, self.id, self.event) if n is not None]
         return roles + [column.name for column in (*self.columns, *self.other_outcomes)]
 
     @property
@@ -280,6 +304,8 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
                 if c.missing_codes
             },
             "ranges": {column_key(c.name): c.range for c in self.columns if c.range},
+            "event": self.event
+            and [column_key(self.event), sorted(self.event_observed), sorted(self.event_censored)],
             "models": {model.name: model_meaning(model, self) for model in self.models},
         }
         meaning |= {setting: value for setting, value in optional.items() if value}
@@ -399,6 +425,10 @@ def _from_file(settings: dict[str, Any]) -> dict[str, Any]:
         if isinstance(fields.get(key), float):
             fields[key] = [fields[key]]
     _levels_as_text(fields, "classes")
+    for key in _EVENT_VALUES:
+        if isinstance(fields.get(key), str | int | float):
+            fields[key] = [fields[key]]
+        _levels_as_text(fields, key)
     if isinstance(fields.get("columns"), dict):
         for name, column in fields["columns"].items():
             if not isinstance(column, dict):

@@ -102,6 +102,8 @@ def _outcome_settings(study: Mapping[str, Any]) -> list[str]:
     bounds = study["bounds"] if any(map(math.isfinite, study["bounds"])) else None
     return [
         _setting("outcome_unit", study["outcome_unit"]),
+        _setting("event", study["event"], "makes the outcome a time that may be censored", "died"),
+        *_if_given(study, "event_observed", "event_censored"),
         _setting("bounds", bounds, "the least and greatest possible outcome", [0, math.inf]),
         _setting("quantiles", study["quantiles"], "of the quantile regression"),
         _setting("weight", study["weight"], "sampling weights, for the coefficients", "weight"),

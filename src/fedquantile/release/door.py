@@ -40,6 +40,8 @@ class Door:
                 "There is no policy, as in a file of format 1, so the default one applies. If the "
                 "site has another, call set_params(policy=...) and summarize again.",
             )
+        if rows.event is not None:
+            raise InputError("A censored outcome cannot be summarized.")
         require_few_terms(len(rows.table.columns), f"Site {site!r}")
         self.data = screen(rows, site=site, policy=as_policy(policy) or Policy(), missing=missing)
         require_few_terms(len(Design(self.data.table.columns).terms), f"Site {site!r}")

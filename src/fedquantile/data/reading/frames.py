@@ -31,7 +31,7 @@ def typed_frame(
     text: Iterable[str] = (),
     progress: Progress | None = None,
 ) -> pd.DataFrame:
-    """The study's outcome, weight, id and columns, under the study's names; or just these columns.
+    """The study's outcome, roles and columns, under the study's names; or just these columns.
 
     Those that the table lacks are left out, whereas the further `numeric` and `text` columns must
     be there. Numbers are floats; text is categorical, in the study's spelling where it is listed.
@@ -46,6 +46,8 @@ def typed_frame(
             progress(f"Checking {raw.source}", done / len(columns))
     if isinstance(study, Study) and study.id and (position := raw.find(study.id)) is not None:
         values[study.id] = column_levels(raw, position)
+    if isinstance(study, Study) and study.event and (position := raw.find(study.event)) is not None:
+        values[study.event] = event_levels(raw, position)
     for name in numeric:
         values.setdefault(name, column_values(raw, raw.require(name), Column(name)))
     for name in text:
@@ -64,6 +66,12 @@ def column_values(raw: RawTable, position: int, column: Column, *, site_codes: b
     source = mapping.source(column.name)
     values = without_codes(column_numbers(raw, position), codes + source.missing_codes)
     return source.converted(column.name, values) if source.converts else values
+
+
+def event_levels(raw: RawTable, position: int) -> pd.Categorical:
+    """An event column's texts, without the site's missing codes."""
+    mapping = raw.options.mapping or SiteMapping()
+    return column_levels(raw.without(position, mapping.missing_codes), position)
 
 
 def _columns(study: Study) -> list[Column]:
@@ -99,7 +107,7 @@ def rows_of(
     if raw.options.mapping is not None:
         with naming(raw.source):
             raw.options.mapping.check(study, predictions, raw.header)
-    for name in (study.outcome, study.weight if weighted else None, study.id):
+    for name in (study.outcome, study.weight if weighted else None, study.id, study.event):
         if name is not None:
             raw.require(name)
     frame = typed_frame(raw, study, progress=progress)
