@@ -5,8 +5,10 @@ INSTALL := -m pip install --quiet --constraint constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
 ADD := $(BIN)/python $(INSTALL) --no-compile
 SETUP := pyproject.toml constraints.txt
+PLATFORM ?= windows
+SITE_PYTHON ?= 3.11
 
-.PHONY: demo test test-neural test-flower test-browser
+.PHONY: demo test test-neural test-flower test-browser test-windows test-r wheels
 
 demo: .venv-demo/installed
 	.venv-demo/bin/fedquantile demo
@@ -28,6 +30,15 @@ test-flower: .venv/flower
 test-browser: .venv/browser
 	$(BIN)/pytest -q tests/browser
 
+test-windows: .venv/wheels
+	$(BIN)/pytest -q tests/windows
+
+test-r: .venv/test
+	$(BIN)/pytest -q tests/r
+
+wheels: .venv/wheels
+	$(BIN)/python tools/wheels.py $(PLATFORM) --python $(SITE_PYTHON)
+
 .venv-demo/installed: $(SETUP)
 	$(PYTHON) -m venv .venv-demo
 	.venv-demo/bin/python $(INSTALL) --editable ".[demo]"
@@ -44,6 +55,10 @@ test-browser: .venv/browser
 
 .venv/flower: .venv/neural
 	$(ADD) --editable ".[flower]"
+	touch $@
+
+.venv/wheels: .venv/test
+	$(ADD) uv
 	touch $@
 
 .venv/browser: .venv/test

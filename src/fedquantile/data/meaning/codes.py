@@ -15,7 +15,8 @@ _NINES = [10.0**digits - 1 for digits in range(1, 10)]
 # Surveys tell "refused" and "not asked" from "unknown" by 77, 88, 97 and 98.
 _COMPANIONS = [c for n in _NINES[1:5] for c in (n - 1, n - 2, n // 9 * 8, n // 9 * 7)]
 _POSITIVE = [*_NINES, *_COMPANIONS, 99.9, 99.99, 999.9, 999.99, 9999.9]
-USUAL_CODES = np.sort([*_POSITIVE, *(-code for code in _POSITIVE), -1.0, -7.0, -8.0])
+_NEGATIVE = [-1.0, -7.0, -8.0, -(2.0**15), -(2.0**31)]  # the last is R's NA among integers
+USUAL_CODES = np.sort([*_POSITIVE, *(-code for code in _POSITIVE), *_NEGATIVE])
 _SAMPLE = 4000  # rows that are looked at, besides the least and the greatest value
 _SPIKE = 2.5  # times as many rows as any neighbouring value has
 
