@@ -10,6 +10,7 @@ from typer.main import get_command
 from fedquantile.cli.main import app
 from fedquantile.conformal import state as conformal_state
 from fedquantile.quantile import model as federated_state
+from fedquantile.quantile.plan import PlanState
 from fedquantile.release import codec
 from fedquantile.release.messages.summary import Summary
 from fedquantile.release.messages.sums import RoundAnswer, RoundRequest
@@ -19,6 +20,7 @@ SAVED = (
     RoundRequest,
     RoundAnswer,
     federated_state.ModelState,
+    PlanState,
     conformal_state.IntervalState,
     conformal_state.SetState,
 )

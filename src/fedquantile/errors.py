@@ -78,12 +78,12 @@ class SourceWarning(FedQuantileWarning):
 
 
 @contextmanager
-def naming(place: str | None) -> Iterator[None]:
+def naming(place: str | None, but: tuple[type[InputError], ...] = ()) -> Iterator[None]:
     """Put the name of a site or file in front of any refusal of input within the block."""
     try:
         yield
     except InputError as error:
-        if place is None:
+        if place is None or isinstance(error, but):
             raise
         raise type(error)(f"{place}: {error}") from None
 

@@ -4,7 +4,7 @@ import inspect
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -77,6 +77,20 @@ def gathered(notes: Iterable[Note]) -> list[Note]:
         result.append(
             Note(f"{note.text} Likewise {len(others)} other sites: {names}.", note.warning)
         )
+    return result
+
+
+def by_model(notes: Mapping[str, Iterable[Note]]) -> list[Note]:
+    """Each distinct note once, with the names of the models of which it is true."""
+    models: dict[Note, list[str]] = {}
+    for name, own in notes.items():
+        for note in dict.fromkeys(own):
+            models.setdefault(note, []).append(name)
+    result = []
+    for note, names in models.items():
+        which = f"Model{'s' * (len(names) > 1)} {errors.quoted(names, len(names))}"
+        which = "All models" if 1 < len(names) == len(notes) else which
+        result.append(Note(f"{which}: {note.text}", note.warning))
     return result
 
 

@@ -62,6 +62,7 @@ def predict(
     site: Annotated[
         str | None, Option(help="With a combined model: use this site's columns and intercept.")
     ] = None,
+    model: o.Model = None,
     predictions: o.Predictions = None,
     separator: o.Separator = None,
     decimal: o.Decimal = None,
@@ -74,12 +75,13 @@ def predict(
     from fedquantile.cli import results
     from fedquantile.cli.terminal import progress_bar, say
     from fedquantile.data.writing import check_table_name, write_table
+    from fedquantile.quantile.federated import pick_model
     from fedquantile.workflow.loading import load
     from fedquantile.workflow.predict import predict_table
 
     check_outputs([output], [file, data, mapping])
     check_table_name(output)
-    fitted = load(file)
+    fitted = pick_model(load(file), model)
     options = o.read_options(separator, decimal, encoding, sheet, header_line, mapping)
     with progress_bar(after_seconds=1) as advance:
         predicted = predict_table(

@@ -11,9 +11,11 @@ from fedquantile.cli.terminal import heading, say, show_table
 from fedquantile.data.study import Study
 from fedquantile.errors import StepError
 from fedquantile.metrics import binomial_interval
-from fedquantile.quantile.combined import model_state
+from fedquantile.quantile.combined import model_state, whole_state
+from fedquantile.quantile.federated import each_model
 from fedquantile.release.messages.summary import Summary
 from fedquantile.report.rounding import p_value, span, with_error
+from fedquantile.workflow.pooled_fit import pooled_part
 
 if TYPE_CHECKING:
     from fedquantile.workflow.run import RunResult
@@ -36,11 +38,24 @@ def show_run(result: "RunResult") -> None:
 
 
 def show_model(model: Any, level: float, pooled: pd.DataFrame | None = None) -> None:
-    """The coefficients, beside the pooled ones if there are any."""
-    table = model.coef_table(level)
+    """The coefficients of each model, beside the pooled ones if there are any."""
+    for one in each_model(model):
+        if one.identified_:
+            _show_coefficients(one, level, pooled_part(pooled, one))
+    say()
+    say(f"Standard errors: {model.coef_table(level).attrs['standard_errors']}.")
+    if pooled is not None:
+        say("Pooled: all sites' complete rows together, with an intercept for each site.")
+    for note in whole_state(model).notes:
+        if note.warning is None:
+            say(f"Note: {note.text}")
+
+
+def _show_coefficients(model: Any, level: float, pooled: pd.DataFrame | None) -> None:
+    table, name = model.coef_table(level), model_state(model).name
     beside = {} if pooled is None else pooled.set_index(["quantile", "term"]).to_dict("index")
     for quantile, part in table.groupby("quantile", sort=False):
-        heading(f"Coefficients at quantile {quantile}")
+        heading(f"{f'Model {name!r}' if name else 'Coefficients'} at quantile {quantile}")
         header = ["term", "estimate ± error", f"{level * 100:g}% interval", "p"]
         rows = []
         for row in part.itertuples():
@@ -49,13 +64,6 @@ def show_model(model: Any, level: float, pooled: pd.DataFrame | None = None) -> 
             if other := beside.get((quantile, row.term)):
                 rows[-1].append(with_error(other["estimate"], other["std_error"]))
         show_table([*header, *(["pooled ± error"] if beside else [])], rows)
-    say()
-    say(f"Standard errors: {model.standard_errors_}.")
-    if pooled is not None:
-        say(f"Pooled: {pooled.attrs['rows']:,} complete rows together, an intercept for each site.")
-    for note in model_state(model).notes:
-        if note.warning is None:
-            say(f"Note: {note.text}")
 
 
 def show_predictor(predictor: Any) -> None:

@@ -13,6 +13,7 @@ from fedquantile.notes import warn
 from fedquantile.release import codec, sheet
 from fedquantile.release.messages.scores import ScoreSummary
 from fedquantile.release.messages.summary import Summary, contents
+from fedquantile.release.overlap import fewest_differing
 from fedquantile.workflow.loading import read_file
 
 
@@ -24,7 +25,7 @@ def show_file(path: Path) -> None:
         show_sheet(found, content, source)
         return
     else:
-        (show_predictor if found.KIND.endswith("-predictor") else _show_model)(found, source)
+        (show_predictor if found.KIND.endswith("-predictor") else _show_models)(found, source)
     show_identity(content)
     say(sheet.NOT_PRIVATE)
 
@@ -58,6 +59,11 @@ def show_sheet(summary: Summary, content: bytes, title: str) -> None:
         f" need the rows, so a file cannot show them. {len(summary.withheld)} column(s) withheld. "
         f"A count of fewer than {summary.policy.min_cell} rows left out is given as 0."
     )
+    if summary.models:
+        say(
+            "Nor can a file show the rule that the models' rows are the same, or differ by at "
+            f"least {fewest_differing(summary.policy)} people."
+        )
     if loosened := sheet.loosened(summary.policy):
         say(f"LOOSER than the default policy: {', '.join(loosened)}.", "bold")
     heading(sheet.NOT_PRIVATE)
@@ -85,6 +91,11 @@ def show_holdings(summary: Summary, study: Study | None = None) -> None:
     for label, names in lists.items():
         if names:
             say(f"{label}: {quoted(names, 30)}")
+    for name, model in summary.models.items():
+        without = f", withholding {quoted(model.withheld)}" if model.withheld else ""
+        say(f"Model {name!r}: {model.formula or 'all columns'}; {model.rows.used:,} rows{without}")
+    for name, reason in summary.models_left_out.items():
+        say(f"Model {name!r} is left out. {reason}")
 
 
 def _alarm(subject: str, remedy: str) -> None:
@@ -99,10 +110,19 @@ def show_identity(content: bytes) -> None:
     say(f"SHA-256: {hashlib.sha256(content).hexdigest()}")
 
 
-def _show_model(state: Any, source: str) -> None:
-    say(f"{source}: a combined quantile regression ({state.method})", "bold")
+def _show_models(state: Any, source: str) -> None:
+    from fedquantile.quantile.plan import models_in
+
+    models = models_in(state)
+    what = (
+        f"{len(models)} combined quantile regressions"
+        if len(models) > 1
+        else "a combined quantile regression"
+    )
+    say(f"{source}: {what} ({models[0].method})", "bold")
     say(f"Study fingerprint: {state.study.fingerprint if state.study else 'none'}")
-    say(f"Terms: {quoted(state.result.terms, 30)}")
+    for model in models:
+        say(f"Terms{f' of {model.name!r}' if model.name else ''}: {quoted(model.result.terms, 30)}")
     say(
         "It holds no rows. It holds the coefficients with their covariance, and each site's "
         "slopes, column means and spreads, and share of the lack of fit. It reveals no more than "
@@ -115,7 +135,7 @@ def _show_model(state: Any, source: str) -> None:
             f"The fit that it keeps of {quoted(exact)}",
             "Guard this file as you do those summaries, or combine again from smoothed ones.",
         )
-    if state.method == "exact":
+    if any(model.method == "exact" for model in models):
         _alarm("Its pooled fit", "The default method and 'iterative' do not.")
     for site, reason in state.left_out.items():
         say(f"Left out: {site!r}. {reason}")

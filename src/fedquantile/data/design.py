@@ -89,6 +89,13 @@ class Design:
                 + (remedy or "Add them; their cells may be empty.")
             )
 
+    def conformed(self, table: Table) -> Table:
+        """These columns of a table that holds them all. A level not listed is an empty cell."""
+        held = [table.select([column.name]) for column in self.columns]
+        pairs = zip(self.columns, held, strict=True)
+        values = tuple(_cells_as(column, one.columns[0], one.values[0]) for column, one in pairs)
+        return Table(tuple(self.columns), values, table.n_rows, table.given)
+
     def encode(self, table: Table) -> Floats:
         """The matrix of the table's rows, in column-major order. Columns are matched by name.
 

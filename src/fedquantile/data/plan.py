@@ -16,6 +16,8 @@ from fedquantile.errors import InputError, quoted
 if TYPE_CHECKING:
     from fedquantile.data.study import Column, Study
 
+ONLY_MODEL = "main"  # the name of the model, where there is no plan
+
 
 class PlannedModel(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """One model. What it leaves out is as the study has it: all columns, rows and quantiles."""
@@ -39,6 +41,11 @@ def formula_of(model: PlannedModel, study: "Study") -> Formula:
     formula = parse_formula(model.formula)
     names = [study.outcome, *(column.name for column in study.columns)]
     return Formula(formula.outcome or outcome, formula.effects).spelt_as(names)
+
+
+def formula_text(model: PlannedModel, study: "Study") -> str:
+    """As summaries and models carry it: empty for all columns."""
+    return formula_of(model, study).text if model.formula else ""
 
 
 def outcome_of(model: PlannedModel, study: "Study") -> Variable:

@@ -19,11 +19,11 @@ from fedquantile.files import write_atomic
 from fedquantile.flower.errors import LiveError
 from fedquantile.flower.federation import Session, Stage, only_message
 from fedquantile.flower.parcel import Absence, described
-from fedquantile.quantile.combined import model_state
+from fedquantile.quantile.combined import whole_state
 from fedquantile.quantile.federated import FederatedQuantileRegressor, restore_model
 from fedquantile.release import codec
 from fedquantile.release.collect import collect
-from fedquantile.release.messages.summary import Summary
+from fedquantile.release.messages.summary import Summary, has_coefficients
 from fedquantile.workflow import combining
 from fedquantile.workflow.run_files import file_names, write_folder
 
@@ -112,7 +112,7 @@ class Coordinator:
     def _combine(self) -> FederatedQuantileRegressor:
         stage = self._session.stage("Coefficients", self._summaries)
         for site in stage.sites:
-            if self._summaries[site].quantile is None:
+            if not has_coefficients(self._summaries[site]):
                 stage.drop(site, Absence.NO_QUANTILE_PART)
         stage.require_quorum()
         try:
@@ -128,8 +128,9 @@ class Coordinator:
         model = combining.combine(
             study, summaries, left_out=self._left_out(), federation=stage, **settings
         )
+        whole = whole_state(model)
         # The rounds know who dropped out, but not why.
-        return restore_model(replace(model_state(model), left_out=self._left_out()))
+        return restore_model(replace(whole, left_out=whole.left_out | self._left_out()))
 
     def _left_out(self) -> dict[str, str]:
         return {site: f"It {why.meaning}." for site, why in self._session.absences.items()}

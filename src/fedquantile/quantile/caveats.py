@@ -6,9 +6,11 @@ import numpy as np
 from msgspec import UNSET
 
 from fedquantile.data.design import Design
-from fedquantile.data.study import Study
+from fedquantile.data.formula.terms import effect_name
+from fedquantile.data.plan import subgroup_text
 from fedquantile.errors import quoted
 from fedquantile.notes import Note
+from fedquantile.quantile.base import transform_notes
 from fedquantile.quantile.diagnostics import lack_of_fit
 from fedquantile.quantile.ensemble.identification import listed
 from fedquantile.quantile.linear import correlation
@@ -27,7 +29,8 @@ def notes_on(state: ModelState, summaries: Sequence[Summary]) -> Iterator[Note]:
     result = state.result
     if result.refusal is not None:
         yield Note(result.refusal, _INFERENCE)
-    yield from _absent_terms(result, state.study)
+    yield from _model_notes(state)
+    yield from _absent_terms(state)
     yield from _misfit(result)
     yield from _projection(state)
     yield from _singularity(state)
@@ -35,7 +38,25 @@ def notes_on(state: ModelState, summaries: Sequence[Summary]) -> Iterator[Note]:
     yield from small_site_notes(result, summaries)
 
 
-def _absent_terms(result: Result, study: Study | None) -> Iterator[Note]:
+def _model_notes(state: ModelState) -> Iterator[Note]:
+    if state.study and state.planned and state.planned.where:
+        yield Note(
+            f"It is of the rows where {subgroup_text(state.planned.where, state.study.columns)}."
+        )
+    if state.formula is None:
+        return
+    terms = state.formula.terms
+    yield from map(Note, transform_notes(terms.formula))
+    for effect in terms.effects:
+        name = effect_name(effect)
+        at = [release.site for release in state.releases if name in release.withheld]
+        if at and name not in terms.formula.columns:
+            text = f"Site {quoted(at, 20)} withholds {name!r}, and counts as not holding it."
+            yield Note(text, "DisclosureWarning")
+
+
+def _absent_terms(state: ModelState) -> Iterator[Note]:
+    result = state.result
     names = Design(result.columns, reference=True).terms
     constant = [name for name in names if name not in result.terms]
     constant += [column.name for column in result.columns if len(column.levels) == 1]
@@ -45,12 +66,22 @@ def _absent_terms(result: Result, study: Study | None) -> Iterator[Note]:
             "is part of the site intercepts."
         )
         yield Note(text, _INFERENCE)
-    found = {column.name: column for column in result.columns}
-    for column in study.columns if study else ():
-        if column.name not in found:
-            text = f"No site holds {column.name!r}, so the other slopes are not adjusted for it."
-            yield Note(text, _DATA)
-        elif absent := [lv for lv in column.levels if lv not in found[column.name].levels]:
+    found = {column.name: column for column in state.columns}
+    agreed = state.study.columns if state.study else ()
+    lacking = [column.name for column in agreed if column.name not in found]
+    if state.formula is not None:
+        terms, held = state.formula.terms, {column.name for column in result.columns}
+        lacking = [name for name in terms.formula.columns if name not in found]
+        withheld = [
+            e for e in terms.effects if terms.names_of(e) and not held & {*terms.names_of(e)}
+        ]
+        lacking += map(effect_name, withheld)
+    for name in lacking:
+        yield Note(f"No site holds {name!r}, so the other slopes are not adjusted for it.", _DATA)
+    where = state.planned.where if state.planned else {}
+    for column in (column for column in agreed if column.name in found):
+        levels = where.get(column.name, column.levels) if column.levels else ()
+        if absent := [lv for lv in levels if lv not in found[column.name].levels]:
             text = (
                 f"Level {quoted(absent)} of {column.name!r} occurs at no site, and has no "
                 f"coefficient. The reference level is {found[column.name].levels[0]!r}."

@@ -1,25 +1,32 @@
 """What a combined model offers: coefficients, tests, diagnostics and predictions."""
 
+from copy import copy
 from typing import Any
 
 import pandas as pd
 
 from fedquantile.arrays import Floats
-from fedquantile.errors import NotIdentifiedError
+from fedquantile.errors import InputError, NotIdentifiedError, quoted
 from fedquantile.estimator import require_step
 from fedquantile.files import FilePath
 from fedquantile.quantile import coefficients
 from fedquantile.quantile import diagnostics as tables
 from fedquantile.quantile.base import QuantileEstimator
 from fedquantile.quantile.model import ModelState
-from fedquantile.quantile.predict import predict
+from fedquantile.quantile.plan import CombinedState, PlanState, models_in
+from fedquantile.quantile.predict import band, planes
 from fedquantile.release import codec
 
 
 class CombinedModel(QuantileEstimator):
     """The fitted side of `FederatedQuantileRegressor`."""
 
-    _state: ModelState
+    _state: CombinedState
+
+    @property
+    def models_(self) -> tuple[str, ...]:
+        """The names of the study's models that were fitted; empty if it has none."""
+        return tuple(model.name for model in models_in(self._whole()) if model.name)
 
     @property
     def coef_(self) -> Floats:
@@ -55,17 +62,17 @@ class CombinedModel(QuantileEstimator):
     @property
     def sites_(self) -> tuple[str, ...]:
         """The sites that took part, sorted."""
-        return tuple(site.name for site in self._fitted().result.sites)
+        return tuple(release.site for release in self._whole().releases)
 
     @property
     def sites_left_out_(self) -> dict[str, str]:
         """The sites that took no part, each with the reason."""
-        return dict(self._fitted().left_out)
+        return dict(self._whole().left_out)
 
     @property
     def identified_(self) -> bool:
         """Whether the coefficients on all columns exist. If not, asking for them says why."""
-        return self._fitted().result.refusal is None
+        return all(model.result.refusal is None for model in models_in(self._whole()))
 
     @property
     def standard_errors_(self) -> str:
@@ -75,7 +82,7 @@ class CombinedModel(QuantileEstimator):
     @property
     def notes_(self) -> tuple[str, ...]:
         """The assumptions behind the result, and every warning raised in reaching it."""
-        return tuple(note.text for note in self._fitted().notes)
+        return tuple(note.text for note in self._whole().notes)
 
     def predict(self, X: Any, site: str | None = None) -> Floats:
         """The fitted quantiles of new rows. They never cross.
@@ -95,8 +102,49 @@ class CombinedModel(QuantileEstimator):
             The second shape if `quantile` is a list.
         """
         state = self._fitted()
-        fitted = predict(state.result, X, site)
+        fitted = planes(state, X, site).predict()
         return fitted if state.listed else fitted[:, 0]
+
+    def predict_band(
+        self, X: Any, site: str | None = None, confidence_level: float = 0.95
+    ) -> pd.DataFrame:
+        """The fitted quantiles of new rows, with confidence limits for each.
+
+        Parameters
+        ----------
+        X : DataFrame or array of shape (n_rows, n_columns)
+            The explanatory columns, as a pandas or polars frame or an array.
+        site : str, optional
+            Use this site's intercept and columns. By default the intercept is the sites' mean.
+        confidence_level : float, default=0.95
+            Of the limits.
+
+        Returns
+        -------
+        DataFrame
+            Columns row (its position in `X`), quantile, estimate, lower and upper.
+        """
+        return band(self._fitted(), X, site, confidence_level)
+
+    def coef_table(self, confidence_level: float = 0.95) -> pd.DataFrame:
+        """The coefficients with their standard errors, intervals and p-values.
+
+        Parameters
+        ----------
+        confidence_level : float, default=0.95
+            Of the intervals.
+
+        Returns
+        -------
+        DataFrame
+            Columns model (if the study has models), quantile, term, estimate, std_error, lower,
+            upper and p_value. Its `attrs` hold the method, as "standard_errors", and the "notes".
+        """
+        if not self.models_:
+            return super().coef_table(confidence_level)
+        table = tables.coefficients_by_model(models_in(self._whole()), confidence_level)
+        table.attrs["notes"] = self.notes_
+        return table
 
     def site_table(self) -> pd.DataFrame:
         """What each site gave.
@@ -107,7 +155,7 @@ class CombinedModel(QuantileEstimator):
             Each site's rows, rows left_out and reasons, rows with an imputed cell, columns, numbers
             released, and checksum.
         """
-        return tables.site_table(self._fitted())
+        return tables.site_table(self._whole())
 
     def column_map(self) -> pd.DataFrame:
         """Which site holds which column.
@@ -191,7 +239,7 @@ class CombinedModel(QuantileEstimator):
         path : path
             The file.
         """
-        codec.save(self._fitted(), path)
+        codec.save(self._whole(), path)
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_state")
@@ -203,11 +251,35 @@ class CombinedModel(QuantileEstimator):
         state = self._fitted()
         rows = sum(release.rows.used for release in state.releases)
         rounds = "one round" if state.rounds == 1 else f"{state.method}, {state.rounds} rounds"
-        return f"Federated quantile regression ({rounds}): {len(self.sites_)} sites, {rows:,} rows"
+        what = f"Model {state.name!r}" if state.name else "Federated quantile regression"
+        return f"{what} ({rounds}): {len(state.releases)} sites, {rows:,} rows"
 
-    def _fitted(self) -> ModelState:
+    def __str__(self) -> str:
+        return "\n\n".join(map(str, each)) if (each := self._each()) else super().__str__()
+
+    def _repr_html_inner(self) -> str:
+        return "".join(one._repr_html_inner() for one in self._each()) or super()._repr_html_inner()
+
+    def _each(self) -> list["CombinedModel"]:
+        """A plan's models, each by itself; none if this is not a plan."""
+        state, each = getattr(self, "_state", None), []
+        for model in state.models if isinstance(state, PlanState) else ():
+            each.append(copy(self))
+            each[-1]._state = model
+        return each
+
+    def _whole(self) -> CombinedState:
         require_step(self, "_state", "combine(summaries) or fit(X, y, sites=)")
         return self._state
+
+    def _fitted(self) -> ModelState:
+        state = self._whole()
+        if isinstance(state, PlanState) and len(state.models) + len(state.refusals) > 1:
+            raise InputError(
+                f"The study has the models {quoted(self.models_, 50)}. Pick one, as in "
+                f"model[{self.models_[0]!r}]."
+            )
+        return models_in(state)[0]
 
     def _estimates(self) -> coefficients.Estimates:
         result = self._fitted().result
@@ -220,5 +292,10 @@ class CombinedModel(QuantileEstimator):
 
 
 def model_state(model: CombinedModel) -> ModelState:
-    """All that a fitted model knows, for the report and the commands."""
+    """All that one fitted model knows, for the report and the commands."""
     return model._fitted()
+
+
+def whole_state(model: CombinedModel) -> CombinedState:
+    """The same of an estimator that may hold a plan's models."""
+    return model._whole()

@@ -1,14 +1,18 @@
 """A combined model's diagnostics as tables."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 from scipy import special
 
 from fedquantile.data.design import Design
+from fedquantile.data.formula.terms import FormulaTerms, effect_name
 from fedquantile.data.names import column_key
-from fedquantile.errors import InputError
-from fedquantile.quantile.coefficients import INTERCEPT, Estimates
+from fedquantile.errors import InputError, NotIdentifiedError
+from fedquantile.quantile.coefficients import INTERCEPT, Estimates, coef_table
 from fedquantile.quantile.model import ModelState, Result
+from fedquantile.quantile.plan import CombinedState
 
 
 def estimates(result: Result) -> Estimates:
@@ -19,7 +23,18 @@ def estimates(result: Result) -> Estimates:
     )
 
 
-def site_table(state: ModelState) -> pd.DataFrame:
+def coefficients_by_model(models: Sequence[ModelState], confidence_level: float) -> pd.DataFrame:
+    """One table for those of a plan's models that are identified."""
+    fits = {one.name: estimates(one.result) for one in models if one.result.refusal is None}
+    if not fits:
+        raise NotIdentifiedError(models[0].result.refusal)
+    each = {name: coef_table(fit, confidence_level) for name, fit in fits.items()}
+    table = pd.concat(each, names=["model", None]).reset_index("model").reset_index(drop=True)
+    table.attrs["standard_errors"] = " / ".join(dict.fromkeys(fit.method for fit in fits.values()))
+    return table
+
+
+def site_table(state: CombinedState) -> pd.DataFrame:
     rows = [
         {
             "site": release.site,
@@ -38,6 +53,8 @@ def site_table(state: ModelState) -> pd.DataFrame:
 
 def column_map(state: ModelState) -> pd.DataFrame:
     result = state.result
+    if state.formula is not None:
+        return _effect_map(state, state.formula.terms)
     names = [column.name for column in (state.study or result).columns]
     names += [name for release in state.releases for name in release.sparse + release.withheld]
     keys = {column_key(name): name for name in reversed(names)}
@@ -54,6 +71,30 @@ def column_map(state: ModelState) -> pd.DataFrame:
         rows.append([status[key] for key in order])
     index = pd.Index([site.name for site in result.sites], name="site")
     return pd.DataFrame(rows, index=index, columns=[keys[key] for key in order])
+
+
+def _effect_map(state: ModelState, terms: FormulaTerms) -> pd.DataFrame:
+    """The same for a formula, with a column for each main effect, spline and interaction."""
+    result, effects, rows = state.result, terms.formula.effects, []
+    design = Design(result.columns, reference=True)
+    for site, release in zip(result.sites, state.releases, strict=True):
+        varying = design.columns_of(result.varying[site.held[site.moments.spread > 0]])
+        held = set(map(column_key, release.columns))
+        columns = [column for column in terms.columns if column_key(column.name) in held]
+        released = FormulaTerms(terms.formula, columns, release.withheld).effects
+        status = []
+        for effect in effects:
+            keys = {column_key(variable.column) for variable in effect} - held
+            if effect in released:
+                varies = {column.name for column in varying} & set(terms.names_of(effect))
+                status.append("held" if varies else "constant")
+            elif not keys or keys & set(map(column_key, release.withheld)):
+                status.append("withheld")
+            else:
+                status.append("sparse" if keys & set(map(column_key, release.sparse)) else "absent")
+        rows.append(status)
+    index = pd.Index([site.name for site in result.sites], name="site")
+    return pd.DataFrame(rows, index=index, columns=list(map(effect_name, effects)))
 
 
 def site_slopes(result: Result) -> pd.DataFrame:

@@ -6,19 +6,21 @@ from typing import Any, Self
 
 import pandas as pd
 
+from fedquantile.data.formula.terms import formula_table, require_columns
 from fedquantile.data.parallel import each_site
 from fedquantile.data.rows import Rows, make_rows
 from fedquantile.data.study import Missing, Study, as_study
 from fedquantile.data.vectors import rows_by_site
-from fedquantile.errors import InputError, PolicyError
+from fedquantile.errors import InputError, PolicyError, quoted
 from fedquantile.files import FilePath
 from fedquantile.notes import Note, warn_of
+from fedquantile.quantile.combination import fit_summaries
 from fedquantile.quantile.combined import CombinedModel
-from fedquantile.quantile.ensemble.site_fit import quantile_part
-from fedquantile.quantile.fitting import fit_summaries
 from fedquantile.quantile.model import ModelState, RoundsMethod
-from fedquantile.quantile.rounds.site import SUMS_STEPS
+from fedquantile.quantile.plan import CombinedState, PlanState, models_in
+from fedquantile.quantile.rounds.site import sums_steps
 from fedquantile.quantile.settings import ModelSettings
+from fedquantile.quantile.site_models import coefficient_parts
 from fedquantile.release.collect import SummaryLike
 from fedquantile.release.door import Door, Log
 from fedquantile.release.federation import LocalFederation
@@ -35,6 +37,9 @@ class FederatedQuantileRegressor(CombinedModel):
     ----------
     quantile : float or list of float, optional
         By default the study's, else 0.1, 0.5 and 0.9.
+    formula : str, optional
+        The terms, such as `"arm * sex + log(dose)"`; by default every column. A left side such as
+        `"log(y) ~"` transforms the outcome, and predictions undo that.
     method : "one-shot", "iterative" or "exact", default="one-shot"
         The last two reach the pooled fit by further rounds, on the smoothed or on the unsmoothed
         loss. They need the same columns at every site.
@@ -53,7 +58,7 @@ class FederatedQuantileRegressor(CombinedModel):
         Whether a site imputes its empty cells and rare levels, or drops those rows. "auto" follows
         the study, or else imputes unless at most 5% of the rows have an empty cell.
     study : Study or path, optional
-        The study that all sites share.
+        The study that all sites share. If it has models, all are fitted: `self[name]` picks one.
     policy : Policy, path, "default" or "strict", default="default"
         The site's disclosure policy.
     n_jobs : int, optional
@@ -77,6 +82,8 @@ class FederatedQuantileRegressor(CombinedModel):
         The fitted quantiles.
     sites_, sites_left_out_ : tuple of str, dict
         The sites that took part, and the others with the reason.
+    models_ : tuple of str
+        The names of the study's models that were fitted; empty if it has none.
     identified_ : bool
         Whether the coefficients on all columns exist.
     notes_ : tuple of str
@@ -100,6 +107,7 @@ class FederatedQuantileRegressor(CombinedModel):
         self,
         quantile: float | Sequence[float] | None = None,
         *,
+        formula: str | None = None,
         method: RoundsMethod = "one-shot",
         rounds: int = 8,
         weights: str | Mapping[str, Any] = "optimal",
@@ -112,6 +120,7 @@ class FederatedQuantileRegressor(CombinedModel):
         n_jobs: int | None = None,
     ) -> None:
         self.quantile = quantile
+        self.formula = formula
         self.method = method
         self.rounds = rounds
         self.weights = weights
@@ -159,9 +168,7 @@ class FederatedQuantileRegressor(CombinedModel):
             All that leaves the site.
         """
         settings = self._settings()
-        rows = make_rows(
-            X, y, study=settings.study, sample_weight=sample_weight, groups=groups, site=site
-        )
+        rows = _rows(X, y, settings, sample_weight=sample_weight, groups=groups, site=site)
         return _summarize(rows, site, settings, log)[0]
 
     def combine(self, summaries: Iterable[SummaryLike]) -> Self:
@@ -207,7 +214,9 @@ class FederatedQuantileRegressor(CombinedModel):
             The estimator.
         """
         settings = self._settings()
-        rows = make_rows(X, y, study=settings.study, sample_weight=sample_weight, groups=groups)
+        rows = _rows(X, y, settings, sample_weight=sample_weight, groups=groups)
+        if settings.parsed_formula is not None and settings.study is None:
+            require_columns(settings.parsed_formula, rows.table.given, "X")
         if not len(rows):
             raise InputError("X has no rows.")
         by_site = rows_by_site(sites, len(rows))
@@ -222,7 +231,9 @@ class FederatedQuantileRegressor(CombinedModel):
             notes += raised
         if not summaries:
             raise PolicyError(f"No site can take part. {next(iter(left_out.values()))}")
-        answerers = {site: partial(door.answer, SUMS_STEPS) for site, door in doors.items() if door}
+        answerers = {
+            site: partial(door.answer, sums_steps(door)) for site, door in doors.items() if door
+        }
         return self._fit(
             settings,
             summaries,
@@ -231,6 +242,17 @@ class FederatedQuantileRegressor(CombinedModel):
             earlier=notes,
             order=rows.table.names,
         )
+
+    def __getitem__(self, name: str) -> "FederatedQuantileRegressor":
+        """One of the study's models, by its name in `models_`, as a fitted estimator."""
+        state = self._whole()
+        if isinstance(state, PlanState):
+            return restore_model(state.model(name))
+        if name not in self.models_:
+            raise InputError(f"There is one model, so none to pick as {name!r}. Use it as it is.")
+        return self
+
+    __iter__ = None  # or Python would count through `__getitem__`
 
     def _settings(self) -> ModelSettings:
         given = self.get_params(deep=False) | {"study": as_study(self.study)}
@@ -245,11 +267,28 @@ class FederatedQuantileRegressor(CombinedModel):
         return self
 
 
-def restore_model(state: ModelState) -> FederatedQuantileRegressor:
+def each_model(fitted: FederatedQuantileRegressor) -> list[FederatedQuantileRegressor]:
+    """A plan's models, or the one model."""
+    return [fitted[name] for name in fitted.models_] or [fitted]
+
+
+def pick_model(fitted: Any, name: str | None) -> Any:
+    """The model that a command's --model names, if the file has several."""
+    names = getattr(fitted, "models_", ())
+    if name is None and len(names) > 1:
+        raise InputError(f"The file has the models {quoted(names, 50)}. Name one with --model.")
+    if name is not None and not names:
+        raise InputError("The file has no models to choose from. Leave out --model.")
+    return fitted[names[0] if name is None else name] if names else fitted
+
+
+def restore_model(whole: CombinedState) -> FederatedQuantileRegressor:
     """The fitted estimator that has this state, with the settings that gave it."""
+    state = models_in(whole)[0]
     quantiles, given = state.result.quantiles.tolist(), state.site_weights
     model = FederatedQuantileRegressor(
         quantiles if state.listed else quantiles[0],
+        formula=state.formula.text if state.formula and not state.name else None,
         method=state.method,
         rounds=state.most_rounds,
         weights={site: one.as_given() for site, one in given.items()} if given else state.weights,
@@ -259,17 +298,37 @@ def restore_model(state: ModelState) -> FederatedQuantileRegressor:
         study=state.study,
         policy=state.policy,
     )
+    if isinstance(whole, PlanState) and all(map(_has_planned_quantiles, whole.models)):
+        model.quantile = None
     if state.given_covariance:
         terms = list(state.result.terms)
         model.covariance = pd.DataFrame(state.result.column_covariance, terms, terms)
-    model._state = state
+    model._state = whole
     return model
+
+
+def _has_planned_quantiles(state: ModelState) -> bool:
+    planned = ModelSettings(study=state.study).for_model(state.name).quantiles()
+    return state.study is None or (state.listed and [*planned] == state.result.quantiles.tolist())
+
+
+def _rows(X: Any, y: Any, settings: ModelSettings, **more: Any) -> Rows:
+    formula = settings.parsed_formula
+    alone = formula is not None and settings.study is None and not isinstance(X, Rows)
+    table = formula_table(X, formula) if formula and alone else None
+    return make_rows(X, y, study=settings.study, table=table, **more)
 
 
 def _summarize(
     rows: Rows, site: str, settings: ModelSettings, log: Log = None
 ) -> tuple[Summary, Door | None]:
     """A site's summary, and its door if further rounds will need it."""
-    door = Door(rows, site=site, policy=settings.policy, missing=settings.missing)
-    summary = door.summarize(quantile=quantile_part(door.data, settings.quantiles()), log=log)
+    door = Door(
+        rows,
+        site=site,
+        policy=settings.policy,
+        missing=settings.missing,
+        formula=settings.parsed_formula,
+    )
+    summary = door.summarize(**coefficient_parts(door, settings), log=log)
     return summary, None if settings.method == "one-shot" else door

@@ -8,6 +8,11 @@ import pandas as pd
 
 from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.data.design import Design
+from fedquantile.data.formula.parsing import parse_formula
+from fedquantile.data.formula.terms import FormulaTerms
+from fedquantile.data.meaning.units import Extent
+from fedquantile.data.names import column_key
+from fedquantile.data.plan import PlannedModel, outcome_of
 from fedquantile.data.study import Column, Missing, Study
 from fedquantile.notes import Note
 from fedquantile.release.codec import digest
@@ -45,6 +50,7 @@ class SiteResult(Message, frozen=True, kw_only=True):
     misfit: Floats
     misfit_df: int
     shift: Floats | None  # of all slopes without this site; None if they would not be identified
+    at_mean_errors: Floats | None = None  # not in format 1
 
     def __post_init__(self) -> None:
         count, size = len(self.expect("at_mean", (None,))), len(self.expect("held", (None,)))
@@ -53,6 +59,8 @@ class SiteResult(Message, frozen=True, kw_only=True):
             self.expect(field, (count, size))
         self.expect("own_errors", (count, size), finite=False)
         self.expect("misfit", (count,))
+        if self.at_mean_errors is not None:
+            self.expect("at_mean_errors", (count,))
         if self.shift is not None:
             self.expect("shift", (count, None))
 
@@ -144,7 +152,7 @@ class Release(Message, frozen=True, kw_only=True):
             sparse=summary.sparse,
             withheld=summary.withheld,
             policy=summary.policy,
-            parts=tuple(parts_of(summary)),
+            parts=(*parts_of(summary), *(["models"] if summary.models else [])),
             items=tuple(contents(summary)),
         )
 
@@ -168,6 +176,23 @@ class GivenWeight(Message):
         return matrix if self.terms is None else pd.DataFrame(matrix, self.terms, self.terms)
 
 
+class ModelFormula(Message):
+    """What made a model's terms: the formula, and those of its columns that some site holds."""
+
+    text: str
+    columns: tuple[Column, ...]
+    mean: Floats  # of each column or level, over all of the sites' rows
+    spread: Floats
+
+    def __post_init__(self) -> None:
+        for field in ("mean", "spread"):
+            self.expect(field, (len(Design(self.columns).terms),))
+
+    @property
+    def terms(self) -> FormulaTerms:
+        return FormulaTerms(parse_formula(self.text), self.columns)
+
+
 class ModelState(Message, frozen=True, kw_only=True):
     """Everything that a fitted `FederatedQuantileRegressor` knows."""
 
@@ -189,9 +214,41 @@ class ModelState(Message, frozen=True, kw_only=True):
     most_rounds: int = 8
     missing: Missing = "auto"
     site_weights: dict[str, GivenWeight] | None = None
+    name: str = ""  # in the study's plan
+    formula: ModelFormula | None = None
 
     def __post_init__(self) -> None:
         names = [site.name for site in self.result.sites]
         require([release.site for release in self.releases] == names, "the sites do not match")
         require(len(set(names)) == len(names), "a site is listed twice")
         require(self.listed or len(self.result.quantiles) == 1, "several quantiles need a list")
+
+    @property
+    def planned(self) -> PlannedModel | None:
+        """What the study says of this model."""
+        models = self.study.models if self.study else ()
+        return next((model for model in models if model.name == self.name), None)
+
+    @property
+    def outcome(self) -> Column | None:
+        """The study's column that the model is of, before any transform."""
+        if (study := self.study) is None:
+            return None
+        name = outcome_of(self.planned, study).column if self.planned else study.outcome
+        known = (study.outcome_column, *study.coded_columns, *study.other_outcomes)
+        return next(column for column in known if column_key(column.name) == column_key(name))
+
+    @property
+    def columns(self) -> tuple[Column, ...]:
+        """Those of a site's table from which the model's terms are made."""
+        return (self.formula or self.result).columns
+
+    @property
+    def extents(self) -> dict[str, Extent]:
+        """The mean and spread of each of those columns, or of each level's indicator."""
+        if self.formula is not None:
+            names, mean, spread = Design(self.columns).terms, self.formula.mean, self.formula.spread
+        else:
+            names, mean = self.result.terms, self.result.column_mean
+            spread = self.result.column_covariance.diagonal() ** 0.5
+        return dict(zip(names, map(Extent, mean, spread), strict=True))

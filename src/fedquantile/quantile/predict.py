@@ -3,32 +3,60 @@
 from typing import Any
 
 import numpy as np
+import pandas as pd
+from scipy.linalg import block_diag
 
 from fedquantile.arrays import Floats, Ints
 from fedquantile.data.design import Design, fill_cells
-from fedquantile.data.meaning.units import Extent, warn_of_unlike_rows
+from fedquantile.data.formula.terms import FormulaTerms
+from fedquantile.data.meaning.units import warn_of_unlike_rows
+from fedquantile.data.table import Table
 from fedquantile.errors import DataWarning, InputError, NotIdentifiedError, quoted
 from fedquantile.notes import warn
-from fedquantile.quantile.model import Result, SiteResult
+from fedquantile.quantile.bands import Planes
+from fedquantile.quantile.diagnostics import estimates
+from fedquantile.quantile.linear import correlation
+from fedquantile.quantile.model import ModelState, Result, SiteResult
 from fedquantile.release.screen import site_name
 
 
-def predict(result: Result, X: Any, site: object) -> Floats:
-    """(rows, quantiles), each row sorted into the order of the quantiles."""
+def planes(state: ModelState, X: Any, site: object) -> Planes:
+    """The model's planes or one site's, and the terms of `X`."""
+    result = state.result
     if site is not None:
         own = _site(result, site)
-        held, mean, at_mean, slopes = own.held, own.moments.mean, own.at_mean, own.slopes
+        held, mean = own.held, own.moments.mean
+        origin, values = mean, np.column_stack([own.at_mean, own.slopes])
     elif result.refusal is not None:
         raise NotIdentifiedError(result.refusal)
     else:
         held, mean = np.arange(len(result.varying)), result.column_mean
-        slopes = result.estimates[:, 1:]
-        at_mean = result.estimates[:, 0] + slopes @ mean
-    matrix = _terms(result, X, result.varying[held], site)
+        origin, values = np.zeros(len(held)), result.estimates
+    matrix = _terms(state, X, result.varying[held], site)
     fill_cells(matrix, mean, result.column_covariance[np.ix_(held, held)])
-    fitted: Floats = (matrix - mean) @ slopes.T + at_mean
-    fitted[:, np.argsort(result.quantiles)] = np.sort(fitted, axis=1)
-    return fitted
+    outcome = state.formula.terms.formula.outcome if state.formula else None
+    return Planes(result.quantiles.tolist(), matrix - origin, values, outcome)
+
+
+def band(state: ModelState, X: Any, site: object, confidence_level: float) -> pd.DataFrame:
+    """The fitted quantiles with their confidence limits."""
+    found, fit = planes(state, X, site), estimates(state.result)
+    if site is None:
+        return found.band(fit.covariances, fit.least_df, confidence_level)
+    own, columns = _site(state.result, site), state.result.column_covariance
+    if own.at_mean_errors is None:
+        raise InputError(
+            "This model's file is of format 1, which holds no error of a site's intercept. Combine "
+            "the summaries again, or leave out the site."
+        )
+    # The site's slopes take up those of the terms that it lacks, so they are correlated as these.
+    projection = np.linalg.solve(columns[np.ix_(own.held, own.held)], columns[own.held])
+    linked = [correlation(projection @ one @ projection.T) for one in fit.slope_covariances]
+    covariances = [
+        block_diag(at_mean**2, link * np.outer(errors, errors))
+        for at_mean, link, errors in zip(own.at_mean_errors, linked, own.errors, strict=True)
+    ]
+    return found.band(np.array(covariances), fit.least_df, confidence_level)
 
 
 def _site(result: Result, site: object) -> SiteResult:
@@ -41,19 +69,12 @@ def _site(result: Result, site: object) -> SiteResult:
     return by_name[name]
 
 
-def _terms(result: Result, X: Any, wanted: Ints, site: object) -> Floats:
+def _terms(state: ModelState, X: Any, wanted: Ints, site: object) -> Floats:
     """The terms at positions `wanted`, NaN where a cell is empty or its level unknown."""
-    whole = Design(result.columns, reference=True)
+    whole = Design(state.result.columns, reference=True)
     design = Design(whole.columns_of(wanted), reference=True)
-    # An array may have the site's columns, or all of them.
-    has_all = not hasattr(X, "columns") and np.shape(X)[1:] == (len(result.columns),)
     remedy = "Add them, or pass site= to use that site's columns only." if site is None else ""
-    table = (whole if has_all else design).read(X, remedy=remedy)
-    extents = map(Extent, result.column_mean, np.sqrt(result.column_covariance.diagonal()))
-    warn_of_unlike_rows(
-        table, dict(zip(np.take(whole.terms, result.varying), extents, strict=True))
-    )
-    matrix = design.encode(table)
+    matrix = design.encode(_read(state, design, X, remedy))
     if gaps := design.describe_gaps(matrix):
         warn(
             DataWarning,
@@ -61,3 +82,19 @@ def _terms(result: Result, X: Any, wanted: Ints, site: object) -> Floats:
             "quantiles lie too close together.",
         )
     return matrix[:, whole.positions_in(design)[wanted]]
+
+
+def _read(state: ModelState, design: Design, X: Any, remedy: str) -> Table:
+    # An array may have the site's columns, or all of them.
+    has_all = not hasattr(X, "columns") and np.shape(X)[1:] == (len(state.columns),)
+    if state.formula is None:
+        table = (Design(state.columns) if has_all else design).read(X, remedy=remedy)
+        warn_of_unlike_rows(table, state.extents)
+        return table
+    terms, names = state.formula.terms, {column.name for column in design.columns}
+    used = {v.column for one in terms.effects if names & {*terms.names_of(one)} for v in one}
+    columns = [column for column in state.columns if has_all or column.name in used]
+    terms = FormulaTerms(terms.formula, columns)
+    table = terms.read_columns(X, remedy=remedy)
+    warn_of_unlike_rows(table, state.extents)
+    return terms.table(table)

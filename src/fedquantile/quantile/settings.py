@@ -1,13 +1,16 @@
 """The federated regressor's settings, checked, with its matrices put in standardised terms."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from fedquantile.arrays import Floats
+from fedquantile.data.formula.parsing import Formula, parse_formula
+from fedquantile.data.formula.terms import FormulaTerms, require_columns
 from fedquantile.data.names import column_key
 from fedquantile.data.study import Missing, Study, as_probabilities, require_missing
 from fedquantile.errors import InputError, quoted
@@ -27,6 +30,7 @@ class ModelSettings:
     """The arguments of `FederatedQuantileRegressor`, with the study and the policy loaded."""
 
     quantile: Any = None
+    formula: str | None = None
     method: RoundsMethod = "one-shot"
     rounds: int = 8
     weights: Any = "optimal"
@@ -74,6 +78,40 @@ class ModelSettings:
                 f"Further rounds (method={self.method!r}) reach the pooled fit, which takes no "
                 "weights or random_effects."
             )
+
+    @property
+    def has_plan(self) -> bool:
+        return bool(self.study and self.study.models)
+
+    @cached_property
+    def parsed_formula(self) -> Formula | None:
+        """The formula in the study's spelling, with a left side only if that is a transform."""
+        if self.formula is None:
+            return None
+        formula, study = parse_formula(self.formula), self.study
+        if self.has_plan:
+            raise InputError("The study has models, each with its formula. Leave out formula=.")
+        if study is not None:
+            require_columns(formula, [column.name for column in study.columns], "the study")
+            FormulaTerms(formula, study.columns)
+            formula = formula.spelt_as(study.names)
+            if formula.outcome and formula.outcome.column != study.outcome:
+                raise InputError(
+                    f"The formula's outcome is {formula.outcome.column!r}, but the study's is "
+                    f"{study.outcome!r}. List the model in the study, under [models]."
+                )
+        return (
+            replace(formula, outcome=None)
+            if formula.outcome and formula.outcome.is_plain
+            else formula
+        )
+
+    def for_model(self, name: str) -> "ModelSettings":
+        """With that model's own quantiles, if the study lists any and none were given."""
+        own = {model.name: model.quantiles for model in self.study.models} if self.study else {}
+        return (
+            replace(self, quantile=own[name]) if self.quantile is None and own.get(name) else self
+        )
 
     def quantiles(self, part: QuantilePart | None = None) -> Sequence[float]:
         """Those given, else the study's, else those of a summary's `part`, else the default."""

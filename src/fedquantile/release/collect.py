@@ -15,7 +15,7 @@ from fedquantile.errors import InputError, SummaryError, UnitsWarning, quoted
 from fedquantile.files import FilePath
 from fedquantile.notes import warn
 from fedquantile.release import codec
-from fedquantile.release.messages.summary import Summary
+from fedquantile.release.messages.summary import Summary, has_coefficients
 
 SummaryLike: TypeAlias = Summary | FilePath
 
@@ -55,7 +55,10 @@ def collect(
         _check_study(source, summary, study, *first)
         if task is not None and summary.task != task:
             raise SummaryError(f"{source} is for {summary.task}, not {task}. Leave it out.")
-        if part is not None and getattr(summary, part) is None:
+        has_part = (
+            has_coefficients(summary) if part == "quantile" else not part or getattr(summary, part)
+        )
+        if part and not has_part:
             raise SummaryError(
                 f"{source} has no {part} part. Leave it out, or have site {summary.site!r} write "
                 f"it again with {_WRITERS[part]} or the summarize command."
@@ -129,6 +132,8 @@ def _outcomes_differ(one: Summary, other: Summary) -> bool:
     if one.task == "classification":
         return any(getattr(one, f) != getattr(other, f) for f in ("classes", *_MODELS))
     first, second = one.quantile, other.quantile
+    if shared := [name for name in one.models if name in other.models]:
+        first, second = one.models[shared[0]].quantile, other.models[shared[0]].quantile
     if first is None or second is None:
         return False
     _, here, there = np.intersect1d(first.quantiles, second.quantiles, return_indices=True)

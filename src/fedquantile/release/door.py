@@ -3,13 +3,17 @@
 import os
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 from fedquantile.data.design import Design
+from fedquantile.data.formula.parsing import Formula
 from fedquantile.data.limits import require_few_terms
 from fedquantile.data.rows import Rows
 from fedquantile.data.study import Missing
+from fedquantile.data.subgroups import models_of
 from fedquantile.errors import DisclosureWarning, InputError, SummaryError
 from fedquantile.files import FilePath, write_atomic
 from fedquantile.notes import warn
@@ -17,10 +21,14 @@ from fedquantile.release import codec
 from fedquantile.release.log import ReleaseLog, default_path
 from fedquantile.release.message import Message
 from fedquantile.release.messages.moments import moments_of
+from fedquantile.release.messages.planned import ModelPart
+from fedquantile.release.messages.quantile import QuantilePart
 from fedquantile.release.messages.scores import ScoreSummary
 from fedquantile.release.messages.summary import Summary
+from fedquantile.release.planned import ScreenedModels, released_reason, screen_models
 from fedquantile.release.policy import Policy, as_policy, require_opt_in
 from fedquantile.release.screen import ScreenedRows, screen
+from fedquantile.release.shared_cells import derived_terms
 
 # For each type of request that a site answers, its step on the screened rows.
 Steps: TypeAlias = Mapping[type[Message], Callable[[ScreenedRows, Any], Message]]
@@ -29,10 +37,16 @@ M = TypeVar("M", bound=Message)
 
 
 class Door:
-    """A site's rows behind its policy. Whatever leaves is computed from `data` alone."""
+    """A site's rows behind its policy. All that leaves is computed from `data` and `models`."""
 
     def __init__(
-        self, rows: Rows, *, site: str, policy: Policy | FilePath | None, missing: Missing = "auto"
+        self,
+        rows: Rows,
+        *,
+        site: str,
+        policy: Policy | FilePath | None,
+        missing: Missing = "auto",
+        formula: Formula | None = None,
     ) -> None:
         if policy is None:
             warn(
@@ -43,21 +57,45 @@ class Door:
         if rows.event is not None:
             raise InputError("A censored outcome cannot be summarized.")
         require_few_terms(len(rows.table.columns), f"Site {site!r}")
-        self.data = screen(rows, site=site, policy=as_policy(policy) or Policy(), missing=missing)
+        if formula is not None:
+            rows = replace(rows, table=rows.table.select(formula.columns))
+        self._planned = models_of(rows.study, formula)
+        self._given = rows if self._planned else None
+        formulas = [model.formula for model in self._planned.values()]
+        terms = partial(derived_terms, formulas) if formulas else None
+        rules = as_policy(policy) or Policy()
+        self.data = screen(rows, site=site, policy=rules, missing=missing, terms=terms)
         require_few_terms(len(Design(self.data.table.columns).terms), f"Site {site!r}")
         self._log: ReleaseLog | None = None
+
+    @property
+    def has_models(self) -> bool:
+        """Whether coefficients come from `models`, and not from `data`."""
+        return bool(self._planned)
+
+    @cached_property
+    def models(self) -> ScreenedModels:
+        """The rows of each of the study's models, or of the formula."""
+        assert self._given is not None
+        again = partial(screen, site=self.data.site, policy=self.data.policy, missing="drop")
+        return screen_models(self._given, self.data, self._planned, again)
 
     def keep_log(self, path: Path) -> None:
         """Keep this log of what leaves, and warn of any release in it on nearly these rows."""
         self._log = ReleaseLog(self.data, path)
         self._log.check()
 
-    def summarize(self, *, log: Log = None, **parts: Any) -> Summary:
+    def summarize(
+        self, *, log: Log = None, fits: Mapping[str, QuantilePart] | None = None, **parts: Any
+    ) -> Summary:
         """The site's summary with these parts, as a reader of its file will have it.
 
-        `log` is a Python caller's `log=`. The summary is then logged at once, as if sent.
+        `log` is a Python caller's `log=`. The summary is then logged at once, as if sent. `fits`
+        are those of the `models`.
         """
         data = self.data
+        if fits is not None:
+            parts |= self._model_parts(fits)
         summary = Summary(
             site=data.site,
             study=data.study.fingerprint if data.study else None,
@@ -73,6 +111,28 @@ class Door:
             **parts,
         )
         return self._handed_over(summary, log)
+
+    def _model_parts(self, fits: Mapping[str, QuantilePart]) -> dict[str, Any]:
+        study, parts, reasons = self.data.study, {}, {}
+        on_all_columns = (
+            [model.name for model in study.models if not model.formula] if study else []
+        )
+        for name, planned in self._planned.items():
+            if name not in fits:
+                reasons[name] = released_reason(self.models.refusals.get(name))
+                continue
+            model = self.models.rows[name]
+            parts[name] = ModelPart(
+                formula="" if name in on_all_columns else planned.formula.text,
+                rows=model.data.released_counts,
+                columns=tuple(model.terms.columns),
+                terms=model.data.table.columns,
+                withheld=tuple(model.data.withheld),
+                smallest_cell=model.smallest_cell,
+                moments=moments_of(model.data),
+                quantile=fits[name],
+            )
+        return {"models": parts, "models_left_out": reasons}
 
     def summarize_scores(self, *, log: Log = None, **fields: Any) -> ScoreSummary:
         """The same for a baseline, whose summary holds figures of single rows."""

@@ -15,6 +15,7 @@ from msgspec import Meta
 from fedquantile._version import __version__
 from fedquantile.errors import DisclosureWarning, InputError, PolicyError
 from fedquantile.notes import warn
+from fedquantile.release.overlap import fewest_differing
 from fedquantile.release.screen import ScreenedRows
 from fedquantile.release.sketch import (
     BUCKETS,
@@ -24,7 +25,6 @@ from fedquantile.release.sketch import (
     sketches,
 )
 
-NEAR = 10  # releases that differ by fewer people, or than the policy's cell, are too near
 _WAIT_SECONDS = 120
 
 _Count: TypeAlias = Annotated[int, Meta(ge=0, le=10**12)]
@@ -68,7 +68,7 @@ class ReleaseLog:
 
     def check(self) -> None:
         """Warn, once, if a release in the log rests on nearly, but not exactly, these people."""
-        near = max(NEAR, self._data.policy.min_cell)
+        near = fewest_differing(self._data.policy)
         for entry in reversed(self._new_entries()):
             same_site = entry.site == self._data.site
             found = {

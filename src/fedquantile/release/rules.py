@@ -127,8 +127,8 @@ def coded_columns(table: Table) -> dict[str, Ints]:
     for column, values in zip(table.columns, table.values, strict=True):
         if column.levels:
             coded[column.name] = values
-        elif ((values == values.min()) | (values == values.max())).all():
-            coded[column.name] = (values > values.min()).astype(np.int64)
+        elif not ((values > (least := np.nanmin(values))) & (values < np.nanmax(values))).any():
+            coded[column.name] = (values > least).astype(np.int64)
     return coded
 
 

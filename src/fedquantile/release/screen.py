@@ -139,8 +139,8 @@ def screen(
         site=site,
         policy=policy,
         positions=rows,
-        counts=_with_imputed(RowCounts.of(given, len(choice.complete), len(rows)), observed),
-        released_counts=_with_imputed(
+        counts=with_imputed(RowCounts.of(given, len(choice.complete), len(rows)), observed),
+        released_counts=with_imputed(
             _released_counts(given, choice, policy.min_cell), observed, policy.min_cell, used.groups
         ),
         sparse=tuple(choice.sparse),
@@ -237,7 +237,7 @@ def _released_counts(given: Rows, choice: _Choice, min_cell: int) -> RowCounts:
     return RowCounts(used, no_outcome, zero_weight, incomplete, rare, behind)
 
 
-def _with_imputed(
+def with_imputed(
     counts: RowCounts, observed: Table, min_cell: int = 1, groups: Ints | None = None
 ) -> RowCounts:
     gaps = gaps_by_row(observed)

@@ -11,7 +11,9 @@ import numpy as np
 
 from fedquantile.arrays import Floats
 from fedquantile.data.design import Design
+from fedquantile.data.study import Column
 from fedquantile.release.message import Item
+from fedquantile.release.messages.moments import Moments
 from fedquantile.release.messages.summary import Summary, contents
 from fedquantile.release.policy import Policy, parameter_budget
 
@@ -38,8 +40,18 @@ def rules(summary: Summary) -> list[Check]:
     policy, counts, items = summary.policy, summary.rows, contents(summary)
     people, cell = counts.units, policy.min_cell
     one, several = ("row", "rows") if people == counts.used else ("person", "people")
-    parameters = max((item.parameters or 0 for item in items), default=0)
-    levels, cells = _counts_in_moments(summary)
+    models = summary.models.values()
+    parameters, among = max(
+        [(max((item.parameters or 0 for item in items), default=0), people)]
+        + [(len(model.quantile.terms) + 1, model.rows.units) for model in models],
+        key=lambda pair: pair[0] / pair[1],
+    )
+    fewest = min([people, *(model.rows.units for model in models)])
+    levels, cells = _counts_in_moments(summary.columns, summary.moments, counts.used)
+    for model in models:
+        own = _counts_in_moments(model.terms, model.moments, model.rows.used)
+        levels += [*own[0], model.moments.smallest_cell, model.smallest_cell or model.rows.units]
+        cells += own[1]
     level = min([summary.moments.smallest_cell, *levels])
     left_out = [counts.no_outcome, counts.zero_weight, counts.incomplete, counts.rare]
     left_out.append(counts.imputed or 0)
@@ -49,16 +61,16 @@ def rules(summary: Summary) -> list[Check]:
     return [
         Check(
             f"at least {policy.min_rows} {several}",
-            f"{people}",
-            _verdict(people >= policy.min_rows),
+            f"{fewest}",
+            _verdict(fewest >= policy.min_rows),
         ),
         Check(
             f"at most {policy.max_parameters_per_row:g} parameters a {one} in any model",
-            f"{parameters / people:.3f}",
-            _verdict(parameters <= parameter_budget(policy, people)),
+            f"{parameters / among:.3f}",
+            _verdict(parameters <= parameter_budget(policy, among)),
         ),
         Check(
-            f"no level or class of fewer than {cell} {several}",
+            f"no level{', cell' * bool(models)} or class of fewer than {cell} {several}",
             f"smallest level {level}",
             _verdict(level >= cell),
         ),
@@ -122,18 +134,19 @@ def loosened(policy: Policy) -> list[str]:
     ]
 
 
-def _counts_in_moments(summary: Summary) -> tuple[list[int], list[int]]:
+def _counts_in_moments(
+    columns: Sequence[Column], moments: Moments, rows: int
+) -> tuple[list[int], list[int]]:
     """The rows in each level, and in each occupied cell of each two-way table.
 
     These are of the categorical and 0/1 columns. Under unequal weights the moments are not counts.
     """
-    moments, rows = summary.moments, summary.rows.used
     if moments.effective_rows < rows * (1 - 1e-9):
         return [], []
     size = len(moments.mean)
     # For each column, the indicators of its values as combinations of the terms and a constant.
     unit, indicators = np.eye(size + 1), []
-    for column, place in Design(summary.columns).by_column:
+    for column, place in Design(columns).by_column:
         mean, variance = moments.mean[place.start], moments.variance[place.start]
         if column.levels:
             indicators.append(unit[place])

@@ -6,8 +6,8 @@ from functools import cached_property
 
 from fedquantile.conformal.restore import Personalized
 from fedquantile.data.study import Study
-from fedquantile.quantile.combined import model_state
-from fedquantile.quantile.federated import FederatedQuantileRegressor
+from fedquantile.quantile.combined import whole_state
+from fedquantile.quantile.federated import FederatedQuantileRegressor, each_model
 from fedquantile.quantile.model import Release
 from fedquantile.release.codec import digest
 from fedquantile.release.messages.summary import Summary
@@ -21,11 +21,16 @@ class Material:
     summaries: Sequence[Summary]
     run: RunResult | None
 
+    @cached_property
+    def models(self) -> list[FederatedQuantileRegressor]:
+        """Each of a plan's models, or the one model."""
+        return [] if self.model is None else each_model(self.model)
+
     @property
     def study(self) -> Study | None:
         if self.run is not None:
             return self.run.study
-        return None if self.model is None else model_state(self.model).study
+        return None if self.model is None else whole_state(self.model).study
 
     @property
     def outcome(self) -> str | None:
@@ -43,7 +48,7 @@ class Material:
     def releases(self) -> list[Release]:
         """Each distinct summary that was given, or that the model was combined from."""
         found = (
-            {} if self.model is None else {r.checksum: r for r in model_state(self.model).releases}
+            {} if self.model is None else {r.checksum: r for r in whole_state(self.model).releases}
         )
         found |= {key: Release.of(one) for key, one in self.given.items() if key not in found}
         return sorted(found.values(), key=lambda release: release.site)

@@ -78,8 +78,8 @@ def _subtitle(material: Material) -> str:
 
 
 def _findings(material: Material, warnings: int) -> Iterator[Block]:
-    if material.model is not None:
-        yield from regression.findings(material.model)
+    for model in material.models:
+        yield from regression.findings(model)
     yield from predictions.findings(material)
     if material.model is None and not material.predictors:
         yield Text(

@@ -12,7 +12,7 @@ from fedquantile._version import __version__
 from fedquantile.conformal.fitted import predictor_state
 from fedquantile.errors import InputError, quoted
 from fedquantile.files import FilePath
-from fedquantile.quantile.combined import model_state
+from fedquantile.quantile.combined import model_state, whole_state
 from fedquantile.quantile.model import Release
 from fedquantile.release import sheet
 from fedquantile.release.collect import is_of_study
@@ -57,7 +57,7 @@ def sites(material: Material) -> Iterator[Block]:
     model, run = material.model, material.run
     if not material.releases:
         return
-    if model is not None and len(model.sites_) == len(material.releases):
+    if model is not None and not model.models_ and len(model.sites_) == len(material.releases):
         states = model.column_map()
     else:
         states = column_states(material.summaries) if material.summaries else None
@@ -89,9 +89,9 @@ def sites(material: Material) -> Iterator[Block]:
 
 def assumptions(material: Material) -> Iterator[Block]:
     if (model := material.model) is not None:
-        state = model_state(model)
+        state = model_state(material.models[0])
         common = "All sites are taken to share one set of slopes, each with its own intercept."
-        own = [note.text for note in state.notes if note.warning is None]
+        own = [note.text for note in whole_state(model).notes if note.warning is None]
         yield Heading("Coefficients")
         yield Bullets([*([common] if state.result.between_sites is None else []), *own])
         yield Bullets(_COEFFICIENTS)
@@ -104,7 +104,7 @@ def assumptions(material: Material) -> Iterator[Block]:
 
 def warnings_of(material: Material) -> list[str]:
     """Every warning that the material carries, each once, those on the coefficients first."""
-    notes = model_state(material.model).notes if material.model else ()
+    notes = whole_state(material.model).notes if material.model else ()
     found = [note.text for note in notes if note.warning is not None]
     if material.run is not None:
         return list(dict.fromkeys([*found, *material.run.warnings]))
@@ -162,10 +162,8 @@ def releases(material: Material) -> Iterator[Block]:
     yield Fold("What can still be inferred from a summary", [Bullets(inferable)])
     for release in material.releases[:_MOST_SITES]:
         yield Fold(f"The summary of {release.site}, field by field", _fields(material, release))
-    if material.model is not None and model_state(material.model).rounds > 1:
-        yield Text(
-            f"Sites also sent sums in {model_state(material.model).rounds - 1} further rounds."
-        )
+    if further := max((model_state(model).rounds - 1 for model in material.models), default=0):
+        yield Text(f"Sites also sent sums in {counted(further, 'further round')}.")
 
 
 def _policy_name(policy: Policy) -> str:
@@ -188,7 +186,7 @@ def versions(material: Material, files: Sequence[FilePath]) -> Iterator[Block]:
     studies += [summary.study for summary in material.summaries if summary.study]
     facts += [["Study fingerprint", fingerprint] for fingerprint in dict.fromkeys(studies)]
     if material.model is not None:
-        state = model_state(material.model)
+        state = max(map(model_state, material.models), key=lambda one: one.rounds)
         method = f"{state.method}, {counted(state.rounds, 'round')}, {state.weights} weights"
         facts.append(["Coefficients", method])
     settings = (

@@ -16,6 +16,7 @@ from fedquantile.report.material import Material
 from fedquantile.report.model_plots import draw_coefficients, draw_forest
 from fedquantile.report.rounding import p_value, rounded, span, with_error
 from fedquantile.report.style import height_for
+from fedquantile.workflow.pooled_fit import pooled_part
 
 _LEVEL = 0.95
 _MOST_PANELS = 12
@@ -59,10 +60,18 @@ def findings(model: FederatedQuantileRegressor) -> Iterator[Block]:
 
 
 def blocks(material: Material) -> Iterator[Block]:
-    model = material.model
-    if model is None or not model.identified_:
-        return
-    table, pooled = model.coef_table(_LEVEL), material.run.pooled if material.run else None
+    for model in material.models:
+        if name := model_state(model).name:
+            yield Heading(name)
+        if model.identified_:
+            yield from _model_blocks(material, model)
+
+
+def _model_blocks(material: Material, model: FederatedQuantileRegressor) -> Iterator[Block]:
+    table, pooled = (
+        model.coef_table(_LEVEL),
+        pooled_part(material.run.pooled if material.run else None, model),
+    )
     middle = _middle_slopes(model)
     clearest = set(middle["term"].head(_MOST_PANELS))
     shown = [term for term in model.terms_ if term in clearest]
@@ -156,7 +165,7 @@ def _footnote(
     parts.append("Intervals and p-values are not adjusted for the number of terms.")
     if pooled is not None:
         parts.append(
-            f"The pooled fit, which only a simulation can show, has {pooled.attrs['rows']:,} "
+            f"The pooled fit, which only a simulation can show, has {pooled['rows'].iloc[0]:,} "
             "complete rows together and an intercept for each site."
         )
     columns = model_state(model).result.columns

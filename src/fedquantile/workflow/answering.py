@@ -3,7 +3,8 @@
 from typing import Any
 
 from fedquantile.errors import PolicyError
-from fedquantile.quantile.rounds.site import SUMS_STEPS
+from fedquantile.quantile.rounds.site import sums_steps
+from fedquantile.quantile.settings import ModelSettings
 from fedquantile.release import codec
 from fedquantile.release.door import Door
 from fedquantile.release.messages.sums import RoundAnswer, RoundRequest
@@ -14,12 +15,15 @@ def answer(door: Door, request: bytes) -> bytes:
     data, asked = door.data, codec.decode(request, RoundRequest, source="The request")
     assert data.study is not None
     # Each further quantile would be further points, which the cap does not count.
-    quantiles = {q for query in asked.queries_to(data.site).values() for q in query.quantiles}
-    if asked.study == data.study.fingerprint and not quantiles <= set(data.study.quantiles):
+    settings, queries = ModelSettings(study=data.study), asked.queries_to(data.site).items()
+    listed = all(
+        {*one.quantiles} <= {*settings.for_model(name).quantiles()} for name, one in queries
+    )
+    if asked.study == data.study.fingerprint and not listed:
         raise PolicyError(
             f"The request asks site {data.site!r} about quantiles that the study does not list."
         )
-    return door.answer(SUMS_STEPS, request)
+    return door.answer(sums_steps(door), request)
 
 
 def cap(door: Door, content: bytes) -> dict[str, Any]:

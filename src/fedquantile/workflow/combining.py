@@ -13,18 +13,16 @@ from fedquantile.errors import (
 )
 from fedquantile.files import FilePath, read_bytes
 from fedquantile.notes import warn, warn_of
+from fedquantile.quantile.combination import Combination, fit_summaries
 from fedquantile.quantile.federated import FederatedQuantileRegressor, restore_model
-from fedquantile.quantile.fitting import fit_summaries
-from fedquantile.quantile.model import ModelState
+from fedquantile.quantile.plan import CombinedState, models_in
 from fedquantile.quantile.rounds.by_files import replay
-from fedquantile.quantile.rounds.refine import Refinement
-from fedquantile.quantile.rounds.server import RoundsServer
 from fedquantile.quantile.settings import ModelSettings
 from fedquantile.release import codec
 from fedquantile.release.collect import SummaryLike, collect
 from fedquantile.release.federation import Federation
-from fedquantile.release.messages.summary import Summary
-from fedquantile.release.messages.sums import ONLY_MODEL, RoundAnswer, RoundRequest
+from fedquantile.release.messages.summary import Summary, has_coefficients
+from fedquantile.release.messages.sums import RoundAnswer, RoundRequest
 
 
 def model_settings(study: Study, **settings: Any) -> ModelSettings:
@@ -68,10 +66,9 @@ def combine_files(
         )
     checked = model_settings(study, **settings)
     usable, left_out = _with_quantile_part(study, summaries, {})
-    start = fit_summaries(checked, usable, left_out=left_out)
-    model = Refinement(start, usable, "iterative")
-    server = RoundsServer(study.fingerprint, {ONLY_MODEL: model.searches})
-    replay(server, answers, study.fingerprint, [site.name for site in start.result.sites])
+    model = Combination(checked, usable, left_out)
+    server = model.start_rounds("iterative")
+    replay(server, answers, study.fingerprint, [summary.site for summary in model.summaries])
     if server.answered + 1 >= checked.rounds:
         return _model(model.state("Merge rare levels, or use less extreme quantiles.")), None
     remedy = "Another exchange is needed" + ("." if ask else ": give --request.")
@@ -100,7 +97,7 @@ def _with_quantile_part(
     study: Study, summaries: Sequence[SummaryLike], left_out: Mapping[str, str]
 ) -> tuple[list[Summary], dict[str, str]]:
     found = collect(summaries, study=study, check_units=False)
-    if lacking := [summary.site for summary in found if summary.quantile is None]:
+    if lacking := [summary.site for summary in found if not has_coefficients(summary)]:
         text = f"The summary of {quoted(lacking)} has no quantile part"
         if len(lacking) == len(found):
             raise SummaryError(
@@ -109,11 +106,11 @@ def _with_quantile_part(
             )
         warn(DataWarning, f"{text}, and is left out of the coefficients.")
     reasons = {**left_out, **dict.fromkeys(lacking, "Its summary has no quantile part.")}
-    return [one for one in found if one.quantile is not None], reasons
+    return list(filter(has_coefficients, found)), reasons
 
 
-def _model(state: ModelState) -> FederatedQuantileRegressor:
-    if state.result.refusal is not None:
-        raise NotIdentifiedError(state.result.refusal)
+def _model(state: CombinedState) -> FederatedQuantileRegressor:
+    if all(refusals := [model.result.refusal for model in models_in(state)]):
+        raise NotIdentifiedError(refusals[0])
     warn_of(state.notes)
     return restore_model(state)

@@ -16,8 +16,9 @@ def read_file(content: bytes, source: str) -> Any:
     # Only now: opening a summary should not wait for every estimator's imports.
     from fedquantile.conformal.state import IntervalState, SetState
     from fedquantile.quantile.model import ModelState
+    from fedquantile.quantile.plan import PlanState
 
-    for cls in (ModelState, IntervalState, SetState):
+    for cls in (ModelState, PlanState, IntervalState, SetState):
         if kind == cls.KIND:
             return codec.decode(content, cls, source=source)
     raise SummaryError(f"{source} holds a {kind!r}: not a summary, a model or a predictor.")

@@ -1,18 +1,21 @@
 """The fit that pooling the rows would give, which only a simulation can show."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from fedquantile.arrays import Ints
 from fedquantile.data.design import Design
+from fedquantile.data.formula.terms import modelled
 from fedquantile.data.rows import Rows
+from fedquantile.data.subgroups import in_subgroup, with_outcome
 from fedquantile.data.table import Table
 from fedquantile.errors import DataWarning, FedQuantileError
 from fedquantile.notes import recorded, warn
 from fedquantile.quantile.combined import model_state
-from fedquantile.quantile.federated import FederatedQuantileRegressor
+from fedquantile.quantile.federated import FederatedQuantileRegressor, each_model
 from fedquantile.quantile.regressor import QuantileRegressor
 
 _MAX_SITES = 300
@@ -22,13 +25,40 @@ _MAX_CELLS = 10**8
 def pooled_table(
     model: FederatedQuantileRegressor, rows: Rows, sites: Mapping[str, Ints]
 ) -> pd.DataFrame | None:
-    """The model's slopes from its sites' complete rows together, with an intercept for each."""
+    """The slopes from the sites' complete rows together, with an intercept for each site.
+
+    It is like `coef_table`, with the number of rows in a column.
+    """
+    fitted = (one for one in each_model(model) if one.identified_)
+    tables = [table for one in fitted if (table := _pooled(one, rows, sites)) is not None]
+    return pd.concat(tables, ignore_index=True) if tables else None
+
+
+def pooled_part(
+    pooled: pd.DataFrame | None, model: FederatedQuantileRegressor
+) -> pd.DataFrame | None:
+    """One model's rows of a `pooled_table`."""
+    if pooled is None:
+        return None
+    part = pooled[pooled["model"] == model_state(model).name]
+    return part if len(part) else None
+
+
+def _pooled(
+    model: FederatedQuantileRegressor, rows: Rows, sites: Mapping[str, Ints]
+) -> pd.DataFrame | None:
+    state = model_state(model)
     positions = np.concatenate([sites[site] for site in model.sites_])
     labels = np.repeat(np.arange(len(model.sites_)), [len(sites[site]) for site in model.sites_])
     if len(model.sites_) > _MAX_SITES or len(labels) * len(model.sites_) > _MAX_CELLS:
         _explain("There are too many sites and rows for an intercept each.")
         return None
-    rows = rows.take(positions)
+    inside = in_subgroup(rows.table, state.planned.where if state.planned else {})[positions]
+    rows, labels = rows.take(positions[inside]), labels[inside]
+    if state.formula is not None:
+        terms = state.formula.terms
+        rows = modelled(with_outcome(rows, terms.formula), terms.formula)
+        rows = replace(rows, table=terms.table(rows.table))
     design = _design(model, rows.table)
     complete = np.flatnonzero(design.notna().all(axis=1) & rows.has_outcome)
     if not len(complete):
@@ -50,9 +80,7 @@ def pooled_table(
         _explain(f"On the rows that have all columns: {error}")
         return None
     table = fit.coef_table()
-    table = table[table["term"].isin(model.terms_)].reset_index(drop=True)
-    table.attrs["rows"] = fit.n_rows_
-    return table
+    return table[table["term"].isin(model.terms_)].assign(model=state.name, rows=fit.n_rows_)
 
 
 def _design(model: FederatedQuantileRegressor, table: Table) -> pd.DataFrame:

@@ -45,13 +45,14 @@ def predict_table(
     combined = isinstance(fitted, FederatedQuantileRegressor)
     classes = tuple(map(level_text, getattr(fitted, "classes_", ())))
     if combined:
-        study = model_state(fitted).study
-        columns, outcome = model_state(fitted).result.columns, study and study.outcome
+        state = model_state(fitted)
+        study, columns, outcome = state.study, state.columns, state.outcome and state.outcome.name
     else:
         study, columns, outcome = fitted.study, fitted.columns_, fitted.outcome_
     if outcome:
         column = Column(outcome, "categorical" if classes else "numeric", classes)
-        codes = study.outcome_column.missing_codes if study else ()
+        agreed = state.outcome if combined else study and study.outcome_column
+        codes = agreed.missing_codes if agreed else ()
         columns = (*columns, with_codes(column, codes))
     raw = read_table(path, known=[c.name for c in columns], options=options, progress=progress)
     if study and raw.options.mapping:

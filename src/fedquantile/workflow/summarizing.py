@@ -19,13 +19,13 @@ from fedquantile.errors import (
 )
 from fedquantile.files import FilePath
 from fedquantile.notes import warn
-from fedquantile.quantile.ensemble.site_fit import quantile_part
+from fedquantile.quantile.settings import ModelSettings
+from fedquantile.quantile.site_models import coefficient_parts
 from fedquantile.release.describing import description_of
 from fedquantile.release.door import Door, Log
-from fedquantile.release.messages.quantile import QuantilePart
 from fedquantile.release.messages.summary import Summary
 from fedquantile.release.policy import Policy
-from fedquantile.release.screen import ScreenedRows, site_name
+from fedquantile.release.screen import site_name
 from fedquantile.workflow.personalizing import predictor_for
 
 
@@ -107,21 +107,24 @@ def study_summary(
             raise InputError("A classification study has no coefficients. Release its predictions.")
         if data.predictions is not None:
             raise InputError("The coefficients have no use for a model's predictions. Omit them.")
-        return door.summarize(quantile=quantile_part(data, data.study.quantiles), log=log)
+        return door.summarize(**coefficient_parts(door, ModelSettings(study=data.study)), log=log)
+    # First, since a value outside a formula's domain refuses the table.
+    fits = {} if only else _coefficient_parts(data.study, door)
     parts = prediction_parts(settings_of(predictor_for(data.study, seed=seed)), data)
-    quantile = None if only else _quantile_part(data.study, data)
     description = None if only else description_of(data)
-    return door.summarize(**parts, quantile=quantile, description=description, log=log)
+    return door.summarize(**parts, **fits, description=description, log=log)
 
 
-def _quantile_part(study: Study, data: ScreenedRows) -> QuantilePart | None:
+def _coefficient_parts(study: Study, door: Door) -> dict[str, Any]:
     if study.task != "regression":
-        return None
+        return {}
+    if door.has_models and not door.models.rows:
+        return {"fits": {}}
     try:
-        return quantile_part(data, study.quantiles)
+        return coefficient_parts(door, ModelSettings(study=study))
     except InputError as error:
         category = DisclosureWarning if isinstance(error, PolicyError) else DataWarning
         warn(
             category, f"{error} The summary has no quantile part, and serves for predictions only."
         )
-        return None
+        return {}

@@ -36,6 +36,7 @@ class FormulaTerms:
 
     formula: Formula
     columns: Sequence[Column]
+    withheld: Sequence[str] = ()  # names of effects, which take their interactions with them
 
     def __post_init__(self) -> None:
         spelt = self.formula.spelt_as(column.name for column in self.columns)
@@ -45,17 +46,33 @@ class FormulaTerms:
                 raise InputError(f"{variable.name} needs numbers, but that column has levels.")
         widths = (prod(map(len, self._labels(effect))) for effect in self.effects)
         require_few_terms(sum(widths), "The formula")
+        if len(set(map(column_key, self.names))) < len(self.names):
+            raise InputError(
+                "Two of the formula's terms have names that differ at most in letter case and "
+                "spacing. Rename a column or level."
+            )
 
     @cached_property
     def effects(self) -> list[Effect]:
         """Those that the columns allow."""
-        held = self._by_name.keys()
-        return [one for one in self.formula.effects if {v.column for v in one} <= held]
+        held, effects = self._by_name.keys(), self.formula.effects
+        barred = [set(one) for one in effects if effect_name(one) in self.withheld]
+        return [
+            one
+            for one in effects
+            if {v.column for v in one} <= held and not any(part <= set(one) for part in barred)
+        ]
 
     @property
     def names(self) -> tuple[str, ...]:
         """Of the columns that `table` gives."""
         return tuple(name for effect in self.effects for name in self.names_of(effect))
+
+    @property
+    def term_columns(self) -> tuple[Column, ...]:
+        """The columns that `table` gives."""
+        plain = {effect[0].column for effect in self.effects if self._is_column(effect)}
+        return tuple(self._by_name[n] if n in plain else Column(n) for n in self.names)
 
     def names_of(self, effect: Effect) -> list[str]:
         if self._is_column(effect):
@@ -84,10 +101,14 @@ class FormulaTerms:
 
     def read(self, X: Any, given: Sequence[str] = (), *, remedy: str = "") -> Table:
         """The terms of new rows, which must have all the columns."""
+        return self.table(self.read_columns(X, given, remedy=remedy))
+
+    def read_columns(self, X: Any, given: Sequence[str] = (), *, remedy: str = "") -> Table:
+        """The columns of new rows, if all their values are in the terms' domains."""
         table = Design(self.columns).read(X, given, remedy=remedy)
         places = X.index if isinstance(X, pd.DataFrame) else pd.RangeIndex(table.n_rows)
         _require_domains(self.formula, table, places)
-        return self.table(table)
+        return table
 
     def _block(self, variable: Variable, table: Table) -> Floats:
         """A row for each level or spline function, or just one."""
@@ -167,6 +188,15 @@ def modelled(rows: Rows, formula: Formula) -> Rows:
         return rows
     _require_domain(formula.outcome, usable.y, usable.places, outcome=True)
     return replace(rows, y=formula.outcome.transformed(rows.y))
+
+
+def within_domains(formula: Formula, table: Table) -> Table:
+    """The table with an empty cell for each value of which some term is not defined."""
+    values = dict(zip(table.names, table.values, strict=True))
+    for variable in formula.spelt_as(table.names).variables:
+        if variable.steps and (cells := values.get(variable.column)) is not None:
+            values[variable.column] = np.where(variable.outside_domain(cells), np.nan, cells)
+    return replace(table, values=tuple(values.values()))
 
 
 def _require_domains(formula: Formula, table: Table, places: pd.Index) -> None:

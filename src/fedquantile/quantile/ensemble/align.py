@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -121,11 +121,17 @@ def align(
 def occurring_columns(
     summaries: Sequence[Summary], study: Study | None = None, order: Sequence[str] = ()
 ) -> tuple[Column, ...]:
+    """`common_columns` of summaries."""
+    return common_columns({summary.site: summary.columns for summary in summaries}, study, order)
+
+
+def common_columns(
+    by_site: Mapping[str, Sequence[Column]], study: Study | None, order: Sequence[str]
+) -> tuple[Column, ...]:
     """The columns that some site holds, with the levels that occur at some site.
 
     They are in the study's order, else in `order`, else in one that agrees with every site's.
     """
-    by_site = {summary.site: summary.columns for summary in summaries}
     found = {column_key(column.name): column for column in union_columns(by_site)}
     if study is None:
         orders = [order] if order else [[c.name for c in held] for held in by_site.values()]

@@ -228,6 +228,7 @@ def _site_result(
         held=site.held,
         moments=heterogeneity.compare_moments(site, projection, base.column_mean, unit),
         at_mean=site.fits[:, 0],
+        at_mean_errors=np.sqrt([site.covariance(q)[0, 0] for q in range(len(fits))]),
         slopes=np.array([at.values for at in combined]) / scale,
         errors=np.sqrt(np.maximum(variances, 0)) / scale,
         own_slopes=own / scale,

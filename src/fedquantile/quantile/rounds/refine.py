@@ -15,25 +15,8 @@ from fedquantile.quantile.density import hall_sheather
 from fedquantile.quantile.model import ModelState, Result, RoundsMethod, SiteResult
 from fedquantile.quantile.rounds.join import joined, term_places
 from fedquantile.quantile.rounds.search import PooledFit, Search
-from fedquantile.quantile.rounds.server import RoundsServer
-from fedquantile.release.federation import Federation
 from fedquantile.release.messages.summary import Summary
-from fedquantile.release.messages.sums import ONLY_MODEL, Query, SummaryMark
-
-
-def refined(
-    state: ModelState,
-    federation: Federation,
-    summaries: Sequence[Summary],
-    method: RoundsMethod,
-    rounds: int,
-) -> ModelState:
-    """The state after at most `rounds` rounds, the summaries' included."""
-    model = Refinement(state, summaries, method)
-    study = state.study.fingerprint if state.study else summaries[0].study
-    server = RoundsServer(study, {ONLY_MODEL: model.searches})
-    server.run(federation, int(rounds) - 1)
-    return model.state(remedy="Allow more with rounds=.")
+from fedquantile.release.messages.sums import Query, SummaryMark
 
 
 class Refinement:
@@ -105,6 +88,7 @@ class Refinement:
                 [4 * min(hall_sheather(rows, t), t / 2, (1 - t) / 2) for t in result.quantiles]
             ),
             smoothed=self._method == "iterative",
+            levels=self._start.formula.columns if self._start.formula else (),
         )
 
 

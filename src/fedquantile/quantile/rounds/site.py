@@ -10,14 +10,14 @@ from scipy.sparse import csr_array
 from fedquantile.arrays import Floats, Ints
 from fedquantile.data.design import Design
 from fedquantile.data.names import column_key
+from fedquantile.data.plan import ONLY_MODEL
 from fedquantile.errors import InputError, PolicyError, SummaryError, quoted
 from fedquantile.quantile.rounds.blur import MATRIX_BLUR, blurred
 from fedquantile.quantile.rounds.windows import Jitter, Residuals, Window
-from fedquantile.release.door import Steps
+from fedquantile.release.door import Door, Steps
 from fedquantile.release.messages.moments import moments_of
 from fedquantile.release.messages.sums import (
     MAX_MATRIX_CELLS,
-    ONLY_MODEL,
     Query,
     RoundAnswer,
     RoundRequest,
@@ -272,4 +272,16 @@ def _moments(X: Floats, weights: Floats) -> tuple[Floats, Floats]:
     return mean, centred.T @ centred / max(1 - shares.dot(shares), 0.1)
 
 
-SUMS_STEPS: Steps = {RoundRequest: lambda data, request: site_answer({ONLY_MODEL: data}, request)}
+def sums_steps(door: Door) -> Steps:
+    """How a door answers a request for sums."""
+
+    def step(data: ScreenedRows, request: RoundRequest) -> RoundAnswer:
+        if not door.has_models:
+            return site_answer({ONLY_MODEL: data}, request)
+        if not door.models.rows:
+            raise PolicyError(f"Site {data.site!r} can fit none of the models, so answers nothing.")
+        levels = {name: query.levels for name, query in request.queries_to(data.site).items()}
+        models = door.models.rows.items()
+        return site_answer({name: one.coded(levels.get(name, ())) for name, one in models}, request)
+
+    return {RoundRequest: step}

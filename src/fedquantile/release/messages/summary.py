@@ -2,8 +2,10 @@
 
 from typing import Any, ClassVar
 
+from msgspec import field
+
 from fedquantile.data.design import Design
-from fedquantile.data.limits import MAX_TERMS
+from fedquantile.data.limits import MAX_MODELS, MAX_TERMS
 from fedquantile.data.names import column_key
 from fedquantile.data.study import Column, Task
 from fedquantile.files import FilePath
@@ -12,6 +14,7 @@ from fedquantile.release.message import Item, Message, require
 from fedquantile.release.messages.conformal import ConformalPart
 from fedquantile.release.messages.description import Description
 from fedquantile.release.messages.moments import Moments
+from fedquantile.release.messages.planned import ModelPart, contents_of_models
 from fedquantile.release.messages.predictor import PredictorPart
 from fedquantile.release.messages.quantile import QuantilePart
 from fedquantile.release.policy import Policy
@@ -59,6 +62,9 @@ class Summary(Message, kw_only=True, dict=True):
     conformal: ConformalPart | None = None
     predictor: PredictorPart | None = None
     description: Description | None = None
+    # With a plan or a formula, in place of `quantile`.
+    models: dict[str, ModelPart] = field(default_factory=dict)
+    models_left_out: dict[str, str] = field(default_factory=dict)  # with the reason
 
     def __post_init__(self) -> None:
         require(0 < len(self.site) <= MAX_SITE_NAME, "the site's name is empty or too long")
@@ -80,6 +86,8 @@ class Summary(Message, kw_only=True, dict=True):
             require(agrees, "the description is of other rows")
         for part in parts_of(self).values():
             part.check(self.columns)
+        require(len(self.models) + len(self.models_left_out) <= MAX_MODELS, "too many models")
+        require(self.quantile is None or not self.models, "it has both one fit and models")
 
     def save(self, path: FilePath) -> None:
         """Write the summary as JSON; `fedquantile.load` reads it.
@@ -92,9 +100,10 @@ class Summary(Message, kw_only=True, dict=True):
         codec.save(self, path)
 
     def __repr__(self) -> str:
+        parts = [*parts_of(self), *(["models"] if self.models else [])]
         return (
             f"Summary(site={self.site!r}, rows={self.rows.used}, left_out={self.rows.left_out}, "
-            f"columns={[column.name for column in self.columns]}, parts={list(parts_of(self))})"
+            f"columns={[column.name for column in self.columns]}, parts={parts})"
         )
 
 
@@ -107,4 +116,9 @@ def contents(summary: Summary) -> list[Item]:
     """Every field that rests on the site's rows, for the steward's sheet."""
     rows = summary.rows.used
     items = summary.moments.contents(rows)
-    return items + [item for part in parts_of(summary).values() for item in part.contents(rows)]
+    items += [item for part in parts_of(summary).values() for item in part.contents(rows)]
+    return items + contents_of_models(summary.models.values())
+
+
+def has_coefficients(summary: Summary) -> bool:
+    return summary.quantile is not None or bool(summary.models)

@@ -12,8 +12,6 @@ from fedquantile.release.message import Item, Message, require
 from fedquantile.release.messages.moments import Moments
 from fedquantile.release.policy import Policy
 
-ONLY_MODEL = "main"  # the name of a study's model, if it has just one
-
 MAX_POINTS = 4
 MAX_MATRIX_CELLS = 4_000_000
 
@@ -46,6 +44,7 @@ class Query(Message, frozen=True, kw_only=True):
     points: Floats  # (points, quantiles, terms): slopes, with no term for a reference level
     window: Floats  # (quantiles,): the share of rows that gives the density; a site may widen it
     smoothed: bool
+    levels: tuple[Column, ...] = ()  # a formula's columns, of whose levels `columns` are the terms
 
     def __post_init__(self) -> None:
         quantiles = self.expect("quantiles", (None,))

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import pandas as pd
 
 from fedquantile.errors import InputError, quoted
-from fedquantile.release.messages.summary import Summary
+from fedquantile.release.messages.summary import Summary, has_coefficients
 
 _LEFT_OUT = {
     "No outcome": "no_outcome",
@@ -54,6 +54,6 @@ def _remark(summary: Summary) -> str:
     remarks = {
         f"Withholds {quoted(summary.withheld)}.": summary.withheld,
         f"Too many empty cells in {quoted(summary.sparse)}.": summary.sparse,
-        "In no coefficient.": summary.task == "regression" and summary.quantile is None,
+        "In no coefficient.": summary.task == "regression" and not has_coefficients(summary),
     }
     return " ".join(text for text, applies in remarks.items() if applies)

@@ -1,0 +1,171 @@
+"""All of a study's models: from the sites' summaries, through any further rounds, to the result."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from msgspec.structs import replace
+
+from fedquantile.data.formula.parsing import Formula
+from fedquantile.data.plan import ONLY_MODEL, formula_text
+from fedquantile.errors import InputError, NotIdentifiedError, SummaryError, quoted
+from fedquantile.notes import Note, recorded
+from fedquantile.quantile.ensemble.align import occurring_columns
+from fedquantile.quantile.fitting import fit_model
+from fedquantile.quantile.model import ModelState, Release, RoundsMethod
+from fedquantile.quantile.model_summaries import ModelSummaries, model_summaries
+from fedquantile.quantile.plan import CombinedState, PlanState
+from fedquantile.quantile.rounds.refine import Refinement
+from fedquantile.quantile.rounds.server import RoundsServer
+from fedquantile.quantile.settings import ModelSettings
+from fedquantile.release.collect import SummaryLike, collect
+from fedquantile.release.federation import Federation
+from fedquantile.release.messages.summary import Summary
+
+
+def fit_summaries(
+    settings: ModelSettings,
+    summaries: Iterable[SummaryLike],
+    *,
+    federation: Federation | None = None,
+    left_out: Mapping[str, str] | None = None,
+    earlier: Sequence[Note] = (),
+    order: Sequence[str] = (),
+) -> CombinedState:
+    """The result, its warnings kept as notes but not raised. `federation` answers any rounds."""
+    if settings.method != "one-shot" and federation is None:
+        raise InputError(
+            f"method={settings.method!r} needs more rounds, which summaries cannot answer. "
+            "Use fit(X, y, sites=) or a live study, or method='one-shot'."
+        )
+    combination = Combination(settings, summaries, left_out or {}, earlier, order)
+    if federation is not None and settings.method != "one-shot":
+        combination.start_rounds(settings.method).run(federation, int(settings.rounds) - 1)
+    return combination.state(remedy="Allow more with rounds=.")
+
+
+class Combination:
+    """The models after one round. In a plan, one that cannot be fitted leaves the others alone.
+
+    `left_out` and `earlier` come from the sites' steps, and `order` is that of the user's columns.
+    """
+
+    def __init__(
+        self,
+        settings: ModelSettings,
+        summaries: Iterable[SummaryLike],
+        left_out: Mapping[str, str],
+        earlier: Sequence[Note] = (),
+        order: Sequence[str] = (),
+    ) -> None:
+        formula = settings.parsed_formula
+        self._settings, self._left_out, self._order = settings, dict(left_out), order
+        with recorded() as received:
+            found = collect(summaries, study=settings.study, part="quantile", task="regression")
+        if not found:
+            raise InputError("There are no summaries to combine.")
+        self._notes = [*received, *earlier]
+        # Sorted, so that the order of the files changes nothing.
+        self.summaries = sorted(self._without_constant_outcomes(found), key=lambda s: s.site)
+        self._starts: dict[str, tuple[ModelState, list[Summary]]] = {}
+        self._rounds: dict[str, Refinement] = {}
+        self._refusals: dict[str, InputError] = {}
+        formulas = self._formulas(formula)
+        self._is_plan = settings.has_plan or list(formulas) != [ONLY_MODEL]
+        for name, text in formulas.items():
+            try:
+                self._starts[name] = self._fit(name, text)
+            except InputError as error:
+                self._refuse(name, error)
+        self._require_a_model(self._starts)
+
+    def start_rounds(self, method: RoundsMethod) -> RoundsServer:
+        """The server whose answers `state` will follow."""
+        for name, (start, summaries) in self._starts.items():
+            if not self._is_plan or start.result.refusal is None:
+                self._rounds[name] = Refinement(start, summaries, method)
+        study = self._settings.study
+        searches = {name: one.searches for name, one in self._rounds.items()}
+        return RoundsServer(study.fingerprint if study else self.summaries[0].study, searches)
+
+    def state(self, remedy: str) -> CombinedState:
+        """The result so far. `remedy` is what to do if the rounds have not settled."""
+        models = {}
+        for name, (start, _) in self._starts.items():
+            try:
+                models[name] = self._rounds[name].state(remedy) if name in self._rounds else start
+            except InputError as error:
+                self._refuse(name, error)
+        self._require_a_model(models)
+        if not self._is_plan:
+            return replace(models[ONLY_MODEL], notes=(*models[ONLY_MODEL].notes, *self._notes))
+        return PlanState(
+            models=tuple(models.values()),
+            refusals={name: str(error) for name, error in self._refusals.items()},
+            releases=tuple(map(Release.of, self.summaries)),
+            left_out=self._left_out,
+            own_notes=tuple(self._notes),
+        )
+
+    def _without_constant_outcomes(self, found: list[Summary]) -> list[Summary]:
+        """The first release summarized a constant outcome, and gave it no noise at all."""
+        flat = [one.site for one in found if one.quantile and one.quantile.spread.max() < 1e-80]
+        if len(flat) == len(found):
+            raise NotIdentifiedError("The outcome is constant at every site. Check its column.")
+        if flat:
+            self._left_out |= dict.fromkeys(flat, "Its outcome is constant.")
+            text = f"Site {quoted(flat)} is left out, because its outcome is constant."
+            self._notes.append(Note(text, "DataWarning"))
+        return [summary for summary in found if summary.site not in flat]
+
+    def _formulas(self, formula: Formula | None) -> dict[str, str | None]:
+        """Each model's formula, by the settings or else the summaries. None is for a plain fit."""
+        study = self._settings.study
+        if study and study.models:
+            return {model.name: formula_text(model, study) for model in study.models}
+        if formula is not None:
+            return {ONLY_MODEL: formula.text}
+        parts = (part for summary in self.summaries for part in summary.models.items())
+        return {name: part.formula for name, part in parts} or {ONLY_MODEL: None}
+
+    def _fit(self, name: str, text: str | None) -> tuple[ModelState, list[Summary]]:
+        found, study, settings = self.summaries, self._settings.study, self._settings
+        if text is None:
+            columns = occurring_columns(found, study, self._order)
+            given = ModelSummaries(found, columns, tuple(map(Release.of, found)))
+            return fit_model(settings, given, "", self._left_out), found
+        reasons = {s.site: s.models_left_out.get(name) for s in found if name not in s.models}
+        if without := [site for site, reason in reasons.items() if reason is None]:
+            raise SummaryError(
+                f"The summary of site {quoted(without)} was written without the formula {text!r}. "
+                "Have every site summarize with the same formula or study."
+            )
+        absent = {site: reason for site, reason in reasons.items() if reason is not None}
+        if len(absent) == len(found):
+            raise NotIdentifiedError(
+                f"No site can fit it. {' '.join(dict.fromkeys(absent.values()))}"
+            )
+        found = [summary for summary in found if summary.site not in absent]
+        given = model_summaries(found, name, text, study, self._order)
+        state = fit_model(
+            settings.for_model(name), given, name if self._is_plan else "", self._left_out | absent
+        )
+        return replace(state, notes=(*_absences(absent), *state.notes)), given.summaries
+
+    def _refuse(self, name: str, error: InputError) -> None:
+        if not self._is_plan or isinstance(error, SummaryError):
+            raise error
+        self._refusals[name] = error
+
+    def _require_a_model(self, fitted: Mapping[str, object]) -> None:
+        if not fitted:
+            name, error = next(iter(self._refusals.items()))
+            raise type(error)(f"No model can be fitted. Model {name!r}: {error}")
+
+
+def _absences(reasons: Mapping[str, str]) -> list[Note]:
+    sites: dict[str, list[str]] = {}
+    for site, reason in reasons.items():
+        sites.setdefault(reason, []).append(site)
+    return [
+        Note(f"Site {quoted(names, 40)} is left out. {reason}", "DataWarning")
+        for reason, names in sites.items()
+    ]

@@ -1,0 +1,131 @@
+"""One model's part of each site's summary, as a summary whose columns are the model's terms."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from fedquantile.data.design import ABSENT, Design
+from fedquantile.data.formula.parsing import Formula, parse_formula
+from fedquantile.data.formula.recoding import FurtherTerms, further_terms
+from fedquantile.data.formula.terms import FormulaTerms
+from fedquantile.data.names import column_key
+from fedquantile.data.study import Column, Study
+from fedquantile.errors import SummaryError, naming
+from fedquantile.quantile.ensemble.align import common_columns
+from fedquantile.quantile.model import ModelFormula, Release
+from fedquantile.release.messages.moments import Moments
+from fedquantile.release.messages.planned import ModelPart
+from fedquantile.release.messages.summary import PARTS, Summary
+from fedquantile.release.screen import RowCounts
+
+
+class ModelSummaries(NamedTuple):
+    """What one model is fitted from. Its `columns` are those of the summaries, in common."""
+
+    summaries: list[Summary]
+    columns: tuple[Column, ...]
+    releases: tuple[Release, ...]
+    formula: ModelFormula | None = None
+
+
+def model_summaries(
+    found: Sequence[Summary], name: str, text: str, study: Study | None, order: Sequence[str]
+) -> ModelSummaries:
+    """Of summaries that all have the model `name`, whose formula must be `text`."""
+    parts = {summary.site: summary.models[name] for summary in found}
+    formula = parse_formula(text) if text else None
+    for summary in found:
+        _check(summary, parts[summary.site], formula)
+    columns = common_columns({site: p.columns for site, p in parts.items()}, study, order)
+    releases = tuple(_release(summary, parts[summary.site]) for summary in found)
+    if formula is None:
+        return ModelSummaries([_view(s, parts[s.site]) for s in found], columns, releases)
+    views, further = [], {}
+    for summary in found:
+        part = parts[summary.site]
+        if (key := (part.columns, part.withheld)) not in further:
+            with naming(f"Site {summary.site!r}"):
+                further[key] = further_terms(FormulaTerms(formula, *key), columns)
+        views.append(_view(summary, part, further[key]))
+    common = FormulaTerms(formula, columns)
+    held = {column_key(column.name) for view in views for column in view.columns}
+    terms = tuple(column for column in common.term_columns if column_key(column.name) in held)
+    return ModelSummaries(views, terms, releases, _described(common, found))
+
+
+def _check(summary: Summary, part: ModelPart, formula: Formula | None) -> None:
+    own = parse_formula(part.formula) if part.formula else None
+    if _meaning(own) != _meaning(formula):
+        raise SummaryError(
+            f"The summary of site {summary.site!r} is for the formula {part.formula!r}, not "
+            f"{formula.text if formula else ''!r}. Have it summarize again."
+        )
+    terms = FormulaTerms(own, part.columns, part.withheld).term_columns if own else None
+    if terms is not None and terms != part.terms:
+        raise SummaryError(
+            f"In the summary of site {summary.site!r} the terms are not the formula's. Ask for it "
+            "to be written again."
+        )
+
+
+def _meaning(formula: Formula | None) -> str:
+    if formula is None:
+        return ""
+    names = [*formula.columns, *([formula.outcome.column] if formula.outcome else [])]
+    return formula.spelt_as(map(column_key, names)).text
+
+
+def _view(summary: Summary, part: ModelPart, further: FurtherTerms | None = None) -> Summary:
+    return replace(
+        summary,
+        **dict.fromkeys(PARTS) | {"quantile": part.quantile},
+        models={},
+        rows=_counts(summary, part),
+        columns=part.terms + (further.columns if further else ()),
+        moments=_extended(part.moments, further) if further else part.moments,
+    )
+
+
+def _counts(summary: Summary, part: ModelPart) -> RowCounts:
+    """A model on all the site's rows has left out what the site has."""
+    if summary.rows.used != part.rows.used:
+        return part.rows
+    return replace(summary.rows, imputed=part.rows.imputed, imputed_cells=part.rows.imputed_cells)
+
+
+def _extended(moments: Moments, further: FurtherTerms) -> Moments:
+    if not further.columns or moments.covariance is None:
+        return moments
+    slopes = np.hstack([np.eye(len(moments.mean)), further.slopes])
+    covariance = slopes.T @ moments.covariance @ slopes
+    # A term that is constant at the site must have no variance at all.
+    varies = covariance.diagonal() > 1e-12 * (moments.variance @ np.square(slopes))
+    covariance *= np.outer(varies, varies)
+    mean = np.append(moments.mean, moments.mean @ further.slopes + further.constants)
+    return replace(moments, mean=mean, variance=covariance.diagonal(), covariance=covariance)
+
+
+def _release(summary: Summary, part: ModelPart) -> Release:
+    return replace(
+        Release.of(summary),
+        rows=_counts(summary, part),
+        columns=tuple(column.name for column in part.columns),
+        withheld=summary.withheld + part.withheld,
+    )
+
+
+def _described(terms: FormulaTerms, found: Sequence[Summary]) -> ModelFormula:
+    """With each column's mean and spread over all rows of the sites that release it."""
+    design = Design(terms.columns)
+    weight, total, squares = np.zeros((3, len(design.terms)))
+    for summary in found:
+        positions, moments = design.positions_in(Design(summary.columns)), summary.moments
+        held, rows = positions >= 0, summary.rows.used
+        weight += rows * (positions != ABSENT)
+        total[held] += rows * moments.mean[positions[held]]
+        squares[held] += rows * (moments.variance + np.square(moments.mean))[positions[held]]
+    mean = total / np.maximum(weight, 1)
+    spread = np.sqrt(np.maximum(squares / np.maximum(weight, 1) - np.square(mean), 0))
+    return ModelFormula(terms.formula.text, tuple(terms.columns), mean, spread)
