@@ -32,12 +32,16 @@ def test_a_studys_id_keeps_patients_together_and_new_patients_covered():
     assert 0.86 < np.mean(shares) < 0.98
 
 
-@pytest.mark.parametrize("cls", [fq.FederatedQuantileRegressor, Regressor])
-def test_a_studys_id_and_weight_are_read_from_the_frame(cls):
+def test_a_studys_id_and_weight_are_read_from_the_frame():
     rows = visits(0)
-    part = cls(study=STUDY).summarize(rows, rows.cost, site="north").quantile
+    part = (
+        fq.FederatedQuantileRegressor(study=STUDY).summarize(rows, rows.cost, site="north").quantile
+    )
     assert part == fq.summarize(STUDY, rows, site="north").quantile
     assert part.weighted and part.clusters == 60
+    lent = Regressor(study=STUDY).summarize(rows, rows.cost, site="north")
+    assert lent.predictor == fq.summarize(STUDY, rows, site="north").predictor
+    assert lent.rows.units == 60
 
 
 @pytest.mark.parametrize("column", ["patient", "w"])

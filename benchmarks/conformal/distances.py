@@ -11,8 +11,8 @@ from scipy.special import expit, ndtr
 
 from benchmarks.conformal import ours
 from benchmarks.protocols import Draw, Law
-from fedquantile.conformal.score_model.aggregate import MAX_LOG_RATIO
-from fedquantile.conformal.score_model.curves import PROBABILITIES, Curve, curve_through
+from fedquantile.conformal.aggregate import MAX_LOG_RATIO
+from fedquantile.conformal.curves import PROBABILITIES, Curve, curve_through
 from fedquantile.data.rows import Predictions
 from fedquantile.data.table import as_table
 

@@ -10,9 +10,9 @@ import numpy as np
 
 import fedquantile as fq
 from benchmarks.protocols import Draw, Rows
+from fedquantile.conformal.aggregate import tilt
+from fedquantile.conformal.curves import Curve
 from fedquantile.conformal.neural.fitted import Generator, TrainedNetworks
-from fedquantile.conformal.score_model.aggregate import tilt
-from fedquantile.conformal.score_model.curves import Curve
 from fedquantile.distributions import Engression, FederatedNetworks
 from fedquantile.release import codec
 from fedquantile.release.message import Message

@@ -4,6 +4,7 @@ Pass one as a conformal estimator's `distribution=` or `conformity_score=`. `Fed
 passed to `fit` as `sources`.
 """
 
+from fedquantile.conformal.kernel import NadarayaWatson
 from fedquantile.conformal.neural.engression import Engression
 from fedquantile.conformal.neural.local import FederatedNetworks
 from fedquantile.conformal.protocols import (
@@ -12,7 +13,6 @@ from fedquantile.conformal.protocols import (
     IntervalScore,
     SetScore,
 )
-from fedquantile.conformal.score_model.kernel import NadarayaWatson
 
 __all__ = [
     "ConditionalDistribution",

@@ -29,15 +29,19 @@ def read_bytes(path: FilePath, most: int) -> bytes:
     return data
 
 
-def write_atomic(path: FilePath, data: bytes) -> None:
-    """Write `data` so that `path` holds either all of it or what it held before."""
+def write_atomic(path: FilePath, data: bytes, *, private: bool = False) -> None:
+    """Write `data` so that `path` holds either all of it or what it held before.
+
+    Only its owner can read a `private` file.
+    """
     final = Path(os.path.realpath(path))
     if final.exists() and not final.is_file():
         raise InputError(f"Cannot write {path}: it is not a plain file. Name another.")
     try:
         with aside(final.parent) as partial:
-            with open(partial, "xb") as file:
-                if final.exists():
+            partial.touch(0o600 if private else 0o666, exist_ok=False)
+            with open(partial, "wb") as file:
+                if final.exists() and not private:
                     partial.chmod(final.stat().st_mode)
                 file.write(data)
                 file.flush()

@@ -74,7 +74,9 @@ def test_results_have_the_folders_rights_and_are_never_mixed(cli, study, monkeyp
     cli(RUN)
     assert modes == {0o777}
     usual = stat.S_IMODE(Path("0.csv").stat().st_mode)
-    assert {stat.S_IMODE(path.stat().st_mode) for path in files()} == {usual}
+    for path in files():
+        private = path.suffix == ".private-rows"
+        assert stat.S_IMODE(path.stat().st_mode) == (0o600 if private else usual)
 
     def held_open(source, target):
         if Path(target) == Path("out/summaries/2-b.json"):

@@ -51,11 +51,24 @@ def test_a_regression_study_from_start_to_end(cli, study):
     typed, out = pd.read_csv("new.csv", dtype=str), pd.read_csv("out.csv")
     pd.testing.assert_frame_equal(pd.read_csv("out.csv", dtype=str)[typed.columns], typed)
     coverage = out.cost.between(out.lower, out.upper).mean()
-    # 79 calibration rows: coverage is Beta(72, 8), within these limits with probability 0.999.
+    # Even with 79 calibration rows, coverage is within these limits with probability 0.999.
     assert 0.76 < coverage < 0.985
     assert f"{coverage:.3f}" in said
     bounds = fq.load("east-p.json").predict_interval(out)[1]
     np.testing.assert_allclose(out[["lower", "upper"]], bounds[:, :, 0], rtol=1e-12)
+
+    assert "east-p.json.private-rows HOLDS ROWS" in told
+
+    cli("predict east-p.json new.csv --quantiles 0.2,0.9 --centile -o out.csv")
+    out = pd.read_csv("out.csv")
+    assert (out.cost <= out["quantile_0.2"]).mean() == pytest.approx(0.2, abs=0.1)
+    assert ((out.cost <= out["quantile_0.9"]) == (out.centile <= 0.9)).all()
+    assert "Omit them" in cli("predict model.json new.csv --centile -o out.csv", ok=False).err
+    flags = "--coverage-by smoker --assurance 0.9"
+    told = " ".join(
+        cli(f"personalize study.toml east.csv --site east -o p.json {flags}").out.split()
+    )
+    assert "each level of 'smoker'" in told and "assurance 0.9" in told
 
     assert "holds no rows" in cli("inspect east-p.json").out
     assert "holds no rows" in cli("inspect model.json").out

@@ -4,9 +4,15 @@ from hypothesis import strategies as st
 from scipy import stats
 from scipy.special import expit, logit
 
+from fedquantile.conformal.aggregate import aggregate, tilt
+from fedquantile.conformal.curves import (
+    PROBABILITIES,
+    Curve,
+    curve_of_table,
+    curve_through,
+    tabulate,
+)
 from fedquantile.conformal.rules import IntervalRule
-from fedquantile.conformal.score_model.aggregate import aggregate, choose_weight, tilt
-from fedquantile.conformal.score_model.curves import PROBABILITIES, Curve, curve_through
 from fedquantile.conformal.scores import INTERVAL_SCORES
 from fedquantile.data.rows import Predictions
 
@@ -40,11 +46,12 @@ def test_aggregate_follows_the_formula():
     np.testing.assert_allclose(expit(curve.at(scores)), expected, atol=5e-3)
 
 
-def test_weight_goes_to_the_part_that_fits():
-    scores, ones = np.random.default_rng(0).normal(size=300), np.ones(300)
-    right, wrong = normal(0, ones), normal(1, 2 * ones)
-    assert choose_weight(wrong, tilt(right, 0 * right.scores), scores) > 4
-    assert choose_weight(right, tilt(wrong, 0 * right.scores), scores) < 0.25
+def test_a_table_follows_a_skewed_law_and_holds_none_of_its_values():
+    values = stats.gamma(2).rvs(4000, random_state=0)
+    table, wanted = tabulate(values), np.array([0.01, 0.1, 0.5, 0.9, 0.99])
+    found = curve_of_table(table, 1).inverse(logit(wanted)[:, None])[:, 0]
+    np.testing.assert_allclose(logit(stats.gamma(2).cdf(found)), logit(wanted), atol=0.25)
+    assert not np.isin(table, values).any()
 
 
 def awkward_curve(rng, rows, unit, shift):

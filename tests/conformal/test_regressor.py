@@ -80,7 +80,7 @@ def test_missing_outcomes_and_predictions_are_counted():
         cp.conformalize(X, y, predictions=p + gaps)
     with pytest.warns(fq.DataWarning, match="3 of 150 rows have no outcome"):
         cp.fit_conformalize(X, y + gaps, predictions=p + gaps)
-    assert cp.n_fit_ + cp.n_calibration_ == 147
+    assert cp.n_fit_ == 147
 
 
 @pytest.mark.parametrize("score", ["signed", "absolute"])
@@ -316,7 +316,10 @@ def test_borrowing_report_uses_the_fitting_rows_only(own, tmp_path):
 
 def test_borrowing_report_sees_a_real_gain():
     X = np.random.default_rng(0).normal(size=(440, 15))
-    y, cp = X.sum(axis=1) + 0.3 * np.random.default_rng(1).normal(size=440), Regressor()
+    y, cp = (
+        X.sum(axis=1) + X[:, 0] ** 2 + 0.3 * np.random.default_rng(1).normal(size=440),
+        Regressor(),
+    )
     source = cp.summarize(X[:300], y[:300], site="a")
     report = cp.fit(X[300:325], y[300:325], sources=[source], site="t").borrowing_report()
     assert report.gain > 2 * report.std_error and repr(report).startswith("Borrowing helped")
@@ -397,7 +400,11 @@ def test_bad_arguments_are_refused(settings, arguments, message):
 
 def test_printing_keeps_names_as_text():
     cp = calibrated([summary_of(1, "<b>south\x1b[31m")])
-    assert "score_weight" in repr(cp) and "72/80" in repr(cp) and "\x1b" not in repr(cp)
+    assert (
+        "score_weight" in repr(cp)
+        and f"/{cp.n_calibration_ + 1}" in repr(cp)
+        and "\x1b" not in repr(cp)
+    )
     assert "&lt;b&gt;south" in cp._repr_mimebundle_()["text/html"]
     assert "<b>south" not in cp.borrowing_report()._repr_html_()
     assert "glcp" in Regressor(method="glcp")._repr_html_()

@@ -60,26 +60,6 @@ def in_rounds(method):
     return table(model.fit(rows[COLUMNS], rows.cost, np.arange(450) % 3))
 
 
-def personalized(cp, outcome="cost", *, held=COLUMNS, given=False, grouped=False):
-    def more(rows):
-        return {
-            "predictions": rows.model if given else None,
-            "groups": rows.patient if grouped else None,
-        }
-
-    sites = [patients(seed, gaps=0.005) for seed in range(3)]
-    sources = [
-        cp.summarize(rows[COLUMNS], rows[outcome], site=f"s{j}", **more(rows))
-        for j, rows in enumerate(sites)
-    ]
-    rows, new = patients(7, 90, gaps=0.05), patients(8, 6, gaps=0.2)
-    cp.fit_conformalize(rows[held], rows[outcome], sources=sources, site="t", **more(rows))
-    predict = cp.predict_interval if outcome == "cost" else cp.predict_set
-    regions = predict(new[held], predictions=more(new)["predictions"])[1]
-    report = cp.borrowing_report()
-    return np.append(regions, [report.alone, report.borrowing, report.std_error])
-
-
 def baseline(cls):
     cp, (south, north, new) = cls(policy=OPEN), map(patients, range(3))
 
@@ -124,21 +104,6 @@ def weights_and_groups():
 CASES |= {
     "smoothed_rounds": lambda: in_rounds("iterative"),
     "unsmoothed_rounds": lambda: in_rounds("exact"),
-    "intervals": lambda: personalized(fq.PersonalizedConformalRegressor(policy=OPEN)),
-    "intervals_with_groups": lambda: personalized(
-        fq.PersonalizedConformalRegressor(policy=OPEN), grouped=True
-    ),
-    "intervals_lacking_a_column": lambda: personalized(
-        fq.PersonalizedConformalRegressor(policy=OPEN), held=["age", "ward"]
-    ),
-    "intervals_around_a_model": lambda: personalized(
-        fq.PersonalizedConformalRegressor(confidence_level=[0.8, 0.9]), given=True
-    ),
-    "intervals_by_a_kernel": lambda: personalized(
-        fq.PersonalizedConformalRegressor(distribution=fq.distributions.NadarayaWatson()),
-        given=True,
-    ),
-    "label_sets": lambda: personalized(fq.PersonalizedConformalClassifier(), "grade"),
     "fedcp": lambda: baseline(fq.baselines.FedCP),
     "fedcp_qq": lambda: baseline(fq.baselines.FedCPQQ),
     "cplab": lambda: baseline(fq.baselines.CPlab),
@@ -154,8 +119,7 @@ def rehearsal():
         rows.assign(site=rows.patient % 2).to_csv("t.csv", index=False)
         Path("open.toml").write_text("allow_order_statistics = true")
         assert run_command([*line.split(), "--policy", "open.toml"]) == 0
-        coefficients = pd.read_csv("out/coefficients.csv")[["estimate", "std_error"]]
-        return np.append(coefficients, pd.read_csv("out/holdout.csv")[["coverage", "score"]])
+        return pd.read_csv("out/coefficients.csv")[["estimate", "std_error"]]
 
 
 def result(name):

@@ -14,7 +14,6 @@ ROUNDS = ["smoothed_rounds", "unsmoothed_rounds"]
 
 @pytest.mark.parametrize("name", [name for name in results.CASES if name not in ROUNDS])
 def test_a_result_is_that_of_the_first_release(name):
-    # Smooth models take single-precision cosines, whose last bit depends on the processor.
     np.testing.assert_allclose(results.result(name), RELEASED[name], rtol=1e-5)
 
 

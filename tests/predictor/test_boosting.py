@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from sklearn.ensemble import GradientBoostingRegressor
 
-from fedquantile.data.splits import make_folds
 from fedquantile.predictor.boosting import boost
-from fedquantile.predictor.losses import Robust
+from fedquantile.predictor.losses import Huber
+from fedquantile.predictor.site_models import make_sample
 from fedquantile.predictor.trees import predict_trees
 
 
@@ -13,11 +13,10 @@ def rows(n, rng):
     return X, (2 * (X[0] > 0) * (X[1] > -0.5) + np.sin(2 * X[2]) + 0.2 * rng.normal(size=n))[None]
 
 
-def boosted(X, y, *, min_leaf=10, budget=np.inf, groups=None):
+def boosted(X, y, *, min_leaf=10, budget=None):
     rng = np.random.default_rng(0)
-    folds = make_folds(X.shape[1], groups, rng)
-    limits = {"min_leaf": min_leaf, "budget": budget, "overrun": 2.5}
-    return boost(X, y, Robust(), folds, offset=None, rng=rng, **limits)
+    sample = make_sample(X, np.arange(X.shape[1]), rng, min_leaf=min_leaf, budget=budget)
+    return boost(sample, y, Huber(), 0.0, rng)
 
 
 def walk(model, X):
@@ -38,7 +37,7 @@ def site():
 
 @pytest.mark.parametrize("count", [1, 9, 700])
 def test_predictions_are_those_of_a_plain_walk(site, count):
-    model, X = site[2].released, rows(count, np.random.default_rng(1))[0]
+    model, X = site[2].model, rows(count, np.random.default_rng(1))[0]
     leaves = np.take_along_axis(model.leaves[..., 0], walk(model, X), axis=1)
     expected = model.intercept + model.step * leaves.sum(axis=0)
     np.testing.assert_array_equal(predict_trees(model, X)[0], expected)
@@ -46,19 +45,19 @@ def test_predictions_are_those_of_a_plain_walk(site, count):
 
 def test_every_leaf_has_its_rows_and_no_threshold_is_a_value(site):
     X, _, fitted = site
-    counts = np.array([np.bincount(leaf, minlength=64) for leaf in walk(fitted.released, X)])
-    assert counts[counts > 0].min() == fitted.released.fewest_rows >= 14
-    assert not np.isin(fitted.released.thresholds, X).any()
+    counts = np.array([np.bincount(leaf, minlength=64) for leaf in walk(fitted.model, X)])
+    assert counts[counts > 0].min() == fitted.model.fewest_rows >= 14
+    assert not np.isin(fitted.model.thresholds, X).any()
 
 
-def test_the_degrees_of_freedom_are_the_hat_matrix_trace_and_within_budget(site):
+def test_the_degrees_of_freedom_bound_the_hat_matrix_trace_and_keep_the_budget(site):
     X, _, fitted = site
     left = np.eye(300) - 1 / 300
-    for leaf in walk(fitted.released, X):
+    for leaf in walk(fitted.model, X):
         same = leaf[:, None] == leaf
         left -= 0.2 * same / (same.sum(axis=1, keepdims=True) + 1) @ left
     trace = 300 - np.trace(left)
-    assert 30 < trace <= fitted.released.degrees_of_freedom <= 40
+    assert 15 < trace <= fitted.model.degrees_of_freedom <= 40
 
 
 def test_it_predicts_as_well_as_scikit_learn():

@@ -2,6 +2,11 @@ import numpy as np
 import pytest
 
 from fedquantile.predictor.link import backward, choose_link, forward, stretch
+from fedquantile.release.rules import winsorised
+
+
+def chosen(X, y):
+    return choose_link(X.T, y, winsorised(y, 3))
 
 
 @pytest.mark.parametrize(
@@ -16,7 +21,7 @@ def test_only_a_skewed_outcome_is_bent_in_any_units(outcome, bent):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(400, 2))
     y = outcome(X[:, 0], rng)
-    link, scaled = choose_link(X, y, 3), choose_link(X, y * 1e9, 3)
+    link, scaled = chosen(X, y), chosen(X, y * 1e9)
     assert (link.bend is not None) == bent
     np.testing.assert_allclose(forward(scaled, y * 1e9), forward(link, y), atol=1e-9)
     np.testing.assert_allclose(backward(link, forward(link, y)), y, atol=1e-9)
@@ -27,4 +32,4 @@ def test_only_a_skewed_outcome_is_bent_in_any_units(outcome, bent):
 def test_an_outliers_size_does_not_show_in_the_link():
     rng = np.random.default_rng(1)
     X, y = rng.normal(size=(50, 2)), rng.normal(size=49)
-    assert choose_link(X, np.append(y, 1e3), 3) == choose_link(X, np.append(y, 1e9), 3)
+    assert chosen(X, np.append(y, 1e3)) == chosen(X, np.append(y, 1e9))

@@ -7,7 +7,6 @@ from fedquantile.quantile.ensemble import estimate as ensemble
 from fedquantile.quantile.ensemble import information
 from fedquantile.quantile.ensemble.align import align, occurring_columns
 from fedquantile.quantile.ensemble.projection import Projection
-from fedquantile.quantile.ensemble.target import slopes_for
 from tests.quantile.federations import fitted, rows, summaries
 
 MODEL = fq.FederatedQuantileRegressor(0.5)
@@ -66,13 +65,3 @@ def test_the_solvers_for_many_terms_agree_with_the_plain_one(lacks, limit, monke
     assert iterative.coef_covariance_ == pytest.approx(dense.coef_covariance_, abs=1e-6)
     errors = [model.site_slopes().std_error.to_numpy() for model in (iterative, dense)]
     assert errors[0] == pytest.approx(errors[1], rel=0.15)
-
-
-def test_slopes_for_a_target_are_projected_on_its_columns():
-    X, y, sites = data = rows(2, (3000, 3000), ["a"])
-    X["g"] = np.random.default_rng(0).choice(["no", "yes"], len(X))
-    found = summaries(MODEL, data._replace(y=y + (X.g == "yes"), sites=sites))
-    columns = [fq.Column("G", "categorical", ("yes", "no")), *map(fq.Column, ["c", "b", "a", "z"])]
-    assert slopes_for(found, columns) == pytest.approx([1, 0, 1.7, -1, 1, 0], abs=0.15)
-    with pytest.raises(fq.NotIdentifiedError, match="no slope for the target"):
-        slopes_for(found, [fq.Column("z")])

@@ -7,12 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import json
 
-from fedquantile.data.rows import make_rows
+import fedquantile as fq
 from fedquantile.errors import SummaryError
-from fedquantile.predictor.fit import summarize_predictor
-from fedquantile.predictor.source_models import SourceModels, source_log_scale, source_scores
+from fedquantile.predictor.sources import SourceModel, outcome_source
 from fedquantile.release import codec
-from fedquantile.release.door import Door
 from fedquantile.release.messages.summary import Summary
 
 X = pd.DataFrame(np.random.default_rng(0).normal(size=(120, 3)), columns=["a", "b", "c"])
@@ -21,9 +19,9 @@ X = pd.DataFrame(np.random.default_rng(0).normal(size=(120, 3)), columns=["a", "
 @pytest.fixture(scope="module")
 def document():
     y = X.a * X.b + np.sin(2 * X.c) + np.random.default_rng(1).normal(size=120) * np.exp(X.a) / 4
-    door = Door(make_rows(X, y), site="north", policy="default")
-    part = summarize_predictor(door.data, classes=(), seed=0)[0]
-    return json.decode(codec.encode(door.summarize(predictor=part)))
+    return json.decode(
+        codec.encode(fq.PersonalizedConformalRegressor().summarize(X, y, site="north"))
+    )
 
 
 def edited(document, path, change):
@@ -52,10 +50,10 @@ def edited(document, path, change):
         (("trees", "cut_terms", 0), lambda _: 3, "cut_terms is out of range"),
         (("trees", "thresholds", 0), lambda _: "inf", "not finite"),
         (("trees", "terms"), lambda terms: terms + 1, "does not match the columns"),
-        (("linear", "coefficients"), lambda rows: rows[1:], "coefficients has shape"),
-        (("linear", "basis", "spread", 0), lambda _: 0, "not positive"),
+        (("smooth", "coefficients"), lambda rows: rows[1:], "coefficients has shape"),
+        (("smooth", "basis", "spread", 0), lambda _: 0, "not positive"),
         (("smooth", "basis", "ramp_ends", 0), lambda _: -1e9, "does not end after"),
-        (("smooth", "basis", "frequencies", 0, 0), lambda _: 0.5, "array of int64"),
+        (("smooth", "basis", "ramp_terms", 0), lambda _: 0.5, "array of int64"),
         (("smooth", "basis", "phases"), lambda _: [0.0] * 513, "more than 512 cosines"),
         (("link", "spread"), lambda _: -1.0, "link is out of range"),
         (("link",), lambda _: None, "has no scale"),
@@ -78,17 +76,17 @@ def test_any_edit_is_refused_or_gives_finite_scores(document, data):
         value = value[path[-1]]
     new = data.draw(st.sampled_from([None, [], 0, -1, 7, 1e-149, 1e5, -1e80, 1e99, 2**62, "inf"]))
     try:
-        part = edited(document, path, lambda _: new).predictor
+        summary = edited(document, path, lambda _: new)
     except SummaryError:
         return
-    source, rows = SourceModels(part, np.arange(3), np.zeros(1, int), None), X.to_numpy().T
-    assert np.isfinite(source_scores(source, rows, part.link, 1)).all()
-    assert np.isfinite(source_log_scale(source, rows, rows[0])).all()
+    source = SourceModel.of(outcome_source(summary), summary.columns)
+    for values in source.location_and_scale(X.to_numpy().T, summary.predictor.link):
+        assert np.isfinite(values).all()
 
 
 def test_the_sheet_lists_each_model_within_the_policy(document):
     part = edited(document, ("skill",), lambda skill: skill).predictor
     items = {item.field: item for item in part.contents(120)}
-    for name in ("linear", "smooth", "trees", "scale"):
+    for name in ("smooth", "trees", "scale"):
         assert 1 <= items[f"predictor.{name}"].parameters <= 0.33 * 120
         assert items[f"predictor.{name}"].fewest_rows >= 10

@@ -20,7 +20,15 @@ def personalize(
     ] = None,
     predictions: o.Predictions = None,
     calibration_share: Annotated[
-        float | None, Option(help="Of the rows [default: about 1/3; 1/2 with --predictions].")
+        float | None,
+        Option(help="Of the rows, to only calibrate [default: rows both fit and calibrate]."),
+    ] = None,
+    coverage_by: Annotated[
+        str | None,
+        Option(metavar="COLUMN", help="Guarantee coverage within each level, or each 'class'."),
+    ] = None,
+    assurance: Annotated[
+        float | None, Option(help="The chance that this one calibration reaches the level.")
     ] = None,
     seed: o.Seed = 0,
     separator: o.Separator = None,
@@ -33,6 +41,7 @@ def personalize(
     """Fit and calibrate a site's own predictor, borrowing from the summaries."""
     from fedquantile.cli import results
     from fedquantile.cli.terminal import progress_bar, say
+    from fedquantile.conformal.private import rows_path
     from fedquantile.data.reading.frames import read_rows
     from fedquantile.data.study import Study
     from fedquantile.workflow import personalizing
@@ -47,12 +56,20 @@ def personalize(
         )
         advance("Fitting and calibrating", 0.3)
         predictor = personalizing.personalize(
-            rows, sources, site=site, seed=seed, calibration_share=calibration_share
+            rows,
+            sources,
+            site=site,
+            seed=seed,
+            calibration_share=calibration_share,
+            coverage_by=coverage_by,
+            assurance=assurance,
         )
         advance("Comparing with going alone", 0.7)
         predictor.save(output)
     results.show_predictor(predictor)
     say(f"Wrote {output}. It is for this site's own use.")
+    if Path(private := rows_path(output)).exists():
+        say(f"{private} HOLDS ROWS. Keep it beside the predictor, and never send it.", "bold")
 
 
 def predict(
@@ -64,6 +81,13 @@ def predict(
     ] = None,
     model: o.Model = None,
     predictions: o.Predictions = None,
+    quantiles: Annotated[
+        list[str] | None,
+        Option(metavar="NUMBER", help="With a predictor: add these quantiles, such as 0.03,0.97."),
+    ] = None,
+    centile: Annotated[
+        bool, Option("--centile", help="With a predictor: add each outcome's centile, from 0 to 1.")
+    ] = False,
     separator: o.Separator = None,
     decimal: o.Decimal = None,
     encoding: o.Encoding = None,
@@ -85,7 +109,14 @@ def predict(
     options = o.read_options(separator, decimal, encoding, sheet, header_line, mapping)
     with progress_bar(after_seconds=1) as advance:
         predicted = predict_table(
-            fitted, data, site=site, predictions=predictions, options=options, progress=advance
+            fitted,
+            data,
+            site=site,
+            predictions=predictions,
+            quantiles=o.probabilities(quantiles, "--quantiles"),
+            centile=centile,
+            options=options,
+            progress=advance,
         )
         advance(f"Writing {output}", 0.7)
         write_table(output, predicted.raw, predicted.added)

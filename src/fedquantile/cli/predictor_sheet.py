@@ -3,6 +3,7 @@
 from typing import Any
 
 from fedquantile.cli.terminal import say
+from fedquantile.conformal.private import rows_path
 from fedquantile.errors import quoted
 
 
@@ -19,7 +20,9 @@ def show_predictor(state: Any, source: str) -> None:
     else:
         say("It holds no rows.")
     say(
-        "It holds fitted models, the warnings of the fit, and for each confidence level one "
-        "threshold, which is one calibration row's transformed score. No disclosure policy has "
-        "screened it: it is for use at the site."
+        "It holds fitted models, the warnings of the fit, rounded quantiles of the standardised "
+        "errors, and limits that may each be one calibration row's transformed score. No "
+        "disclosure policy has screened it: it is for use at the site."
     )
+    if state.calibration and state.calibration.private_rows:
+        say(f"A second file, {rows_path(source)}, HOLDS ROWS and must stay at the site.", "bold")

@@ -1,110 +1,269 @@
-"""A fitted conformal predictor at work: calibrating it, and its regions for new rows."""
+"""From calibration rows to a predictor's limits, overall or in each group of `coverage_by`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from scipy.special import bdtr
 
-from fedquantile.arrays import Floats
-from fedquantile.conformal.outcomes import OutcomeKind, new_rows
-from fedquantile.conformal.ranks import group_thresholds, rows_needed, thresholds
-from fedquantile.conformal.rules import IntervalRule, Rule
-from fedquantile.conformal.score_model.curves import Curve
-from fedquantile.conformal.score_model.localizer import Localizer
-from fedquantile.conformal.state import PredictorState
-from fedquantile.data.design import Design
-from fedquantile.data.rows import Predictions, Rows
-from fedquantile.data.table import Table
-from fedquantile.errors import CalibrationWarning, DataWarning, quoted
+from fedquantile.arrays import Bools, Floats, Ints
+from fedquantile.conformal.cells import FEWEST_IN_CELL, cells_of, column_for, levels_in
+from fedquantile.conformal.curves import tabulate
+from fedquantile.conformal.full import (
+    NOTICE,
+    CalibrationRows,
+    Tails,
+    limits_without_rows,
+    passing,
+    ranked,
+)
+from fedquantile.conformal.learning import Models
+from fedquantile.conformal.predicting import Chunk, FittedPredictor, cell_tails
+from fedquantile.conformal.ranks import as_fraction, group_thresholds, rows_needed, thresholds
+from fedquantile.conformal.rules import IntervalRule
+from fedquantile.conformal.settings import Settings
+from fedquantile.conformal.state import Calibration, Cell
+from fedquantile.data.rows import Rows
+from fedquantile.data.splits import one_of_each
+from fedquantile.errors import CalibrationWarning
 from fedquantile.notes import warn
+from fedquantile.release.codec import digest
 
-_CHUNK_ROWS = 8_192
-_STACK_ROWS = 4 * _CHUNK_ROWS
+_FEWEST_FOR_TABLE = 20  # rows that give a group its own distribution, or show that none is negative
+_MOST_NAMED = 8
 
 
-class _Chunk(NamedTuple):
-    rows: slice
-    predicted: Predictions
-    curve: Curve | None
+class Calibrated(NamedTuple):
+    calibration: Calibration
+    private: CalibrationRows | None
+
+
+def calibrate(
+    predictor: FittedPredictor, settings: Settings, rows: Rows, models: Models | None = None
+) -> Calibrated:
+    """With `models`, the rows are those after their pilot, and have entered their fit."""
+    state, column = predictor.state, None
+    if settings.coverage_by is not None and not settings.by_class:
+        column = column_for(settings.coverage_by, state.columns, rows.table)
+    if settings.assurance is not None and rows.n_units < len(rows):
+        # The beta law is that of independent rows.
+        rows = rows.take(one_of_each(rows.units, settings.seed))
+        grouped = True
+    else:
+        grouped = rows.n_units < len(rows)
+    work = _Work(predictor, settings, rows, models)
+    listed = work.listed_levels(column)
+    cells = cells_of(rows.table, column, listed)
+    members = [np.flatnonzero(cells == j) for j in range(len(listed))]
+    private = table = class_units = None
+    if state.labels:
+        found = work.sets(members)
+        if settings.by_class:
+            class_units = np.array([work.units(rows.y == c) for c in range(len(state.labels))])
+            work.warn_of_few("classes", zip(map(repr, state.labels), class_units, strict=True))
+    else:
+        found, values = work.intervals(members)
+        table = None if values is None else tabulate(values)
+        private = work.private_rows(cells)
+    made = []
+    for level, at, (limits, floors) in zip(listed, members, found, strict=True):
+        own = table is not None and column is not None and len(at) >= _FEWEST_FOR_TABLE
+        more = {"table": tabulate(values[at])} if own and values is not None else {}
+        made.append(Cell(level=level, units=work.units(at), limits=limits, floors=floors, **more))
+    enough = len(rows) + state.rows >= _FEWEST_FOR_TABLE
+    calibration = Calibration(
+        rows=len(rows),
+        groups=rows.n_units if grouped else None,
+        notes=(),
+        cells=tuple(made),
+        table=table,
+        nonnegative=bool(state.nonnegative and enough and rows.y.min() >= 0),
+        by=column or settings.coverage_by,
+        assurance=settings.assurance,
+        class_units=class_units,
+        full=models is not None,
+        private_rows=None if private is None else digest(private),
+    )
+    return Calibrated(calibration, private)
 
 
 @dataclass(frozen=True)
-class FittedPredictor:
-    """The saved state, with the objects that compute it."""
+class _Work:
+    predictor: FittedPredictor
+    settings: Settings
+    rows: Rows
+    models: Models | None
 
-    state: PredictorState
-    kind: OutcomeKind
-    rule: Rule
-    localizer: Localizer | None
-    estimator: Any
+    def units(self, at: Ints | Bools) -> int:
+        return len(np.unique(self.rows.units[at]))
 
-    def read(self, X: Any, y: Any, predictions: Any, **roles: Any) -> Rows:
-        """New rows, typed as the fitting rows were. `roles` go to `make_rows`."""
-        if isinstance(X, Rows):
-            return X
-        state = self.state
-        table = Design(state.columns).read(X, state.given)
-        return new_rows(
-            self.kind, state.uses, self.estimator, X, y, predictions, table=table, **roles
+    def listed_levels(self, column: str | None) -> list[str | None]:
+        """The groups that have limits, with a warning for those that have too few rows."""
+        if column is None:
+            if not self.settings.by_class:
+                self._warn_of_few_rows()
+            return [None]
+        codes, levels = levels_in(self.rows.table, column)
+        counts = {level: self.units(codes == j) for j, level in enumerate(levels)}
+        known = next(c.levels for c in self.predictor.state.columns if c.name == column)
+        shown = dict.fromkeys(known, 0) | {k: n for k, n in counts.items() if n}
+        names = (
+            (
+                "an empty cell"
+                if k is None
+                else repr(k)
+                if k in known or n >= FEWEST_IN_CELL
+                else "a rare level",
+                n,
+            )
+            for k, n in shown.items()
         )
+        self.warn_of_few(f"levels of {column!r}", names)
+        needed = rows_needed(min(self.settings.confidence_levels), self.settings.assurance)
+        return [level for level, count in counts.items() if count >= max(needed, FEWEST_IN_CELL)]
 
-    def thresholds(self, new: Rows, confidence_levels: tuple[float, ...]) -> Floats:
-        """From calibration rows as `calibration_rows` gives them."""
-        y, groups, count, levels = new.y, new.groups, new.n_units, confidence_levels
-        values = np.empty(len(y))
-        for rows, predicted, curve in self._chunks(new):
-            values[rows] = self.rule.conformity(curve, y[rows], predicted)
-        if groups is None or count == len(y):
-            limits, units = thresholds(values, levels), "rows"
-        else:
-            limits, units = group_thresholds(values, groups, levels), "groups"
-        whole = "Every set holds all labels" if self.state.labels else "Intervals are unbounded"
-        for level in levels:
-            if count < rows_needed(level):
+    def warn_of_few(self, what: str, counts: Iterable[tuple[str, int]]) -> None:
+        counts = list(counts)
+        result = "are in every set" if self.settings.by_class else "get the whole range"
+        for level in self.settings.confidence_levels:
+            needed = rows_needed(level, self.settings.assurance)
+            if few := [f"{name} ({count})" for name, count in counts if count < needed]:
+                more = f" and {len(few) - _MOST_NAMED} more" if len(few) > _MOST_NAMED else ""
                 warn(
                     CalibrationWarning,
-                    f"Confidence level {level} needs at least {rows_needed(level)} calibration "
-                    f"{units}, but there are {count}. {whole} at that level.",
-                )
-        return limits
-
-    def regions(self, new: Rows, limits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's point, or position of its likeliest class, and its region at each limit."""
-        n, intervals = len(new), isinstance(self.rule, IntervalRule)
-        points = np.empty(n, float if intervals else np.int64)
-        shape = (n, len(self.state.labels) or 2, len(limits))
-        regions = np.empty(shape, float if intervals else bool)
-        for rows, predicted, curve in self._chunks(new, curves=bool(len(limits))):
-            points[rows] = self.rule.point(predicted)
-            regions[rows] = self.rule.regions(curve, limits, predicted)
-        return points, regions
-
-    def note_unseen_levels(self, table: Table) -> None:
-        known = {c.name: c.levels for c in self.state.columns}
-        for column, codes in zip(table.columns, table.values, strict=True):
-            new = [j for j, level in enumerate(column.levels) if level not in known[column.name]]
-            if new and column.name not in self.state.open_ended:
-                warn(
-                    DataWarning,
-                    f"In {np.count_nonzero(np.isin(codes, new))} rows, column {column.name!r} has "
-                    f"a level never seen in fitting: {quoted(column.levels[j] for j in new)}. "
-                    "It counts as an empty cell.",
+                    f"{self._needs(level)} in each group. These {what} have fewer, and {result} "
+                    f"at that level: {', '.join(few[:_MOST_NAMED])}{more}.",
                 )
 
-    def _chunks(self, new: Rows, curves: bool = True) -> Iterator[_Chunk]:
-        for first in range(0, len(new), _STACK_ROWS):
-            block = slice(first, first + _STACK_ROWS)
-            table = new.table.take(block)
-            predicted = self._own(table) if new.predictions is None else new.predictions.take(block)
-            for start in range(0, table.n_rows, _CHUNK_ROWS):
-                rows = slice(start, min(start + _CHUNK_ROWS, table.n_rows))
-                part, curve = predicted.take(rows), None
-                if curves and self.localizer is not None:
-                    curve = self.localizer.curve(table.take(rows), self.rule.derived(part))
-                yield _Chunk(slice(first + rows.start, first + rows.stop), part, curve)
+    def intervals(self, members: list[Ints]) -> tuple[list[tuple[Floats, Floats]], Floats | None]:
+        """Each cell's limits and floors, and the rows' standard values if they have any."""
+        predictor, y, rule = self.predictor, self.rows.y, self.predictor.rule
+        assert isinstance(rule, IntervalRule)
+        if predictor.state.reads_layer:
+            errors, spare = self._errors()
+            return [self._layer_limits(errors, spare, at) for at in members], errors / np.sqrt(
+                spare
+            )
+        values, standard = np.empty((2, len(y)))
+        has_table = rule.two_sided or (predictor.localizer is None and rule.form.magnitude)
+        for chunk in self._chunks():
+            values[chunk.rows] = rule.conformity(chunk.curve, y[chunk.rows], chunk.predicted)
+            standard[chunk.rows] = predictor.standard(chunk, y[chunk.rows]) if has_table else 0
+        found = [(self._thresholds(values, at)[:, None], self._no_floors) for at in members]
+        return found, standard if has_table else None
 
-    def _own(self, table: Table) -> Predictions:
-        assert self.state.stack is not None
-        prediction = self.state.stack.predict(table)
-        return Predictions(prediction.point, prediction.scale)
+    def sets(self, members: list[Ints]) -> list[tuple[Floats, Floats]]:
+        """Each cell's thresholds for each class."""
+        y, classes = self.rows.y, range(len(self.predictor.state.labels))
+        values = np.empty((len(classes) if self.models else 1, len(y)))
+        for chunk in self._chunks():
+            for c in range(len(values)):
+                every = self.predictor.class_values(chunk, c if self.models else None)
+                values[c, chunk.rows] = every[np.arange(len(every)), y[chunk.rows]]
+        values = np.where(y < 0, np.inf, values) + np.zeros((len(classes), 1))
+        if self.models is not None:
+            # Had such a row been the new one, no set could have held its class.
+            for c in self.models.lone_classes:
+                values[np.ix_(np.arange(len(classes)) != c, y == c)] = np.inf
+        found = []
+        for at in members:
+            by_class = self.settings.by_class
+            each = [
+                self._thresholds(values[c], at[y[at] == c] if by_class else at) for c in classes
+            ]
+            found.append((np.column_stack(each), self._no_floors))
+        if self.settings.coverage_by is None:
+            self._warn_of_classes(values[y, np.arange(len(y))], found[0][0])
+        return found
+
+    def private_rows(self, cells: Ints) -> CalibrationRows | None:
+        if self.models is None:
+            return None
+        ridge, own = self.models.last_layer.ridge, slice(self.models.pilot, None)
+        pulls, negative = ridge.whitened[:, own].T @ ridge.root, self.rows.y < 0
+        return CalibrationRows(NOTICE, ridge.root, pulls, *self._errors(), cells, negative)
+
+    def _chunks(self) -> Iterable[Chunk]:
+        every = np.arange(len(self.rows))
+        if (models := self.models) is None:
+            return self.predictor.chunks(self.rows, every)
+        assert models.log_odds is not None
+        own = slice(models.pilot, None)
+        return [Chunk(every, models.rows.predicted.take(own), log_odds=models.log_odds[:, own])]
+
+    def _errors(self) -> tuple[Floats, Floats]:
+        """Of a layer, with one less each row's leverage."""
+        if (models := self.models) is not None:
+            ridge = models.last_layer.ridge
+            return ridge.errors[models.pilot :], ridge.spare[models.pilot :]
+        errors = np.empty(len(self.rows))
+        for chunk in self._chunks():
+            errors[chunk.rows] = self.predictor.standard(chunk, self.rows.y[chunk.rows])
+        return errors, np.ones(len(errors))
+
+    def _layer_limits(self, errors: Floats, spare: Floats, at: Ints) -> tuple[Floats, Floats]:
+        units, negative = self.units(at), self.rows.y[at] < 0
+        by_level = cell_tails(self.predictor.state, units, negative, self.settings.assurance)
+        limits = []
+        for level, tails in zip(self.settings.confidence_levels, by_level, strict=True):
+            if self.models is not None:
+                limits.append(limits_without_rows(errors[at], spare[at], tails).ravel())
+                continue
+            ends = passing(errors[at], spare[at], [spare[at]], tails)
+            whole = units == len(at)
+            limits.append(
+                ranked(*ends, tails) if whole else self._of_groups(ends, at, level, tails)
+            )
+        return np.array(limits), np.array([tails.floor for tails in by_level])
+
+    def _of_groups(
+        self, ends: tuple[Floats, Floats], at: Ints, level: float, tails: Tails
+    ) -> Floats:
+        share = level if tails.shift is not None else (1 + as_fraction(level)) / 2
+        groups = np.unique(self.rows.units[at], return_inverse=True)[1]
+        low, high = (group_thresholds(one, groups, [share])[0] for one in (-ends[0], ends[1]))
+        return np.array([-low, high])
+
+    def _thresholds(self, values: Floats, at: Ints) -> Floats:
+        levels, groups = self.settings.confidence_levels, self.rows.units[at]
+        if self.units(at) == len(at):
+            return thresholds(values[at], levels, self.settings.assurance)
+        return group_thresholds(values[at], np.unique(groups, return_inverse=True)[1], levels)
+
+    @property
+    def _no_floors(self) -> Floats:
+        return np.full(len(self.settings.confidence_levels), -np.inf)
+
+    def _needs(self, level: float) -> str:
+        assurance = self.settings.assurance
+        units = "rows" if self.rows.n_units == len(self.rows) else "groups"
+        return (
+            f"Confidence level {level}{f' with assurance {assurance}' if assurance else ''} needs "
+            f"at least {rows_needed(level, assurance)} calibration {units}"
+        )
+
+    def _warn_of_few_rows(self) -> None:
+        labels, count = self.predictor.state.labels, self.rows.n_units
+        whole = "Every set holds all labels" if labels else "Intervals are unbounded"
+        for level in self.settings.confidence_levels:
+            if count < rows_needed(level, self.settings.assurance):
+                text = f"{self._needs(level)}, but there are {count}. {whole} at that level."
+                warn(CalibrationWarning, text)
+
+    def _warn_of_classes(self, values: Floats, limits: Floats) -> None:
+        """Name each class whose calibration rows are covered far less often than the level."""
+        levels, y = self.settings.confidence_levels, self.rows.y
+        level, found = max(levels), []
+        for c, label in enumerate(self.predictor.state.labels):
+            hits = values[y == c] <= limits[levels.index(level), c]
+            count = int(hits.sum())
+            if count < (level - 0.25) * len(hits) and bdtr(count, len(hits), level) < 0.002:
+                found.append(f"{label!r} in {count} of its {len(hits)} calibration rows")
+        if found:
+            warn(
+                CalibrationWarning,
+                f"Coverage of {level} holds over all classes together, but the sets hold "
+                f"{'; '.join(found[:_MOST_NAMED])}. To guarantee it for each class, set "
+                "coverage_by='class' (--coverage-by class).",
+            )

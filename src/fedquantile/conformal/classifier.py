@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fedquantile.arrays import Bools
+from fedquantile.arrays import Bools, Floats
 from fedquantile.conformal.estimator import ConformalEstimator
 from fedquantile.conformal.outcomes import Classification
 from fedquantile.data.study import Study
@@ -32,7 +32,7 @@ class PersonalizedConformalClassifier(ConformalEstimator):
         "lac" (1 − p, which "auto" stands for) or "aps" (adaptive).
     distribution : object, optional
         The target's estimate of the score's distribution, from `fedquantile.distributions` or the
-        user's own. The default is an additive model of location and scale, with a learnt shape.
+        user's own. The default is a model of its location and scale.
     classes : list, optional
         The labels. By default the study's, else the estimator's, else all those of the fitting
         rows, the sources and the probabilities' columns, sorted.
@@ -42,6 +42,12 @@ class PersonalizedConformalClassifier(ConformalEstimator):
         The study that all sites share.
     policy : Policy, path, "default" or "strict", default="default"
         The site's disclosure policy.
+    coverage_by : str, optional
+        "class", or a column: coverage is then guaranteed within each class, or each level. A class
+        with too few calibration rows is in every set, and such a level gets every class.
+    assurance : float, optional
+        The probability with which this one calibration must reach the confidence level. Without
+        it, coverage is right on average over calibrations.
 
     Attributes
     ----------
@@ -62,7 +68,7 @@ class PersonalizedConformalClassifier(ConformalEstimator):
     confidence_levels_ : tuple of float
         Those along the last axis of the bounds or sets.
     n_fit_, n_calibration_ : int
-        The rows that fitted, and those that calibrated.
+        The rows that fitted, and those that calibrated. In full conformal prediction most do both.
     distribution_ : object
         The fitted form of `distribution`; None for the default.
     notes_ : tuple of str
@@ -93,6 +99,8 @@ class PersonalizedConformalClassifier(ConformalEstimator):
         random_state: Any = 0,
         study: Study | FilePath | None = None,
         policy: Policy | FilePath | None = "default",
+        coverage_by: str | None = None,
+        assurance: float | None = None,
     ) -> None:
         self.estimator = estimator
         self.confidence_level = confidence_level
@@ -103,6 +111,8 @@ class PersonalizedConformalClassifier(ConformalEstimator):
         self.random_state = random_state
         self.study = study
         self.policy = policy
+        self.coverage_by = coverage_by
+        self.assurance = assurance
 
     @property
     def classes_(self) -> np.ndarray:
@@ -125,8 +135,30 @@ class PersonalizedConformalClassifier(ConformalEstimator):
         labels : array of shape (n_rows,)
             The likeliest labels.
         """
-        likeliest = self._predict(X, predictions, "predict")[0]
-        return self.classes_[likeliest]
+        predictor, new = self._new(X, predictions, "predict")
+        likeliest: np.ndarray = self.classes_[predictor.predictions(new).argmax(axis=1)]
+        return likeliest
+
+    def predict_proba(self, X: Any, *, predictions: Any = None) -> Floats:
+        """The probability of each class, from which the sets are made.
+
+        They are the predictor's estimates, or a user's own as given, and carry no guarantee.
+
+        Parameters
+        ----------
+        X : DataFrame or array of shape (n_rows, n_columns)
+            The explanatory columns, as a pandas or polars frame or an array.
+        predictions : array-like of shape (n_rows,) or (n_rows, k), optional
+            A model's predictions for these rows, in place of an `estimator`: points, quantiles or
+            class probabilities.
+
+        Returns
+        -------
+        array of shape (n_rows, n_classes)
+            In the order of `classes_`.
+        """
+        predictor, new = self._new(X, predictions, "predict_proba")
+        return predictor.predictions(new)
 
     def predict_set(self, X: Any, *, predictions: Any = None) -> tuple[np.ndarray, Bools]:
         """The label sets of new rows.
@@ -148,5 +180,6 @@ class PersonalizedConformalClassifier(ConformalEstimator):
         sets : bool array of shape (n_rows, n_classes, k)
             Whether each class is in the set, at k confidence levels.
         """
-        likeliest, sets = self._predict(X, predictions, "predict_set")
+        predictor, new = self._new(X, predictions, "predict_set")
+        likeliest, sets = predictor.regions(new)
         return self.classes_[likeliest], sets

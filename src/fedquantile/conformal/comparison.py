@@ -1,18 +1,18 @@
 """Did borrowing help? The whole method is cross-validated on the fitting rows, both ways."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
-from fedquantile.arrays import Bools, Floats
+from fedquantile.arrays import Floats, Ints
 from fedquantile.conformal.fitting import Fitting
+from fedquantile.conformal.full import passing, ranked, tails_of
+from fedquantile.conformal.learning import Models, learn_localizer
+from fedquantile.conformal.ranks import ranks_outside
 from fedquantile.conformal.rules import IntervalRule
-from fedquantile.conformal.score_model.mixture import Source
 from fedquantile.conformal.state import Comparison
 from fedquantile.conformal.text import as_html, as_text
-from fedquantile.data.rows import Rows
 from fedquantile.data.splits import COMPARISON, at_most, make_folds
 from fedquantile.metrics import mean_and_error, row_scores
 
@@ -62,40 +62,54 @@ class BorrowingReport:
 
 
 def compare(fitting: Fitting, confidence_level: float) -> Comparison:
-    """Paired losses of each fitting row, under methods fitted without its fold."""
-    rng = np.random.default_rng([fitting.settings.seed, COMPARISON])
-    rows = at_most(len(fitting.sample.y), fitting.settings.seed, _MAX_ROWS)
-    sample = fitting.sample.take(rows)
-    folds = make_folds(len(rows), sample.groups, rng, _FOLDS)
-    lone = replace(sample, predictions=fitting.alone.take(rows))
-    alone = _losses(fitting, lone, (), folds, confidence_level)
-    borrowing = alone
-    if fitting.sources or not np.array_equal(lone.predicted.values, sample.predicted.values):
-        borrowing = _losses(fitting, sample, fitting.sources, folds, confidence_level)
-    error = np.nan_to_num(mean_and_error(alone - borrowing, sample.units)[1])
+    """Paired losses of each fitting row, under models that were fitted without it."""
+    some = at_most(len(fitting.rows), fitting.settings.seed, _MAX_ROWS)
+    alone = borrowing = _losses(fitting, some, confidence_level)
+    if fitting.models.predictor_weights or fitting.models.score_weights:
+        alone = _losses(fitting.alone(), some, confidence_level)
+    error = np.nan_to_num(mean_and_error(alone - borrowing, fitting.rows.take(some).units)[1])
     return Comparison(
-        confidence_level, len(rows), float(alone.mean()), float(borrowing.mean()), float(error)
+        confidence_level, len(some), float(alone.mean()), float(borrowing.mean()), float(error)
     )
 
 
-def _losses(
-    fitting: Fitting, sample: Rows, sources: Sequence[Source], folds: Bools, level: float
-) -> Floats:
-    """Interval scores or set sizes, at the threshold that covers `level` of the held-out rows."""
-    rule, held_out = fitting.rule, []
-    values, losses = np.empty(len(sample)), np.empty(len(sample))
-    for fold in folds:
-        rows = np.flatnonzero(fold)
-        localizer = fitting.localizer(sample.take(~fold), sources)
-        part = sample.take(rows)
-        curve = localizer.curve(part.table, rule.derived(part.predicted)) if localizer else None
-        values[rows] = rule.conformity(curve, part.y, part.predicted)
-        held_out.append((rows, part, curve))
-    threshold = np.quantile(values, [level], method="inverted_cdf")
-    for rows, part, curve in held_out:
-        regions = rule.regions(curve, threshold, part.predicted)[:, :, 0]
+def _losses(fitting: Fitting, some: Ints, level: float) -> Floats:
+    """Interval scores or set sizes, at the limits that cover `level` of the held-out rows."""
+    rule, models = fitting.rule, fitting.models
+    if fitting.settings.reads_layer():
+        assert isinstance(rule, IntervalRule)
+        return _layer_losses(models, rule, level)[some]
+    rows, held_out = models.rows.take(some), []
+    rng = np.random.default_rng([fitting.settings.seed, COMPARISON])
+    values, losses = np.empty((2, len(rows)))
+    likeliest_first = fitting.settings.method != "split"
+    for fold in make_folds(len(rows), rows.groups, rng, _FOLDS):
+        part, curve = rows.take(fold), None
+        if models.localizer is not None:
+            localizer = learn_localizer(fitting.settings, rule, rows.take(~fold), fitting.usable)[0]
+            curve = localizer.curve(part.table, rule.derived(part.predicted))
         if isinstance(rule, IntervalRule):
-            losses[rows] = row_scores(np.asarray(part.y, float), regions.astype(float), level)
+            values[fold], every = rule.conformity(curve, part.y, part.predicted), np.zeros(0)
         else:
-            losses[rows] = regions.sum(axis=1)
+            every = rule.values(curve, part.predicted, likeliest_first)
+            values[fold] = every[np.arange(len(part)), part.y]
+        held_out.append((fold, part, curve, every))
+    threshold = np.quantile(values, [level], method="inverted_cdf")
+    for fold, part, curve, every in held_out:
+        if isinstance(rule, IntervalRule):
+            bounds = rule.regions(curve, threshold, part.predicted)[:, :, 0]
+            losses[fold] = row_scores(part.y, bounds, level)
+        else:
+            losses[fold] = rule.sets(every, threshold, part.predicted).sum(axis=(1, 2))
     return losses
+
+
+def _layer_losses(models: Models, rule: IntervalRule, level: float) -> Floats:
+    fit, rows = models.last_layer, models.rows
+    placed = fit.placed(0.0 if models.errors is None else rule.point(rows.predicted))
+    tails = tails_of(max(ranks_outside(level, len(rows)), 1), level, fit.layer.prior, None)
+    ones = np.ones(len(rows))
+    limits = ranked(*passing(fit.held_out, ones, [ones], tails), tails)
+    low, high = rule.bounds
+    low = max(low, 0) if rows.y.min() >= 0 else low
+    return row_scores(rows.y, np.clip(placed.outcomes(limits[:, None]).T, low, high), level)

@@ -3,19 +3,22 @@
 from typing import Any, Self
 
 import numpy as np
+from msgspec.structs import replace
 
 from fedquantile.arrays import Ints
+from fedquantile.conformal.calibration import calibrate
 from fedquantile.conformal.fitted import FittedConformal
-from fedquantile.conformal.fitting import fit_target, open_sources
+from fedquantile.conformal.fitting import Fitting, fit_target, open_sources
+from fedquantile.conformal.learning import Models
 from fedquantile.conformal.outcomes import calibration_rows
+from fedquantile.conformal.protocols import TrainedSources
 from fedquantile.conformal.reuse import check_groups, check_rows
 from fedquantile.conformal.settings import Settings, settings_of
 from fedquantile.conformal.source import prediction_parts
-from fedquantile.conformal.state import Calibration
 from fedquantile.data.rows import Rows
+from fedquantile.data.splits import pilot_order
 from fedquantile.errors import DataWarning
 from fedquantile.notes import recorded, warn, warn_of
-from fedquantile.predictor.fit import median_part
 from fedquantile.release.door import Door, Log
 from fedquantile.release.messages.summary import Summary
 from fedquantile.release.screen import site_name
@@ -66,10 +69,7 @@ class ConformalEstimator(FittedConformal):
         settings = settings_of(self)
         rows = settings.rows(X, y, predictions, groups, site_name(site))
         door = Door(rows, site=site, policy=settings.policy)
-        parts = prediction_parts(settings, door.data)
-        if parts["predictor"] is not None:
-            parts["quantile"] = median_part(door.data)
-        return door.summarize(**parts, log=log)
+        return door.summarize(**prediction_parts(settings, door.data), log=log)
 
     def fit(
         self,
@@ -139,6 +139,7 @@ class ConformalEstimator(FittedConformal):
         """
         predictor, settings = self._needs("fit", "conformalize"), settings_of(self)
         self._keep(calibration=None)
+        self._keep_rows(None)
         rows = predictor.read(X, y, predictions, groups=groups, study=settings.study)
         self._calibrate(settings, rows, check=True)
         return self
@@ -154,9 +155,12 @@ class ConformalEstimator(FittedConformal):
         groups: Any = None,
         calibration_share: float | None = None,
     ) -> Self:
-        """`fit` and `conformalize` in one call, on a random split of the rows that have an outcome.
+        """Fit and calibrate on the rows that have an outcome.
 
-        Whole groups stay on one side.
+        Every row fits, and all but a few pilot rows calibrate too, by full conformal prediction.
+        The rows are split at random instead if there are more than 2,000, or groups of them, and
+        with `calibration_share`, `assurance`, `method="split"`, a `distribution`, an interval
+        score other than "signed", or class probabilities of the user's.
 
         Parameters
         ----------
@@ -175,11 +179,11 @@ class ConformalEstimator(FittedConformal):
             Labels of rows that belong together, such as one patient's. By default the study's id
             column of `X`, if it names one.
         calibration_share : float, optional
-            By default about a third of the rows (or groups) calibrate the library's own predictor,
-            and about half a user's. That number is at most 2,000, is raised to what the highest
-            confidence level needs if 10 are left to fit, and is moved by up to a sixth to where the
-            conformal rank wastes least. Plain split conformal around a user's model has nothing to
-            fit, and calibrates on every row.
+            The share of the rows (or groups) that only calibrate. Where a split is needed anyway,
+            it is about a third for the library's predictor and else half: at most 2,000, at least
+            what the highest confidence level needs if 10 are left to fit, and moved by up to a
+            sixth to where the conformal rank wastes least. Plain split conformal around a user's
+            model has nothing to fit, and calibrates on every row.
 
         Returns
         -------
@@ -189,33 +193,59 @@ class ConformalEstimator(FittedConformal):
         self._forget()
         settings = settings_of(self)
         rows = settings.rows(X, y, predictions, groups)
-        split = settings.split(rows, calibration_share)
-        self._fit(settings, rows, split.fitting, sources, site)
-        self._calibrate(settings, rows.take(split.aside), check=False)
+        networks = isinstance(sources, TrainedSources)
+        if calibration_share is None and settings.every_row_fits(rows, networks):
+            known = np.flatnonzero(rows.has_outcome)
+            order = known[pilot_order(len(known), settings.seed)]
+            learnt = self._fit(settings, rows, order, sources, site, full=True)
+            rest = learnt.rows.take(slice(learnt.models.pilot, None))
+            self._calibrate(settings, rest, models=learnt.models)
+        else:
+            split = settings.split(rows, calibration_share)
+            self._fit(settings, rows, split.fitting, sources, site)
+            self._calibrate(settings, rows.take(split.aside))
         return self
 
-    def _fit(self, settings: Settings, rows: Rows, fitting: Ints, sources: Any, site: Any) -> None:
+    def _fit(
+        self,
+        settings: Settings,
+        given: Rows,
+        fitting: Ints,
+        sources: Any,
+        site: Any,
+        *,
+        full: bool = False,
+    ) -> Fitting:
         with recorded() as notes:
             opened = open_sources(sources, site, settings)
-            if missing := np.count_nonzero(~rows.has_outcome):
-                text = f"{missing} of {len(rows)} rows have no outcome and are left out."
+            if missing := np.count_nonzero(~given.has_outcome):
+                text = f"{missing} of {len(given)} rows have no outcome and are left out."
                 warn(DataWarning, text)
-            self._predictor, learnt, self._seen = fit_target(settings, opened, rows, fitting)
+            self._predictor, learnt, self._seen = fit_target(
+                settings, opened, given, fitting, full=full
+            )
         self._fitting = None if opened.trained else learnt
         self._keep(notes=tuple(note.text for note in notes))
         warn_of(notes)
+        return learnt
 
-    def _calibrate(self, settings: Settings, given: Rows, *, check: bool) -> None:
+    def _calibrate(
+        self, settings: Settings, given: Rows, *, check: bool = False, models: Models | None = None
+    ) -> None:
         """With `check`, the user chose the rows, and some may be fitting rows."""
+        self._keep(
+            confidence_levels=settings.confidence_levels,
+            coverage_by=settings.coverage_by,
+            assurance=settings.assurance,
+        )
         predictor, seen = self._needs("fit", "conformalize"), self._seen
         with recorded() as notes:
-            rows = calibration_rows(predictor.kind, given)
+            rows = given if models else calibration_rows(predictor.kind, given)
             if check:
                 check_groups(seen, predictor.state.grouped, rows.ids)
-                if seen is not None and (predictor.localizer or predictor.state.stack):
+                if seen is not None and not (settings.learns_nothing(rows)):
                     check_rows(seen, rows)
-            limits = predictor.thresholds(rows, settings.confidence_levels)
-        groups = rows.n_units if rows.n_units < len(rows) else None
-        calibration = Calibration(limits, len(rows), groups, tuple(note.text for note in notes))
-        self._keep(calibration=calibration, confidence_levels=settings.confidence_levels)
+            calibration, private = calibrate(predictor, settings, rows, models)
+        self._keep(calibration=replace(calibration, notes=tuple(note.text for note in notes)))
+        self._keep_rows(private)
         warn_of(notes)

@@ -3,27 +3,29 @@
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from msgspec.structs import replace as replace_fields
 
-from fedquantile.conformal.calibration import FittedPredictor
 from fedquantile.conformal.comparison import BorrowingReport, compare
 from fedquantile.conformal.fitting import MIN_FITTING_ROWS, Fitting
+from fedquantile.conformal.full import CalibrationRows
+from fedquantile.conformal.kernel import KernelDistribution
+from fedquantile.conformal.localizer import LayerDistribution
 from fedquantile.conformal.outcomes import conformed
+from fedquantile.conformal.predicting import FittedPredictor
+from fedquantile.conformal.private import save_rows
 from fedquantile.conformal.reuse import Seen
-from fedquantile.conformal.score_model.kernel import KernelDistribution
 from fedquantile.conformal.state import PredictorState, SavedLocalizer
 from fedquantile.conformal.text import as_html, as_text, guarantee, overview, weights_table
-from fedquantile.data.meaning.units import warn_of_unlike_rows
-from fedquantile.data.rows import UNKNOWN
+from fedquantile.data.rows import UNKNOWN, Rows
 from fedquantile.data.study import Column
+from fedquantile.data.vectors import as_outcome
 from fedquantile.errors import DisclosureWarning, StepError
 from fedquantile.estimator import KeepsEstimator, NotFittedError
 from fedquantile.files import FilePath
+from fedquantile.format1.score_model import AveragedSources
 from fedquantile.notes import warn
 from fedquantile.release import codec
-from fedquantile.release.messages.conformal import LocationScale
 
 
 class FittedConformal(KeepsEstimator):
@@ -38,7 +40,7 @@ class FittedConformal(KeepsEstimator):
     @property
     def guarantee_(self) -> str:
         """What is promised about coverage, in words."""
-        return guarantee(self._state)
+        return guarantee(self._state, self._needs("fit", "reading its results").private is not None)
 
     @property
     def source_weights_(self) -> pd.DataFrame:
@@ -94,13 +96,13 @@ class FittedConformal(KeepsEstimator):
         """The fitted form of `distribution`; None for the default."""
         localizer = self._needs("fit", "using distribution_").localizer
         own = localizer.own if localizer else None
-        return None if isinstance(own, LocationScale) else own
+        return None if isinstance(own, LayerDistribution | AveragedSources) else own
 
     def borrowing_report(self) -> BorrowingReport:
         """Did borrowing help? The interval score, or set size, alone and with the sources.
 
-        Both come from five-fold cross-validation on the fitting rows, at the first confidence
-        level. The calibration rows play no part.
+        Both come from cross-validation on the fitting rows, at the first confidence level. Rows
+        that only calibrate play no part.
 
         Returns
         -------
@@ -130,14 +132,18 @@ class FittedConformal(KeepsEstimator):
     def save(self, path: FilePath) -> None:
         """Write the predictor as JSON, without the user's own objects; `fedquantile.load` reads it.
 
-        The file holds no rows, except with the kernel distribution, which warns.
+        The file holds no rows, except with the kernel distribution, which warns. After full
+        conformal prediction of intervals, a second file beside it, named `path` + ".private-rows",
+        does hold rows, and only its owner can read it. Without that one the intervals are
+        slightly wider, and still guaranteed.
 
         Parameters
         ----------
         path : path
             The file.
         """
-        localizer = self._needs("fit", "save").localizer
+        predictor = self._needs("fit", "save")
+        localizer = predictor.localizer
         saved = SavedLocalizer.of(localizer) if localizer else None
         if self._fitting and self.distribution_ is None and self.n_fit_ >= MIN_FITTING_ROWS:
             self.borrowing_report()
@@ -145,6 +151,7 @@ class FittedConformal(KeepsEstimator):
             text = "The kernel distribution holds the fitting rows. Keep this file at the site."
             warn(DisclosureWarning, text)
         codec.save(replace_fields(self._state, localizer=saved), path)
+        save_rows(predictor.private, path)
 
     @property
     def _state(self) -> PredictorState:
@@ -174,16 +181,19 @@ class FittedConformal(KeepsEstimator):
     def _forget(self) -> None:
         self._predictor = self._fitting = self._seen = None
 
-    def _predict(self, X: Any, predictions: Any, wanted: str) -> tuple[np.ndarray, np.ndarray]:
-        """Points and regions; for `predict`, which needs no calibration, no regions."""
-        points_only = wanted == "predict"
-        predictor = self._needs("fit" if points_only else "conformalize", wanted)
-        calibration = predictor.state.calibration
-        new = conformed(predictor.kind, predictor.read(X, UNKNOWN, predictions))
-        predictor.note_unseen_levels(new.table)
-        warn_of_unlike_rows(new.table, predictor.state.extents or {})
-        limits = np.empty(0) if points_only or not calibration else calibration.thresholds
-        return predictor.regions(new, limits)
+    def _keep_rows(self, private: CalibrationRows | None) -> None:
+        self._predictor = replace(self._needs("fit", "changing it"), private=private)
+
+    def _new(
+        self, X: Any, predictions: Any, wanted: str, y: Any = None
+    ) -> tuple[FittedPredictor, Rows]:
+        """The predictor and its new rows. Points and probabilities need no calibration."""
+        step = "fit" if wanted in ("predict", "predict_proba") else "conformalize"
+        predictor = self._needs(step, wanted)
+        new = predictor.read(X, UNKNOWN, predictions)
+        new = conformed(predictor.kind, new)
+        predictor.warn_of_odd_cells(new.table)
+        return predictor, new if y is None else replace(new, y=as_outcome(y, len(new)))
 
     def __sklearn_is_fitted__(self) -> bool:
         return self._predictor is not None
@@ -191,12 +201,16 @@ class FittedConformal(KeepsEstimator):
     def __repr__(self, N_CHAR_MAX: int = 700) -> str:
         if self._predictor is None:
             return str(super().__repr__(N_CHAR_MAX))
-        return as_text(*overview(type(self).__name__, self._state, self._holds_rows))
+        return as_text(
+            *overview(type(self).__name__, self._state, self._holds_rows, self.guarantee_)
+        )
 
     def _repr_html_(self) -> str:
         if self._predictor is None:
             return str(self._repr_html_inner())
-        return as_html(*overview(type(self).__name__, self._state, self._holds_rows))
+        return as_html(
+            *overview(type(self).__name__, self._state, self._holds_rows, self.guarantee_)
+        )
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
         return {"text/plain": repr(self), "text/html": self._repr_html_()}

@@ -5,33 +5,30 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from msgspec.structs import replace as replace_fields
 
 from fedquantile.arrays import Ints
-from fedquantile.conformal.calibration import FittedPredictor
+from fedquantile.conformal.cells import column_for
+from fedquantile.conformal.kernel import NadarayaWatson
+from fedquantile.conformal.learning import Models, learn_errors, learn_localizer, learn_predictor
+from fedquantile.conformal.localizer import score_features
 from fedquantile.conformal.neural.engression import Engression
 from fedquantile.conformal.outcomes import OutcomeKind, conformed, what_predicts
+from fedquantile.conformal.predicting import FittedPredictor
 from fedquantile.conformal.protocols import TrainedSources
+from fedquantile.conformal.ranks import pilot_size
 from fedquantile.conformal.reuse import Seen
 from fedquantile.conformal.rules import Rule
-from fedquantile.conformal.score_model.inputs import common_levels
-from fedquantile.conformal.score_model.kernel import NadarayaWatson
-from fedquantile.conformal.score_model.localizer import Localizer, fit_localizer, fit_marginal
-from fedquantile.conformal.score_model.mixture import Source
-from fedquantile.conformal.score_model.sources import Objection, objections
 from fedquantile.conformal.settings import Settings
 from fedquantile.conformal.state import IntervalState, SetState, SourceRecord
 from fedquantile.data.meaning.units import extents_of
-from fedquantile.data.names import column_key, sorted_levels
-from fedquantile.data.rows import Predictions, Rows
-from fedquantile.data.splits import at_most
-from fedquantile.data.study import Column, Study
-from fedquantile.data.table import Table
+from fedquantile.data.names import column_key
+from fedquantile.data.rows import Rows
+from fedquantile.data.splits import learning_rows
 from fedquantile.errors import DataWarning, InputError, SourceWarning, quoted
 from fedquantile.notes import warn
-from fedquantile.predictor.fit import fit_predictor
-from fedquantile.predictor.sources import all_useless
-from fedquantile.predictor.stack import Stack
+from fedquantile.predictor.choosing import FEWEST_TO_CHOOSE
+from fedquantile.predictor.screen import Objection, know_columns, objections, seem_alike
+from fedquantile.predictor.terms import known_columns
 from fedquantile.release.codec import digest
 from fedquantile.release.collect import collect
 from fedquantile.release.messages.summary import Summary
@@ -40,6 +37,8 @@ from fedquantile.release.screen import site_name
 _OWN_NOTE = "it is the target's own summary, which has seen the calibration rows"
 _MAX_NAMED = 5
 MIN_FITTING_ROWS = 5
+# The pilot's share of the rows, by their number: with sources, and alone.
+SIZES, BORROWING, ALONE = [30, 120, 1000], [0.0, 0.0, 0.6], [0.35, 0.4, 0.6]
 
 
 @dataclass(frozen=True)
@@ -54,51 +53,57 @@ class Sources:
 
 @dataclass(frozen=True)
 class Fitting:
-    """The fitting rows with their held-out predictions. It stays in memory and is never saved."""
+    """The fitting rows and what was learnt from them. It stays in memory and is never saved."""
 
     settings: Settings
     rule: Rule
-    sample: Rows
-    alone: Predictions  # the predictions that no sources would have given
-    sources: tuple[Source, ...]
+    rows: Rows
+    full: bool
+    models: Models
+    usable: Sequence[Summary]  # of the score's distribution
+    refused: dict[str, Objection]
 
-    def localizer(self, sample: Rows, sources: Sequence[Source]) -> Localizer | None:
-        """The score's distribution that the method asks for, from these rows and sources."""
-        if self.settings.method == "split":
-            return fit_marginal(self.rule, sample) if self.rule.two_sided else None
-        columns = common_levels(sample.table)
-        return fit_localizer(self.rule, sample, columns, sources, self.settings.distribution)
+    def alone(self) -> "Fitting":
+        return _learn(self.settings, self.rule, self.rows, Sources(None), self.full)
 
 
 def fit_target(
-    settings: Settings, sources: Sources, given: Rows, fitting: Ints
+    settings: Settings, sources: Sources, every: Rows, fitting: Ints, *, full: bool
 ) -> tuple[FittedPredictor, Fitting, Seen]:
     """Fit the library's predictor unless the rows have predictions, then the score's model.
 
-    `fitting` are the positions of the fitting rows, which all have an outcome.
+    `fitting` are the positions of the fitting rows, which all have an outcome. With `full` they are
+    in random order, and only the first few make any choice, so that the others can calibrate too.
     """
-    rows = given.take(fitting)
-    # Fitting rows only: a class that just a calibration row has must not shape the score.
-    kind = settings.kind(rows, {label for one in sources.others for label in one.classes})
-    rows = _labelled(conformed(kind, rows))
+    given = every.take(fitting)
+    elsewhere = {label for one in sources.others for label in one.classes}
+    kind = settings.kind(given, elsewhere)
+    rows = conformed(kind, given) if full else _labelled(conformed(kind, given))
     if len(rows) < MIN_FITTING_ROWS and not settings.learns_nothing(rows):
         raise InputError(
             f"There are {len(rows)} fitting rows with an outcome, and at least "
             f"{MIN_FITTING_ROWS} are needed. Add rows."
         )
-    uses = what_predicts(settings.estimator, rows)
-    plain = settings.method == "split" and uses != "own"
-    columns = () if plain else _known_columns(rows.table, sources, settings.study)
+    uses, study = what_predicts(settings.estimator, rows), settings.study
+    listed = study.columns if study else [c for s in sources.others for c in s.columns]
+    # These say only how new rows are read. The models have their own, from the pilot rows.
+    table = rows.table if len(rows) else every.table
+    columns = known_columns(table, table, listed)
+    if settings.coverage_by is not None and not settings.by_class:
+        by = column_for(settings.coverage_by, columns, table)
+    else:
+        by = None
+    if settings.method == "split" and uses != "own":
+        columns = tuple(column for column in columns if column.name == by)
     rows = replace(rows, table=rows.table.select(column.name for column in columns))
-    learnt, stack, refused = _fit_models(settings, kind, sources, rows)
-    localizer, sample = _fit_with(learnt, sources), learnt.sample
-    shares = (
-        localizer.source_shares(sample.table, learnt.rule.derived(sample.predicted))
-        if localizer
-        else {}
-    )
+    chosen = learning_rows(max(len(rows), 1), rows.groups, np.random.default_rng(settings.seed))
+    sample = rows if chosen.all() else rows.take(chosen)
+    learnt = _learn(settings, kind.rule(sample.y), sample, sources, full)
+    models, distribution = learnt.models, settings.distribution
+    if full and not kind.ordered:
+        models.lone_classes = _lone_classes(kind, rows, elsewhere)
     levels = {column.name: set(column.levels) for column in columns}
-    study, distribution = settings.study, settings.distribution
+    reads_layer = settings.reads_layer(sources.trained is not None)
     state = (SetState if kind.labels else IntervalState)(
         site=sources.site,
         study=study.fingerprint if study else None,
@@ -114,19 +119,26 @@ def fit_target(
         labels=kind.labels,
         ordered_labels=kind.ordered,
         bounds=np.array(kind.bounds, dtype=float),
-        nonnegative=learnt.rule.nonnegative,
+        nonnegative=bool(sample.y[: models.pilot].min() >= 0)
+        if reads_layer
+        else learnt.rule.nonnegative,
         rows=len(rows),
         grouped=rows.ids is not None,
-        sources=_records(sources, refused, stack, shares),
+        sources=_records(sources, learnt.refused, models),
         notes=(),
-        stack=stack,
+        layer=models.predictor.layer if models.predictor else None,
+        class_model=models.classes,
+        error_layer=models.errors.layer if models.errors else None,
+        reads_layer=reads_layer,
+        coverage_by=settings.coverage_by,
+        assurance=settings.assurance,
         policy=settings.policy,
         whole_study=study,
         extents=extents_of(rows.table),
         kernel_settings=distribution if type(distribution) is NadarayaWatson else None,
         network_settings=distribution if type(distribution) is Engression else None,
     )
-    predictor = FittedPredictor(state, kind, learnt.rule, localizer, settings.estimator)
+    predictor = FittedPredictor(state, kind, learnt.rule, models.localizer, settings.estimator)
     return predictor, learnt, Seen.of(rows, columns)
 
 
@@ -138,28 +150,79 @@ def _labelled(rows: Rows) -> Rows:
     return rows
 
 
-def _fit_models(
-    settings: Settings, kind: OutcomeKind, sources: Sources, rows: Rows
-) -> tuple[Fitting, Stack | None, dict[str, Objection]]:
-    stack, alone = None, rows.predictions
-    if alone is None:
-        stack, held_out = fit_predictor(
-            rows.table,
-            rows.y,
-            groups=rows.groups,
-            sources=sources.others,
-            classes=kind.classes,
-            seed=settings.seed,
+def _lone_classes(kind: OutcomeKind, rows: Rows, elsewhere: set[str]) -> tuple[int, ...]:
+    counts = np.bincount(rows.y, minlength=len(kind.classes))
+    return tuple(
+        j for j, name in enumerate(kind.classes) if counts[j] == 1 and name not in elsewhere
+    )
+
+
+def _learn(settings: Settings, rule: Rule, rows: Rows, sources: Sources, full: bool) -> Fitting:
+    own, networks = rows.predictions is None, sources.trained is not None
+    of_scores = sources.others if settings.method == "pfcp" else ()
+    pilot, usable, refused = _screened(
+        settings, rule, rows, sources.others if own else of_scores, full
+    )
+    models = learn_predictor(settings, rows, pilot, usable) if own else Models(rows, pilot)
+    if settings.needs_localizer(rows, networks):
+        if own:
+            # The errors of useless models say nothing about the target's.
+            kept = [
+                summary
+                for summary in of_scores
+                if summary.site not in refused or not summary.predictor
+            ]
+            _, usable, more = _screened(settings, rule, models.rows, kept, False)
+            refused |= more
+        models.localizer, models.score_weights = learn_localizer(
+            settings, rule, models.rows, usable
         )
-        rows = replace(rows, predictions=Predictions(held_out.point, held_out.scale))
-        alone = Predictions(held_out.alone.point, held_out.alone.scale)
-    rule, some = kind.rule(rows.y), at_most(len(rows), settings.seed)
-    sample = rows.take(some)
-    usable, refused = _usable_sources(sources, settings, rule, sample)
-    if stack is not None and all_useless(stack.credits):
-        # The errors of useless models say nothing about the target's.
-        usable = ()
-    return Fitting(settings, rule, sample, alone.take(some), usable), stack, refused
+        if networks:
+            _train(settings, rule, models, sources)
+    elif settings.reads_layer() and (not own or settings.method == "split"):
+        learn_errors(settings, rule, models, () if own else usable)
+    elif settings.method == "split":
+        models.score_weights = {}
+    return Fitting(settings, rule, rows, full, models, usable, refused)
+
+
+def _screened(
+    settings: Settings, rule: Rule, rows: Rows, summaries: Sequence[Summary], full: bool
+) -> tuple[int, list[Summary], dict[str, Objection]]:
+    """The pilot's size, the sources to use, and why any other is not used.
+
+    A small pilot is kept if the sources pass on it. No row after the pilot has a say in that.
+    """
+
+    def on(size: int) -> tuple[int, list[Summary], dict[str, Objection]]:
+        if not summaries:
+            return size, [], {}
+        y, refused = rows.y[:size], {}
+        if rows.predictions is None:
+            refused = objections(summaries, y)
+        else:
+            skill = rule.skill(y, rows.predictions.take(slice(size)))
+            refused = objections(summaries, y, score=settings.score_name, correlation=skill)
+        return size, [summary for summary in summaries if summary.site not in refused], refused
+
+    def pilot(shares: list[float], fewest: int) -> int:
+        share = np.interp(np.log(len(rows)), np.log(SIZES), shares)
+        wanted = max(
+            round(len(rows) * (min(share, 1 / 3) if settings.coverage_by else share)), fewest
+        )
+        if settings.coverage_by:
+            return wanted
+        return pilot_size(len(rows), wanted, fewest, max(settings.confidence_levels))
+
+    if not full:
+        return on(len(rows))
+    size, usable, refused = on(pilot(BORROWING, 1))
+    alike = usable and (
+        rows.classes or size >= FEWEST_TO_CHOOSE or seem_alike(usable, rows.y[:size])
+    )
+    if alike and know_columns(usable, rows.table.take(slice(size)), settings.study):
+        return size, usable, refused
+    return on(max(pilot(ALONE, MIN_FITTING_ROWS), size))
 
 
 def open_sources(sources: Any, site: Any, settings: Settings) -> Sources:
@@ -187,49 +250,30 @@ def open_sources(sources: Any, site: Any, settings: Settings) -> Sources:
     return Sources(site, others, own)
 
 
-def _usable_sources(
-    sources: Sources, settings: Settings, rule: Rule, sample: Rows
-) -> tuple[tuple[Source, ...], dict[str, Objection]]:
-    """The sources whose scores the method may borrow, and why any other may not be."""
-    if settings.method != "pfcp" or not sources.others:
-        return (), {}
-    refused = objections(sources.others, rule, settings.score_name, sample)
-    usable = tuple(
-        Source(s.site, s.rows.used, s.columns, s.conformal)
-        for s in sources.others
-        if s.site not in refused and s.conformal is not None
-    )
-    return usable, refused
-
-
-def _fit_with(fitting: Fitting, sources: Sources) -> Localizer | None:
-    """The localizer of all the fitting rows, with the trained networks if there are any."""
-    sample, rule = fitting.sample, fitting.rule
-    localizer = fitting.localizer(sample, fitting.sources)
-    if sources.trained is None or localizer is None or sources.site is None:
-        return localizer
+def _train(settings: Settings, rule: Rule, models: Models, sources: Sources) -> None:
+    """Add the sources' networks to the localizer."""
+    rows, localizer = models.rows, models.localizer
+    assert localizer is not None and sources.trained is not None and sources.site is not None
+    derived = rule.derived(rows.predicted)
     borrowed = sources.trained.lend(
-        localizer.inputs.rows(sample.table, rule.derived(sample.predicted)),
-        rule.scores(sample.y, sample.predicted),
+        score_features(localizer.inputs, rows.table, derived),
+        rule.scores(rows.y, rows.predicted),
         site=sources.site,
-        score=fitting.settings.score_name,
-        seed=fitting.settings.seed,
-        policy=fitting.settings.policy,
+        score=settings.score_name,
+        seed=settings.seed,
+        policy=settings.policy,
     )
-    return replace(localizer, borrowed=borrowed)
+    models.localizer = replace(localizer, borrowed=borrowed)
+    models.score_weights = models.localizer.source_shares(rows.table, derived)
 
 
 def _records(
-    sources: Sources,
-    refused: dict[str, Objection],
-    stack: Stack | None,
-    shares: dict[str, float],
+    sources: Sources, refused: dict[str, Objection], models: Models
 ) -> tuple[SourceRecord, ...]:
     """Each source's weights, with one warning for all those that were set aside."""
-    weights, unused = (stack.source_weights, stack.notes) if stack else ({}, {})
-    suspect = {site: unused.get(site, "") for site in (stack.suspect if stack else ())}
-    suspect |= {site: why.reason for site, why in refused.items() if why.grave}
-    unused = unused | {site: why.reason for site, why in refused.items()}
+    weights, shares = models.predictor_weights, dict(models.score_weights)
+    suspect = {site: why.reason for site, why in refused.items() if why.grave}
+    unused = {site: why.reason for site, why in refused.items()}
     if suspect:
         named = [f"{site!r}, because {why}" for site, why in list(suspect.items())[:_MAX_NAMED]]
         more = f"; and {quoted(list(suspect)[_MAX_NAMED:])}" if len(suspect) > _MAX_NAMED else ""
@@ -249,19 +293,3 @@ def _records(
     records += [SourceRecord(site, None, None, 0.0, float(w), "") for site, w in shares.items()]
     records += [SourceRecord(s.site, s.rows.used, None, 0.0, 0.0, _OWN_NOTE) for s in sources.own]
     return tuple(records)
-
-
-def _known_columns(table: Table, sources: Sources, study: Study | None) -> tuple[Column, ...]:
-    """The table's columns, with its common levels and those that the study or a source lists.
-
-    A level that only a row or two have, such as a name, must not reach the predictor's file.
-    """
-    listed: dict[str, set[str]] = {}
-    elsewhere = study.columns if study else [c for s in sources.others for c in s.columns]
-    for column in (*common_levels(table), *elsewhere):
-        listed.setdefault(column_key(column.name), set()).update(column.levels)
-    return tuple(
-        replace_fields(c, levels=sorted_levels(listed[column_key(c.name)])) if c.levels else c
-        for c in table.columns
-        if not c.levels or listed.get(column_key(c.name))
-    )

@@ -4,15 +4,12 @@ Once fitted, each must be one fixed function of a single row: no fresh random dr
 dependence on the other rows of a batch. The coverage guarantee needs nothing else of them.
 """
 
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, runtime_checkable
 
-import numpy as np
-
-from fedquantile.arrays import Floats, Ints
+from fedquantile.arrays import Floats
 from fedquantile.data.table import Table
-from fedquantile.release.messages.conformal import KNOTS
 from fedquantile.release.policy import Policy
 
 
@@ -21,27 +18,14 @@ class ScoreFeatures:
     """Some of a site's rows, without their outcomes."""
 
     table: Table  # as given: it may have empty cells and unseen levels
-    inputs: (
-        Floats  # (n, terms + derived inputs), standardised by the site's fitting rows; never NaN
-    )
+    inputs: Floats  # (n, terms + any others), standardised by the site's fitting rows; never NaN
     n_terms: int
+    derived: Mapping[str, Floats] = field(default_factory=dict)  # from the predictions
 
     @property
     def features(self) -> Floats:
-        """The (n, terms) standardised columns, without the inputs derived from the predictions."""
+        """The (n, terms) standardised columns, without any other inputs."""
         return self.inputs[:, : self.n_terms]
-
-    @cached_property
-    def between_knots(self) -> tuple[Ints, Floats]:
-        """For each input and row, the knot below it and the way from there to the next."""
-        return place_on_knots(self.inputs.T)
-
-
-def place_on_knots(values: Floats) -> tuple[Ints, Floats]:
-    """The knot below each standardised value, and the share of the way to the next."""
-    steps = (np.clip(values, KNOTS[0], KNOTS[-1]) - KNOTS[0]) / (KNOTS[1] - KNOTS[0])
-    below = np.minimum(steps.astype(np.int64), len(KNOTS) - 2)
-    return below, steps - below
 
 
 class FittedDistribution(Protocol):
@@ -107,7 +91,7 @@ class BorrowedScores(NamedTuple):
     """What the sources contribute to the tilted aggregate."""
 
     mixture: Mixture
-    ratio: DensityRatio
+    ratio: DensityRatio | None  # None for a mixture that was fitted to the target already
     shares: dict[str, float]  # each source's share of the mixture
     weight: float = 1.0  # of the tilted part against the target's own; the paper's is 1
 

@@ -4,9 +4,11 @@ import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from fractions import Fraction
+from functools import cache
 from itertools import accumulate
 
 import numpy as np
+from scipy.special import bdtr
 
 from fedquantile.arrays import Floats, Ints
 
@@ -14,7 +16,8 @@ _FITTING_RESERVE = 10
 _MAX_CALIBRATION = 2_000  # coverage then varies by under 0.007 at 0.9
 
 
-def as_fraction(confidence_level: float) -> Fraction:
+@cache
+def as_fraction(confidence_level: float | Fraction) -> Fraction:
     """The fraction that a float stands for: 0.07 is 7/100, and 1 - 0.3 is 7/10."""
     exact = Fraction(confidence_level)
     simple = exact.limit_denominator(10**7)
@@ -30,38 +33,77 @@ def conformal_rank(confidence_level: float, n: int) -> int:
     return math.ceil(as_fraction(confidence_level) * (n + 1))
 
 
-def rows_needed(confidence_level: float) -> int:
+def ranks_outside(confidence_level: float, n: int, assurance: float | None = None) -> int:
+    """How many of the n + 1 ranks of a new row may be left out.
+
+    With `assurance`, the coverage of this one calibration, which has a beta law, reaches the level
+    with that probability.
+
+    >>> ranks_outside(0.9, 99), ranks_outside(0.9, 99, assurance=0.9)
+    (10, 6)
+    """
+    most = n + 1 - conformal_rank(confidence_level, n)
+    if assurance is None or not most:
+        return most
+    return int(np.count_nonzero(bdtr(np.arange(most), n, 1 - confidence_level) <= 1 - assurance))
+
+
+def rows_needed(confidence_level: float, assurance: float | None = None) -> int:
     """The fewest calibration rows that give a finite threshold."""
     level = as_fraction(confidence_level)
-    return math.ceil(level / (1 - level))
+    fewest = math.ceil(level / (1 - level))
+    if assurance is None:
+        return fewest
+    near = max(fewest, math.floor(math.log(1 - assurance) / math.log(confidence_level)))
+    return near if ranks_outside(confidence_level, near, assurance) else near + 1
 
 
-def calibration_size(units: int, share: float, confidence_level: float) -> int:
+def calibration_size(
+    units: int, share: float, confidence_level: float, assurance: float | None = None
+) -> int:
     """About `share` of the rows or groups, at most 2,000, moved to where the rank wastes least.
 
     It is raised to what the level needs, if 10 are then left for fitting. At 0.9 the best sizes
     are 9, 19, 29 and so on, where coverage is exactly 0.9.
     """
-    needed = rows_needed(confidence_level)
+    needed = rows_needed(confidence_level, assurance)
     aim = min(round(share * units), max(_MAX_CALIBRATION, 20 * needed))
     if units - needed < _FITTING_RESERVE:
         return aim
     reach = min(aim // 6, 50)
     sizes = range(max(aim - reach, needed), min(aim + reach, units - _FITTING_RESERVE) + 1)
-    return min(
-        sizes,
-        key=lambda n: (round(conformal_rank(confidence_level, n) / (n + 1), 9), abs(n - aim)),
-        default=max(needed, min(aim, units - _FITTING_RESERVE)),
-    )
+    default = max(needed, min(aim, units - _FITTING_RESERVE))
+    return _least_wasteful(sizes or [default], aim, confidence_level, assurance)
 
 
-def thresholds(values: Floats, confidence_levels: Sequence[float]) -> Floats:
+def pilot_size(rows: int, wanted: int, fewest: int, confidence_level: float) -> int:
+    """About `wanted` rows that do not calibrate; down to `fewest`, if the level needs the rest."""
+    needed = rows_needed(confidence_level)
+    if rows - fewest < needed:
+        return min(wanted, rows)
+    aim = max(rows - wanted, needed)
+    sizes = range(max(aim - needed, needed), min(aim + needed, rows - fewest) + 1)
+    return rows - _least_wasteful(sizes, aim, confidence_level, None)
+
+
+def _least_wasteful(sizes: Sequence[int], aim: int, level: float, assurance: float | None) -> int:
+    def waste(n: int) -> tuple[float, int]:
+        return -round(ranks_outside(level, n, assurance) / (n + 1), 9), abs(n - aim)
+
+    return min(sizes, key=waste)
+
+
+def thresholds(
+    values: Floats, confidence_levels: Sequence[float], assurance: float | None = None
+) -> Floats:
     """For each level, the value of conformal rank; infinity where that exceeds their number."""
     ordered = np.append(np.sort(values), np.inf)
-    return ordered[[conformal_rank(level, len(values)) - 1 for level in confidence_levels]]
+    return ordered[[-1 - ranks_outside(one, len(values), assurance) for one in confidence_levels]]
 
 
-def group_thresholds(values: Floats, groups: Ints, confidence_levels: Sequence[float]) -> Floats:
+def group_thresholds(
+    values: Floats, groups: Ints, confidence_levels: Sequence[float | Fraction]
+) -> Floats:
     """Thresholds for a row of a new group (hierarchical conformal; Lee, Barber and Willett).
 
     Each of the K groups has mass 1/(K + 1), shared by its rows, and infinity has the rest.

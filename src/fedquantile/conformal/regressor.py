@@ -2,9 +2,12 @@
 
 from typing import Any
 
+import numpy as np
+
 from fedquantile.arrays import Floats
 from fedquantile.conformal.estimator import ConformalEstimator
-from fedquantile.data.study import Study
+from fedquantile.data.study import Study, as_probabilities
+from fedquantile.errors import InputError
 from fedquantile.files import FilePath
 from fedquantile.release.policy import Policy
 
@@ -12,8 +15,9 @@ from fedquantile.release.policy import Policy
 class PersonalizedConformalRegressor(ConformalEstimator):
     """Prediction intervals for a target site, narrowed by the summaries of source sites.
 
-    Sources call `summarize`. The target calls `fit`, then `conformalize` on other rows, then
-    `predict_interval`. Coverage rests on the target's calibration rows alone: see `guarantee_`.
+    Sources call `summarize`. The target calls `fit_conformalize` (or `fit`, then `conformalize` on
+    other rows), then `predict_interval`. Coverage rests on the target's calibration rows
+    alone: see `guarantee_`.
 
     Parameters
     ----------
@@ -31,7 +35,7 @@ class PersonalizedConformalRegressor(ConformalEstimator):
         "signed", but "absolute" for "split".
     distribution : object, optional
         The target's estimate of the score's distribution, from `fedquantile.distributions` or the
-        user's own. The default is an additive model of location and scale, with a learnt shape.
+        user's own. The default is a model of its location and scale.
     bounds : pair of float or None, optional
         The least and greatest possible outcome, such as `(0, None)`. Predictions and intervals are
         kept within these and the study's.
@@ -41,6 +45,12 @@ class PersonalizedConformalRegressor(ConformalEstimator):
         The study that all sites share.
     policy : Policy, path, "default" or "strict", default="default"
         The site's disclosure policy.
+    coverage_by : str, optional
+        A column, within each of whose levels coverage is guaranteed. A level with too few
+        calibration rows gets the whole range.
+    assurance : float, optional
+        The probability with which this one calibration must reach the confidence level. Without
+        it, coverage is right on average over calibrations.
 
     Attributes
     ----------
@@ -59,7 +69,7 @@ class PersonalizedConformalRegressor(ConformalEstimator):
     confidence_levels_ : tuple of float
         Those along the last axis of the bounds or sets.
     n_fit_, n_calibration_ : int
-        The rows that fitted, and those that calibrated.
+        The rows that fitted, and those that calibrated. In full conformal prediction most do both.
     distribution_ : object
         The fitted form of `distribution`; None for the default.
     notes_ : tuple of str
@@ -91,6 +101,8 @@ class PersonalizedConformalRegressor(ConformalEstimator):
         random_state: Any = 0,
         study: Study | FilePath | None = None,
         policy: Policy | FilePath | None = "default",
+        coverage_by: str | None = None,
+        assurance: float | None = None,
     ) -> None:
         self.estimator = estimator
         self.confidence_level = confidence_level
@@ -101,6 +113,8 @@ class PersonalizedConformalRegressor(ConformalEstimator):
         self.random_state = random_state
         self.study = study
         self.policy = policy
+        self.coverage_by = coverage_by
+        self.assurance = assurance
 
     def predict(self, X: Any, *, predictions: Any = None) -> Floats:
         """The point predictions of new rows.
@@ -118,7 +132,8 @@ class PersonalizedConformalRegressor(ConformalEstimator):
         point : array of shape (n_rows,)
             The predictions.
         """
-        return self._predict(X, predictions, "predict")[0]
+        predictor, new = self._new(X, predictions, "predict")
+        return predictor.predictions(new)
 
     def predict_interval(self, X: Any, *, predictions: Any = None) -> tuple[Floats, Floats]:
         """The intervals of new rows.
@@ -140,4 +155,56 @@ class PersonalizedConformalRegressor(ConformalEstimator):
         bounds : array of shape (n_rows, 2, k)
             The lower and upper bounds, ends included, at k confidence levels.
         """
-        return self._predict(X, predictions, "predict_interval")
+        predictor, new = self._new(X, predictions, "predict_interval")
+        return predictor.regions(new)
+
+    def predict_quantiles(self, X: Any, quantiles: Any, *, predictions: Any = None) -> Floats:
+        """Quantiles of each new row's predictive distribution. They never cross.
+
+        The distribution is that of the calibration rows' standardised errors, smoothed. So about
+        the stated share of outcomes falls below each quantile, but unlike the intervals' coverage
+        that is not guaranteed. Beyond 1 / (n_calibration_ + 1) in a tail it is extrapolated.
+
+        Parameters
+        ----------
+        X : DataFrame or array of shape (n_rows, n_columns)
+            The explanatory columns, as a pandas or polars frame or an array.
+        quantiles : float or list of float
+            Probabilities, strictly between 0 and 1.
+        predictions : array-like of shape (n_rows,) or (n_rows, k), optional
+            A model's predictions for these rows, in place of an `estimator`: points, quantiles or
+            class probabilities.
+
+        Returns
+        -------
+        array of shape (n_rows, n_quantiles)
+            In the order of `quantiles`.
+        """
+        wanted = np.array(as_probabilities(quantiles, "quantiles"))
+        predictor, new = self._new(X, predictions, "predict_quantiles")
+        return predictor.quantiles(new, wanted)
+
+    def predict_cdf(self, X: Any, y: Any, *, predictions: Any = None) -> Floats:
+        """Each row's centile: the predictive probability of an outcome no greater than its own.
+
+        It is the inverse of `predict_quantiles`.
+
+        Parameters
+        ----------
+        X : DataFrame or array of shape (n_rows, n_columns)
+            The explanatory columns, as a pandas or polars frame or an array.
+        y : array-like of shape (n_rows,)
+            The outcome.
+        predictions : array-like of shape (n_rows,) or (n_rows, k), optional
+            A model's predictions for these rows, in place of an `estimator`: points, quantiles or
+            class probabilities.
+
+        Returns
+        -------
+        array of shape (n_rows,)
+            From 0 to 1; NaN where `y` is missing.
+        """
+        if y is None:
+            raise InputError("predict_cdf needs y, the outcome of each row.")
+        predictor, new = self._new(X, predictions, "predict_cdf", y)
+        return predictor.cdf(new)

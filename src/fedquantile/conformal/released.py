@@ -7,7 +7,7 @@ import numpy as np
 from fedquantile.arrays import Floats
 from fedquantile.data.design import Design
 from fedquantile.data.table import Table
-from fedquantile.predictor.families import scores_of
+from fedquantile.format1.source_models import scores_of
 from fedquantile.predictor.link import backward, stretch
 from fedquantile.predictor.losses import log_shares
 from fedquantile.predictor.smooth import predict_smooth

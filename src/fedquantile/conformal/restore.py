@@ -3,14 +3,15 @@
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from fedquantile.conformal.calibration import FittedPredictor
 from fedquantile.conformal.classifier import PersonalizedConformalClassifier
+from fedquantile.conformal.kernel import NadarayaWatson
 from fedquantile.conformal.neural.engression import Engression
 from fedquantile.conformal.outcomes import Classification, OutcomeKind, Regression
+from fedquantile.conformal.predicting import FittedPredictor
+from fedquantile.conformal.private import load_rows
 from fedquantile.conformal.protocols import ConditionalDistribution
 from fedquantile.conformal.regressor import PersonalizedConformalRegressor
 from fedquantile.conformal.rules import IntervalRule, Rule, SetRule
-from fedquantile.conformal.score_model.kernel import NadarayaWatson
 from fedquantile.conformal.settings import CUSTOM, as_score
 from fedquantile.conformal.state import PredictorState
 from fedquantile.errors import InputError, SummaryError, quoted
@@ -37,6 +38,8 @@ def restore_predictor(state: PredictorState, source: str, own: Mapping[str, Any]
         "random_state": state.seed,
         "study": state.whole_study,
         "policy": state.policy,
+        "coverage_by": state.coverage_by,
+        "assurance": state.assurance,
     }
     restored: Personalized
     kind: OutcomeKind
@@ -51,9 +54,11 @@ def restore_predictor(state: PredictorState, source: str, own: Mapping[str, Any]
     localizer = (
         state.localizer.restore(own.get("distribution"), source) if state.localizer else None
     )
-    if (localizer is None) != (state.method == "split" and not rule.two_sided):
+    plain = state.method == "split" and not rule.two_sided
+    if localizer is None and not (plain or state.reads_layer or state.class_model):
         raise SummaryError(f"{source} lacks its score's distribution. Have it saved again.")
-    restored._predictor = FittedPredictor(state, kind, rule, localizer, restored.estimator)
+    private = load_rows(state, source)
+    restored._predictor = FittedPredictor(state, kind, rule, localizer, restored.estimator, private)
     return restored
 
 

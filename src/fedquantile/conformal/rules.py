@@ -10,16 +10,18 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fedquantile.arrays import Bools, Floats, Ints
+from fedquantile.conformal.curves import Curve
 from fedquantile.conformal.protocols import SetScore
-from fedquantile.conformal.score_model.curves import Curve
-from fedquantile.conformal.score_model.inputs import CONFIDENCE, LOG_SCALE, PREDICTION
-from fedquantile.conformal.score_model.location_scale import Form
 from fedquantile.conformal.scores import INTERVAL_SCORES, Outcome, Signed
 from fedquantile.data.rows import Predictions
 from fedquantile.errors import InputError
+from fedquantile.predictor.choosing import Form
 
+# The inputs that are derived from a predictor's output.
+PREDICTION, LOG_SCALE, CONFIDENCE = "prediction", "log scale", "confidence"
 # The V of a negative outcome where the fitting rows had none: that of a tail of 1 in 400.
 _NEGATIVE = 6.0
+_SET_SLACK = 1e-9  # a tie with a calibration row holds on a processor that rounds otherwise
 _SIDES = np.array([[-1.0], [1.0]])
 
 
@@ -38,7 +40,7 @@ class IntervalRule:
     @property
     def form(self) -> Form:
         built_in = type(self.score) in INTERVAL_SCORES.values()
-        return self.score.form if built_in else Form()
+        return self.score.form if built_in else Form(outcome=False)
 
     def point(self, predicted: Predictions) -> Floats:
         """The prediction within the bounds; of quantiles, the middle one or the midpoint."""
@@ -55,6 +57,11 @@ class IntervalRule:
 
     def skill(self, y: Any, predicted: Predictions) -> float:
         return _correlation(_ranks(y), _ranks(self.point(predicted)))
+
+    def form_around(self, predicted: Predictions) -> Form:
+        """The library's predictor, which gives a scale, has already learnt what moves the mean."""
+        learnt = predicted.scale is not None and isinstance(self.score, Signed)
+        return self.form._replace(located=False) if learnt else self.form
 
     def scores(self, y: Any, predicted: Predictions) -> Floats:
         return checked(self.score.scores(y, self._bounded(predicted)), y.shape, "conformity_score")
@@ -83,6 +90,18 @@ class IntervalRule:
             regions[:, 0, level] = np.where(empty, point, lower)
             regions[:, 1, level] = np.where(empty, point, upper)
         return np.clip(regions, *self.bounds) + 0.0  # adding zero turns −0 into 0
+
+    def standard(self, curve: Curve | None, y: Floats, predicted: Predictions) -> Floats:
+        """The log-odds of a two-sided score; or with no curve, the signed error."""
+        if curve is None:
+            return y - self.point(predicted)
+        logits: Floats = curve.at(self.scores(y, predicted)[None])[0]
+        return logits
+
+    def outcomes(self, curve: Curve | None, standard: Floats, predicted: Predictions) -> Floats:
+        """The inverse of `standard`, for (m, rows) values."""
+        scores = standard if curve is None else curve.inverse(standard)
+        return scores if isinstance(self.score, Outcome) else self.point(predicted) + scores
 
     def _interval(
         self, curve: Curve | None, threshold: Floats, predicted: Predictions
@@ -116,7 +135,9 @@ class SetRule:
     score: SetScore
     two_sided = False
     nonnegative = False
-    form = Form()
+
+    def form_around(self, predicted: Predictions) -> Form:
+        return Form(outcome=False)
 
     def point(self, predicted: Predictions) -> Ints:
         """The position of the likeliest class; of tied ones, the first."""
@@ -134,10 +155,14 @@ class SetRule:
         return self.all_scores(predicted)[np.arange(len(y)), y]
 
     def conformity(self, curve: Curve | None, y: Any, predicted: Predictions) -> Floats:
-        return np.where(y < 0, np.inf, self._all(curve, predicted)[np.arange(len(y)), y])
+        return np.where(y < 0, np.inf, self.values(curve, predicted)[np.arange(len(y)), y])
 
     def regions(self, curve: Curve | None, thresholds: Floats, predicted: Predictions) -> Bools:
-        sets = self._all(curve, predicted)[:, :, None] <= thresholds
+        return self.sets(self.values(curve, predicted), thresholds, predicted)
+
+    def sets(self, values: Floats, thresholds: Floats, predicted: Predictions) -> Bools:
+        """For (rows, classes) values of V, and thresholds (levels,) or (classes, levels)."""
+        sets: Bools = values[:, :, None] <= thresholds + _SET_SLACK
         # An empty set becomes the likeliest class alone.
         sets[np.arange(len(sets)), self.point(predicted)] |= ~sets.any(axis=1)
         return sets
@@ -146,13 +171,15 @@ class SetRule:
         values = predicted.values
         return checked(self.score.scores(values), values.shape, "conformity_score")
 
-    def _all(self, curve: Curve | None, predicted: Predictions) -> Floats:
-        scores = self.all_scores(predicted)
-        if curve is None:
-            return scores
-        values = curve.at(np.ascontiguousarray(scores.T)).T
-        # The likeliest class is always in, and calibration knows it: other sets can be smaller.
-        values[np.arange(len(values)), self.point(predicted)] = -np.inf
+    def values(
+        self, curve: Curve | None, predicted: Predictions, likeliest_first: bool = False
+    ) -> Floats:
+        """(rows, classes). If the likeliest class is always in, other sets can be smaller."""
+        values = self.all_scores(predicted).copy()
+        if curve is not None:
+            values = curve.at(np.ascontiguousarray(values.T)).T
+        if likeliest_first:
+            values[np.arange(len(values)), self.point(predicted)] = -np.inf
         return values
 
 

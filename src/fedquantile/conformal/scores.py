@@ -9,13 +9,13 @@ from typing import ClassVar
 import numpy as np
 
 from fedquantile.arrays import Floats
-from fedquantile.conformal.score_model.location_scale import Form
+from fedquantile.predictor.choosing import Form
 
 
 class Absolute:
     """|y − prediction|."""
 
-    form: ClassVar = Form(located=False, magnitude=True)
+    form: ClassVar = Form(outcome=False, located=False, magnitude=True)
 
     def scores(self, y: Floats, predictions: Floats) -> Floats:
         return np.abs(y - predictions)
@@ -27,7 +27,7 @@ class Absolute:
 class Quantile:
     """max(lower − y, y − upper), for sorted (n, 2) or (n, 3) quantiles (Romano et al., 2019)."""
 
-    form: ClassVar = Form()
+    form: ClassVar = Form(outcome=False)
 
     def scores(self, y: Floats, predictions: Floats) -> Floats:
         return np.maximum(predictions[:, 0] - y, y - predictions[:, -1])
@@ -39,7 +39,7 @@ class Quantile:
 class Signed:
     """y − prediction. Both its tails are bad, and its distribution gives each its own limit."""
 
-    form: ClassVar = Form(centred=True)
+    form: ClassVar = Form(outcome=False)
 
     def scores(self, y: Floats, predictions: Floats) -> Floats:
         return y - predictions
@@ -52,7 +52,7 @@ class Signed:
 class Outcome:
     """y itself, with both tails bad: distributional conformal prediction."""
 
-    form: ClassVar = Form()
+    form: ClassVar = Form(outcome=False)
 
     def scores(self, y: Floats, predictions: Floats) -> Floats:
         return y

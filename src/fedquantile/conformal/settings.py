@@ -19,6 +19,9 @@ from fedquantile.errors import InputError, quoted
 from fedquantile.release.policy import Policy, as_policy
 
 CUSTOM = "custom "
+_MOST_FULL_CLASSES = 100  # each needs its own pass over the rows
+_FEWEST_FULL_ROWS = 10
+MOST_FULL_ROWS = 2000  # with more, a split loses next to nothing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +38,30 @@ class Settings:
     study: Study | None
     policy: Policy | None
     seed: int
+    coverage_by: str | None
+    assurance: float | None
+
+    @property
+    def by_class(self) -> bool:
+        return self.task == "classification" and self.coverage_by == "class"
+
+    def reads_layer(self, networks: bool = False) -> bool:
+        """Whether intervals come straight from a layer's residuals, with no whole distribution."""
+        return self.score_name == "signed" and self.distribution is None and not networks
+
+    def needs_localizer(self, rows: Rows, networks: bool = False) -> bool:
+        """The library's class probabilities have used the columns already, and need none."""
+        if self.task == "classification" and rows.predictions is None:
+            return self.distribution is not None or networks
+        plain = self.method == "split" and self.score_name != "outcome"
+        return not plain and not self.reads_layer(networks)
+
+    def every_row_fits(self, rows: Rows, networks: bool = False) -> bool:
+        """Whether `fit_conformalize` is full conformal prediction, and not a split."""
+        known = rows.take(rows.has_outcome)
+        few = _FEWEST_FULL_ROWS <= known.n_units == len(known) <= MOST_FULL_ROWS
+        exact = self.method != "split" and not self.needs_localizer(rows, networks)
+        return few and exact and self.assurance is None and len(rows.classes) <= _MOST_FULL_CLASSES
 
     def rows(self, X: Any, y: Any, predictions: Any, groups: Any, site: object = None) -> Rows:
         """The rows that these arguments stand for. Only a source, named `site`, needs weights."""
@@ -76,8 +103,11 @@ class Settings:
         elif self.learns_nothing(rows):
             size = usable.n_units
         else:
-            share = 1 / 3 if rows.predictions is None else 1 / 2
-            size = calibration_size(usable.n_units, share, max(self.confidence_levels))
+            plain = rows.predictions is None and not (self.assurance or self.coverage_by)
+            share, level = 1 / 3 if plain else 1 / 2, max(self.confidence_levels)
+            size = calibration_size(usable.n_units, share, level, self.assurance)
+            if self.coverage_by:  # small groups need every row that can be spared
+                size = max(size, usable.n_units // 2)
         fitting, aside = split_rows(usable.units, size, self.seed, CALIBRATION)
         return Split(known[fitting], known[aside])
 
@@ -107,6 +137,13 @@ def settings_of(estimator: Any) -> Settings:
     if isinstance(score, str) and score == "auto":
         score = "lac" if task == "classification" else "absolute" if method == "split" else "signed"
     score, score_name = as_score(score, task)
+    by, assurance = params["coverage_by"], params["assurance"]
+    if by is not None and not (isinstance(by, str) and by.strip()):
+        raise InputError(f"coverage_by must be a column's name, or 'class' for labels; got {by!r}.")
+    if assurance is not None and not (
+        isinstance(assurance, numbers.Real) and 0 < float(assurance) < 1
+    ):
+        raise InputError(f"assurance must lie strictly between 0 and 1; got {assurance!r}.")
     return Settings(
         task=task,
         estimator=params["estimator"],
@@ -120,6 +157,8 @@ def settings_of(estimator: Any) -> Settings:
         study=study,
         policy=as_policy(params["policy"]),
         seed=_as_seed(params["random_state"]),
+        coverage_by=by,
+        assurance=None if assurance is None else float(assurance),
     )
 
 

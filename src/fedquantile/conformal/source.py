@@ -5,43 +5,61 @@ from typing import Any
 
 import numpy as np
 
-from fedquantile.arrays import Floats, Ints
+from fedquantile.arrays import Floats
 from fedquantile.conformal.outcomes import source_rows
-from fedquantile.conformal.rules import Rule
-from fedquantile.conformal.score_model.sources import conformal_part
+from fedquantile.conformal.rules import LOG_SCALE, Rule
 from fedquantile.conformal.settings import Settings
-from fedquantile.data.rows import Predictions, Rows
-from fedquantile.data.splits import at_most
-from fedquantile.predictor.fit import summarize_predictor
+from fedquantile.data.rows import Rows
+from fedquantile.data.splits import learning_rows
+from fedquantile.errors import PolicyError
+from fedquantile.predictor.lending import predictor_part, score_part, source_sample
+from fedquantile.predictor.smooth import Sample
 from fedquantile.release.messages.predictor import PredictorPart
 from fedquantile.release.screen import ScreenedRows
 
 
 def prediction_parts(settings: Settings, data: ScreenedRows) -> dict[str, Any]:
     """The conformal part and, unless the user has a model, the predictor part."""
-    rule, sample, predictor = _predicted(settings, data, at_most(len(data), settings.seed))
-    conformal = conformal_part(data, rule, settings.score_name, sample)
+    rule, rows, sample, predictor = _predicted(settings, data, every_row=False)
+    predicted = rows.predicted
+    derived = {k: v for k, v in rule.derived(predicted).items() if k != LOG_SCALE}
+    conformal = score_part(
+        data,
+        replace(rows, y=rule.scores(rows.y, predicted)),
+        sample,
+        derived,
+        rule.form_around(predicted),
+        score=settings.score_name,
+        skill=rule.skill(rows.y, predicted),
+    )
     return {"conformal": conformal, "predictor": predictor}
 
 
 def site_scores(settings: Settings, data: ScreenedRows) -> Floats:
     """The scores of all the screened rows, for the methods that send them in other ways."""
-    rule, sample, _ = _predicted(settings, data, np.arange(len(data)))
-    return rule.scores(sample.y, sample.predicted)
+    rule, rows, _, _ = _predicted(settings, data, every_row=True)
+    return rule.scores(rows.y, rows.predicted)
 
 
 def _predicted(
-    settings: Settings, data: ScreenedRows, wanted: Ints
-) -> tuple[Rule, Rows, PredictorPart | None]:
-    """The `wanted` rows, with predictions that were made without them."""
-    kind = settings.kind(data)
-    rows = source_rows(kind, data)
-    rule, sample, part = kind.rule(rows.y), rows, None
-    if len(wanted) < len(rows):
-        sample = rows.take(wanted)
-    if rows.predictions is None:
-        part, held_out = summarize_predictor(
-            data, classes=kind.classes, seed=settings.seed, wanted=wanted
+    settings: Settings, data: ScreenedRows, *, every_row: bool
+) -> tuple[Rule, Rows, Sample, PredictorPart | None]:
+    """The rows to learn from, with predictions that were made without them."""
+    kind, rng = settings.kind(data), np.random.default_rng(settings.seed)
+    rows, part = source_rows(kind, data), None
+    rule = kind.rule(rows.y)
+    if not every_row and not (chosen := learning_rows(len(rows), rows.groups, rng)).all():
+        rows = rows.take(chosen)
+    sample = source_sample(data, rows, rng)
+    if sample.budget < 2:
+        raise PolicyError(
+            f"Site {data.site!r} has too few rows for even a mean and a spread under its policy "
+            "(max_parameters_per_row). Add rows."
         )
-        sample = replace(sample, predictions=Predictions(held_out.point, held_out.scale))
-    return rule, sample, part
+    if rows.predictions is None:
+        # The models know only the classes that the site releases.
+        part, held_out = predictor_part(data, rows.with_classes(data.classes), sample, rng)
+        if data.classes:
+            held_out = kind.arranged(held_out._replace(names=data.classes))
+        rows = replace(rows, predictions=held_out)
+    return rule, rows, sample, part

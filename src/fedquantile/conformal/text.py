@@ -18,32 +18,46 @@ _PREDICTORS = {
 }
 
 
-def guarantee(state: PredictorState) -> str:
+def guarantee(state: PredictorState, has_rows: bool) -> str:
     """What is promised, and what is not."""
     region = "label set" if state.labels else "interval"
     calibration = state.calibration
     if calibration is None:
         return "None yet: call conformalize on rows that fit has not seen."
     where = "" if state.site is None else f" (site {state.site!r})"
+    n, row, chances = calibration.rows, "a new row", ", ".join(map(str, state.confidence_levels))
     if calibration.groups is None:
-        n, row = calibration.rows, "a new row"
-        ranks = [min(conformal_rank(level, n), n + 1) for level in state.confidence_levels]
-        chances = ", ".join(f"{rank}/{n + 1}" for rank in ranks)
-        chances += f" (confidence level {', '.join(map(str, state.confidence_levels))})"
         condition = f"it and the {n} calibration rows are exchangeable"
+        if calibration.assurance is not None:
+            condition = f"it and the {n} calibration rows are independent draws from it"
+        elif calibration.by is None:
+            ranks = [min(conformal_rank(level, n), n + 1) for level in state.confidence_levels]
+            chances = ", ".join(f"{k}/{n + 1}" for k in ranks) + f" (confidence level {chances})"
     else:
-        row, chances = "a row of a new group", ", ".join(map(str, state.confidence_levels))
+        row = "a row of a new group"
         condition = (
             f"that group and the {calibration.groups} calibration groups are exchangeable, as are "
             "the rows within a group. Groups count equally, whatever their size, and a new row of "
             "a group already seen has no guarantee"
         )
+    kind, other = "Marginal, finite-sample coverage", "a"
+    if calibration.by is not None:
+        within = "class" if calibration.column is None else f"level of {calibration.by!r}"
+        kind, other = f"Finite-sample coverage within each {within},", "another"
+    rows = "The probability is over the calibration rows too"
+    if calibration.assurance is not None:
+        rows = f"This one calibration reaches that with assurance {calibration.assurance}"
+        rows += "" if calibration.by is None else " in each, taken singly"
+    seen = "The calibration rows fitted too, but chose nothing (full conformal prediction)"
+    if not calibration.full:
+        seen = "No model may have seen the calibration rows"
+    elif calibration.private_rows is not None and not has_rows:
+        seen += "; without the file of private rows, the intervals are slightly wider than need be"
     return (
-        f"Marginal, finite-sample coverage for the target's own population{where}: the {region} "
-        f"of {row} holds its outcome with probability at least {chances}, if {condition}. The "
-        "probability is over the calibration rows too, which no model may have seen. It holds "
-        "whatever the sources sent. Conditional coverage, for given features or a subgroup, is "
-        "only approximate."
+        f"{kind} for the target's own population{where}: the {region} of {row} holds its outcome "
+        f"with probability at least {chances}, if {condition}. {rows}. {seen}. It holds whatever "
+        f"the sources sent. Conditional coverage, for given features or {other} subgroup, is only "
+        "approximate."
     )
 
 
@@ -56,7 +70,7 @@ def weights_table(state: PredictorState) -> pd.DataFrame:
 
 
 def overview(
-    name: str, state: PredictorState, holds_rows: bool
+    name: str, state: PredictorState, holds_rows: bool, promise: str
 ) -> tuple[str, dict[str, str], pd.DataFrame]:
     """The title, facts and table that a fitted predictor prints."""
     calibration = state.calibration
@@ -71,7 +85,7 @@ def overview(
         facts["bounds"] = f"{state.bounds[0]:g} to {state.bounds[1]:g}"
     if holds_rows:
         facts["disclosure"] = "The kernel distribution holds the fitting rows."
-    facts["guarantee"] = guarantee(state)
+    facts["guarantee"] = promise
     notes = state.notes + (calibration.notes if calibration else ())
     facts |= {f"warning {j + 1}": note for j, note in enumerate(notes)}
     title = name if state.site is None else f"{name} for site {state.site!r}"

@@ -62,6 +62,17 @@ def random_order(n_rows: int) -> Ints:
     return np.random.default_rng([0, _ORDER]).permutation(n_rows)
 
 
+def pilot_order(n_rows: int, seed: int) -> Ints:
+    """The order in which rows become pilot rows."""
+    return np.random.default_rng([seed, CALIBRATION]).permutation(n_rows)
+
+
+def one_of_each(units: Ints, seed: int) -> Ints:
+    """The position of one random row of each unit."""
+    order = pilot_order(len(units), seed)
+    return np.sort(order[np.unique(units[order], return_index=True)[1]])
+
+
 def _shuffled(units: Ints, rng: np.random.Generator) -> Ints:
     numbers: Ints = rng.permutation(int(units.max(initial=-1)) + 1)[units]
     return numbers

@@ -1,1 +1,1 @@
-"""The library's own point predictor: small models that travel as arrays, and their stack."""
+"""A model of an outcome or a score: the sources' models as a prior, and a linear layer on them."""

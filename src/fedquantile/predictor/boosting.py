@@ -12,21 +12,25 @@ import numpy as np
 from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.predictor.cuts import thresholds
 from fedquantile.predictor.losses import Loss
-from fedquantile.release.messages.models import MAX_LEAF_NUMBERS, MAX_LEAF_STEPS, Trees
+from fedquantile.predictor.smooth import Sample
+from fedquantile.release.messages.models import MAX_LEAF_STEPS, Trees
 
 _STEP = 2.0**-13
 _MOST_CUTS = 2048
 _SEARCH_ROWS = 4096  # splits are sought on this many rows; leaves are fitted on all
 _GRADIENT_STEPS = 2**11  # with _SEARCH_ROWS, sums stay exact in single precision
-_PROBES = 32
 _RATE = 0.2
+_DEPTH = 3  # one more from 80 people, and again from 1,000
+# Released trees run on past the site's own best number: an average over sites removes their
+# variance, but not the bias of stopping early.
+_OVERRUN = 2.0
+_RELEASED_FREEDOM = 0.33  # for each person
 _ROUNDS = 80  # and half as many again from 1,000 rows
 _PENALTY = 1.0  # on a leaf's value, in rows
 
 
 class Boosted(NamedTuple):
-    model: Trees  # stopped where cross-validation says
-    released: Trees  # run on for longer, within the budget: averaging over sites removes variance
+    model: Trees
     held_out: Floats
 
 
@@ -44,56 +48,47 @@ class _Cuts(NamedTuple):
 
 
 def boost(
-    X: Floats,
-    y: Floats,
-    loss: Loss,
-    folds: Bools,
-    *,
-    offset: Floats | None,
-    min_leaf: int,
-    budget: float,
-    overrun: float,
-    rng: np.random.Generator,
+    sample: Sample, y: Floats, loss: Loss, offset: Floats | float, rng: np.random.Generator
 ) -> Boosted | None:
-    """Boost on X (terms, rows), from `offset` or the best constant. None if no tree is possible."""
-    outputs, rows = y.shape
-    cuts = _cuts(X, min_leaf)
+    """Trees for what `offset` leaves of y (outputs, rows). None if no tree is possible."""
+    (outputs, rows), people = y.shape, len(sample.people)
+    cuts = _cuts(sample)
     if not len(cuts.terms):
         return None
-    depth = 3 + int(np.searchsorted([80, 1000], rows))
-    rounds = min(
-        _ROUNDS if rows < 1000 else 3 * _ROUNDS // 2, MAX_LEAF_NUMBERS // 2**depth // outputs
-    )
-    trains = np.vstack([~folds, np.ones(rows, bool)])
-    constants = np.stack([loss.constant(y[:, train]) for train in trains]) * (offset is None)
-    scores = constants + (np.zeros_like(y) if offset is None else offset)
-    fold, every = folds.argmax(axis=0), np.arange(rows)
-    meter = _Freedom(outputs, rows, rounds * _RATE * 2**depth * outputs + outputs > budget, rng)
-    rate = _RATE * max(outputs - 1, 1) / outputs
+    depth = _DEPTH + int(np.searchsorted([80, 1000], people))
+    rounds = _ROUNDS if people < 1000 else 3 * _ROUNDS // 2
+    trains = np.vstack([~sample.folds, np.ones(rows, bool)]) * sample.weights
+    level = np.mean(offset + 0 * y, axis=1, keepdims=True)
+    constants = np.stack([loss.constant(y, weights) - level for weights in trains])
+    scores = constants + offset + np.zeros_like(y)
+    fold, every = sample.folds.argmax(axis=0), np.arange(rows)
+    share = max(outputs - 1, 1) / outputs
     first_leaves = np.arange(len(trains) * outputs).reshape(-1, outputs, 1) * 2**depth
+    overrun = _OVERRUN if sample.released else 1
+    budget = min(sample.budget, _RELEASED_FREEDOM * people) if sample.released else np.inf
     trees: list[_Tree] = []
-    best, least, held_out = 0, np.inf, y
+    best, least, held_out, freedom = 0, np.inf, y, share * outputs
     while len(trees) < min(rounds, overrun * best + 12):
         slope, curvature = (part * trains[:, None] for part in loss.newton(y, scores))
-        nodes, leaf = _grow(cuts, slope, trains, depth, min_leaf, rng)
+        nodes, leaf = _grow(cuts, slope, trains, depth, sample.min_leaf, rng)
         places = first_leaves + leaf[:, None]
-        mass = _leaf_sums(places, curvature, 2**depth) + _PENALTY / min(outputs, 2)
-        values = rate * _leaf_sums(places, slope, 2**depth) / mass
-        freedom = meter.add(leaf[-1], curvature[-1], mass[-1])
+        mass = _leaf_sums(places, curvature, 2**depth)
+        penalised = mass + _PENALTY / min(outputs, 2)
+        values = _RATE * share * _leaf_sums(places, slope, 2**depth) / penalised
+        # A bound on the trace of the hat matrix, given the trees' shapes (Bühlmann and Yu 2003).
+        freedom += _RATE * share * float((mass / penalised)[-1].sum())
         if freedom > budget:
             break
         scores += values.take(places)
-        counts = np.bincount(leaf[-1])
-        trees.append(_Tree(nodes[-1], values[-1].T, int(counts[counts > 0].min()), freedom))
+        counts = np.bincount(leaf[-1], sample.weights)
+        trees.append(_Tree(nodes[-1], values[-1].T, round(counts[counts > 0].min()), freedom))
         outside = scores[fold, :, every].T
-        if (error := loss.of(y, outside).mean()) < least:
+        if (error := float(loss.of(y, outside) @ sample.weights)) < least:
             best, least, held_out = len(trees), error, outside
     if not trees:
         return None
-    model, released = (
-        _model(trees[:count], cuts, len(X), constants[-1, :, 0]) for count in (best, len(trees))
-    )
-    return Boosted(model, released, held_out)
+    kept = trees[: round(overrun * best)]
+    return Boosted(_model(kept, cuts, len(sample.X), constants[-1, :, 0]), held_out - offset)
 
 
 def _leaf_sums(places: Ints, values: Floats, leaves: int) -> Floats:
@@ -103,9 +98,10 @@ def _leaf_sums(places: Ints, values: Floats, leaves: int) -> Floats:
     return np.asarray(sums, float).reshape(shape)
 
 
-def _cuts(X: Floats, min_leaf: int) -> _Cuts:
-    most = max(min(_MOST_CUTS // max(len(X), 1), X.shape[1] // 5, 48), 1)
-    found = [thresholds(values, most, min_leaf) for values in X]
+def _cuts(sample: Sample) -> _Cuts:
+    X = sample.X
+    most = max(min(_MOST_CUTS // max(len(X), 1), len(sample.people) // 5, 48), 1)
+    found = [thresholds(values[sample.people], most, sample.min_leaf) for values in X]
     terms = np.repeat(np.arange(len(X)), [len(cuts) for cuts in found])
     above = [values > cuts[:, None] for values, cuts in zip(X, found, strict=True)]
     never = np.zeros((1, X.shape[1]), bool)
@@ -113,7 +109,7 @@ def _cuts(X: Floats, min_leaf: int) -> _Cuts:
 
 
 def _grow(
-    cuts: _Cuts, slope: Floats, trains: Bools, depth: int, min_leaf: int, rng: np.random.Generator
+    cuts: _Cuts, slope: Floats, trains: Floats, depth: int, min_leaf: int, rng: np.random.Generator
 ) -> tuple[Ints, Ints]:
     """One tree for each fit, from a random share of the cuts: its nodes, and each row's leaf."""
     fits, outputs, rows = slope.shape
@@ -144,39 +140,10 @@ def _best_cuts(left: Floats, min_leaf: int) -> Ints:
     gain = np.square(left[1:]).sum(axis=0) / (left[0] + _PENALTY)
     gain += np.square(right[1:]).sum(axis=0) / (right[0] + _PENALTY)
     unsplit = gain[..., -1] * 1.00001 + 1e-3
-    gain *= np.minimum(left[0], right[0]) >= min_leaf
+    gain *= np.minimum(left[0], right[0]) > min_leaf - 0.01
     gain[..., -1] = unsplit
     chosen: Ints = gain.argmax(axis=-1)
     return chosen
-
-
-class _Freedom:
-    """The trace of the ensemble's hat matrix, given the trees' shapes (Bühlmann and Yu 2003).
-
-    A tree adds at most the rate times its leaves. Where that bound could exceed the budget, random
-    probes go through the same steps as the residuals, and the trace is taken two errors high.
-    """
-
-    def __init__(self, outputs: int, rows: int, probe: bool, rng: np.random.Generator) -> None:
-        self.share = max(outputs - 1, 1) / outputs
-        self.bound = 0.0
-        self.outputs = outputs
-        count = max(_PROBES // outputs, 6) if probe else 0
-        self.probes = rng.choice([-1.0, 1.0], (outputs, rows, count))
-        self.left = self.probes.copy()
-
-    def add(self, leaf: Ints, curvature: Floats, mass: Floats) -> float:
-        """The degrees of freedom with one more tree, whose leaves have penalised `mass`."""
-        self.bound += _RATE * float((curvature / mass[:, leaf]).sum())
-        trace = self.bound
-        if self.probes.size:
-            member = (leaf == np.arange(mass.shape[1])[:, None]).astype(float)
-            means = member * curvature[:, None] / mass[..., None] @ self.left
-            self.left -= member.T @ (_RATE * means)
-            traces = self.probes[..., 0].size - np.einsum("kij,kij->j", self.probes, self.left)
-            error = traces.std(ddof=1) / np.sqrt(len(traces))
-            trace = min(trace, max(float(traces.mean() + 2 * error), 0))
-        return self.share * (self.outputs + trace)
 
 
 def _model(trees: list[_Tree], cuts: _Cuts, terms: int, intercept: Floats) -> Trees:

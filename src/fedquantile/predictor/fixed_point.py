@@ -24,11 +24,24 @@ def product(weights: Floats, steps: Floats) -> Floats:
 
     Each output's weights are rounded to 31 − log2(features) bits of the largest.
     """
-    bits = 53 - _FEATURE_BITS - max(len(steps) - 1, 1).bit_length()
+    whole, unit = _rounded(weights)
+    result: Floats = (whole @ steps) * (unit / GRID)
+    return result
+
+
+def precise_product(weights: Floats, steps: Floats) -> Floats:
+    """The same, with a second product for what the rounding of the weights leaves."""
+    whole, unit = _rounded(weights)
+    result = product(weights - whole * unit, steps)
+    result += (whole @ steps) * (unit / GRID)
+    return result
+
+
+def _rounded(weights: Floats) -> tuple[Floats, Floats]:
+    bits = 53 - _FEATURE_BITS - max(weights.shape[1] - 1, 1).bit_length()
     largest = np.maximum(np.abs(weights).max(axis=1, keepdims=True, initial=0), 1e-200)
     unit = np.ldexp(1.0, np.frexp(largest)[1] - bits)
-    result: Floats = (np.rint(weights / unit) @ steps) * (unit / GRID)
-    return result
+    return np.rint(weights / unit), unit
 
 
 def row_sums(values: Floats) -> Floats:

@@ -7,11 +7,12 @@ import numpy as np
 from fedquantile.arrays import Floats
 from fedquantile.predictor.fixed_point import row_sums
 
-_HUBER = 2.0  # in mean absolute errors: 1.6 standard deviations of Gaussian noise
+_HUBER = 2.0  # in mean absolute errors
+_LARGEST_RATIO = 4.0  # of an error to its expected size
 
 
 class Loss(Protocol):
-    def constant(self, y: Floats) -> Floats:
+    def constant(self, y: Floats, weights: Floats) -> Floats:
         """The best constant score, (outputs, 1)."""
 
     def of(self, y: Floats, scores: Floats) -> Floats:
@@ -21,34 +22,30 @@ class Loss(Protocol):
         """Minus the gradient in the scores, and the curvature's diagonal."""
 
 
-class Robust:
-    """A numeric outcome: fitted by Huber's loss and judged by |error|^1.5."""
+class Huber:
+    """A number. Its influence is bounded, so that no outlier steers a model or shows in it."""
 
-    def constant(self, y: Floats) -> Floats:
-        constant: Floats = y.mean(axis=-1, keepdims=True)
-        return constant
+    def constant(self, y: Floats, weights: Floats) -> Floats:
+        return (y @ weights / weights.sum())[:, None]
 
     def of(self, y: Floats, scores: Floats) -> Floats:
         size = np.abs(y - scores)[..., 0, :]
-        loss: Floats = size * np.sqrt(size)
-        return loss
+        return size * np.sqrt(size)
 
     def newton(self, y: Floats, scores: Floats) -> tuple[Floats, Floats]:
-        return clipped(y - scores), np.ones_like(scores)
+        errors = y - scores
+        limit = _HUBER * np.abs(errors).mean(axis=-1, keepdims=True)
+        return np.minimum(np.maximum(errors, -limit), limit), np.ones_like(errors)
 
 
 class Softmax:
     """Classes, given as indicators: the log loss."""
 
-    def constant(self, y: Floats) -> Floats:
-        constant: Floats = np.log(
-            (y.sum(axis=-1, keepdims=True) + 0.5) / (y.shape[-1] + len(y) / 2)
-        )
-        return constant
+    def constant(self, y: Floats, weights: Floats) -> Floats:
+        return np.log((y @ weights + 0.5) / (weights.sum() + len(y) / 2))[:, None]
 
     def of(self, y: Floats, scores: Floats) -> Floats:
-        loss: Floats = -np.log((y * softmax(scores)).sum(axis=-2) + 1e-6)
-        return np.maximum(loss, 0)
+        return -np.log((y * softmax(scores)).sum(axis=-2) + 1e-6)
 
     def newton(self, y: Floats, scores: Floats) -> tuple[Floats, Floats]:
         shares = softmax(scores)
@@ -58,23 +55,15 @@ class Softmax:
 class LogScale:
     """Absolute errors, whose mean is exp(score): Laplace's likelihood, by Fisher scoring."""
 
-    def constant(self, y: Floats) -> Floats:
-        constant: Floats = np.log(y.mean(axis=-1, keepdims=True))
-        return constant
+    def constant(self, y: Floats, weights: Floats) -> Floats:
+        return np.log(y @ weights / weights.sum())[:, None]
 
     def of(self, y: Floats, scores: Floats) -> Floats:
-        loss: Floats = (y * np.exp(-scores) + scores)[..., 0, :]
-        return loss
+        return (y * np.exp(-scores) + scores)[..., 0, :]
 
     def newton(self, y: Floats, scores: Floats) -> tuple[Floats, Floats]:
-        return np.minimum(y * np.exp(-np.clip(scores, -50, 50)), 5) - 1, np.ones_like(scores)
-
-
-def clipped(errors: Floats) -> Floats:
-    """Huber's influence function, with a limit that follows the errors' size."""
-    limit = np.abs(errors).sum(axis=-1, keepdims=True) * (_HUBER / errors.shape[-1])
-    inside: Floats = np.minimum(np.maximum(errors, -limit), limit)
-    return inside
+        ratio = y * np.exp(-np.clip(scores, -50, 50))
+        return np.minimum(ratio, _LARGEST_RATIO) - 1, np.ones_like(ratio)
 
 
 def softmax(scores: Floats) -> Floats:

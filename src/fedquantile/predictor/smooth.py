@@ -1,15 +1,43 @@
-"""Building and evaluating the features of linear and smooth models."""
+"""Additive models: a line and a broken line for each term, by ridge regression.
+
+Each line and each curve has its own prior variance, which MacKay's updates fit to the rows.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
-from msgspec.structs import replace
 
 from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.predictor.cuts import knots
 from fedquantile.predictor.fixed_point import GRID, on_grid, product
-from fedquantile.release.messages.models import MAX_FREQUENCY, Basis, Smooth
+from fedquantile.predictor.losses import LogScale, Loss
+from fedquantile.release.messages.conformal import KNOTS, Additive
+from fedquantile.release.messages.models import MAX_COEFFICIENT, Basis, Smooth
 
-_FREQUENCY_UNIT = 256
-_MOST_RAMPS = 400
+_MOST_RAMPS = 200
+_KNOTS, _SCALE_KNOTS = 16, 5
+_UPDATES = 6
+# The first guess at the variance of all the lines together, and of all the curves.
+_VARIANCES, _SCALE_VARIANCES = (1.0, 1.8), (0.05, 0.3)
+_LOOSENING = 2.0  # of a released model's variances
+_RELEASED_FREEDOM = 0.33  # for each person
+
+
+class Sample(NamedTuple):
+    """The rows that a model learns from, and the limits on it. Each person has a weight of 1."""
+
+    X: Floats  # (terms, rows), with no empty cell
+    weights: Floats
+    people: Ints  # the position of one row of each
+    folds: Bools
+    min_leaf: int  # the fewest people behind a knot, a threshold or a leaf
+    budget: float  # the most degrees of freedom
+    released: bool  # the model is for other sites, whose average wants less shrinkage
+
+
+class SmoothFit(NamedTuple):
+    model: Smooth
+    held_out: Floats
 
 
 def predict_smooth(model: Smooth, X: Floats) -> Floats:
@@ -17,89 +45,146 @@ def predict_smooth(model: Smooth, X: Floats) -> Floats:
     return model.intercept[:, None] + product(model.coefficients.T, steps(model.basis, X))
 
 
+def predict_additive(model: Additive, inputs: Floats) -> Floats:
+    """A tabulated model at standardised (inputs, rows)."""
+    total = np.full(inputs.shape[1], model.constant)
+    for j in np.flatnonzero(model.effects.any(axis=1)):
+        total += np.interp(inputs[j], KNOTS, model.effects[j])
+    return total
+
+
+def tabulated(model: Smooth, centre: Floats, spread: Floats) -> Additive:
+    """The model as a table of each term's effect, from 3 spreads below its centre to 3 above."""
+    basis, terms = model.basis, len(centre)
+    features = steps(basis, centre[:, None] + spread[:, None] * KNOTS) / GRID
+    effects = np.zeros((terms, len(KNOTS)))
+    np.add.at(effects, _owners(basis), model.coefficients * features)
+    middle = effects[:, len(KNOTS) // 2]
+    return Additive(float(model.intercept[0] + middle.sum()), effects - middle[:, None])
+
+
 def steps(basis: Basis, X: Floats) -> Floats:
-    """The (features, rows) features, in whole steps of the grid."""
-    terms, ramps = len(X), len(basis.ramp_terms)
-    result = np.empty((basis.size, X.shape[1]))
+    """The (lines and ramps, rows) features, in whole steps of the grid."""
+    terms = len(X)
+    result = np.empty((terms + len(basis.ramp_terms), X.shape[1]))
     result[:terms] = on_grid((X - basis.centre[:, None]) / basis.spread[:, None])
-    if ramps:
-        rising = result[terms : terms + ramps]
-        np.take(X, basis.ramp_terms, axis=0, out=rising, mode="clip")
+    if len(basis.ramp_terms):
+        rising = np.take(X, basis.ramp_terms, axis=0, out=result[terms:], mode="clip")
         rising -= basis.ramp_starts[:, None]
         rising *= (GRID / (basis.ramp_ends - basis.ramp_starts))[:, None]
         np.rint(np.clip(rising, 0, GRID, out=rising), out=rising)
-    if len(basis.phases):
-        # Whole numbers below 2^53 throughout, so this product is exact too.
-        turns = basis.frequencies.astype(float) @ _positions(basis, result)
-        angles = turns.astype(np.float32)
-        angles *= np.float32(1 / GRID / _FREQUENCY_UNIT)
-        angles += basis.phases.astype(np.float32)[:, None]
-        np.cos(angles, out=angles)
-        angles *= np.float32(GRID)
-        result[terms + ramps :] = np.rint(angles, out=angles)
     return result
 
 
-def lines(X: Floats) -> Basis:
-    """The basis of a linear model. Indicators are not scaled up, so rare levels shrink most."""
-    offsets = X - X[:, :1]
-    spread = np.where(is_indicator(X), 0.5, offsets.std(axis=1))
+def centre_and_spread(X: Floats) -> tuple[Floats, Floats]:
+    """Of each term's known cells. An indicator's spread is a half, so rare levels shrink most."""
+    known = ~np.isnan(X)
+    count = np.maximum(known.sum(axis=1), 1)
+    centre = np.where(known, X, 0).sum(axis=1) / count
+    spread = np.sqrt(np.square(np.where(known, X - centre[:, None], 0)).sum(axis=1) / count)
+    flat = spread <= np.maximum(1e-14 * np.abs(centre), 1e-140)
+    spread = np.where(flat, np.maximum(np.abs(centre), 1), spread)
+    return centre, np.where(((X == 0) | (X == 1) | ~known).all(axis=1), 0.5, spread)
+
+
+def fit_smooth(sample: Sample, y: Floats, loss: Loss, offset: Floats | float = 0.0) -> SmoothFit:
+    """The model of what `offset` leaves of y (outputs, rows), and its out-of-fold scores."""
+    weights, of_scale = sample.weights, isinstance(loss, LogScale)
+    basis = _basis(sample, _SCALE_KNOTS if of_scale else _KNOTS)
+    F = steps(basis, sample.X) / GRID
+    means = F @ weights / weights.sum()
+    F -= means[:, None]
+    gram, owners = (F * weights) @ F.T, _owners(basis)
+    curved = (np.arange(len(F)) >= len(sample.X)).astype(np.int64)
+    parts = np.unique(2 * owners + curved, return_inverse=True)[1]
+    # A curve is a random walk whose whole variance does not depend on its number of ramps.
+    shares = 1 / np.bincount(parts)[parts] / max(len(sample.X), 1)
+    usual = np.array(_SCALE_VARIANCES if of_scale else _VARIANCES)
+    variances = usual[curved] * shares
+    constant = loss.constant(y, weights) - np.mean(offset + 0 * y, axis=1, keepdims=True)
+    coefficients = np.zeros((len(F), len(y)))
+    freedom, known = max(len(y) - 1, 1), np.zeros(len(F))
+    budget = min(sample.budget, _RELEASED_FREEDOM * weights.sum()) if sample.released else np.inf
+    for update in range(_UPDATES + 1):
+        slope, curvature = loss.newton(y, offset + constant + coefficients.T @ F)
+        noise = 1.0
+        if len(y) == 1:
+            noise = float(np.square(slope[0]) @ weights / weights.sum()) + 1e-12
+            noise /= max(1 - known.sum() / weights.sum(), 0.3)
+            noise = max(noise, 1.0) if of_scale else noise
+        mass = curvature @ weights / weights.sum()
+        if update == _UPDATES and sample.released:
+            variances = variances * _LOOSENING
+        values, vectors = _spectrum(gram / noise, variances)
+        shrink = _within(np.outer(values, mass), (budget / freedom - 1) * len(y))
+        values, vectors, variances = values * shrink, vectors * np.sqrt(shrink), variances * shrink
+        # Classes take damped steps, since one curvature stands for all of a class's rows.
+        bound = mass if len(y) == 1 else np.minimum(0.5, 3 * mass + 0.02)
+        for _ in range(1 if len(y) == 1 else 4):
+            constant = constant + (slope @ weights / weights.sum() / bound)[:, None]
+            pull = F @ (slope * weights).T / noise - coefficients / variances[:, None]
+            coefficients += vectors @ (vectors.T @ pull / (1 + np.outer(values, bound)))
+            slope = loss.newton(y, offset + constant + coefficients.T @ F)[0]
+        left = (np.square(vectors) @ (1 / (1 + np.outer(values, mass)))) / variances[:, None]
+        known = (1 - left).sum(axis=1)
+        if update < _UPDATES:
+            squares = np.square(coefficients).sum(axis=1) / shares
+            family = _averaged(squares, known, curved, usual[curved])
+            variances = np.maximum(_averaged(squares, known, parts, family) * shares, 1e-12)
+    scores = constant + coefficients.T @ F
+    held_out = np.empty_like(scores)
+    for fold in sample.folds:
+        # One Newton step away from the fold's rows.
+        part, kept = F[:, fold] * weights[fold], weights[~fold].sum()
+        values, vectors = _spectrum((gram - part @ F[:, fold].T) / noise, variances)
+        step = vectors @ (
+            vectors.T @ (part @ slope[:, fold].T) / noise / (1 + np.outer(values, mass))
+        )
+        level = slope[:, fold] @ weights[fold] / (kept * mass + 0.5)
+        held_out[:, fold] = scores[:, fold] - step.T @ F[:, fold] - level[:, None]
+    intercept = constant[:, 0] - means @ coefficients
+    bounded = (np.clip(one, -MAX_COEFFICIENT, MAX_COEFFICIENT) for one in (intercept, coefficients))
+    spent = max(freedom * (1 + float(known.sum()) / len(y)), 0.0)
+    return SmoothFit(Smooth(basis, next(bounded), next(bounded), spent), held_out)
+
+
+def _basis(sample: Sample, most: int) -> Basis:
+    X = sample.X[:, sample.people]
+    numeric = np.flatnonzero(~((X == 0) | (X == 1)).all(axis=1))
+    most = min(most, 1 + _MOST_RAMPS // max(len(numeric), 1))
+    found = {j: k for j in numeric if most > 2 and len(k := knots(X[j], most, sample.min_leaf)) > 2}
     nothing, none = np.zeros(0), np.zeros(0, np.int64)
     return Basis(
-        centre=X[:, 0] + offsets.mean(axis=1),
-        spread=np.where(spread > 1e-140, spread, 1.0),
-        ramp_terms=none,
-        ramp_starts=nothing,
-        ramp_ends=nothing,
+        *centre_and_spread(sample.X),
+        ramp_terms=np.concatenate([none, *(np.full(len(k) - 1, j) for j, k in found.items())]),
+        ramp_starts=np.concatenate([nothing, *(k[:-1] for k in found.values())]),
+        ramp_ends=np.concatenate([nothing, *(k[1:] for k in found.values())]),
         frequencies=none.reshape(0, len(X)),
         phases=nothing,
     )
 
 
-def with_ramps(basis: Basis, X: Floats, most: int, min_rows: int) -> Basis:
-    """Add ramps between at most `most` knots of each term that is not an indicator."""
-    numeric = np.flatnonzero(~is_indicator(X))
-    most = min(most, 1 + _MOST_RAMPS // max(len(numeric), 1))
-    found = {j: k for j in numeric if most > 2 and len(k := knots(X[j], most, min_rows)) > 2}
-    if not found:
-        return basis
-    return replace(
-        basis,
-        ramp_terms=np.concatenate([np.full(len(k) - 1, j) for j, k in found.items()]),
-        ramp_starts=np.concatenate([k[:-1] for k in found.values()]),
-        ramp_ends=np.concatenate([k[1:] for k in found.values()]),
-    )
-
-
-def with_cosines(basis: Basis, X: Floats, rates: Floats, rng: np.random.Generator) -> Basis:
-    """Add random Fourier features of a Gaussian kernel; no row serves as a centre.
-
-    `rates` (cosines, terms) are the frequencies' spreads, in radians per spread of the position.
-    """
-    spread = np.maximum(_positions(basis, steps(basis, X)).std(axis=1) / GRID, 0.5)
-    frequencies = rng.standard_normal(rates.shape) * rates / spread * _FREQUENCY_UNIT
-    return replace(
-        basis,
-        frequencies=np.rint(np.clip(frequencies, -MAX_FREQUENCY, MAX_FREQUENCY)).astype(np.int64),
-        phases=np.round(rng.uniform(0, 2 * np.pi, len(rates)), 2),
-    )
-
-
-def feature_terms(basis: Basis) -> Ints:
+def _owners(basis: Basis) -> Ints:
     """The term of each line and ramp."""
     return np.concatenate([np.arange(len(basis.centre)), basis.ramp_terms])
 
 
-def is_indicator(X: Floats) -> Bools:
-    """Which terms take only the values 0 and 1."""
-    indicator: Bools = ((X == 0) | (X == 1)).all(axis=1)
-    return indicator
+def _spectrum(gram: Floats, variances: Floats) -> tuple[Floats, Floats]:
+    """λ and V such that the posterior's covariance, at curvature c, is V diag(1 / (1 + cλ)) Vᵀ."""
+    root = np.sqrt(variances)
+    values, vectors = np.linalg.eigh(gram * np.outer(root, root))
+    return np.maximum(values, 0), root[:, None] * vectors
 
 
-def _positions(basis: Basis, features: Floats) -> Floats:
-    terms, ramps = len(basis.centre), len(basis.ramp_terms)
-    positions = features[:terms].copy()
-    ramped = np.unique(basis.ramp_terms)
-    belongs = (ramped[:, None] == basis.ramp_terms).astype(float)
-    positions[ramped] = belongs @ features[terms : terms + ramps]
-    return positions
+def _within(values: Floats, budget: float) -> float:
+    """The factor on the prior's variances that keeps the degrees of freedom within the budget."""
+    factor = 1.0
+    while factor > 1e-30 and (1 - 1 / (1 + factor * values)).sum() > max(budget, 1e-6):
+        factor *= 0.8
+    return factor
+
+
+def _averaged(squares: Floats, known: Floats, parts: Ints, usual: Floats) -> Floats:
+    """Each part's variance from its coefficients, with `usual` counting as one more of them."""
+    total, count = (np.bincount(parts, values)[parts] for values in (squares, known))
+    return (total + usual) / (np.maximum(count, 0) + 1)

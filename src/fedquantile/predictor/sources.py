@@ -1,140 +1,161 @@
-"""Which sources' models the target can use, and why it cannot use the others."""
+"""The sources' models at a target: which of them to use, and their values at its rows."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from fedquantile.arrays import Floats, Ints
-from fedquantile.data.design import ABSENT, Design
+from fedquantile.data.design import ABSENT, Design, standardise
 from fedquantile.data.names import match_levels
-from fedquantile.errors import quoted
-from fedquantile.predictor.draws import Draws, plan_draws
-from fedquantile.predictor.link import backward
-from fedquantile.predictor.source_blend import SourceScores, prior_weights
-from fedquantile.predictor.source_models import SourceModels, source_scores
-from fedquantile.predictor.stack import MOST_SOURCES, Credit
-from fedquantile.predictor.training import Training
+from fedquantile.data.study import Column
+from fedquantile.predictor.link import backward, forward, stretch
+from fedquantile.predictor.losses import log_shares
+from fedquantile.predictor.site_models import predict_model
+from fedquantile.predictor.smooth import predict_additive, predict_smooth
+from fedquantile.release.message import Message, require
+from fedquantile.release.messages.conformal import KNOTS, ConformalPart
+from fedquantile.release.messages.models import MAX_INPUTS, Link, Smooth, check_model, expect_within
+from fedquantile.release.messages.predictor import FAMILIES, PredictorPart
 from fedquantile.release.messages.summary import Summary
 
-NO_SKILL = "its models predict its own rows no better than a constant"
-NO_HELP = "its models did not help on this site's rows"
-_OTHER_UNITS = "its outcome seems to be in other units"
-_LEAST_SKILL = 0.005
-_LEAST_EVIDENCE = 2.0  # skill times rows: noise reaches about this by chance
-_UNITS_FACTOR = 5.0
-_MOST_SCORES = 4_000_000
+MOST_SOURCES = 12
+TEMPERED_ROWS = 10  # more rows than these add no evidence for one source against another
+_REACH = 6.0  # of a prediction, in the outcome's spreads
+_RATIO_FLOOR = -8.0
 
 
-class Admitted(NamedTuple):
-    summaries: list[Summary]
-    sources: list[SourceModels]
-    offers: SourceScores
-    refused: list[Credit]
+class Source(NamedTuple):
+    """A summary's models of its outcome or of its score, and the terms that they read."""
+
+    site: str
+    rows: int
+    columns: tuple[Column, ...]
+    mean: Floats
+    variance: Floats
+    classes: tuple[str, ...]
+    part: PredictorPart | ConformalPart
 
 
-def has_skill(summary: Summary) -> bool:
-    """Whether the source's models beat a constant on its own rows, out of fold."""
-    least = max(_LEAST_SKILL, _LEAST_EVIDENCE / summary.rows.used)
-    return summary.predictor is not None and summary.predictor.skill >= least
+def derived_column(name: str) -> Column:
+    """The column of a predictor's output, under a name that no table is likely to have."""
+    return Column(f"fedquantile {name}")
 
 
-def all_useless(credits: Sequence[Credit]) -> bool:
-    """Whether no source has any weight, and most are without skill or in other units."""
-    useless = sum(credit.note in (NO_SKILL, _OTHER_UNITS) for credit in credits)
-    return 2 * useless > len(credits) and not any(credit.share for credit in credits)
-
-
-def admit(summaries: Sequence[Summary], rows: Training, classes: Sequence[str]) -> Admitted:
-    """Fit each source's models to the target's terms, and evaluate them on its rows."""
-    adapted = [(s, _adapt(s, summaries, rows, classes)) for s in summaries]
-    refused = [result for _, result in adapted if isinstance(result, Credit)]
-    usable = [(s, result) for s, result in adapted if isinstance(result, SourceModels)]
-    X, y = rows.problem.X, rows.problem.y
-    if len(usable) > 2 * MOST_SOURCES and len(usable) * y.size > _MOST_SCORES:
-        # Too many scores to hold: shortlist the sources on a sample of the rows.
-        some = slice(None, None, -(-len(usable) * y.size // _MOST_SCORES))
-        weighted = prior_weights(_offers(usable, X[:, some], rows), y[:, some], rows.problem.loss)
-        order = np.argsort(-weighted, kind="stable")
-        refused += [Credit(usable[j][0].site, 0.0, NO_HELP) for j in order[2 * MOST_SOURCES :]]
-        usable = [usable[j] for j in order[: 2 * MOST_SOURCES]]
-    offers = _offers(usable, X, rows)
-    kept = np.ones(len(usable), bool)
-    for j, (summary, _) in enumerate(usable):
-        if rows.link and _other_units(summary, offers.scores[j, offers.present[j]], rows):
-            kept[j] = False
-            refused.append(Credit(summary.site, 0.0, _OTHER_UNITS, suspect=True))
-    return Admitted(
-        [summary for (summary, _), keep in zip(usable, kept, strict=True) if keep],
-        [source for (_, source), keep in zip(usable, kept, strict=True) if keep],
-        SourceScores(offers.scores[kept], offers.present[kept], offers.rows[kept]),
-        refused,
+def outcome_source(summary: Summary) -> Source:
+    part, moments = summary.predictor, summary.moments
+    assert part is not None
+    if part.smooth is not None and len(part.smooth.basis.phases):
+        part = replace(part, smooth=None)  # format 1's Fourier features; its other models serve
+    elif part.smooth is not None:
+        part = replace(part, linear=None)
+    rows = summary.rows.used
+    return Source(
+        summary.site, rows, summary.columns, moments.mean, moments.variance, summary.classes, part
     )
 
 
-def _offers(
-    usable: Sequence[tuple[Summary, SourceModels]], X: Floats, rows: Training
-) -> SourceScores:
-    outputs = len(rows.problem.y)
-    scores = [source_scores(source, X, rows.link, outputs) for _, source in usable]
-    return SourceScores(
-        np.array(scores),
-        np.array([[model is not None for model in source.part.models] for _, source in usable]),
-        np.array([float(summary.rows.used) for summary, _ in usable]),
+def score_source(summary: Summary) -> Source:
+    part = summary.conformal
+    assert part is not None
+    columns = (*summary.columns, *map(derived_column, part.derived))
+    return Source(summary.site, summary.rows.used, columns, part.centre, part.spread**2, (), part)
+
+
+class SourceModel(Message, omit_defaults=True):
+    """A source's models, with each of their terms' and classes' position at the target."""
+
+    positions: Ints
+    mean: Floats  # of each term, for an empty cell or a column that the target lacks
+    classes: Ints  # −1 for a class that the target does not know
+    outcome: PredictorPart | None = None
+    score: ConformalPart | None = None
+
+    def __post_init__(self) -> None:
+        terms = len(expect_within(self, "positions", (None,), MAX_INPUTS))
+        self.expect("mean", (terms,))
+        require((self.outcome is None) != (self.score is None), "a source has no model")
+        outputs = self.outcome.outputs if self.outcome else 1
+        require(bool((self.expect("classes", (outputs,)) >= -1).all()), "classes is out of range")
+        require(not self.score or len(self.score.centre) == terms, "a score's model does not fit")
+        if self.outcome:
+            for name, model in zip(FAMILIES, self.outcome.models, strict=True):
+                check_model(model, name, terms, outputs)
+                cosines = len(model.basis.phases) if isinstance(model, Smooth) else 0
+                require(not cosines, "a source's model has Fourier features")
+            check_model(self.outcome.scale, "scale", terms + 1, 1)
+
+    @property
+    def skew(self) -> float:
+        """Of its errors."""
+        if self.score is not None:
+            return self.score.model.shape.skew
+        return (self.outcome and self.outcome.skew) or 0.0
+
+    @classmethod
+    def of(
+        cls, source: Source, columns: Sequence[Column], classes: Sequence[str] = ()
+    ) -> "SourceModel":
+        positions = Design(source.columns).positions_in(Design(columns))
+        places = np.array(match_levels(source.classes, classes) or [0], np.int64)
+        if isinstance(source.part, ConformalPart):
+            return cls(positions, source.mean, places, score=source.part)
+        return cls(positions, source.mean, places, outcome=source.part)
+
+    def location_and_scale(self, X: Floats, link: Link) -> tuple[Floats, Floats]:
+        """(models, rows) predictions on the link's scale, and the log of the error to expect.
+
+        A score's location is in the source's own typical errors, so that units do not matter.
+        """
+        Z = self._inputs(X)
+        if (scores := self.score) is not None:
+            standardise(Z.T, scores.centre, scores.spread, KNOTS[-1])
+            location = scores.model.location
+            moved = (predict_additive(location, Z) - location.constant) / (scores.size + 1e-90)
+            log_scale = predict_additive(scores.model.log_scale, Z) - np.log(link.spread)
+            return np.clip(moved, -_REACH, _REACH)[None], log_scale
+        part = self.outcome
+        assert part is not None and part.link is not None
+        latent = np.clip(self._scores(Z)[:, 0], -_REACH, _REACH)
+        point = backward(part.link, latent.mean(axis=0))
+        logs = np.log(stretch(part.link, point) / stretch(link, point))
+        if part.scale is not None:
+            logs += np.clip(predict_smooth(part.scale, np.vstack([Z, point]))[0], -30, 30)
+        return np.clip(forward(link, backward(part.link, latent)), -_REACH, _REACH), logs
+
+    def log_ratios(self, X: Floats, outputs: int) -> Floats:
+        """(classes, rows): log p(class | x) / p(class), and zero for a class that it lacks."""
+        assert self.outcome is not None
+        logs = log_shares(self._scores(self._inputs(X)).mean(axis=0))
+        result, known = np.zeros((outputs, X.shape[1])), self.classes >= 0
+        ratios = np.maximum(logs - self.outcome.constant[:, None], _RATIO_FLOOR)
+        result[self.classes[known]] = ratios[known]
+        return result
+
+    def _inputs(self, X: Floats) -> Floats:
+        Z = np.zeros((len(self.positions), X.shape[1]))
+        Z[self.positions >= 0] = X[self.positions[self.positions >= 0]]
+        Z[self.positions == ABSENT] = np.nan
+        return np.where(np.isnan(Z), self.mean[:, None], Z)
+
+    def _scores(self, Z: Floats) -> Floats:
+        assert self.outcome is not None
+        scores = [predict_model(model, Z) for model in self.outcome.models if model is not None]
+        return np.stack(scores or [self.outcome.constant[:, None] + np.zeros(Z.shape[1])])
+
+
+def weights_of(sources: Sequence[Source], losses: Floats, rows: int) -> Floats:
+    """Each source's weight, from its size and its mean loss on `rows` of the target's.
+
+    The evidence is tempered, since an average beats the one source that happens to fit best.
+    """
+    if not sources:
+        return np.zeros(0)
+    weights = np.sqrt([source.rows for source in sources])
+    weights *= ((losses.min() + 1e-12) / (losses + 1e-12)) ** (
+        min(max(rows - 1, 0), TEMPERED_ROWS) / 2
     )
-
-
-def _adapt(
-    summary: Summary, everyone: Sequence[Summary], rows: Training, classes: Sequence[str]
-) -> SourceModels | Credit:
-    part, site = summary.predictor, summary.site
-    if part is None or not any(part.models):
-        return Credit(site, 0.0, "it released no point models")
-    if (part.link is None) != (rows.link is None) or part.outputs != max(len(summary.classes), 1):
-        return Credit(site, 0.0, "its models are for another kind of outcome", suspect=True)
-    if not has_skill(summary):
-        return Credit(site, 0.0, NO_SKILL)
-    positions = Design(summary.columns).positions_in(Design(rows.inputs.columns))
-    if (positions == ABSENT).all():
-        return Credit(site, 0.0, "it shares no column with this site", suspect=True)
-    draws = None
-    if (positions == ABSENT).any() and not (draws := _draws(summary, everyone, positions)):
-        note = (
-            f"its models need {absent_columns(summary, positions)}, which this site lacks, and no "
-            "summary gives their covariance with the other columns"
-        )
-        return Credit(site, 0.0, note, suspect=True)
-    places = match_levels(summary.classes, classes) if classes else [0]
-    return SourceModels(part, positions, np.array(places, np.int64), draws)
-
-
-def absent_columns(summary: Summary, positions: Ints) -> str:
-    places = Design(summary.columns).by_column
-    return quoted(column.name for column, place in places if positions[place.start] == ABSENT)
-
-
-def _draws(summary: Summary, everyone: Sequence[Summary], positions: Ints) -> Draws | None:
-    """From the source's own covariance, or else that of the largest site with all its terms."""
-    absent, moments = positions == ABSENT, summary.moments
-    if moments.covariance is not None:
-        rows = summary.rows.used
-        return plan_draws(summary.columns, absent, moments.mean, moments.covariance, rows)
-    for other in sorted(everyone, key=lambda other: -other.rows.used):
-        if (covariance := other.moments.covariance) is not None:
-            at = Design(summary.columns).positions_in(Design(other.columns))
-            if (at >= 0).all():
-                mean, block = other.moments.mean[at], covariance[np.ix_(at, at)]
-                return plan_draws(summary.columns, absent, mean, block, other.rows.used)
-    return None
-
-
-def _other_units(summary: Summary, scores: Floats, rows: Training) -> bool:
-    """Whether its outcome's spread is far off, and its predictions as they stand are of no use."""
-    link = rows.link
-    spread = summary.moments.outcome_spread
-    if link is None or not spread:
-        return False
-    y = rows.problem.y
-    own = backward(link, y[0]).std() + 1e-300
-    apart = abs(np.log(spread) - np.log(own)) > np.log(_UNITS_FACTOR)
-    return bool(apart and np.abs(scores - y).mean() > 0.9 * np.abs(y - y.mean()).mean())
+    weights[np.argsort(-weights, kind="stable")[MOST_SOURCES:]] = 0
+    weights[weights < 0.05 * weights.max()] = 0
+    return weights / weights.sum()

@@ -108,11 +108,11 @@ def kind_of(data: bytes, *, source: str = "the message") -> str:
     return header_of(data, source=source).format.removeprefix(_PREFIX)
 
 
-def save(message: Message, path: FilePath) -> None:
+def save(message: Message, path: FilePath, *, private: bool = False) -> None:
     """Write the message, unless its file could not be opened again."""
     data = encode(message)
     decode(data, type(message), source=f"What would be written to {path}")
-    write_atomic(path, data)
+    write_atomic(path, data, private=private)
 
 
 def load(path: FilePath, cls: type[M]) -> M:

@@ -14,6 +14,7 @@ def read_file(content: bytes, source: str) -> Any:
     if kind == Summary.KIND:
         return codec.decode(content, Summary, source=source)
     # Only now: opening a summary should not wait for every estimator's imports.
+    from fedquantile.conformal.full import CalibrationRows
     from fedquantile.conformal.state import IntervalState, SetState
     from fedquantile.quantile.model import ModelState
     from fedquantile.quantile.plan import PlanState
@@ -21,6 +22,11 @@ def read_file(content: bytes, source: str) -> Any:
     for cls in (ModelState, PlanState, IntervalState, SetState):
         if kind == cls.KIND:
             return codec.decode(content, cls, source=source)
+    if kind == CalibrationRows.KIND:
+        raise SummaryError(
+            f"{source} HOLDS ROWS of data, and must stay at its site. Name the predictor's own "
+            "file, which finds this one beside it."
+        )
     raise SummaryError(f"{source} holds a {kind!r}: not a summary, a model or a predictor.")
 
 

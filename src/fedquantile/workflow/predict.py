@@ -1,6 +1,7 @@
 """A saved model's or predictor's columns for a table of new rows."""
 
 import json
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from fedquantile.data.study import Column, with_codes
 from fedquantile.errors import InputError, quoted
 from fedquantile.files import FilePath
 from fedquantile.metrics import covered
+from fedquantile.notes import recorded
 from fedquantile.quantile.combined import model_state
 from fedquantile.quantile.federated import FederatedQuantileRegressor
 from fedquantile.release.messages.summary import Summary
@@ -37,11 +39,15 @@ def predict_table(
     *,
     site: str | None = None,
     predictions: str | None = None,
+    quantiles: Sequence[float] | None = None,
+    centile: bool = False,
     options: ReadOptions | None = None,
     progress: Progress | None = None,
 ) -> PredictedTable:
     """Predict every row of the table at `path`."""
     _check_arguments(fitted, site, predictions)
+    if (quantiles or centile) and not hasattr(fitted, "predict_cdf"):
+        raise InputError("--quantiles and --centile are for a predictor of intervals. Omit them.")
     combined = isinstance(fitted, FederatedQuantileRegressor)
     classes = tuple(map(level_text, getattr(fitted, "classes_", ())))
     if combined:
@@ -78,9 +84,19 @@ def predict_table(
     if known.any():
         hits = covered(y[known], regions[known], classes=classes or None)
         inside = dict(zip(levels, hits.T, strict=True))
-    return PredictedTable(
-        raw, {"prediction": point, **_region_columns(regions, levels, classes)}, inside
-    )
+    added = {"prediction": point, **_region_columns(regions, levels, classes)}
+    with recorded():  # these rows have been warned of
+        if classes:
+            shares = fitted.predict_proba(X, predictions=given)
+            added |= {f"probability_{c}": p for c, p in zip(classes, shares.T, strict=True)}
+        if quantiles:
+            values = fitted.predict_quantiles(X, quantiles, predictions=given)
+            added |= {f"quantile_{q}": v for q, v in zip(quantiles, values.T, strict=True)}
+        if centile:
+            if not known.any():
+                raise InputError(f"--centile needs the outcome, {outcome!r}, in {raw.source}.")
+            added["centile"] = fitted.predict_cdf(X, y, predictions=given)
+    return PredictedTable(raw, added, inside)
 
 
 def _check_arguments(fitted: Any, site: str | None, predictions: str | None) -> None:

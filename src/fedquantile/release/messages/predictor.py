@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from msgspec import field
+from msgspec import UNSET, UnsetType, field
 
 from fedquantile.arrays import Floats
 from fedquantile.data.design import Design
 from fedquantile.data.study import Column
 from fedquantile.release.message import Item, Message, require
+from fedquantile.release.messages.conformal import MAX_SKEW
 from fedquantile.release.messages.models import (
     MAX_OUTPUTS,
     Link,
@@ -22,7 +23,7 @@ FAMILIES = ("linear", "smooth", "trees")
 
 _MEANINGS = {
     "linear": "a penalised linear model of the outcome",
-    "smooth": "penalised curves and random Fourier features; each knot is a mean of several rows",
+    "smooth": "penalised curves; each knot is a mean of several rows",
     "trees": "boosted trees; each threshold is a mean of several rows",
     "scale": "a penalised model of how large the errors are",
 }
@@ -44,12 +45,14 @@ class PredictorPart(Message, kw_only=True):
     smooth: Smooth | None = None
     trees: Trees | None = None
     scale: Smooth | None = None
+    skew: float | UnsetType = UNSET  # of the errors on the link's scale; format 1 has none
 
     def __post_init__(self) -> None:
         outputs = len(expect_within(self, "constant", (None,), 100))
         require(0 < outputs <= MAX_OUTPUTS, f"there must be 1 to {MAX_OUTPUTS} outputs")
         require(self.link is None or outputs == 1, "a regression has one output")
         require(self.link is not None or self.scale is None, "a classification has no scale")
+        require(abs(self.skew or 0) <= MAX_SKEW, "skew is out of range")
         require(-1 <= self.skill <= 1, "skill is out of range")
         require(1 <= self.fewest_rows < 10**12, "fewest_rows is out of range")
 
@@ -73,8 +76,10 @@ class PredictorPart(Message, kw_only=True):
             meaning = "each class's share of the rows, and how well the models predict"
             items = [Item("predictor.level, skill", meaning, self.outputs + 1, self.fewest_rows)]
         else:
-            meaning = "the outcome's typical value and spread, and how well the models predict"
-            items = [Item("predictor.link, level, skill", meaning, 5, rows)]
+            meaning = (
+                "the outcome's typical value, spread and skew, and how well the models predict"
+            )
+            items = [Item("predictor.link, level, skill", meaning, 6, rows)]
         for name, meaning in _MEANINGS.items():
             if (model := getattr(self, name)) is not None:
                 fewest = model.fewest_rows if isinstance(model, Trees) else self.fewest_rows

@@ -1,51 +1,96 @@
-"""The library's own predictor, as it is saved and evaluated. It holds no rows."""
+"""The library's own predictor in format 1: a stack of the target's and the sources' models."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from fedquantile.arrays import Floats
+from fedquantile.arrays import Bools, Floats, Ints
+from fedquantile.data.design import Design
+from fedquantile.data.rows import Predictions
 from fedquantile.data.study import Column
 from fedquantile.data.table import Table
-from fedquantile.predictor.fixed_point import row_sums
-from fedquantile.predictor.inputs import FilledMatrix, PredictorInputs, matrix_of, remoteness
+from fedquantile.format1.source_models import (
+    SourceModels,
+    scores_of,
+    source_log_scale,
+    source_scores,
+)
+from fedquantile.predictor.fixed_point import on_grid, product, row_sums
 from fedquantile.predictor.link import backward, stretch
 from fedquantile.predictor.losses import log_shares
-from fedquantile.predictor.smooth import predict_smooth
-from fedquantile.predictor.source_models import SourceModels, source_log_scale, source_scores
-from fedquantile.predictor.trees import predict_trees
 from fedquantile.release.message import Message, require
 from fedquantile.release.messages.models import (
     MAX_COEFFICIENT,
+    MAX_INPUTS,
     MAX_OUTPUTS,
     Link,
     Model,
     Smooth,
     Trees,
     check_model,
+    expect_positions,
     expect_within,
 )
 from fedquantile.release.messages.predictor import FAMILIES
 
 MOST_SOURCES = 20
 _MOST_OWN = 8
+_MOST_TERMS = MAX_INPUTS // 2 - 1
 _CHUNK_ROWS = 2048
 _SCALE_REACH = 3.0  # log scales stay this near to the typical one
+_LARGEST = 1e45
+_FAR = 5.0  # in spreads from the mean
 
 
-@dataclass(frozen=True)
-class StackOutput:
-    """Outcomes (rows,) with the absolute errors to expect, or probabilities (rows, classes)."""
+class PredictorInputs(Message):
+    """The target's terms, followed by a flag for each term in `flagged`, set where it is empty.
 
-    point: Floats
-    scale: Floats | None
+    An empty cell or unknown level gets its linear prediction from the row's other columns.
+    """
+
+    columns: tuple[Column, ...]
+    mean: Floats
+    spread: Floats
+    regression: Floats | None  # of each standardised term on the other columns' terms
+    flagged: Ints
+
+    def __post_init__(self) -> None:
+        size = len(Design(self.columns).terms)
+        require(size <= _MOST_TERMS, f"the predictor has more than {_MOST_TERMS} terms")
+        expect_within(self, "mean", (size,), _LARGEST * 2)
+        require(bool((self.expect("spread", (size,)) > 1e-150).all()), "a spread is not positive")
+        if self.regression is not None:
+            expect_within(self, "regression", (size, size), 1e3)
+        expect_positions(self, "flagged", size, size)
+
+    @property
+    def size(self) -> int:
+        return len(self.mean) + len(self.flagged)
 
 
-@dataclass(frozen=True)
-class OutOfFold(StackOutput):
-    """The fitting rows' predictions, each from models that did not see its row or group."""
+class FilledMatrix(NamedTuple):
+    X: Floats  # (terms and flags, rows)
+    empty: Bools  # (terms, rows)
 
-    alone: StackOutput
+
+def matrix_of(inputs: PredictorInputs, table: Table) -> FilledMatrix:
+    X = np.clip(Design(inputs.columns).encode(table).T, -_LARGEST, _LARGEST)
+    empty = np.isnan(X)
+    if len(rows := np.flatnonzero(empty.any(axis=0))):
+        gaps, mean, spread = empty[:, rows], inputs.mean[:, None], inputs.spread[:, None]
+        standard = np.where(gaps, 0, (X[:, rows] - mean) / spread)
+        if inputs.regression is not None:
+            # A row's other gaps stay at their means: no system to solve for each pattern of gaps.
+            standard = np.clip(product(inputs.regression, on_grid(standard)), -3, 3)
+        X[:, rows] = np.where(gaps, mean + spread * standard, X[:, rows])
+    return FilledMatrix(np.vstack([X, empty[inputs.flagged]]) if len(inputs.flagged) else X, empty)
+
+
+def remoteness(inputs: PredictorInputs, X: Floats) -> Floats:
+    """Zero for an ordinary row, and up to 10 for each term that is far outside the fitting rows."""
+    distance = np.abs(X[: len(inputs.mean)] - inputs.mean[:, None]) / inputs.spread[:, None]
+    excess = np.clip(distance - _FAR, 0, 30) / 3
+    return np.sqrt(row_sums(np.square(excess).T))
 
 
 class Point(Message):
@@ -126,26 +171,7 @@ class Stack(Message):
     def outputs(self) -> int:
         return len(self.point.intercept)
 
-    @property
-    def columns(self) -> tuple[Column, ...]:
-        return self.inputs.columns
-
-    @property
-    def source_weights(self) -> dict[str, float]:
-        """Each source's share of the weight. The rest is the site's own."""
-        return {credit.site: credit.share for credit in self.credits}
-
-    @property
-    def notes(self) -> dict[str, str]:
-        """Why a source has no weight, or how it was used."""
-        return {credit.site: credit.note for credit in self.credits if credit.note}
-
-    @property
-    def suspect(self) -> tuple[str, ...]:
-        """The sources that the user should hear of: noise, other units, unusable columns."""
-        return tuple(credit.site for credit in self.credits if credit.suspect)
-
-    def predict(self, table: Table) -> StackOutput:
+    def predict(self, table: Table) -> Predictions:
         """A row's result has the same bits alone and in any batch."""
         rows = table.n_rows
         point = np.empty((rows, self.outputs) if self.link is None else rows)
@@ -158,22 +184,22 @@ class Stack(Message):
                 logs = self._log_scale(self.scale, self.link, matrix.X, point[chunk])
                 scale[chunk] = widened(self.scale, self.inputs, matrix, logs)
                 scale[chunk] *= stretch(self.link, point[chunk])
-        return StackOutput(point, scale)
+        return Predictions(point, scale)
 
     def _log_scale(self, scale: Scale, link: Link, X: Floats, point: Floats) -> Floats:
         logs = scale.intercept + sources_log_scale(
             self.point.sources, scale.source_weights, X, point, link
         )
         if scale.own is not None:
-            logs += predict_smooth(scale.own, np.vstack([X, point]))[0]
+            logs += scores_of(scale.own, np.vstack([X, point]))[0]
         return logs
 
 
 def point_scores(point: Point, X: Floats, link: Link | None) -> Floats:
     """(outputs, rows): values on the link's scale, or log odds."""
     scores = point.intercept[:, None] + np.zeros(X.shape[1])
-    own = [predict_smooth(model, X) for model in point.smooth]
-    own += [predict_trees(model, X) for model in point.trees]
+    own = [scores_of(model, X) for model in point.smooth]
+    own += [scores_of(model, X) for model in point.trees]
     for weight, values in zip(point.weights, own, strict=True):
         scores += weight * values
     for source, weights in zip(point.sources, point.source_weights, strict=True):
@@ -181,7 +207,7 @@ def point_scores(point: Point, X: Floats, link: Link | None) -> Floats:
         for family in np.flatnonzero(weights):
             scores += weights[family] * released[family]
     if point.shape is not None:
-        scores += predict_smooth(point.shape, scores)
+        scores += scores_of(point.shape, scores)
     return scores
 
 

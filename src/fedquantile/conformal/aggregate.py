@@ -9,15 +9,12 @@ F is the target's own estimate, F_mix the sources' and r the density ratio. The 
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit
 
 from fedquantile.arrays import Floats
-from fedquantile.conformal.score_model.curves import PROBABILITIES, Curve, draw_apart
+from fedquantile.conformal.curves import PROBABILITIES, Curve, draw_apart
 
 MAX_LOG_RATIO = 4.0
 _MAX_LOGIT = 200.0  # its exponential, squared, is still finite
-_SHARES = np.linspace(0.025, 0.975, 20)
-_PRIOR_ROWS = 3.0  # the tilted part has seen more rows, so it starts ahead
 
 
 class Tilted(NamedTuple):
@@ -62,23 +59,6 @@ def aggregate(own: Curve, tilted: Tilted, weight: float) -> Curve:
     draw_apart(scores)
     draw_apart(logits, 1e-9)
     return Curve(scores, logits)
-
-
-def choose_weight(own: Curve, tilted: Tilted, scores: Floats) -> float:
-    """w, from the likelihood of the fitting rows' scores under curves fitted without them.
-
-    It is the posterior mean of the tilted part's share: the maximum would be too noisy.
-    """
-    quartiles = own.inverse(np.array([[-1.1], [1.1]]) + np.zeros(len(scores)))
-    step = (quartiles[1] - quartiles[0]) / 8
-    floor = 1e-3 / step  # no single outlier decides
-    densities = [curve.density(scores, step) + floor for curve in (own, tilted.curve)]
-    weights = _SHARES / (1 - _SHARES) / tilted.mass.mean()
-    shares = expit(np.log(weights[:, None] * tilted.mass))
-    evidence = np.log((1 - shares) * densities[0] + shares * densities[1]).sum(axis=1)
-    evidence += _PRIOR_ROWS * np.log(_SHARES)
-    share = np.average(_SHARES, weights=np.exp(evidence - evidence.max()))
-    return float(share / (1 - share) / tilted.mass.mean())
 
 
 def _odds(logits: Floats) -> Floats:

@@ -16,6 +16,7 @@ _UPPER_LOGITS = np.array([0.7, 1.4, 2.2, 2.95, 3.7, 4.6, 5.8, 7.5])
 LOGITS = np.concatenate([-_UPPER_LOGITS[::-1], [0.0], _UPPER_LOGITS])
 PROBABILITIES: Floats = expit(LOGITS)
 
+TABLE_NODES = 41
 _EPS = np.finfo(float).eps
 
 
@@ -39,11 +40,6 @@ class Curve(NamedTuple):
         reach = np.abs(self.scores[0]) + np.abs(self.scores[-1]) + np.abs(scores)
         return scores + outward * 8 * _EPS * reach
 
-    def density(self, scores: Floats, step: Floats) -> Floats:
-        """The mean density within `step` of each row's score."""
-        below, above = expit(self.at(np.stack([scores - step, scores + step])))
-        return (above - below) / (2 * step)
-
 
 def curve_through(quantiles: Floats, unit: float) -> Curve:
     """The curve through each row's quantiles at `PROBABILITIES`, with crossings and ties mended.
@@ -56,6 +52,34 @@ def curve_through(quantiles: Floats, unit: float) -> Curve:
     gap = 1e-4 * (scores[-1] - scores[0]) + 1e-6 * unit
     draw_apart(scores, gap)
     return Curve(scores, np.repeat(LOGITS[:, None], scores.shape[1], axis=1))
+
+
+def tabulate(values: Floats) -> Floats:
+    """(2, nodes): some quantiles of the values, and the log-odds that a further one is below each.
+
+    The quantiles are means of neighbouring ranks, rounded, so that none is a row's own value.
+    """
+    ordered, n = np.sort(values), len(values)
+    positions = np.log(np.arange(1, n + 1) / np.arange(n, 0, -1))
+    nodes = np.linspace(-1, 1, TABLE_NODES) * max(positions[-1], 0.1)
+    gaps = np.abs(positions - nodes[:, None])
+    # Near a node the ranks are denser by p(1 − p), and their noise is smaller.
+    widths = (0.5 / np.sqrt(n * expit(nodes) * expit(-nodes)))[:, None]
+    weights = np.exp(-np.square(gaps / np.minimum(widths, 0.7)) / 2) + 1e-300
+    weights *= 1 / (expit(positions) * expit(-positions))
+    weights /= weights.sum(axis=1, keepdims=True)
+    quantiles, logits = np.sort(weights @ ordered), np.sort(weights @ positions)
+    step = np.ptp(quantiles) / 1024
+    quantiles = np.rint(quantiles / step) * step if step > 0 else quantiles
+    return np.stack([quantiles, logits])
+
+
+def curve_of_table(table: Floats, rows: int) -> Curve:
+    """The same curve for each of some rows, from `tabulate`."""
+    scores, logits = table[:, :, None].copy()
+    draw_apart(scores, 1e-7 * (scores[-1] - scores[0]) + 1e-100)
+    draw_apart(logits, 1e-6)
+    return Curve(np.repeat(scores, rows, axis=1), np.repeat(logits, rows, axis=1))
 
 
 def draw_apart(ordered: Floats, gap: Floats | float = 0.0) -> None:

@@ -1,0 +1,1 @@
+"""Predictions at small real targets, against the first release and other libraries."""

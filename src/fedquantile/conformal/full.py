@@ -1,0 +1,153 @@
+"""Full conformal prediction for a ridge regression, in closed form (Vovk, Gammerman and Shafer).
+
+Let t be a new row's studentised residual. If that row joined the fit, calibration row i's would be
+
+    (eᵢ − ηt) / √(aᵢ + η²),   η = fᵀCfᵢ / √v,
+
+for its error eᵢ, one less its leverage aᵢ, and the new row's variance inflation v. With
+q = √(aᵢ + η²) + η, the two are equal at t = eᵢ / q. Split conformal is the case aᵢ = q = 1.
+"""
+
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+from scipy.special import ndtri
+
+from fedquantile.arrays import Bools, Floats, Ints
+from fedquantile.predictor.fixed_point import precise_product
+from fedquantile.predictor.layer import inflation
+from fedquantile.predictor.prior import Features, Prior
+from fedquantile.release.message import Message, require
+
+NOTICE = "THIS FILE HOLDS ROWS OF DATA. Keep it at the site; the predictor works without it."
+# Values of √(1 − 1/v) at which limits are tabulated for use without the rows.
+REACHES = np.geomspace(0.05, 1, 24)
+_EACH_TAIL = 10  # with this many ranks to leave out, each tail gets its own half of them
+_CELLS = 2**16  # of the matrices that are worked on at once
+
+
+class Tails(NamedTuple):
+    """How many ranks are left out below and above. With a `shift`, these are the same ranks:
+    those of the distance from it. `lone` marks a row that counts as the most extreme.
+    """
+
+    below: int
+    above: int
+    shift: float | None
+    lone: Bools
+    floor: float  # no outcome below it is in the interval
+
+
+def tails_of(outside: int, level: float, prior: Prior, negative: Bools | None) -> Tails:
+    """`negative` marks the negative outcomes, if such outcomes are to be taken as strange.
+
+    Among the calibration rows and the new one, a row that is the only negative one then ranks
+    last. That treats all alike, and stops the intervals of a positive outcome at zero.
+    """
+    lone, floor = np.zeros(0, bool), -np.inf
+    if negative is not None and outside > 1:
+        lone = negative if np.count_nonzero(negative) == 1 else lone
+        floor = floor if negative.any() else 0.0
+    if outside >= _EACH_TAIL:
+        return Tails(outside // 2, outside - outside // 2, None, lone, floor)
+    # The middle of the equal-tailed interval, by Cornish and Fisher's first term.
+    shift = 1.25 * prior.size * prior.skew * (ndtri((1 + level) / 2) ** 2 - 1) / 2
+    return Tails(outside, outside, float(shift), lone, floor)
+
+
+def passing(errors: Floats, spare: Floats, qs: list[Floats], tails: Tails) -> tuple[Floats, Floats]:
+    """(..., calibration rows): the t below which, and above which, the new row is the stranger.
+
+    With two `qs` the results hold for any q between them.
+    """
+    low, high = _ends([errors / q for q in qs])
+    if tails.shift is not None:
+        # The row's mirror image in the shift: a sum of two terms that are each monotone in q.
+        first = _ends([tails.shift * (q * q / spare + 1) for q in qs])
+        second = _ends([q * (-errors / spare) for q in qs])
+        low, high = np.minimum(low, first[0] + second[0]), np.maximum(high, first[1] + second[1])
+    if tails.lone.any():
+        low = np.where(tails.lone, -np.inf, low)
+        high = high if tails.shift is None else np.where(tails.lone, np.inf, high)
+    return low, high
+
+
+def ranked(low: Floats, high: Floats, tails: Tails) -> Floats:
+    """(2, ...): the limits on t."""
+    if not tails.below:
+        return np.multiply.outer([-np.inf, np.inf], np.ones(low.shape[:-1]))
+    lower = np.partition(low, tails.below - 1)[..., tails.below - 1]
+    return np.stack([lower, np.partition(high, -tails.above)[..., -tails.above]])
+
+
+def limits_without_rows(errors: Floats, spare: Floats, tails: Tails) -> Floats:
+    """(2, REACHES): limits that hold the exact ones, since η² ≤ (1 − aᵢ)(1 − 1/v).
+
+    They are rounded outward, so that none is a row's own value.
+    """
+    limits = ranked(*passing(errors, spare, _q_range(spare, REACHES[:, None]), tails), tails)
+    fraction, exponent = np.frexp(np.maximum(limits * [[-1], [1]], 0))
+    rounded: Floats = np.ldexp(np.ceil(fraction * 128) / 128, exponent) * [[-1], [1]]
+    return rounded
+
+
+class CalibrationRows(Message):
+    """What the exact limits need. It holds rows, and is saved apart from the predictor."""
+
+    KIND: ClassVar[str] = "private-rows"
+
+    notice: str
+    root: Floats  # C = rootᵀ · root
+    pulls: Floats  # (rows, features): Cfᵢ
+    errors: Floats
+    spare: Floats
+    cells: Ints  # each row's group under `coverage_by`
+    negative: Bools
+
+    def __post_init__(self) -> None:
+        rows, features = self.expect("pulls", (None, None)).shape
+        self.expect("root", (features, features))
+        for name in ("errors", "spare", "cells", "negative"):
+            self.expect(name, (rows,))
+        require(bool(((self.spare > 0) & (self.spare <= 1)).all()), "a leverage is out of range")
+
+    def limits(self, new: Features, cell: int, by_level: list[Tails]) -> Floats:
+        """(levels, 2, new rows): limits on the residual over the row's scale."""
+        root = np.sqrt(inflation(self.root, new))
+        reach = np.sqrt(1 - 1 / root.max(initial=1) ** 2)
+        limits = np.empty((len(by_level), 2, len(root)))
+        for level, tails in enumerate(by_level):
+            rows = np.flatnonzero(self.cells == cell)
+            kept = self._contenders(rows, reach, tails)
+            rows, tails = rows[kept], tails._replace(lone=tails.lone[kept[: len(tails.lone)]])
+            errors, spare, step = self.errors[rows], self.spare[rows], _CELLS // (len(rows) + 1) + 1
+            for start in range(0, len(root), step):
+                some = slice(start, start + step)
+                eta = np.ascontiguousarray(precise_product(self.pulls[rows], new.steps[:, some]).T)
+                eta /= (new.scale[some] * root[some])[:, None]
+                q = np.sqrt(spare + eta * eta) + eta
+                limits[level, :, some] = ranked(*passing(errors, spare, [q], tails), tails)
+        return limits * root
+
+    def _contenders(self, rows: Ints, reach: float, tails: Tails) -> Bools:
+        """The rows that can be among the most extreme. Leaving the rest out changes no bit."""
+        errors, spare = self.errors[rows], self.spare[rows]
+        qs = _q_range(spare, reach * 1.000001)
+        low, high = passing(errors, spare, qs, tails)
+        # Whatever q is, the ends are at least as far out as the row's own passing point.
+        least, most = _ends([errors / q for q in qs])
+        inner = ranked(most, least, tails)
+        kept: Bools = (low <= inner[0]) | (high >= inner[1])
+        return kept
+
+
+def _q_range(spare: Floats, reach: Floats | float) -> list[Floats]:
+    eta = np.sqrt(1 - spare) * reach
+    largest = np.sqrt(spare + eta * eta) + eta
+    return [spare / largest, largest]
+
+
+def _ends(values: list[Floats]) -> tuple[Floats, Floats]:
+    if len(values) == 1:
+        return values[0], values[0]
+    return np.minimum(*values), np.maximum(*values)

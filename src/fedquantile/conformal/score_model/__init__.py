@@ -1,1 +1,0 @@
-"""The distribution of a conformity score given the columns, at one site and across sites."""

@@ -1,0 +1,80 @@
+"""The models that a site fits to its own rows: an additive one, trees, and the errors' size."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fedquantile.arrays import Floats, Ints
+from fedquantile.data.splits import make_folds
+from fedquantile.predictor.boosting import boost
+from fedquantile.predictor.losses import LogScale, Loss
+from fedquantile.predictor.smooth import Sample, SmoothFit, fit_smooth, predict_smooth
+from fedquantile.predictor.trees import predict_trees
+from fedquantile.release.messages.models import Model, Smooth, Trees
+
+_OWN_MIN_LEAF = 5
+_MOST_TREE_CLASSES = 32
+_SKEW_PER_L_SKEW = 2.05
+
+
+class SiteModels(NamedTuple):
+    smooth: Smooth
+    trees: Trees | None
+    held_out: Floats  # (models, outputs, rows)
+
+
+def make_sample(
+    X: Floats,
+    units: Ints,
+    rng: np.random.Generator,
+    *,
+    min_leaf: int = _OWN_MIN_LEAF,
+    budget: float | None = None,
+) -> Sample:
+    """A `budget` of degrees of freedom marks models that are to be released."""
+    _, people, codes, sizes = np.unique(units, True, True, True)
+    folds = make_folds(len(units), codes, rng)
+    released = budget is not None
+    return Sample(X, 1 / sizes[codes], people, folds, min_leaf, budget or np.inf, released)
+
+
+def fit_models(
+    sample: Sample,
+    y: Floats,
+    loss: Loss,
+    rng: np.random.Generator,
+    *,
+    offset: Floats | float = 0.0,
+    trees: bool = True,
+) -> SiteModels:
+    """Models of what `offset` leaves of y (outputs, rows)."""
+    smooth = fit_smooth(sample, y, loss, offset)
+    grow = trees and len(y) <= _MOST_TREE_CLASSES
+    if grow and (boosted := boost(sample, y, loss, offset, rng)):
+        return SiteModels(
+            smooth.model, boosted.model, np.stack([smooth.held_out, boosted.held_out])
+        )
+    return SiteModels(smooth.model, None, smooth.held_out[None])
+
+
+def fit_scale(sample: Sample, errors: Floats, offset: Floats | float = 0.0) -> SmoothFit:
+    """A model of the log of the errors' mean size, less `offset`."""
+    sizes = np.abs(errors) + 0.02 * np.abs(errors).mean() + 1e-9
+    return fit_smooth(sample, sizes[None], LogScale(), offset)
+
+
+def with_input(sample: Sample, values: Floats) -> Sample:
+    return sample._replace(X=np.vstack([sample.X, values]))
+
+
+def predict_model(model: Model, X: Floats) -> Floats:
+    """A model's (outputs, rows) scores at X (terms, rows)."""
+    return predict_trees(model, X) if isinstance(model, Trees) else predict_smooth(model, X)
+
+
+def skew_of(errors: Floats) -> float:
+    """The g of the law (exp(gz) − 1) / g, of a normal z, that has the errors' L-skewness."""
+    ranks = (np.arange(len(errors)) + 0.5) / len(errors)
+    ordered = np.sort(errors) - errors.mean()
+    scale, skew = ordered @ (2 * ranks - 1), ordered @ (6 * ranks * (ranks - 1) + 1)
+    return float(np.clip(_SKEW_PER_L_SKEW * skew / scale, -1.5, 1.5)) if scale > 0 else 0.0
