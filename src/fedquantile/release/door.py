@@ -63,6 +63,8 @@ class Door:
         self._given = rows if self._planned else None
         formulas = [model.formula for model in self._planned.values()]
         terms = partial(derived_terms, formulas) if formulas else None
+        if rows.study and rows.study.models and missing == rows.study.missing == "auto":
+            missing = "impute"  # so that Table 1 and the models are of the same rows
         rules = as_policy(policy) or Policy()
         self.data = screen(rows, site=site, policy=rules, missing=missing, terms=terms)
         require_few_terms(len(Design(self.data.table.columns).terms), f"Site {site!r}")
