@@ -20,7 +20,8 @@ class Page(HTMLParser):
     def __init__(self, folder, **material):
         super().__init__()
         self.tags, self.sections = [], {"": ""}
-        write_report(folder / "report.html", **material)
+        if material:
+            write_report(folder / "report.html", **material)
         self.feed((folder / "report.html").read_text("utf-8"))
 
     def handle_starttag(self, tag, attrs):
@@ -45,8 +46,8 @@ def page(run, tmp_path_factory):
 
 
 def test_the_findings_come_first_and_agree_with_the_run(page, run):
-    order = "found coefficients predictions sites guarantees warnings released versions"
-    assert list(page.sections)[1:] == order.split()
+    order = "found baseline coefficients methods predictions sites guarantees warnings released"
+    assert list(page.sections)[1:] == [*order.split(), "versions"]
     found, both = page.sections["found"], run.overall.iloc[1]
     assert "At quantile 0.5, 2 of 2 slopes" in found
     assert f"held {both.coverage:.1%} of {both.rows} held-out" in found

@@ -19,9 +19,7 @@ def describe(
         Path | None, Option(help="Also write its figures as CSV, one to a line.")
     ] = None,
     flow: Annotated[Path | None, Option(help="Also write the flow of rows as CSV.")] = None,
-    refused: Annotated[
-        list[str] | None, Option(metavar="SITE", help="A site that could write no summary.")
-    ] = None,
+    refused: o.Refused = None,
 ) -> None:
     """Describe the rows: Table 1, overall, by exposure and by site, and their flow."""
     from fedquantile.cli.terminal import heading, say, show_table

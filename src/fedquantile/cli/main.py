@@ -13,6 +13,7 @@ import typer.core
 from fedquantile._version import __version__
 from fedquantile.cli import (
     audit,
+    chart,
     coefficients,
     describe,
     live,
@@ -46,6 +47,7 @@ for command in (
     describe.describe,
     predictions.personalize,
     predictions.predict,
+    chart.chart,
     report.report,
 ):
     app.command()(command)

@@ -28,6 +28,9 @@ Log = Annotated[
     Path | None, Option(help="The site's release log [default: ~/.fedquantile/releases.jsonl].")
 ]
 Model = Annotated[str | None, Option(metavar="NAME", help="Which of a study's models.")]
+Refused = Annotated[
+    list[str] | None, Option(metavar="SITE", help="A site that could write no summary.")
+]
 Seed = Annotated[int, Option(min=0, max=2**31 - 1, help="Seeds the folds and splits.")]
 Jobs = Annotated[int, Option("--n-jobs", help="Processes that work on sites; -1 for all cores.")]
 Predictions = Annotated[

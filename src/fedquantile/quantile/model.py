@@ -8,8 +8,9 @@ import pandas as pd
 
 from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.data.design import Design
-from fedquantile.data.formula.parsing import parse_formula
+from fedquantile.data.formula.parsing import Formula, parse_formula
 from fedquantile.data.formula.terms import FormulaTerms
+from fedquantile.data.formula.variables import Variable
 from fedquantile.data.meaning.units import Extent
 from fedquantile.data.names import column_key
 from fedquantile.data.plan import PlannedModel, outcome_of
@@ -242,6 +243,14 @@ class ModelState(Message, frozen=True, kw_only=True):
     def columns(self) -> tuple[Column, ...]:
         """Those of a site's table from which the model's terms are made."""
         return (self.formula or self.result).columns
+
+    @property
+    def formula_terms(self) -> FormulaTerms:
+        """The formula's terms; with no formula, each column is a main effect."""
+        if self.formula is not None:
+            return self.formula.terms
+        effects = tuple((Variable(column.name),) for column in self.columns)
+        return FormulaTerms(Formula(None, effects), self.columns)
 
     @property
     def extents(self) -> dict[str, Extent]:

@@ -5,7 +5,8 @@ import io
 import math
 import unicodedata
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -85,13 +86,20 @@ class Section:
     blocks: Sequence[Block]
 
 
+@contextmanager
+def plot_style() -> Iterator[None]:
+    """Within the block, figures have the report's look, whatever the user's settings."""
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
+        yield
+
+
 def picture(
     draw: Callable[[Axes], object], description: str, height: float, width: float = WIDTH
 ) -> Picture:
     """What `draw` puts on new axes of this size in inches, as an SVG image."""
     svg = io.BytesIO()
-    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
+    with plot_style():
         figure = Figure((width, height))
         ax = figure.subplots()
         draw(ax)
@@ -114,8 +122,10 @@ def _leave_margins(figure: Figure, ax: Axes) -> None:
     bottom = 0.26 + drop + 0.22 * bool(ax.get_xlabel())
     if _inches(ax.xaxis.label) > width - left:
         ax.set_xlabel(ax.get_xlabel(), loc="right")
+    beside = (text for text in ax.texts if text.get_transform() == ax.get_yaxis_transform())
+    right = 0.2 + max(map(_inches, beside), default=0)
     figure.subplots_adjust(
-        min(left / width, 0.6), min(bottom / height, 0.6), 1 - 0.2 / width, 1 - 0.3 / height
+        min(left / width, 0.6), min(bottom / height, 0.6), 1 - right / width, 1 - 0.3 / height
     )
 
 

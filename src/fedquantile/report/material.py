@@ -4,13 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import pandas as pd
+
 from fedquantile.conformal.restore import Personalized
 from fedquantile.data.study import Study
-from fedquantile.quantile.combined import whole_state
+from fedquantile.quantile.combined import model_state, whole_state
 from fedquantile.quantile.federated import FederatedQuantileRegressor, each_model
-from fedquantile.quantile.model import Release
+from fedquantile.quantile.model import ModelState, Release
 from fedquantile.release.codec import digest
 from fedquantile.release.messages.summary import Summary
+from fedquantile.report.exposure import effects_table
 from fedquantile.workflow.run import RunResult
 
 
@@ -20,11 +23,40 @@ class Material:
     predictors: Sequence[Personalized]
     summaries: Sequence[Summary]
     run: RunResult | None
+    refused: Sequence[str] = ()  # sites that could write no summary
+
+    @property
+    def absent(self) -> dict[str, str]:
+        """The sites that are in no model, with the reason."""
+        return {
+            **dict.fromkeys(self.refused, "Its policy allowed no summary."),
+            **(self.run.refused if self.run else {}),
+            **(self.model.sites_left_out_ if self.model else {}),
+        }
 
     @cached_property
     def models(self) -> list[FederatedQuantileRegressor]:
         """Each of a plan's models, or the one model."""
         return [] if self.model is None else each_model(self.model)
+
+    @cached_property
+    def states(self) -> list[ModelState]:
+        """Of the models whose coefficients are identified."""
+        return [model_state(model) for model in self.models if model.identified_]
+
+    @cached_property
+    def effects(self) -> pd.DataFrame:
+        return effects_table(self.states)
+
+    @cached_property
+    def described(self) -> list[Summary]:
+        """The summaries that Table 1 is of: none, unless all the model's are there."""
+        if self.run is not None:
+            return self.run.summaries
+        if self.model is None or self.study is None:
+            return []
+        wanted = [release.checksum for release in whole_state(self.model).releases]
+        return [self.given[key] for key in wanted] if self.given.keys() >= {*wanted} else []
 
     @property
     def study(self) -> Study | None:

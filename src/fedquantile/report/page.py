@@ -2,19 +2,25 @@
 
 from collections.abc import Iterator, Sequence
 from importlib.resources import files as package_files
+from pathlib import Path
 
 import jinja2
+import pandas as pd
 from markupsafe import Markup
 
 from fedquantile.conformal.restore import Personalized
+from fedquantile.data.writing import all_or_nothing, write_frame
 from fedquantile.errors import InputError, printable
 from fedquantile.files import FilePath, write_atomic
 from fedquantile.quantile.federated import FederatedQuantileRegressor
 from fedquantile.release.messages.summary import Summary
-from fedquantile.report import predictions, provenance, regression
+from fedquantile.report import baseline, methods, predictions, provenance, regression
 from fedquantile.report.blocks import Block, Bullets, Section, Text, counted
 from fedquantile.report.material import Material
+from fedquantile.workflow.effects import joint_tests
 from fedquantile.workflow.run import RunResult
+
+_TABLES = ("table1", "flow", "exposure", "coefficients", "joint-tests")
 
 
 def write_report(
@@ -24,22 +30,61 @@ def write_report(
     predictors: Sequence[Personalized] = (),
     summaries: Sequence[Summary] = (),
     run: RunResult | None = None,
+    refused: Sequence[str] = (),
     files: Sequence[FilePath] = (),
 ) -> None:
-    """Write the report on a `run`, or on any mix of the others. It lists the `files`' hashes."""
+    """Write the report on a `run`, or on any mix of the others. It lists the `files`' hashes.
+
+    Its tables are written as CSV files too, in the folder `tables_folder(path)`.
+    """
     if (run is None) == (model is None and not predictors and not summaries):
         raise InputError("A report is on a run, or else on a model, predictors or summaries.")
     if run is not None:
         model, predictors, summaries = run.model, list(run.predictors.values()), run.summaries
-    material = Material(model, predictors, summaries, run)
-    write_atomic(path, _html(material, files).encode())
+    material = Material(model, predictors, summaries, run, refused)
+    tables, folder = baseline.tables(material) | _result_tables(material), tables_folder(path)
+    page = _html(material, tables, files)
+    with all_or_nothing([Path(path), *table_files(path)]):
+        write_atomic(path, page.encode())
+        if tables:
+            folder.mkdir(exist_ok=True)
+        for file in table_files(path):
+            if file.stem in tables:
+                write_frame(file, tables[file.stem])
+            elif file.is_file():
+                file.unlink()  # it is of an earlier report
 
 
-def _html(material: Material, files: Sequence[FilePath]) -> str:
+def tables_folder(report: FilePath) -> Path:
+    return Path(report).with_name(f"{Path(report).stem}-tables")
+
+
+def table_files(report: FilePath) -> list[Path]:
+    """All that a report may write beside its page."""
+    return [tables_folder(report) / f"{name}.csv" for name in _TABLES]
+
+
+def _result_tables(material: Material) -> dict[str, pd.DataFrame]:
+    if material.model is None or not material.states:
+        return {}
+    tests = pd.concat(
+        {state.name: joint_tests(state) for state in material.states}, names=["model"]
+    )
+    tables = {
+        "coefficients": material.model.coef_table(),
+        "exposure": material.effects,
+        "joint-tests": tests.reset_index("model", drop=not material.model.models_),
+    }
+    return {name: table for name, table in tables.items() if len(table)}
+
+
+def _html(material: Material, tables: dict[str, pd.DataFrame], files: Sequence[FilePath]) -> str:
     caveats = provenance.warnings_of(material)
     parts = {
         "found": ("What was found", _findings(material, len(caveats))),
+        "baseline": ("Table 1: the rows", baseline.blocks(material, tables)),
         "coefficients": ("Coefficients", regression.blocks(material)),
+        "methods": ("Methods, for a manuscript", methods.blocks(material)),
         "predictions": ("Predictions", predictions.blocks(material)),
         "sites": ("Sites and columns", provenance.sites(material)),
         "guarantees": ("Guarantees and assumptions", provenance.assumptions(material)),
@@ -69,7 +114,8 @@ def _subtitle(material: Material) -> str:
     parts = []
     if material.outcome:
         unit = material.study and material.study.outcome_unit
-        parts.append(f"Outcome: {material.outcome}{f' ({unit})' if unit else ''}")
+        name = (material.study and material.study.outcome_label) or material.outcome
+        parts.append(f"Outcome: {name}{f' ({unit})' if unit else ''}")
     if sizes := {release.site: release.rows.used for release in material.releases}:
         parts += [counted(len(sizes), "site"), f"{counted(sum(sizes.values()), 'row')} summarized"]
     if material.predictors and material.run is None:
@@ -78,8 +124,7 @@ def _subtitle(material: Material) -> str:
 
 
 def _findings(material: Material, warnings: int) -> Iterator[Block]:
-    for model in material.models:
-        yield from regression.findings(model)
+    yield from regression.findings(material)
     yield from predictions.findings(material)
     if material.model is None and not material.predictors:
         yield Text(

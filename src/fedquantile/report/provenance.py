@@ -61,7 +61,9 @@ def sites(material: Material) -> Iterator[Block]:
         states = model.column_map()
     else:
         states = column_states(material.summaries) if material.summaries else None
-    if states is not None and states.size:
+    if states is not None and states.size and (states == "held").all(axis=None):
+        yield Text("Every site holds every column.")
+    elif states is not None and states.size:
         shown = states.iloc[:_MOST_SITES, :_MOST_COLUMNS]
         draw = partial(draw_column_map, states=shown)
         yield Gallery([picture(draw, "Which site holds which column", *map_size(shown))])
@@ -79,9 +81,11 @@ def sites(material: Material) -> Iterator[Block]:
         for release in material.releases
     ]
     yield Grid(["Site", "Rows used", "Rows left out", "Columns that it lacks"], "nftt", rows)
-    absent = {**(run.refused if run else {}), **(model.sites_left_out_ if model else {})}
-    if absent:
+    if absent := material.absent:
         yield Grid(["Site left out", "Why"], "nt", list(absent.items()))
+    left_out = [(one.name, *pair) for one in material.states for pair in one.left_out.items()]
+    if partly := [row for row in left_out if row[1] not in absent]:
+        yield Grid(["Model", "Site left out of it", "Why"], "nnt", partly)
     if run is not None and run.left_out:
         grid = Grid(["Column", "Why"], "nt", list(run.left_out.items()))
         yield Fold(f"{counted(len(run.left_out), 'column')} of the table not in the study", [grid])
@@ -160,8 +164,11 @@ def releases(material: Material) -> Iterator[Block]:
         yield Text(f"The summary of {quoted(exact)} {sheet.THROUGH_ROWS}")
     inferable = sheet.inferable([item for one in material.releases for item in one.items])
     yield Fold("What can still be inferred from a summary", [Bullets(inferable)])
-    for release in material.releases[:_MOST_SITES]:
-        yield Fold(f"The summary of {release.site}, field by field", _fields(material, release))
+    sheets: list[Block] = [
+        Fold(f"The summary of {release.site}, field by field", _fields(material, release))
+        for release in material.releases[:_MOST_SITES]
+    ]
+    yield Fold("Each site's summary", sheets)
     if further := max((model_state(model).rounds - 1 for model in material.models), default=0):
         yield Text(f"Sites also sent sums in {counted(further, 'further round')}.")
 

@@ -3,84 +3,161 @@
 from collections.abc import Iterator
 from functools import partial
 
-import numpy as np
 import pandas as pd
 
-from fedquantile.data.study import Study
-from fedquantile.errors import FedQuantileError, quoted
+from fedquantile.data.formula.terms import effect_name
+from fedquantile.errors import FedQuantileError, InputError
 from fedquantile.quantile.coefficients import INTERCEPT
 from fedquantile.quantile.combined import model_state
 from fedquantile.quantile.federated import FederatedQuantileRegressor
+from fedquantile.quantile.model import ModelState
+from fedquantile.report import agreement, exposure, side_by_side
 from fedquantile.report.blocks import Block, Fold, Gallery, Grid, Heading, Text, counted, picture
+from fedquantile.report.centile_plots import draw_centiles
 from fedquantile.report.material import Material
-from fedquantile.report.model_plots import draw_coefficients, draw_forest
+from fedquantile.report.model_plots import draw_coefficients
 from fedquantile.report.rounding import p_value, rounded, span, with_error
-from fedquantile.report.style import height_for
+from fedquantile.report.wording import centile, effect_label, listed, middle, outcome_name, subgroup
+from fedquantile.workflow.chart import chart
+from fedquantile.workflow.effects import exposure_of, joint_tests, terms_of_effect
 from fedquantile.workflow.pooled_fit import pooled_part
+from fedquantile.workflow.typical import TypicalRows
 
 _LEVEL = 0.95
 _MOST_PANELS = 12
 _MOST_FORESTS = 2
-_MOST_SITES = 60
+_MOST_FINDINGS = 5
 _MOST_OPEN_ROWS = 60
 
 
-def findings(model: FederatedQuantileRegressor) -> Iterator[Block]:
-    """The coefficients in a few sentences."""
-    if not model.identified_:
-        yield Text(model.notes_[0], "There are no coefficients.")
+def findings(material: Material) -> Iterator[Block]:
+    """The exposure's effects or, where the study names none, the first slopes."""
+    if (whole := material.model) is None:
         return
-    slopes = _middle_slopes(model)
-    clear = slopes[(slopes["lower"] > 0) | (slopes["upper"] < 0)]
-    examples = "; ".join(
-        f"{row.term}: {rounded(row.estimate, row.std_error)} "
-        f"({span(row.lower, row.upper, row.std_error)})"
-        for row in clear.head(3).itertuples()
-    )
-    text = f"The clearest, with their intervals, are {examples}. " if examples else ""
+    if not material.states:
+        yield Text(whole.notes_[0], "There are no coefficients.")
+        return
+    if len(material.effects):
+        yield from exposure.findings(material.states, material.effects)
+    else:
+        yield from (_finding(one) for one in material.models[:_MOST_FINDINGS] if one.identified_)
+    yield from agreement.findings(whole)
+
+
+def _finding(model: FederatedQuantileRegressor) -> Text:
+    state, slopes = model_state(model), _middle_slopes(model)
+    name = f"Model {state.name}. " if state.name else ""
+    text = ""
+    if len(slopes):
+        examples = [f"{r.term}: {exposure.with_interval(r)}" for r in slopes.head(3).itertuples()]
+        which = "first" if len(slopes) > 3 else "slopes"
+        text = f"The {which}, with their intervals, are {'; '.join(examples)}. "
+    if splines := [
+        effect_label(state, e) for e in state.formula_terms.effects if e[0].knots and len(e) == 1
+    ]:
+        text += f"The curves of {listed(splines)} are drawn below. "
     if (tests := _equal_slopes(model)) is not None:
         p = tests["p_value"].iloc[0]
         verdict = "The slopes differ" if p < 0.05 else "There is no clear sign that slopes differ"
-        text += f"{verdict} between quantiles (p {_equals(p)})."
-    yield Text(
+        text += f"{verdict} between quantiles (p {'< 0.001' if p < 0.001 else f'= {p_value(p)}'})."
+    if splines:
+        return Text(text, name.strip())
+    clear = int(((slopes["lower"] > 0) | (slopes["upper"] < 0)).sum())
+    return Text(
         text,
-        f"At quantile {slopes['quantile'].iloc[0]:g}, {len(clear)} of "
-        f"{counted(len(slopes), 'slope')} {'has' if len(clear) == 1 else 'have'} a 95% interval "
-        "that excludes zero.",
+        f"{name}At quantile {middle(model.quantiles_):g}, {clear} of "
+        f"{counted(len(slopes), 'slope')} {'has' if clear == 1 else 'have'} a 95% interval that "
+        "excludes zero.",
     )
-    kinds = {note.warning for note in model_state(model).notes}
-    if "UnitsWarning" in kinds:
-        yield Text("Check the warnings before using any result.", "A site may use other units.")
-    if "HeterogeneityWarning" in kinds:
-        yield Text(
-            "The intervals assume common slopes and columns that vary alike, so they may be too "
-            "narrow or off centre. See the warnings.",
-            "The sites are not all alike.",
-        )
 
 
 def blocks(material: Material) -> Iterator[Block]:
-    for model in material.models:
-        if name := model_state(model).name:
-            yield Heading(name)
-        if model.identified_:
-            yield from _model_blocks(material, model)
-
-
-def _model_blocks(material: Material, model: FederatedQuantileRegressor) -> Iterator[Block]:
-    table, pooled = (
-        model.coef_table(_LEVEL),
-        pooled_part(material.run.pooled if material.run else None, model),
-    )
-    middle = _middle_slopes(model)
-    clearest = set(middle["term"].head(_MOST_PANELS))
-    shown = [term for term in model.terms_ if term in clearest]
+    if not material.states:
+        return
+    outcomes = {outcome_name(state, transformed=True) for state in material.states}
+    outcome = outcomes.pop() if len(outcomes) == 1 else "the outcome"
     yield Text(
-        f"A slope is the change in that quantile of {material.outcome or 'the outcome'} for one "
+        f"A slope is the change in that quantile of {outcome} for one "
         "unit more of its column, or for a level against the reference level, with the other "
         "columns fixed. Each site has its own intercept."
     )
-    if len(model.quantiles_) > 1:
+    if len(material.effects):
+        yield from exposure.blocks(material.effects)
+    if len(material.states) > 1:
+        yield from side_by_side.blocks(material.states)
+    for model in material.models:
+        if model.identified_:
+            pooled = pooled_part(material.run.pooled if material.run else None, model)
+            yield from _model(model, pooled, alone=len(material.states) == 1)
+
+
+def _model(
+    model: FederatedQuantileRegressor, pooled: pd.DataFrame | None, *, alone: bool
+) -> Iterator[Block]:
+    """One model. Unless it is `alone`, what the side-by-side table has is folded away."""
+    state, slopes = model_state(model), _middle_slopes(model)
+    if state.name:
+        rows = counted(sum(release.rows.used for release in state.releases), "row")
+        formula = state.formula.text if state.formula else "All columns"
+        where = f", where {subgroup(state)}" if subgroup(state) else ""
+        yield Heading(f"Model {state.name}")
+        yield Text(
+            f"{formula}. {rows} at {counted(len(state.releases), 'site')}{where}.", small=True
+        )
+    yield from _curves(model)
+    yield from _joint_tests(state)
+    details = list(_details(model, slopes, pooled))
+    yield from details if alone else [Fold("Its coefficients at every quantile", details)]
+    if len(model.sites_) > 1 and len(slopes):
+        parts = list(agreement.blocks(model, slopes.head(_MOST_FORESTS)))
+        title = "Do the sites agree?"
+        yield from [Heading(title), *parts] if alone else [Fold(title, parts)]
+
+
+def _curves(model: FederatedQuantileRegressor) -> Iterator[Block]:
+    """The fitted quantiles along each spline, for each level of a column that it interacts with."""
+    state = model_state(model)
+    rows, effects = TypicalRows.of(state), state.formula_terms.effects
+    for name in dict.fromkeys(v.column for effect in effects for v in effect if v.knots):
+        partners = (v.column for e in effects if any(v.column == name for v in e) for v in e)
+        by = next(
+            (n for n in partners if 0 < len(rows.groups(rows.column(n, ""))) <= _MOST_PANELS), None
+        )
+        try:
+            found = chart(model, name, by=by)
+        except InputError as error:
+            yield Text(f"There is no curve of {name}. {error}")
+            continue
+        draw, about = partial(draw_centiles, chart=found), f"Fitted quantiles along {name}"
+        yield Gallery(
+            [picture(partial(draw, group=g), about, 3.2) for g in found.curves["group"].unique()]
+        )
+        yield Text(found.caption, small=True)
+
+
+def _joint_tests(state: ModelState) -> Iterator[Block]:
+    if not len(tests := joint_tests(state)):
+        return
+    quantiles = exposure.shown_quantiles(tests["quantile"])
+    labels = {effect_name(e): effect_label(state, e) for e in state.formula_terms.effects}
+    rows = []
+    for (effect, test), part in tests.groupby(["effect", "test"], sort=False):
+        p = dict(zip(part["quantile"], map(p_value, part["p_value"]), strict=True))
+        count = part["df"].max()
+        rows.append(
+            [labels[effect], test, "" if pd.isna(count) else f"{count:.0f}", *map(p.get, quantiles)]
+        )
+    header = ["Joint test", "Against", "df", *(f"p, {centile(q)}" for q in quantiles)]
+    yield Grid(header, "nn".ljust(len(header), "f"), rows)
+
+
+def _details(
+    model: FederatedQuantileRegressor, slopes: pd.DataFrame, pooled: pd.DataFrame | None
+) -> Iterator[Block]:
+    table = model.coef_table(_LEVEL).drop(columns="model", errors="ignore")
+    table = table[table["term"].isin([INTERCEPT, *slopes["term"]])]
+    shown = slopes["term"].head(_MOST_PANELS)
+    if len(model.quantiles_) > 1 and len(shown):
         yield Gallery(
             [
                 picture(
@@ -98,31 +175,30 @@ def _model_blocks(material: Material, model: FederatedQuantileRegressor) -> Iter
                 for term in shown
             ]
         )
-        if len(shown) < len(model.terms_):
-            yield Text(
-                f"These are the {len(shown)} clearest slopes; the table has all.", small=True
-            )
+        if len(shown) < len(slopes):
+            yield Text(f"These are the first {len(shown)} slopes; the table has all.", small=True)
     grid = _coefficients(table, pooled)
     yield grid if len(table) <= _MOST_OPEN_ROWS else Fold(f"All {len(table)} coefficients", [grid])
-    yield Text(_footnote(model, material.study, pooled), small=True)
+    yield Text(_footnote(model_state(model), pooled), small=True)
     if (tests := _equal_slopes(model)) is not None:
+        shown_tests = tests[~tests["term"].isin(set(model.terms_) - set(slopes["term"]))]
         rows = [
-            [r.term, f"{r.statistic:.2f}", r.df, p_value(r.p_value)] for r in tests.itertuples()
+            [r.term, f"{r.statistic:.2f}", r.df, p_value(r.p_value)]
+            for r in shown_tests.itertuples()
         ]
         grid = Grid(["Term", "F", "df", "p"], "nfff", rows)
         yield Fold("Tests of equal slopes at all quantiles", [grid])
-    if len(model.sites_) > 1:
-        yield from _agreement(model, middle.head(_MOST_FORESTS))
-        yield from _diagnostics(model)
 
 
 def _middle_slopes(model: FederatedQuantileRegressor) -> pd.DataFrame:
-    """The slopes at the quantile nearest the median, the clearest first."""
-    table = model.coef_table(_LEVEL)
-    middle = min(model.quantiles_, key=lambda quantile: abs(quantile - 0.5))
-    slopes = table[(table["quantile"] == middle) & (table["term"] != INTERCEPT)]
-    clarity = (slopes["estimate"] / slopes["std_error"]).abs().to_numpy()
-    return slopes.iloc[np.argsort(-clarity, kind="stable")]
+    """The slopes nearest the median, the exposure's first. A spline's mean nothing singly."""
+    state, table = model_state(model), model.coef_table(_LEVEL)
+    leading = exposure_of(state)
+    effects = [e for e in state.formula_terms.effects if not any(v.knots for v in e)]
+    effects.sort(key=lambda e: not leading or leading.name not in (v.column for v in e))
+    terms = [term for effect in effects for term in terms_of_effect(state, effect)]
+    table = table[table["quantile"] == middle(model.quantiles_)]
+    return table.set_index("term", drop=False).loc[terms].reset_index(drop=True)
 
 
 def _equal_slopes(model: FederatedQuantileRegressor) -> pd.DataFrame | None:
@@ -130,10 +206,6 @@ def _equal_slopes(model: FederatedQuantileRegressor) -> pd.DataFrame | None:
         return model.equal_slopes_test()
     except FedQuantileError:  # one quantile, or too few sites for the joint test
         return None
-
-
-def _equals(p: float) -> str:
-    return "< 0.001" if p < 0.001 else f"= {p_value(p)}"
 
 
 def _coefficients(table: pd.DataFrame, pooled: pd.DataFrame | None) -> Grid:
@@ -158,94 +230,17 @@ def _coefficients(table: pd.DataFrame, pooled: pd.DataFrame | None) -> Grid:
     return Grid(header, "n".ljust(len(header), "f"), rows)
 
 
-def _footnote(
-    model: FederatedQuantileRegressor, study: Study | None, pooled: pd.DataFrame | None
-) -> str:
-    parts = [f"Standard errors: {model.standard_errors_}."]
+def _footnote(state: ModelState, pooled: pd.DataFrame | None) -> str:
+    parts = [f"Standard errors: {state.result.errors}."]
     parts.append("Intervals and p-values are not adjusted for the number of terms.")
     if pooled is not None:
         parts.append(
             f"The pooled fit, which only a simulation can show, has {pooled['rows'].iloc[0]:,} "
             "complete rows together and an intercept for each site."
         )
-    columns = model_state(model).result.columns
+    columns = state.columns
     if references := [f"{c.name}: {c.levels[0]}" for c in columns if c.levels]:
         parts.append(f"Reference levels are {'; '.join(references)}.")
-    if units := [f"{c.name}: {c.unit}" for c in (study.columns if study else ()) if c.unit]:
+    if units := [f"{c.name}: {c.unit}" for c in columns if c.unit]:
         parts.append(f"Units are {'; '.join(units)}.")
     return " ".join(parts)
-
-
-def _agreement(model: FederatedQuantileRegressor, slopes: pd.DataFrame) -> Iterator[Block]:
-    yield Heading("Do the sites agree?")
-    sites = model.site_slopes()
-    largest = model.site_table().nlargest(_MOST_SITES, "rows")["site"]
-    sites = sites[sites["site"].isin(largest) & (sites["quantile"] == slopes["quantile"].iloc[0])]
-    text = "The clearest slopes at each site alone, with 95% intervals, and combined."
-    if not sites["all_columns"].all():
-        text += (
-            " A site that lacks columns estimates another quantity: compare its hollow marker with "
-            "the tick, which is what the combined model expects without those columns."
-        )
-    if len(largest) < len(model.sites_):
-        text += f" These are the {len(largest)} largest sites."
-    yield Text(text)
-    yield Gallery(
-        [
-            picture(
-                partial(
-                    draw_forest, sites=sites[sites["term"] == row.term], combined=row, level=_LEVEL
-                ),
-                f"Each site's slope of {row.term}",
-                height_for(int((sites["term"] == row.term).sum()) + 1),
-            )
-            for _, row in slopes.iterrows()
-        ]
-    )
-    fit = model.lack_of_fit().dropna()
-    if len(fit):
-        shares = model.lack_of_fit(by_site=True).sort_values("share").groupby("quantile").last()
-        rows = [
-            [
-                f"{row.quantile:g}",
-                f"{row.statistic:.1f}",
-                row.df,
-                p_value(row.p_value),
-                f"{shares['site'][row.quantile]} ({shares['share'][row.quantile]:.0%})",
-            ]
-            for row in fit.itertuples()
-        ]
-        yield Text("The lack-of-fit test asks whether all sites share one set of slopes.")
-        yield Grid(
-            ["Quantile", "Statistic", "df", "p", "Site with the largest share"], "nffft", rows
-        )
-
-
-def _diagnostics(model: FederatedQuantileRegressor) -> Iterator[Block]:
-    without = model.leave_one_site_out()
-    known = without[without["shift_in_errors"].notna()]
-    largest = known.loc[known["shift_in_errors"].abs().groupby(known["site"]).idxmax()]
-    largest = largest.sort_values("shift_in_errors", key=np.abs, ascending=False)
-    rows = [
-        [
-            row.site,
-            row.term,
-            f"{row.quantile:g}",
-            f"{row.shift:+.2g}",
-            f"{row.shift_in_errors:+.1f}",
-        ]
-        for row in largest.head(_MOST_SITES).itertuples()
-    ]
-    header = ["Without", "Slope that moves most", "Quantile", "Shift", "In standard errors"]
-    parts: list[Block] = [Grid(header, "nnfff", rows)] if rows else []
-    if needed := list(without.loc[~without["identified"], "site"].unique()):
-        parts.append(Text(f"Without {quoted(needed)}, the slopes are not determined."))
-    yield Fold("Leaving out one site", parts)
-    unusual = model.moment_check().query("unusual").head(_MOST_OPEN_ROWS)
-    if len(unusual):
-        rows = [
-            [row.site, row.term, f"{row.spread_ratio:.2f}", f"{row.correlation_gap:.2f}"]
-            for row in unusual.itertuples()
-        ]
-        header = ["Site", "Term", "Spread, against all sites'", "Largest gap in a correlation"]
-        yield Fold("Columns that vary unlike elsewhere", [Grid(header, "nnff", rows)])
