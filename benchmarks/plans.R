@@ -8,6 +8,7 @@ rows$site <- factor(rows$site)
 
 # `figures` maps the slopes to what is compared, and `step` is the outcome's rounding.
 pooled <- function(model, formula, data, quantiles, step, figures) {
+  data <- data[table(data$site)[data$site] >= 25, ]  # at smaller sites the errors are singular
   frame <- model.frame(formula, droplevels(data))
   X <- model.matrix(formula, frame)
   y <- model.response(frame)

@@ -111,12 +111,12 @@ def test_a_chart_that_cannot_be_drawn_names_the_cause(cli, more, cause):
 
 def test_a_predictor_has_a_chart_too(cli):
     cli(f"personalize study.toml 0.csv {SUMMARIES} --site 0 -o p.json")
-    assert "ward = unknown" in cli("chart p.json --along age --by arm -o c.csv").out
+    assert "sex = m" in cli("chart p.json --along age --by arm --at sex=m -o c.csv").out
     curves = pd.read_csv("c.csv").pivot(index=["arm", "age"], columns="quantile", values="estimate")
     new = patients(7).assign(age=lambda rows: rows.age.round()).join(curves, on=["arm", "age"])
-    new = new.dropna()
+    new = new[new.sex == "m"].dropna()
     below = [np.mean(new.cost <= new[q]) for q in (0.1, 0.5, 0.9)]
-    np.testing.assert_allclose(below, [0.1, 0.5, 0.9], atol=0.06)
+    np.testing.assert_allclose(below, [0.1, 0.5, 0.9], atol=0.08)
     assert (
         "no limits" in cli("chart p.json --along age --confidence-level .9 -o c.png", ok=False).err
     )

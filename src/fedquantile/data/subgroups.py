@@ -20,18 +20,22 @@ class LacksColumn(InputError):
     """A site's table has no value of a model's outcome, or of a column of its subgroup."""
 
 
-class Model(NamedTuple):
+class ModelDefinition(NamedTuple):
     """What a site needs to know of a model, to find its rows and terms."""
 
     formula: Formula
     where: Mapping[str, Sequence[Any]]
 
 
-def models_of(study: Study | None, formula: Formula | None) -> dict[str, Model]:
+def models_of(study: Study | None, formula: Formula | None) -> dict[str, ModelDefinition]:
     """The study's models or an estimator's formula, by name. Without either, there are none."""
     if formula is not None:
-        return {ONLY_MODEL: Model(formula, {})}
-    return {m.name: Model(formula_of(m, study), m.where) for m in study.models} if study else {}
+        return {ONLY_MODEL: ModelDefinition(formula, {})}
+    return (
+        {m.name: ModelDefinition(formula_of(m, study), m.where) for m in study.models}
+        if study
+        else {}
+    )
 
 
 def in_subgroup(table: Table, where: Mapping[str, Sequence[Any]]) -> Bools:

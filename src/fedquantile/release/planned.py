@@ -17,7 +17,7 @@ from fedquantile.data.formula.variables import Variable
 from fedquantile.data.rows import Rows
 from fedquantile.data.splits import random_order
 from fedquantile.data.study import Column
-from fedquantile.data.subgroups import LacksColumn, Model, in_subgroup, with_outcome
+from fedquantile.data.subgroups import LacksColumn, ModelDefinition, in_subgroup, with_outcome
 from fedquantile.data.table import Table
 from fedquantile.errors import DataWarning, DisclosureWarning, InputError, PolicyError, naming
 from fedquantile.notes import Note, by_model, recorded, warn_of
@@ -64,7 +64,7 @@ class ScreenedModels(NamedTuple):
 
 
 def screen_models(
-    given: Rows, base: ScreenedRows, models: Mapping[str, Model], screen: Screen
+    given: Rows, base: ScreenedRows, models: Mapping[str, ModelDefinition], screen: Screen
 ) -> ScreenedModels:
     """Screen the models in turn, and warn of what that leaves out."""
     plan, found, notes = _PlanScreen(given, base, screen), ScreenedModels({}, {}), {}

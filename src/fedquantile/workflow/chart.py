@@ -125,7 +125,7 @@ class _Predictor:
             raise InputError(f"This predictor is for site {predictor.site_!r} only. Omit --site.")
         self._predictor, study = predictor, predictor.study
         extents = predictor_state(predictor).extents or {}
-        self.rows = TypicalRows(predictor.columns_, extents, unknown=True)
+        self.rows = TypicalRows(predictor.columns_, extents)
         self.outcome = study.outcome_column if study else Column(predictor.outcome_ or "outcome")
 
     def curves(

@@ -27,7 +27,6 @@ class TypicalRows:
     extents: Mapping[str, Extent]
     where: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     variables: Sequence[Variable] = ()
-    unknown: bool = False  # whether the other columns are left empty, for a predictor to allow for
 
     @classmethod
     def of(cls, state: ModelState) -> "TypicalRows":
@@ -49,14 +48,13 @@ class TypicalRows:
         return pd.DataFrame(cells, index=range(rows))
 
     def value(self, column: Column) -> Any:
-        """The commonest level, or the mean, rounded."""
-        if self.unknown:
-            return math.nan
+        """The commonest level (the first, if that is not known), or the mean, rounded."""
         if column.levels:
             terms = (self.extents.get(f"{column.name}[{level}]") for level in column.levels[1:])
             shares = [extent.mean if extent else 0 for extent in terms]
             return column.levels[int(np.argmax([1 - sum(shares), *shares]))]
-        extent = self.extents.get(column.name, Extent(0, 0))  # a constant column has no term
+        if (extent := self.extents.get(column.name)) is None:
+            return math.nan
         if is_indicator(extent):
             return float(extent.mean > 0.5)
         return float(np.clip(_rounded(extent.mean, extent.spread), *self._limits(column)))
