@@ -293,3 +293,35 @@ def test_suggested_knots_make_a_formula(cli, init, table):
     assert "'smoker' is none" in cli("init t.csv --outcome cost --knots smoker", ok=False).err
     table[:30].to_csv("t.csv", index=False)
     assert "too few rows" in cli("init t.csv --outcome cost --knots bmi", ok=False).err
+
+
+@pytest.mark.parametrize("spell", ["{}", "Name {:x}y"])
+def test_an_identifier_of_any_name_is_known_by_its_outcomes(init, table, spell):
+    rng = np.random.default_rng(0)
+    person = rng.permutation(N) // 3
+    who = [spell.format(number) for number in rng.integers(10**5, 10**6, N)[person]]
+    assert "--id" not in init(table.assign(x=who))[1]
+    table = table.assign(x=who, cost=table.cost + rng.normal(0, 2, N)[person])
+    assert "same value of 'x' have very similar outcomes" in init(table)[1]
+    assert "warning" not in init(table, "--id x")[1]
+
+
+def test_a_quantity_that_explains_the_outcome_is_no_identifier(init, table):
+    table["age"] = table.age.round()
+    assert "warning" not in init(table.assign(cost=table.cost + table.age))[1]
+
+
+def test_other_codes_and_dates_are_flagged(init, table):
+    rng = np.random.default_rng(0)
+    days = pd.Timestamp("2023-01-01") + pd.to_timedelta(rng.integers(0, 700, N), "D")
+    flagged = {
+        "gp": rng.choice(rng.integers(100, 9999, 15), N),
+        "icd9": rng.choice([250.0, 401.9, 410.1, 428.0], N),
+        "seen": days.strftime("%y%m%d"),
+        "stamp": (days - pd.Timestamp(0)).total_seconds(),
+        "x": rng.choice(9 * 10**6, N, replace=False) + 10**6,
+    }
+    honest = {"pay": rng.choice(np.arange(30, 50) * 1000, N), "grams": rng.integers(2500, 4500, N)}
+    init(table.assign(**flagged, **honest))
+    sections = Path("study.toml").read_text().split("[columns.")[1:]
+    assert [text.split("]")[0] for text in sections if "These may be" in text] == list(flagged)

@@ -40,7 +40,7 @@ def test_honest_columns_seldom_have_suspect_codes(kind):
 
 
 @pytest.mark.parametrize("kind", HONEST)
-@pytest.mark.parametrize("code", [-999, -99, 9999])
+@pytest.mark.parametrize("code", [-999, -99, 9999, -1000, 5555])
 def test_a_code_is_found_in_any_of_them(kind, code):
     values = HONEST[kind](np.random.default_rng(0), 300).astype(float)
     values[::30] = code

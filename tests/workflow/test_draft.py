@@ -61,7 +61,8 @@ def test_the_draft_leaves_out_what_no_model_could_use_and_then_works(table, draf
     }
     table = table.assign(mon=1 * (day == 0), tue=1 * (day == 1))
     table = table.assign(stamp=1_700_000_000 + rng.integers(0, 10**7, N))
-    drafted = draft(table.assign(**{name: cells for name, (cells, _) in useless.items()}))
+    with pytest.warns(fq.DataWarning, match="'stamp' are taken as quantities, but may be dates"):
+        drafted = draft(table.assign(**{name: cells for name, (cells, _) in useless.items()}))
     assert drafted.left_out.keys() == useless.keys()
     for name, (_, reason) in useless.items():
         assert reason in drafted.left_out[name]

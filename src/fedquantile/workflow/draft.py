@@ -28,7 +28,7 @@ from fedquantile.files import FilePath
 from fedquantile.notes import warn
 from fedquantile.release.policy import Policy, as_policy, parameter_budget
 from fedquantile.release.screen import MAX_RARE_SHARE
-from fedquantile.workflow.draft_advice import advice_on, repeating_id
+from fedquantile.workflow.draft_advice import advice_on, repeating_id, warn_of_clusters
 from fedquantile.workflow.draft_knots import suggested_spline
 from fedquantile.workflow.redundancy import redundant_columns
 
@@ -79,6 +79,8 @@ def draft_study(
         roles["id"] = found
     classes, y = _outcome(_uncoded(raw, roles["outcome"]), roles["outcome"], task, policy)
     columns, values, left_out = _columns(raw, excluded, included, roles, policy)
+    if "id" not in roles:
+        warn_of_clusters(raw, sorted({*spare, *included} - set(roles.values())), y)
     about = _declared(Column("outcome"), raw, roles["outcome"])
     names = {role: raw.name(position) for role, position in roles.items()}
     sites = _site_rows(raw, roles.get("site"))

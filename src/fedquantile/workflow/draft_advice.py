@@ -1,5 +1,6 @@
 """What a draft cannot know from the cells, and says: whose rows repeat, and doubtful numbers."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -9,6 +10,7 @@ import pandas as pd
 
 from fedquantile.data.meaning.codes import USUAL_CODES, warn_of_codes
 from fedquantile.data.meaning.identifiers import (
+    clusters_the_outcome,
     may_be_people,
     named_as,
     repeats,
@@ -17,11 +19,13 @@ from fedquantile.data.meaning.identifiers import (
 from fedquantile.data.meaning.quantities import doubt_of
 from fedquantile.data.names import is_code
 from fedquantile.data.reading.levels import column_levels
-from fedquantile.data.reading.numbers import is_number
+from fedquantile.data.reading.numbers import is_number, looks_numeric
 from fedquantile.data.reading.raw import RawTable
 from fedquantile.data.study import Column, Study
 from fedquantile.errors import DataWarning, quoted
 from fedquantile.notes import warn
+
+_NO_ID = re.compile(r"^-?\d*[.,]\d*[1-9]|^\d{1,4}[-/.]\d\d?[-/.]\d")  # a fraction or a date
 
 
 def repeating_id(raw: RawTable, positions: Iterable[int], site: int | None) -> int | None:
@@ -52,6 +56,32 @@ def repeating_id(raw: RawTable, positions: Iterable[int], site: int | None) -> i
         "it does not say whose row it is, exclude it.",
     )
     return best
+
+
+def warn_of_clusters(raw: RawTable, positions: Iterable[int], outcome: Any) -> None:
+    """For a draft with no id: name the columns of whole numbers or text that behave like one."""
+    if isinstance(outcome, pd.Categorical):
+        outcome = np.where(outcome.codes < 0, np.nan, outcome.codes)
+    found = []
+    for position in positions:
+        cells = raw.columns[position]
+        first = {cell.strip() for cell in cells.head()}
+        if len(first) < 30 or any(_NO_ID.search(cell) for cell in first):
+            continue
+        numbers = looks_numeric(cells)
+        if np.isinf(numbers).any():
+            codes = column_levels(raw, position).codes.astype(np.int64)
+        else:
+            codes = pd.factorize(numbers, sort=True)[0]
+        if raw.name(position) and clusters_the_outcome(codes, outcome):
+            found.append(raw.name(position))
+    if found:
+        warn(
+            DataWarning,
+            f"Rows with the same value of {quoted(found)} have very similar outcomes, but each "
+            "counts as another person, which makes intervals and standard errors too small. If "
+            "such a column says whose row it is, give it as --id.",
+        )
 
 
 def advice_on(study: Study, values: Mapping[str, Any]) -> dict[str, list[str]]:

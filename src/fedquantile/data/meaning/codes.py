@@ -22,26 +22,25 @@ _SPIKE = 2.5  # times as many rows as any neighbouring value has
 
 
 def suspect_codes(values: Floats) -> list[float]:
-    """The usual codes that lie far outside the other values, or far outnumber their neighbours."""
+    """Values that lie far outside the others, or far outnumber their neighbours, as codes do."""
     if not len(values):
         return []
     ends = [np.fmin.reduce(values), np.fmax.reduce(values)]
     sample = values if len(values) <= _SAMPLE else np.append(thinned(values), ends)
-    zero = [0.0] if ends[0] == 0 and _zero_lies_apart(sample) else []
-    if not _is_usual(sample).any():
-        return zero
     distinct, counts = np.unique(sample[~np.isnan(sample)], return_counts=True)
     usual = _is_usual(distinct)
     others = distinct[~usual]
     if len(others) < 2:
-        return zero
-    codes, low, high = [], others[0], others[-1]
+        return []
+    codes = [0.0] if ends[0] == 0 and _zero_lies_apart(sample) else []
+    codes += _heaps_far_out(others, counts[~usual])
+    low, high = others[0], others[-1]
     for j in np.flatnonzero(usual).tolist():
         if _lies_apart(distinct[j], counts[j], low, high) or _is_spike(j, distinct, counts):
             codes.append(float(distinct[j]))
         else:  # as a saturation runs on from 96 to 97, 98 and 99
             high = max(high, distinct[j])
-    return zero + codes
+    return sorted(set(codes))
 
 
 def unexplained_codes(column: Column, values: Floats) -> list[float]:
@@ -68,11 +67,13 @@ def warn_of_codes(column: Column, values: Floats, *, outcome: bool = False) -> s
 
 
 def warn_of_codes_in(matrix: Floats, names: Sequence[str]) -> None:
-    """The same for each column of a matrix, at almost no cost if none has a usual code."""
+    """The same for each column of a matrix, at almost no cost if none has ties at an end."""
     # A few hundred rows show any code that is in a hundredth of them.
     sample = thinned(matrix, 300)
-    zeros = np.count_nonzero(sample == 0, axis=0)
-    suspects = _is_usual(sample).any(axis=0) | ((zeros > 0) & (2 * zeros < len(sample)))
+    suspects = _is_usual(sample).any(axis=0)
+    for end in (sample.min(axis=0), sample.max(axis=0)):
+        ties = np.count_nonzero(sample == end, axis=0)
+        suspects |= (ties > 1) & (2 * ties < len(sample))
     for j in np.flatnonzero(suspects).tolist():
         warn_of_codes(Column(names[j]), matrix[:, j])
 
@@ -103,6 +104,18 @@ def _lies_apart(code: float, count: int, low: float, high: float) -> bool:
     return bool(gap > max((high - low) * (0.25 if count > 2 else 1), 2))
 
 
+def _heaps_far_out(distinct: Floats, counts: np.ndarray) -> list[float]:
+    """Codes of the site's own invention: many rows on the least or greatest value, far out."""
+    if len(distinct) < 5:
+        return []
+    low, high, few = distinct[1], distinct[-2], len(distinct) < 20
+    far = (high - low) * (50 if few else 1)  # a few doses may well lie far apart
+    below = low - distinct[0] > far or (distinct[0] <= -2 and low >= 0 and not few)
+    apart = {0: below and distinct[0] != 0, -1: distinct[-1] - high > far}
+    many = max(4, 0.005 * counts.sum())
+    return [float(distinct[j]) for j in (0, -1) if apart[j] and counts[j] >= many]
+
+
 def _zero_lies_apart(values: Floats) -> bool:
     """As in a measurement such as cholesterol, which never comes near zero."""
     others, zeros = values[values > 0], np.count_nonzero(values == 0)
@@ -116,7 +129,8 @@ def _zero_lies_apart(values: Floats) -> bool:
 def _is_spike(j: int, distinct: Floats, counts: np.ndarray) -> bool:
     code = distinct[j]
     # Small numbers are heaped for many honest reasons, but not below a column's zero.
-    if len(distinct) < 10 or (abs(code) < 99 and not (j == 0 and code < 0 <= distinct[1])):
+    small = abs(code) < 99 and not (j == 0 and code < 0 <= distinct[1])
+    if len(distinct) < 10 or small or code in _COMPANIONS:
         return False
     # People round to whole numbers, so the one below is a neighbour too; 100 is rounder still.
     near = (np.abs(np.arange(len(distinct)) - j) <= 2) | (distinct == code - 1)

@@ -7,16 +7,18 @@ from typing import Literal
 
 import numpy as np
 import pandas as pd
+from scipy.special import fdtrc
 
+from fedquantile.arrays import Floats, Ints
 from fedquantile.errors import DataWarning
 from fedquantile.notes import warn
 
-_NUMBER = r"_?(id|no|nr|num|number|key|code)"
+_NUMBER = r"_?(id|no|nr|num|number|nummer|numero|key|code)"
 _PERSON = re.compile(
-    r"(.*_)?(patient|pat|pt|subject|subj|person|participant|pupil|student|stdnt|member|client"
-    rf"|respondent|individual|record|study|case|nhs){_NUMBER}"
+    r"(.*_)?(patient(en)?|pat|pt|subject|subj|person|participant|pupil|student|stdnt|member|client"
+    rf"|respondent|individual|record|study|case|nhs|chart|child){_NUMBER}"
     r"|patient|subject|person|participant|pupil|student|respondent|individual"
-    r"|(.*_)?(mrn|ssn)|id|pid|eid|ptid|usubjid|seqn|pseudonym"
+    r"|(.*_)?(mrn|ssn)|id|idcode|pat|pnr|pid|eid|ptid|usubjid|seqn|pseudonym"
 )
 _PLACES = (
     r"(hospital|hosp|site|cent(re|er)|clinic|ward|practice|school|sch|class|teacher|tch|doctor"
@@ -77,6 +79,28 @@ def repeats(name: str, ids: pd.Series) -> bool:
     # A bare 'student' or 'subject' with a few values is a category.
     numbered = words != "id" and re.search(f"{_NUMBER}$", words)
     return bool((2 if numbered else FEW_VALUES) < count < rows)
+
+
+def clusters_the_outcome(codes: Ints, outcome: Floats) -> bool:
+    """Whether a few rows share each code, and have outcomes far more alike than neighbours' are.
+
+    So it is with a patient's number, whatever its name. Neighbouring ages are as alike as equal
+    ones, which tells a quantity from it. The codes are in the order of the column's values.
+    """
+    known = (codes >= 0) & ~np.isnan(outcome)
+    _, group, sizes = np.unique(codes[known], return_inverse=True, return_counts=True)
+    count, spare = len(sizes), len(group) - len(sizes)
+    if min(count, spare) < 30 or len(group) > _MOST_ROWS_EACH * count:
+        return False
+    ranks = pd.Series(outcome[known]).rank().to_numpy()
+    means = np.bincount(group, ranks) / sizes
+    within = np.square(ranks - means[group]).sum() / spare
+    noise = 1 / sizes[1:] + 1 / sizes[:-1]
+    between = np.mean(np.square(np.diff(means)) / noise)
+    shared = (between - within) / np.mean(2 / noise)
+    # Overlapping differences have two thirds of the degrees of freedom.
+    chance = fdtrc(2 * count / 3, spare, between / within) if within else float(not between)
+    return bool(shared > within / 2 and chance < 1e-6)
 
 
 def warn_of_repeated_people(X: pd.DataFrame) -> None:

@@ -7,17 +7,25 @@ import numpy as np
 
 from fedquantile.arrays import Floats
 from fedquantile.data.meaning.codes import suspect_codes
-from fedquantile.data.meaning.identifiers import FEW_VALUES, name_words
+from fedquantile.data.meaning.identifiers import FEW_VALUES, name_words, named_as
 from fedquantile.data.names import level_text
 from fedquantile.data.toml_file import toml_value
 
 _TIME = re.compile("time|date|stamp|epoch|_at$")
-_DATE = re.compile(r"date|datum|fecha|(^|_)(dt|dob|dod|born|admitted|discharged)($|_)|_on$")
+_DATE = re.compile(
+    r"date|datum|fecha|(^|_)(dt|dob|dod|born|admitted|discharged)($|_)|(_on|dt|birth)$"
+)
+_CATEGORY = re.compile(
+    r"(^|_)(code|cd|type|group|category|icd\d*|drg|race|ethnicity|marital|occupation|hhmm)$"
+)
 _QUANTITY = re.compile(
     r"count|size|number|years|days|hours|hrs|weeks|months|minutes|score|dura|total|times|dose"
+    r"|population|beds|enrol|income|price|cost"
     r"|(^|_)(n|num|age|yrs|year|children|kids|parity)($|_)"
 )
 _SERIAL_DAYS = 32_874, 54_789  # 1990 and 2050, as a spreadsheet counts
+_UNIX_SECONDS = 6.3e8, 2.5e9
+_MOST_CODES = 60
 
 
 class Doubt(NamedTuple):
@@ -48,21 +56,34 @@ def doubt_of(name: str, values: Floats) -> Doubt | None:
         return None
     whole, low, high = (distinct == np.round(distinct)).all(), distinct[0], distinct[-1]
     # A quantity of this size varies by more than a fifth.
-    serial = _SERIAL_DAYS[0] < low and high < min(_SERIAL_DAYS[1], 1.2 * low)
-    if serial or (_DATE.search(words) and np.median(known) > 3000):
-        return Doubt("dates, counted in days or seconds", "remove the column, unless for a trend")
-    if not whole or _QUANTITY.search(words):
+    serial = any(a < low and high < min(b, 1.2 * low) for a, b in (_SERIAL_DAYS, _UNIX_SECONDS))
+    short = whole and len(distinct) > 30 and high < 1e6 and _are_dates(distinct + 2e7)  # 240131
+    if serial or short or (_DATE.search(words) and np.median(known) > 3000):
+        return Doubt("dates", "remove the column, unless for a trend")
+    if _QUANTITY.search(words):
         return None
-    if len(distinct) <= FEW_VALUES and low >= 0 and high <= 2 * FEW_VALUES:
-        # A count of things tails off, and a score starts at zero.
-        if len(distinct) > 6 and (counts[-2:].max() < 0.02 * len(known) or low == 0 < high - 6):
-            return None
+    named = _CATEGORY.search(words) or named_as(name) == "place"
+    if (named and 5 * len(distinct) < len(known)) or (whole and _are_codes(distinct, counts)):
+        if len(distinct) > _MOST_CODES:
+            return Doubt("codes", "remove the column, or group its values")
         levels = toml_value([level_text(value) for value in distinct])
         lines = 'type = "categorical"', f"levels = {levels}"
         return Doubt("codes for categories", "give the column levels", lines)
-    if len(known) >= 50 and low > 0 and (np.diff(known) > 0).all():
-        return Doubt("serial numbers, since they rise from row to row", "remove the column")
+    if whole and len(distinct) == len(known) >= 50 and low > 0:
+        one_length = low >= 1e5 and len(f"{low:.0f}") == len(f"{high:.0f}")
+        if (np.diff(known) > 0).all() or (one_length and len(known) >= 100):
+            return Doubt("serial numbers", "remove the column")
     return None
+
+
+def _are_codes(distinct: Floats, counts: np.ndarray) -> bool:
+    """Whether whole numbers are a few small ones, or some odd ones that many rows share."""
+    low, high, rows = distinct[0], distinct[-1], counts.sum()
+    if len(distinct) <= FEW_VALUES and low >= -1 and high <= 2 * FEW_VALUES:
+        # A count of things tails off, and a score starts at zero.
+        return len(distinct) <= 6 or not (counts[-2:].max() < 0.02 * rows or low == 0 < high - 6)
+    scattered = low > 0 and np.median(np.diff(distinct)) > 10 and np.mean(distinct % 5 == 0) < 0.5
+    return bool(scattered and 5 <= len(distinct) <= _MOST_CODES and np.median(counts) >= 5)
 
 
 def _known(values: Floats) -> Floats:
