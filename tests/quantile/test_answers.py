@@ -53,7 +53,7 @@ def test_the_jitters_loss_and_chances_are_integrals_of_its_density(jitter):
 @pytest.mark.parametrize("copies", [1, 6])
 def test_a_window_holds_enough_people_whatever_is_asked(monkeypatch, quantile, slope, copies):
     X, y = (a.repeat(copies, axis=0) for a in gaussian(40))
-    y[:copies] = -1e6
+    y[:copies] = -1e6 - np.arange(copies) / 1e6  # equal ones would be taken for a code
     data = screened(X, y, fq.Policy(min_leaf=15), groups=np.arange(len(y)) // copies)
     used, smoothed = [], site._QueriedRows._smoothed
 

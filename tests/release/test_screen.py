@@ -181,7 +181,11 @@ def test_a_level_or_class_of_two_people_is_rare_however_many_rows_they_have():
     ("columns", "policy", "reason"),
     [
         ({"z": 1.0 * (PEOPLE < 2)}, "default", "fewer than 3 people differ"),
-        ({"z": np.where(PEOPLE == 7, 500 + np.arange(120) / 100, PEOPLE)}, "default", "one person dominates"),
+        (
+            {"z": np.where(PEOPLE == 7, 500 + np.arange(120) / 100, PEOPLE)},
+            "default",
+            "one person dominates",
+        ),
         ({"v": PEOPLE % 2, "z": PEOPLE < 15}, "strict", "fewer than 11 people"),
     ],
 )

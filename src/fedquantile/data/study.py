@@ -81,8 +81,10 @@ class Column(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defau
             raise InputError(
                 f"Column {self.name!r}: list levels if, and only if, its type is 'categorical'."
             )
-        _refuse_repeats(self.levels, f"The levels of column {self.name!r}")
-        force_setattr(self, "missing_codes", _as_codes(self.missing_codes))
+        if self.levels:
+            _refuse_repeats(self.levels, f"The levels of column {self.name!r}")
+        if type(self.missing_codes) is not tuple or self.missing_codes:
+            force_setattr(self, "missing_codes", _as_codes(self.missing_codes))
         if both := [level for level in self.levels if is_code(level, self.missing_codes)]:
             raise InputError(f"Column {self.name!r} has {both[0]!r} as a level and a missing code.")
         if self.range is not None:

@@ -14,7 +14,7 @@ from fedquantile.data.design import Design
 from fedquantile.data.formula.parsing import Formula
 from fedquantile.data.formula.terms import FormulaTerms, formula_table, modelled, require_columns
 from fedquantile.data.meaning.codes import warn_of_codes_in
-from fedquantile.data.meaning.units import Extent, extents_in, extents_of
+from fedquantile.data.meaning.units import Extent, extents_of
 from fedquantile.data.names import column_key
 from fedquantile.data.rows import make_rows
 from fedquantile.data.study import Column
@@ -50,7 +50,8 @@ def complete_cases(
                 matrix = SolverMatrix(numbers.matrix, _unless_equal(rows.weights), names)
                 columns = tuple(map(Column, names))
                 warn_of_codes_in(numbers.matrix, names)
-                extents, counts = extents_in(numbers.matrix, names), RowCounts(len(X))
+                extents = dict(zip(names, map(Extent, *matrix.moments()), strict=True))
+                counts = RowCounts(len(X))
                 return CompleteCases(matrix, rows.y, rows.groups, columns, names, counts, extents)
     table = as_table(X) if formula is None else formula_table(X, formula)
     if not table.given:

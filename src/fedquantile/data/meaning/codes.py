@@ -67,15 +67,16 @@ def warn_of_codes(column: Column, values: Floats, *, outcome: bool = False) -> s
 
 
 def warn_of_codes_in(matrix: Floats, names: Sequence[str]) -> None:
-    """The same for each column of a matrix, at almost no cost if none has ties at an end."""
-    # A few hundred rows show any code that is in a hundredth of them.
-    sample = thinned(matrix, 300)
-    suspects = _is_usual(sample).any(axis=0)
-    for end in (sample.min(axis=0), sample.max(axis=0)):
-        ties = np.count_nonzero(sample == end, axis=0)
-        suspects |= (ties > 1) & (2 * ties < len(sample))
-    for j in np.flatnonzero(suspects).tolist():
-        warn_of_codes(Column(names[j]), matrix[:, j])
+    """The same for each column of a complete matrix, at almost no cost for most columns."""
+    # A few hundred rows show any code that is in a hundredth of them: at an end, or as ties.
+    sample = np.sort(thinned(matrix, 300).T)
+    distinct = 1 + np.count_nonzero(sample[:, 1:] != sample[:, :-1], axis=1)
+    tied = (distinct > 2) & (distinct < sample.shape[1])
+    suspects = np.flatnonzero(tied | _is_usual(sample[:, [0, -1]]).any(axis=1)).tolist()
+    sample = thinned(matrix) if suspects else sample
+    for j in suspects:
+        if suspect_codes(sample[:, j].copy()):
+            warn_of_codes(Column(names[j]), matrix[:, j])
 
 
 def thinned(values: Floats, most: int = _SAMPLE) -> Floats:
@@ -83,8 +84,8 @@ def thinned(values: Floats, most: int = _SAMPLE) -> Floats:
     if len(values) <= most:
         return values
     # Steps of the golden ratio fall in with no period of the rows, as a fixed stride can.
-    positions = np.arange(most) * 0.6180339887498949 % 1 * len(values)
-    return values[positions.astype(np.int64)]
+    steps = np.arange(most) * 0.6180339887498949
+    return values[((steps - np.floor(steps)) * len(values)).astype(np.int64)]
 
 
 def _is_usual(values: Floats) -> np.ndarray:

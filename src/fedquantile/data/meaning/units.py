@@ -1,7 +1,7 @@
 """Whether a column is in other units: between sites, or between fitting rows and new ones."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -81,14 +81,6 @@ def extents_of(table: Table) -> dict[str, Extent]:
     numeric = (pair for pair in zip(table.columns, table.values, strict=True) if not pair[0].levels)
     extents = {column.name: _extent(values[~np.isnan(values)]) for column, values in numeric}
     return {name: extent for name, extent in extents.items() if math.isfinite(sum(extent))}
-
-
-def extents_in(matrix: Floats, names: Sequence[str]) -> dict[str, Extent]:
-    """Of each column of a complete matrix, from enough rows to tell its units."""
-    sample = thinned(matrix, 1000)
-    with np.errstate(over="ignore", invalid="ignore"):
-        extents = map(Extent, sample.mean(axis=0).tolist(), sample.std(axis=0).tolist())
-    return dict(zip(names, extents, strict=True))
 
 
 def warn_of_unlike_rows(table: Table, fitted: Mapping[str, Extent]) -> None:

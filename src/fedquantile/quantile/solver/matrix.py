@@ -49,12 +49,18 @@ class SolverMatrix:
         factor, failed = lapack.dpotrf(gram, 1)
         if failed or (factor.diagonal() ** 2 < _SAFE_PIVOT * gram.diagonal()).any():
             factor = self._factor_by_qr()
+        self._factor = factor
         self._map: Floats = lapack.dtrtri(factor, 1)[0]
         self._sizes = np.sqrt(np.square(factor).sum(axis=1))
         # Far from collinear, and in float32's range: products may then be taken before the map.
         tame = (factor.diagonal() > 1e-2 * self._sizes) & (np.abs(np.log(self._sizes)) < 40)
         self._rough_map = self._map.astype(np.float32) if tame.all() else None
         self.sums: Floats = self._map @ factor[:, 0] * (factor[0, 0] * self.n_rows)  # Σ w z
+
+    def moments(self) -> tuple[list[float], list[float]]:
+        """The columns' weighted means and standard deviations."""
+        means = self._factor[1:, 0] + (0 if self._shift is None else self._shift)
+        return means.tolist(), np.linalg.norm(self._factor[1:, 1:], axis=1).tolist()
 
     def blocks(self, count: int | None = None) -> Iterator[slice]:
         """Runs of rows that fit in the cache, over all rows or the first `count`."""
