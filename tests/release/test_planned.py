@@ -7,9 +7,12 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.linalg import orth
 
 import fedquantile as fq
+from fedquantile.data.design import Design
 from fedquantile.data.rows import frame_rows
+from fedquantile.notes import recorded
 from fedquantile.release.door import Door
 from fedquantile.release.overlap import rows_to_drop
 
@@ -78,6 +81,13 @@ def test_a_subgroup_does_not_leave_one_person_of_a_level_outside():
     rows.loc[0, ["sex", "arm"]] = "m", "b"
     sets = row_sets(door(rows, women={"formula": "arm + dose", "where": {"sex": "f"}}))
     assert len(set(rows.index[rows.arm == "b"]) - sets["women"]) >= 3
+
+
+def test_a_subgroup_is_not_all_the_known_ages_but_one():
+    rows = patients()
+    rows.loc[:29, "age"], rows.loc[50, "age"] = np.nan, 104
+    sets = row_sets(door(rows, m={"formula": "age", "where": {"age": [0, 99]}}))
+    assert len(sets[""]) == 200 and 156 <= len(sets["m"]) <= 160
 
 
 def test_people_count_and_not_their_rows():
@@ -153,3 +163,53 @@ def test_no_sum_or_difference_of_sets_is_a_few_people(sizes):
         sets.append(chosen)
     for signs in product([-1, 0, 1], repeat=5):
         assert not 0 < np.abs(np.array(signs) @ np.array(sets)).sum() < 10
+
+
+@pytest.mark.parametrize(("min_cell", "recovered"), [(1, True), (3, False)])
+def test_the_one_treated_person_outside_a_subgroup_cannot_be_subtracted(min_cell, recovered):
+    rows = patients()
+    young = np.flatnonzero(rows.age < 30)
+    rows.loc[young[1:], "dose"] = 0
+    study = fq.Study(outcome="y", columns=COLUMNS[:2], models={"m": {"where": {"age": [30, 99]}}})
+    summary = fq.summarize(
+        study, rows, site="s", policy=fq.Policy(min_cell=min_cell), only="coefficients"
+    )
+
+    def sums(part):
+        mean, covariance = part.moments.mean, part.moments.covariance
+        return part.rows.used * np.array([mean[1], covariance[0, 1] + mean[0] * mean[1]])
+
+    dose, product = sums(summary) - sums(summary.models["m"])
+    assert np.allclose([product / dose, dose], rows.loc[young[0], ["age", "dose"]]) == recovered
+    assert summary.models["m"].rows.used >= 200 - len(young) - 4
+
+
+@settings(max_examples=15)
+@given(st.integers(0, 10**6))
+def test_no_combination_of_the_models_sums_is_one_row(seed):
+    rows = patients(70, seed)
+    rows["dose"] *= np.random.default_rng(seed).random(70) < 0.25
+    rows["arm"] = np.where(rows.age > 62, "b", rows.arm.mask(rows.index > 0, "a"))
+    found = door(
+        rows,
+        old={"where": {"age": [28, 99]}},
+        young={"formula": "dose + sex", "where": {"age": [0, 62]}},
+        bent={"formula": "sqrt(dose) + sex"},
+    )
+    blocks = []
+    for data in [found.data, *(model.data for model in found.models.rows.values())]:
+        terms = Design(data.table.columns).encode(data.table)
+        blocks.append(np.zeros((70, 1 + terms.shape[1])))
+        blocks[-1][data.positions] = np.column_stack([np.ones(len(terms)), terms])
+    assert np.square(orth(np.hstack(blocks), 1e-10)).sum(axis=1).max() < 1 - 1e-6
+
+
+def test_the_log_warns_when_a_subgroup_alone_has_gained_one_person():
+    models = {"m": {"formula": "dose", "where": {"age": [50, 99]}}}
+    study, rows = fq.Study(outcome="y", columns=COLUMNS, models=models), patients()
+    later = patients(30, 1).assign(age=[60.0, *np.linspace(20, 45, 29)])
+    with recorded() as notes:
+        for table in (rows, rows, pd.concat([rows, later], ignore_index=True)):
+            assert not notes
+            fq.summarize(study, table, site="s", only="coefficients", log=True)
+    assert "about 1 person(s) in a model differ" in notes[0].text

@@ -65,9 +65,9 @@ def summarize(
         rows = read_rows(data, study, predictions=predictions, options=options, progress=advance)
         advance("Applying the policy", 0.1)
         door = Door(rows, site=site, policy=rules)
-        door.keep_log(log or release_log.default_path())
         advance("Fitting the models", 0.3)
         summary = summarizing.study_summary(door, seed=seed, only=only)
+    door.keep_log(log or release_log.default_path())
     content = codec.encode(summary)
     if output is None or dry_run:
         sheets.show_sheet(summary, content, "Dry run: nothing was written or logged")

@@ -186,7 +186,7 @@ class _Describer:
         offset = shares @ shifted
         figures = np.array([first + offset, np.sqrt(shares @ np.square(shifted - offset))])
         if rounded:
-            figures = _rounded(figures, figures[1], self.people(rows))
+            figures = rules.rounded(figures, figures[1], self.people(rows))
         return {"mean": float(figures[0]), "spread": float(figures[1])}
 
     def _centiles(self, values: Floats, rows: Bools) -> tuple[float, ...]:
@@ -210,7 +210,7 @@ class _Describer:
             centiles.append(window[0] + np.average(window - window[0], weights=within))
         found = np.maximum.accumulate(centiles)
         between = found[3 * steps // 4 - 1] - found[steps // 4 - 1] or np.ptp(found)
-        return tuple(_rounded(found, between, self.people(rows)).tolist())
+        return tuple(rules.rounded(found, between, self.people(rows)).tolist())
 
 
 def _given(parts: list[Bools], safe: Callable[[Bools], bool], all_or_none: bool) -> list[int]:
@@ -223,12 +223,3 @@ def _given(parts: list[Bools], safe: Callable[[Bools], bool], all_or_none: bool)
     while given and (all_or_none or not safe(hidden)):
         hidden = hidden | parts[given.pop()]
     return sorted(given)
-
-
-def _rounded(figures: Floats, spread: float, people: int) -> Floats:
-    """To about an eighth of their standard error, on a grid that misses round numbers but 0."""
-    if not spread > 0:
-        return figures
-    step = np.sqrt(2) * np.exp2(np.floor(np.log2(spread / np.sqrt(people) / 8)))
-    result: Floats = step * np.rint(figures / step)
-    return result

@@ -29,6 +29,7 @@ from fedquantile.release.planned import ScreenedModels, released_reason, screen_
 from fedquantile.release.policy import Policy, as_policy, require_opt_in
 from fedquantile.release.screen import ScreenedRows, screen
 from fedquantile.release.shared_cells import derived_terms
+from fedquantile.release.sketch import model_sketches
 
 # For each type of request that a site answers, its step on the screened rows.
 Steps: TypeAlias = Mapping[type[Message], Callable[[ScreenedRows, Any], Message]]
@@ -83,8 +84,15 @@ class Door:
         return screen_models(self._given, self.data, self._planned, again)
 
     def keep_log(self, path: Path) -> None:
-        """Keep this log of what leaves, and warn of any release in it on nearly these rows."""
-        self._log = ReleaseLog(self.data, path)
+        """Keep this log of what leaves, and warn of any release in it on nearly these rows.
+
+        Call it once the summary's parts are computed, so that it covers any `models`.
+        """
+        models = []
+        if self._given is not None and "models" in vars(self):
+            own = (model.data for model in self.models.rows.values())
+            models = model_sketches(self._given, [self.data, *own])
+        self._log = ReleaseLog(self.data, path, models)
         self._log.check()
 
     def summarize(

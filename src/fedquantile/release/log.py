@@ -22,6 +22,7 @@ from fedquantile.release.sketch import (
     differing,
     imputation_sketches,
     imputed_otherwise,
+    models_differing,
     sketches,
 )
 
@@ -44,6 +45,7 @@ class _Entry(msgspec.Struct, omit_defaults=True):
     sketch: dict[str, _Histogram]
     people_sketch: dict[str, _Histogram] = {}
     imputation_sketch: dict[str, _Histogram] = {}
+    model_sketches: list[_Histogram] = []
     count: _Count = 1  # against a cap on answers
 
 
@@ -55,9 +57,10 @@ def default_path() -> Path:
 
 
 class ReleaseLog:
-    """The log at `path`, for releases that rest on `data`."""
+    """The log at `path`, for releases that rest on `data`, and on any `model_sketches`."""
 
-    def __init__(self, data: ScreenedRows, path: Path) -> None:
+    def __init__(self, data: ScreenedRows, path: Path, models: list[list[int]]) -> None:
+        self._models = models
         self.path = path
         self._data = data
         self._study = data.study.fingerprint if data.study else None
@@ -74,6 +77,7 @@ class ReleaseLog:
             found = {
                 "row(s)": differing(self._by_row, entry.sketch, same_site=same_site),
                 "person(s)": differing(self._by_person, entry.people_sketch, same_site=same_site),
+                "person(s) in a model": models_differing(self._models, entry.model_sketches),
             }
             few = [f"{count} {word}" for word, count in found.items() if count and count < near]
             if few and not self._warned:
@@ -134,6 +138,7 @@ class ReleaseLog:
                 sketch=dict(self._by_row) if sketch else {},
                 people_sketch=dict(self._by_person) if sketch else {},
                 imputation_sketch=dict(self._imputed) if sketch else {},
+                model_sketches=self._models if sketch else [],
                 count=count,
             )
             start = self._append(msgspec.json.encode(entry))

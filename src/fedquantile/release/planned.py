@@ -23,6 +23,7 @@ from fedquantile.errors import DataWarning, DisclosureWarning, InputError, Polic
 from fedquantile.notes import Note, by_model, recorded, warn_of
 from fedquantile.release import rules
 from fedquantile.release.gaps import MIN_COMPLETE_SHARE, gaps_by_row
+from fedquantile.release.joint_sums import JointSums
 from fedquantile.release.overlap import fewest_differing, rows_to_drop
 from fedquantile.release.policy import parameter_budget
 from fedquantile.release.screen import (
@@ -98,6 +99,7 @@ class _PlanScreen:
         self._screen = screen
         self._given, self._base, self._policy = given, base, base.policy
         self._sets = [self._mask(base.positions)]
+        self._joint = JointSums(base, given)
         self._shared = SharedCells(given.table, base)
         self._terms: set[tuple[Effect, str]] = set()
         self._splines: dict[str, list[Variable]] = defaultdict(list)
@@ -131,6 +133,8 @@ class _PlanScreen:
                 continue
             if not dropped.any():
                 near = self._too_near(formula, terms, raw.positions, where, inside)
+                if not len(near):
+                    near = self._joint.rows_to_drop(data)
                 if not len(near):
                     break
                 dropped, padded = np.isin(raw.positions, near), padded + len(near)
@@ -236,8 +240,14 @@ class _PlanScreen:
         kinds, order = _crossed(codings), random_order(len(used))
         order = order[np.lexsort([kinds[order], -np.bincount(kinds)[kinds[order]]])]
 
+        # Table 1 has each column's sums over the rows in which it is not empty.
+        seen = self._base.observed.select(where)
+        described = [
+            self._mask(self._base.positions[~seen.empty_cells(j)]) for j in range(len(seen.columns))
+        ]
+
         def within(rows: Ints, fewest: int) -> Ints:
-            sets = [one[rows] for one in self._sets]
+            sets = [one[rows] for one in (*self._sets, *described)]
             return rows[rows_to_drop(chosen[rows], sets, self._given.units[rows], fewest)]
 
         found = within(used[order], fewest_differing(policy))
@@ -266,6 +276,7 @@ class _PlanScreen:
                     "(max_parameters_per_row). Use fewer terms, or join it to another site."
                 )
         self._terms |= own
+        self._joint.add(data)
         self._sets.append(self._mask(data.positions))
         for variable in (v for effect in terms.effects for v in effect if v.knots):
             self._splines[variable.column].append(variable)

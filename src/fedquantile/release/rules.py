@@ -1,7 +1,9 @@
 """The policy's tests of columns. They count people: `groups` gives each row's, or is None."""
 
 from collections import Counter
+from collections.abc import Callable, Iterator
 from itertools import combinations
+from typing import NamedTuple
 
 import numpy as np
 
@@ -93,17 +95,35 @@ def singled_out(table: Table, groups: Ints | None) -> tuple[Bools, str | None]:
     found, column = np.zeros(n, bool), None
     if len(design.terms) > MAX_TERMS:
         return found, column  # such a table is refused
-    chunks = [slice(start, start + _CHUNK_ROWS) for start in range(0, n, _CHUNK_ROWS)]
     origin = design.encode(table.take(slice(0, 1)))[0]
 
     def terms(rows: Ints | slice) -> Floats:
         shifted = design.encode(table.take(rows)) - origin
         return np.column_stack([np.ones(len(shifted)), shifted])
 
+    for one in lone_people(terms, n, groups):
+        found[one.rows] = True
+        column = design.columns_of([int(np.abs(one.sizes[1:]).argmax())])[0].name
+    return found, column
+
+
+class Lone(NamedTuple):
+    """A person's rows, and the combination of terms that is zero on all other rows."""
+
+    rows: Ints
+    coefficients: Floats
+    sizes: Floats  # the same, for terms of unit length
+
+
+def lone_people(
+    terms: Callable[[Ints | slice], Floats], n: int, groups: Ints | None
+) -> Iterator[Lone]:
+    """Those with a leverage of one, in a matrix of `n` rows that `terms` gives in pieces."""
+    chunks = [slice(start, start + _CHUNK_ROWS) for start in range(0, n, _CHUNK_ROWS)]
     with np.errstate(over="ignore", invalid="ignore"):
         gram = np.sum([(block := terms(rows)).T @ block for rows in chunks], axis=0)
     if not np.isfinite(gram).all():
-        return found, column
+        return
     scale = np.sqrt(np.where(np.diag(gram) > 0, np.diag(gram), 1))
     values, vectors = np.linalg.eigh(gram / scale / scale[:, None])
     kept = values > 1e-11
@@ -115,10 +135,8 @@ def singled_out(table: Table, groups: Ints | None) -> tuple[Bools, str | None]:
         white = terms(own) @ whitener
         shares, directions = np.linalg.eigh(white.T @ white)
         if shares[-1] > _ALONE:
-            found[own] = True
-            largest = np.abs(scale * (whitener @ directions[:, -1]))[1:].argmax()
-            column = design.columns_of([int(largest)])[0].name
-    return found, column
+            coefficients = whitener @ directions[:, -1]
+            yield Lone(own, coefficients, scale * coefficients)
 
 
 def coded_columns(table: Table) -> dict[str, Ints]:
@@ -177,3 +195,12 @@ def winsorised(values: Floats, min_cell: int, groups: Ints | None = None) -> Flo
         return np.full(len(values), usual)
     pulled: Floats = np.clip(values, low, high)
     return pulled
+
+
+def rounded(figures: Floats, spread: float, people: int) -> Floats:
+    """To about an eighth of their standard error, on a grid that misses round numbers but 0."""
+    if not spread > 0:
+        return figures
+    step = np.sqrt(2) * np.exp2(np.floor(np.log2(spread / np.sqrt(people) / 8)))
+    result: Floats = step * np.rint(figures / step)
+    return result

@@ -4,7 +4,7 @@ Two such releases can be subtracted to reveal the people between them.
 """
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,6 +12,7 @@ from scipy.special import chdtr
 
 from fedquantile.arrays import Ints
 from fedquantile.data.names import column_key
+from fedquantile.data.rows import Rows
 from fedquantile.release.screen import ScreenedRows
 
 Histograms: TypeAlias = Mapping[str, list[int]]  # by column
@@ -45,6 +46,26 @@ def sketches(data: ScreenedRows) -> tuple[Histograms, Histograms]:
         whole = _mixed(whole + hashes)
     add(_WHOLE_ROWS + f"{zlib.crc32(repr(sorted(cells)).encode()):08x}", whole)
     return by_row, by_person
+
+
+def model_sketches(given: Rows, models: Iterable[ScreenedRows]) -> list[list[int]]:
+    """For each distinct set of rows among the models', a histogram of its people's whole rows."""
+    table, whole = given.table, _hashes(given.y, ())
+    for j in np.argsort(list(map(column_key, table.names))):
+        whole = _mixed(whole + _hashes(table.values[j], table.columns[j].levels))
+    found = []
+    for data in models:
+        totals = np.zeros(data.n_units, np.uint64)
+        np.add.at(totals, data.units, whole[data.positions])
+        if (histogram := _histogram(_mixed(totals))) not in found:
+            found.append(histogram)
+    return found
+
+
+def models_differing(own: list[list[int]], earlier: list[list[int]]) -> int | None:
+    """The fewest people by which a set of rows that is new differs from an earlier one."""
+    pairs = ((a, b) for a in own if a not in earlier for b in earlier)
+    return min((int(np.abs(np.subtract(a, b)).sum()) for a, b in pairs), default=None)
 
 
 def imputation_sketches(data: ScreenedRows) -> Histograms:

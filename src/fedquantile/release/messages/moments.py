@@ -6,7 +6,7 @@ from fedquantile.arrays import Floats
 from fedquantile.data.design import Design
 from fedquantile.errors import InputError
 from fedquantile.release.message import Item, Message, require
-from fedquantile.release.rules import coded_columns, people_by_code, winsorised
+from fedquantile.release.rules import coded_columns, people_by_code, rounded, winsorised
 from fedquantile.release.screen import ScreenedRows, has_room_for_covariance
 
 _CHUNK_ROWS = 50_000
@@ -91,4 +91,8 @@ def moments_of(data: ScreenedRows) -> Moments:
 def _outcome_moments(data: ScreenedRows, shares: Floats) -> tuple[float, float]:
     pulled = winsorised(data.y, data.policy.min_cell, data.groups)
     mean = float(np.clip(shares @ pulled, pulled.min(), pulled.max()))
-    return mean, float(np.sqrt(shares @ np.square(pulled - mean)))
+    figures = np.array([mean, np.sqrt(shares @ np.square(pulled - mean))])
+    if data.study and data.study.models:
+        # One model's outcome may be a column, whose mean less this one would be its extremes.
+        figures = rounded(figures, figures[1], data.n_units)
+    return float(figures[0]), float(figures[1])
