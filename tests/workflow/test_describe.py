@@ -137,6 +137,15 @@ def test_the_flow_adds_up_and_shows_no_small_count(frames):
         flow_of_rows(found, {"north": ""})
 
 
+def test_the_flow_gives_each_models_rows(frames):
+    study = replace(STUDY, models={"all": {}, "smokers": {"where": {"smoker": 1}}})
+    flow = flow_of_rows(summarize(study, frames, only="coefficients")).set_index("Site")
+    smokers = frames["north"].smoker.sum()
+    assert flow["In all"].tolist() == [300, 120, 420]
+    assert flow["In smokers"].tolist() == [smokers, 0, smokers]
+    assert flow.Remark["south"] == "Not in 'smokers'. It does not hold 'smoker'."
+
+
 def test_the_command_writes_three_tables(summaries, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     STUDY.save("study.toml")

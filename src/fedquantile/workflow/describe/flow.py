@@ -21,19 +21,27 @@ def flow_of_rows(
     """A line for each site, for each `refused` one with its reason, and last for all.
 
     The columns are Site, Read, each reason for which any row was left out, Analysed, Imputed (if
-    any of those were) and Remark. A refused site's counts are missing.
+    any of those were), 'In NAME' for each model of a plan, and Remark. A refused site's counts are
+    missing.
     """
     if both := [summary.site for summary in summaries if summary.site in (refused or {})]:
         raise InputError(f"{quoted(both)} sent a summary, and so was not refused.")
     lines = []
+    models = dict.fromkeys(
+        name for one in summaries for name in (*one.models, *one.models_left_out)
+    )
     for summary in summaries:
         rows, cell = summary.rows, summary.policy.min_cell
         # Format 1 has smaller counts.
         out = {t: n * (n >= cell) for t, field in _LEFT_OUT.items() for n in [getattr(rows, field)]}
         counts = {"Read": rows.used + sum(out.values()), **out, "Analysed": rows.used}
-        lines.append(counts | {"Imputed": rows.imputed or 0})
+        in_models = {
+            f"In {name}": summary.models[name].rows.used if name in summary.models else 0
+            for name in models
+        }
+        lines.append(counts | {"Imputed": rows.imputed or 0} | in_models)
     counted = pd.DataFrame(lines, dtype="Int64")
-    counted = counted.loc[:, counted.any()]
+    counted = counted.loc[:, counted.any() | counted.columns.str.startswith("In ")]
     absent = counted.reindex(range(-len(refused or {}), 0))
     frame = pd.concat([counted, absent, counted.sum().to_frame().T], ignore_index=True)
     frame.insert(0, "Site", [*(one.site for one in summaries), *(refused or {}), "All sites"])
@@ -56,4 +64,5 @@ def _remark(summary: Summary) -> str:
         f"Too many empty cells in {quoted(summary.sparse)}.": summary.sparse,
         "In no coefficient.": summary.task == "regression" and not has_coefficients(summary),
     }
+    remarks |= {f"Not in {name!r}. {why}": True for name, why in summary.models_left_out.items()}
     return " ".join(text for text, applies in remarks.items() if applies)
