@@ -27,6 +27,8 @@ def released(release, what, *arguments):
     if release == "first":
         function = "first_release_summary" if what == "summary" else what
         return OLD.call(sites.__name__, function, *arguments)
+    if release == "plan":
+        return sites.current_summary(*arguments, plan=arguments[0])
     return (sites.current_summary if what == "summary" else sites.answers)(*arguments)
 
 
@@ -35,7 +37,9 @@ def case(release, name, size, draws, folder, stores):
     whole = sites.population(name, folder)
     # The other site of the rounds is the same in every draw, and has none of the candidates.
     others = list(range(len(whole)))[-min(3 * size, len(whole) // 4) :]
-    rows = frame_rows(whole[: 20 * size], sites.study_of(whole))
+    rows = frame_rows(
+        whole[: 20 * size], sites.study_of(whole, name if release == "plan" else None)
+    )
     outside = np.arange(len(rows)) < others[0]
     found = defaultdict(list)
     for draw in range(draws):
@@ -82,18 +86,19 @@ def cell(found, part, measure):
 def main():
     parser = harness.parser(__doc__)
     parser.add_argument("--tables", default=",".join(sites.TABLES))
-    parser.add_argument("--releases", default="first,current")
+    parser.add_argument("--releases", default="first,current,plan")
     parser.add_argument("--sizes", default=",".join(map(str, DRAWS)))
     parser.add_argument("--no-rounds", action="store_true")
     options = parser.parse_args()
     folder, measures = str(options.data.resolve()), ("read off", "distance", "comparison")
     warnings.simplefilter("ignore", fq.FedQuantileWarning)
     for release in options.releases.split(","):
-        kinds = ["summary"] if options.no_rounds else ["summary", "answers"]
+        kinds = ["summary"] if options.no_rounds or release == "plan" else ["summary", "answers"]
         stores = {k: harness.Store(options.out, f"disclosure-{k}-{release}") for k in kinds}
         for size in [40] if options.quick else map(int, options.sizes.split(",")):
             draws, names = 20 if options.quick else DRAWS[size], options.tables.split(",")
             names = [name for name in names if len(sites.population(name, folder)) >= 6 * size]
+            names = [name for name in names if release != "plan" or name in sites.PLANS]
             found = [case(release, name, size, draws, folder, stores) for name in names]
             parts = dict.fromkeys(part for one in found for part in one)
             print(f"\n{release} release, {draws} sites of {size} rows from each of {names}")

@@ -19,6 +19,12 @@ from benchmarks.real_tables import sited_table
 
 # The last two have outcomes in whole numbers.
 TABLES = ("houses", "california", "nhanes", "stroke", "stays")
+# For a plan of four models: the exposure, a spline, and a subgroup.
+PLANS = {
+    "nhanes": ("Sex", "ns(Age, knots=[45], boundary=[10, 80])", {"Age": [20, 80]}),
+    "stroke": ("aspirin", "ns(age, knots=[73], boundary=[40, 95])", {"age": [60, 110]}),
+    "stays": ("procedure", "age75 + sex", {"admit": [1, 1]}),
+}
 
 
 @cache
@@ -37,14 +43,23 @@ def population(name: str, folder: str) -> pd.DataFrame:
     return frame.dropna().sample(frac=1, random_state=0).reset_index(drop=True)
 
 
-def study_of(frame: pd.DataFrame) -> fq.Study:
+def study_of(frame: pd.DataFrame, plan: str | None = None) -> fq.Study:
     columns = [
         fq.Column(name)
         if pd.api.types.is_numeric_dtype(frame[name])
         else fq.Column(name, "categorical", tuple(sorted(frame[name].unique())))
         for name in frame.columns.drop("y")
     ]
-    return fq.Study(outcome="y", columns=columns)
+    if plan is None:
+        return fq.Study(outcome="y", columns=columns)
+    exposure, curve, where = PLANS[plan]
+    models = {
+        "crude": {"formula": exposure, "exposure": exposure},
+        "adjusted": {},
+        "interaction": {"formula": f"{exposure} * ({curve})"},
+        "subgroup": {"where": where},
+    }
+    return fq.Study(outcome="y", columns=columns, models=models)
 
 
 def first_release_summary(name: str, folder: str, rows: list[int]) -> str | None:
@@ -61,10 +76,10 @@ def first_release_summary(name: str, folder: str, rows: list[int]) -> str | None
         return None if status else Path(output).read_text()
 
 
-def current_summary(name: str, folder: str, rows: list[int]) -> str | None:
+def current_summary(name: str, folder: str, rows: list[int], plan: str | None = None) -> str | None:
     frame = population(name, folder)
     try:
-        summary = fq.summarize(study_of(frame), frame.iloc[np.array(rows)], site="a")
+        summary = fq.summarize(study_of(frame, plan), frame.iloc[np.array(rows)], site="a")
     except fq.PolicyError:
         return None
     with tempfile.TemporaryDirectory() as place:

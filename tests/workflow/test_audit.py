@@ -81,6 +81,24 @@ def test_the_default_fit_is_about_as_safe_as_least_squares():
     assert "LOW risk" in verdict(result)[0]
 
 
+@pytest.mark.parametrize(("policy", "rows"), [(EXACT, 2 + 3), (fq.Policy(), 0)])
+def test_the_outcomes_of_every_model_of_a_plan_are_looked_for(policy, rows):
+    models = {
+        "crude": {"formula": "a", "quantiles": [0.1]},
+        "other": {"formula": "log(rent) ~ a + b", "where": {"c": [-0.5, 9]}, "quantiles": [0.8]},
+    }
+    study = fq.Study(outcome="price", columns=STUDY.columns, models=models)
+    frame = sales(61).assign(rent=np.exp(sales(61, 1).price))
+    assert coefficients(frame, policy, study)[1].read_off == pytest.approx(rows / 61)
+
+
+def test_rows_with_empty_cells_are_no_obstacle():
+    frame = pd.concat([sales(60), sales(40, 1).assign(a=np.nan)])
+    study = fq.Study(outcome="price", columns=STUDY.columns)
+    with pytest.warns(fq.DataWarning, match="imputed"):
+        assert 0.005 < coefficients(frame, fq.Policy(), study)[1].recognised.value < 0.08
+
+
 def test_people_are_drawn_whole():
     study = fq.Study(outcome="price", columns=STUDY.columns, id="buyer")
     _, found = coefficients(sales(80).assign(buyer=np.arange(80) // 2), EXACT, study)

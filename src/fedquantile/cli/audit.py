@@ -3,6 +3,8 @@
 from fedquantile.cli import options as o
 from fedquantile.cli.release import Only
 
+_SMALL_SITE = 100  # rows, below which a bootstrap sample has too few distinct ones
+
 
 def audit(
     study_file: o.StudyFile,
@@ -50,6 +52,8 @@ def audit(
         f"other people. It is measured on {result.draws} summaries of samples of {result.rows:,} "
         f"rows{', which reveal more of each than one of all would' * (result.rows < used)}. "
         "Least squares is for comparison, and is not released. Other attacks may find more."
+        + " With so few rows, these figures can be twice the true ones."
+        * (used < _SMALL_SITE)
     )
     first, *remedies = verdict(result)
     heading(first)

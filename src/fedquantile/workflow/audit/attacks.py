@@ -62,8 +62,12 @@ def recognised(
 def _unusually_good(losses: Floats, absent: Bools) -> Floats:
     """How many standard deviations better each row fits than in the other draws that lack it."""
     # Each of the part's losses gets the same say.
-    spreads = np.sqrt(np.nanmean(np.square(_centred(losses, absent[:, :, None])), axis=(0, 1)))
-    centred = _centred(losses @ (1 / np.where(spreads > 0, spreads, np.inf)), absent)
+    each = _centred(losses, absent[:, :, None])
+    known = np.isfinite(each)
+    each = np.where(known, each, 0)
+    spreads = np.sqrt(np.square(each).sum(axis=(0, 1)) / np.maximum(known.sum(axis=(0, 1)), 1))
+    summed = each @ (1 / np.where(spreads > 0, spreads, np.inf))
+    centred = _centred(np.where(known.any(axis=2), summed, np.nan), absent)
     used = absent & np.isfinite(centred)
     own = np.where(used, centred, 0)
     # An attacker's references never include the file under attack.

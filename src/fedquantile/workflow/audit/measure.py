@@ -18,6 +18,7 @@ from fedquantile.data.splits import at_most
 from fedquantile.errors import InputError
 from fedquantile.notes import recorded
 from fedquantile.release.door import Door
+from fedquantile.release.gaps import gaps_by_row
 from fedquantile.release.messages.summary import Summary
 from fedquantile.release.policy import Policy
 from fedquantile.workflow.audit import attacks
@@ -28,6 +29,7 @@ from fedquantile.workflow.summarizing import study_summary
 MOST_ROWS = 2000  # a summary of more reveals less of each
 _ROWS_IN_ALL = 24_000  # of the draws together, which sets their number
 _FEWEST_DRAWS, _MOST_DRAWS = 14, 100
+_FEWEST_CANDIDATES = 10
 
 
 class Finding(NamedTuple):
@@ -119,7 +121,10 @@ def _finding(
         found = attacks.on_outcome(real.distance, y)
         chance = attacks.chance_of(attacks.on_outcome(distances, y), absent)
         read_off = max(float(found.mean() - chance.mean()), 0)
-    if len(draws) >= _FEWEST_DRAWS // 2:
+    # The attacker knows a whole row, so people who have none are no candidates.
+    whole = (np.bincount(some.units, gaps_by_row(some.table) == 0) > 0)[some.units]
+    if len(draws) >= _FEWEST_DRAWS // 2 and whole.sum() >= _FEWEST_CANDIDATES:
         readings = [one.reading for one in draws]
-        recognised = max(attacks.recognised(readings, members, absent, some.groups).values())
+        found_by = attacks.recognised(readings, members & whole, absent & whole, some.groups)
+        recognised = max(found_by.values())
     return Finding(part, read_off, recognised)

@@ -3,18 +3,22 @@
 To audit a new kind of part, add a function to `READERS`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from fedquantile.arrays import Floats
+from fedquantile.arrays import Bools, Floats
 from fedquantile.conformal.released import released_outputs
 from fedquantile.data.design import Design
+from fedquantile.data.formula.terms import FormulaTerms, within_domains
 from fedquantile.data.names import match_levels
 from fedquantile.data.rows import Rows
+from fedquantile.data.subgroups import in_subgroup, models_of, with_outcome
 from fedquantile.data.table import recode
 from fedquantile.release.messages.description import Described
+from fedquantile.release.messages.moments import Moments
+from fedquantile.release.messages.quantile import QuantilePart
 from fedquantile.release.messages.summary import Summary
 
 MOMENTS, COEFFICIENTS, PREDICTIONS = "moments", "coefficients", "predictions"
@@ -78,21 +82,58 @@ def least_squares(fitting: Rows, rows: Rows) -> Reading:
     return read_planes(fitted[:, None], np.array([0.5]), rows.y)
 
 
-def _moments(summary: Summary, rows: Rows) -> Readings:
-    moments = summary.moments
-    if not len(moments.mean):
-        return {}
-    covariance = np.diag(moments.variance) if moments.covariance is None else moments.covariance
+class _Fit(NamedTuple):
+    """The summary's own moments and fit, or one model's, with the candidates that are in it."""
+
+    moments: Moments
+    part: QuantilePart | None
+    inside: Bools
+    terms: Floats
+    y: Floats
+
+
+def _moments_and_coefficients(summary: Summary, rows: Rows) -> Readings:
+    """The evidence of all a plan's models is taken together, since one file holds them."""
+    every = np.ones(len(rows), bool)
     terms = Design(summary.columns).encode(rows.table)
-    return {MOMENTS: Reading(np.log1p(read_moments(terms, moments.mean, covariance))[:, None])}
+    fits: dict[str | None, _Fit] = {
+        None: _Fit(summary.moments, summary.quantile, every, terms, rows.y)
+    }
+    fits |= dict(_planned_fits(summary, rows))
+    # Each model and quantile keeps its place, whichever of them a draw lacks.
+    study = rows.study
+    models: dict[str | None, tuple[float, ...]] = {None: study.quantiles if study else ()}
+    models |= {m.name: m.quantiles or study.quantiles for m in study.models} if study else {}
+    places = [(name, quantile) for name, quantiles in models.items() for quantile in quantiles]
+    unusual, losses = (np.full((len(rows), len(one)), np.nan) for one in (models, places))
+    distance = np.full(len(rows), np.nan)
+    for name, (moments, part, inside, terms, y) in fits.items():
+        covariance = np.diag(moments.variance) if moments.covariance is None else moments.covariance
+        squares = read_moments(terms, moments.mean, covariance)
+        unusual[inside, list(models).index(name)] = np.log1p(squares)
+        if part is not None and len(part.quantiles) and len(y):
+            planes = part.at_mean + (terms - moments.mean)[:, part.terms] @ part.slopes.T
+            loss, nearest = read_planes(planes, part.quantiles, y)
+            for quantile, each in zip(part.quantiles, loss.T, strict=True):
+                losses[inside, places.index((name, quantile))] = each
+            # In the units of the study's outcome.
+            unit = np.std(rows.y[inside]) / (np.std(y) or 1)
+            distance[inside] = np.fmin(distance[inside], unit * nearest)
+    readings = {MOMENTS: Reading(unusual)} if len(summary.moments.mean) else {}
+    return readings | ({} if np.isnan(losses).all() else {COEFFICIENTS: Reading(losses, distance)})
 
 
-def _coefficients(summary: Summary, rows: Rows) -> Readings:
-    if (part := summary.quantile) is None:
-        return {}
-    centred = (Design(summary.columns).encode(rows.table) - summary.moments.mean)[:, part.terms]
-    planes = part.at_mean + centred @ part.slopes.T
-    return {COEFFICIENTS: read_planes(planes, part.quantiles, rows.y)}
+def _planned_fits(summary: Summary, rows: Rows) -> Iterator[tuple[str | None, _Fit]]:
+    for name, (formula, where) in models_of(rows.study, None).items():
+        if (model := summary.models.get(name)) is None or formula.outcome is None:
+            continue
+        table = within_domains(formula, Design(model.columns).conformed(rows.table))
+        table = FormulaTerms(formula, model.columns, model.withheld).table(table)
+        terms, y = Design(model.terms).encode(table), with_outcome(rows, formula).y
+        inside = in_subgroup(rows.table, where) & ~np.isnan(terms).any(axis=1) & ~np.isnan(y)
+        inside &= ~formula.outcome.outside_domain(y, outcome=True)
+        y = formula.outcome.transformed(y[inside])
+        yield name, _Fit(model.moments, model.quantile, inside, terms[inside], y)
 
 
 def _predictions(summary: Summary, rows: Rows) -> Readings:
@@ -155,8 +196,7 @@ def _of_own_class(values: Floats, classes: tuple[str, ...], rows: Rows) -> Float
 
 
 READERS: tuple[Callable[[Summary, Rows], Readings], ...] = (
-    _moments,
-    _coefficients,
+    _moments_and_coefficients,
     _predictions,
     _description,
 )

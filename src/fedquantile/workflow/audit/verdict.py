@@ -25,8 +25,8 @@ def verdict(audit: Audit) -> list[str]:
     shares = {one: one.recognised.value for one in parts if one.recognised is not None}
     if not shares:
         return [
-            "Verdict: UNKNOWN. No outcome can be read off, but the policy refused most samples of "
-            "these rows, so membership was not measured. The site is at the edge of its rules.",
+            "Verdict: UNKNOWN. No outcome can be read off, but membership was not measured: the "
+            "policy refused most samples of these rows, or hardly any row has all its cells.",
             "To change that: add rows, or use fewer columns.",
         ]
     ranked = sorted(shares, key=shares.__getitem__, reverse=True)
