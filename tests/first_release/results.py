@@ -46,7 +46,7 @@ def table(model):
 
 
 def federation(**settings):
-    model = fq.FederatedQuantileRegressor([0.25, 0.75], policy=OPEN, **settings)
+    model = fq.FederatedQuantileRegressor([0.5], policy=OPEN, **settings)
     held = {"north": COLUMNS, "south": ["age", "ward"], "west": ["dose", "age"]}
     return model.combine(
         model.summarize((rows := patients(seed))[columns], rows.cost, site=site)
@@ -85,7 +85,7 @@ def one_table():
 @case
 def one_round():
     model, new = federation(), patients(5, 6, gaps=0.2)[COLUMNS]
-    return np.concatenate([table(model), model.predict(new), model.predict(new, site="west")])
+    return np.append(table(model), [model.predict(new), model.predict(new, site="west")])
 
 
 @case

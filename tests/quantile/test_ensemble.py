@@ -17,7 +17,7 @@ def test_optimal_is_least_squares_with_the_covariances_error_written_out():
     found = summaries(MODEL, rows(0, (900, 600, 300, 200), ["a", "bc", "d"]))
     sites = align(found, [0.5], occurring_columns(found)).sites
     projection = Projection(sites, 4)
-    slopes, noise = [s.fits[0, 1:] for s in sites], [s.covariance(0)[1:, 1:] for s in sites]
+    slopes, noise = [s.fits[0, 1:] for s in sites], [s.covariances[0, 1:, 1:] for s in sites]
     evidence = ensemble.Evidence(slopes, [np.linalg.inv(one) for one in noise])
     start = ensemble.point_estimate(projection, evidence).slopes
     fitted, pairs = projection.covariance, np.transpose(np.triu_indices(4))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from fedquantile.arrays import Bools
-from fedquantile.cli.terminal import heading, say, show_table
+from fedquantile.cli.terminal import heading, say, show_table, with_flags
 from fedquantile.data.study import Study
 from fedquantile.errors import StepError
 from fedquantile.metrics import binomial_interval
@@ -48,7 +48,7 @@ def show_model(model: Any, level: float, pooled: pd.DataFrame | None = None) -> 
         say("Pooled: all sites' complete rows together, with an intercept for each site.")
     for note in whole_state(model).notes:
         if note.warning is None:
-            say(f"Note: {note.text}")
+            say(f"Note: {with_flags(note.text)}")
 
 
 def _show_coefficients(model: Any, level: float, pooled: pd.DataFrame | None) -> None:

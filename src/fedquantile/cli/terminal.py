@@ -25,7 +25,8 @@ _FLAGS = {
     "covariance=": "--covariance",
     "site=": "--site",
     "n_jobs": "--n-jobs",
-    r"(lack_of_fit|moment_check)\([\w=]*\)": "the report",
+    "method='iterative'": "combine --request",
+    r"(lack_of_fit|moment_check|heterogeneity)\([\w=]*\)": "the report",
 }
 
 
@@ -42,10 +43,13 @@ def heading(text: object) -> None:
 
 def complain(label: str, text: object) -> None:
     """One line on standard error."""
-    line = " ".join(str(text).splitlines())
+    print(f"{label}: {printable(with_flags(' '.join(str(text).splitlines())))}", file=sys.stderr)
+
+
+def with_flags(text: str) -> str:
     for argument, flag in _FLAGS.items():
-        line = re.sub(rf"(?<![\w'])(?:{argument})", flag, line)
-    print(f"{label}: {printable(line)}", file=sys.stderr)
+        text = re.sub(rf"(?<![\w'])(?:{argument})", flag, text)
+    return text
 
 
 def show_table(header: Sequence[object], rows: Iterable[Sequence[object]], left: int = 1) -> None:

@@ -56,6 +56,8 @@ class QuantileEstimator(BaseEstimator, metaclass=ABCMeta):
     def equal_slopes_test(self, terms: str | Iterable[str] | None = None) -> pd.DataFrame:
         """F tests that the slopes are the same at every fitted quantile.
 
+        A federated model of more than nine quantiles is tested at nine, spread evenly over them.
+
         Parameters
         ----------
         terms : str or list of str, optional
@@ -64,7 +66,8 @@ class QuantileEstimator(BaseEstimator, metaclass=ABCMeta):
         Returns
         -------
         DataFrame
-            The first row tests the terms jointly, and the others one at a time.
+            The first row tests the terms jointly, and the others one at a time. Its `attrs`
+            hold the "quantiles" that were compared.
         """
         return coefficients.equal_slopes_test(self._estimates(), terms)
 

@@ -10,15 +10,15 @@ from fedquantile.data.formula.terms import effect_name
 from fedquantile.data.plan import subgroup_text
 from fedquantile.errors import quoted
 from fedquantile.notes import Note
+from fedquantile.quantile.agreement import advice, misfit_notes, moment_notes
 from fedquantile.quantile.base import transform_notes
-from fedquantile.quantile.diagnostics import lack_of_fit
+from fedquantile.quantile.ensemble.differences import median_weights
 from fedquantile.quantile.ensemble.identification import listed
 from fedquantile.quantile.linear import correlation
 from fedquantile.quantile.model import ModelState, Result
 from fedquantile.release.messages.summary import Summary
 
-_DATA, _INFERENCE, _HETEROGENEITY = "DataWarning", "InferenceWarning", "HeterogeneityWarning"
-_MISFIT_LEVEL = 0.01  # over all quantiles together
+_DATA, _INFERENCE = "DataWarning", "InferenceWarning"
 _FEWEST_TAIL_ROWS = 5
 _FEWEST_GROUPS = 10
 _LEAST_EIGENVALUE = 5e-4
@@ -31,11 +31,13 @@ def notes_on(state: ModelState, summaries: Sequence[Summary]) -> Iterator[Note]:
         yield Note(result.refusal, _INFERENCE)
     yield from _model_notes(state)
     yield from _absent_terms(state)
-    yield from _misfit(result)
-    yield from _projection(state)
+    yield from misfit_notes(result)
+    yield from _projection(state, summaries)
     yield from _singularity(state)
     yield from _empty_cells(summaries)
     yield from small_site_notes(result, summaries)
+    yield from _intercept(result)
+    yield from advice(state, summaries)
 
 
 def _model_notes(state: ModelState) -> Iterator[Note]:
@@ -89,26 +91,17 @@ def _absent_terms(state: ModelState) -> Iterator[Note]:
             yield Note(text, _DATA)
 
 
-def _misfit(result: Result) -> Iterator[Note]:
-    if result.between_sites is not None:
-        yield Note("The slopes are means over sites, and their errors allow for sites differing.")
-        return
-    table = lack_of_fit(result)
-    if not table.p_value.min() < _MISFIT_LEVEL / len(table):
-        return
-    q = int(table.p_value.argmin())
-    shares = np.maximum([site.misfit[q] for site in result.sites], 0)
-    worst = int(shares.argmax())
-    text = (
-        f"The sites do not share one set of slopes (lack of fit at quantile {table['quantile'][q]}:"
-        f" p = {table.p_value[q]:.1g}; site {result.sites[worst].name!r} has "
-        f"{shares[worst] / shares.sum():.0%} of it), so the intervals are too narrow for the mean "
-        "slope over sites. See lack_of_fit(by_site=True), or use random_effects=True."
-    )
-    yield Note(text, _HETEROGENEITY)
+def _intercept(result: Result) -> Iterator[Note]:
+    whole = sum(len(site.held) == len(result.varying) for site in result.sites)
+    if result.refusal is None and (count := whole or len(result.sites)) > 1:
+        which = " that hold all columns" * (count < len(result.sites))
+        yield Note(
+            f"Each site has its own intercept. The Intercept is their mean, weighted by rows, over "
+            f"the {count:,} sites{which}."
+        )
 
 
-def _projection(state: ModelState) -> Iterator[Note]:
+def _projection(state: ModelState, summaries: Sequence[Summary]) -> Iterator[Note]:
     result = state.result
     lacking = [site.name for site in result.sites if len(site.held) < len(result.varying)]
     if state.given_covariance:
@@ -123,21 +116,35 @@ def _projection(state: ModelState) -> Iterator[Note]:
     yield Note(
         f"{len(lacking)} of {len(result.sites)} sites lack columns. Their slopes are used assuming "
         "that those columns depend linearly on the others, in the same way at every site. The "
-        "lack-of-fit test cannot confirm this. Missing columns also shrink the differences "
-        "between quantiles."
+        "lack-of-fit test cannot confirm this."
     )
-    if unusual := [site.name for site in result.sites if site.moments.unusual.any()]:
-        text = (
-            f"At site {quoted(unusual)} the columns' spreads or correlations are unlike the joined "
-            "covariance, which stands in for missing columns. Slopes may be biased: see "
-            "moment_check()."
+    yield from moment_notes(state)
+    if result.refusal is None:
+        yield from _differences(result, summaries)
+
+
+def _differences(result: Result, summaries: Sequence[Summary]) -> Iterator[Note]:
+    shared = set.intersection(*(set(one.quantile.quantiles) for one in summaries if one.quantile))
+    outer = (result.quantiles != 0.5).any()
+    if outer and result.survived is not None:
+        yield Note(
+            f"Missing columns left {result.survived:.0%} of the slopes' differences between "
+            "quantiles. The rest is restored, assuming that those columns add nearly normal noise."
         )
-        yield Note(text, _HETEROGENEITY)
-    if not result.intercept_identified and result.refusal is None:
+    elif outer:
+        cause = "The columns add too much noise for the summaries to identify those differences."
+        if not median_weights(np.array(sorted(shared))).any():
+            cause = "Summaries that hold the median too would let that be undone."
+        yield Note(
+            "Missing columns draw each quantile's slopes towards the median's, and the standard "
+            f"errors do not allow for it. {cause}"
+        )
+    if not result.intercept_identified:
+        outwards = ", the outer ones outwards" * (result.survived is None)
         text = (
             "No site holds all columns, so the Intercept, and predictions without site=, are "
-            "approximate: missing columns add noise that moves every quantile. Slopes and each "
-            "site's own predictions do not depend on it."
+            f"approximate: missing columns add noise that moves every quantile{outwards}. Slopes "
+            "and each site's own predictions do not depend on it."
         )
         yield Note(text, _INFERENCE)
 

@@ -15,6 +15,7 @@ from scipy import special
 from fedquantile.arrays import Floats
 from fedquantile.data.study import as_probabilities
 from fedquantile.errors import InputError, NotIdentifiedError, printable, quoted
+from fedquantile.quantile.joint import linked_quantiles
 
 INTERCEPT = "Intercept"
 
@@ -28,17 +29,20 @@ class Estimates:
     quantiles: Sequence[float]
     terms: Sequence[str]  # the intercept first
     values: Floats  # (quantiles, terms)
-    covariance: Floats  # of values.ravel()
+    covariance: Floats  # of values.ravel(); with `blocks`, only at the `linked_quantiles`
     method: str  # how the covariance was estimated, for the output
     df: Floats | float = math.inf  # broadcasts to `values`; infinite for the normal law
+    blocks: Floats | None = None  # each quantile's own covariance
 
     @property
     def std_errors(self) -> Floats:
-        return np.sqrt(np.maximum(self.covariance.diagonal(), 0)).reshape(self.values.shape)
+        return np.sqrt(np.maximum(self.covariances.diagonal(0, 1, 2), 0))
 
     @property
     def covariances(self) -> Floats:
         """(quantiles, terms, terms)."""
+        if self.blocks is not None:
+            return self.blocks
         each = np.arange(len(self.values))
         return self.covariance.reshape(self.values.shape * 2)[each, :, each]
 
@@ -54,14 +58,19 @@ class Estimates:
         return least
 
 
-def coef_table(estimates: Estimates, confidence_level: float = 0.95) -> pd.DataFrame:
-    """One row for each quantile and term, with t intervals and two-sided p-values."""
+def one_level(confidence_level: Any) -> float:
     levels = as_probabilities(confidence_level, "confidence_level")
     if len(levels) != 1:
         raise InputError("confidence_level must be one number, such as 0.95.")
+    return levels[0]
+
+
+def coef_table(estimates: Estimates, confidence_level: float = 0.95) -> pd.DataFrame:
+    """One row for each quantile and term, with t intervals and two-sided p-values."""
+    level = one_level(confidence_level)
     values, errors = estimates.values.ravel(), estimates.std_errors.ravel()
     df = np.broadcast_to(estimates.df, estimates.values.shape).ravel()
-    margins = -special.stdtrit(df, (1 - levels[0]) / 2) * errors
+    margins = -special.stdtrit(df, (1 - level) / 2) * errors
     with np.errstate(divide="ignore", invalid="ignore"):
         p_values = 2 * special.stdtr(df, -np.abs(values) / errors)
     columns = {
@@ -93,8 +102,10 @@ def wald_test(
     if not np.isfinite(wanted).all():
         raise InputError(f"value must be one number, or {len(contrasts)}: one a hypothesis.")
     rows = [
-        {"quantile": quantile, **_f_test(estimates, np.kron(pick, contrasts), wanted)}
-        for quantile, pick in zip(estimates.quantiles, np.eye(len(estimates.values)), strict=True)
+        {"quantile": quantile, **_f_test(_at(estimates, [q], block), contrasts, wanted)}
+        for q, (quantile, block) in enumerate(
+            zip(estimates.quantiles, estimates.covariances, strict=True)
+        )
     ]
     return _named(pd.DataFrame(rows), estimates)
 
@@ -108,6 +119,9 @@ def equal_slopes_test(
             "Equal slopes can be tested only with a slope and several quantiles. Fit with a list, "
             "such as quantile=[0.25, 0.5, 0.75]."
         )
+    if estimates.blocks is not None:
+        linked = linked_quantiles(np.array(estimates.quantiles))
+        estimates = _at(estimates, linked.tolist(), estimates.covariance)
     each = np.eye(len(estimates.terms))
     chosen = each[1:] if terms is None else _contrasts(estimates.terms, terms)
     if (np.count_nonzero(chosen, axis=1) != 1).any():
@@ -119,7 +133,9 @@ def equal_slopes_test(
         {"term": term, **_f_test(estimates, np.kron(differences, contrasts), 0.0)}
         for term, contrasts in tested
     ]
-    return _named(pd.DataFrame(rows), estimates)
+    table = _named(pd.DataFrame(rows), estimates)
+    table.attrs["quantiles"] = tuple(estimates.quantiles)
+    return table
 
 
 def as_text(estimates: Estimates, title: str, notes: Iterable[str] = ()) -> str:
@@ -148,6 +164,13 @@ def as_html(estimates: Estimates, title: str, notes: Iterable[str] = ()) -> str:
         f'<div class="tex2jax_ignore mathjax_ignore"><p><strong>{html.escape(title)}</strong></p>'
         f"{table}<p>{footnotes}</p></div>"
     )
+
+
+def _at(estimates: Estimates, kept: list[int], covariance: Floats) -> Estimates:
+    """Only some quantiles, which have this covariance."""
+    df = np.broadcast_to(estimates.df, estimates.values.shape)[kept]
+    quantiles, values = [estimates.quantiles[q] for q in kept], estimates.values[kept]
+    return Estimates(quantiles, estimates.terms, values, covariance, estimates.method, df)
 
 
 def _named(table: pd.DataFrame, estimates: Estimates) -> pd.DataFrame:

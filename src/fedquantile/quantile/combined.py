@@ -12,6 +12,7 @@ from fedquantile.files import FilePath
 from fedquantile.quantile import coefficients
 from fedquantile.quantile import diagnostics as tables
 from fedquantile.quantile.base import QuantileEstimator
+from fedquantile.quantile.heterogeneity import heterogeneity
 from fedquantile.quantile.model import ModelState
 from fedquantile.quantile.plan import CombinedState, PlanState, models_in
 from fedquantile.quantile.predict import band, planes
@@ -186,7 +187,8 @@ class CombinedModel(QuantileEstimator):
         Parameters
         ----------
         by_site : bool, default=False
-            Give each site's statistic, number of slopes, share and expected_share instead.
+            Give each site's statistic, number of slopes, share and expected_share instead. A site's
+            share is in proportion to how far the statistic would fall without it.
 
         Returns
         -------
@@ -196,6 +198,26 @@ class CombinedModel(QuantileEstimator):
         """
         result = self._fitted().result
         return tables.misfit_shares(result) if by_site else tables.lack_of_fit(result)
+
+    def heterogeneity(self, confidence_level: float = 0.95) -> pd.DataFrame:
+        """How each slope differs between sites: a random-effects meta-analysis of their own fits.
+
+        Parameters
+        ----------
+        confidence_level : float, default=0.95
+            Of the interval for a new site.
+
+        Returns
+        -------
+        DataFrame
+            For each quantile and term: the number of `sites` that estimate it; the `mean` slope
+            over sites and its `std_error`; the slopes' standard deviation over sites, `spread`;
+            `i_squared`, from 0 to 1; the `p_value` of Cochran's test; and `new_site_lower` and
+            `new_site_upper`, between which a new site's slope is expected. The interval needs
+            three sites and the rest two, and is NaN otherwise.
+        """
+        self._estimates()
+        return heterogeneity(self._fitted().result, coefficients.one_level(confidence_level))
 
     def between_site_spread(self) -> pd.DataFrame:
         """With `random_effects=True`, each slope's standard deviation over sites.

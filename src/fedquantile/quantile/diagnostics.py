@@ -19,7 +19,13 @@ def estimates(result: Result) -> Estimates:
     """The coefficients, for the table and the tests."""
     quantiles, terms = result.quantiles.tolist(), (INTERCEPT, *result.terms)
     return Estimates(
-        quantiles, terms, result.estimates, result.covariance, result.errors, result.df
+        quantiles,
+        terms,
+        result.estimates,
+        result.covariance,
+        result.errors,
+        result.df,
+        result.blocks,
     )
 
 

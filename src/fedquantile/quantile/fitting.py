@@ -45,7 +45,7 @@ def fit_model(
         weights=settings.weights if isinstance(settings.weights, str) else "given",
         given_covariance=options.covariance is not None,
         conditional_independence=options.independent,
-        result=combine(aligned, quantiles, options),
+        result=combine(aligned, options),
         releases=given.releases,
         left_out=dict(left_out),
         name=name,

@@ -16,6 +16,7 @@ from fedquantile.data.names import column_key
 from fedquantile.data.plan import PlannedModel, outcome_of
 from fedquantile.data.study import Column, Missing, Study
 from fedquantile.notes import Note
+from fedquantile.quantile.joint import linked_quantiles
 from fedquantile.release.codec import digest
 from fedquantile.release.message import Item, Message, require
 from fedquantile.release.messages.summary import Summary, contents, parts_of
@@ -51,7 +52,9 @@ class SiteResult(Message, frozen=True, kw_only=True):
     misfit: Floats
     misfit_df: int
     shift: Floats | None  # of all slopes without this site; None if they would not be identified
-    at_mean_errors: Floats | None = None  # not in format 1
+    # Format 1 has neither of these.
+    at_mean_errors: Floats | None = None
+    misfit_without: Floats | None = None  # the whole statistic without this site
 
     def __post_init__(self) -> None:
         count, size = len(self.expect("at_mean", (None,))), len(self.expect("held", (None,)))
@@ -60,8 +63,9 @@ class SiteResult(Message, frozen=True, kw_only=True):
             self.expect(field, (count, size))
         self.expect("own_errors", (count, size), finite=False)
         self.expect("misfit", (count,))
-        if self.at_mean_errors is not None:
-            self.expect("at_mean_errors", (count,))
+        for field in ("at_mean_errors", "misfit_without"):
+            if getattr(self, field) is not None:
+                self.expect(field, (count,))
         if self.shift is not None:
             self.expect("shift", (count, None))
 
@@ -75,7 +79,8 @@ class Result(Message, frozen=True, kw_only=True):
     """The model on the terms at positions `varying` among those of `columns`.
 
     Each row of `estimates` is an intercept and the slopes, and `covariance` is that of all rows
-    laid end to end. Where `refusal` gives a reason, they are one of many solutions.
+    laid end to end. Where rows are many, it is that of the `linked_quantiles`, and `blocks` has
+    each row's own. Where `refusal` gives a reason, the estimates are one of many solutions.
     """
 
     quantiles: Floats
@@ -94,6 +99,10 @@ class Result(Message, frozen=True, kw_only=True):
     misfit_error_df: Floats  # the denominator's, for the error in the weights
     between_sites: Floats | None  # the standard deviation of each slope over sites
     sites: tuple[SiteResult, ...]
+    # Format 1 has none of these.
+    blocks: Floats | None = None
+    reweighting: float = 0.0  # the most that weights for misfit moved a slope, in standard errors
+    survived: float | None = None  # the share of quantiles' differences, if they were restored
 
     def __post_init__(self) -> None:
         count, size = len(self.expect("quantiles", (None,))), len(self.expect("varying", (None,)))
@@ -101,7 +110,11 @@ class Result(Message, frozen=True, kw_only=True):
         require(bool(((self.quantiles > 0) & (self.quantiles < 1)).all()), "a quantile is not one")
         _require_positions(self.varying, len(Design(self.columns, reference=True).terms))
         self.expect("estimates", (count, size + 1))
-        covariance = self.expect("covariance", (count * (size + 1),) * 2)
+        linked = count if self.blocks is None else len(linked_quantiles(self.quantiles))
+        covariance = self.expect("covariance", (linked * (size + 1),) * 2)
+        if self.blocks is not None:
+            blocks = self.expect("blocks", (count, size + 1, size + 1))
+            require(bool((blocks.diagonal(0, 1, 2) >= 0).all()), "a variance is negative")
         require(bool((covariance.diagonal() >= 0).all()), "a variance is negative")
         for field, shape in (("df", (count, size + 1)), ("misfit_error_df", (count,))):
             require(bool((self.expect(field, shape, finite=False) > 0).all()), f"{field} is low")

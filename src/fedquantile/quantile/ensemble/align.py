@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -41,6 +42,7 @@ class AlignedSite:
     correlation: Floats  # of those terms
     combinations: Floats
     fits: Floats
+    sparsity: Floats
     bread: Floats  # (quantiles, 1 + slopes, 1 + slopes)
     kernel: Floats | None  # Powell's matrices, whose inverses `bread` stabilises
     scores: Floats  # stacked over quantiles, or one row's moments, which `bridge` multiplies
@@ -59,14 +61,21 @@ class AlignedSite:
         size = self.fits.shape[1]
         return self.scores[p * size : (p + 1) * size, q * size : (q + 1) * size]
 
-    def covariance(self, q: int) -> Floats:
-        """The covariance of `fits[q]`."""
-        return self._sandwich(self.bread[q], q)
+    @cached_property
+    def covariances(self) -> Floats:
+        """That of each of the `fits`."""
+        return np.array([self._sandwich(bread, q) for q, bread in enumerate(self.bread)])
 
     def kernel_covariance(self, q: int) -> Floats:
         """The same by Powell's sandwich: noisier, but it assumes less."""
-        bread = self.bread[q] if self.kernel is None else inverse(self.kernel[q])
-        return self._sandwich(bread, q)
+        return self._sandwich(self.bread[q] if self.kernel is None else inverse(self.kernel[q]), q)
+
+    def variance_at_mean(self, multipliers: Floats) -> float:
+        """That of a combination over quantiles of the fits at the mean."""
+        rows = (multipliers * self.inflation[:, 0])[:, None] * self.bread[:, 0]
+        if self.bridge is None:
+            return float(rows.ravel() @ self.scores @ rows.ravel())
+        return float(np.vdot(rows @ self.scores @ rows.T, self.bridge))
 
     def _sandwich(self, bread: Floats, q: int) -> Floats:
         bread = self.inflation[q][:, None] * bread
@@ -81,6 +90,8 @@ class Aligned(NamedTuple):
     spread: Floats
     sites: list[AlignedSite]
     sampling: list[str]  # what the sites' covariances allow for
+    quantiles: Floats  # of the sites' fits
+    wanted: Ints  # those that were asked for
 
     @property
     def terms(self) -> tuple[str, ...]:
@@ -89,13 +100,29 @@ class Aligned(NamedTuple):
 
 
 def align(
-    summaries: Sequence[Summary], quantiles: Sequence[float], columns: tuple[Column, ...]
+    summaries: Sequence[Summary],
+    quantiles: Sequence[float],
+    columns: tuple[Column, ...],
+    *,
+    further: bool = True,
 ) -> Aligned:
-    """Express summaries that have a quantile part in the terms of `occurring_columns`."""
+    """Express summaries that have a quantile part in the terms of `occurring_columns`.
+
+    With `further`, if sites lack columns, any other quantiles that all have follow those asked
+    for. They help to restore the differences between quantiles.
+    """
     design = Design(columns, reference=True)
     size = len(design.terms)
+    by_columns = {own: _coding(Design(own), design) for own in {one.columns for one in summaries}}
+    codings, wanted = [by_columns[one.columns] for one in summaries], np.arange(len(quantiles))
+    if further and any(len(held) < size for held, _ in codings):
+        lists = (set(one.quantile.quantiles.tolist()) for one in summaries if one.quantile)
+        shared = sorted(set.intersection(*lists))
+        quantiles = [
+            *quantiles,
+            *(q for q in shared if np.abs(np.subtract(quantiles, q)).min() > 1e-12),
+        ]
     parts = [_at_quantiles(summary, quantiles) for summary in summaries]
-    codings = [_coding(Design(summary.columns), design) for summary in summaries]
     blocks = [
         Block(held, coding.T @ _covariance(summary) @ coding, max(part.independent_rows - 1, 1))
         for summary, part, (held, coding) in zip(summaries, parts, codings, strict=True)
@@ -115,7 +142,7 @@ def align(
     varying = np.flatnonzero(spread)
     sampling = ["sampling weights"] * any(part.weighted for part in parts)
     sampling += ["clusters within sites"] * any(part.clusters for part in parts)
-    return Aligned(columns, varying, spread[varying], sites, sampling)
+    return Aligned(columns, varying, spread[varying], sites, sampling, np.array(quantiles), wanted)
 
 
 def occurring_columns(
@@ -240,6 +267,7 @@ def _site(
         correlation=gram,
         combinations=combinations @ coding,
         fits=np.column_stack([part.at_mean, part.slopes * own]),
+        sparsity=sparsity,
         bread=sparsity[:, None, None] * np.array([inverse(one) for one in blended]),
         kernel=None if part.kernel is None else kernel / sparsity[:, None, None],
         scores=(
@@ -258,8 +286,7 @@ def _site(
         whitener(matrix)  # refuses a singular one here, where the site can be named
     if part.imputation is UNSET:
         return site
-    within = np.array([site.covariance(q).diagonal() for q in range(len(blended))])
-    ratios = part.imputation * np.square(units) / within
+    ratios = part.imputation * np.square(units) / np.einsum("qii->qi", site.covariances)
     noise = 2 / (COMPLETIONS - 1) * np.square(ratios / (1 + ratios)).mean(axis=1)
     return dataclasses.replace(
         site, inflation=np.sqrt(1 + ratios), uncertainty=site.uncertainty + noise

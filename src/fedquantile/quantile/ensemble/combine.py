@@ -4,18 +4,20 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import block_diag
 
-from fedquantile.arrays import Floats
+from fedquantile.arrays import Floats, Ints
 from fedquantile.errors import NotIdentifiedError
 from fedquantile.quantile.ensemble import estimate as ensemble
-from fedquantile.quantile.ensemble import heterogeneity
-from fedquantile.quantile.ensemble.align import Aligned, AlignedSite
+from fedquantile.quantile.ensemble import heterogeneity, misfit
+from fedquantile.quantile.ensemble.align import Aligned
+from fedquantile.quantile.ensemble.differences import Restored, median_weights, restore
 from fedquantile.quantile.ensemble.estimate import Estimate, Evidence
 from fedquantile.quantile.ensemble.heterogeneity import RandomSlopes
 from fedquantile.quantile.ensemble.identification import refusal, unseen_pairs
 from fedquantile.quantile.ensemble.intercept import Anchor, anchor
+from fedquantile.quantile.ensemble.misfit import Misfit, Weighting
 from fedquantile.quantile.ensemble.projection import Projection
+from fedquantile.quantile.joint import JointCovariance, linked_quantiles
 from fedquantile.quantile.linear import correlation, inverse, symmetric
 from fedquantile.quantile.model import Result, SiteResult
 
@@ -31,17 +33,36 @@ class Options(NamedTuple):
 
 class _AtQuantile(NamedTuple):
     estimate: Estimate
-    misfit: Floats
+    misfit: Misfit
+    parts: Floats  # of the misfit, by site
     shifts: list[Floats | None]
     random: RandomSlopes | None
+    pooled: Weighting | None
+    moved: Floats  # the slopes less those under inverse covariances
+
+    def influence(self, m: int) -> Floats:
+        """Of site m's errors on the slopes."""
+        plain, pooled = self.estimate.influence[m], self.pooled
+        return plain if pooled is None else pooled.stretch @ plain * pooled.widening[m]
 
 
-def combine(aligned: Aligned, quantiles: Sequence[float], options: Options) -> Result:
+class _Combined(NamedTuple):
+    """The slopes' covariances are before and after their differences are `restored`."""
+
+    fits: list[_AtQuantile]
+    wanted: Ints
+    before: Floats
+    restored: Restored | None
+    covariances: Floats
+
+
+def combine(aligned: Aligned, options: Options) -> Result:
     """The one-shot weighted ensemble with its inference and diagnostics. It raises no warning."""
+    quantiles = aligned.quantiles.tolist()
     try:
         projection = Projection(aligned.sites, len(aligned.varying), options.covariance)
-        fits = [_at_quantile(projection, q, options) for q in range(len(quantiles))]
-        return _result(aligned, np.array(quantiles), projection, fits, options)
+        fits = [_at_quantile(projection, q, tau, options) for q, tau in enumerate(quantiles)]
+        return _result(aligned, projection, fits, options)
     except np.linalg.LinAlgError:
         raise NotIdentifiedError(
             "The summaries do not determine the slopes: the columns are too nearly collinear, or "
@@ -50,143 +71,155 @@ def combine(aligned: Aligned, quantiles: Sequence[float], options: Options) -> R
         ) from None
 
 
-def _at_quantile(projection: Projection, q: int, options: Options) -> _AtQuantile:
+def _at_quantile(projection: Projection, q: int, quantile: float, options: Options) -> _AtQuantile:
     slopes = [site.fits[q, 1:] for site in projection.sites]
-    covariances = [site.covariance(q)[1:, 1:] for site in projection.sites]
+    covariances = [site.covariances[q, 1:, 1:] for site in projection.sites]
     evidence = Evidence(slopes, [inverse(one) for one in covariances])
     estimate = ensemble.optimal(projection, evidence)
-    misfit, random = estimate.misfit, None
-    if any(site.kernel is not None for site in projection.sites):
-        # Where the linear model is only an approximation, the test needs the full sandwich.
-        weights = [inverse(site.kernel_covariance(q)[1:, 1:]) for site in projection.sites]
-        misfit = ensemble.misfit_under(projection, evidence, estimate, weights)
+    found, best = misfit.misfit_of(projection, q, evidence, estimate), estimate.slopes
+    p_value = misfit.misfit_p_value(projection, q, found.statistic)
+    random = pooled = None
     if options.random_effects:
         random = heterogeneity.random_slopes(projection, slopes, covariances)
     if options.weights is not None:
-        evidence = Evidence(slopes, options.weights)
-        estimate = ensemble.weighted(projection, evidence)
+        estimate = ensemble.weighted(projection, Evidence(slopes, options.weights))
     elif random is not None:
         weights = heterogeneity.widened(projection, covariances, random.variances)
-        evidence = Evidence(slopes, weights)
-        estimate = ensemble.optimal(projection, evidence)
-    shifts = [
-        heterogeneity.shift_without(projection, evidence, estimate, m) for m in range(len(slopes))
-    ]
-    return _AtQuantile(estimate, misfit, shifts, random)
+        estimate = ensemble.optimal(projection, Evidence(slopes, weights))
+    elif pooled := misfit.as_pooled(projection, q, quantile, evidence, p_value):
+        estimate = ensemble.optimal(projection, Evidence(slopes, pooled.weights))
+    shifts = [heterogeneity.shift_without(projection, b, estimate, m) for m, b in enumerate(slopes)]
+    return _AtQuantile(estimate, found, found.parts, shifts, random, pooled, estimate.slopes - best)
 
 
 def _result(
-    aligned: Aligned,
-    quantiles: Floats,
-    projection: Projection,
-    fits: list[_AtQuantile],
-    options: Options,
+    aligned: Aligned, projection: Projection, fits: list[_AtQuantile], options: Options
 ) -> Result:
     sites, unit, base = aligned.sites, aligned.spread, anchor(projection)
-    slopes = np.array([fit.estimate.slopes for fit in fits])
     at_means = base.shares @ np.array([site.fits[:, 0] for site in sites])
-    covariance, df = _covariance(projection, fits, base)
-    width = projection.size + 1
-    blocks = [covariance[j + 1 : j + width, j + 1 : j + width] for j in range(0, df.size, width)]
-    units = np.append(1.0, unit)
-    stacked = np.tile(units, len(fits))
-    counts = np.array([len(site.combinations) for site in sites])
-    noise = np.square(counts / counts.sum()) @ np.array([site.uncertainty for site in sites])
+    planes = np.column_stack([at_means, [fit.estimate.slopes for fit in fits]])
+    # From (mean quantile, slopes) to (intercept, slopes).
+    shift = np.eye(projection.size + 1)
+    shift[0, 1:] = -base.centre
+    quantiles, wanted = aligned.quantiles, aligned.wanted
+    linked = linked_quantiles(quantiles[wanted])
+    needed = np.union1d(wanted[linked], np.flatnonzero(median_weights(quantiles)))
+    joint = JointCovariance(len(fits), len(shift), needed)
+    df = _add_covariance(joint, projection, fits, base, shift)
+    refused, restored = refusal(aligned, projection, options.independent), None
+    combined = _Combined(fits, wanted, joint.blocks[:, 1:, 1:], None, joint.blocks[:, 1:, 1:])
+    if refused is None:
+        estimates = [fit.estimate for fit in fits]
+        restored = restore(projection, quantiles, estimates, planes, joint, base.shares)
+    if restored is not None:
+        planes = restored.fits
+        combined = combined._replace(restored=restored, covariances=joint.blocks[:, 1:, 1:])
+    errors = np.sqrt(np.einsum("qii->qi", combined.covariances))[wanted]
+    fits = [fits[q] for q in wanted]
+    joint.keep(wanted, linked)
+    shift /= np.append(1.0, unit)[:, None]
+    joint.transform(np.tile(shift, (len(fits), 1, 1)))
     dispensable = heterogeneity.dispensable(projection)
     between = [fit.random.variances for fit in fits if fit.random]
+    reweighted = options.weights is None and not between
     return Result(
-        quantiles=quantiles,
+        quantiles=quantiles[wanted],
         columns=aligned.columns,
         varying=aligned.varying,
-        estimates=np.column_stack([at_means - slopes @ base.centre, slopes]) / units,
-        covariance=covariance / np.outer(stacked, stacked),
-        df=df,
-        errors=_errors(aligned, projection, options),
-        refusal=refusal(aligned, projection, options.independent),
+        estimates=planes[wanted] @ shift.T,
+        covariance=joint.among_linked,
+        blocks=joint.blocks_beyond,
+        df=df[wanted],
+        errors=_errors(aligned, projection, options, fits),
+        refusal=refused,
         unseen_pairs=unseen_pairs(aligned, projection),
         intercept_identified=base.identified,
         column_mean=base.column_mean * unit,
         column_covariance=symmetric(projection.covariance) * np.outer(unit, unit),
-        misfit_df=max(int(counts.sum()) - projection.size + len(projection.relations), 0),
-        misfit_error_df=2 / noise,
+        misfit_df=misfit.misfit_df(projection),
+        misfit_error_df=misfit.misfit_error_df(projection)[wanted],
         between_sites=np.sqrt(between) / unit if between else None,
+        reweighting=float(np.abs([fit.moved for fit in fits] / errors).max()) * reweighted,
+        survived=None if restored is None else restored.survived,
         sites=tuple(
-            _site_result(projection, m, fits, blocks, base, unit, bool(dispensable[m]))
+            _site_result(projection, m, combined, base, unit, bool(dispensable[m]))
             for m in range(len(sites))
         ),
     )
 
 
-def _covariance(
-    projection: Projection, fits: list[_AtQuantile], base: Anchor
-) -> tuple[Floats, Floats]:
-    """The covariance of all quantiles' intercepts and slopes, and their degrees of freedom.
+def _add_covariance(
+    joint: JointCovariance,
+    projection: Projection,
+    fits: list[_AtQuantile],
+    base: Anchor,
+    shift: Floats,
+) -> Floats:
+    """Add that of the mean quantiles and slopes. Returns the degrees of freedom after the `shift`.
 
     It is the sandwich Σ PₘVₘPₘᵀ, plus the terms for Σ̂, imputed means and random slopes.
     Satterthwaite's degrees of freedom allow for the error in each Vₘ.
     """
     count, width = len(fits), projection.size + 1
-    # From (mean quantile, slopes) to (intercept, slopes).
-    shift = np.eye(width)
-    shift[0, 1:] = -base.centre
-    total, noise = np.zeros((count * width,) * 2), np.zeros(count * width)
+    noise = np.zeros((count, width))
+
+    def variances(blocks: Floats) -> Floats:
+        return np.asarray((shift @ blocks * shift).sum(axis=2))
+
     for m, site in enumerate(projection.sites):
         influence = np.zeros((count, width, site.fits.shape[1]))
         influence[:, 0, 0] = base.shares[m]
-        influence[:, :, 1:] = shift[:, 1:] @ np.array([f.estimate.influence[m] for f in fits])
-        part = _sandwich(site, influence * site.inflation[:, None] @ site.bread)
-        total += part
-        noise += np.square(part.diagonal()) * np.repeat(site.uncertainty, width)
+        influence[:, 1:, 1:] = [fit.influence(m) for fit in fits]
+        bread = influence * site.inflation[:, None] @ site.bread
+        if site.bridge is None:
+            part = joint.add_sandwich(bread, site.scores)
+        else:
+            part = joint.add(bread @ site.scores, bread, site.bridge)
+        noise += np.square(variances(part)) * site.uncertainty[:, None]
     slopes = np.array([fit.estimate.slopes for fit in fits])
-    total[::width, ::width] += slopes @ base.mean_covariance @ slopes.T
-    errors = [fit.estimate.error for fit in fits if fit.estimate.error]
-    if errors:
-        gradients = np.vstack([shift[:, 1:] @ e.gradients.reshape(width - 1, -1) for e in errors])
-        solved = np.vstack([shift[:, 1:] @ e.solved.reshape(width - 1, -1) for e in errors])
-        total += gradients @ solved.T
-    df = (2 * np.square(total.diagonal()) / noise).reshape(count, width)
+    joint.add_to_first(slopes @ base.mean_covariance @ slopes.T)
+    if errors := [fit.estimate.error for fit in fits if fit.estimate.error]:
+        gradients, solved = np.reshape(errors, (count, 2, width - 1, -1)).swapaxes(0, 1)
+        joint.add(_of_slopes(gradients), _of_slopes(solved))
+    df = 2 * np.square(variances(joint.blocks)) / noise
     if fits[0].random is not None:
-        total += _random_part(projection, fits, base)
+        _add_random_part(joint, projection, fits, base)
         df = np.minimum(df, np.maximum(_sites_behind(projection, base) - 1, 1))
-    return symmetric(total), df
+    return np.asarray(df)
 
 
-def _sandwich(site: AlignedSite, influence: Floats) -> Floats:
-    if site.bridge is None:
-        apart = block_diag(*influence)
-        return np.asarray(apart @ site.scores @ apart.T)
-    count, width, size = influence.shape
-    stacked = influence.reshape(-1, size)
-    products = (stacked @ site.scores @ stacked.T).reshape(count, width, count, width)
-    return np.asarray(products * site.bridge[:, None, :, None]).reshape(len(stacked), -1)
+def _of_slopes(loadings: Floats) -> Floats:
+    """With none for the mean quantile."""
+    return np.pad(loadings, ((0, 0), (1, 0), (0, 0)))
 
 
-def _random_part(projection: Projection, fits: list[_AtQuantile], base: Anchor) -> Floats:
+def _add_random_part(
+    joint: JointCovariance, projection: Projection, fits: list[_AtQuantile], base: Anchor
+) -> None:
     """What slopes and intercepts that vary over sites add to the covariance."""
     random = [fit.random for fit in fits if fit.random]
-    count, width = len(fits), projection.size + 1
     # For each slope, a root of its covariance across quantiles, correlated as the sites' pulls are.
     pulls = np.array([one.pulls for one in random]).transpose(2, 0, 1)
     linked = np.array([correlation(one @ one.T) for one in pulls])
     values, vectors = np.linalg.eigh(linked)
     spreads = np.sqrt([one.variances for one in random]).T
     roots = spreads[:, :, None] * vectors * np.sqrt(np.maximum(values, 0))[:, None, :]
-    total = np.zeros((count * width,) * 2)
+    roots = roots[:, :, -len(projection.sites) :]  # the pulls' rank
     for m, design in enumerate(projection.designs):
         moved = np.array([fit.estimate.influence[m] @ design for fit in fits])
-        moved = np.concatenate([-(base.centre @ moved)[:, None], moved], axis=1)
-        loadings = np.einsum("qij,jqk->qijk", moved, roots).reshape(count * width, -1)
-        total += loadings @ loadings.T
+        loadings = _of_slopes(
+            np.einsum("qij,jqk->qijk", moved, roots).reshape(*moved.shape[:2], -1)
+        )
+        joint.add(loadings, loadings)
     used = np.flatnonzero(base.shares)
     if len(used) > 1:
         sites = [projection.sites[m] for m in used.tolist()]
         slopes = np.array([fit.estimate.slopes for fit in fits])
         intercepts = np.array([site.fits[:, 0] for site in sites]) - base.means[used] @ slopes.T
         observed = np.atleast_2d(np.cov(intercepts.T))
-        noise = np.mean([[s.covariance(q)[0, 0] for q in range(count)] for s in sites], axis=0)
+        noise = np.mean([site.covariances[:, 0, 0] for site in sites], axis=0)
         spread = np.sqrt(np.maximum(np.diag(observed) - noise, 0) * (base.shares @ base.shares))
-        total[::width, ::width] += correlation(observed) * np.outer(spread, spread)
-    return total
+        joint.add_to_first(correlation(observed) * np.outer(spread, spread))
 
 
 def _sites_behind(projection: Projection, base: Anchor) -> Floats:
@@ -200,18 +233,23 @@ def _sites_behind(projection: Projection, base: Anchor) -> Floats:
 def _site_result(
     projection: Projection,
     m: int,
-    fits: list[_AtQuantile],
-    covariances: list[Floats],
+    combined: _Combined,
     base: Anchor,
     unit: Floats,
     dispensable: bool,
 ) -> SiteResult:
-    site = projection.sites[m]
+    site, fits = projection.sites[m], combined.fits
     scale = unit[site.held]
-    combined = [fit.estimate.at_sites[m] for fit in fits]
+    at_site = [fit.estimate.at_sites[m] for fit in fits]
+    slopes = np.array([at.values for at in at_site])
+    if (restored := combined.restored) is not None:
+        before, after = np.array([fit.estimate.slopes for fit in fits]), restored.fits[:, 1:]
+        middle = restored.centre @ before
+        slopes += (middle + restored.kappas[m] * (after - middle) - before) @ projection.maps[m].T
+    covariances = combined.covariances if len(scale) == len(unit) else combined.before
     variances = [
         at.own + (at.map @ covariance * at.map).sum(axis=1)
-        for at, covariance in zip(combined, covariances, strict=True)
+        for at, covariance in zip(at_site, covariances, strict=True)
     ]
     # The site alone estimates a term's slope if one of its combinations is that term only.
     involved = np.abs(site.combinations) > 1e-8
@@ -219,31 +257,38 @@ def _site_result(
     factor = site.combinations[rows, places]
     own, errors = np.zeros((len(fits), len(scale))), np.full((len(fits), len(scale)), np.inf)
     own[:, places] = site.fits[:, 1 + rows] / factor
-    for q, row in enumerate(errors):
-        row[places] = np.sqrt(np.diag(site.covariance(q))[1 + rows]) / np.abs(factor)
+    spreads = np.sqrt(np.einsum("qii->qi", site.covariances))
+    errors[:, places] = spreads[:, 1 + rows] / np.abs(factor)
+    wanted = combined.wanted
+    fits = [fits[q] for q in wanted]
     shifts = [fit.shifts[m] for fit in fits]
     identified = dispensable and all(shift is not None for shift in shifts)
     return SiteResult(
         name=site.name,
         held=site.held,
         moments=heterogeneity.compare_moments(site, projection, base.column_mean, unit),
-        at_mean=site.fits[:, 0],
-        at_mean_errors=np.sqrt([site.covariance(q)[0, 0] for q in range(len(fits))]),
-        slopes=np.array([at.values for at in combined]) / scale,
-        errors=np.sqrt(np.maximum(variances, 0)) / scale,
-        own_slopes=own / scale,
-        own_errors=errors / scale,
-        misfit=np.array([fit.misfit[m] for fit in fits]),
+        at_mean=site.fits[wanted, 0],
+        at_mean_errors=spreads[wanted, 0],
+        slopes=slopes[wanted] / scale,
+        errors=np.sqrt(np.maximum(variances, 0))[wanted] / scale,
+        own_slopes=own[wanted] / scale,
+        own_errors=errors[wanted] / scale,
+        misfit=np.array([fit.parts[m] for fit in fits]),
+        misfit_without=np.maximum([fit.misfit.statistic - fit.misfit.falls[m] for fit in fits], 0),
         misfit_df=len(site.combinations),
         shift=np.array(shifts) / unit if identified else None,
     )
 
 
-def _errors(aligned: Aligned, projection: Projection, options: Options) -> str:
+def _errors(
+    aligned: Aligned, projection: Projection, options: Options, fits: list[_AtQuantile]
+) -> str:
     parts = ["sandwich with stabilised kernel densities"]
     parts += aligned.sampling
     if projection.uncertain:
         parts.append("delta method for the estimated column covariance")
+    if any(fit.pooled for fit in fits):
+        parts.append("widened for the sites' misfit")
     if options.random_effects:
         parts.append("random slopes across sites")
     return "; ".join(parts)

@@ -106,18 +106,6 @@ def optimal(projection: Projection, evidence: Evidence) -> Estimate:
     return estimate._replace(error=CovarianceError(gradients, solved.reshape(gradients.shape)))
 
 
-def misfit_under(
-    projection: Projection, evidence: Evidence, estimate: Estimate, weights: Sequence[Floats]
-) -> Floats:
-    """Each site's misfit under other weights, β fitted again and X kept as in `estimate`."""
-    pairs = zip(projection.sites, estimate.at_sites, evidence.slopes, strict=True)
-    errors = [b - site.combinations @ at.values for site, at, b in pairs]
-    before = [error @ w @ error for error, w in zip(errors, evidence.weights, strict=True)]
-    after = point_estimate(projection, Evidence(errors, weights)).misfit
-    result: Floats = estimate.misfit - before + after
-    return result
-
-
 def _solve(
     projection: Projection,
     evidence: Evidence,

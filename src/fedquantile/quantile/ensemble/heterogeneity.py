@@ -8,7 +8,7 @@ import numpy as np
 from fedquantile.arrays import Bools, Floats
 from fedquantile.quantile.ensemble.align import AlignedSite
 from fedquantile.quantile.ensemble.covariance import pair_counts
-from fedquantile.quantile.ensemble.estimate import Estimate, Evidence, normal_matrix
+from fedquantile.quantile.ensemble.estimate import Estimate, normal_matrix
 from fedquantile.quantile.ensemble.projection import Projection
 from fedquantile.quantile.linear import correlation, inverse
 from fedquantile.quantile.model import SiteMoments
@@ -75,7 +75,7 @@ def dispensable(projection: Projection) -> Bools:
 
 
 def shift_without(
-    projection: Projection, evidence: Evidence, estimate: Estimate, m: int
+    projection: Projection, slopes: Floats, estimate: Estimate, m: int
 ) -> Floats | None:
     """The change in β̂ when site m's slopes are left out, the covariance and weights unchanged."""
     design, influence = projection.designs[m], estimate.influence[m]
@@ -86,7 +86,7 @@ def shift_without(
         return None
     if np.abs(undo).max(initial=0) > 1e8:
         return None
-    return -influence @ (undo @ (evidence.slopes[m] - design @ estimate.slopes))
+    return -influence @ (undo @ (slopes - design @ estimate.slopes))
 
 
 def compare_moments(

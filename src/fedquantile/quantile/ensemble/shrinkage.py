@@ -25,21 +25,24 @@ def shrunk_sparsity(parts: Sequence[QuantilePart], rows: Sequence[int]) -> Float
     shape = np.log([part.sparsity for part in parts]) - spread
     spread_noise = np.broadcast_to(_SPREAD_NOISE / spare, near.shape)
     shape_noise = np.maximum(_SPARSITY_NOISE / near - spread_noise, 0.3 / near)
-    result: Floats = np.exp(_shrunk(spread, spread_noise) + _shrunk(shape, shape_noise))
-    return result
+    return _root_mean_square(spread, spread_noise) * _root_mean_square(shape, shape_noise)
 
 
-def _shrunk(values: Floats, noise: Floats) -> Floats:
-    """Posterior mean plus variance in each column, with DerSimonian and Laird's prior variance."""
+def _root_mean_square(logarithms: Floats, noise: Floats) -> Floats:
     # The logarithm of an unbiased estimate is low by half its variance.
-    values = values + noise / 2
+    mean, variance = shrunk(logarithms + noise / 2, noise)
+    return np.exp(mean + variance)
+
+
+def shrunk(values: Floats, noise: Floats) -> tuple[Floats, Floats]:
+    """Posterior means and variances in each column, with DerSimonian and Laird's prior variance."""
     if len(values) == 1:
-        return values
+        return values, np.zeros_like(values)
     weights = 1 / noise
     total = weights.sum(axis=0)
     misfit = (weights * np.square(values - (weights * values).sum(axis=0) / total)).sum(axis=0)
-    between = np.maximum(misfit - len(values) + 1, 0) / (total - (weights**2).sum(axis=0) / total)
+    spare = np.maximum(total - (weights**2).sum(axis=0) / total, 1e-12 * total)
+    between = np.maximum(misfit - len(values) + 1, 0) / spare
     centre = np.average(values, axis=0, weights=1 / (noise + between))
     own = between / (between + noise)
-    result: Floats = centre + own * (values - centre) + own * noise
-    return result
+    return centre + own * (values - centre), own * noise

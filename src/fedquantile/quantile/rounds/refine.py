@@ -10,8 +10,10 @@ from msgspec.structs import replace
 from fedquantile.data.design import Design
 from fedquantile.errors import NotIdentifiedError, quoted
 from fedquantile.notes import Note
+from fedquantile.quantile.agreement import advice
 from fedquantile.quantile.caveats import small_site_notes
 from fedquantile.quantile.density import hall_sheather
+from fedquantile.quantile.joint import JointCovariance
 from fedquantile.quantile.model import ModelState, Result, RoundsMethod, SiteResult
 from fedquantile.quantile.rounds.join import joined, term_places
 from fedquantile.quantile.rounds.search import PooledFit, Search
@@ -63,7 +65,8 @@ class Refinement:
         whole &= len(sites[0].held) == len(start.result.terms)
         result = _pooled(kept.result, fits[0]) if whole else joined(kept, fits, summaries)
         pooled = {site for fit in fits for site in fit.sums}
-        mended = set(small_site_notes(start.result, list(self._summaries.values())))
+        first = list(self._summaries.values())
+        mended = {*small_site_notes(start.result, first), *advice(start, first)}
         alone = [summary for summary in summaries if summary.site not in pooled]
         notes = (
             *_notes(fits, lost, rounds + 1, remedy),
@@ -105,14 +108,15 @@ def _pooled(start: Result, fit: PooledFit) -> Result:
     shift = np.eye(len(places) + 1)
     shift[0, 1:] = -fit.shares @ means
     estimates = np.column_stack([fit.shares @ fit.at_means, slopes]) @ shift.T
-    covariance = np.einsum("ai,sitj,bj->satb", shift, fit.covariance, shift, optimize=True)
-    covariance = covariance.reshape(estimates.size, -1)
-    errors = np.sqrt(covariance.diagonal()).reshape(estimates.shape)[:, 1:]
+    joint = JointCovariance.of(start.quantiles, fit.covariance)
+    joint.transform(np.tile(shift, (len(slopes), 1, 1)))
+    errors = np.sqrt(joint.blocks.diagonal(0, 1, 2))[:, 1:]
     intercepts = dict(zip(fit.sums, fit.at_means - means @ slopes.T, strict=True))
     return replace(
         start,
         estimates=estimates,
-        covariance=covariance,
+        covariance=joint.among_linked,
+        blocks=joint.blocks_beyond,
         df=np.full(estimates.shape, float(fit.df)),
         errors=fit.method,
         sites=tuple(

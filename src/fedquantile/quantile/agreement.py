@@ -1,0 +1,126 @@
+"""What the sites' differences mean for a combined model, each in proportion to its effect."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from scipy.special import fdtrc
+
+from fedquantile.errors import quoted
+from fedquantile.notes import Note
+from fedquantile.quantile.diagnostics import estimates, lack_of_fit
+from fedquantile.quantile.model import ModelState, Result
+from fedquantile.release.messages.summary import Summary
+
+_WARNING = "HeterogeneityWarning"
+_MISFIT_LEVEL = 0.01  # over all quantiles together
+_NOTABLE_MISFIT = 1.5  # times its degrees of freedom
+_NOTABLE_SHIFT = 1.0  # in standard errors
+_CORRELATION_GAP = 0.25  # by which a missing column may be taken wrongly
+_FEWEST_BEYOND = 1.0  # rows of a level beyond a quantile, at its usual site
+
+
+def misfit_notes(result: Result) -> Iterator[Note]:
+    """Whether the sites share their slopes, and if not, which is at fault."""
+    if result.between_sites is not None:
+        yield Note("The slopes are means over sites, and their errors allow for sites differing.")
+        return
+    table = lack_of_fit(result)
+    level = _MISFIT_LEVEL / len(table)
+    if not table.p_value.min() < level:
+        return
+    q = int(
+        (table.statistic / table.df).argmax()
+        if table.p_value.min() == 0
+        else table.p_value.argmin()
+    )
+    site = max(result.sites, key=lambda one: one.misfit[q])
+    assert site.misfit_without is not None
+    df = result.misfit_df - site.misfit_df
+    rest = site.misfit_without[q] / max(df, 1)
+    alone = len(result.sites) > 2 and not fdtrc(df, result.misfit_error_df[q], rest) < level
+    errors = estimates(result).std_errors[:, 1:]
+    shift = np.inf if site.shift is None else float(np.abs(site.shift / errors).max())
+    if len(result.sites) == 2:
+        where = f"sites {quoted([one.name for one in result.sites])} disagree"
+    else:
+        where = f"site {site.name!r} has {site.misfit[q] / table.statistic[q]:.0%} of it"
+        where += ", and the others agree" if alone else ", the most"
+    p = "p < 1e-12" if table.p_value[q] < 1e-12 else f"p = {table.p_value[q]:.1g}"
+    text = (
+        f"The sites do not share one set of slopes (lack of fit at quantile {table['quantile'][q]}:"
+        f" {p}; {where})"
+    )
+    if max(shift, result.reweighting) < _NOTABLE_SHIFT and (alone or rest < _NOTABLE_MISFIT):
+        yield Note(f"{text}, but without that site no slope moves by a standard error.")
+        return
+    yield Note(
+        f"{text}. The intervals are for these sites together, and too narrow for the mean slope "
+        "over sites like them. See heterogeneity(), or use random_effects=True.",
+        _WARNING,
+    )
+
+
+def moment_notes(state: ModelState) -> Iterator[Note]:
+    """Whether the joined covariance may stand in badly for the columns that sites lack."""
+    result = state.result
+    unusual = [site for site in result.sites if site.moments.unusual.any()]
+    lacking = [site for site in unusual if len(site.held) < len(result.varying)]
+    if unusual and _worst_bias(state) > _NOTABLE_SHIFT / 2:
+        text = (
+            f"At site {quoted([site.name for site in lacking or unusual])} the columns' spreads or "
+            "correlations are unlike the joined covariance, which stands in for missing columns. "
+            "Slopes may be biased: see moment_check()."
+        )
+        yield Note(text, _WARNING)
+
+
+def _worst_bias(state: ModelState) -> float:
+    """In standard errors, if columns were correlated otherwise where they are missing."""
+    result = state.result
+    spread = np.sqrt(result.column_covariance.diagonal())
+    correlations = result.column_covariance / np.outer(spread, spread)
+    slopes, total = result.estimates[:, 1:] * spread, np.zeros(len(result.quantiles))
+    for site, release in zip(result.sites, state.releases, strict=True):
+        lacks = np.delete(np.arange(len(spread)), site.held)
+        squares = (slopes[:, lacks] @ correlations[lacks][:, lacks] * slopes[:, lacks]).sum(axis=1)
+        total += release.rows.used * np.sqrt(np.maximum(squares, 0))
+    total *= _CORRELATION_GAP / sum(release.rows.used for release in state.releases)
+    return float((total / (estimates(result).std_errors[:, 1:] * spread).min(axis=1)).max())
+
+
+def advice(state: ModelState, summaries: Sequence[Summary]) -> Iterator[Note]:
+    """One line on whether further rounds are worth their exchanges."""
+    result = state.result
+    if result.refusal or result.between_sites is not None or state.weights != "optimal":
+        return
+    if len(result.sites) == 1:
+        return
+    if len({site.held.tobytes() for site in result.sites}) == len(result.sites):
+        yield Note("One round is enough: no two sites hold the same columns, so none could pool.")
+    elif reason := _against_one_round(result, summaries):
+        yield Note(f"Another exchange is advised (method='iterative'), because {reason}.")
+    else:
+        yield Note("One round is enough: the pooled fit is unlikely to differ materially.")
+
+
+def _against_one_round(result: Result, summaries: Sequence[Summary]) -> str:
+    if result.reweighting > _NOTABLE_SHIFT:
+        return (
+            "the sites differ so much that their weights alone move a slope by "
+            f"{result.reweighting:.1f} standard errors"
+        )
+    rows = np.array([summary.moments.effective_rows for summary in summaries])
+    tail = 0.5 - np.abs(result.quantiles - 0.5).max()
+    # A small fit's bias does not average away, while the standard errors fall with the sites.
+    usual = rows @ rows / rows.sum()
+    if usual * tail < max(5.0, len(rows) / 2):
+        return "the sites are too small for their own fits to be unbiased"
+    counts = np.zeros((len(rows), len(result.terms)))
+    for site, n, own in zip(result.sites, rows, counts, strict=True):
+        share = site.moments.mean
+        binary = np.isclose(np.square(site.moments.spread), share * (1 - share))
+        own[site.held] = n * np.where(binary, np.minimum(share, 1 - share), 1)
+    levels = np.square(counts).sum(axis=0) / np.maximum(counts.sum(axis=0), 1e-9)
+    if thin := [t for t, n in zip(result.terms, levels, strict=True) if n * tail < _FEWEST_BEYOND]:
+        return f"each site has too few rows of {quoted(thin)} for its own fit"
+    return ""
