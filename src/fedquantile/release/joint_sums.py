@@ -18,7 +18,7 @@ from fedquantile.release.screen import ScreenedRows, has_room_for_covariance
 _NOTHING = 1e-4  # beside the lone person's value of 1
 
 
-class _Block(NamedTuple):
+class _TermsOnRows(NamedTuple):
     """Terms on some of the given rows, which are zero on the others."""
 
     positions: Ints
@@ -31,7 +31,7 @@ class JointSums:
 
     def __init__(self, base: ScreenedRows, given: Rows) -> None:
         self._given, self._cell = given, base.policy.min_cell
-        self._blocks: list[_Block] = []
+        self._blocks: list[_TermsOnRows] = []
         self.add(base)
 
     def add(self, data: ScreenedRows) -> None:
@@ -67,7 +67,7 @@ class JointSums:
         rows = list(dict.fromkeys(np.transpose(covers).flat))
         return data.positions[rows[: max(self._cell - 1, math.ceil(len(covers) / 2))]]
 
-    def _new_terms(self, data: ScreenedRows) -> _Block:
+    def _new_terms(self, data: ScreenedRows) -> _TermsOnRows:
         """A constant and the terms, less those that an earlier block has on the same rows."""
         table = data.table
         if not has_room_for_covariance(table, data.n_units, data.policy):
@@ -79,4 +79,4 @@ class JointSums:
         known = {key for block in same for key in block.keys}
         new = {key: one for one in columns if (key := hash(one.tobytes())) not in known}
         matrix = np.reshape(list(new.values()), (len(new), len(data))).T
-        return _Block(data.positions, tuple(new), matrix)
+        return _TermsOnRows(data.positions, tuple(new), matrix)

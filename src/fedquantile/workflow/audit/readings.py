@@ -82,7 +82,7 @@ def least_squares(fitting: Rows, rows: Rows) -> Reading:
     return read_planes(fitted[:, None], np.array([0.5]), rows.y)
 
 
-class _Fit(NamedTuple):
+class _ReleasedFit(NamedTuple):
     """The summary's own moments and fit, or one model's, with the candidates that are in it."""
 
     moments: Moments
@@ -96,8 +96,8 @@ def _moments_and_coefficients(summary: Summary, rows: Rows) -> Readings:
     """The evidence of all a plan's models is taken together, since one file holds them."""
     every = np.ones(len(rows), bool)
     terms = Design(summary.columns).encode(rows.table)
-    fits: dict[str | None, _Fit] = {
-        None: _Fit(summary.moments, summary.quantile, every, terms, rows.y)
+    fits: dict[str | None, _ReleasedFit] = {
+        None: _ReleasedFit(summary.moments, summary.quantile, every, terms, rows.y)
     }
     fits |= dict(_planned_fits(summary, rows))
     # Each model and quantile keeps its place, whichever of them a draw lacks.
@@ -123,7 +123,7 @@ def _moments_and_coefficients(summary: Summary, rows: Rows) -> Readings:
     return readings | ({} if np.isnan(losses).all() else {COEFFICIENTS: Reading(losses, distance)})
 
 
-def _planned_fits(summary: Summary, rows: Rows) -> Iterator[tuple[str | None, _Fit]]:
+def _planned_fits(summary: Summary, rows: Rows) -> Iterator[tuple[str | None, _ReleasedFit]]:
     for name, (formula, where) in models_of(rows.study, None).items():
         if (model := summary.models.get(name)) is None or formula.outcome is None:
             continue
@@ -133,7 +133,7 @@ def _planned_fits(summary: Summary, rows: Rows) -> Iterator[tuple[str | None, _F
         inside = in_subgroup(rows.table, where) & ~np.isnan(terms).any(axis=1) & ~np.isnan(y)
         inside &= ~formula.outcome.outside_domain(y, outcome=True)
         y = formula.outcome.transformed(y[inside])
-        yield name, _Fit(model.moments, model.quantile, inside, terms[inside], y)
+        yield name, _ReleasedFit(model.moments, model.quantile, inside, terms[inside], y)
 
 
 def _predictions(summary: Summary, rows: Rows) -> Readings:
