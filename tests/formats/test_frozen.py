@@ -60,6 +60,15 @@ def test_a_model_gives_the_same_table_and_quantiles(folder):
     )
 
 
+@pytest.mark.parametrize("folder", VERSIONS[1:], ids=lambda folder: folder.name)
+def test_a_plan_gives_the_same_bands_and_its_summary_still_combines(folder):
+    (fingerprint, band), rows = expected(folder, "plan"), pd.read_csv(folder / "rows.csv")[:4]
+    assert fq.Study.load(folder / "plan.toml").fingerprint == fingerprint
+    np.testing.assert_allclose(fq.load(folder / "plan.json")["adjusted"].predict_band(rows), band)
+    model = fq.FederatedQuantileRegressor(study=folder / "plan.toml")
+    assert model.combine([folder / "summary-plan.json"]).models_ == ("adjusted", "older")
+
+
 def test_predictors_give_the_same_intervals_and_sets(folder):
     rows = pd.read_csv(folder / "rows.csv")[:8]
     for name, regions in expected(folder, "regions").items():
@@ -78,4 +87,4 @@ def test_the_newest_samples_fit_the_published_schemas():
         kinds.add(kind := content["format"].removeprefix("fedquantile."))
         schema = (HERE.parents[1] / f"docs/schemas/{kind}.json").read_text(encoding="utf-8")
         jsonschema.Draft202012Validator(json.loads(schema)).validate(content)
-    assert len(kinds) == 4
+    assert len(kinds) == 5

@@ -17,6 +17,15 @@ from fedquantile.release.codec import FORMAT_VERSION
 
 HERE = Path(__file__).parent
 Regressor, Classifier = fq.PersonalizedConformalRegressor, fq.PersonalizedConformalClassifier
+MODELS = """
+[models.adjusted]
+formula = "sqrt(cost) ~ smoker * bmi + ns(age, knots=[55], boundary=[30, 80])"
+exposure = "smoker"
+
+[models.older]
+where = { age = [50, inf] }
+quantiles = [0.5]
+"""
 
 
 def site_like(rows, seed):
@@ -45,6 +54,7 @@ def predictors(rows, costs):
 def write():
     for name in ("cost.toml", "grade.toml", "policy.toml", "rows.csv"):
         shutil.copy(HERE / "v1" / name, name)
+    Path("plan.toml").write_text(Path("cost.toml").read_text() + MODELS)
     rows = pd.read_csv("rows.csv")
     north, south = site_like(rows, 1), site_like(rows, 2).drop(columns="bmi")
     costs = ["summary-cost-north.json", "summary-cost-south.json"]
@@ -53,6 +63,11 @@ def write():
     fq.summarize("grade.toml", north, site="north").save("summary-grade.json")
     model = fq.FederatedQuantileRegressor(study="cost.toml").combine(costs)
     model.save("model.json")
+    plan = fq.Study.load("plan.toml")
+    planned = [fq.summarize(plan, one, site=site) for site, one in (("n", north), ("s", south))]
+    planned[0].save("summary-plan.json")
+    fitted = fq.FederatedQuantileRegressor(study=plan).combine(planned)
+    fitted.save("plan.json")
     regions = {}
     for name, cp, outcome, more in predictors(rows, costs):
         X = rows if cp.study else rows[["age", "bmi", "smoker"]]
@@ -67,6 +82,7 @@ def write():
         "coefficients": table.to_numpy().tolist(),
         "quantiles": model.predict(rows[:8], site="south").tolist(),
         "regions": regions,
+        "plan": [plan.fingerprint, fitted["adjusted"].predict_band(rows[:4]).to_numpy().tolist()],
     }
     lines = [f" {json.dumps(key)}: {json.dumps(value)}" for key, value in expected.items()]
     Path("expected.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
