@@ -37,6 +37,8 @@ def _simulated(kind: str, n: int, p: int) -> tuple[np.ndarray, np.ndarray]:
         X[:, :half] = np.exp(X[:, :half])
         X[:, half:] = rng.random((n, p - half)) < np.geomspace(0.01, 0.5, p - half)
         noise = rng.standard_t(3, n) * (1 + X[:, 0])
+    elif kind == "heavy tails":
+        X, noise = rng.standard_t(3, (n, p)), rng.standard_t(3, n)
     elif kind == "a dummy with three ones":
         X[:, -1] = np.isin(np.arange(n), rng.choice(n, 3, replace=False))
     elif kind == "ties":

@@ -15,7 +15,8 @@ from benchmarks.speed.clock import extra_megabytes, timed
 from benchmarks.speed.inputs import Input, load
 
 NINETEEN = [k / 20 for k in range(1, 20)]
-HARD = ("skewed and dummy columns", "a dummy with three ones", "ties", "sorted rows")
+UNEVEN = ("heavy tails", "skewed and dummy columns")
+HARD = (*UNEVEN, "a dummy with three ones", "ties", "sorted rows")
 OTHERS = ("conquer", "statsmodels", "sklearn", "pyfixest")
 
 
@@ -77,11 +78,12 @@ class SolverTables:
         for rows, columns in self._sizes[:2]:
             cases += [Input(kind, rows, columns) for kind in HARD]
             cases.append(Input("Gaussian", rows, columns, 0.01))
+        cases += [Input(kind, *size) for size in self._sizes[2:] for kind in UNEVEN]
         if (self._data / "protein.csv.gz").exists() and not self._quick:
             cases += [Input(name, quantile=q) for name in ("protein", "bike") for q in (0.5, 0.01)]
         lines = []
         for case in cases:
-            result = self._get(case, ("fn", "pfn"))
+            result = self._get(case, ("fn", "pfn") if case.rows < 1_000_000 else ("pfn",))
             cells = [_seconds(result["seconds"]), _cell(result, "fn"), _cell(result, "pfn")]
             excess = _excess([peer["excess"] for peer in result["peers"].values()])
             lines.append([case.kind, _shape(result), case.quantile, *cells, excess])

@@ -122,13 +122,14 @@ class SolverMatrix:
             gram += rows @ rows.T
         return gram
 
-    def leverages(self) -> Floats:
-        """‖z‖² / parameters for every row; their weighted mean is 1."""
+    def leverages(self) -> Any:
+        """‖z‖² / parameters for every row, in float32; their weighted mean is 1."""
         squares = np.empty(self.n_rows, dtype=np.float32)
+        mean = np.full(self.size, 1 / self.size, np.float32)
         for part in self.blocks():
             rows = self.rough_rows(part)
-            np.einsum("ij,ij->j", rows, rows, out=squares[part])
-        return np.divide(squares, self.size, dtype=float)
+            np.dot(mean, np.square(rows, out=rows), out=squares[part])
+        return squares
 
     def to_columns(self) -> Floats:
         """The matrix that turns a plane into the intercept and slopes of the given columns."""

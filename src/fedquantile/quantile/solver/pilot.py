@@ -17,6 +17,7 @@ from fedquantile.quantile.solver.smooth import Guess, RowBlocks, as_rows, smooth
 
 _MAX_PASSES = 6
 _FEWEST_TO_SAMPLE = 12_000
+_CACHED = 16_384  # numbers whose temporaries stay in a core's cache
 
 
 class Band(NamedTuple):
@@ -60,9 +61,8 @@ class Pilot:
         # In standard errors: wide enough that most likely no row outside it changes sides.
         self._margin = 3.3 if self._index is None else 1.6 + 0.5 * math.log10(len(y))
         self._outcome = y if self._index is None else y[self._index]
-        self._plane = robust_start(
-            partial(_least_squares, self._sample), self._sample.Z, self._outcome, 20 * spread
-        )
+        fit = partial(_least_squares, self._sample, whole=self._index is None)
+        self._plane = robust_start(fit, self._sample.Z, self._outcome, 20 * spread)
 
     def perfect_plane(self) -> Floats | None:
         """The least-squares plane of all rows, if the sample's leaves next to no residual."""
@@ -140,8 +140,12 @@ class Pilot:
         return Band(plane, near, width)
 
     def _within(self, residuals: Floats, width: float) -> Ints:
-        limit = width if self._reach is None else width * self._reach
-        near = ((residuals <= limit) & (residuals >= -limit)).nonzero()[0]
+        inside = np.empty(len(residuals), bool)
+        for start in range(0, len(residuals), _CACHED):
+            part = slice(start, start + _CACHED)
+            sizes = np.abs(residuals[part])
+            inside[part] = (sizes if self._reach is None else sizes / self._reach[part]) <= width
+        near = inside.nonzero()[0]
         fewest = 10 * self._design.size
         return near if len(near) >= fewest else np.abs(residuals).argpartition(fewest)[:fewest]
 
@@ -193,11 +197,12 @@ class Pilot:
         squares = design.leverages()
         self._reach = np.sqrt(squares)
         importance = squares + self._reach
-        if design.weights is not None:
-            importance *= design.weights
-        running = importance.cumsum()
+        running = (
+            importance.astype(float) if design.weights is None else importance * design.weights
+        )
+        running.cumsum(out=running)
         index, draws = np.unique(running.searchsorted(places * running[-1]), return_counts=True)
-        weights = draws / (squares[index] + self._reach[index])
+        weights = draws / importance[index]
         return index, self._rows(index, weights / weights.mean())
 
 
@@ -215,16 +220,19 @@ def robust_start(
 def _is_even(sample: RowBlocks) -> bool:
     """Whether no sampled row has much leverage, and the sample lacks no direction."""
     variances = np.einsum("ij,ij->i", sample.Z, sample.Z) / len(sample.reach)
-    return bool(sample.reach.max() ** 2 < 3 + 16 / len(sample.Z) and variances.min() > 0.7)
+    return bool(sample.reach.max() ** 2 < 10 + 16 / len(sample.Z) and variances.min() > 0.7)
 
 
-def _least_squares(rows: RowBlocks, y: Floats) -> Floats:
+def _least_squares(rows: RowBlocks, y: Floats, *, whole: bool) -> Floats:
     scale = np.abs(y).max() or 1.0
     weighted = rows.Z if rows.weights is None else rows.Z * rows.weights
+    sums: Floats = weighted.dot((y / scale).astype(np.float32)).astype(float) * scale
+    if whole:  # the design's columns are orthonormal
+        return sums / len(y)
     gram = weighted.dot(rows.Z.T).astype(float)
     gram.ravel()[:: len(gram) + 1] += 1e-6 * len(y)
-    plane: Floats = np.linalg.solve(gram, weighted.dot((y / scale).astype(np.float32)))
-    return plane * scale
+    plane: Floats = np.linalg.solve(gram, sums)
+    return plane
 
 
 def _quantile(values: Floats, tau: float, weights: Any) -> float:
