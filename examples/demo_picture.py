@@ -15,10 +15,11 @@ def draw(run: RunResult, path: str) -> None:
     plt.rcParams.update({"font.size": 9, "axes.titlelocation": "left", "axes.titlepad": 20})
     figure, (left, middle, right) = plt.subplots(1, 3, figsize=(12.5, 3.9), layout="constrained")
 
-    fq.plots.column_map(run.model, ax=left)
+    model = run.model["adjusted"]
+    fq.plots.column_map(model, ax=left)
     left.set_title("Sites hold different columns", weight="bold")
 
-    fq.plots.forest(run.model, "educ", quantile=0.5, ax=middle)
+    fq.plots.forest(model, "educ", quantile=0.5, ax=middle)
     middle.set_title("One slope from summaries", weight="bold")
     middle.set_xlabel("Slope of median log wage on schooling")
 
@@ -35,7 +36,7 @@ def draw(run: RunResult, path: str) -> None:
         by=alone["site"],
         ax=right,
     )
-    right.set_title("Each site's own intervals", weight="bold")
+    right.set_title("Intervals of a site with 30 rows", weight="bold")
     figure.savefig(path, dpi=120, metadata={"Software": None})
 
 

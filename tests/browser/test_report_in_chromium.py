@@ -1,18 +1,38 @@
 """The report in a real browser. It needs Playwright, and Chromium or Chrome on the PATH."""
 
 import shutil
+import warnings
 
 import pytest
+from msgspec.structs import replace
 from playwright.sync_api import sync_playwright
 
+import fedquantile as fq
 from fedquantile.report.page import write_report
+from tests.quantile.test_plans import MODELS, STUDY, patients
 from tests.report.runs import FORMULA, IMAGE, SCRIPT, small_run
 
 
-@pytest.fixture(scope="module")
-def report(tmp_path_factory):
+def long_named_plan():
+    """A plan at 36 sites, in which every name and label is long."""
+    long = "as recorded by the admitting physician within the first twenty-four hours"
+    columns = [replace(c, label=f"{c.name.capitalize()} {long}") for c in STUDY.columns]
+    columns[-1] = replace(columns[-1], label=IMAGE)
+    models = {f"{name}, {long}": settings for name, settings in MODELS.items()}
+    study = replace(STUDY, columns=columns, models=models, outcome_label=f"cost {long}")
+    names = [f"St {k}'s University Hospitals National Health Service Trust" for k in range(34)]
+    sites = zip([SCRIPT, FORMULA, *names], patients(0, 36, 90).groupby("site"), strict=True)
+    with warnings.catch_warnings(action="ignore", category=fq.FedQuantileWarning):
+        summaries = [fq.summarize(study, rows, site=name) for name, (_, rows) in sites]
+        model = fq.FederatedQuantileRegressor(study=study).combine(summaries)
+    return {"model": model, "summaries": summaries}
+
+
+@pytest.fixture(scope="module", params=["run", "plan"])
+def report(request, tmp_path_factory):
     path = tmp_path_factory.mktemp("report") / "report.html"
-    write_report(path, run=small_run(), files=[__file__])
+    material = {"run": small_run()} if request.param == "run" else long_named_plan()
+    write_report(path, **material, files=[__file__])
     return path.as_uri()
 
 

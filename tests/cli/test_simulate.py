@@ -58,21 +58,26 @@ def test_run_classifies_and_keeps_a_patients_rows_together(cli, patients):
     assert "group" in fq.load("out/predictors/1-a.json").guarantee_
 
 
-def test_the_demo_agrees_with_the_pooled_fit_and_covers(cli):
-    assert "simulated" in cli("demo --n-jobs 1").out
-    table = pd.read_csv("fedquantile-demo/coefficients.csv").query("term != 'Intercept'")
+def test_the_demo_is_short_agrees_with_the_pooled_fit_and_covers(cli):
+    ended = cli("demo --n-jobs 1")
+    assert "simulated" in ended.out and not ended.err
+    assert sum(len(line) // 80 + 1 for line in ended.out.splitlines()) <= 60
+    table = pd.read_csv("fedquantile-demo/coefficients.csv").query("model == 'adjusted'")
     plan, _ = demo_plan(1)
     region = pd.read_csv("fedquantile-demo/wages.csv")["region"]
     rows, design = plan.unwithheld, Design(plan.study.columns, reference=True)
-    X = pd.DataFrame(design.encode(rows.table), columns=design.terms)
+    X = pd.DataFrame(design.encode(rows.table), columns=[c.name for c in plan.study.columns])
+    pooled = fq.QuantileRegressor([0.1, 0.5, 0.9], formula=f"{plan.study.models[1].formula}+region")
     with pytest.warns(fq.FedQuantileWarning):
-        pooled = fq.QuantileRegressor([0.1, 0.5, 0.9]).fit(X.assign(region=region), rows.y)
-    both = table.merge(pooled.coef_table(), on=["quantile", "term"])
-    assert len(both) == 24
+        pooled.fit(X.assign(region=region), rows.y)
+    table["term"] = table["term"].str.removesuffix("[yes]")
+    both = table.merge(pooled.coef_table(), on=["quantile", "term"]).query("term != 'Intercept'")
+    assert len(both) == 18
     assert ((both.estimate_x - both.estimate_y).abs() < 2 * both.std_error_x).all()
-    held = pd.read_csv("fedquantile-demo/holdout.csv")
-    # About 1,000 test and 700 calibration rows: 0.05 is over three standard errors.
-    assert np.average(held.coverage, weights=held.rows) == pytest.approx(0.9, abs=0.05)
+    held = pd.read_csv("fedquantile-demo/holdout.csv").groupby("method")[["coverage", "score"]]
+    # Nine calibrations on 30 rows: 0.06 is three standard errors.
+    assert held.mean().coverage.tolist() == pytest.approx([0.9, 0.9], abs=0.06)
+    assert held.mean().score["borrowing"] < held.mean().score["alone"]
 
 
 def test_holdout_errors_pair_the_rows_and_count_id_groups():

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 
 from fedquantile.arrays import Bools
@@ -30,11 +31,16 @@ def show_run(result: "RunResult") -> None:
     _show_map(result.study, result.summaries)
     if result.model is not None:
         show_model(result.model, 0.95, result.pooled)
+    show_holdouts(result)
+
+
+def show_holdouts(result: "RunResult") -> None:
     sets = result.study.task == "classification"
     for level, overall in result.overall.groupby("confidence_level"):
         heading(f"{'Label sets' if sets else 'Prediction intervals'} at {level}, on held-out rows")
         by_site = result.holdout[result.holdout["confidence_level"] == level]
-        _show_holdout(pd.concat([by_site, overall.assign(site=None)]), sets)
+        _show_holdout(pd.concat([by_site.head(2 * _MOST_SITES), overall.assign(site=None)]), sets)
+    say(result.tried)
 
 
 def show_model(model: Any, level: float, pooled: pd.DataFrame | None = None) -> None:
@@ -130,30 +136,26 @@ def _in_tens(marks: Sequence[str]) -> str:
 
 
 def _show_holdout(table: pd.DataFrame, sets: bool) -> None:
+    """A line for each site, of which `table` has two: alone, and then borrowing."""
     rows = []
-    if len(table) > 2 * _MOST_SITES:
-        table = pd.concat([table.head(2 * _MOST_SITES), table.tail(2)])
-    for row in table.itertuples():
-        alone = row.method == "alone"
-        if alone:
-            expected = f"{row.expected_lower:.2f}-{row.expected_upper:.2f}".replace("nan-nan", "")
-            rows.append(
-                ["All sites" if pd.isna(row.site) else row.site, f"{row.rows:,} rows", expected]
-            )
+    for alone, row in zip(table[::2].itertuples(), table[1::2].itertuples(), strict=True):
+        share = 100 / alone.score if alone.score else np.nan
         rows.append(
             [
-                f"  {row.method}",
-                f"{row.coverage:.2f} ({row.coverage_lower:.2f}-{row.coverage_upper:.2f})",
-                "",
-                with_error(row.size, row.size_error),
-                "" if alone else with_error(row.gain, row.gain_error),
+                "All sites" if pd.isna(row.site) else row.site,
+                f"{row.rows:,}",
+                f"{alone.coverage:.2f}, {row.coverage:.2f}",
+                f"{row.expected_lower:.2f}-{row.expected_upper:.2f}".replace("nan-nan", ""),
+                f"{alone.size:#.3g}, {row.size:#.3g}".replace("inf", "unbounded"),
+                with_error(row.gain * share, row.gain_error * share),
             ]
         )
-    show_table(
-        ["site", "coverage (95%)", "expected", "set size" if sets else "width", "gain"], rows
+    size = "set size" if sets else "width"
+    show_table(["site", "rows", "coverage", "expected", size, "gain (%)"], rows)
+    measure = "set size" if sets else "the interval score (width, plus a penalty for misses)"
+    chance = " With borrowing, chance puts about 95% of coverages in the expected range."
+    chance *= bool(table["expected_lower"].notna().any())
+    say(
+        f"Each pair of figures is alone, then borrowing. The gain is the fall in {measure}, ± one "
+        f"standard error for this split of the rows.{chance}"
     )
-    measure = "set size" if sets else "interval score (width, plus a penalty for misses)"
-    say(f"A third of each site's rows is held out. Gain is the fall in {measure} from borrowing.")
-    say("± is one standard error. A site's errors hold for this one split of its rows.")
-    if table["expected_lower"].notna().any():
-        say("Expected: where chance alone, in calibration and test rows, puts 95% of coverages.")

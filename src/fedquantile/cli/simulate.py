@@ -1,5 +1,7 @@
 """The commands that do the whole job on one machine: `demo` and `run`."""
 
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -11,7 +13,7 @@ from fedquantile.cli.outputs import check_folder
 from fedquantile.errors import InputError
 
 if TYPE_CHECKING:
-    from fedquantile.workflow.run import RunPlan
+    from fedquantile.workflow.run import RunPlan, RunResult
     from fedquantile.workflow.run_files import Writers
 
 Folder = Annotated[Path, Option("--output", "-o", help="The folder to write.")]
@@ -19,12 +21,15 @@ Folder = Annotated[Path, Option("--output", "-o", help="The folder to write.")]
 
 def demo(output: Folder = Path("fedquantile-demo"), n_jobs: o.Jobs = -1) -> None:
     """Do the whole job on real wage data, with nine US regions as sites."""
+    from fedquantile.cli.demo_results import show_demo
     from fedquantile.data.writing import write_frame
     from fedquantile.workflow.demo import demo_plan
 
     check_folder(output, [], [])
     plan, table = demo_plan(n_jobs)
-    _carry_out(plan, output, {"wages.csv": partial(write_frame, frame=table)}, [])
+    more = {"wages.csv": partial(write_frame, frame=table)}
+    # Nobody can act on the demo's warnings, so it counts them, and the report lists them.
+    _carry_out(plan, output, more, [], show_demo, warn=False)
 
 
 def run(
@@ -55,6 +60,7 @@ def run(
 ) -> None:
     """Do the whole job on one table, whose sites are simulated."""
     from fedquantile.cli.drafting import draft, read_for_draft, show_draft
+    from fedquantile.cli.results import show_run
     from fedquantile.data.reading.frames import prediction_names, rows_of, sites_of
     from fedquantile.release.policy import as_policy
     from fedquantile.workflow.run import RunPlan
@@ -91,18 +97,27 @@ def run(
         seed=seed,
         n_jobs=n_jobs,
     )
-    _carry_out(plan, output, {}, [data])
+    _carry_out(plan, output, {}, [data], show_run)
 
 
-def _carry_out(plan: "RunPlan", folder: Path, more: "Writers", inputs: list[Path]) -> None:
-    from fedquantile.cli import results
+def _carry_out(
+    plan: "RunPlan",
+    folder: Path,
+    more: "Writers",
+    inputs: list[Path],
+    show: Callable[["RunResult"], None],
+    *,
+    warn: bool = True,
+) -> None:
     from fedquantile.cli.terminal import progress_bar, say
+    from fedquantile.notes import recorded
     from fedquantile.report.page import write_report
     from fedquantile.workflow.run import run_study
     from fedquantile.workflow.run_files import run_writers, write_folder
 
     with progress_bar() as advance:
-        result = run_study(plan, lambda what, done: advance(what, 0.85 * done))
+        with nullcontext() if warn else recorded():
+            result = run_study(plan, lambda what, done: advance(what, 0.85 * done))
         advance("Writing the report", 0.85)
         writers = {**run_writers(result, plan.sites), **more}
 
@@ -111,6 +126,6 @@ def _carry_out(plan: "RunPlan", folder: Path, more: "Writers", inputs: list[Path
             write_report(aside / "report.html", run=result, files=files)
 
         write_folder(folder, writers, report)
-    results.show_run(result)
+    show(result)
     say()
     say(f"Written to {folder}. Start with {folder / 'report.html'}.")

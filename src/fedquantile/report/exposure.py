@@ -71,7 +71,7 @@ def blocks(effects: pd.DataFrame) -> Iterator[Block]:
             ["model", "comparison", "among"], sort=False
         ):
             cells = {row.quantile: with_interval(row) for row in part.itertuples()}
-            measure = f"{part['measure'].iloc[0]} in {part['outcome'].iloc[0]}"
+            measure = f"{part['outcome'].iloc[0]}: {part['measure'].iloc[0]}"
             compared = comparison + f", for {among}" * bool(among)
             rows.append([model, compared, measure, *(cells.get(q, "") for q in quantiles)])
         header = ["Model", "Comparison", "Measure", *(centile(q).capitalize() for q in quantiles)]

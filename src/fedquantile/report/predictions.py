@@ -45,8 +45,7 @@ def findings(material: Material) -> Iterator[Block]:
 def blocks(material: Material) -> Iterator[Block]:
     if (run := material.run) is not None:
         yield Text(
-            "Each site's predictor was fitted and calibrated on two thirds of its rows, once alone "
-            "and once with the other sites' summaries, and then tried on the last third. Error "
+            f"{run.tried} That was done alone, and with the other sites' summaries. Error "
             "bars reflect the held-out rows only: coverage and width also vary with the "
             f"calibration rows, most at small sites. {'' if run.study.classes else _SCORE}"
         )
@@ -102,7 +101,8 @@ def _run_findings(run: RunResult) -> Iterator[Block]:
             f"Over all sites {_change(measure, alone.score, both.gain, both.gain_error)} Taken "
             f"singly, {verdicts.count('helped') or 'none'} of the {counted(len(sites), 'site')} "
             f"clearly gained and {verdicts.count('did worse') or 'none'} clearly lost. "
-            "These errors hold for this split of the rows; another split may differ by more.",
+            f"{run.tried} These errors hold for this split of the rows; another split may differ "
+            "by more.",
             f"Borrowing {_verdict(both.gain, both.gain_error)} on held-out rows.",
         )
     if unbounded:

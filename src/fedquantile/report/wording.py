@@ -58,7 +58,7 @@ def term_labels(state: ModelState, effect: Effect) -> dict[str, str]:
     columns, parts = {column.name: column for column in state.columns}, []
     for variable in effect:
         column, label = columns[variable.column], _label(state, variable)
-        unit = f", per {column.unit}" if column.unit and effect == (Variable(column.name),) else ""
+        unit = f" ({column.unit})" if column.unit and effect == (Variable(column.name),) else ""
         levels = [(f"{variable.name}[{lv}]", f"{label}: {lv}") for lv in column.levels]
         parts.append(levels or [(variable.name, label + unit)])
     pairs = (tuple(zip(*one, strict=True)) for one in product(*parts))

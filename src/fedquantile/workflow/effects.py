@@ -82,7 +82,7 @@ def _comparisons(rows: TypicalRows, column: Column, straight: bool) -> Iterator[
     first, *others = rows.groups(column) or [rows.value(column)]
     if not others and not column.levels:
         if straight:
-            yield f"one {column.unit or 'unit'} more", [first, first + 1]
+            yield f"one unit{f' ({column.unit})' if column.unit else ''} more", [first, first + 1]
             return
         spread = float(f"{rows.extents[column.name].spread:.2g}")
         candidates = np.round(first + np.array([spread, -spread]), 12)

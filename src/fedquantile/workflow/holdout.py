@@ -21,7 +21,7 @@ METHODS = ("alone", "borrowing")
 
 
 def held_out_rows(
-    rows: Rows, sources: Sequence[Summary], *, site: str, seed: int
+    rows: Rows, sources: Sequence[Summary], *, site: str, seed: int, kept_rows: int | None = None
 ) -> tuple[pd.DataFrame, Personalized]:
     """One line for each held-out row, level and method, and the predictor that borrowed.
 
@@ -30,7 +30,8 @@ def held_out_rows(
     """
     positions = np.flatnonzero(rows.has_outcome)
     known = rows.take(positions)
-    split = split_rows(known.units, known.n_units * HELD_OUT_SHARE, seed, HELD_OUT)
+    aside = known.n_units * HELD_OUT_SHARE if kept_rows is None else known.n_units - kept_rows
+    split = split_rows(known.units, aside, seed, HELD_OUT)
     kept, test = known.take(split.fitting), known.take(split.aside)
     labels = {"site": site, "row": positions[split.aside], "unit": known.units[split.aside]}
     frames = []

@@ -46,7 +46,7 @@ class RunPlan:
     unwithheld: Rows | None = None  # for the pooled fit, if columns were withheld on purpose
     simulated: str = "The sites are simulated: their rows came from one table."
     model: Mapping[str, Any] = field(default_factory=dict)
-    refit: bool = True  # otherwise the predictors are those tested, without the held-out rows
+    kept_rows: int | None = None  # to try a small site: its predictor has only so many of its rows
     seed: int = 0
     n_jobs: int = 1
 
@@ -58,6 +58,7 @@ class RunResult:
     study: Study
     left_out: Mapping[str, str]
     simulated: str
+    tried: str  # how the held-out rows were chosen
     summaries: list[Summary]
     refused: dict[str, str]  # sites without a summary, and why
     model: FederatedQuantileRegressor | None  # none in a classification
@@ -95,6 +96,12 @@ def run_study(plan: RunPlan, progress: Progress) -> RunResult:
         study=study,
         left_out=plan.left_out,
         simulated=plan.simulated,
+        tried=(
+            "Each site's predictor learnt from two thirds of its rows, and was tried on the rest."
+            if plan.kept_rows is None
+            else f"Each site's predictor learnt from only {plan.kept_rows} of its rows, and was "
+            "tried on the rest. A larger site gains less from borrowing."
+        ),
         summaries=summaries,
         refused=refused,
         model=model,
@@ -127,7 +134,7 @@ def _personalize_all(
     plan: RunPlan, summaries: Sequence[Summary], progress: Progress
 ) -> dict[str, _Personalized]:
     targets, raised_at = {}, defaultdict(list)
-    more = summaries, plan.seed, plan.refit
+    more = summaries, plan.seed, plan.kept_rows
     results = each_site(_personalize, plan.rows, plan.sites, plan.n_jobs, *more)
     for done, (site, target, notes) in enumerate(results, start=1):
         share = _SUMMARY_SHARE + (1 - _SUMMARY_SHARE) * done / len(plan.sites)
@@ -149,15 +156,18 @@ def _summarize(rows: Rows, site: str, policy: Policy, seed: int) -> Summary:
 
 
 def _personalize(
-    rows: Rows, site: str, summaries: Sequence[Summary], seed: int, refit: bool
+    rows: Rows, site: str, summaries: Sequence[Summary], seed: int, kept_rows: int | None
 ) -> _Personalized | None:
     predictor = held_out = None
+    refit = kept_rows is None
     try:
         if refit:
             predictor = personalizing.personalize(rows, summaries, site=site, seed=seed)
         # After a refit, the real predictor has raised the warnings that matter.
         with recorded() if refit else nullcontext():
-            held_out, tested = held_out_rows(rows, summaries, site=site, seed=seed)
+            held_out, tested = held_out_rows(
+                rows, summaries, site=site, seed=seed, kept_rows=kept_rows
+            )
         predictor = predictor or tested
         predictor.borrowing_report()
     except (InputError, StepError) as error:
