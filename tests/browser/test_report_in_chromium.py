@@ -19,7 +19,13 @@ def long_named_plan():
     columns = [replace(c, label=f"{c.name.capitalize()} {long}") for c in STUDY.columns]
     columns[-1] = replace(columns[-1], label=IMAGE)
     models = {f"{name}, {long}": settings for name, settings in MODELS.items()}
-    study = replace(STUDY, columns=columns, models=models, outcome_label=f"cost {long}")
+    study = replace(
+        STUDY,
+        name=f"</title>{SCRIPT}",
+        columns=columns,
+        models=models,
+        outcome_label=f"cost {long}",
+    )
     names = [f"St {k}'s University Hospitals National Health Service Trust" for k in range(34)]
     sites = zip([SCRIPT, FORMULA, *names], patients(0, 36, 90).groupby("site"), strict=True)
     with warnings.catch_warnings(action="ignore", category=fq.FedQuantileWarning):
@@ -86,4 +92,4 @@ def test_the_findings_are_on_the_first_screen_and_the_links_lead_somewhere(opene
     page = opened[0]
     assert page.locator("#found").bounding_box()["y"] < 400
     targets = page.locator("nav a").evaluate_all("links => links.map(link => link.hash)")
-    assert len(targets) == 7 and all(page.locator(target).count() == 1 for target in targets)
+    assert len(targets) >= 8 and all(page.locator(target).count() == 1 for target in targets)

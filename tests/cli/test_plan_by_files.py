@@ -153,5 +153,8 @@ def test_the_test_of_a_straight_line_sees_a_bend_and_only_that(cli):
         cli("report m.json")
         tests = pd.read_csv("report-tables/joint-tests.csv").set_index(["effect", "test"]).p_value
         assert tests["ns(age)", "no effect"] < 1e-6
+        assert tests["sex", "no effect or interaction"] == pytest.approx(
+            model.wald_test(["sex", "arm:sex"]).p_value[0], abs=0
+        )
         found[name] = tests["ns(age)", "a straight line"]
     assert found["bent"] < 1e-6 < 0.01 < found["straight"]

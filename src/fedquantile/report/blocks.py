@@ -48,7 +48,10 @@ class Bullets:
 
 @dataclass(frozen=True)
 class Grid:
-    """A table. `kinds` has a letter for each column: (n)ame, (f)igure, (t)ext or (h)ash."""
+    """A table. `kinds` has a letter for each column: (n)ame, (f)igure, (t)ext or (h)ash.
+
+    A row of one cell heads the rows below it.
+    """
 
     header: Sequence[str]
     kinds: str

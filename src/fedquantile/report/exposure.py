@@ -67,16 +67,19 @@ def blocks(effects: pd.DataFrame) -> Iterator[Block]:
     for exposure, table in effects.groupby("exposure", sort=False):
         quantiles = shown_quantiles(table["quantile"])
         rows = []
-        for (model, comparison, among), part in table.groupby(
-            ["model", "comparison", "among"], sort=False
+        for (model, measure, outcome), own in table.groupby(
+            ["model", "measure", "outcome"], sort=False
         ):
-            cells = {row.quantile: with_interval(row) for row in part.itertuples()}
-            measure = f"{part['outcome'].iloc[0]}: {part['measure'].iloc[0]}"
-            compared = comparison + f", for {among}" * bool(among)
-            rows.append([model, compared, measure, *(cells.get(q, "") for q in quantiles)])
-        header = ["Model", "Comparison", "Measure", *(centile(q).capitalize() for q in quantiles)]
+            rows.append(
+                [f"Model {model!r}: {measure} {'of' if measure == 'ratio' else 'in'} {outcome}"]
+            )
+            for (comparison, among), part in own.groupby(["comparison", "among"], sort=False):
+                cells = {row.quantile: with_interval(row) for row in part.itertuples()}
+                compared = comparison + f", for {among}" * bool(among)
+                rows.append([compared, *(cells.get(q, "") for q in quantiles)])
+        header = ["Comparison", *(centile(q).capitalize() for q in quantiles)]
         yield Heading(str(exposure))
-        yield Grid(header, "nnn".ljust(len(header), "f"), rows)
+        yield Grid(header, "n".ljust(len(header), "f"), rows)
 
 
 def shown_quantiles(quantiles: Any) -> list[float]:

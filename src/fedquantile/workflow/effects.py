@@ -95,11 +95,12 @@ def joint_tests(state: ModelState) -> pd.DataFrame:
     """Of splines, factors and interactions: effect, test, and the columns of `wald_test`."""
     terms, fit, tables = state.formula_terms, estimates(state.result), []
     for effect in terms.effects:
-        own = terms_of_effect(state, effect)
-        tests: dict[str, Any] = (
-            {"no effect": own} if len(own) > 1 or (own and len(effect) > 1) else {}
-        )
-        if len(effect) == 1 and len(own) == len(knots := effect[0].knots) - 1:
+        # By itself, a main effect under an interaction is only that at the reference level.
+        with_it = [one for one in terms.effects if set(effect) <= set(one)]
+        own = [term for one in with_it for term in terms_of_effect(state, one)]
+        against = "no effect" if len(with_it) == 1 else "no effect or interaction"
+        tests: dict[str, Any] = {against: own} if len(own) > (len(effect) == 1) else {}
+        if len(effect) == len(with_it) == 1 and len(own) == len(knots := effect[0].knots) - 1:
             # The slopes of a straight line are in one ratio, so any others are a bend.
             line = np.linalg.solve(
                 natural_spline(np.array(knots[1:]), knots), np.subtract(knots[1:], knots[0])
