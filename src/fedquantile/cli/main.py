@@ -1,5 +1,6 @@
 """The entry point: which commands there are, and how any of them ends."""
 
+import gc
 import glob
 import os
 import signal
@@ -88,7 +89,11 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
-    sys.exit(run_command(sys.argv[1:]))
+    # Imports make many objects and no garbage. Searching them takes a fifth of a short command.
+    gc.set_threshold(50_000)
+    status = run_command(sys.argv[1:])
+    gc.freeze()
+    sys.exit(status)
 
 
 def _expanded(arguments: Sequence[str]) -> list[str]:

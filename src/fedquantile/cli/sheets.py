@@ -4,7 +4,6 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
-from fedquantile.cli.predictor_sheet import show_predictor
 from fedquantile.cli.terminal import heading, say, show_table
 from fedquantile.data.study import Study
 from fedquantile.errors import DisclosureWarning, quoted
@@ -25,6 +24,8 @@ def show_file(path: Path) -> None:
         show_sheet(found, content, source)
         return
     else:
+        from fedquantile.cli.predictor_sheet import show_predictor
+
         (show_predictor if found.KIND.endswith("-predictor") else _show_models)(found, source)
     show_identity(content)
     say(sheet.NOT_PRIVATE)

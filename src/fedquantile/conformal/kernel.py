@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.spatial.distance import cdist
 
 from fedquantile.arrays import Floats
 from fedquantile.errors import InputError
@@ -31,7 +30,7 @@ class KernelDistribution(Message):
         result = np.empty((len(features), len(probabilities)))
         step = max(_CHUNK_CELLS // len(self.scores), 1)
         for start in range(0, len(features), step):
-            distances = cdist(features[start : start + step], self.features, "sqeuclidean")
+            distances = _squared_distances(features[start : start + step], self.features)
             masses = _masses(distances, self.bandwidth)
             for j, probability in enumerate(probabilities):
                 below = np.count_nonzero(masses < probability, axis=1)
@@ -90,11 +89,18 @@ def _masses(distances: Floats, bandwidth: float) -> Floats:
     return totals / totals[:, -1:]
 
 
+def _squared_distances(rows: Floats, others: Floats) -> Floats:
+    from scipy.spatial.distance import cdist  # slow to import
+
+    distances: Floats = cdist(rows, others, "sqeuclidean")
+    return distances
+
+
 def _best_bandwidth(features: Floats, scores: Floats) -> float:
     n = len(scores)
     count = min(n, _CHOOSING_ROWS, max(_CHUNK_CELLS // n, 20))
     held = np.linspace(0, n - 1, count).astype(int)
-    distances = cdist(features[held], features, "sqeuclidean")
+    distances = _squared_distances(features[held], features)
     distances[np.arange(count), held] = 1e200
     steps = np.arange(n - 1) >= held[:, None]
     candidates = _BANDWIDTHS * np.sqrt(max(features.shape[1], 1))

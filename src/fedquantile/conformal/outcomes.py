@@ -6,7 +6,6 @@ from typing import Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
 import pandas as pd
-from sklearn.exceptions import NotFittedError
 
 from fedquantile.arrays import Floats, Ints
 from fedquantile.conformal.rules import IntervalRule, SetRule
@@ -269,6 +268,8 @@ def _plain(label: Any) -> Label:
 
 
 def _call(estimator: Any, method: str, X: Any) -> Any:
+    from sklearn.exceptions import NotFittedError
+
     if not hasattr(estimator, method):
         raise InputError(f"The estimator has no {method} method. Pass predictions= instead.")
     try:

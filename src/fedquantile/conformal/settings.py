@@ -115,7 +115,18 @@ class Settings:
 def settings_of(estimator: Any) -> Settings:
     """The settings that a conformal regressor's or classifier's arguments stand for."""
     params = estimator.get_params(deep=False)
-    task: Task = "classification" if "classes" in params else "regression"
+    return _checked(params, "classification" if "classes" in params else "regression")
+
+
+def study_settings(study: Study, seed: int) -> Settings:
+    """Those of the study's default estimator, without the wait for scikit-learn's import."""
+    unset = "estimator confidence_level distribution coverage_by assurance"
+    params = {"method": "pfcp", "conformity_score": "auto", "policy": "default"}
+    given = {"study": study, "random_state": seed}
+    return _checked(dict.fromkeys(unset.split()) | params | given, study.task)
+
+
+def _checked(params: dict[str, Any], task: Task) -> Settings:
     method, distribution = params["method"], params["distribution"]
     if not isinstance(method, str) or method not in get_args(Method):
         raise InputError(f"method must be one of {quoted(get_args(Method))}; got {method!r}.")

@@ -11,7 +11,6 @@ from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
-from scipy.spatial import KDTree
 
 from fedquantile.arrays import Floats, Ints
 from fedquantile.data.design import Design, fill_cells
@@ -108,6 +107,8 @@ class _Chain:
         predicted = self._matrix[np.append(pool, gaps)] @ slopes
         predicted += self._rng.normal(scale=1e-6, size=predicted.shape)  # parts tied rows
         ranks = np.arange(min(_DONORS, n // 4 + 1)) + 1
+        from scipy.spatial import KDTree  # slow to import, and most tables need none
+
         nearest = KDTree(predicted[: len(pool)]).query(predicted[len(pool) :], ranks)[1]
         return np.column_stack([gaps, pool[nearest]])
 

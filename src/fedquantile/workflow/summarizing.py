@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from fedquantile.conformal.settings import settings_of
+from fedquantile.conformal.settings import study_settings
 from fedquantile.conformal.source import prediction_parts
 from fedquantile.data.mapping import as_mapping, mapped_frame
 from fedquantile.data.reading.frames import read_rows
@@ -26,7 +26,6 @@ from fedquantile.release.door import Door, Log
 from fedquantile.release.messages.summary import Summary
 from fedquantile.release.policy import Policy
 from fedquantile.release.screen import site_name
-from fedquantile.workflow.personalizing import predictor_for
 
 
 def summarize(
@@ -110,7 +109,7 @@ def study_summary(
         return door.summarize(**coefficient_parts(door, ModelSettings(study=data.study)), log=log)
     # First, since a value outside a formula's domain refuses the table.
     fits = {} if only else _coefficient_parts(data.study, door)
-    parts = prediction_parts(settings_of(predictor_for(data.study, seed=seed)), data)
+    parts = prediction_parts(study_settings(data.study, seed), data)
     description = None if only else description_of(data)
     return door.summarize(**parts, **fits, description=description, log=log)
 

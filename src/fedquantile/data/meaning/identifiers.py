@@ -7,7 +7,6 @@ from typing import Literal
 
 import numpy as np
 import pandas as pd
-from scipy.special import fdtrc
 
 from fedquantile.arrays import Floats, Ints
 from fedquantile.errors import DataWarning
@@ -87,6 +86,8 @@ def clusters_the_outcome(codes: Ints, outcome: Floats) -> bool:
     So it is with a patient's number, whatever its name. Neighbouring ages are as alike as equal
     ones, which tells a quantity from it. The codes are in the order of the column's values.
     """
+    from scipy.special import fdtrc
+
     known = (codes >= 0) & ~np.isnan(outcome)
     _, group, sizes = np.unique(codes[known], return_inverse=True, return_counts=True)
     count, spare = len(sizes), len(group) - len(sizes)
