@@ -159,3 +159,12 @@ def test_refusals_open_no_figure(fitted):
         with pytest.raises(fq.InputError, match=message):
             call()
     assert not plt.get_fignums()
+
+
+def test_the_forest_shows_how_the_sites_differ(fitted):
+    ax = plots.forest(fitted[0], ODD, quantile=0.9)
+    row = fitted[0].heterogeneity().query("term == @ODD and quantile == 0.9").iloc[0]
+    assert f"I² = {row.i_squared:.0%}" in ax.get_xlabel()
+    assert ax.get_yticklabels()[-1].get_text() == "A new site"
+    (low, _), (high, _) = ax.collections[-2].get_segments()[0]
+    assert row.new_site_lower <= low < row["mean"] < high <= row.new_site_upper

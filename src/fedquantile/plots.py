@@ -79,7 +79,7 @@ def forest(
     confidence_level: float = 0.95,
     ax: Axes | None = None,
 ) -> Axes:
-    """Each site's own slope against the combined one.
+    """Each site's own slope against the combined one, with I² and a new site's interval.
 
     A site that lacks columns estimates another quantity. Its marker is hollow, and a tick shows
     what the combined model expects there.
@@ -116,7 +116,9 @@ def forest(
         raise InputError(f"The model has no quantile {quantile}, only {list(model.quantiles_)}.")
     combined = table.iloc[distance.argmin()]
     chosen = (sites["term"] == combined["term"]) & (sites["quantile"] == combined["quantile"])
-    return model_plots.draw_forest(ax, sites[chosen], combined, confidence_level)
+    between = model.heterogeneity(confidence_level).set_index(["quantile", "term"])
+    between = between.loc[combined["quantile"], combined["term"]]
+    return model_plots.draw_forest(ax, sites[chosen], combined, between, confidence_level)
 
 
 def column_map(model: Any, *, ax: Axes | None = None) -> Axes:

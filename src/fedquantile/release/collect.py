@@ -39,6 +39,7 @@ def collect(
         raise SummaryError(f"{len(given):,} summaries are over the limit of {MAX_SITES:,} sites.")
     found: dict[str, tuple[str, Summary]] = {}
     by_moments: dict[bytes, list[tuple[str, Summary]]] = defaultdict(list)
+    prints = (study.fingerprint, study.base_fingerprint) if study else None
     for position, item in enumerate(given):
         source, summary = _open(item, position)
         if summary.site in found:
@@ -51,8 +52,10 @@ def collect(
             if not _outcomes_differ(summary, other):
                 raise SummaryError(f"{source} and {twin} summarize the same rows twice. Keep one.")
         alike.append((source, summary))
-        first = next(iter(found.values()), (source, summary))
-        _check_study(source, summary, study, *first)
+        if study and prints:
+            _check_study(source, summary, study, prints)
+        elif found:
+            _check_same_study(source, summary, *next(iter(found.values())))
         if task is not None and summary.task != task:
             raise SummaryError(f"{source} is for {summary.task}, not {task}. Leave it out.")
         has_part = (
@@ -140,17 +143,16 @@ def _outcomes_differ(one: Summary, other: Summary) -> bool:
     return not np.array_equal(first.slopes[here], second.slopes[there])
 
 
-def _check_study(
-    source: str, summary: Summary, study: Study | None, first_source: str, first: Summary
-) -> None:
-    if study is None:
-        if not is_of_study(summary, first.study, first.study_base):
-            raise SummaryError(
-                f"{source} and {first_source} are from different studies. "
-                "Have every site summarize with the same study file."
-            )
-        return
-    if not is_of_study(summary, study.fingerprint, study.base_fingerprint):
+def _check_same_study(source: str, summary: Summary, first_source: str, first: Summary) -> None:
+    if not is_of_study(summary, first.study, first.study_base):
+        raise SummaryError(
+            f"{source} and {first_source} are from different studies. "
+            "Have every site summarize with the same study file."
+        )
+
+
+def _check_study(source: str, summary: Summary, study: Study, prints: tuple[str, str]) -> None:
+    if not is_of_study(summary, *prints):
         origin = "for another study, or another version of it" if summary.study else "with no study"
         raise SummaryError(
             f"{source} was written {origin}. Have site {summary.site!r} summarize again with "

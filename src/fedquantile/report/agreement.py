@@ -26,8 +26,8 @@ def findings(model: FederatedQuantileRegressor) -> Iterator[Block]:
         yield Text("Check the warnings before using any result.", "A site may use other units.")
     if "HeterogeneityWarning" in kinds:
         yield Text(
-            "The intervals assume common slopes and columns that vary alike, so they may be too "
-            "narrow or off centre. See the warnings.",
+            "They differ by enough to matter. The intervals describe these sites together, and "
+            "may not hold for others. See the warnings.",
             "The sites are not all alike.",
         )
 
@@ -37,7 +37,11 @@ def blocks(model: FederatedQuantileRegressor, slopes: pd.DataFrame) -> Iterator[
     sites = model.site_slopes()
     largest = model.site_table().nlargest(_MOST_SITES, "rows")["site"]
     sites = sites[sites["site"].isin(largest) & (sites["quantile"] == slopes["quantile"].iloc[0])]
-    text = "Slopes at each site alone, with 95% intervals, and combined."
+    between = model.heterogeneity(_LEVEL).set_index(["quantile", "term"])
+    text = (
+        "Slopes at each site alone, with 95% intervals, and combined. I² is the share of their "
+        "variation that chance does not explain, and the last bar is where a new site's would lie."
+    )
     if not sites["all_columns"].all():
         text += (
             " A site that lacks columns estimates another quantity: compare its hollow marker with "
@@ -50,10 +54,14 @@ def blocks(model: FederatedQuantileRegressor, slopes: pd.DataFrame) -> Iterator[
         [
             picture(
                 partial(
-                    draw_forest, sites=sites[sites["term"] == row.term], combined=row, level=_LEVEL
+                    draw_forest,
+                    sites=sites[sites["term"] == row.term],
+                    combined=row,
+                    between=between.loc[row["quantile"], row.term],
+                    level=_LEVEL,
                 ),
                 f"Each site's slope of {row.term}",
-                height_for(int((sites["term"] == row.term).sum()) + 1),
+                height_for(int((sites["term"] == row.term).sum()) + 3),
             )
             for _, row in slopes.iterrows()
         ]

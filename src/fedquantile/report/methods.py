@@ -67,6 +67,8 @@ def _estimation(states: Sequence[ModelState]) -> Iterator[str]:
         yield "Each site had its own intercept, and slopes were common to all sites."
     if (rounds := max(state.rounds for state in states)) == 1:
         yield "The sites' fits were combined in one round, as a weighted mean."
+        if any(result.reweighting for result in results):
+            yield "Where the sites' slopes differed, they were weighted as in a pooled fit."
     else:
         yield (
             "The sites then released sums of the loss and its gradient, from which the fit to "
@@ -77,6 +79,8 @@ def _estimation(states: Sequence[ModelState]) -> Iterator[str]:
             "A site that lacked a variable contributed through the covariance of the variables at "
             "the other sites, which was assumed to hold there too."
         )
+    if any(result.survived for result in results):
+        yield "Differences between quantiles were corrected for the noise of lacking variables."
     counts = [release.rows for state in states for release in state.releases]
     if any(one.imputed for one in counts):
         yield (

@@ -73,10 +73,12 @@ def draw_coefficients(
     return ax
 
 
-def draw_forest(ax: Axes | None, sites: pd.DataFrame, combined: Any, level: float) -> Axes:
-    """One term's and quantile's rows of `site_slopes`, against its row of `coef_table`."""
+def draw_forest(
+    ax: Axes | None, sites: pd.DataFrame, combined: Any, between: Any, level: float
+) -> Axes:
+    """One term's and quantile's rows of `site_slopes`, `coef_table` and `heterogeneity`."""
     sites = sites[sites["own_estimate"].notna()]
-    ax = axes(ax, height_for(len(sites) + 2))
+    ax = axes(ax, height_for(len(sites) + 4))
     rows, full = np.arange(len(sites)), sites["all_columns"].to_numpy(bool)
     own, half = sites["own_estimate"], ndtri((1 + level) / 2) * sites["own_std_error"]
     ax.axvspan(combined.lower, combined.upper, color=PALE, linewidth=0, zorder=1)
@@ -93,12 +95,26 @@ def draw_forest(ax: Axes | None, sites: pd.DataFrame, combined: Any, level: floa
     x = [combined.lower, combined.estimate, combined.upper, combined.estimate]
     ax.fill(x, len(sites) + np.array([0, -0.33, 0, 0.33]), color=INK, zorder=4)
     low, high = ax.get_xlim()
+    names = [*sites["site"], "Combined"]
+    if np.isfinite(between.new_site_lower):
+        names.append("A new site")
+        # With few sites this interval would squeeze the rest to a line, so an arrow cuts it off.
+        ends = np.array([between.new_site_lower, between.new_site_upper])
+        shown = ends.clip(low - (high - low) / 3, high + (high - low) / 3)
+        ax.hlines(len(sites) + 1, *shown, color=INK, linewidth=2, zorder=4)
+        for end, cut, arrow in zip(shown, shown != ends, "<>", strict=True):
+            ax.plot(end, len(sites) + 1, arrow if cut else "|", color=INK, markersize=6, zorder=4)
+        low, high = ax.get_xlim()
     if low < 0 < high:
         ax.axvline(0, color=INK, linewidth=0.7, linestyle=":")
-    name_rows(ax, [*sites["site"], "Combined"])
-    ax.get_yticklabels()[-1].set_fontweight("bold")
+    name_rows(ax, names)
+    ax.get_yticklabels()[len(sites)].set_fontweight("bold")
     ax.locator_params(axis="x", nbins=5)
-    ax.set_xlabel(f"{as_label(combined.term)} at quantile {combined['quantile']:g}")
+    title = f"{as_label(combined.term)} at quantile {combined['quantile']:g}"
+    if np.isfinite(between.spread):
+        spread = np.format_float_positional(between.spread, 2, fractional=False, trim="-")
+        title += f"\nI² = {between.i_squared:.0%}, spread between sites {spread}"
+    ax.set_xlabel(title)
     if len(sites):
         legend(ax, 3)
     return ax

@@ -37,8 +37,8 @@ _LIBRARIES = ("numpy", "scipy", "pandas", "scikit-learn")
 _COEFFICIENTS = (
     "Intervals and p-values are large-sample approximations. They assume that each quantile of "
     "the outcome is linear in the columns, and that sites are independent of one another.",
-    "A row with an empty cell in a column that its site holds is left out. That is harmless only "
-    "if being left out does not depend on the outcome, given the columns.",
+    "An empty cell is imputed, or its row is left out. Imputing is harmless only if no cell is "
+    "empty on account of its own value, and leaving out only if none is on account of the outcome.",
     "Slopes are associations. They are causal effects only if the study's design makes them so.",
 )
 _PREDICTIONS = (
