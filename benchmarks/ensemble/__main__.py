@@ -6,10 +6,11 @@ from threadpoolctl import threadpool_limits
 
 import fedquantile as fq
 from benchmarks import harness
-from benchmarks.ensemble import assumptions, paper, real, stability
+from benchmarks.ensemble import assumptions, paper, real, released, stability
 
 PARTS = {
     "paper": paper.simulations,
+    "released": released.run,
     "columns": paper.other_columns,
     "california": real.california,
     "stability": stability.run,
