@@ -151,6 +151,12 @@ def test_a_patient_with_a_rare_level_stays_in_and_leaves_no_trace():
     assert codec.encode(summary) == codec.encode(model.summarize(usual, y, site="north"))
 
 
+def test_overlarge_values_are_refused():
+    X, y = patients(0, 100)
+    with pytest.raises(fq.InputError, match="Rescale"):
+        fq.FederatedQuantileRegressor().summarize(X.assign(a=X.a * 1e60), y, site="north")
+
+
 def test_the_policy_counts_seen_cells_only():
     X, y = patients(0, 100, gaps=0)
     X["flag"] = np.r_[1, 1, np.zeros(53), np.full(45, np.nan)]

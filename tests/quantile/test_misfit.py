@@ -72,6 +72,7 @@ def test_sites_that_agree_keep_the_best_weights_and_need_no_other_exchange():
 
 def test_small_sites_and_thin_levels_call_for_another_exchange():
     assert noted(fitted(rows(0, [30] * 4), 0.9), "advised (method='iterative'), because the sites")
+    assert noted(fitted(rows(0, [250] * 12), 0.97), "too small for their own fits")
     data = rows(0, [200] * 4)
     data.X["ward"] = np.where(np.arange(800) % 40, "usual", "z")
     assert noted(fitted(data, 0.9), "too few rows of 'ward[z]'")
@@ -84,6 +85,15 @@ def test_a_whole_number_outcome_gives_the_jittered_fit_with_honest_errors():
     each = (rows(seed, [300] * 3) for seed in range(20))
     scores = [z_scores(fitted(one._replace(y=np.round(one.y / 4)), 0.75), truth) for one in each]
     assert 0.75 < np.sqrt(np.mean(np.square(scores))) < 1.25
+
+
+def test_an_outcome_that_is_heaped_on_tens_has_honest_errors():
+    scores = []
+    for rng in map(np.random.default_rng, range(15)):
+        y, X = rng.normal(160, 25, 3000), pd.DataFrame(rng.integers(2, size=(3000, 2)))
+        y = np.where(rng.random(3000) < 0.8, y.round(-1), y.round())
+        scores.append(z_scores(fitted(Rows(X, y, np.arange(3000) % 2), [0.1, 0.5, 0.9]), 0))
+    assert 0.75 < np.std(scores) < 1.2
 
 
 @pytest.mark.parametrize(("size", "warned"), [(20, False), (1500, True)])

@@ -14,10 +14,12 @@ import numpy as np
 
 from fedquantile.arrays import Floats, Ints
 from fedquantile.data.design import Design, fill_cells
+from fedquantile.data.limits import LARGEST_VALUE
 from fedquantile.data.names import column_key
 from fedquantile.data.outcome_density import OutcomeDensity, ridge_solution, with_constant
 from fedquantile.data.rows import Rows
 from fedquantile.data.table import Table
+from fedquantile.errors import InputError
 
 Terms: TypeAlias = Callable[[Table], Table]  # from complete columns to a formula's terms
 
@@ -65,6 +67,8 @@ class _Chain:
         self._table = replace(self._rows.table, values=tuple(self._values))
         self._design = Design(table.columns)
         matrix, self._outcomes = self._design.encode(self._table), self._rows.y[:, None]
+        if np.abs(matrix).max() > LARGEST_VALUE:
+            raise InputError(f"Some columns have values beyond {LARGEST_VALUE}. Rescale them.")
         if rows.classes:
             # Classes have no density to choose by, so donors are matched on them.
             matrix = np.column_stack([matrix, np.eye(len(rows.classes))[self._rows.y]])
@@ -114,7 +118,7 @@ class _Chain:
 
     def _densities(self, weights: Floats) -> list[OutcomeDensity]:
         """Each outcome's, given the terms and the outcomes before it."""
-        terms, found = self._encoded(self._table), []
+        terms, found = np.column_stack([self._matrix[:, :-1], self._further(self._table)]), []
         for k, y in enumerate(self._outcomes.T):
             known = ~np.isnan(y)
             matrix = np.column_stack([terms, self._earlier[:, :k]])[known]
@@ -123,22 +127,29 @@ class _Chain:
 
     def _likelihood(self, densities: list[OutcomeDensity], j: int, donors: Ints) -> Floats:
         """The log density of each gap's outcomes, with each donor's value in column `j`."""
-        own = np.repeat(donors[:, 0], donors.shape[1])
-        values = tuple(v[donors.ravel() if k == j else own] for k, v in enumerate(self._values))
-        terms = self._encoded(replace(self._table, values=values, n_rows=len(own)))
-        total = np.zeros(len(own))
+        gaps, place, size = donors[:, 0], self._design.places[j], self._matrix.shape[1] - 1
+        trials, own = self._matrix[:, place][donors], self._matrix[gaps, :-1]
+        if self._terms is not None:
+            rows = np.repeat(gaps, donors.shape[1])
+            values = tuple(
+                v[donors.ravel() if k == j else rows] for k, v in enumerate(self._values)
+            )
+            further = self._further(replace(self._table, values=values, n_rows=len(rows)))
+            further = further.reshape(*donors.shape, further.shape[1])
+            trials, own = np.dstack([trials, further]), np.column_stack([own, further[:, 0]])
+        changed, total = np.r_[place, size : own.shape[1]], np.zeros(donors.shape)
         for k, density in enumerate(densities):
-            matrix = np.column_stack([terms, self._earlier[own, :k]])
-            total += np.nan_to_num(density.logarithm(matrix, self._outcomes[own, k]))
-        return total.reshape(donors.shape)
+            matrix = np.column_stack([own, self._earlier[gaps, :k]])
+            total += np.nan_to_num(
+                density.logarithm(matrix, self._outcomes[gaps, k], changed, trials)
+            )
+        return total
 
-    def _encoded(self, table: Table) -> Floats:
-        matrix = Design(table.columns, reference=True).encode(table)
+    def _further(self, table: Table) -> Floats:
+        """The terms that are not columns."""
         if self._terms is None:
-            return matrix
+            return np.zeros((table.n_rows, 0))
         terms = self._terms(table)
-        further = [column for column in terms.columns if column.name not in table.names]
+        further = Design([column for column in terms.columns if column.name not in table.names])
         # A row outside a model's subgroup may be outside the domain of its terms.
-        return np.column_stack(
-            [matrix, np.nan_to_num(Design(further).encode(terms), False, 0, 0, 0)]
-        )
+        return np.nan_to_num(further.encode(terms), posinf=0, neginf=0)

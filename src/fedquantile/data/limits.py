@@ -7,6 +7,7 @@ MAX_TABLE_COLUMNS = 50_000
 MAX_DRAFT_COLUMNS = 2_000  # that a draft considers; it leaves many out
 MAX_TERMS = 1_000  # numeric columns plus levels
 MAX_QUANTILES = 199
+LARGEST_VALUE = 1e45  # its square must fit in a message
 MAX_MODELS = 50
 MAX_FORMULA_LENGTH = 10_000
 # Real tables shrink up to 30-fold when packed. Small files may shrink by any factor.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedquantile.arrays import Floats
+from fedquantile.arrays import Floats, Ints
 
 _GRID = np.linspace(-6, 6, 241)  # of the inverse hyperbolic sine of a standardised error
 
@@ -24,17 +24,26 @@ class OutcomeDensity:
             errors = y - matrix @ self._plane
             if step in (2, 3):
                 self._improve_scale(matrix.clip(-3, 3), np.abs(errors) / scale, weights, step == 3)
-                scale = self._scale(matrix)
+                scale = np.exp((matrix.clip(-3, 3) @ self._log_scale).clip(-2.5, 2.5))
         self._unit = 1.5 * _typical(np.abs(errors) / scale)
         self._shape = _log_shape(np.arcsinh(errors / scale / self._unit))
 
-    def logarithm(self, terms: Floats, y: Floats) -> Floats:
-        """The log density at each row, less a constant."""
+    def logarithm(self, terms: Floats, y: Floats, changed: Ints, trials: Floats) -> Floats:
+        """(rows, trials), less a constant. `trials` has other values of the `changed` terms."""
         matrix = with_constant(terms, self._centre, self._spread)
-        scale = self._scale(matrix)
-        errors = np.arcsinh((y - self._middle - matrix @ self._plane) / scale / self._unit)
-        result: Floats = np.interp(errors, _GRID, self._shape) - np.log(scale) * np.isfinite(y)
-        return result
+        matrix[:, changed] = 0
+        flat = trials.reshape(-1, len(changed))
+        tried = with_constant(flat, self._centre[changed], self._spread[changed])[:, :-1]
+
+        def linear(slopes: Floats, bound: float) -> Floats:
+            varying = (tried.clip(-bound, bound) @ slopes[changed]).reshape(len(y), -1)
+            return np.asarray((matrix.clip(-bound, bound) @ slopes)[:, None] + varying)
+
+        log_scale = linear(self._log_scale, 3).clip(-2.5, 2.5)
+        errors = (y[:, None] - self._middle - linear(self._plane, np.inf)) / np.exp(log_scale)
+        return np.asarray(
+            np.interp(np.arcsinh(errors / self._unit), _GRID, self._shape) - log_scale
+        )
 
     def _improve_scale(self, matrix: Floats, sizes: Floats, weights: Floats, last: bool) -> None:
         """A step of the gamma regression of `sizes`. The `last` is shrunk, by James and Stein."""
@@ -46,10 +55,6 @@ class OutcomeDensity:
             noise = len(gram) * score.var() * (weights @ weights) / weights.sum()
             signal = max(self._log_scale @ gram @ self._log_scale, noise, 1e-100)
             self._log_scale *= 1 - noise / signal
-
-    def _scale(self, matrix: Floats) -> Floats:
-        scale: Floats = np.exp((matrix.clip(-3, 3) @ self._log_scale).clip(-2.5, 2.5))
-        return scale
 
 
 def with_constant(matrix: Floats, centre: Floats, spread: Floats) -> Floats:

@@ -113,7 +113,7 @@ def _against_one_round(result: Result, summaries: Sequence[Summary]) -> str:
     tail = 0.5 - np.abs(result.quantiles - 0.5).max()
     # A small fit's bias does not average away, while the standard errors fall with the sites.
     usual = rows @ rows / rows.sum()
-    if usual * tail < max(5.0, len(rows) / 2):
+    if usual * tail < max(5.0, len(rows) / 2, (len(result.terms) + 1) * len(rows) ** 0.5 / 2):
         return "the sites are too small for their own fits to be unbiased"
     counts = np.zeros((len(rows), len(result.terms)))
     for site, n, own in zip(result.sites, rows, counts, strict=True):

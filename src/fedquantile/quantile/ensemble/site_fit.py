@@ -23,6 +23,7 @@ from fedquantile.quantile.ensemble.site_scores import independent_rows, summed_s
 from fedquantile.quantile.ensemble.smoothing import (
     narrowed,
     normal_density,
+    outcome_step,
     relative_width,
     smoothed_fit,
     smoothed_score_covariance,
@@ -33,7 +34,7 @@ from fedquantile.release.messages.quantile import MAX_QUANTILES, QuantilePart
 from fedquantile.release.policy import parameter_budget, require_opt_in
 from fedquantile.release.screen import ScreenedRows
 
-_STEP_WIDTH = 0.35  # of the usual gap between distinct outcomes
+_STEP_WIDTH = 0.35  # of the outcome's step
 
 
 class _Whitened(NamedTuple):
@@ -149,7 +150,7 @@ def _smoothed(
 ) -> list[_QuantileFit]:
     """The smoothed fits, from the exact ones, which give the start and the noise's scale."""
     # A plane must not feel the steps of an outcome in whole numbers.
-    floor = _STEP_WIDTH * np.median(np.diff(np.unique(y)))
+    floor = _STEP_WIDTH * outcome_step(y)
     variances = np.diag(smoothed_score_covariance(quantiles, width))
     fits, spare = [], 1 - len(design.root) / len(y)
     for pilot, tau, variance in zip(exact, quantiles, variances, strict=True):

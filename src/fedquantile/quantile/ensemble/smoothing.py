@@ -33,6 +33,19 @@ def relative_width(rows: float, parameters: int) -> float:
     return float(_WIDTH * ((parameters + np.log(rows)) / rows) ** 0.4)
 
 
+def outcome_step(y: Floats) -> float:
+    """The usual gap between the outcome's values, or between its heaps, such as round tens."""
+    values, counts = np.unique(y, return_counts=True)
+    order = np.argsort(-counts, kind="stable")
+    # The commonest values that hold half of the rows. Two more allow for a floor and a ceiling.
+    rest = np.cumsum(counts[order[2:]])
+    heaps = order[: 3 + np.searchsorted(rest, rest.max(initial=0) / 2)]
+    steps = [np.median(np.diff(values))]
+    if counts[heaps].min() > 1:
+        steps.append(np.median(np.diff(np.sort(values[heaps]))))
+    return float(max(steps))
+
+
 def normal_density(values: Floats) -> Floats:
     density: Floats = np.exp(-0.5 * np.square(np.clip(values, -37, 37))) / np.sqrt(2 * np.pi)
     return density

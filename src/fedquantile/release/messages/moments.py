@@ -4,13 +4,13 @@ import numpy as np
 
 from fedquantile.arrays import Floats
 from fedquantile.data.design import Design
+from fedquantile.data.limits import LARGEST_VALUE
 from fedquantile.errors import InputError
 from fedquantile.release.message import Item, Message, require
 from fedquantile.release.rules import coded_columns, people_by_code, rounded, winsorised
 from fedquantile.release.screen import ScreenedRows, has_room_for_covariance
 
 _CHUNK_ROWS = 50_000
-_LARGEST_VALUE = 1e45  # its square must fit in a message
 
 
 class Moments(Message):
@@ -65,8 +65,8 @@ def moments_of(data: ScreenedRows) -> Moments:
     offset = np.zeros(len(origin))
     for rows in chunks:
         offset += shares[rows] @ (Design(table.columns).encode(table.take(rows)) - origin)
-    if max(np.abs(origin).max(initial=0), np.abs(offset).max(initial=0)) > _LARGEST_VALUE:
-        raise InputError(f"Site {data.site!r} has values beyond {_LARGEST_VALUE}. Rescale them.")
+    if max(np.abs(origin).max(initial=0), np.abs(offset).max(initial=0)) > LARGEST_VALUE:
+        raise InputError(f"Site {data.site!r} has values beyond {LARGEST_VALUE}. Rescale them.")
     whole = has_room_for_covariance(table, data.n_units, data.policy)
     squares = np.zeros((len(origin),) * (2 if whole else 1))
     for rows in chunks:
