@@ -183,6 +183,13 @@ def test_differences_that_are_not_identified_are_left_and_named():
     assert noted(alone, "hold the median too")
 
 
+def test_too_many_quantiles_for_weighted_rows_are_refused_at_once():
+    X = np.random.default_rng(0).normal(size=(100, 16))
+    model = fq.FederatedQuantileRegressor(np.arange(1, 100) / 100)
+    with pytest.raises(fq.InputError, match="1,584 coefficients over all quantiles"):
+        model.summarize(X[:, 1:], X[:, 0], site="north", sample_weight=np.arange(100) + 50)
+
+
 def test_a_models_file_grows_in_proportion_to_its_quantiles(tmp_path):
     data, sizes = rows(0, lacks=["a"]), []
     for count in (19, 57):

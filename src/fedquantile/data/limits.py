@@ -7,6 +7,7 @@ MAX_TABLE_COLUMNS = 50_000
 MAX_DRAFT_COLUMNS = 2_000  # that a draft considers; it leaves many out
 MAX_TERMS = 1_000  # numeric columns plus levels
 MAX_QUANTILES = 199
+MAX_JOINT_COEFFICIENTS = 1_500  # over all quantiles, where their whole covariance is released
 LARGEST_VALUE = 1e45  # its square must fit in a message
 MAX_MODELS = 50
 MAX_FORMULA_LENGTH = 10_000

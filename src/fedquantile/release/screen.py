@@ -171,11 +171,10 @@ def _choose(
     cell, word = policy.min_cell, rules.counted(given.groups)
     coded = {c.name: v for c, v in zip(table.columns, table.values, strict=True) if c.levels}
 
-    def too_many(rare: Bools) -> bool:
-        return int((~rare).sum()) < (1 - MAX_RARE_SHARE) * len(complete)
-
     def too_costly(dropped: Bools) -> bool:
-        return too_many(dropped) or people_in(given, rows[~dropped]) < policy.min_rows
+        left = rows[~dropped]
+        few = len(left) < (1 - MAX_RARE_SHARE) * len(complete)
+        return bool(dropped.any()) and (few or people_in(given, left) < policy.min_rows)
 
     # Dropping some rows can make another level rare.
     while len(rows):
@@ -185,7 +184,7 @@ def _choose(
             for name, v in coded.items()
         }
         dropped = np.any([np.zeros(len(rows), bool), *rare.values()], axis=0)
-        if dropped.any() and (too_costly if missing == "drop" else too_many)(dropped):
+        if too_costly(dropped):
             worst = max(rare, key=lambda name: np.count_nonzero(rare[name]))
             reason = f"too many rows are in levels of fewer than {cell} {word}"
             return _Choice(rows, complete, sparse, {worst: reason})

@@ -10,6 +10,7 @@ from scipy.special import ndtri
 
 from fedquantile.arrays import Floats, Ints
 from fedquantile.data.design import Design
+from fedquantile.data.limits import MAX_JOINT_COEFFICIENTS, require_at_most
 from fedquantile.errors import InputError, PolicyError, SolverError
 from fedquantile.quantile.density import hall_sheather
 from fedquantile.quantile.ensemble.site_density import (
@@ -64,6 +65,14 @@ def quantile_part(data: ScreenedRows, quantiles: Sequence[float]) -> QuantilePar
     design = _design(data, shares)
     size, rows = len(design.root), 1 / np.square(shares).sum()
     _require_support(data, size, groups)
+    if dependent := groups is not None or np.ptp(shares) > 0:
+        owner, what = (
+            f"With weights or an id, site {data.site!r}",
+            "coefficients over all quantiles",
+        )
+        require_at_most(
+            size * len(taus), MAX_JOINT_COEFFICIENTS, owner, what, "Use fewer quantiles."
+        )
     planes, errors, scale = _exact_fits(data, design, shares, quantiles)
     inverse_scale = np.ones(n) if scale is None else 1 / scale / (shares @ (1 / scale))
     fits = [
@@ -83,7 +92,7 @@ def quantile_part(data: ScreenedRows, quantiles: Sequence[float]) -> QuantilePar
     density = design.white.T * (shares * inverse_scale) @ design.white
     kernel = density + np.array([one.difference for one in kernels])
     scores = None
-    if groups is not None or np.ptp(shares) > 0:
+    if dependent:
         cell = data.policy.min_cell
         summed = summed_scores(design.white, shares, errors, taus, groups, width, cell)
         scores = _in_units(summed, block_diag(*[design.root] * len(taus)))
