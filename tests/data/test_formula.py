@@ -127,3 +127,8 @@ def test_terms_that_cannot_be_fitted_are_refused(text, fault):
 def test_an_outcomes_transform_is_undone(text, value):
     outcome = parse_formula(f"{text} ~ x").outcome
     assert outcome.undone(outcome.transformed(np.array([value]))) == pytest.approx([value])
+
+
+def test_a_column_may_be_named_as_pythons_keywords_are():
+    formula = parse_formula("log(yield) ~ sqrt(lambda) * class + I(in.ward^2)")
+    assert (formula.outcome.column, *formula.columns) == ("yield", "lambda", "class", "in.ward")

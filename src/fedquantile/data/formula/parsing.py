@@ -74,8 +74,10 @@ def _parsed(text: str) -> Formula:
     from formulaic.parser import DefaultFormulaParser
 
     reader = _Reader()
-    # Within a function the parser follows Python, where ^ is no power.
-    plain = re.sub(r"`([^`]*)`", reader.stand_in, text).replace("^", "**")
+    # Within a function the parser follows Python, where ^ is no power and `yield` no name.
+    plain = re.sub(rf"`([^`]*)`|\b({'|'.join(keyword.kwlist)})\b", reader.stand_in, text).replace(
+        "^", "**"
+    )
     try:
         return reader.formula(DefaultFormulaParser(include_intercept=False).get_ast(plain))
     except InputError:
@@ -99,7 +101,7 @@ class _Reader:
         self._order: dict[Variable, int] = {}
 
     def stand_in(self, found: re.Match[str]) -> str:
-        self._quoted.append(found[1])
+        self._quoted.append(found[found.lastindex or 0])
         return f"_quoted{len(self._quoted) - 1}_"
 
     def restored(self, text: str) -> str:
