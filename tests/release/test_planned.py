@@ -44,11 +44,13 @@ def row_sets(door):
     return {name: set(data.positions.tolist()) for name, data in each.items()}
 
 
-def test_models_that_would_differ_by_two_rows_get_the_same():
+@pytest.mark.parametrize(("missing", "left_out"), [("drop", {3, 4}), ("auto", set())])
+def test_models_that_would_differ_by_two_rows_get_the_same(missing, left_out):
     rows = patients()
     rows.loc[[3, 4], "dose"] = np.nan
-    sets = row_sets(door(rows, crude={"formula": "arm"}, adjusted={"formula": "arm + dose"}))
-    assert sets["crude"] == sets["adjusted"] == sets[""] == set(range(200)) - {3, 4}
+    models = {"crude": {"formula": "arm"}, "adjusted": {"formula": "arm + dose"}}
+    sets = row_sets(door(rows, missing=missing, **models))
+    assert sets["crude"] == sets["adjusted"] == sets[""] == set(range(200)) - left_out
 
 
 def test_models_may_differ_by_many_rows():

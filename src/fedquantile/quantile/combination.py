@@ -166,6 +166,10 @@ def _absences(reasons: Mapping[str, str]) -> list[Note]:
     for site, reason in reasons.items():
         sites.setdefault(reason, []).append(site)
     return [
-        Note(f"Site {quoted(names, 40)} is left out. {reason}", "DataWarning")
+        Note(
+            f"{'Each of the sites' if names[1:] else 'Site'} {quoted(names, 40)} is left out. "
+            + reason,
+            "DataWarning",
+        )
         for reason, names in sites.items()
     ]
