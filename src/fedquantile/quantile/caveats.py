@@ -119,18 +119,21 @@ def _projection(state: ModelState, summaries: Sequence[Summary]) -> Iterator[Not
         "lack-of-fit test cannot confirm this."
     )
     yield from moment_notes(state)
-    if result.refusal is None:
-        yield from _differences(result, summaries)
+    yield from difference_notes(result, summaries)
 
 
-def _differences(result: Result, summaries: Sequence[Summary]) -> Iterator[Note]:
+def difference_notes(result: Result, summaries: Sequence[Summary]) -> Iterator[Note]:
+    """What missing columns have done to the differences between quantiles."""
+    if result.refusal or all(len(site.held) == len(result.varying) for site in result.sites):
+        return
     shared = set.intersection(*(set(one.quantile.quantiles) for one in summaries if one.quantile))
     outer = (result.quantiles != 0.5).any()
     if outer and result.survived is not None:
-        yield Note(
-            f"Missing columns left {result.survived:.0%} of the slopes' differences between "
-            "quantiles. The rest is restored, assuming that those columns add nearly normal noise."
-        )
+        if result.survived < 0.995:
+            yield Note(
+                f"Missing columns left {result.survived:.0%} of the slopes' differences between "
+                "quantiles. The rest is restored, assuming that they add nearly normal noise."
+            )
     elif outer:
         cause = "The columns add too much noise for the summaries to identify those differences."
         if not median_weights(np.array(sorted(shared))).any():

@@ -11,7 +11,7 @@ from fedquantile.data.design import Design
 from fedquantile.errors import NotIdentifiedError, quoted
 from fedquantile.notes import Note
 from fedquantile.quantile.agreement import advice
-from fedquantile.quantile.caveats import small_site_notes
+from fedquantile.quantile.caveats import difference_notes, small_site_notes
 from fedquantile.quantile.density import hall_sheather
 from fedquantile.quantile.joint import JointCovariance
 from fedquantile.quantile.model import ModelState, Result, RoundsMethod, SiteResult
@@ -67,10 +67,12 @@ class Refinement:
         pooled = {site for fit in fits for site in fit.sums}
         first = list(self._summaries.values())
         mended = {*small_site_notes(start.result, first), *advice(start, first)}
+        mended |= set(difference_notes(start.result, first))
         alone = [summary for summary in summaries if summary.site not in pooled]
         notes = (
             *_notes(fits, lost, rounds + 1, remedy),
             *(note for note in start.notes if note not in mended),
+            *difference_notes(result, summaries),
             *(small_site_notes(result, alone) if alone else ()),
         )
         return replace(kept, result=result, notes=notes)
