@@ -51,3 +51,29 @@ def z_scores(model, truth):
 
 def noted(model, text):
     return any(text in note for note in model.notes_)
+
+
+class CensoredRows(NamedTuple):
+    X: pd.DataFrame
+    y: np.ndarray
+    sites: np.ndarray
+    event: np.ndarray
+    times: np.ndarray  # uncensored
+    slopes = np.array([0.5, 0.5, -0.5])
+
+
+def censored_rows(seed, sizes=(300, 300, 300), follow_up=()):
+    """About 40% are censored, as the columns suggest; or at a site, all beyond its `follow_up`."""
+    rng = np.random.default_rng(seed)
+    site = np.repeat(np.arange(len(sizes)), sizes)
+    X = pd.DataFrame(
+        {"arm": rng.integers(2, size=len(site)) * 1.0, "age": rng.normal(size=len(site))}
+    )
+    X["dose"] = 0.5 * X.age + rng.normal(size=len(site))
+    times = X.to_numpy() @ CensoredRows.slopes + rng.normal(size=len(site))
+    limits = 0.5 + 0.4 * X.arm.to_numpy() + 0.5 * X.age.to_numpy() + rng.logistic(0, 0.7, len(site))
+    for m, end in enumerate(follow_up):
+        limits[site == m] = end
+    return CensoredRows(
+        X, np.minimum(times, limits), np.char.add("s", site.astype(str)), times <= limits, times
+    )

@@ -24,6 +24,10 @@ def combine(
     output: o.Output,
     table: Annotated[Path | None, Option(help="Also write the coefficients as CSV.")] = None,
     request: Request = None,
+    quantile: Annotated[
+        list[str] | None,
+        Option(metavar="NUMBER", help="Only these of the study's. Repeat, or list with commas."),
+    ] = None,
     confidence_level: Annotated[float, Option(help="Of the coefficients' intervals.")] = 0.95,
     random_effects: o.RandomEffects = False,
     conditional_independence: o.Independence = False,
@@ -44,6 +48,8 @@ def combine(
         check_table_name(table)
     earlier = request is not None and _holds_request(request)
     settings = o.model_settings(random_effects, conditional_independence, covariance)
+    if quantile:
+        settings["quantile"] = list(o.probabilities(quantile, "--quantile") or ())
     model, asked = combining.combine_files(
         Study.load(study_file), summaries, ask=request is not None, **settings
     )

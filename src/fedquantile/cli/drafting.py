@@ -60,6 +60,11 @@ def show_draft(result: Draft) -> None:
     study = result.study
     kind = f"classes {quoted(study.classes, 12)}" if study.classes else "regression"
     say(f"Outcome {study.outcome!r} ({kind}), on {quoted((c.name for c in study.columns), 30)}.")
+    if study.event:
+        quantiles = ", ".join(f"{quantile:g}" for quantile in study.quantiles)
+        say(
+            f"It is a time, censored unless {study.event!r} shows an event. Quantiles: {quantiles}."
+        )
     by_reason: dict[str, list[str]] = {}
     for name, reason in result.left_out.items():
         by_reason.setdefault(reason, []).append(name)

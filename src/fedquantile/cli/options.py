@@ -54,6 +54,14 @@ Id = Annotated[str | None, Option("--id", metavar="COLUMN", help="Rows with one 
 Weight = Annotated[
     str | None, Option(metavar="COLUMN", help="Sampling weights, for the coefficients.")
 ]
+Event = Annotated[
+    str | None,
+    Option(metavar="COLUMN", help="The outcome is a time, censored unless this shows an event."),
+]
+EventObserved = Annotated[
+    list[str] | None,
+    Option(metavar="VALUE", help="Its value for an event, if not a usual one such as 1. Repeat."),
+]
 Quantiles = Annotated[
     list[str] | None,
     Option(metavar="NUMBER", help="Repeat, or list with commas [default: 0.1,0.5,0.9]."),

@@ -1,5 +1,6 @@
 """The commands by which a site makes and uses its own predictor."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -7,6 +8,12 @@ from typer import Argument, Option
 
 from fedquantile.cli import options as o
 from fedquantile.cli.outputs import check_outputs
+from fedquantile.errors import InputError
+
+
+class Censoring(StrEnum):
+    any = "any"
+    independent = "independent"
 
 
 def personalize(
@@ -30,6 +37,10 @@ def personalize(
     assurance: Annotated[
         float | None, Option(help="The chance that this one calibration reaches the level.")
     ] = None,
+    censoring: Annotated[
+        Censoring,
+        Option(help="What to assume of it. 'independent' gives higher, approximate lower bounds."),
+    ] = Censoring.any,
     seed: o.Seed = 0,
     separator: o.Separator = None,
     decimal: o.Decimal = None,
@@ -49,6 +60,8 @@ def personalize(
     sources = summaries or []
     check_outputs([output], [study_file, data, mapping, *sources])
     study = Study.load(study_file)
+    if censoring is not Censoring.any and study.event is None:
+        raise InputError("The study names no event, so no time is censored. Omit --censoring.")
     options = o.read_options(separator, decimal, encoding, sheet, header_line, mapping)
     with progress_bar(after_seconds=1) as advance:
         rows = read_rows(
@@ -63,6 +76,7 @@ def personalize(
             calibration_share=calibration_share,
             coverage_by=coverage_by,
             assurance=assurance,
+            **({} if censoring is Censoring.any else {"censoring": censoring.value}),
         )
         advance("Comparing with going alone", 0.7)
         predictor.save(output)
@@ -98,6 +112,7 @@ def predict(
     """Write every row of a table again, with its interval, label set or quantiles."""
     from fedquantile.cli import results
     from fedquantile.cli.terminal import progress_bar, say
+    from fedquantile.cli.times import show_time_coverage
     from fedquantile.data.writing import check_table_name, write_table
     from fedquantile.quantile.federated import pick_model
     from fedquantile.workflow.loading import load
@@ -120,5 +135,9 @@ def predict(
         )
         advance(f"Writing {output}", 0.7)
         write_table(output, predicted.raw, predicted.added)
-    results.show_coverage(predicted.covered, quantiles="prediction" not in predicted.added)
+    of_quantiles = "prediction" not in predicted.added
+    if predicted.times is None:
+        results.show_coverage(predicted.covered, quantiles=of_quantiles)
+    else:
+        show_time_coverage(predicted.times, quantiles=of_quantiles)
     say(f"Wrote {predicted.raw.n_rows:,} rows to {output}.")

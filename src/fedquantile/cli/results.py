@@ -9,6 +9,7 @@ import pandas as pd
 
 from fedquantile.arrays import Bools
 from fedquantile.cli.terminal import heading, say, show_table, with_flags
+from fedquantile.cli.times import show_held_out_times
 from fedquantile.data.study import Study
 from fedquantile.errors import StepError
 from fedquantile.metrics import binomial_interval
@@ -37,9 +38,14 @@ def show_run(result: "RunResult") -> None:
 def show_holdouts(result: "RunResult") -> None:
     sets = result.study.task == "classification"
     for level, overall in result.overall.groupby("confidence_level"):
-        heading(f"{'Label sets' if sets else 'Prediction intervals'} at {level}, on held-out rows")
+        what = "Bounds on the time" if result.study.event else "Prediction intervals"
+        heading(f"{'Label sets' if sets else what} at {level}, on held-out rows")
         by_site = result.holdout[result.holdout["confidence_level"] == level]
-        _show_holdout(pd.concat([by_site.head(2 * _MOST_SITES), overall.assign(site=None)]), sets)
+        table = pd.concat([by_site.head(2 * _MOST_SITES), overall.assign(site=None)])
+        if result.study.event:
+            show_held_out_times(table)
+        else:
+            _show_holdout(table, sets)
     say(result.tried)
 
 

@@ -79,6 +79,11 @@ def show_holdings(summary: Summary, study: Study | None = None) -> None:
     left_out = f"; {rows.left_out:,} left out ({rows.reasons()})" if rows.left_out else ""
     people = "" if rows.units == rows.used else f", of {rows.units:,} people"
     say(f"Rows: {rows.used:,} used{people}{left_out}")
+    if rows.events:
+        say(f"Events: {rows.events:,}; the other times are censored")
+    if (part := summary.quantile) and (beyond := [q for q in part.asked if q > part.reach]):
+        listed = ", ".join(f"{quantile:g}" for quantile in beyond)
+        say(f"Not fitted, since the follow-up reaches only quantile {part.reach:g}: {listed}")
     if rows.imputed:
         say(f"Imputed: {rows.imputed_cells:,} empty or rare cells in {rows.imputed:,} rows")
     named = {*held, *summary.withheld, *summary.sparse}

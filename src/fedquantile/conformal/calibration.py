@@ -9,6 +9,7 @@ from scipy.special import bdtr
 
 from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.conformal.cells import FEWEST_IN_CELL, cells_of, column_for, levels_in
+from fedquantile.conformal.censored import time_limits, weighted_lower
 from fedquantile.conformal.curves import tabulate
 from fedquantile.conformal.full import (
     NOTICE,
@@ -24,9 +25,10 @@ from fedquantile.conformal.ranks import as_fraction, group_thresholds, rows_need
 from fedquantile.conformal.rules import IntervalRule
 from fedquantile.conformal.settings import Settings
 from fedquantile.conformal.state import Calibration, Cell
+from fedquantile.data.censoring import LEAST_FOLLOWED, CensoringModel
 from fedquantile.data.rows import Rows
 from fedquantile.data.splits import one_of_each
-from fedquantile.errors import CalibrationWarning
+from fedquantile.errors import CalibrationWarning, InputError
 from fedquantile.notes import warn
 from fedquantile.release.codec import digest
 
@@ -57,11 +59,15 @@ def calibrate(
     cells = cells_of(rows.table, column, listed)
     members = [np.flatnonzero(cells == j) for j in range(len(listed))]
     private = table = class_units = None
+    upper = state.upper_bounds
+    censored = upper is not None and (upper.censored or not np.all(rows.event))
     if state.labels:
         found = work.sets(members)
         if settings.by_class:
             class_units = np.array([work.units(rows.y == c) for c in range(len(state.labels))])
             work.warn_of_few("classes", zip(map(repr, state.labels), class_units, strict=True))
+    elif censored:
+        found, values = work.times(members), None
     else:
         found, values = work.intervals(members)
         table = None if values is None else tabulate(values)
@@ -83,6 +89,7 @@ def calibrate(
         assurance=settings.assurance,
         class_units=class_units,
         full=models is not None,
+        censoring=settings.censoring if censored else None,
         private_rows=None if private is None else digest(private),
     )
     return Calibrated(calibration, private)
@@ -152,6 +159,32 @@ class _Work:
             standard[chunk.rows] = predictor.standard(chunk, y[chunk.rows]) if has_table else 0
         found = [(self._thresholds(values, at)[:, None], self._no_floors) for at in members]
         return found, standard if has_table else None
+
+    def times(self, members: list[Ints]) -> list[tuple[Floats, Floats]]:
+        """The same where some times are censored."""
+        rows, state, settings = self.rows, self.predictor.state, self.settings
+        upper, levels = state.upper_bounds, settings.confidence_levels
+        assert upper is not None and rows.event is not None
+        values, bounded = self._errors()[0], self.predictor.predictions(rows) <= upper.horizon
+        lows = np.where(state.nonnegative & (rows.y < 0), -np.inf, values)
+        highs = np.where(bounded, np.where(rows.event, values, np.inf), -np.inf)
+        found = [
+            time_limits(
+                lows[at], highs[at], rows.units[at], upper.share, levels, settings.assurance
+            )
+            for at in members
+        ]
+        if settings.censoring == "independent":
+            if rows.n_units < len(rows):
+                raise InputError("censoring='independent' takes no groups of rows. Leave it out.")
+            followed = CensoringModel(rows.table, rows.y, rows.event).followed(rows.y)
+            weights = rows.event / followed.clip(LEAST_FOLLOWED)
+            for at, limits in zip(members, found, strict=True):
+                for level, pair in zip(levels, limits, strict=True):
+                    missed = (1 - level) * (1 - upper.share / 2)
+                    pair[0] = max(pair[0], weighted_lower(lows[at], weights[at], missed))
+        floors = np.zeros(len(levels)) if state.nonnegative else self._no_floors
+        return [(limits, floors) for limits in found]
 
     def sets(self, members: list[Ints]) -> list[tuple[Floats, Floats]]:
         """Each cell's thresholds for each class."""

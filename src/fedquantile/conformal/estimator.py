@@ -17,7 +17,7 @@ from fedquantile.conformal.settings import Settings, settings_of
 from fedquantile.conformal.source import prediction_parts
 from fedquantile.data.rows import Rows
 from fedquantile.data.splits import pilot_order
-from fedquantile.errors import DataWarning
+from fedquantile.errors import DataWarning, InputError
 from fedquantile.notes import recorded, warn, warn_of
 from fedquantile.release.door import Door, Log
 from fedquantile.release.messages.summary import Summary
@@ -35,6 +35,7 @@ class ConformalEstimator(FittedConformal):
         site: str,
         predictions: Any = None,
         groups: Any = None,
+        event: Any = None,
         log: Log = None,
     ) -> Summary:
         """At a source: its summary, under its policy. The estimator is left unchanged.
@@ -57,6 +58,9 @@ class ConformalEstimator(FittedConformal):
         groups : array-like of shape (n_rows,), optional
             Labels of rows that belong together, such as one patient's. By default the study's id
             column of `X`, if it names one.
+        event : array-like of shape (n_rows,), optional
+            If `y` is a time to an event: 1 where it was observed, and 0 where it is censored. By
+            default the study's event column of `X`, if it names one.
         log : path or True, optional
             The site's release log, or True for the commands' own. The summary is checked against
             it, and entered in it as released.
@@ -67,7 +71,7 @@ class ConformalEstimator(FittedConformal):
             All that leaves the site.
         """
         settings = settings_of(self)
-        rows = settings.rows(X, y, predictions, groups, site_name(site))
+        rows = settings.rows(X, y, predictions, groups, event, site_name(site))
         door = Door(rows, site=site, policy=settings.policy)
         return door.summarize(**prediction_parts(settings, door.data), log=log)
 
@@ -80,6 +84,7 @@ class ConformalEstimator(FittedConformal):
         site: str | None = None,
         predictions: Any = None,
         groups: Any = None,
+        event: Any = None,
     ) -> Self:
         """At the target: learn from its fitting rows and the sources.
 
@@ -101,6 +106,9 @@ class ConformalEstimator(FittedConformal):
         groups : array-like of shape (n_rows,), optional
             Labels of rows that belong together, such as one patient's. By default the study's id
             column of `X`, if it names one.
+        event : array-like of shape (n_rows,), optional
+            If `y` is a time to an event: 1 where it was observed, and 0 where it is censored. By
+            default the study's event column of `X`, if it names one.
 
         Returns
         -------
@@ -109,11 +117,13 @@ class ConformalEstimator(FittedConformal):
         """
         self._forget()
         settings = settings_of(self)
-        rows = settings.rows(X, y, predictions, groups)
+        rows = settings.rows(X, y, predictions, groups, event)
         self._fit(settings, rows, np.flatnonzero(rows.has_outcome), sources, site)
         return self
 
-    def conformalize(self, X: Any, y: Any, *, predictions: Any = None, groups: Any = None) -> Self:
+    def conformalize(
+        self, X: Any, y: Any, *, predictions: Any = None, groups: Any = None, event: Any = None
+    ) -> Self:
         """Calibrate on rows that neither `fit` nor any model has seen.
 
         With `groups`, no group may also be among the fitting rows, each counts once whatever its
@@ -131,6 +141,9 @@ class ConformalEstimator(FittedConformal):
         groups : array-like of shape (n_rows,), optional
             Labels of rows that belong together, such as one patient's. By default the study's id
             column of `X`, if it names one.
+        event : array-like of shape (n_rows,), optional
+            If `y` is a time to an event: 1 where it was observed, and 0 where it is censored. By
+            default the study's event column of `X`, if it names one.
 
         Returns
         -------
@@ -140,7 +153,9 @@ class ConformalEstimator(FittedConformal):
         predictor, settings = self._needs("fit", "conformalize"), settings_of(self)
         self._keep(calibration=None)
         self._keep_rows(None)
-        rows = predictor.read(X, y, predictions, groups=groups, study=settings.study)
+        rows = predictor.read(X, y, predictions, groups=groups, event=event, study=settings.study)
+        if (rows.event is None) != (predictor.state.upper_bounds is None):
+            raise InputError("Give event= to both fit and conformalize, or to neither.")
         self._calibrate(settings, rows, check=True)
         return self
 
@@ -153,14 +168,15 @@ class ConformalEstimator(FittedConformal):
         site: str | None = None,
         predictions: Any = None,
         groups: Any = None,
+        event: Any = None,
         calibration_share: float | None = None,
     ) -> Self:
         """Fit and calibrate on the rows that have an outcome.
 
         Every row fits, and all but a few pilot rows calibrate too, by full conformal prediction.
         The rows are split at random instead if there are more than 2,000, or groups of them, and
-        with `calibration_share`, `assurance`, `method="split"`, a `distribution`, an interval
-        score other than "signed", or class probabilities of the user's.
+        with censored times, `calibration_share`, `assurance`, `method="split"`, a `distribution`,
+        an interval score other than "signed", or class probabilities of the user's.
 
         Parameters
         ----------
@@ -178,6 +194,9 @@ class ConformalEstimator(FittedConformal):
         groups : array-like of shape (n_rows,), optional
             Labels of rows that belong together, such as one patient's. By default the study's id
             column of `X`, if it names one.
+        event : array-like of shape (n_rows,), optional
+            If `y` is a time to an event: 1 where it was observed, and 0 where it is censored. By
+            default the study's event column of `X`, if it names one.
         calibration_share : float, optional
             The share of the rows (or groups) that only calibrate. Where a split is needed anyway,
             it is about a third for the library's predictor and else half: at most 2,000, at least
@@ -192,7 +211,7 @@ class ConformalEstimator(FittedConformal):
         """
         self._forget()
         settings = settings_of(self)
-        rows = settings.rows(X, y, predictions, groups)
+        rows = settings.rows(X, y, predictions, groups, event)
         networks = isinstance(sources, TrainedSources)
         if calibration_share is None and settings.every_row_fits(rows, networks):
             known = np.flatnonzero(rows.has_outcome)

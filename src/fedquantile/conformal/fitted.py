@@ -119,8 +119,9 @@ class FittedConformal(KeepsEstimator):
                 "There is no borrowing report. It needs fitting rows, and summaries as sources; "
                 "with a distribution other than the default, ask for it before saving."
             )
+        timed = bool(state.upper_bounds and state.upper_bounds.censored)
         return BorrowingReport(
-            measure="set size" if state.labels else "interval score",
+            measure="set size" if state.labels else f"interval score{' of observed times' * timed}",
             confidence_level=found.confidence_level,
             rows=found.rows,
             alone=found.alone,

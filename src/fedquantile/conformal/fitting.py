@@ -8,6 +8,7 @@ import numpy as np
 
 from fedquantile.arrays import Ints
 from fedquantile.conformal.cells import column_for
+from fedquantile.conformal.censored import upper_bounds
 from fedquantile.conformal.kernel import NadarayaWatson
 from fedquantile.conformal.learning import Models, learn_errors, learn_localizer, learn_predictor
 from fedquantile.conformal.localizer import score_features
@@ -19,7 +20,7 @@ from fedquantile.conformal.ranks import pilot_size
 from fedquantile.conformal.reuse import Seen
 from fedquantile.conformal.rules import Rule
 from fedquantile.conformal.settings import Settings
-from fedquantile.conformal.state import IntervalState, SetState, SourceRecord
+from fedquantile.conformal.state import IntervalState, SetState, SourceRecord, UpperBounds
 from fedquantile.data.meaning.units import extents_of
 from fedquantile.data.names import column_key
 from fedquantile.data.rows import Rows
@@ -76,6 +77,10 @@ def fit_target(
     in random order, and only the first few make any choice, so that the others can calibrate too.
     """
     given = every.take(fitting)
+    if given.event is None and (timed := [s.site for s in sources.others if s.rows.events]):
+        raise InputError(f"The outcome of {quoted(timed)} is a time to an event. Give event= too.")
+    if given.event is not None and sources.trained is not None:
+        raise InputError("The networks take no censored times. Give summaries as sources.")
     elsewhere = {label for one in sources.others for label in one.classes}
     kind = settings.kind(given, elsewhere)
     rows = conformed(kind, given) if full else _labelled(conformed(kind, given))
@@ -135,11 +140,20 @@ def fit_target(
         policy=settings.policy,
         whole_study=study,
         extents=extents_of(rows.table),
+        upper_bounds=_upper_bounds(settings, learnt),
         kernel_settings=distribution if type(distribution) is NadarayaWatson else None,
         network_settings=distribution if type(distribution) is Engression else None,
     )
     predictor = FittedPredictor(state, kind, learnt.rule, models.localizer, settings.estimator)
     return predictor, learnt, Seen.of(rows, columns)
+
+
+def _upper_bounds(settings: Settings, learnt: Fitting) -> UpperBounds | None:
+    rows = learnt.models.rows
+    if rows.event is None:
+        return None
+    points = np.asarray(learnt.rule.point(rows.predicted), float)
+    return upper_bounds(points, rows.event, max(settings.confidence_levels))
 
 
 def _labelled(rows: Rows) -> Rows:

@@ -203,6 +203,11 @@ class FittedPredictor:
 
     def _table(self, cell: int) -> Floats:
         calibration = self._calibration
+        if calibration.censoring:
+            raise StepError(
+                "Censored times have bounds, but no predictive distribution. Fit their quantiles "
+                "with FederatedQuantileRegressor, or combine."
+            )
         if calibration.table is None:
             raise StepError(
                 "This predictor has no predictive distribution. "
@@ -241,6 +246,9 @@ class FittedPredictor:
         bounds, point = placed.outward(limits), rule.point(chunk.predicted)
         bounds[:, 0] = np.minimum(np.maximum(bounds[:, 0], found.floors[:, None]), point)
         bounds[:, 1] = np.maximum(bounds[:, 1], point)
+        if self._calibration.censoring and (upper := self.state.upper_bounds):
+            bounds[:, 1, point > upper.horizon] = np.inf
+            bounds = np.maximum(bounds, found.floors[:, None, None])
         # Each level has its own shift, so a narrower interval could stick out of a wider one.
         order = np.argsort(self.state.confidence_levels)
         bounds[order, 0] = np.minimum.accumulate(bounds[order, 0])

@@ -7,7 +7,7 @@ import numpy as np
 from fedquantile.arrays import Floats
 from fedquantile.conformal.estimator import ConformalEstimator
 from fedquantile.data.study import Study, as_probabilities
-from fedquantile.errors import InputError
+from fedquantile.errors import InputError, StepError
 from fedquantile.files import FilePath
 from fedquantile.release.policy import Policy
 
@@ -51,6 +51,10 @@ class PersonalizedConformalRegressor(ConformalEstimator):
     assurance : float, optional
         The probability with which this one calibration must reach the confidence level. Without
         it, coverage is right on average over calibrations.
+    censoring : "any" or "independent", default="any"
+        What is assumed where `event=` shows censored times. With "any" the bounds are guaranteed
+        whatever the censoring. "independent" gives higher lower bounds, which hold in large samples
+        if censoring tells nothing of the time and follows Cox's model in the columns.
 
     Attributes
     ----------
@@ -103,6 +107,7 @@ class PersonalizedConformalRegressor(ConformalEstimator):
         policy: Policy | FilePath | None = "default",
         coverage_by: str | None = None,
         assurance: float | None = None,
+        censoring: str = "any",
     ) -> None:
         self.estimator = estimator
         self.confidence_level = confidence_level
@@ -115,6 +120,7 @@ class PersonalizedConformalRegressor(ConformalEstimator):
         self.policy = policy
         self.coverage_by = coverage_by
         self.assurance = assurance
+        self.censoring = censoring
 
     def predict(self, X: Any, *, predictions: Any = None) -> Floats:
         """The point predictions of new rows.
@@ -133,12 +139,19 @@ class PersonalizedConformalRegressor(ConformalEstimator):
             The predictions.
         """
         predictor, new = self._new(X, predictions, "predict")
+        if (upper := predictor.state.upper_bounds) and upper.censored and self.uses_ == "own":
+            raise StepError(
+                "Censored times have bounds, but no point prediction. Call predict_interval, or "
+                "fit their quantiles with FederatedQuantileRegressor."
+            )
         return predictor.predictions(new)
 
     def predict_interval(self, X: Any, *, predictions: Any = None) -> tuple[Floats, Floats]:
         """The intervals of new rows.
 
         Every row gets one, whatever cells are empty. An empty interval becomes the point alone.
+        With censored times most upper bounds are infinite, and the point is that of the observed
+        time, which is earlier than the true one.
 
         Parameters
         ----------

@@ -49,7 +49,8 @@ def restore_predictor(state: PredictorState, source: str, own: Mapping[str, Any]
         kind, rule = Classification(score, state.labels, state.ordered_labels), SetRule(score)
     else:
         bounds = float(state.bounds[0]), float(state.bounds[1])
-        restored = PersonalizedConformalRegressor(bounds=bounds, **settings)
+        censoring = (state.calibration and state.calibration.censoring) or "any"
+        restored = PersonalizedConformalRegressor(bounds=bounds, censoring=censoring, **settings)
         kind, rule = Regression(score, bounds), IntervalRule(score, bounds, state.nonnegative)
     localizer = (
         state.localizer.restore(own.get("distribution"), source) if state.localizer else None

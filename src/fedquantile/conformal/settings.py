@@ -11,7 +11,7 @@ from fedquantile.conformal.outcomes import OutcomeKind, Regression, choose_class
 from fedquantile.conformal.protocols import ConditionalDistribution, IntervalScore, SetScore
 from fedquantile.conformal.ranks import calibration_size
 from fedquantile.conformal.scores import INTERVAL_SCORES, SET_SCORES
-from fedquantile.conformal.state import Method
+from fedquantile.conformal.state import Censoring, Method
 from fedquantile.data.rows import Rows, make_rows
 from fedquantile.data.splits import CALIBRATION, Split, split_rows
 from fedquantile.data.study import Study, Task, as_bounds, as_probabilities, as_study
@@ -40,6 +40,7 @@ class Settings:
     seed: int
     coverage_by: str | None
     assurance: float | None
+    censoring: Censoring
 
     @property
     def by_class(self) -> bool:
@@ -61,15 +62,22 @@ class Settings:
         known = rows.take(rows.has_outcome)
         few = _FEWEST_FULL_ROWS <= known.n_units == len(known) <= MOST_FULL_ROWS
         exact = self.method != "split" and not self.needs_localizer(rows, networks)
+        exact &= known.event is None or bool(known.event.all())
         return few and exact and self.assurance is None and len(rows.classes) <= _MOST_FULL_CLASSES
 
-    def rows(self, X: Any, y: Any, predictions: Any, groups: Any, site: object = None) -> Rows:
+    def rows(
+        self, X: Any, y: Any, predictions: Any, groups: Any, event: Any, site: object = None
+    ) -> Rows:
         """The rows that these arguments stand for. Only a source, named `site`, needs weights."""
         given = user_predictions(self.estimator, X, predictions, self.task)
-        roles = {"groups": groups, "predictions": given, "site": site}
+        roles = {"groups": groups, "event": event, "predictions": given, "site": site}
         rows = make_rows(X, y, study=self.study, task=self.task, weighted=site is not None, **roles)
-        if rows.event is not None:
-            raise InputError("There are no predictions of a censored outcome.")
+        if rows.event is not None and not self.reads_layer():
+            raise InputError(
+                "Censored times need conformity_score='signed', and take no distribution."
+            )
+        if rows.event is None and self.censoring != "any":
+            raise InputError("censoring= is for a time to an event. Give event=, or leave it out.")
         if rows.predictions is None and self.score_name == "quantile":
             raise InputError(
                 "The 'quantile' score needs predicted quantiles: give estimators, or predictions "
@@ -155,7 +163,13 @@ def _checked(params: dict[str, Any], task: Task) -> Settings:
         isinstance(assurance, numbers.Real) and 0 < float(assurance) < 1
     ):
         raise InputError(f"assurance must lie strictly between 0 and 1; got {assurance!r}.")
+    censoring = params.get("censoring", "any")
+    if not isinstance(censoring, str) or censoring not in get_args(Censoring):
+        raise InputError(f"censoring must be 'any' or 'independent'; got {censoring!r}.")
+    if censoring != "any" and assurance is not None:
+        raise InputError("censoring='independent' is approximate, so it takes no assurance.")
     return Settings(
+        censoring=params.get("censoring", "any"),
         task=task,
         estimator=params["estimator"],
         method=params["method"],

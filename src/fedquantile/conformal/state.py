@@ -26,6 +26,7 @@ from fedquantile.release.messages.conformal import LocationScale
 from fedquantile.release.policy import Policy
 
 Method: TypeAlias = Literal["pfcp", "glcp", "split"]
+Censoring: TypeAlias = Literal["any", "independent"]
 
 
 class SourceRecord(Message):
@@ -47,6 +48,18 @@ class Comparison(Message):
     alone: float
     borrowing: float
     std_error: float  # of their difference
+
+
+class UpperBounds(Message):
+    """Of a time to an event: which rows get an upper bound, as the fitting rows suggested."""
+
+    horizon: Floats  # one number: the greatest prediction of such a row
+    share: float  # of the fitting rows
+    censored: bool  # whether any of those was
+
+    def __post_init__(self) -> None:
+        self.expect("horizon", (1,), finite=False)
+        require(0 <= self.share <= 1, "a share is out of range")
 
 
 class Cell(Message, kw_only=True):
@@ -82,6 +95,7 @@ class Calibration(Message, kw_only=True, omit_defaults=True):
     class_units: Ints | None = None  # of each class, if coverage is by class
     full: bool = False  # the calibration rows fitted too
     private_rows: str | None = None  # the checksum of the file that gives the exact limits
+    censoring: Censoring | None = None  # what was assumed of it, if any time was censored
 
     def __post_init__(self) -> None:
         _check_table(self)
@@ -236,6 +250,7 @@ class PredictorState(Message, kw_only=True):
     coverage_by: str | None = None
     assurance: float | None = None
     extents: dict[str, Extent] | None = None  # of the fitting rows, to which new ones are compared
+    upper_bounds: UpperBounds | None = None  # if the outcome is a time to an event
 
     def __post_init__(self) -> None:
         low, high = self.expect("bounds", (2,), finite=False)
@@ -259,6 +274,8 @@ class PredictorState(Message, kw_only=True):
         fits = all(cell.limits.shape == shape for cell in calibration.every_cell)
         fits &= calibration.thresholds is None or not self.reads_layer
         fits &= not calibration.full or self.reads_layer or self.class_model is not None
+        timed = self.reads_layer and self.upper_bounds is not None and not calibration.full
+        fits &= calibration.censoring is None or timed
         require(fits, "the thresholds do not match the confidence levels")
         counted = calibration.class_units is None or len(calibration.class_units) == len(
             self.labels

@@ -30,7 +30,7 @@ def guarantee(state: PredictorState, has_rows: bool) -> str:
         condition = f"it and the {n} calibration rows are exchangeable"
         if calibration.assurance is not None:
             condition = f"it and the {n} calibration rows are independent draws from it"
-        elif calibration.by is None:
+        elif calibration.by is None and calibration.censoring is None:
             ranks = [min(conformal_rank(level, n), n + 1) for level in state.confidence_levels]
             chances = ", ".join(f"{k}/{n + 1}" for k in ranks) + f" (confidence level {chances})"
     else:
@@ -53,11 +53,37 @@ def guarantee(state: PredictorState, has_rows: bool) -> str:
         seen = "No model may have seen the calibration rows"
     elif calibration.private_rows is not None and not has_rows:
         seen += "; without the file of private rows, the intervals are slightly wider than need be"
+    if calibration.censoring is not None:
+        return _of_times(
+            state, f"{kind} for the target's own population{where}", row, condition, rows
+        )
     return (
         f"{kind} for the target's own population{where}: the {region} of {row} holds its outcome "
         f"with probability at least {chances}, if {condition}. {rows}. {seen}. It holds whatever "
         f"the sources sent. Conditional coverage, for given features or {other} subgroup, is only "
         "approximate."
+    )
+
+
+def _of_times(state: PredictorState, kind: str, row: str, condition: str, rows: str) -> str:
+    assert state.calibration is not None and state.upper_bounds is not None
+    levels, share = ", ".join(map(str, state.confidence_levels)), state.upper_bounds.share
+    promise = f"at least {levels}, if {condition}. That assumes nothing about the censoring"
+    if state.calibration.censoring == "independent":
+        kind = kind.replace("finite-sample", "large-sample").replace("Finite", "Large")
+        promise = (
+            f"about {levels} or more, if {condition}, and if censoring tells nothing of the time "
+            "and follows Cox's model in the columns"
+        )
+    upper = "Too many times are censored for any upper bound"
+    if share:
+        upper = f"About {share:.0%} of rows can have an upper bound, as few like them are censored"
+    return (
+        f"{kind}: the bounds of {row} hold its true time to the event with probability {promise}. "
+        f"{rows}. No model may have seen the calibration rows. It holds whatever the sources sent. "
+        f"{upper}."
+        + " The point prediction is of the observed time, which censoring cuts short."
+        * (state.uses == "own")
     )
 
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from fedquantile.arrays import Floats
+from fedquantile.arrays import Bools, Floats
 from fedquantile.data.names import MAYBE_MISSING, MISSING, MissingCode, is_code, yes_or_no
+from fedquantile.data.study import Study
 from fedquantile.data.vectors import as_labels
 from fedquantile.errors import InputError, quoted
 
@@ -65,6 +66,19 @@ def as_events(
     return np.array([*(meanings[text] for text in texts), np.nan])[codes]
 
 
+def study_events(values: Any, n_rows: int, where: str, study: Study, named: bool = True) -> Floats:
+    """`as_events` under a study. Unless `named`, the values are an argument's, not a column's."""
+    return as_events(
+        values,
+        n_rows,
+        where,
+        column=study.event if study.event and named else "",
+        observed=study.event_observed,
+        censored=study.event_censored,
+        missing_codes=study.missing_codes,
+    )
+
+
 def usual_events(texts: Sequence[str], column: str) -> list[float] | None:
     """1 or 0 for each text, unless they could be meant either way round."""
     # By the letters alone, so that cBioPortal's '1:DECEASED' is a word too.
@@ -75,3 +89,11 @@ def usual_events(texts: Sequence[str], column: str) -> list[float] | None:
     plain = [re.sub(r"(?<=^[01])[.,]0+$", "", text) for text in texts]
     answers = None if _TURNED.search(column.casefold()) else yes_or_no(plain)
     return None if answers is None or np.isnan(answers).any() else answers
+
+
+def kaplan_meier(y: Floats, event: Bools, weights: Floats | None = None) -> tuple[Floats, Floats]:
+    """The distinct times, and the estimated share still without the event just after each."""
+    times, rank = np.unique(y, return_inverse=True)
+    weights = np.ones(len(y)) if weights is None else weights
+    at_risk = np.bincount(rank, weights)[::-1].cumsum()[::-1]
+    return times, np.cumprod(1 - np.bincount(rank, weights * event) / at_risk).clip(0)

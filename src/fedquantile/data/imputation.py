@@ -14,6 +14,7 @@ import numpy as np
 
 from fedquantile.arrays import Floats, Ints
 from fedquantile.data.design import Design, fill_cells
+from fedquantile.data.events import kaplan_meier
 from fedquantile.data.limits import LARGEST_VALUE
 from fedquantile.data.names import column_key
 from fedquantile.data.outcome_density import OutcomeDensity, ridge_solution, with_constant
@@ -53,7 +54,8 @@ class _Chain:
     def __init__(self, rows: Rows, terms: Terms | None) -> None:
         table = rows.table
         by_name = sorted(range(len(table.columns)), key=lambda j: column_key(table.names[j]))
-        self._order = np.lexsort([*(table.values[j] for j in by_name), rows.y])
+        event_key = [] if rows.event is None else [rows.event]
+        self._order = np.lexsort([*(table.values[j] for j in by_name), *event_key, rows.y])
         self._rows, self._terms = rows.take(self._order), terms
         _, firsts, units = np.unique(self._rows.units, return_index=True, return_inverse=True)
         self._leaders = firsts[units]
@@ -72,6 +74,12 @@ class _Chain:
         if rows.classes:
             # Classes have no density to choose by, so donors are matched on them.
             matrix = np.column_stack([matrix, np.eye(len(rows.classes))[self._rows.y]])
+            self._outcomes = np.zeros((len(rows), 0))
+        elif (event := self._rows.event) is not None:
+            # Nor have censored times. The event and the cumulative hazard stand for the outcome.
+            times, surviving = kaplan_meier(self._rows.y, event, self._rows.weights)
+            hazard = -np.log(surviving.clip(1 / len(event)))[times.searchsorted(self._rows.y)]
+            matrix = np.column_stack([matrix, event, hazard])
             self._outcomes = np.zeros((len(rows), 0))
         elif (others := self._rows.other_outcomes) is not None:
             self._outcomes = np.column_stack([self._rows.y, *others.values])

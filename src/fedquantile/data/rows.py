@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from fedquantile.arrays import Bools, Floats, Ints
-from fedquantile.data.events import as_events
+from fedquantile.data.events import as_events, study_events
 from fedquantile.data.meaning.codes import warn_of_codes
 from fedquantile.data.meaning.identifiers import warn_of_other_order, warn_of_repeated_people
 from fedquantile.data.names import level_text, match_levels, named
@@ -259,15 +259,7 @@ def _events(X: Any, given: Any, n: int, study: Study | None, *, labels: bool) ->
         raise InputError(
             'The study names no event, so it takes no event=. Add event = "..." to it.'
         )
-    return as_events(
-        values,
-        n,
-        where,
-        column=study.event if given is None else "",
-        observed=study.event_observed,
-        censored=study.event_censored,
-        missing_codes=study.missing_codes,
-    )
+    return study_events(values, n, where, study, named=given is None)
 
 
 def _other_outcomes(X: Any, study: Study | None) -> Table | None:

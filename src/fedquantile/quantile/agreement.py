@@ -35,7 +35,7 @@ def misfit_notes(result: Result) -> Iterator[Note]:
     )
     site = max(result.sites, key=lambda one: one.misfit[q])
     assert site.misfit_without is not None
-    df = result.misfit_df - site.misfit_df
+    df = table.df[q] - site.misfit_df
     rest = site.misfit_without[q] / max(df, 1)
     alone = len(result.sites) > 2 and not fdtrc(df, result.misfit_error_df[q], rest) < level
     errors = estimates(result).std_errors[:, 1:]
@@ -93,7 +93,7 @@ def advice(state: ModelState, summaries: Sequence[Summary]) -> Iterator[Note]:
     result = state.result
     if result.refusal or result.between_sites is not None or state.weights != "optimal":
         return
-    if len(result.sites) == 1:
+    if len(result.sites) == 1 or any(one.quantile and one.quantile.follow_up for one in summaries):
         return
     if len({site.held.tobytes() for site in result.sites}) == len(result.sites):
         yield Note("One round is enough: no two sites hold the same columns, so none could pool.")

@@ -33,7 +33,7 @@ class Planes:
         if len(levels) != 1:
             raise InputError("confidence_level must be one number, such as 0.95.")
         rows = np.column_stack([np.ones(len(self.terms)), self.terms])
-        variances = np.column_stack([np.einsum("ij,ij->i", rows @ c, rows) for c in covariances])
+        variances = np.column_stack([_variances(rows, one) for one in covariances])
         margins = -special.stdtrit(df, (1 - levels[0]) / 2) * np.sqrt(np.maximum(variances, 0))
         fitted = self._fitted()
         return pd.DataFrame(
@@ -47,7 +47,11 @@ class Planes:
         )
 
     def _fitted(self) -> Floats:
-        fitted: Floats = self.terms @ self.values[:, 1:].T + self.values[:, 0]
+        slopes = self.values[:, 1:]
+        fitted: Floats = self.terms @ np.nan_to_num(slopes).T + self.values[:, 0]
+        # A slope that censoring leaves unknown spoils only the rows that have its term.
+        unknown = np.isnan(slopes).any(axis=0)
+        fitted[(self.terms[:, unknown] != 0) @ np.isnan(slopes[:, unknown]).T] = np.nan
         return fitted
 
     def _in_order(self, values: Floats) -> Floats:
@@ -56,3 +60,8 @@ class Planes:
         # An undefined limit would be sorted to the end, and the others given to the wrong quantile.
         ordered = np.where(np.isnan(values).any(axis=1, keepdims=True), values, ordered)
         return ordered if self.outcome is None else self.outcome.undone(ordered)
+
+
+def _variances(rows: Floats, covariance: Floats) -> Floats:
+    unknown = rows[:, np.isnan(covariance.diagonal())].any(axis=1)
+    return np.where(unknown, np.nan, np.einsum("ij,ij->i", rows @ np.nan_to_num(covariance), rows))

@@ -191,14 +191,16 @@ def small_site_notes(result: Result, summaries: Sequence[Summary]) -> Iterator[N
     """The caveats about the sites' own fits, which further rounds remove."""
     parts = {summary.site: summary.quantile for summary in summaries if summary.quantile}
     rows = {summary.site: summary.moments.effective_rows for summary in summaries}
+    timed = any(part.follow_up for part in parts.values())
     for quantile in result.quantiles:
         tail = min(quantile, 1 - quantile)
-        if few := [site for site, n in rows.items() if n * tail < _FEWEST_TAIL_ROWS - 1e-9]:
+        few = [site for site, n in rows.items() if n * tail < _FEWEST_TAIL_ROWS - 1e-9]
+        if few := [site for site in few if quantile <= parts[site].reach]:
             text = (
                 f"Too few rows for quantile {quantile} at site {quoted(few)}: fewer than "
                 f"{_FEWEST_TAIL_ROWS} lie beyond it, so fits there are biased towards the median "
-                "and their standard errors unreliable. Use a less extreme quantile, or "
-                "method='iterative'."
+                "and their standard errors unreliable. Use a less extreme quantile"
+                + ("." if timed else ", or method='iterative'.")
             )
             yield Note(text, _INFERENCE)
     if tied := [site for site, part in parts.items() if part.tied.any() and not part.smoothing]:
@@ -224,6 +226,6 @@ def small_site_notes(result: Result, summaries: Sequence[Summary]) -> Iterator[N
     if len(rows) > np.median(list(rows.values())):
         text = (
             "There are more sites than rows at a typical site. One round does not average away "
-            "each small fit's bias; method='iterative' does."
+            "each small fit's bias" + ("." if timed else "; method='iterative' does.")
         )
         yield Note(text, _INFERENCE)

@@ -4,10 +4,12 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
+from fedquantile.arrays import Floats
 from fedquantile.data.formula.parsing import Formula
 from fedquantile.data.plan import ONLY_MODEL, formula_text
 from fedquantile.errors import InputError, NotIdentifiedError, SummaryError, quoted
 from fedquantile.notes import Note, recorded
+from fedquantile.quantile.censored.joining import reaching_none
 from fedquantile.quantile.ensemble.align import occurring_columns
 from fedquantile.quantile.fitting import fit_model
 from fedquantile.quantile.model import ModelState, Release, RoundsMethod
@@ -15,7 +17,7 @@ from fedquantile.quantile.model_summaries import ModelSummaries, model_summaries
 from fedquantile.quantile.plan import CombinedState, PlanState
 from fedquantile.quantile.rounds.refine import Refinement
 from fedquantile.quantile.rounds.server import RoundsServer
-from fedquantile.quantile.settings import ModelSettings
+from fedquantile.quantile.settings import NO_CENSORED_ROUNDS, ModelSettings
 from fedquantile.release.collect import SummaryLike, collect
 from fedquantile.release.federation import Federation
 from fedquantile.release.messages.summary import Summary
@@ -79,6 +81,8 @@ class Combination:
 
     def start_rounds(self, method: RoundsMethod) -> RoundsServer:
         """The server whose answers `state` will follow."""
+        if self.summaries[0].rows.events:
+            raise InputError(NO_CENSORED_ROUNDS)
         for name, (start, summaries) in self._starts.items():
             if not self._is_plan or start.result.refusal is None:
                 self._rounds[name] = Refinement(start, summaries, method)
@@ -107,7 +111,7 @@ class Combination:
 
     def _without_constant_outcomes(self, found: list[Summary]) -> list[Summary]:
         """The first release summarized a constant outcome, and gave it no noise at all."""
-        flat = [one.site for one in found if one.quantile and one.quantile.spread.max() < 1e-80]
+        flat = [one.site for one in found if one.quantile and _is_flat(one.quantile.spread)]
         if len(flat) == len(found):
             raise NotIdentifiedError("The outcome is constant at every site. Check its column.")
         if flat:
@@ -128,10 +132,27 @@ class Combination:
 
     def _fit(self, name: str, text: str | None) -> tuple[ModelState, list[Summary]]:
         found, study, settings = self.summaries, self._settings.study, self._settings
+        settings = settings.for_model(name)
+        absent = {} if text is None else self._without_model(name, text)
+        parts = {
+            one.site: part
+            for one in found
+            if one.site not in absent
+            and (part := one.quantile if text is None else one.models[name].quantile)
+        }
+        absent |= reaching_none(parts, settings.quantiles(next(iter(parts.values()))))
+        found = [summary for summary in found if summary.site not in absent]
         if text is None:
             columns = occurring_columns(found, study, self._order)
             given = ModelSummaries(found, columns, tuple(map(Release.of, found)))
-            return fit_model(settings, given, "", self._left_out), found
+        else:
+            given = model_summaries(found, name, text, study, self._order)
+        state = fit_model(settings, given, name if self._is_plan else "", self._left_out | absent)
+        return replace(state, notes=(*_absences(absent), *state.notes)), given.summaries
+
+    def _without_model(self, name: str, text: str) -> dict[str, str]:
+        """The sites that left the model out, with the reason."""
+        found = self.summaries
         reasons = {s.site: s.models_left_out.get(name) for s in found if name not in s.models}
         if without := [site for site, reason in reasons.items() if reason is None]:
             raise SummaryError(
@@ -143,12 +164,7 @@ class Combination:
             raise NotIdentifiedError(
                 f"No site can fit it. {' '.join(dict.fromkeys(absent.values()))}"
             )
-        found = [summary for summary in found if summary.site not in absent]
-        given = model_summaries(found, name, text, study, self._order)
-        state = fit_model(
-            settings.for_model(name), given, name if self._is_plan else "", self._left_out | absent
-        )
-        return replace(state, notes=(*_absences(absent), *state.notes)), given.summaries
+        return absent
 
     def _refuse(self, name: str, error: InputError) -> None:
         if not self._is_plan or isinstance(error, SummaryError):
@@ -159,6 +175,10 @@ class Combination:
         if not fitted:
             name, error = next(iter(self._refusals.items()))
             raise type(error)(f"No model can be fitted. Model {name!r}: {error}")
+
+
+def _is_flat(spread: Floats) -> bool:
+    return bool(len(spread)) and spread.max() < 1e-80
 
 
 def _absences(reasons: Mapping[str, str]) -> list[Note]:

@@ -33,17 +33,24 @@ class CompleteCases(NamedTuple):
     counts: RowCounts
     extents: dict[str, Extent]  # of the numeric columns, to which new rows are compared
     formula: FormulaTerms | None = None  # which gave `columns`
+    event: Bools | None = None
 
 
 def complete_cases(
-    X: Any, y: Any, sample_weight: Any, groups: Any, formula: Formula | None = None
+    X: Any,
+    y: Any,
+    sample_weight: Any,
+    groups: Any,
+    formula: Formula | None = None,
+    event: Any = None,
 ) -> CompleteCases:
     """Leave out rows with no outcome, zero weight or an empty cell, and wholly empty columns."""
     _check_outcome(y)
+    roles = {"sample_weight": sample_weight, "groups": groups, "event": event}
     if formula is None and (numbers := _plain_numbers(X)):
         # Complete numbers need no copy. The solver's own pass over them finds any empty cell.
         bare = Table((), (), len(X))
-        rows = make_rows(X, y, sample_weight=sample_weight, groups=groups, table=bare)
+        rows = make_rows(X, y, table=bare, **roles)
         if rows.usable.all():
             with contextlib.suppress(NotFinite):
                 names = numbers.names
@@ -52,13 +59,15 @@ def complete_cases(
                 warn_of_codes_in(numbers.matrix, names)
                 extents = dict(zip(names, map(Extent, *matrix.moments()), strict=True))
                 counts = RowCounts(len(X))
-                return CompleteCases(matrix, rows.y, rows.groups, columns, names, counts, extents)
+                return CompleteCases(
+                    matrix, rows.y, rows.groups, columns, names, counts, extents, event=rows.event
+                )
     table = as_table(X) if formula is None else formula_table(X, formula)
     if not table.given:
         raise InputError(
             f"X has 0 feature(s) (shape=({table.n_rows}, 0)) while a minimum of 1 is required."
         )
-    given = make_rows(X, y, sample_weight=sample_weight, groups=groups, table=table)
+    given = make_rows(X, y, table=table, **roles)
     if formula is not None:
         require_columns(formula, table.given, "X")
         given = modelled(given, formula)
@@ -73,7 +82,15 @@ def complete_cases(
     matrix = SolverMatrix(design.encode(rows.table), _unless_equal(rows.weights), design.terms)
     counts = RowCounts.of(given, len(rows), len(rows))
     return CompleteCases(
-        matrix, rows.y, rows.groups, rows.table.columns, table.given, counts, extents, terms
+        matrix,
+        rows.y,
+        rows.groups,
+        rows.table.columns,
+        table.given,
+        counts,
+        extents,
+        terms,
+        rows.event,
     )
 
 

@@ -122,23 +122,29 @@ def site_slopes(result: Result) -> pd.DataFrame:
 
 
 def lack_of_fit(result: Result) -> pd.DataFrame:
-    df = result.misfit_df
+    absent = sum(site.misfit_df * ~site.reached for site in result.sites)
+    df = np.maximum(result.misfit_df - absent, 0)
     statistic = np.maximum(sum(site.misfit for site in result.sites), 0) * (df > 0)
-    p_value = special.fdtrc(df, result.misfit_error_df, statistic / df) if df else np.nan
+    p_value = np.where(
+        df > 0, special.fdtrc(df, result.misfit_error_df, statistic / np.maximum(df, 1)), np.nan
+    )
     columns = {"quantile": result.quantiles, "statistic": statistic, "df": df, "p_value": p_value}
     return pd.DataFrame(columns)
 
 
 def misfit_shares(result: Result) -> pd.DataFrame:
     parts = np.maximum([site.misfit for site in result.sites], 0) * (result.misfit_df > 0)
-    counts, repeat = np.array([site.misfit_df for site in result.sites]), len(result.quantiles)
+    counts, repeat = (
+        np.array([s.misfit_df * s.reached for s in result.sites]),
+        len(result.quantiles),
+    )
     columns = {
         "site": np.repeat([site.name for site in result.sites], repeat),
         "quantile": np.tile(result.quantiles, len(counts)),
         "statistic": parts.ravel(),
-        "slopes": np.repeat(counts, repeat),
+        "slopes": counts.ravel(),
         "share": (parts / np.maximum(parts.sum(axis=0), 1e-300)).ravel(),
-        "expected_share": np.repeat(counts / counts.sum(), repeat),
+        "expected_share": (counts / counts.sum(axis=0)).ravel(),
     }
     return pd.DataFrame(columns)
 

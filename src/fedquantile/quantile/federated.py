@@ -140,6 +140,7 @@ class FederatedQuantileRegressor(CombinedModel):
         site: str,
         sample_weight: Any = None,
         groups: Any = None,
+        event: Any = None,
         log: Log = None,
     ) -> Summary:
         """At a site: its summary, under its policy. The estimator is left unchanged.
@@ -158,6 +159,9 @@ class FederatedQuantileRegressor(CombinedModel):
         groups : array-like of shape (n_rows,), optional
             Labels of rows that belong together, such as one patient's. By default the study's id
             column of `X`, if it names one.
+        event : array-like of shape (n_rows,), optional
+            If `y` is a time to an event: 1 where it was observed, and 0 where it is censored. By
+            default the study's event column of `X`, if it names one.
         log : path or True, optional
             The site's release log, or True for the commands' own. The summary is checked against
             it, and entered in it as released.
@@ -168,7 +172,9 @@ class FederatedQuantileRegressor(CombinedModel):
             All that leaves the site.
         """
         settings = self._settings()
-        rows = _rows(X, y, settings, sample_weight=sample_weight, groups=groups, site=site)
+        rows = _rows(
+            X, y, settings, sample_weight=sample_weight, groups=groups, event=event, site=site
+        )
         return _summarize(rows, site, settings, log)[0]
 
     def combine(self, summaries: Iterable[SummaryLike]) -> Self:
@@ -187,7 +193,14 @@ class FederatedQuantileRegressor(CombinedModel):
         return self._fit(self._settings(), summaries)
 
     def fit(
-        self, X: Any, y: Any, sites: Any = None, *, sample_weight: Any = None, groups: Any = None
+        self,
+        X: Any,
+        y: Any,
+        sites: Any = None,
+        *,
+        sample_weight: Any = None,
+        groups: Any = None,
+        event: Any = None,
     ) -> Self:
         """Summarize each site's rows and combine them, on one machine.
 
@@ -207,6 +220,9 @@ class FederatedQuantileRegressor(CombinedModel):
         groups : array-like of shape (n_rows,), optional
             Labels of rows that belong together, such as one patient's. By default the study's id
             column of `X`, if it names one.
+        event : array-like of shape (n_rows,), optional
+            If `y` is a time to an event: 1 where it was observed, and 0 where it is censored. By
+            default the study's event column of `X`, if it names one.
 
         Returns
         -------
@@ -214,7 +230,7 @@ class FederatedQuantileRegressor(CombinedModel):
             The estimator.
         """
         settings = self._settings()
-        rows = _rows(X, y, settings, sample_weight=sample_weight, groups=groups)
+        rows = _rows(X, y, settings, sample_weight=sample_weight, groups=groups, event=event)
         if settings.parsed_formula is not None and settings.study is None:
             require_columns(settings.parsed_formula, rows.table.given, "X")
         if not len(rows):

@@ -1,16 +1,20 @@
 """From the sites' summaries to one combined model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 from msgspec.structs import replace
 
+from fedquantile.data.study import Column
 from fedquantile.errors import InputError, NotIdentifiedError
 from fedquantile.quantile.caveats import notes_on
+from fedquantile.quantile.censored.joining import follow_up_notes, where_reached
+from fedquantile.quantile.censored.one_table import METHOD
 from fedquantile.quantile.coefficients import INTERCEPT
 from fedquantile.quantile.ensemble.align import align
 from fedquantile.quantile.ensemble.combine import Options, combine
-from fedquantile.quantile.model import ModelState
+from fedquantile.quantile.model import ModelState, Result
 from fedquantile.quantile.model_summaries import ModelSummaries
 from fedquantile.quantile.settings import (
     ModelSettings,
@@ -18,6 +22,7 @@ from fedquantile.quantile.settings import (
     given_weights,
     saved_weights,
 )
+from fedquantile.release.messages.summary import Summary
 
 
 def fit_model(
@@ -25,8 +30,38 @@ def fit_model(
 ) -> ModelState:
     """One model after one round, its warnings kept as notes. `name` is its name in a plan."""
     found, study = given.summaries, settings.study
-    quantiles = settings.quantiles(found[0].quantile)
-    aligned = align(found, quantiles, given.columns)
+    ensemble = partial(_ensemble, settings, given.columns)
+    result = where_reached(ensemble, found, settings.quantiles(found[0].quantile))
+    if censored := any(one.quantile and one.quantile.reach < 1 for one in found):
+        result = replace(result, errors="; ".join([METHOD, *result.errors.split("; ")[1:]]))
+    state = ModelState(
+        study=study,
+        listed=settings.quantile is None or np.ndim(settings.quantile) > 0,
+        weights=settings.weights if isinstance(settings.weights, str) else "given",
+        given_covariance=settings.covariance is not None,
+        conditional_independence=bool(settings.conditional_independence),
+        result=result,
+        releases=given.releases,
+        left_out=dict(left_out),
+        name=name,
+        formula=given.formula,
+        censored=censored,
+        notes=(),
+        policy=settings.policy,
+        missing=settings.missing,
+        most_rounds=int(settings.rounds),
+        site_weights=saved_weights(settings.weights),
+    )
+    return replace(state, notes=(*follow_up_notes(state, found), *notes_on(state, found)))
+
+
+def _ensemble(
+    settings: ModelSettings,
+    columns: tuple[Column, ...],
+    found: Sequence[Summary],
+    quantiles: Sequence[float],
+) -> Result:
+    aligned = align(found, quantiles, columns)
     if not aligned.terms:
         raise NotIdentifiedError("No column varies within a site, so there is no slope to fit.")
     if INTERCEPT in aligned.terms:
@@ -38,22 +73,5 @@ def fit_model(
         random_effects=bool(settings.random_effects),
     )
     if options.random_effects and len(found) < 2:
-        raise InputError("random_effects=True needs at least two sites.")
-    state = ModelState(
-        study=study,
-        listed=settings.quantile is None or np.ndim(settings.quantile) > 0,
-        weights=settings.weights if isinstance(settings.weights, str) else "given",
-        given_covariance=options.covariance is not None,
-        conditional_independence=options.independent,
-        result=combine(aligned, options),
-        releases=given.releases,
-        left_out=dict(left_out),
-        name=name,
-        formula=given.formula,
-        notes=(),
-        policy=settings.policy,
-        missing=settings.missing,
-        most_rounds=int(settings.rounds),
-        site_weights=saved_weights(settings.weights),
-    )
-    return replace(state, notes=tuple(notes_on(state, found)))
+        raise InputError("random_effects=True needs at least two sites at every quantile.")
+    return combine(aligned, options)

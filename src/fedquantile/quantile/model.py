@@ -4,6 +4,7 @@ import math
 from typing import Any, ClassVar, Literal, TypeAlias
 
 import msgspec
+import numpy as np
 import pandas as pd
 
 from fedquantile.arrays import Bools, Floats, Ints
@@ -44,7 +45,7 @@ class SiteResult(Message, frozen=True, kw_only=True):
     name: str
     held: Ints
     moments: SiteMoments
-    at_mean: Floats = msgspec.field(name="level")  # the quantile at the site's means
+    at_mean: Floats = msgspec.field(name="level")  # at its means; infinite beyond its follow-up
     slopes: Floats
     errors: Floats
     own_slopes: Floats
@@ -57,7 +58,8 @@ class SiteResult(Message, frozen=True, kw_only=True):
     misfit_without: Floats | None = None  # the whole statistic without this site
 
     def __post_init__(self) -> None:
-        count, size = len(self.expect("at_mean", (None,))), len(self.expect("held", (None,)))
+        count = len(self.expect("at_mean", (None,), finite=False))
+        size = len(self.expect("held", (None,)))
         require(len(self.moments.mean) == size, "a site's moments do not match its terms")
         for field in ("slopes", "errors", "own_slopes"):
             self.expect(field, (count, size))
@@ -70,8 +72,15 @@ class SiteResult(Message, frozen=True, kw_only=True):
             self.expect("shift", (count, None))
 
     @property
+    def reached(self) -> Bools:
+        """At which quantiles the site took part."""
+        return np.isfinite(self.at_mean)
+
+    @property
     def intercept(self) -> Floats:
-        result: Floats = self.at_mean - self.slopes @ self.moments.mean
+        result: Floats = (
+            np.where(self.reached, self.at_mean, np.nan) - self.slopes @ self.moments.mean
+        )
         return result
 
 
@@ -230,6 +239,7 @@ class ModelState(Message, frozen=True, kw_only=True):
     site_weights: dict[str, GivenWeight] | None = None
     name: str = ""  # in the study's plan
     formula: ModelFormula | None = None
+    censored: bool = False  # whether the outcome is a time, and some are
 
     def __post_init__(self) -> None:
         names = [site.name for site in self.result.sites]

@@ -26,7 +26,10 @@ def planes(state: ModelState, X: Any, site: object) -> Planes:
     if site is not None:
         own = _site(result, site)
         held, mean = own.held, own.moments.mean
-        origin, values = mean, np.column_stack([own.at_mean, own.slopes])
+        origin = mean
+        values = np.column_stack([np.where(own.reached, own.at_mean, np.nan), own.slopes])
+        if not own.reached.all():
+            warn(DataWarning, f"Beyond the follow-up of site {own.name!r}, its quantiles are NaN.")
     elif result.refusal is not None:
         raise NotIdentifiedError(result.refusal)
     else:

@@ -20,6 +20,7 @@ from fedquantile.notes import Note, warn, warn_of
 from fedquantile.quantile import coefficients as tables
 from fedquantile.quantile.bands import Planes
 from fedquantile.quantile.base import QuantileEstimator, transform_notes
+from fedquantile.quantile.censored import one_table as censored
 from fedquantile.quantile.complete_cases import CompleteCases, complete_cases
 from fedquantile.quantile.density import effective_rows
 from fedquantile.quantile.inference import (
@@ -74,11 +75,13 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
     standard_errors_ : str
         How it was estimated, in words.
     loss_ : float or array of shape (n_quantiles,)
-        The mean check loss.
+        The mean check loss; NaN with censored times.
     optimality_gap_ : float or array of shape (n_quantiles,)
         The certified share of the loss that any other fit could save.
     n_rows_, n_left_out_ : int
         The rows that were used, and those that were not.
+    n_events_ : int or None
+        The events among them, if any time is censored.
     n_features_in_, feature_names_in_ : int, array of str
         The columns of `X`, as in scikit-learn.
 
@@ -104,7 +107,9 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
         self.standard_errors = standard_errors
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> Self:
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None, event: Any = None
+    ) -> Self:
         """Fit each quantile.
 
         Rows with an empty cell, no outcome or zero weight are left out, with a warning.
@@ -119,6 +124,9 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
             Sampling weights, whose scale does not matter.
         groups : array-like of shape (n_rows,), optional
             Labels of clusters, such as one patient's rows. They change the standard errors alone.
+        event : array-like of shape (n_rows,), optional
+            If `y` is a time to an event: 1 where it was observed, and 0 where it is censored. A
+            quantile that the follow-up does not reach is refused.
 
         Returns
         -------
@@ -134,7 +142,13 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
         if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
             raise InputError(f"random_state must be a whole number from 0, or None; got {seed!r}.")
         formula = None if self.formula is None else parse_formula(self.formula)
-        rows = complete_cases(X, y, sample_weight, groups, formula)
+        rows = complete_cases(X, y, sample_weight, groups, formula, event)
+        if rows.event is not None and rows.event.all():
+            rows = rows._replace(event=None)
+        if rows.event is not None and self.standard_errors != "ker":
+            raise InputError(
+                "Censored times have standard errors of their own. Leave out standard_errors=."
+            )
         weighted = rows.matrix.weights is not None
         if self.standard_errors == "iid" and (weighted or rows.groups is not None):
             raise InputError(
@@ -145,15 +159,21 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
         names = Design(rows.columns, reference=True).terms
         if tables.INTERCEPT in names:
             raise InputError("A column is named 'Intercept', as the model's own is. Rename it.")
-        fit = fit_with_covariance(
-            rows.matrix, rows.y, quantiles, self.standard_errors, rows.groups, seed
-        )
+        if rows.event is None:
+            fit = fit_with_covariance(
+                rows.matrix, rows.y, quantiles, self.standard_errors, rows.groups, seed
+            )
+        else:
+            fit = censored.censored_fit(
+                rows.matrix, rows.y, rows.event, quantiles, rows.groups, names
+            )
         self._store(rows, fit, quantiles, names)
         if hasattr(X, "columns") and all(isinstance(name, str) for name in list(X.columns)):
             self.feature_names_in_ = np.array(rows.given, dtype=object)
         elif hasattr(self, "feature_names_in_"):
             del self.feature_names_in_
         notes = [Note(text, "DataWarning") for text in _left_out(rows)]
+        notes += [Note(censored.ASSUMPTION)] * (rows.event is not None)
         caveats = _caveats(rows, fit, self._fit, self.standard_errors)
         notes += [Note(text, "InferenceWarning") for text in caveats]
         self._warnings = tuple(note.text for note in notes)
@@ -221,6 +241,8 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
             At most 1; higher is better.
         """
         fitted = self.predict(X)
+        if self.n_events_ is not None:
+            raise InputError("The check loss of censored times is not known, so there is no score.")
         outcome, weights = as_outcome(y, len(fitted)), as_weights(sample_weight, len(fitted))
         residuals = outcome - fitted.reshape(len(outcome), -1).T
         if unscored := np.count_nonzero(np.isnan(residuals[0])):
@@ -245,7 +267,8 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
         return (*transform_notes(self._formula.formula if self._formula else None), *self._warnings)
 
     def _title(self) -> str:
-        return f"Quantile regression on {self.n_rows_:,} rows"
+        events = "" if self.n_events_ is None else f" with {self.n_events_:,} events"
+        return f"Quantile regression on {self.n_rows_:,} rows{events}"
 
     def _store(
         self,
@@ -256,6 +279,9 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
     ) -> None:
         matrix, solution = rows.matrix, fit.solution
         method, df = _METHODS[self.standard_errors], matrix.n_rows - matrix.size
+        self.n_events_ = None if rows.event is None else int(rows.event.sum())
+        if rows.event is not None:
+            method = censored.METHOD
         if matrix.weights is not None:
             method += ", with sampling weights"
         if rows.groups is not None:
@@ -331,6 +357,12 @@ def _caveats(
                 f"{'undefined (NaN)' if undefined[j] else 'unreliable'}. Use at least "
                 f"{needed / tail:.0f} rows, fewer columns or a less extreme quantile."
             )
+        elif np.isnan(estimates.values[j]).any():
+            yield (
+                f"At quantile {tau} the events do not determine "
+                f"{quoted(compress(estimates.terms, np.isnan(estimates.values[j])))} (NaN): a rare "
+                "level has none left, so its rows do not count. Merge it with another."
+            )
         elif undefined[j]:
             yield (
                 f"At quantile {tau} the residuals are tied or all zero, so they have no density "
@@ -347,7 +379,11 @@ def _caveats(
                 f"At quantile {tau}, too few rows near the fit inform {names}, whose standard "
                 "errors are unreliable. Merge rare levels, or transform columns with far outliers."
             )
-        elif method != "bootstrap" and tail + 1e-9 < min(_FAR_TAIL, _FEWEST_FAR_TAIL_ROWS / n):
+        elif (
+            rows.event is None
+            and method != "bootstrap"
+            and tail + 1e-9 < min(_FAR_TAIL, _FEWEST_FAR_TAIL_ROWS / n)
+        ):
             yield (
                 f"Only about {n * tail:.0f} rows lie beyond quantile {tau}, so its standard errors "
                 "are likely too small: such 95% intervals cover 80 to 90%. Use "

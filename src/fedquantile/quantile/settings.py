@@ -22,6 +22,9 @@ from fedquantile.release.policy import Policy
 from fedquantile.release.screen import site_name
 
 NAMED_WEIGHTS = ("optimal", "rows", "identity")
+NO_CENSORED_ROUNDS = (
+    "Censored times are fitted in one round only. Leave out the method, or --request."
+)
 _DEFAULT_QUANTILES = (0.1, 0.5, 0.9)
 
 
@@ -73,6 +76,8 @@ class ModelSettings:
             raise InputError("Give covariance or conditional_independence, not both.")
         if not isinstance(self.rounds, int | np.integer) or self.rounds < 3:
             raise InputError(f"rounds must be a whole number from 3; got {self.rounds!r}.")
+        if self.method != "one-shot" and self.study and self.study.event:
+            raise InputError(NO_CENSORED_ROUNDS)
         if self.method != "one-shot" and (self.random_effects or self.weights != "optimal"):
             raise InputError(
                 f"Further rounds (method={self.method!r}) reach the pooled fit, which takes no "
@@ -119,7 +124,7 @@ class ModelSettings:
             return as_probabilities(self.quantile, "quantile")
         if self.study is not None:
             return self.study.quantiles
-        return _DEFAULT_QUANTILES if part is None else part.quantiles.tolist()
+        return _DEFAULT_QUANTILES if part is None else part.asked
 
 
 def given_covariance(covariance: Any, aligned: Aligned) -> Floats | None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 import numpy as np
+from msgspec import UNSET
 
 from fedquantile.data.design import Design
 from fedquantile.data.meaning.units import Extent, is_indicator, warn_of_sites_units
@@ -144,6 +145,11 @@ def _outcomes_differ(one: Summary, other: Summary) -> bool:
 
 
 def _check_same_study(source: str, summary: Summary, first_source: str, first: Summary) -> None:
+    if not summary.study and (summary.rows.events is UNSET) != (first.rows.events is UNSET):
+        raise SummaryError(
+            f"Of {source} and {first_source}, only one was written with an event. Have every site "
+            "give event=, even where no time is censored."
+        )
     if not is_of_study(summary, first.study, first.study_base):
         raise SummaryError(
             f"{source} and {first_source} are from different studies. "

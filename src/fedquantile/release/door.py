@@ -55,8 +55,6 @@ class Door:
                 "There is no policy, as in a file of format 1, so the default one applies. If the "
                 "site has another, call set_params(policy=...) and summarize again.",
             )
-        if rows.event is not None:
-            raise InputError("A censored outcome cannot be summarized.")
         require_few_terms(len(rows.table.columns), f"Site {site!r}")
         if formula is not None:
             rows = replace(rows, table=rows.table.select(formula.columns))

@@ -45,11 +45,13 @@ class RowCounts(Message):
     people: int | UnsetType = UNSET  # behind the rows used, where there is an id
     imputed: int | UnsetType = UNSET  # rows used that had an empty cell or a rare level
     imputed_cells: int | UnsetType = UNSET
+    events: int | UnsetType = UNSET  # rows used whose time is not censored, if the outcome is one
 
     def __post_init__(self) -> None:
         counts = (self.used - 1, self.no_outcome, self.zero_weight, self.incomplete, self.rare)
         require(all(0 <= count < 10**12 for count in counts), "a row count is out of range")
         require(1 <= self.units <= self.used, "the count of people is out of range")
+        require(0 <= (self.events or 0) <= self.used, "the count of events is out of range")
         rows, cells = self.imputed or 0, self.imputed_cells or 0
         require(0 <= rows <= min(self.used, cells) and cells < 10**15, "too many rows are imputed")
 
@@ -233,7 +235,12 @@ def _released_counts(given: Rows, choice: _Choice, min_cell: int) -> RowCounts:
     left_out = np.where(people >= min_cell, np.bincount(fate), 0)[:4].tolist()
     no_outcome, zero_weight, incomplete, rare = left_out
     used, behind = len(choice.rows), UNSET if given.groups is None else int(people[4])
-    return RowCounts(used, no_outcome, zero_weight, incomplete, rare, behind)
+    counts = RowCounts(used, no_outcome, zero_weight, incomplete, rare, behind)
+    if given.event is None:
+        return counts
+    few_censored = people_in(given, choice.rows[~given.event[choice.rows]]) < min_cell
+    events = used if few_censored else int(given.event[choice.rows].sum())
+    return replace_fields(counts, events=events)
 
 
 def with_imputed(
@@ -265,6 +272,12 @@ def _require_rows(given: Rows, rows: Ints, site: str, policy: Policy) -> None:
 
 def _check_outcome_and_weights(data: ScreenedRows) -> None:
     cell, groups = data.policy.min_cell, data.groups
+    if data.event is not None and (events := rules.count_people(data.event, groups)) < cell:
+        raise PolicyError(
+            f"Site {data.site!r} has {events} {rules.counted(groups)} with the event, and its "
+            f"policy needs at least {cell} (min_cell). Check the event's column, or join it to "
+            "another site."
+        )
     if not data.classes and rules.few_rows_differ(data.y, cell, groups):
         raise PolicyError(
             f"At site {data.site!r} the outcome differs from one value in fewer than {cell} "

@@ -8,6 +8,7 @@ from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import UNSET
 
 from fedquantile.arrays import Floats
 from fedquantile.data.design import Design
@@ -89,8 +90,25 @@ def rules(summary: Summary) -> list[Check]:
             "no such table" if described is None else f"smallest count {described}",
             _verdict(described is None or described >= cell),
         ),
+        *_event_rule(summary),
         _tree_rule(policy, items, several),
         _order_statistics_rule(policy, items),
+    ]
+
+
+def _event_rule(summary: Summary) -> list[Check]:
+    policy, events = summary.policy, summary.rows.events
+    if events is UNSET:
+        return []
+    parts = [summary.quantile, *(model.quantile for model in summary.models.values())]
+    parameters = max((len(part.terms) + 1 for part in parts if part and part.reach < 1), default=0)
+    return [
+        Check(
+            f"at least {policy.min_cell} events, and at most "
+            f"{policy.max_parameters_per_row:g} coefficients for each",
+            f"{events} events, {parameters} coefficients",
+            _verdict(policy.min_cell <= events and parameters <= parameter_budget(policy, events)),
+        )
     ]
 
 

@@ -53,7 +53,11 @@ def _sentence(state: ModelState, row: Any) -> str:
     unit = f" {state.outcome.unit}" if state.outcome and state.outcome.unit else ""
     unit = unit if row.outcome == outcome_name(state) else ""
     size = rounded(row.estimate, row.std_error)
-    change = f"is {size} times as high" if row.measure == "ratio" else f"differs by {size}{unit}"
+    change = (
+        f"is {size} times as {'long' if state.censored else 'high'}"
+        if row.measure == "ratio"
+        else f"differs by {size}{unit}"
+    )
     among = "; ".join(filter(None, [subgroup(state), row.among]))
     p = "< 0.001" if row.p_value < 0.001 else f"= {p_value(row.p_value)}"
     return (

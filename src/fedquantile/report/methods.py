@@ -6,6 +6,7 @@ from fedquantile._version import __version__
 from fedquantile.data.names import level_text
 from fedquantile.quantile.model import ModelState
 from fedquantile.release.sheet import order_statistics
+from fedquantile.report import times
 from fedquantile.report.blocks import Block, Text, counted
 from fedquantile.report.material import Material
 from fedquantile.report.wording import centile, effect_label, listed, outcome_name, subgroup
@@ -65,6 +66,7 @@ def _estimation(states: Sequence[ModelState]) -> Iterator[str]:
         yield "Each site had its own intercept, and slopes varied at random between sites."
     else:
         yield "Each site had its own intercept, and slopes were common to all sites."
+    yield from times.methods(states)
     if (rounds := max(state.rounds for state in states)) == 1:
         yield "The sites' fits were combined in one round, as a weighted mean."
         if any(result.reweighting for result in results):

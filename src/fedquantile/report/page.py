@@ -115,7 +115,9 @@ def _subtitle(material: Material) -> str:
     if material.outcome:
         unit = material.study and material.study.outcome_unit
         name = (material.study and material.study.outcome_label) or material.outcome
-        parts.append(f"Outcome: {name}{f' ({unit})' if unit else ''}")
+        event = material.study and material.study.event
+        name += f" ({unit})" * bool(unit) + f", the time to {event!r}" * bool(event)
+        parts.append(f"Outcome: {name}")
     if sizes := {release.site: release.rows.used for release in material.releases}:
         parts += [counted(len(sizes), "site"), f"{counted(sum(sizes.values()), 'row')} summarized"]
     if material.predictors and material.run is None:

@@ -10,6 +10,7 @@ import pandas as pd
 
 from fedquantile.conformal.restore import Personalized
 from fedquantile.errors import StepError, quoted
+from fedquantile.report import times
 from fedquantile.report.blocks import Block, Fold, Gallery, Grid, Heading, Text, counted, picture
 from fedquantile.report.material import Material, site_of
 from fedquantile.report.prediction_plots import (
@@ -36,14 +37,18 @@ _SCORE = (
 
 def findings(material: Material) -> Iterator[Block]:
     """Whether borrowing helped, and whether coverage held."""
-    if material.run is not None:
+    if material.run is not None and material.run.study.event:
+        yield from times.findings(material.run)
+    elif material.run is not None:
         yield from _run_findings(material.run)
     elif material.predictors:
         yield _predictors_finding(material.predictors)
 
 
 def blocks(material: Material) -> Iterator[Block]:
-    if (run := material.run) is not None:
+    if (run := material.run) is not None and run.study.event:
+        yield from times.held_out(run)
+    elif run is not None:
         yield Text(
             f"{run.tried} That was done alone, and with the other sites' summaries. Error "
             "bars reflect the held-out rows only: coverage and width also vary with the "

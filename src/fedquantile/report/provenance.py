@@ -50,6 +50,10 @@ _PREDICTIONS = (
     "Not promised: the same coverage for one person or a subgroup, at another site, or after the "
     "population changes.",
 )
+_APPROXIMATE = (
+    "Expected in large samples: the bounds hold the true time about as often as their level says, "
+    "if censoring tells nothing of the time and follows Cox's model in the columns."
+)
 
 
 def sites(material: Material) -> Iterator[Block]:
@@ -101,7 +105,8 @@ def assumptions(material: Material) -> Iterator[Block]:
         yield Bullets(_COEFFICIENTS)
     if material.predictors:
         yield Heading("Predictions")
-        yield Bullets(_PREDICTIONS)
+        approximate = any(getattr(one, "censoring", "any") != "any" for one in material.predictors)
+        yield Bullets((_APPROXIMATE, *_PREDICTIONS[1:]) if approximate else _PREDICTIONS)
         exact = Bullets([predictor.guarantee_ for predictor in material.predictors])
         yield Fold("Each site's guarantee, exactly", [exact])
 

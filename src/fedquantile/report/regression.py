@@ -11,7 +11,7 @@ from fedquantile.quantile.coefficients import INTERCEPT
 from fedquantile.quantile.combined import model_state
 from fedquantile.quantile.federated import FederatedQuantileRegressor
 from fedquantile.quantile.model import ModelState
-from fedquantile.report import agreement, exposure, side_by_side
+from fedquantile.report import agreement, exposure, side_by_side, times
 from fedquantile.report.blocks import Block, Fold, Gallery, Grid, Heading, Text, counted, picture
 from fedquantile.report.centile_plots import draw_centiles
 from fedquantile.report.material import Material
@@ -81,6 +81,7 @@ def blocks(material: Material) -> Iterator[Block]:
         "unit more of its column, or for a level against the reference level, with the other "
         "columns fixed. Each site has its own intercept."
     )
+    yield from times.reading(material.states)
     if len(material.effects):
         yield from exposure.blocks(material.effects)
     if len(material.states) > 1:

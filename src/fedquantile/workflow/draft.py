@@ -29,6 +29,7 @@ from fedquantile.notes import warn
 from fedquantile.release.policy import Policy, as_policy, parameter_budget
 from fedquantile.release.screen import MAX_RARE_SHARE
 from fedquantile.workflow.draft_advice import advice_on, repeating_id, warn_of_clusters
+from fedquantile.workflow.draft_event import event_settings, hint_of_event
 from fedquantile.workflow.draft_knots import suggested_spline
 from fedquantile.workflow.redundancy import redundant_columns
 
@@ -55,6 +56,8 @@ def draft_study(
     knots: Sequence[str] = (),
     id: str | None = None,
     weight: str | None = None,
+    event: str | None = None,
+    event_observed: Sequence[str] = (),
     task: Task | None = None,
     quantiles: Sequence[float] | None = None,
     confidence_levels: Sequence[float] | None = None,
@@ -69,7 +72,12 @@ def draft_study(
     for each column in `knots`.
     """
     policy = as_policy(policy)
-    roles = _roles(raw, outcome=outcome, id=id, weight=weight, site=site_column)
+    roles = _roles(raw, outcome=outcome, id=id, weight=weight, event=event, site=site_column)
+    if event_observed and event is None:
+        raise InputError("--event-observed lists values of the column that --event names. Give it.")
+    if event is not None and task == "classification":
+        raise InputError("With --event the outcome is a time, not classes. Leave out --task.")
+    task = task if event is None else "regression"
     excluded, included = _excluded(raw, exclude, roles), set(map(raw.require, include))
     if both := excluded & included:
         raise InputError(f"Column {raw.name(min(both))!r} cannot be both included and excluded.")
@@ -86,7 +94,11 @@ def draft_study(
     sites = _site_rows(raw, roles.get("site"))
     budget = parameter_budget(policy, int(np.median([len(rows) for rows in sites])))
     left_out |= _too_wide(columns, min(budget, MAX_TERMS - len(columns)))
-    settings: dict[str, Any] = {"quantiles": quantiles, "confidence_levels": confidence_levels}
+    settings: dict[str, Any] = {"confidence_levels": confidence_levels}
+    if event is not None:
+        of_event, values[names["event"]] = event_settings(raw, roles["event"], event_observed, y)
+        settings |= of_event
+    settings["quantiles"] = quantiles or settings.get("quantiles")
     study = Study(
         outcome=names["outcome"],
         columns=_remaining(raw, columns, left_out),
@@ -106,6 +118,10 @@ def draft_study(
         # Without one column, more rows may be complete, and other columns held.
         redundant = redundant_columns(frame, study, policy, sites, check_outcome=False)
     advice, splines = advice_on(study, {study.outcome: y, **values}), []
+    if event is None and not classes:
+        others = sorted(set(range(len(raw.columns))) - set(roles.values()))
+        if hint := hint_of_event(raw, study.outcome, others):
+            advice.setdefault(study.outcome, []).extend(hint)
     for name in dict.fromkeys(raw.name(raw.require(name)) for name in knots):
         if not any(column.name == name and not column.levels for column in study.columns):
             raise InputError(f"--knots takes numeric columns of the draft, and {name!r} is none.")

@@ -10,6 +10,7 @@ from scipy.stats import betabinom
 from fedquantile.arrays import Floats
 from fedquantile.conformal.ranks import conformal_rank
 from fedquantile.conformal.restore import Personalized
+from fedquantile.data.censoring import shown_covered
 from fedquantile.data.rows import Rows
 from fedquantile.data.splits import HELD_OUT, split_rows
 from fedquantile.metrics import binomial_interval, covered, mean_and_error, row_scores
@@ -26,7 +27,9 @@ def held_out_rows(
     """One line for each held-out row, level and method, and the predictor that borrowed.
 
     The columns are site, row, unit (the row's id group), confidence_level, method, outcome,
-    prediction, lower and upper (NaN for sets), covered, size, score and calibration_rows.
+    prediction, lower and upper (NaN for sets), covered, size, score and calibration_rows. With an
+    event, `covered` is surely so and `possibly` is added; `size` is then the lower bound, and
+    `score` its check loss against the observed time.
     """
     positions = np.flatnonzero(rows.has_outcome)
     known = rows.take(positions)
@@ -87,6 +90,11 @@ def _measured(predictor: Any, test: Rows) -> list[dict[str, Any]]:
                 "calibration_rows": predictor.n_calibration_,
             }
         )
+        if test.event is not None:
+            surely, possibly = shown_covered(test.y, test.event, *regions[:, :, j].T)
+            with np.errstate(invalid="ignore"):
+                score = (test.y - lower) * (1 - level - (test.y < lower))
+            measures[-1] |= {"covered": surely, "possibly": possibly, "size": lower, "score": score}
     return measures
 
 
@@ -106,6 +114,12 @@ def _means(part: pd.DataFrame) -> dict[str, float]:
         "coverage_upper": float(upper),
     }
     independent = units.max() + 1 == len(part)
+    if "possibly" in part:
+        means |= {
+            "coverage_at_most": part["possibly"].mean(),
+            "median_lower": part["lower"].median(),
+            "with_upper": np.isfinite(part["upper"]).mean(),
+        }
     expected = _expected(part) if independent else (np.nan, np.nan)
     means["expected_lower"], means["expected_upper"] = expected
     with np.errstate(invalid="ignore"):

@@ -75,6 +75,7 @@ def _pooled(
                 rows.y,
                 rows.weights,
                 groups=None if ids is None else ids * len(model.sites_) + labels,
+                event=rows.event,
             )
     except FedQuantileError as error:
         _explain(f"On the rows that have all columns: {error}")

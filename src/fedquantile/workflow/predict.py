@@ -1,22 +1,25 @@
 """A saved model's or predictor's columns for a table of new rows."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from fedquantile.arrays import Bools
+from fedquantile.arrays import Bools, Floats
+from fedquantile.data.censoring import CensoringModel, TimeCoverage, time_coverage
+from fedquantile.data.events import study_events
 from fedquantile.data.names import level_text
 from fedquantile.data.reading.files import read_table
-from fedquantile.data.reading.frames import read_predictions, typed_frame
+from fedquantile.data.reading.frames import event_levels, read_predictions, typed_frame
 from fedquantile.data.reading.raw import Progress, RawTable, ReadOptions
-from fedquantile.data.study import Column, with_codes
-from fedquantile.errors import InputError, quoted
+from fedquantile.data.study import Column, Study, with_codes
+from fedquantile.data.table import as_table
+from fedquantile.errors import DataWarning, InputError, quoted
 from fedquantile.files import FilePath
 from fedquantile.metrics import covered
-from fedquantile.notes import recorded
+from fedquantile.notes import recorded, warn
 from fedquantile.quantile.combined import model_state
 from fedquantile.quantile.federated import FederatedQuantileRegressor
 from fedquantile.release.messages.summary import Summary
@@ -25,12 +28,14 @@ from fedquantile.release.messages.summary import Summary
 class PredictedTable(NamedTuple):
     """The rows as typed, the columns to add, and for each level which known outcomes are covered.
 
-    For a combined model, covered means at or below the predicted quantile.
+    For a combined model, covered means at or below the predicted quantile. With censored times, it
+    means not shown to be missed.
     """
 
     raw: RawTable
     added: dict[str, Any]
     covered: dict[float, Bools]
+    times: dict[float, TimeCoverage] | None = None  # of censored times; empty without their event
 
 
 def predict_table(
@@ -60,17 +65,24 @@ def predict_table(
         agreed = state.outcome if combined else study and study.outcome_column
         codes = agreed.missing_codes if agreed else ()
         columns = (*columns, with_codes(column, codes))
-    raw = read_table(path, known=[c.name for c in columns], options=options, progress=progress)
+    names = [column.name for column in columns] + ([study.event] if study and study.event else [])
+    raw = read_table(path, known=names, options=options, progress=progress)
     if study and raw.options.mapping:
         raw.options.mapping.check(study, predictions)
     X = typed_frame(raw, columns, progress=progress)
     y = X.pop(outcome) if outcome in X else pd.Series(np.nan, X.index)
+    event = _events(raw, study)
+    y = y if event is None else y.mask(np.isnan(event))
     known = y.notna().to_numpy()
     if combined:
         values = fitted.predict(X, site=site).reshape(len(X), -1)
         by_level = dict(zip(fitted.quantiles_, values.T, strict=True))
+        added = {f"quantile_{q}": v for q, v in by_level.items()}
+        if event is not None:
+            limits = {q: (np.full(len(v), -np.inf), v) for q, v in by_level.items()}
+            return _with_times(raw, added, X, y.to_numpy(), event, limits)
         below = {q: y.to_numpy()[known] <= v[known] for q, v in by_level.items() if known.any()}
-        return PredictedTable(raw, {f"quantile_{q}": v for q, v in by_level.items()}, below)
+        return PredictedTable(raw, added, below)
 
     if absent := [column.name for column in fitted.columns_ if column.name not in X]:
         raise InputError(
@@ -96,7 +108,45 @@ def predict_table(
             if not known.any():
                 raise InputError(f"--centile needs the outcome, {outcome!r}, in {raw.source}.")
             added["centile"] = fitted.predict_cdf(X, y, predictions=given)
+    if event is not None:
+        limits = {level: (*regions[:, :, j].T,) for j, level in enumerate(levels)}
+        return _with_times(raw, added, X, y.to_numpy(), event, limits)
     return PredictedTable(raw, added, inside)
+
+
+def _events(raw: RawTable, study: Study | None) -> Floats | None:
+    """None unless the study has an event. Without its column, no row's outcome is known."""
+    if study is None or study.event is None:
+        return None
+    if (position := raw.find(study.event)) is None:
+        if raw.find(study.outcome) is not None:
+            text = f"{raw.source} lacks the event, {study.event!r}, so coverage cannot be judged."
+            warn(DataWarning, text)
+        return np.full(raw.n_rows, np.nan)
+    where = f"{raw.source}: column {study.event!r}"
+    return study_events(event_levels(raw, position), raw.n_rows, where, study)
+
+
+def _with_times(
+    raw: RawTable,
+    added: dict[str, Any],
+    X: pd.DataFrame,
+    y: Floats,
+    event: Floats,
+    limits: Mapping[float, tuple[Floats, ...]],
+) -> PredictedTable:
+    """Judged by what censored times show. `limits` has each level's lower and upper bounds."""
+    known, times = ~np.isnan(y), {}
+    if known.any():
+        y, happened = y[known], event[known] == 1
+        with recorded():
+            model = CensoringModel(as_table(X[known]), y, happened)
+        times = {
+            level: time_coverage(model, y, happened, lower[known], upper[known])
+            for level, (lower, upper) in limits.items()
+            if not np.isnan(upper).any()
+        }
+    return PredictedTable(raw, added, {level: one.possibly for level, one in times.items()}, times)
 
 
 def _check_arguments(fitted: Any, site: str | None, predictions: str | None) -> None:

@@ -223,7 +223,7 @@ def test_a_useless_guess_costs_only_time(monkeypatch):
 
 
 def test_small_designs_with_categories_ties_and_repeated_rows_are_solved():
-    assert max(abs(excess_loss(seed)) for seed in range(150)) < 1e-8
+    assert max(abs(excess_loss(seed)) for seed in range(2000)) < 1e-8
 
 
 def test_a_table_on_which_the_interior_point_method_stalls_is_solved():

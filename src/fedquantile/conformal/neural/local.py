@@ -79,7 +79,9 @@ class FederatedNetworks:
         if not isinstance(cp, ConformalEstimator):
             raise InputError("cp must be a PersonalizedConformalRegressor or Classifier.")
         settings = settings_of(cp)
-        rows = settings.rows(X, y, predictions, groups, site_name(site))
+        rows = settings.rows(X, y, predictions, groups, None, site_name(site))
+        if rows.event is not None:
+            raise InputError("The networks take no censored times. Exchange summaries instead.")
         door = Door(rows, site=site, policy=settings.policy)
         data = door.data
         if data.site in self._sites:

@@ -214,6 +214,7 @@ def _at_quantiles(summary: Summary, quantiles: Sequence[float]) -> QuantilePart:
     fields += ["imputation"] * (part.imputation is not UNSET)
     return replace(
         part,
+        follow_up=UNSET,
         scores=None if part.scores is None else part.scores[np.ix_(stacked, stacked)],
         **{field: getattr(part, field)[order] for field in fields},
     )

@@ -31,14 +31,14 @@ from fedquantile.quantile.ensemble.smoothing import (
 )
 from fedquantile.quantile.linear import correlation, independent_terms, symmetric
 from fedquantile.quantile.solver.exact import solve
-from fedquantile.release.messages.quantile import MAX_QUANTILES, QuantilePart
+from fedquantile.release.messages.quantile import QuantilePart
 from fedquantile.release.policy import parameter_budget, require_opt_in
 from fedquantile.release.screen import ScreenedRows
 
 _STEP_WIDTH = 0.35  # of the outcome's step
 
 
-class _Whitened(NamedTuple):
+class Whitened(NamedTuple):
     terms: Ints
     centred: Floats
     root: Floats  # of the moments of (1, centred)
@@ -57,14 +57,13 @@ def quantile_part(data: ScreenedRows, quantiles: Sequence[float]) -> QuantilePar
 
     The fits are smoothed, unless the site has opted in to order statistics.
     """
-    if len(quantiles) > MAX_QUANTILES:
-        raise InputError(f"Ask for at most {MAX_QUANTILES} quantiles.")
+    assert data.event is None
     n, taus = data.table.n_rows, np.array(quantiles, dtype=float)
     shares = np.full(n, 1 / n) if data.weights is None else data.weights / data.weights.sum()
     groups = None if data.groups is None or data.groups.max() + 1 == n else data.groups
-    design = _design(data, shares)
+    design = whitened_design(data, shares)
     size, rows = len(design.root), 1 / np.square(shares).sum()
-    _require_support(data, size, groups)
+    require_support(data, size, groups)
     if dependent := groups is not None or np.ptp(shares) > 0:
         owner, what = (
             f"With weights or an id, site {data.site!r}",
@@ -95,7 +94,7 @@ def quantile_part(data: ScreenedRows, quantiles: Sequence[float]) -> QuantilePar
     if dependent:
         cell = data.policy.min_cell
         summed = summed_scores(design.white, shares, errors, taus, groups, width, cell)
-        scores = _in_units(summed, block_diag(*[design.root] * len(taus)))
+        scores = in_units(summed, block_diag(*[design.root] * len(taus)))
     planes, added = np.array([fit.plane for fit in fits]), None
     if data.completions:
         planes, added = _over_completions(data, design, shares, fits, narrowed(taus, width))
@@ -109,8 +108,8 @@ def quantile_part(data: ScreenedRows, quantiles: Sequence[float]) -> QuantilePar
         sparsity_rows=np.array([fit.sparsity.rows for fit in fits]),
         spread=correction * [fit.sparsity.spread for fit in fits],
         tied=(errors == 0).sum(axis=1) - size > max(size, 0.02 * n),
-        density=None if scale is None else _in_units(density, design.root),
-        kernel=_in_units(kernel, design.root) if any(one.trust for one in kernels) else None,
+        density=None if scale is None else in_units(density, design.root),
+        kernel=in_units(kernel, design.root) if any(one.trust for one in kernels) else None,
         kernel_trust=np.array([one.trust for one in kernels]),
         kernel_rows=int(min(data.n_units, *(one.rows for one in kernels))),
         scores=scores,
@@ -122,7 +121,7 @@ def quantile_part(data: ScreenedRows, quantiles: Sequence[float]) -> QuantilePar
 
 
 def _exact_fits(
-    data: ScreenedRows, design: _Whitened, shares: Floats, quantiles: Sequence[float]
+    data: ScreenedRows, design: Whitened, shares: Floats, quantiles: Sequence[float]
 ) -> tuple[Floats, Floats, Floats | None]:
     """Each quantile's plane and errors, and each row's scale of noise if that varies."""
     # The median's errors show best how the noise's scale varies.
@@ -150,7 +149,7 @@ def _exact_fits(
 
 def _smoothed(
     y: Floats,
-    design: _Whitened,
+    design: Whitened,
     shares: Floats,
     inverse_scale: Floats,
     exact: list[_QuantileFit],
@@ -185,7 +184,7 @@ def _smoothed(
 
 
 def _over_completions(
-    data: ScreenedRows, design: _Whitened, shares: Floats, fits: list[_QuantileFit], taus: Floats
+    data: ScreenedRows, design: Whitened, shares: Floats, fits: list[_QuantileFit], taus: Floats
 ) -> tuple[Floats, Floats]:
     """Rubin's rules: the mean of the completions' planes, and the variance that they add.
 
@@ -202,20 +201,25 @@ def _over_completions(
             errors = data.y - terms @ fit.plane
             step = smoothed_fit(terms @ to_white, errors, shares, taus[q], fit.widths).plane
             found[q] = fit.plane + to_white @ step
-    added = (1 + 1 / len(planes)) * planes.var(axis=0, ddof=1)
+    scales = np.square([fit.sparsity.value for fit in fits])
+    usual = np.outer(scales * taus * (1 - taus), np.square(to_white).sum(axis=1))
+    return planes.mean(axis=0), imputation_variances(data, planes, usual)
+
+
+def imputation_variances(data: ScreenedRows, planes: Floats, usual: Floats) -> Floats:
+    """What the completions' `planes` add to variances that are in proportion to `usual`."""
+    added: Floats = (1 + 1 / len(planes)) * planes.var(axis=0, ddof=1)
     if (data.released_counts.imputed or 0) < data.policy.min_leaf * len(data) / data.n_units:
         # Even the variances would tell of so few rows, so one ratio stands for them all.
-        scales = np.square([fit.sparsity.value for fit in fits])
-        usual = np.outer(scales * taus * (1 - taus), np.square(to_white).sum(axis=1))
         added = usual * np.mean(added / usual)
-    return planes.mean(axis=0), added
+    return added
 
 
-def _in_units(white: Floats, root: Floats) -> Floats:
+def in_units(white: Floats, root: Floats) -> Floats:
     return symmetric(root @ white @ root.T)
 
 
-def _design(data: ScreenedRows, shares: Floats) -> _Whitened:
+def whitened_design(data: ScreenedRows, shares: Floats) -> Whitened:
     """The terms that are neither constant nor linear in earlier ones, less each first level."""
     columns = data.table.columns
     firsts = [p.start for c, p in Design(columns).by_column if c.levels]
@@ -232,10 +236,10 @@ def _design(data: ScreenedRows, shares: Floats) -> _Whitened:
     spread = np.sqrt(np.diag(covariance))
     white = np.ones((len(centred), len(root)), order="F")
     white[:, 1:] = centred @ (np.linalg.inv(root[1:, 1:] / spread[:, None]) / spread).T
-    return _Whitened(positions[kept], centred, root, white)
+    return Whitened(positions[kept], centred, root, white)
 
 
-def _require_support(data: ScreenedRows, parameters: int, groups: Ints | None) -> None:
+def require_support(data: ScreenedRows, parameters: int, groups: Ints | None) -> None:
     site, n, policy = data.site, data.table.n_rows, data.policy
     listed = len(Design(data.table.columns, reference=True).terms) + 1
     if listed > parameter_budget(policy, data.n_units):
@@ -279,7 +283,7 @@ def _errors(y: Floats, planes: Floats, parameters: int) -> Floats:
 
 
 def _sparsity(
-    data: ScreenedRows, design: _Whitened, shares: Floats, errors: Floats, quantile: float
+    data: ScreenedRows, design: Whitened, shares: Floats, errors: Floats, quantile: float
 ) -> Sparsity:
     found = sparsity(errors, shares, quantile, len(design.root))
     if found.value > 0:
@@ -308,7 +312,7 @@ def _finite_sample(quantiles: Floats, ratio: float) -> Floats:
 
 def _kernel(
     data: ScreenedRows,
-    design: _Whitened,
+    design: Whitened,
     shares: Floats,
     fit: _QuantileFit,
     inverse_scale: Floats,

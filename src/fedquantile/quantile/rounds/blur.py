@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedquantile.arrays import Floats
+from fedquantile.arrays import Floats, Ints
 from fedquantile.quantile.linear import correlation
 from fedquantile.release.screen import ScreenedRows
 
@@ -27,15 +27,20 @@ class Blurred(NamedTuple):
     for_matrices: Floats
 
 
-def blurred(data: ScreenedRows, centred: Floats) -> Blurred:
-    """The noise is seeded by the rows, in an order of their own: no one else can draw it."""
-    order = np.lexsort((*data.table.values, data.y))
-    cells = np.array([values[order] for values in (*data.table.values, data.y)], dtype=float)
+def secret_draws(data: ScreenedRows) -> tuple[np.random.Generator, Ints]:
+    """A generator that the rows seed, so that no one else can draw from it; and each row's draw."""
+    columns = (*data.table.values, data.y, *([] if data.event is None else [data.event]))
+    order = np.lexsort(columns)
+    cells = np.array([values[order] for values in columns], dtype=float)
     rng = np.random.default_rng(int.from_bytes(hashlib.sha256(cells.tobytes()).digest()))
-    place = np.argsort(order)
-    scales = _noise_scales(data.y, centred) * max(OUTCOME_BLUR, _SMALL_SITE_BLUR / data.n_units)
-    y = data.y + scales * rng.standard_normal(len(order))[place]
-    covariance = centred.T @ centred / len(order)
+    return rng, np.argsort(order)
+
+
+def blurred(data: ScreenedRows, centred: Floats) -> Blurred:
+    rng, place = secret_draws(data)
+    scales = noise_scales(data.y, centred) * max(OUTCOME_BLUR, _SMALL_SITE_BLUR / data.n_units)
+    y = data.y + scales * rng.standard_normal(len(place))[place]
+    covariance = centred.T @ centred / len(place)
     values, vectors = np.linalg.eigh(correlation(covariance))
     root = vectors * np.sqrt(values.clip(0)) @ vectors.T * np.sqrt(covariance.diagonal())
     first, second = rng.standard_normal((2, *centred.shape))[:, place] @ root
@@ -43,7 +48,7 @@ def blurred(data: ScreenedRows, centred: Floats) -> Blurred:
     return Blurred(y, width, GRADIENT_BLUR * first, MATRIX_BLUR * second)
 
 
-def _noise_scales(y: Floats, centred: Floats) -> Floats:
+def noise_scales(y: Floats, centred: Floats) -> Floats:
     """The residuals' spread, or less for a row among close outcomes, as in a skewed law's foot."""
     distinct, rank = np.unique(y, return_inverse=True)
     reach = max(len(distinct) // 10, 1)

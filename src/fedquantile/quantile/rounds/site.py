@@ -57,6 +57,8 @@ def site_sums(data: ScreenedRows, query: Query) -> Sums:
     Whatever is asked, a smoothed sum is of blurred rows and stands for at least `min_leaf` people,
     and a matrix for twice as many as it has terms.
     """
+    if data.event is not None:
+        raise PolicyError(f"Site {data.site!r} has censored times, for which there are no rounds.")
     if not query.smoothed:
         require_opt_in(data.policy, "allow_unsmoothed_rounds", data.site, "unsmoothed gradients")
     mark = _require_summarized(data, query.sites[data.site])

@@ -13,6 +13,17 @@ from fedquantile.release.message import Item, Message, require
 MAX_QUANTILES = 199
 
 
+class FollowUp(Message):
+    """Where the outcome is a time that may be censored: which quantiles the site could fit."""
+
+    asked: tuple[float, ...]
+    reach: float  # the highest; the part has those `asked` that are not beyond it
+
+    def __post_init__(self) -> None:
+        require(0 < len(self.asked) <= MAX_QUANTILES, "there are no quantiles, or too many")
+        require(all(0 < q < 1 for q in self.asked) and 0 <= self.reach <= 1, "bad follow-up")
+
+
 class QuantilePart(Message, frozen=True, kw_only=True):
     """One fit for each quantile, on an intercept and the centred `terms`.
 
@@ -42,11 +53,14 @@ class QuantilePart(Message, frozen=True, kw_only=True):
     weighted: bool = False
     clusters: int | None = None
     independent_rows: float  # what the moments are worth, given the weights and clusters
+    follow_up: FollowUp | UnsetType = UNSET
 
     def __post_init__(self) -> None:
         quantiles = self.expect("quantiles", (None,))
         count, size = len(quantiles), len(self.expect("terms", (None,)))
-        require(0 < count <= MAX_QUANTILES, "there are no quantiles, or too many")
+        require(0 < len(self.asked) <= MAX_QUANTILES, "there are no quantiles, or too many")
+        reached = [quantile for quantile in self.asked if quantile <= self.reach]
+        require(reached == quantiles.tolist(), "the quantiles are not those that are reached")
         inside = bool(((quantiles > 0) & (quantiles < 1)).all())
         require(inside and len(set(quantiles)) == count, "a quantile is repeated or out of range")
         require(bool((np.diff(self.terms, prepend=-1) > 0).all()), "terms are not in order")
@@ -72,6 +86,15 @@ class QuantilePart(Message, frozen=True, kw_only=True):
             added = self.expect("imputation", (count, size + 1))
             require(bool((added >= 0).all()), "imputation has a negative variance")
 
+    @property
+    def asked(self) -> list[float]:
+        """The quantiles, with any that the follow-up does not reach."""
+        return list(self.follow_up.asked) if self.follow_up else self.quantiles.tolist()
+
+    @property
+    def reach(self) -> float:
+        return self.follow_up.reach if self.follow_up else 1.0
+
     def check(self, columns: Sequence[Column]) -> None:
         """Refuse terms that the summary's columns do not have."""
         require(
@@ -82,9 +105,11 @@ class QuantilePart(Message, frozen=True, kw_only=True):
         """The lines of the steward's sheet."""
         count, parameters = len(self.quantiles), len(self.terms) + 1
         people = self.clusters or rows
-        near = min(int(self.sparsity_rows.min()), people)
+        near = min(int(self.sparsity_rows.min(initial=people)), people)
         fits = "each quantile's coefficients; a fit passes through as many rows as it has of them"
-        if self.smoothing:
+        if self.smoothing and self.reach < 1:
+            fits = "each quantile's coefficients, from event times with secret noise"
+        elif self.smoothing:
             fits = "each quantile's coefficients, from a smoothed fit that passes through no row"
         noise = "how closely rows lie around each fit, and whether many lie on it"
         items = [
@@ -94,7 +119,7 @@ class QuantilePart(Message, frozen=True, kw_only=True):
                 count * parameters,
                 people,
                 parameters,
-                not self.smoothing,
+                bool(count) and not self.smoothing,
             ),
             Item("quantile.sparsity, spread, tied", noise, 5 * count, near),
         ]
@@ -103,11 +128,16 @@ class QuantilePart(Message, frozen=True, kw_only=True):
             items.append(Item("quantile.density", meaning, self.density.size, people))
         if self.kernel is not None:
             meaning = "the columns' moments among the rows near each fit"
+            if self.reach < 1:
+                meaning = "a factor of the fits' covariance"
             items.append(Item("quantile.kernel", meaning, self.kernel.size, self.kernel_rows))
         if self.scores is not None:
-            meaning = "the fits' sampling noise, given the weights and the groups of rows"
+            meaning = "the fits' sampling noise, given any weights, groups and censoring"
             items.append(Item("quantile.scores", meaning, self.scores.size, people))
         if self.imputation is not UNSET:
             meaning = "how much each coefficient varies between imputations of the empty cells"
             items.append(Item("quantile.imputation", meaning, self.imputation.size, people))
+        if self.follow_up:
+            meaning = f"the highest quantile that the follow-up reaches, which is {self.reach:g}"
+            items.append(Item("quantile.follow_up", meaning, 1, people))
         return items

@@ -1,0 +1,1 @@
+"""Quantile regression of a time that may be censored on the right."""

@@ -1,0 +1,69 @@
+"""A study of a time to an event, through the commands."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import fedquantile as fq
+from tests.quantile.federations import censored_rows
+
+
+@pytest.fixture(autouse=True)
+def tables(cli):
+    """Two sites whose follow-up ends when about 40% have died. The status is 1 or 2."""
+    X, y, sites, event, _ = censored_rows(0, [400, 400], follow_up=[-0.2, 0])
+    rows = X.round(2).assign(days=(100 * np.exp(y)).round(), status=1 + event, site=sites)
+    rows.to_csv("all.csv", index=False)
+    for site, own in rows.groupby("site"):
+        own.drop(columns="site").to_csv(f"{site}.csv", index=False)
+
+
+def flat(text):
+    return " ".join(text.split())
+
+
+def test_init_points_out_the_event_and_wants_its_coding_declared(cli):
+    assert "give --event status" in flat(cli("init s0.csv --outcome days").err)
+    line = "init s0.csv --outcome days --event status"
+    assert "not clear which rows had the event" in flat(cli(line, ok=False).err)
+    assert "must list those" in flat(cli(f"{line} --event-observed 3", ok=False).err)
+    assert "--event" not in cli(f"{line} --event-observed 2").err
+    study = fq.Study.load("study.toml")
+    assert (study.event_observed, study.event_censored) == (("2",), ("1",))
+    assert study.quantiles == (0.05, 0.1, 0.25) and "status" not in [c.name for c in study.columns]
+
+
+def test_from_summaries_to_coefficients_and_bounds(cli):
+    cli("init s0.csv --outcome days --event status --event-observed 2 --quantile 0.2,0.6")
+    for site in ("s0", "s1"):
+        cli(f"summarize study.toml {site}.csv --site {site} -o {site}.json --log log")
+    sheet = flat(cli("inspect s0.json").out)
+    assert f"Events: {(pd.read_csv('s0.csv').status == 2).sum()}" in sheet and "Not fitted" in sheet
+    combine = "combine study.toml s0.json s1.json -o model.json"
+    assert "highest that can be had is 0.3" in flat(cli(combine, ok=False).err)
+    assert "one round only" in cli(f"{combine} --quantile 0.2 --request r.json", ok=False).err
+    assert "times are censored" in flat(cli(f"{combine} --quantile 0.2").out)
+    said = flat(cli("predict model.json s1.csv --site s1 -o q.csv").out)
+    least, most = map(float, re.search(r"from ([\d.]+) to ([\d.]+)", said).groups())
+    assert least < 0.22 and most > 0.18 and most > least
+
+    said = flat(cli("personalize study.toml s0.csv s1.json --site s0 -o cp.json").out)
+    assert "assumes nothing about the censoring" in said
+    assert "censoring leaves" in flat(cli("predict cp.json s1.csv -o bounds.csv").out)
+    assert (pd.read_csv("bounds.csv").lower > 0).mean() > 0.8
+    pd.read_csv("s1.csv").drop(columns="status").to_csv("bare.csv", index=False)
+    bare = cli("predict cp.json bare.csv -o bounds.csv")
+    assert "cannot be judged" in flat(bare.err) and "Coverage" not in bare.out
+    assert "have bounds" in cli("predict cp.json s1.csv -o b.csv --quantiles 0.5", ok=False).err
+
+
+def test_the_rehearsal_and_its_report_speak_of_times(cli):
+    line = "run all.csv --outcome days --event status --event-observed 2 --site-column site -o out"
+    assert "surely held" in cli(f"{line} --quantile 0.2").out
+    held = pd.read_csv("out/holdout.csv")
+    assert (held.coverage <= held.coverage_at_most).all() and 0.8 < held.coverage.mean() < 0.98
+    page = Path("out/report.html").read_text("utf-8")
+    assert "have had the event" in page and "Portnoy" in page and "held-out times" in page
