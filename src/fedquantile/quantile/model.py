@@ -176,7 +176,13 @@ class Release(Message, frozen=True, kw_only=True):
             withheld=summary.withheld,
             policy=summary.policy,
             parts=(*parts_of(summary), *(["models"] if summary.models else [])),
-            items=tuple(contents(summary)),
+            # As they are read back, or the checksum of a file that a JSON tool rewrote would fail.
+            items=tuple(
+                item
+                if item.parameters is None
+                else item._replace(parameters=float(item.parameters))
+                for item in contents(summary)
+            ),
         )
 
 
