@@ -166,3 +166,21 @@ def test_summaries_of_format_1_are_described_as_far_as_they_go(name, tmp_path, c
     assert run_command(line) == 0
     assert "format 1" in capsys.readouterr().out
     assert set(pd.read_csv(tmp_path / "t.csv").iloc[-1, 2:]) == {"not given"}
+
+
+def test_events_and_follow_up_are_given_and_no_event_time():
+    study = replace(STUDY, event="died", models={"m": {"formula": "arm", "exposure": "arm"}})
+    north, south = (patients(seed, 120).assign(arm=["placebo", "drug"] * 60) for seed in (0, 1))
+    north = north.assign(died=north.cost < 200, cost=north.cost.clip(upper=200))
+    # One arm has a single event, at a time that its mean would give.
+    south = south.assign(died=south.index.isin([0, *range(1, 60, 2)]))
+    found = summarize(study, {"north": north, "south": south})
+    table = table_one(study, found).set_index(["Characteristic", "Statistic"])
+    events, placebo = table.loc["died", "event, n (%)"], north[north.arm == "placebo"]
+    assert events["All sites"].startswith(f"{north.died.sum() + 31} (")
+    assert events["Treatment: placebo"].startswith(f"{placebo.died.sum()} to ")
+    assert table["Treatment: placebo"]["Follow-up: cost", "mean (SD)"].endswith("of 60")
+    for summary, rows in zip(found, (north, south), strict=True):
+        times = rows.cost[rows.died].to_numpy()
+        for group in summary.description.groups:
+            assert np.abs(np.subtract.outer(group.outcome.centiles, times)).min() > 1e-6

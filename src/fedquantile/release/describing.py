@@ -12,7 +12,13 @@ from scipy.sparse.csgraph import connected_components
 
 from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.release import rules
-from fedquantile.release.messages.description import MAX_CENTILES, Described, Description, Group
+from fedquantile.release.messages.description import (
+    EVENT_LEVELS,
+    MAX_CENTILES,
+    Described,
+    Description,
+    Group,
+)
 from fedquantile.release.policy import parameter_budget
 from fedquantile.release.screen import ScreenedRows
 
@@ -42,7 +48,10 @@ def description_of(data: ScreenedRows) -> Description:
     for partition in partitions:
         every = np.ones(len(data), bool)
         # Other parts have the outcome's mean without its extremes. The difference would be them.
-        outcomes = site.describe(data.y, data.classes, every, partition, rounded=True)
+        outcomes = site.describe(data.y, data.classes, every, partition, outcome=True)
+        events = None
+        if data.event is not None:
+            events = site.describe(data.event, EVENT_LEVELS, every, partition)
         columns = {
             column.name: site.describe(
                 values,
@@ -62,6 +71,7 @@ def description_of(data: ScreenedRows) -> Description:
                 rows=int(rows.sum()),
                 people=site.people(rows),
                 outcome=outcomes[g],
+                event=events[g] if events else None,
                 columns={name: each[g] for name, each in columns.items()},
             )
             for g, rows in enumerate(partition.groups)
@@ -130,7 +140,7 @@ class _Describer:
         known: Bools,
         partition: _Partition,
         *,
-        rounded: bool = False,
+        outcome: bool = False,
         all_or_none: bool = False,
     ) -> list[Described]:
         """One column in each of the partition's groups."""
@@ -150,11 +160,18 @@ class _Describer:
                 if weights is not None:
                     own["weights"] = {levels[j]: float(weights @ (rows & parts[j])) for j in given}
         else:
-            given = _given(groups, lambda rows: self._may_average(values, rows), all_or_none)
+            # Times of censoring are often known, and a mean would then give the few others.
+            events = self._data.event if outcome else None
+
+            def safe(rows: Bools) -> bool:
+                few_events = events is not None and self._few(rows & events)
+                return not few_events and self._may_average(values, rows)
+
+            given = _given(groups, safe, all_or_none)
             two_valued = ((values == values.min()) | (values == values.max())).all()
             for g in filter(lambda g: groups[g].any(), range(len(groups))):
                 if g in given:
-                    fields[g] |= self._moments(values, groups[g], rounded)
+                    fields[g] |= self._moments(values, groups[g], rounded=outcome)
                 # Of two values, centiles would be counts.
                 if not two_valued:
                     fields[g]["centiles"] = self._centiles(values, groups[g])
@@ -180,7 +197,7 @@ class _Describer:
             and rules.largest_variation_share(values[rows], shares, people) <= policy.max_row_share
         )
 
-    def _moments(self, values: Floats, rows: Bools, rounded: bool) -> dict[str, float]:
+    def _moments(self, values: Floats, rows: Bools, *, rounded: bool) -> dict[str, float]:
         shares, first = self._of(rows)[0], values[rows.argmax()]
         shifted = values[rows] - first
         offset = shares @ shifted

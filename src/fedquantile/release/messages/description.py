@@ -8,6 +8,7 @@ from fedquantile.data.study import Column
 from fedquantile.release.message import MAX_MAGNITUDE, Item, Message, require
 
 MAX_CENTILES = 19
+EVENT_LEVELS = ("censored", "event")
 
 
 class Described(Message, kw_only=True, omit_defaults=True):
@@ -44,6 +45,7 @@ class Group(Message, kw_only=True, omit_defaults=True):
     people: int
     outcome: Described
     columns: dict[str, Described]
+    event: Described | None = None  # with it, the outcome is the time to an event or censoring
 
     def __post_init__(self) -> None:
         require(1 <= self.people <= self.rows < 10**12, "a group's count is out of range")
@@ -52,7 +54,7 @@ class Group(Message, kw_only=True, omit_defaults=True):
 
     @property
     def described(self) -> list[Described]:
-        return [self.outcome, *self.columns.values()]
+        return [self.outcome, *self.columns.values(), *filter(None, [self.event])]
 
     def uncounted(self, one: Described) -> int:
         """The rows with a value that is in none of the counts."""
@@ -70,6 +72,7 @@ class Description(Message):
         require(valid, "the description lacks all rows, or has a group twice")
         whole = self.groups[0].columns.keys()
         require(all(g.columns.keys() <= whole for g in self.groups), "a group has other columns")
+        require(len({g.event is None for g in self.groups}) == 1, "a group lacks the events")
         for exposure in {exposure for exposure, _ in keys}:
             rows = sum(group.rows for group in self.groups if group.exposure == exposure)
             require(rows == self.groups[0].rows, "an exposure's groups do not add up")
@@ -96,10 +99,11 @@ class Description(Message):
         counts = sum(1 + len(d.counts) + len(d.weights) + (d.weight is not None) for _, d in each)
         exposures = dict.fromkeys(group.exposure for group in self.groups[1:])
         split = f", also by {', '.join(exposures)}" if exposures else ""
+        events = "events, " if self.groups[0].event else ""
         return [
             Item(
                 "description.counts",
-                f"for Table 1: rows, empty cells and levels{split}",
+                f"for Table 1: rows, {events}empty cells and levels{split}",
                 2 * len(self.groups) + counts,
                 min(self.counts()),
             ),

@@ -12,7 +12,7 @@ from fedquantile.arrays import Floats
 from fedquantile.data.design import Design
 from fedquantile.data.names import column_key
 from fedquantile.data.study import Column, Study
-from fedquantile.release.messages.description import Described, Description, Group
+from fedquantile.release.messages.description import EVENT_LEVELS, Described, Description, Group
 from fedquantile.release.messages.summary import Summary
 
 QUARTILES = {"lower quartile": 0.25, "median": 0.5, "upper quartile": 0.75}
@@ -57,7 +57,7 @@ def descriptive_statistics(study: Study, summaries: Sequence[Summary]) -> pd.Dat
         for group in others:
             member = _member(study, summary, group, first)
             exposed[column_key(group.exposure), group.level].append(member)
-    columns, everyone = (study.outcome_column, *study.columns), list(sites.values())
+    columns, everyone = described_columns(study), list(sites.values())
     binary = {c.name for c in columns if not c.levels and _is_binary(_shares(c, everyone))}
     groups = {("", "", ""): everyone}
     for column in study.columns:
@@ -79,10 +79,18 @@ def descriptive_statistics(study: Study, summaries: Sequence[Summary]) -> pd.Dat
     return frame.astype({"value": float})
 
 
+def described_columns(study: Study) -> list[Column]:
+    """In the order of Table 1."""
+    event = [Column(study.event, "categorical", EVENT_LEVELS)] if study.event else []
+    return [*study.columns, study.outcome_column, *event]
+
+
 def _member(study: Study, summary: Summary, group: Group, whole: Group) -> _Member:
     levels = {column.name: column.levels for column in summary.columns}
     named = {name: (levels[name], own, whole.columns[name]) for name, own in group.columns.items()}
     named[study.outcome] = summary.classes, group.outcome, whole.outcome
+    if study.event:
+        named[study.event] = EVENT_LEVELS, group.event or Described(), whole.event or Described()
     shares = {}
     for name, (occurring, own, of_all) in named.items():
         rows = group.rows - own.empty
@@ -108,7 +116,11 @@ def _from_moments(study: Study, summary: Summary) -> Description:
         else:
             mean, variance = moments.mean[place.start], moments.variance[place.start]
             columns[column.name] = Described(mean=float(mean), spread=float(np.sqrt(variance)))
-    group = Group(rows=rows, people=summary.rows.units, outcome=Described(), columns=columns)
+    event, events = None, summary.rows.events
+    if events and not study.weight:
+        event = Described(counts=dict(zip(EVENT_LEVELS, (rows - events, events), strict=True)))
+    people = summary.rows.units
+    group = Group(rows=rows, people=people, outcome=Described(), columns=columns, event=event)
     return Description((group,))
 
 

@@ -5,11 +5,17 @@ from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 import pandas as pd
+from msgspec.structs import replace
 
 from fedquantile.data.study import Column, Study
 from fedquantile.errors import quoted
 from fedquantile.release.messages.summary import Summary
-from fedquantile.workflow.describe.pooling import QUARTILES, Figure, descriptive_statistics
+from fedquantile.workflow.describe.pooling import (
+    QUARTILES,
+    Figure,
+    described_columns,
+    descriptive_statistics,
+)
 
 NOT_GIVEN, NOT_HELD = "not given", "not held"
 
@@ -34,7 +40,9 @@ def table_one(
         for name in ("rows", "people")
         if ("", "", name) in groups[0]
     ]
-    for column in (*study.columns, study.outcome_column):
+    for column in described_columns(study):
+        if study.event and column.name == study.outcome:
+            column = replace(column, label=f"Follow-up: {column.label or column.name}")
         lines += _lines(column, groups, cells)
     names = [f"{labels[by]}: {group}" if by else site or "All sites" for site, by, group in found]
     return pd.DataFrame(lines, columns=["Characteristic", "Statistic", *names])
@@ -56,6 +64,11 @@ def table_notes(study: Study, summaries: Sequence[Summary]) -> list[str]:
         notes.append(
             "Quartiles are estimated from means of neighbouring values at each site, and the "
             "outcome's mean and SD are rounded there, so that neither gives any row's value."
+        )
+    if study.event:
+        notes.append(
+            "Follow-up is the time to the event or to censoring, whichever came first. Its mean "
+            "and median are not those of the time to the event."
         )
     if study.weight:
         notes.append(f"All but the counts and empty cells are weighted by {study.weight!r}.")
