@@ -19,7 +19,7 @@ from fedquantile.release.messages.description import (
     Description,
     Group,
 )
-from fedquantile.release.policy import parameter_budget
+from fedquantile.release.policy import Policy, parameter_budget
 from fedquantile.release.screen import ScreenedRows
 
 MAX_EXPOSURE_LEVELS = 12
@@ -34,6 +34,23 @@ class _Partition(NamedTuple):
     @property
     def groups(self) -> list[Bools]:
         return [self.codes == code for code in range(len(self.levels))]
+
+
+class _Values(NamedTuple):
+    """A numeric column in some rows."""
+
+    values: Floats
+    weights: Floats | None
+    groups: Ints | None
+    people: int
+
+    @property
+    def largest_share(self) -> float:
+        """The greatest part that one person has in their weight."""
+        if self.weights is None and self.groups is None:
+            return 1 / self.people
+        weights = np.ones(len(self.values)) if self.weights is None else self.weights
+        return rules.largest_share(weights, self.groups)
 
 
 def description_of(data: ScreenedRows) -> Description:
@@ -146,7 +163,7 @@ class _Describer:
         """One column in each of the partition's groups."""
         weights, groups = self._data.weights, [rows & known for rows in partition.groups]
         fields: list[dict[str, Any]] = [
-            {"empty": int((rows & ~known).sum()), "counts": {}, "weights": {}}
+            {"empty": int(np.count_nonzero(rows & ~known)), "counts": {}, "weights": {}}
             for rows in partition.groups
         ]
         if weights is not None:
@@ -156,7 +173,7 @@ class _Describer:
             parts = [known & (values == code) for code in range(len(levels))]
             given = _given(parts, lambda p: not any(self._few(p & g) for g in groups), all_or_none)
             for own, rows in zip(fields, groups, strict=True):
-                own["counts"] = {levels[j]: int((rows & parts[j]).sum()) for j in given}
+                own["counts"] = {levels[j]: int(np.count_nonzero(rows & parts[j])) for j in given}
                 if weights is not None:
                     own["weights"] = {levels[j]: float(weights @ (rows & parts[j])) for j in given}
         else:
@@ -165,69 +182,73 @@ class _Describer:
 
             def safe(rows: Bools) -> bool:
                 few_events = events is not None and self._few(rows & events)
-                return not few_events and self._may_average(values, rows)
+                return not rows.any() or (not few_events and self._may_average(sample(rows)))
+
+            def sample(rows: Bools) -> _Values:
+                at, people = np.flatnonzero(rows), self._data.groups
+                own = None if weights is None else weights[at]
+                whose = None if people is None else people[at]
+                return _Values(values[at], own, whose, self.people(rows))
 
             given = _given(groups, safe, all_or_none)
             two_valued = ((values == values.min()) | (values == values.max())).all()
-            for g in filter(lambda g: groups[g].any(), range(len(groups))):
+            for g, one in ((g, sample(rows)) for g, rows in enumerate(groups) if rows.any()):
                 if g in given:
-                    fields[g] |= self._moments(values, groups[g], rounded=outcome)
+                    fields[g] |= _moments(one, rounded=outcome)
                 # Of two values, centiles would be counts.
                 if not two_valued:
-                    fields[g]["centiles"] = self._centiles(values, groups[g])
+                    fields[g]["centiles"] = _centiles(one, self._policy)
         return [Described(**own) for own in fields]
 
     def _few(self, rows: Bools) -> bool:
         return 0 < self.people(rows) < self._policy.min_cell
 
-    def _of(self, rows: Bools) -> tuple[Floats, Ints | None]:
-        """These rows' shares of their weight, and their people."""
-        data = self._data
-        weights = np.ones(np.count_nonzero(rows)) if data.weights is None else data.weights[rows]
-        return weights / weights.sum(), None if data.groups is None else data.groups[rows]
-
-    def _may_average(self, values: Floats, rows: Bools) -> bool:
-        if not rows.any():
-            return True
-        (shares, people), policy = self._of(rows), self._policy
+    def _may_average(self, one: _Values) -> bool:
+        policy = self._policy
+        share = rules.largest_variation_share(one.values, one.weights, one.groups)
         return (
-            parameter_budget(policy, self.people(rows)) >= 2
-            and rules.largest_share(shares, people) * policy.min_cell <= 1 + 1e-9
-            and not rules.few_rows_differ(values[rows], policy.min_cell, people)
-            and rules.largest_variation_share(values[rows], shares, people) <= policy.max_row_share
+            parameter_budget(policy, one.people) >= 2
+            and one.largest_share * policy.min_cell <= 1 + 1e-9
+            and not rules.few_rows_differ(one.values, policy.min_cell, one.groups)
+            and share <= policy.max_row_share
         )
 
-    def _moments(self, values: Floats, rows: Bools, *, rounded: bool) -> dict[str, float]:
-        shares, first = self._of(rows)[0], values[rows.argmax()]
-        shifted = values[rows] - first
-        offset = shares @ shifted
-        figures = np.array([first + offset, np.sqrt(shares @ np.square(shifted - offset))])
-        if rounded:
-            figures = rules.rounded(figures, figures[1], self.people(rows))
-        return {"mean": float(figures[0]), "spread": float(figures[1])}
 
-    def _centiles(self, values: Floats, rows: Bools) -> tuple[float, ...]:
-        """Each is the mean of a window of the sorted values, clear of the least and the greatest.
+def _moments(one: _Values, *, rounded: bool) -> dict[str, float]:
+    shifted = one.values - one.values[0]
+    offset = np.average(shifted, weights=one.weights)
+    variance = np.average(np.square(shifted - offset), weights=one.weights)
+    figures = np.array([one.values[0] + offset, np.sqrt(variance)])
+    if rounded:
+        figures = rules.rounded(figures, figures[1], one.people)
+    return {"mean": float(figures[0]), "spread": float(figures[1])}
 
-        No one has more than 1/`min_cell` of a window, and `min_leaf` people lie between centiles.
-        """
-        (shares, people), policy = self._of(rows), self._policy
-        most = rules.largest_share(shares, people)
-        half = max(policy.min_cell * most, _NARROWEST_WINDOW) / 2
-        if half + most > 0.25 + 1e-9:
-            return ()
-        gap = max(policy.min_leaf * most, 2 * half + most)
-        steps = 4 * int(np.clip(0.25 / gap + 1e-9, 1, (MAX_CENTILES + 1) // 4))
-        order = np.argsort(values[rows])
-        ordered, edges = values[rows][order], np.append(0, shares[order].cumsum())
-        centiles = []
-        for low, high in np.arange(1, steps)[:, None] / steps + [-half, half]:
-            start, stop = edges.searchsorted([low + 1e-12, high - 1e-12]) - [1, 0]
-            window, within = ordered[start:stop], np.diff(edges[start : stop + 1].clip(low, high))
-            centiles.append(window[0] + np.average(window - window[0], weights=within))
-        found = np.maximum.accumulate(centiles)
-        between = found[3 * steps // 4 - 1] - found[steps // 4 - 1] or np.ptp(found)
-        return tuple(rules.rounded(found, between, self.people(rows)).tolist())
+
+def _centiles(one: _Values, policy: Policy) -> tuple[float, ...]:
+    """Each is the mean of a window of the sorted values, clear of the least and the greatest.
+
+    No one has more than 1/`min_cell` of a window, and `min_leaf` people lie between centiles.
+    """
+    most = one.largest_share
+    half = max(policy.min_cell * most, _NARROWEST_WINDOW) / 2
+    if half + most > 0.25 + 1e-9:
+        return ()
+    gap = max(policy.min_leaf * most, 2 * half + most)
+    steps = 4 * int(np.clip(0.25 / gap + 1e-9, 1, (MAX_CENTILES + 1) // 4))
+    if one.weights is None:
+        ordered, edges = np.sort(one.values), np.linspace(0, 1, len(one.values) + 1)
+    else:
+        order = np.argsort(one.values)
+        ordered, edges = one.values[order], np.append(0, one.weights[order].cumsum())
+        edges /= edges[-1]
+    centiles = []
+    for low, high in np.arange(1, steps)[:, None] / steps + [-half, half]:
+        start, stop = edges.searchsorted([low + 1e-12, high - 1e-12]) - [1, 0]
+        window, within = ordered[start:stop], np.diff(edges[start : stop + 1].clip(low, high))
+        centiles.append(window[0] + (window - window[0]) @ within / (high - low))
+    found = np.maximum.accumulate(centiles)
+    between = found[3 * steps // 4 - 1] - found[steps // 4 - 1] or np.ptp(found)
+    return tuple(rules.rounded(found, between, one.people).tolist())
 
 
 def _given(parts: list[Bools], safe: Callable[[Bools], bool], all_or_none: bool) -> list[int]:

@@ -1,7 +1,7 @@
 """The sites' descriptions, added up. Each figure is of the rows whose sites gave it."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -142,15 +142,17 @@ def _of_column(
     shares = [share for share in shares if share.rows]
     for level in column.levels:
         if given := [s for s in shares if level in s.whole.counts or level not in s.levels]:
-            least, most, weight = np.sum([_in_level(share, level) for share in given], axis=0)
+            least, most, weight = map(
+                sum, zip(*(_in_level(one, level) for one in given), strict=True)
+            )
             counts = {"count": least} if least == most else {"at least": least, "at most": most}
             yield from _counted(name, level, counts, weight, given)
     if given := [share for share in shares if share.own.mean is not None]:
         behind, weights = sum(s.rows for s in given), np.array([s.weight for s in given])
         means, spreads = np.array([(s.own.mean, s.own.spread) for s in given]).T
-        mean = np.average(means, weights=weights)
+        mean = weights @ means / weights.sum()
         if not binary:
-            squares = np.average(spreads**2 + (means - mean) ** 2, weights=weights)
+            squares = weights @ (spreads**2 + (means - mean) ** 2) / weights.sum()
             yield Figure(name, "", "mean", mean, behind)
             yield Figure(name, "", "sd", np.sqrt(squares * behind / max(behind - 1, 1)), behind)
         else:
@@ -176,7 +178,7 @@ def _in_level(share: _Contribution, level: str) -> tuple[float, float, float]:
 
 
 def _counted(
-    name: str, level: str, counts: dict[str, float], weight: float, given: list[_Contribution]
+    name: str, level: str, counts: Mapping[str, float], weight: float, given: list[_Contribution]
 ) -> Iterator[Figure]:
     behind = sum(share.rows for share in given)
     for statistic, count in counts.items():
