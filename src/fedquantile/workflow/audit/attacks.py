@@ -15,7 +15,7 @@ from fedquantile.workflow.audit.readings import Reading
 
 FALSE_ALARMS = 0.01
 _PRIOR_DRAWS = 6  # the say that all rows have in one row's variance, as references may be few
-_SAME = 1e-7  # of the outcome's spread: a released value this near is the outcome, but for rounding
+_SAME = 1e-9  # of the outcome's spread: a released value this near is the outcome, but for rounding
 
 
 class Share(NamedTuple):
