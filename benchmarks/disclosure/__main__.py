@@ -48,7 +48,8 @@ def case(release, name, size, draws, folder, stores):
         text = stores["summary"].get(key, partial(released, release, "summary", *arguments))
         if text is None:
             continue
-        data = Door(rows.take(chosen), site="a", policy="default").data
+        missing = "drop" if release == "first" else "auto"
+        data = Door(rows.take(chosen), site="a", policy="default", missing=missing).data
         members, absent = np.zeros(len(rows), bool), np.ones(len(rows), bool)
         members[chosen[data.positions]], absent[chosen] = True, False
         readings = read_summary(codec.decode(text.encode(), Summary), rows)
