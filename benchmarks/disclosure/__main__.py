@@ -20,6 +20,7 @@ from fedquantile.workflow.audit.readings import LEAST_SQUARES, least_squares, re
 
 DRAWS = {40: 100, 200: 50, 2000: 16}
 ROUNDS = "all rounds' answers"
+VARIANTS = {"plan": list(sites.PLANS), "censored": [sites.CENSORED]}  # of the current release
 OLD = FirstRelease()
 
 
@@ -52,6 +53,8 @@ def case(release, name, size, draws, folder, stores):
         data = Door(rows.take(chosen), site="a", policy="default", missing=missing).data
         members, absent = np.zeros(len(rows), bool), np.ones(len(rows), bool)
         members[chosen[data.positions]], absent[chosen] = True, False
+        if rows.event is not None:
+            members, absent = members & rows.event, absent & rows.event
         readings = read_summary(codec.decode(text.encode(), Summary), rows)
         for part, reading in (readings | {LEAST_SQUARES: least_squares(data, rows)}).items():
             found[part].append((reading, members, absent))
@@ -87,19 +90,19 @@ def cell(found, part, measure):
 def main():
     parser = harness.parser(__doc__)
     parser.add_argument("--tables", default=",".join(sites.TABLES))
-    parser.add_argument("--releases", default="first,current,plan")
+    parser.add_argument("--releases", default="first,current,plan,censored")
     parser.add_argument("--sizes", default=",".join(map(str, DRAWS)))
     parser.add_argument("--no-rounds", action="store_true")
     options = parser.parse_args()
     folder, measures = str(options.data.resolve()), ("read off", "distance", "comparison")
     warnings.simplefilter("ignore", fq.FedQuantileWarning)
     for release in options.releases.split(","):
-        kinds = ["summary"] if options.no_rounds or release == "plan" else ["summary", "answers"]
+        kinds = ["summary"] if options.no_rounds or release in VARIANTS else ["summary", "answers"]
         stores = {k: harness.Store(options.out, f"disclosure-{k}-{release}") for k in kinds}
         for size in [40] if options.quick else map(int, options.sizes.split(",")):
             draws, names = 20 if options.quick else DRAWS[size], options.tables.split(",")
+            names = VARIANTS.get(release, names)
             names = [name for name in names if len(sites.population(name, folder)) >= 6 * size]
-            names = [name for name in names if release != "plan" or name in sites.PLANS]
             found = [case(release, name, size, draws, folder, stores) for name in names]
             parts = dict.fromkeys(part for one in found for part in one)
             print(f"\n{release} release, {draws} sites of {size} rows from each of {names}")

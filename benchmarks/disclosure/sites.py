@@ -19,6 +19,7 @@ from benchmarks.real_tables import sited_table
 
 # The last two have outcomes in whole numbers.
 TABLES = ("houses", "california", "nhanes", "stroke", "stays")
+CENSORED = "deaths"  # the stroke trial's days to death
 # For a plan of four models: the exposure, a spline, and a subgroup.
 PLANS = {
     "nhanes": ("Sex", "ns(Age, knots=[45], boundary=[10, 80])", {"Age": [20, 80]}),
@@ -37,6 +38,9 @@ def population(name: str, folder: str) -> pd.DataFrame:
         frame = frame[["age", "rooms", "area", "land", "baths", "dist", "y81", "y"]]
     elif name == "california":
         frame = read(Path(folder), "california_housing.csv.gz").rename(columns={"MedHouseVal": "y"})
+    elif name == CENSORED:
+        frame = read(Path(folder), "stroke_trial.csv.gz").rename(columns={"time": "y"})
+        frame = frame[["age", "sex", "sbp", "delay", "aspirin", "y", "died"]]
     else:
         table = sited_table(name, Path(folder))
         frame = table.X.assign(y=table.y)
@@ -48,8 +52,10 @@ def study_of(frame: pd.DataFrame, plan: str | None = None) -> fq.Study:
         fq.Column(name)
         if pd.api.types.is_numeric_dtype(frame[name])
         else fq.Column(name, "categorical", tuple(sorted(frame[name].unique())))
-        for name in frame.columns.drop("y")
+        for name in frame.columns.drop(["y", "died"], errors="ignore")
     ]
+    if "died" in frame:
+        return fq.Study(outcome="y", event="died", columns=columns, quantiles=[0.05, 0.1, 0.15])
     if plan is None:
         return fq.Study(outcome="y", columns=columns)
     exposure, curve, where = PLANS[plan]
