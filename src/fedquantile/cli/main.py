@@ -18,6 +18,7 @@ from fedquantile.cli import (
     coefficients,
     describe,
     live,
+    monitor,
     predictions,
     release,
     report,
@@ -48,6 +49,7 @@ for command in (
     describe.describe,
     predictions.personalize,
     predictions.predict,
+    monitor.monitor,
     chart.chart,
     report.report,
 ):

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from fedquantile.arrays import Ints
 from fedquantile.conformal.calibration import calibrate
+from fedquantile.conformal.drift import references
 from fedquantile.conformal.fitted import FittedConformal
 from fedquantile.conformal.fitting import Fitting, fit_target, open_sources
 from fedquantile.conformal.learning import Models
@@ -16,7 +17,7 @@ from fedquantile.conformal.reuse import check_groups, check_rows
 from fedquantile.conformal.settings import Settings, settings_of
 from fedquantile.conformal.source import prediction_parts
 from fedquantile.data.rows import Rows
-from fedquantile.data.splits import pilot_order
+from fedquantile.data.splits import one_of_each, pilot_order
 from fedquantile.errors import DataWarning, InputError
 from fedquantile.notes import recorded, warn, warn_of
 from fedquantile.release.door import Door, Log
@@ -156,7 +157,7 @@ class ConformalEstimator(FittedConformal):
         rows = predictor.read(X, y, predictions, groups=groups, event=event, study=settings.study)
         if (rows.event is None) != (predictor.state.upper_bounds is None):
             raise InputError("Give event= to both fit and conformalize, or to neither.")
-        self._calibrate(settings, rows, check=True)
+        self._calibrate(settings, rows)
         return self
 
     def fit_conformalize(
@@ -218,11 +219,11 @@ class ConformalEstimator(FittedConformal):
             order = known[pilot_order(len(known), settings.seed)]
             learnt = self._fit(settings, rows, order, sources, site, full=True)
             rest = learnt.rows.take(slice(learnt.models.pilot, None))
-            self._calibrate(settings, rest, models=learnt.models)
+            self._calibrate(settings, rest, every=rows, models=learnt.models)
         else:
             split = settings.split(rows, calibration_share)
             self._fit(settings, rows, split.fitting, sources, site)
-            self._calibrate(settings, rows.take(split.aside))
+            self._calibrate(settings, rows.take(split.aside), every=rows)
         return self
 
     def _fit(
@@ -249,9 +250,14 @@ class ConformalEstimator(FittedConformal):
         return learnt
 
     def _calibrate(
-        self, settings: Settings, given: Rows, *, check: bool = False, models: Models | None = None
+        self,
+        settings: Settings,
+        given: Rows,
+        *,
+        every: Rows | None = None,
+        models: Models | None = None,
     ) -> None:
-        """With `check`, the user chose the rows, and some may be fitting rows."""
+        """Without `every` row that was given, the user chose these, and some may have fitted."""
         self._keep(
             confidence_levels=settings.confidence_levels,
             coverage_by=settings.coverage_by,
@@ -260,11 +266,19 @@ class ConformalEstimator(FittedConformal):
         predictor, seen = self._needs("fit", "conformalize"), self._seen
         with recorded() as notes:
             rows = given if models else calibration_rows(predictor.kind, given)
-            if check:
+            if every is None:
                 check_groups(seen, predictor.state.grouped, rows.ids)
                 if seen is not None and not (settings.learns_nothing(rows)):
                     check_rows(seen, rows)
             calibration, private = calibrate(predictor, settings, rows, models)
-        self._keep(calibration=replace(calibration, notes=tuple(note.text for note in notes)))
+        usual = rows if every is None else every
+        usual = (
+            usual
+            if usual.n_units == len(usual)
+            else usual.take(one_of_each(usual.units, settings.seed))
+        )
+        columns = references(usual.table, predictor.state.columns)
+        texts = tuple(note.text for note in notes)
+        self._keep(calibration=replace(calibration, notes=texts, columns=columns))
         self._keep_rows(private)
         warn_of(notes)

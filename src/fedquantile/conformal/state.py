@@ -6,6 +6,7 @@ import numpy as np
 
 from fedquantile.arrays import Floats, Ints
 from fedquantile.conformal.curves import PROBABILITIES, TABLE_NODES
+from fedquantile.conformal.drift import Reference
 from fedquantile.conformal.full import REACHES
 from fedquantile.conformal.kernel import KernelDistribution, NadarayaWatson
 from fedquantile.conformal.localizer import LayerDistribution, Localizer
@@ -93,6 +94,7 @@ class Calibration(Message, kw_only=True, omit_defaults=True):
     by: str | None = None  # `coverage_by`
     assurance: float | None = None
     class_units: Ints | None = None  # of each class, if coverage is by class
+    columns: tuple[Reference, ...] = ()  # with which `monitor` compares new rows
     full: bool = False  # the calibration rows fitted too
     private_rows: str | None = None  # the checksum of the file that gives the exact limits
     censoring: Censoring | None = None  # what was assumed of it, if any time was censored

@@ -35,6 +35,8 @@ class PredictedTable(NamedTuple):
     raw: RawTable
     added: dict[str, Any]
     covered: dict[float, Bools]
+    frame: pd.DataFrame  # the model's columns
+    outcome: pd.Series
     times: dict[float, TimeCoverage] | None = None  # of censored times; empty without their event
 
 
@@ -82,7 +84,7 @@ def predict_table(
             limits = {q: (np.full(len(v), -np.inf), v) for q, v in by_level.items()}
             return _with_times(raw, added, X, y.to_numpy(), event, limits)
         below = {q: y.to_numpy()[known] <= v[known] for q, v in by_level.items() if known.any()}
-        return PredictedTable(raw, added, below)
+        return PredictedTable(raw, added, below, X, y)
 
     if absent := [column.name for column in fitted.columns_ if column.name not in X]:
         raise InputError(
@@ -111,7 +113,7 @@ def predict_table(
     if event is not None:
         limits = {level: (*regions[:, :, j].T,) for j, level in enumerate(levels)}
         return _with_times(raw, added, X, y.to_numpy(), event, limits)
-    return PredictedTable(raw, added, inside)
+    return PredictedTable(raw, added, inside, X, y)
 
 
 def _events(raw: RawTable, study: Study | None) -> Floats | None:
@@ -136,7 +138,7 @@ def _with_times(
     limits: Mapping[float, tuple[Floats, ...]],
 ) -> PredictedTable:
     """Judged by what censored times show. `limits` has each level's lower and upper bounds."""
-    known, times = ~np.isnan(y), {}
+    known, times, outcome = ~np.isnan(y), {}, pd.Series(y)
     if known.any():
         y, happened = y[known], event[known] == 1
         with recorded():
@@ -146,7 +148,8 @@ def _with_times(
             for level, (lower, upper) in limits.items()
             if not np.isnan(upper).any()
         }
-    return PredictedTable(raw, added, {level: one.possibly for level, one in times.items()}, times)
+    possibly = {level: one.possibly for level, one in times.items()}
+    return PredictedTable(raw, added, possibly, X, outcome, times)
 
 
 def _check_arguments(fitted: Any, site: str | None, predictions: str | None) -> None:

@@ -1,0 +1,108 @@
+"""Tests that new rows still behave like the calibration rows, valid however often they are run.
+
+Each check is of an event: a miss, a level, an empty cell, or a value above a cut. The calibration
+rows bound its probability. A bet against that bound is a supermartingale while the bound holds, so
+by Ville's inequality it ever reaches 1 / α with probability at most α.
+"""
+
+import numpy as np
+from scipy.special import betaincinv, expit, logit
+
+from fedquantile.arrays import Bools, Floats
+from fedquantile.data.names import match_levels, named
+from fedquantile.data.study import Column
+from fedquantile.data.table import Table, recode
+from fedquantile.metrics import binomial_interval
+from fedquantile.predictor.cuts import thresholds
+from fedquantile.release.message import Message, require
+
+FALSE_ALARM = 0.05
+# Coverage and the columns have half of that each, shared between the bounds and the bets.
+SHARE = FALSE_ALARM / 4
+_CUTS, _FEWEST_ROWS = 5, 3
+_MOST_LEVELS = 20
+_STAKES = np.array([0.1, 0.25, 0.5, 1.0, 2.0, 4.0])  # the rival rates, in log-odds from the bound
+
+
+class Reference(Message):
+    """Bounds on the probability of each of a column's events."""
+
+    column: str
+    cuts: Floats
+    levels: tuple[str, ...]
+    bounds: Floats  # (2, events): an empty cell, then each cut, or each level and any other
+
+    def __post_init__(self) -> None:
+        events = 1 + len(self.expect("cuts", (None,))) + len(self.levels) + bool(self.levels)
+        low, high = self.expect("bounds", (2, events))
+        require(bool(((low >= 0) & (low <= high) & (high <= 1)).all()), "a share is out of range")
+
+    @property
+    def names(self) -> list[str]:
+        levels = [*map(repr, self.levels), "another level"] if self.levels else []
+        return ["empty", *(f"above {cut:.4g}" for cut in self.cuts), *levels]
+
+
+def references(table: Table, columns: tuple[Column, ...]) -> tuple[Reference, ...]:
+    """From independent rows. The bounds are rounded outward, and no cut is a row's value."""
+    found, share = [], SHARE / max(len(columns), 1)
+    for column in columns:
+        cuts, levels = np.zeros(0), column.levels[:_MOST_LEVELS]
+        if not levels and (held := named(table.names, column.name)):
+            values = table.values[held[0]]
+            if len(values := values[~np.isnan(values)]) >= 2 * _FEWEST_ROWS:
+                cuts = thresholds(np.clip(values, -1e90, 1e90), _CUTS, _FEWEST_ROWS)
+        happened, counted = events_of(table, column.name, cuts, levels)
+        hits, rows = happened.sum(axis=1), counted.sum(axis=1)
+        parts = len(hits) if levels else 2
+        bounds = np.array(binomial_interval(hits, rows - hits, 1 - share / parts))
+        if len(cuts):
+            # The cuts were chosen from these rows: Dvoretzky, Kiefer and Wolfowitz allow for that.
+            reach = np.sqrt(np.log(4 / share) / (2 * rows[1]))
+            bounds[:, 1:] = np.clip(hits[1:] / rows[1:] + [[-reach], [reach]], 0, 1)
+        rounded = np.stack([np.floor(bounds[0] * 50), np.ceil(bounds[1] * 50)]) / 50
+        found.append(Reference(column.name, cuts, levels, rounded))
+    return tuple(found)
+
+
+def events_of(
+    table: Table, name: str, cuts: Floats, levels: tuple[str, ...]
+) -> tuple[Bools, Bools]:
+    """(events, rows): whether each happened, and whether the row counts for it."""
+    empty, values = np.ones(table.n_rows, bool), np.full(table.n_rows, -1)
+    if held := named(table.names, name):
+        empty, values = table.empty_cells(held[0]), table.values[held[0]]
+        if levels:
+            values = recode(values, match_levels(table.columns[held[0]].levels, levels))
+    filled = (
+        values == np.append(np.arange(len(levels)), -1)[:, None]
+        if levels
+        else values > cuts[:, None]
+    )
+    counted = np.vstack([np.ones(table.n_rows, bool), np.broadcast_to(~empty, filled.shape)])
+    return np.vstack([empty, filled]) & counted, counted
+
+
+def most_misses(units: int, outside: int, share: float) -> float:
+    """The miss rate that a calibration exceeds, by bad luck alone, with probability `share`."""
+    return float(betaincinv(outside, units + 1 - outside, 1 - share)) if outside else 1.0
+
+
+def log_evidence(happened: Bools, counted: Bools, bound: float) -> Floats:
+    """After each row, the log of the bets' wealth against a probability of at most `bound`.
+
+    Half is staked from the first row, and the rest a little at each later one, so that a change
+    after a long quiet time shows soon.
+    """
+    n = len(happened)
+    if not 0 < bound < 1:
+        return np.zeros(n)
+    unstaked = 100 / (200.0 + np.arange(n))
+    stakes, total = np.log(-np.diff(unstaked, prepend=1) / len(_STAKES)), np.log(unstaked)
+    for rival in expit(logit(bound) + _STAKES):
+        gains = np.where(happened, np.log(rival / bound), np.log((1 - rival) / (1 - bound)))
+        gains *= counted
+        sums = np.cumsum(gains)
+        total = np.logaddexp(total, sums + np.logaddexp.accumulate(stakes - sums + gains))
+    result: Floats = total
+    return result
