@@ -51,18 +51,19 @@ def refitted(prior, X, y):
     return (values - hat @ values) / np.sqrt(1 - np.diag(hat))
 
 
-@pytest.mark.parametrize(("n", "outside"), [(30, 3), (100, 10)])
+@pytest.mark.parametrize(("n", "outside"), [(30, 3), (120, 11)])
 def test_the_limits_are_where_a_refit_changes_its_verdict(sources, n, outside):
     (X, y), new = draw(0, n), draw(9, 4)[0]
     cp = Regressor().fit_conformalize(X, y, sources=sources["own"], site="t")
     prior, order = predictor_state(cp).layer.prior, pilot_order(n, 0)
     shift = tails_of(outside, 0.9, prior, None).shift
-    assert cp.n_calibration_ == n - 1 and shift != 0
+    assert cp.n_calibration_ == 10 * outside - 1 and shift != 0
 
     def accepted(row, candidate):
-        t = refitted(prior, np.vstack([X[order], row]), np.append(y[order], candidate))[1:]
+        t = refitted(prior, np.vstack([X[order], row]), np.append(y[order], candidate))
+        t = t[n - cp.n_calibration_ :]
         if shift is None:
-            return min((t <= t[-1]).sum(), (t >= t[-1]).sum()) > outside // 2
+            return (t <= t[-1]).sum() > outside // 2 and (t >= t[-1]).sum() > (outside + 1) // 2
         return (np.abs(t - shift) >= abs(t[-1] - shift)).sum() > outside
 
     for row, (low, high) in zip(new, cp.predict_interval(new)[1][:, :, 0], strict=True):

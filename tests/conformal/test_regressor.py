@@ -144,11 +144,17 @@ def test_frames_match_by_name_and_arrays_by_position(own):
         own.predict_interval(np.zeros((2, 4)))
 
 
-def test_skewed_noise_gets_asymmetric_nested_intervals(sources):
-    X, _, p = site(9)
-    bounds = calibrated(sources, confidence_level=[0.5, 0.9]).predict_interval(X, predictions=p)[1]
-    assert np.median((bounds[:, 1, 1] - p) / (p - bounds[:, 0, 1])) > 1.3
-    assert (bounds[:, 0, 1] < bounds[:, 0, 0]).all() and (bounds[:, 1, 0] < bounds[:, 1, 1]).all()
+@pytest.mark.parametrize("n", [30, 150])
+def test_skewed_noise_gets_asymmetric_nested_intervals(sources, n):
+    (new, _, q), cp, ratios = site(9), Regressor(confidence_level=[0.5, 0.9]), []
+    for X, y, p in (site(seed, n) for seed in range(10, 18)):
+        cp.fit_conformalize(X, y, sources=sources, site="t", predictions=p)
+        bounds = cp.predict_interval(new, predictions=q)[1]
+        assert (bounds[:, 0, 1] < bounds[:, 0, 0]).all() and (
+            bounds[:, 1, 0] < bounds[:, 1, 1]
+        ).all()
+        ratios.append(np.median((bounds[:, 1, 1] - q) / (q - bounds[:, 0, 1])))
+    assert np.median(ratios) == pytest.approx(1.67, abs=0.35)  # that of the true quantiles
 
 
 @pytest.mark.parametrize("factor", [1e-6, 1e9])
@@ -317,7 +323,7 @@ def test_borrowing_report_uses_the_fitting_rows_only(own, tmp_path):
 def test_borrowing_report_sees_a_real_gain():
     X = np.random.default_rng(0).normal(size=(440, 15))
     y, cp = (
-        X.sum(axis=1) + X[:, 0] ** 2 + 0.3 * np.random.default_rng(1).normal(size=440),
+        X.sum(axis=1) + np.sin(2 * X[:, 0]) + 0.3 * np.random.default_rng(1).normal(size=440),
         Regressor(),
     )
     source = cp.summarize(X[:300], y[:300], site="a")

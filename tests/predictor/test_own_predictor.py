@@ -71,14 +71,15 @@ def test_twenty_rows_predict_far_better_with_sources():
 
 def test_the_level_and_slope_are_corrected_at_the_target():
     X, y = rows(80, 0)
-    cp = fit(X, 1 + 1.4 * y, honest())
-    assert np.abs(cp.predict(NEW) - 1 - 1.4 * mean_of(NEW)).mean() < 1.6 * error(
-        fit(X, y, honest())
+    found = fit(X, 1 + 1.4 * y, honest()).predict(NEW)
+    assert np.polyfit(fit(X, y, honest()).predict(NEW), found, 1) == pytest.approx(
+        [1.4, 1], abs=0.2
     )
 
 
 def test_the_width_follows_the_errors():
-    assert np.corrcoef(np.log(widths(fit(*rows(80, 0), honest()))), NEW.a)[0, 1] > 0.5
+    cp = fit(*rows(80, 0), honest())
+    assert np.median(widths(cp, NEW.assign(a=1.0)) / widths(cp, NEW.assign(a=-1.0))) > 1.25
 
 
 def test_sources_of_noise_or_other_units_get_no_weight_and_are_named():
@@ -142,6 +143,22 @@ def test_awkward_rows_get_finite_and_wider_intervals():
     changes = [{}, {"a": np.nan}, {"b": 1e300}, {"a": 1e12}, dict.fromkeys(base)]
     found = widths(fit(*rows(80, 0), honest()), pd.DataFrame([base | one for one in changes]))
     assert (found[1:] > found[0]).all() and found.max() < 500
+
+
+def test_an_empty_level_is_predicted_as_the_mean_of_the_levels():
+    cp = fit(*rows(80, 0), honest())
+    assert cp.predict(NEW.assign(kind=None)).mean() == pytest.approx(
+        cp.predict(NEW).mean(), abs=0.1
+    )
+
+
+def test_sources_of_another_law_cost_little():
+    X, y = rows(120, 0)
+    swapped = {"a": "b", "b": "c", "c": "a"}
+    fits = fit(X.rename(columns=swapped), y, honest()), fit(X.rename(columns=swapped), y)
+    bounds = [cp.predict_interval(NEW.rename(columns=swapped))[1] for cp in fits]
+    assert fits[0].n_calibration_ == fits[1].n_calibration_
+    assert np.divide(*(fq.metrics.interval_score(TRUTH, one, 0.9) for one in bounds)) < 1.1
 
 
 def test_a_skewed_outcome_is_predicted_near_its_median_despite_an_outlier():

@@ -10,7 +10,7 @@ from fedquantile.cli.outputs import check_outputs
 from fedquantile.errors import InputError, quoted
 
 if TYPE_CHECKING:
-    from fedquantile.workflow.monitoring import Check
+    from fedquantile.workflow.monitoring import Watch
 
 COVERAGE_FELL, COLUMNS_DRIFTED = 3, 4
 
@@ -68,7 +68,7 @@ def monitor(
         raise Exit(COVERAGE_FELL if fell else COLUMNS_DRIFTED)
 
 
-def _show(what: str, checks: list["Check"]) -> None:
+def _show(what: str, checks: list["Watch"]) -> None:
     from fedquantile.cli.terminal import say, show_table
 
     rows = [

@@ -38,8 +38,11 @@ from fedquantile.release.screen import site_name
 _OWN_NOTE = "it is the target's own summary, which has seen the calibration rows"
 _MAX_NAMED = 5
 MIN_FITTING_ROWS = 5
-# The pilot's share of the rows, by their number: with sources, and alone.
-SIZES, BORROWING, ALONE = [30, 120, 1000], [0.0, 0.0, 0.6], [0.35, 0.4, 0.6]
+# The pilot's share of a target's rows, by their number: for intervals and for label sets if the
+# sources fit, and if none does. The target's own models learn from the pilot alone.
+_SIZES = (30, 60, 120, 300, 1000)
+_BORROWING = {"regression": (0, 0.15, 0.1, 0.4, 0.8), "classification": (0, 0, 0.35, 0.5, 0.8)}
+_ALONE = (0.35, 0.5, 0.5, 0.6, 0.8)
 
 
 @dataclass(frozen=True)
@@ -172,21 +175,51 @@ def _lone_classes(kind: OutcomeKind, rows: Rows, elsewhere: set[str]) -> tuple[i
 
 
 def _learn(settings: Settings, rule: Rule, rows: Rows, sources: Sources, full: bool) -> Fitting:
+    """With `full`, a small pilot is kept if the sources pass on it. No later row has a say."""
+    if not full:
+        return _learn_on(settings, rule, rows, sources, len(rows), full)
+    small, large = _pilot_sizes(settings, len(rows))
+    pilot, summaries = rows.take(slice(small)), _candidates(settings, rows, sources)
+    usable = _screened(settings, rule, pilot, summaries)[0] if small < large else []
+    alike = usable and (rows.classes or small >= FEWEST_TO_CHOOSE or seem_alike(usable, pilot.y))
+    if alike and know_columns(usable, pilot.table, settings.study):
+        learnt = _learn_on(settings, rule, rows, sources, small, full)
+        if rows.classes or not learnt.models.last_layer.misfit:
+            return learnt
+    return _learn_on(settings, rule, rows, sources, large, full)
+
+
+def _pilot_sizes(settings: Settings, rows: int) -> list[int]:
+    """With sources that fit, and without."""
+    sizes = []
+    for shares, fewest in ((_BORROWING[settings.task], 1), (_ALONE, MIN_FITTING_ROWS)):
+        share = float(np.interp(np.log(rows), np.log(_SIZES), shares))
+        if settings.coverage_by:  # small groups need every row that can be spared
+            sizes.append(max(round(rows * min(share, 1 / 3)), fewest))
+        else:
+            wanted = max(round(rows * share), fewest)
+            sizes.append(pilot_size(rows, wanted, fewest, max(settings.confidence_levels)))
+    return sizes
+
+
+def _candidates(settings: Settings, rows: Rows, sources: Sources) -> Sequence[Summary]:
+    """The library's predictor borrows under any method, and a score's model under one."""
+    return sources.others if rows.predictions is None or settings.method == "pfcp" else ()
+
+
+def _learn_on(
+    settings: Settings, rule: Rule, rows: Rows, sources: Sources, pilot: int, full: bool
+) -> Fitting:
     own, networks = rows.predictions is None, sources.trained is not None
-    of_scores = sources.others if settings.method == "pfcp" else ()
-    pilot, usable, refused = _screened(
-        settings, rule, rows, sources.others if own else of_scores, full
-    )
+    summaries = _candidates(settings, rows, sources)
+    usable, refused = _screened(settings, rule, rows.take(slice(pilot)), summaries)
     models = learn_predictor(settings, rows, pilot, usable) if own else Models(rows, pilot)
     if settings.needs_localizer(rows, networks):
         if own:
             # The errors of useless models say nothing about the target's.
-            kept = [
-                summary
-                for summary in of_scores
-                if summary.site not in refused or not summary.predictor
-            ]
-            _, usable, more = _screened(settings, rule, models.rows, kept, False)
+            summaries = _candidates(settings, models.rows, sources)
+            kept = [one for one in summaries if one.site not in refused or not one.predictor]
+            usable, more = _screened(settings, rule, models.rows, kept)
             refused |= more
         models.localizer, models.score_weights = learn_localizer(
             settings, rule, models.rows, usable
@@ -201,42 +234,17 @@ def _learn(settings: Settings, rule: Rule, rows: Rows, sources: Sources, full: b
 
 
 def _screened(
-    settings: Settings, rule: Rule, rows: Rows, summaries: Sequence[Summary], full: bool
-) -> tuple[int, list[Summary], dict[str, Objection]]:
-    """The pilot's size, the sources to use, and why any other is not used.
-
-    A small pilot is kept if the sources pass on it. No row after the pilot has a say in that.
-    """
-
-    def on(size: int) -> tuple[int, list[Summary], dict[str, Objection]]:
-        if not summaries:
-            return size, [], {}
-        y, refused = rows.y[:size], {}
-        if rows.predictions is None:
-            refused = objections(summaries, y)
-        else:
-            skill = rule.skill(y, rows.predictions.take(slice(size)))
-            refused = objections(summaries, y, score=settings.score_name, correlation=skill)
-        return size, [summary for summary in summaries if summary.site not in refused], refused
-
-    def pilot(shares: list[float], fewest: int) -> int:
-        share = np.interp(np.log(len(rows)), np.log(SIZES), shares)
-        wanted = max(
-            round(len(rows) * (min(share, 1 / 3) if settings.coverage_by else share)), fewest
-        )
-        if settings.coverage_by:
-            return wanted
-        return pilot_size(len(rows), wanted, fewest, max(settings.confidence_levels))
-
-    if not full:
-        return on(len(rows))
-    size, usable, refused = on(pilot(BORROWING, 1))
-    alike = usable and (
-        rows.classes or size >= FEWEST_TO_CHOOSE or seem_alike(usable, rows.y[:size])
-    )
-    if alike and know_columns(usable, rows.table.take(slice(size)), settings.study):
-        return size, usable, refused
-    return on(max(pilot(ALONE, MIN_FITTING_ROWS), size))
+    settings: Settings, rule: Rule, pilot: Rows, summaries: Sequence[Summary]
+) -> tuple[list[Summary], dict[str, Objection]]:
+    """The sources to use, and why any other is not used."""
+    if not summaries:
+        return [], {}
+    if pilot.predictions is None:
+        refused = objections(summaries, pilot.y)
+    else:
+        skill = rule.skill(pilot.y, pilot.predictions)
+        refused = objections(summaries, pilot.y, score=settings.score_name, correlation=skill)
+    return [summary for summary in summaries if summary.site not in refused], refused
 
 
 def open_sources(sources: Any, site: Any, settings: Settings) -> Sources:

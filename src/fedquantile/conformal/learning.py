@@ -27,7 +27,13 @@ from fedquantile.predictor.class_model import ClassModel, fit_classes, probabili
 from fedquantile.predictor.layer import Layer, Placed, RidgeFit, fit_ridge, make_layer
 from fedquantile.predictor.lending import error_size
 from fedquantile.predictor.prior import Features
-from fedquantile.predictor.sources import Source, derived_column, outcome_source, score_source
+from fedquantile.predictor.sources import (
+    Source,
+    derived_column,
+    outcome_source,
+    score_source,
+    weights_of,
+)
 from fedquantile.predictor.terms import fit_terms, known_columns, with_numbers
 from fedquantile.release.messages.summary import Summary
 
@@ -40,6 +46,7 @@ class LayerFit(NamedTuple):
     ridge: RidgeFit
     held_out: Floats  # each row's error over its scale, from a fit without it
     weights: dict[str, float]  # of the sources
+    misfit: bool  # of the sources, on the pilot rows
 
     def placed(self, base: Floats | float = 0.0) -> Placed:
         """At its own rows, each as a fit without it would have it."""
@@ -86,7 +93,7 @@ def learn_predictor(
         pilot,
         predictor=fit,
         predictor_weights=_scaled(fit.weights, slope),
-        score_weights=_scaled(fit.weights, prior.scale_slope),
+        score_weights=fit.weights if borrows else {},
     )
 
 
@@ -142,7 +149,7 @@ def _fit_layer(
     form: Form,
     derived: tuple[Column, ...] = (),
 ) -> LayerFit:
-    prior, features, weights = fit_prior(
+    prior, features, misfit = fit_prior(
         _pilot(settings, rows, pilot, sources, derived), sources, form
     )
     if pilot < len(rows):
@@ -151,13 +158,13 @@ def _fit_layer(
     folds = None
     if rows.n_units < len(rows):
         folds = make_folds(len(rows), rows.groups, np.random.default_rng(settings.seed), 10)
-    return LayerFit(make_layer(prior, ridge), features, ridge, ridge.held_out(folds), weights)
+    return LayerFit(
+        make_layer(prior, ridge), features, ridge, ridge.held_out(folds), _shares(sources), misfit
+    )
 
 
 def _learn_classes(settings: Settings, rows: Rows, pilot: int, sources: Sequence[Source]) -> Models:
-    model, odds, weights = fit_classes(
-        _pilot(settings, rows, pilot, sources), sources, rows.classes
-    )
+    model, odds = fit_classes(_pilot(settings, rows, pilot, sources), sources, rows.classes)
     own = (rows.y == np.arange(len(rows.classes))[:, None]).astype(float)
     if pilot < len(rows):
         odds = np.hstack([odds, model.log_odds(rows.table.take(slice(pilot, None)))])
@@ -168,7 +175,7 @@ def _learn_classes(settings: Settings, rows: Rows, pilot: int, sources: Sequence
         pilot,
         classes=model,
         log_odds=odds,
-        predictor_weights=weights,
+        predictor_weights=_shares(sources),
     )
 
 
@@ -184,6 +191,10 @@ def _pilot(
     elsewhere = [*listed, *(column for source in sources for column in source.columns), *derived]
     columns = known_columns(rows.table, pilot.table, elsewhere)
     return PilotRows(pilot.table, pilot.y, pilot.units, columns, settings.seed)
+
+
+def _shares(sources: Sequence[Source]) -> dict[str, float]:
+    return {one.site: float(w) for one, w in zip(sources, weights_of(sources), strict=True)}
 
 
 def _scaled(weights: dict[str, float], slope: float) -> dict[str, float]:

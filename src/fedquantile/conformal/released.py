@@ -10,7 +10,7 @@ from fedquantile.data.table import Table
 from fedquantile.format1.source_models import scores_of
 from fedquantile.predictor.link import backward, stretch
 from fedquantile.predictor.losses import log_shares
-from fedquantile.predictor.smooth import predict_smooth
+from fedquantile.predictor.site_models import predict_scale
 from fedquantile.release.messages.predictor import FAMILIES
 from fedquantile.release.messages.summary import Summary
 
@@ -31,6 +31,6 @@ def released_outputs(summary: Summary, table: Table) -> dict[str, ModelOutput]:
     outputs = {name: ModelOutput(backward(link, one[0])) for name, one in scores.items()}
     if part.scale is not None and outputs:
         point = np.mean([one.point for one in outputs.values()], axis=0)
-        logs = np.clip(predict_smooth(part.scale, np.vstack([X, point]))[0], -30, 30)
+        logs = predict_scale(part.scale, X, point)
         outputs["scale"] = ModelOutput(point, np.exp(logs) * stretch(link, point))
     return outputs

@@ -13,9 +13,14 @@ from fedquantile.data.study import Column
 from fedquantile.data.table import Table
 from fedquantile.predictor.smooth import predict_additive
 from fedquantile.release.message import Message, require
-from fedquantile.release.messages.conformal import KNOTS, MAX_DERIVED, Additive, LocationScale
+from fedquantile.release.messages.conformal import (
+    DISTANCE,
+    KNOTS,
+    MAX_DERIVED,
+    Additive,
+    LocationScale,
+)
 
-DISTANCE = "distance"  # from the middle of the site's rows
 _MAX_LOG_SCALE = 4.0
 _MAX_LOG_RATIO_IN_X = 1.0
 _MAX_NORMAL_SCORE = 2.5

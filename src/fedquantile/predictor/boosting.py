@@ -19,13 +19,11 @@ _STEP = 2.0**-13
 _MOST_CUTS = 2048
 _SEARCH_ROWS = 4096  # splits are sought on this many rows; leaves are fitted on all
 _GRADIENT_STEPS = 2**11  # with _SEARCH_ROWS, sums stay exact in single precision
-_RATE = 0.2
-_DEPTH = 3  # one more from 80 people, and again from 1,000
-# Released trees run on past the site's own best number: an average over sites removes their
-# variance, but not the bias of stopping early.
-_OVERRUN = 2.0
+_RATE = 0.3
+_DEPTH = 3  # one more from 80 people, and again from 500
 _RELEASED_FREEDOM = 0.33  # for each person
 _ROUNDS = 80  # and half as many again from 1,000 rows
+_PATIENCE = 8  # rounds without a gain
 _PENALTY = 1.0  # on a leaf's value, in rows
 
 
@@ -55,7 +53,7 @@ def boost(
     cuts = _cuts(sample)
     if not len(cuts.terms):
         return None
-    depth = _DEPTH + int(np.searchsorted([80, 1000], people))
+    depth = _DEPTH + int(np.searchsorted([80, 500], people))
     rounds = _ROUNDS if people < 1000 else 3 * _ROUNDS // 2
     trains = np.vstack([~sample.folds, np.ones(rows, bool)]) * sample.weights
     level = np.mean(offset + 0 * y, axis=1, keepdims=True)
@@ -64,11 +62,10 @@ def boost(
     fold, every = sample.folds.argmax(axis=0), np.arange(rows)
     share = max(outputs - 1, 1) / outputs
     first_leaves = np.arange(len(trains) * outputs).reshape(-1, outputs, 1) * 2**depth
-    overrun = _OVERRUN if sample.released else 1
     budget = min(sample.budget, _RELEASED_FREEDOM * people) if sample.released else np.inf
     trees: list[_Tree] = []
     best, least, held_out, freedom = 0, np.inf, y, share * outputs
-    while len(trees) < min(rounds, overrun * best + 12):
+    while len(trees) < min(rounds, best + _PATIENCE):
         slope, curvature = (part * trains[:, None] for part in loss.newton(y, scores))
         nodes, leaf = _grow(cuts, slope, trains, depth, sample.min_leaf, rng)
         places = first_leaves + leaf[:, None]
@@ -87,7 +84,7 @@ def boost(
             best, least, held_out = len(trees), error, outside
     if not trees:
         return None
-    kept = trees[: round(overrun * best)]
+    kept = trees[:best]
     return Boosted(_model(kept, cuts, len(sample.X), constants[-1, :, 0]), held_out - offset)
 
 

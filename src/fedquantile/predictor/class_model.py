@@ -12,15 +12,15 @@ from fedquantile.arrays import Floats
 from fedquantile.data.table import Table
 from fedquantile.predictor.choosing import FEWEST_FOR_MODELS, FEWEST_TO_CHOOSE, PilotRows
 from fedquantile.predictor.losses import Softmax, log_shares, softmax
-from fedquantile.predictor.site_models import fit_models, make_sample, predict_model
+from fedquantile.predictor.site_models import fit_models, make_sample, predict_models
 from fedquantile.predictor.sources import MOST_SOURCES, Source, SourceModel, weights_of
 from fedquantile.predictor.terms import Terms, encoded, fit_terms
 from fedquantile.release.message import Message, require
 from fedquantile.release.messages.models import Smooth, Trees, check_model, expect_within
 
-PRIOR_COUNT = 5.0  # the sources' class shares count as this many rows
-SLOPE = 1.1  # the prior mean of the slope on the sources' log odds
-OWN_TREES = True
+_PRIOR_COUNT = 5.0  # the sources' class shares count as this many rows
+_FEWEST_FOR_TREES = 200
+_SLOPE = 1.1  # on the sources' log odds, which they have shrunk
 
 
 class ClassModel(Message, kw_only=True):
@@ -52,8 +52,8 @@ class ClassModel(Message, kw_only=True):
         X = encoded(table, self.terms.columns)
         scores = self.intercept[:, None] + _borrowed(self.sources, self.weights, X)
         own = [model for model in (self.smooth, self.trees) if model is not None]
-        for model in own:
-            scores += predict_model(model, self.terms.filled(X)) / len(own)
+        for values in predict_models(own, self.terms.filled(X), self.terms.unflagged(X)):
+            scores += values / len(own)
         return scores
 
 
@@ -65,7 +65,6 @@ def probabilities(log_odds: Floats, counts: Floats) -> Floats:
 class FittedClasses(NamedTuple):
     model: ClassModel
     log_odds: Floats  # of the pilot rows, from models that did not see them
-    weights: dict[str, float]  # of the sources
 
 
 def fit_classes(
@@ -82,49 +81,26 @@ def fit_classes(
         assert model.outcome is not None
         row[model.classes[model.classes >= 0]] = np.exp(model.outcome.constant[model.classes >= 0])
     usual = (shares.sum(axis=0) + 0.1 / outputs) / (shares.sum() + 0.1)
-    counts = y.sum(axis=1) + PRIOR_COUNT * usual
-    base = np.log(counts / counts.sum())[:, None]
-    losses = np.ones(len(sources))
-    if n >= FEWEST_TO_CHOOSE:
-        losses = np.array([loss.of(y, base + m.log_ratios(X, outputs)).mean() for m in models])
-    weights = weights_of(sources, np.maximum(losses, 0), n)
-    used = np.flatnonzero(weights).tolist()
-    kept = tuple(models[j] for j in used)
+    counts = y.sum(axis=1) + _PRIOR_COUNT * usual
     # A source speaks for a class as far as it has seen it.
-    by_class = weights[used, None] * np.sqrt(shares[used])
-    by_class /= np.maximum(by_class.sum(axis=0), 1e-9)
-    scores = _borrowed(kept, by_class, X)
-    slopes = np.linspace(0, 2, 21)
-    evidence = -np.square((slopes - SLOPE) / 0.4) / 2
-    if n >= FEWEST_TO_CHOOSE:
-        evidence -= [loss.of(y, _levelled(slope * scores, counts)[1]).sum() for slope in slopes]
-    trust = float(np.average(slopes, weights=np.exp(evidence - evidence.max())))
-    scores, smooth, trees = trust * scores, None, None
-    if n >= (FEWEST_FOR_MODELS if kept else FEWEST_TO_CHOOSE):
+    by_class = weights_of(sources)[:, None] * np.sqrt(shares)
+    by_class *= _SLOPE / np.maximum(by_class.sum(axis=0), 1e-9)
+    scores, smooth, trees = _borrowed(models, by_class, X), None, None
+    if n >= (FEWEST_FOR_MODELS if sources else FEWEST_TO_CHOOSE):
         sample = make_sample(terms.filled(X), pilot.units, rng)
-        fitted = fit_models(
-            sample, y, loss, rng, offset=scores, trees=OWN_TREES and n >= FEWEST_FOR_MODELS
-        )
+        fitted = fit_models(sample, y, loss, rng, offset=scores, trees=n >= _FEWEST_FOR_TREES)
         smooth, trees, scores = fitted.smooth, fitted.trees, scores + fitted.held_out.mean(axis=0)
-    intercept = (
-        _levelled(scores, counts)[0] - np.log(counts)
-        if n >= FEWEST_TO_CHOOSE
-        else np.zeros(outputs)
-    )
+    intercept = _levelled(scores, counts) if n >= FEWEST_TO_CHOOSE else np.zeros(outputs)
     fitted_model = ClassModel(
         terms=terms,
-        sources=kept,
-        weights=trust * by_class,
+        sources=tuple(models),
+        weights=by_class,
         smooth=smooth,
         trees=trees,
         intercept=intercept,
         counts=counts,
     )
-    return FittedClasses(
-        fitted_model,
-        intercept[:, None] + scores,
-        {sources[j].site: float(weights[j]) for j in used},
-    )
+    return FittedClasses(fitted_model, intercept[:, None] + scores)
 
 
 def _borrowed(sources: Sequence[SourceModel], weights: Floats, X: Floats) -> Floats:
@@ -134,10 +110,11 @@ def _borrowed(sources: Sequence[SourceModel], weights: Floats, X: Floats) -> Flo
     return total
 
 
-def _levelled(scores: Floats, counts: Floats) -> tuple[Floats, Floats]:
-    """The intercepts at which the rows' mean probabilities follow `counts`, and the scores then."""
+def _levelled(scores: Floats, counts: Floats) -> Floats:
+    """The intercepts at which the rows' mean probabilities follow `counts`."""
     intercept = np.log(counts)
     for _ in range(8):
         expected = softmax(scores + intercept[:, None]).mean(axis=1)
         intercept += np.log(counts / counts.sum() / (expected + 1e-12))
-    return intercept, scores + intercept[:, None]
+    shifts: Floats = intercept - np.log(counts)
+    return shifts

@@ -11,15 +11,18 @@ from fedquantile.predictor.choosing import Form
 from fedquantile.predictor.link import backward, choose_link, forward, standardising, stretch
 from fedquantile.predictor.losses import Huber, Softmax, softmax
 from fedquantile.predictor.site_models import (
+    distance,
     fit_models,
     fit_scale,
     make_sample,
     skew_of,
     with_input,
+    with_scale_inputs,
 )
 from fedquantile.predictor.smooth import Sample, centre_and_spread, fit_smooth, tabulated
 from fedquantile.predictor.terms import encoded
 from fedquantile.release.messages.conformal import (
+    DISTANCE,
     KNOTS,
     Additive,
     ConformalPart,
@@ -69,7 +72,7 @@ def predictor_part(
     if link is None:
         return part, Predictions(softmax(scores).T)
     point, errors = backward(link, scores[0]), y[0] - scores[0]
-    scale, logs = fit_scale(with_input(sample, point), errors)
+    scale, logs = fit_scale(with_scale_inputs(sample, point), errors)
     part = replace(part, scale=scale, skew=round(skew_of(errors * np.exp(-logs[0])), 2))
     return part, Predictions(point, np.exp(logs[0]) * stretch(link, point))
 
@@ -86,8 +89,10 @@ def score_part(
 ) -> ConformalPart:
     """The location and scale of the scores, which are `rows.y`, given the terms and `derived`."""
     policy = data.policy
+    far = distance(sample.X, *centre_and_spread(sample.X))
     for values in derived.values():
         sample = with_input(sample, _fenced(values, policy, rows))
+    sample = with_input(sample, far)
     # Half each, so that the location and the scale keep the limit even together.
     sample = sample._replace(budget=sample.budget / 2)
     centre, spread = centre_and_spread(sample.X)
@@ -105,7 +110,7 @@ def score_part(
     skew = 0.0 if form.magnitude else round(skew_of(errors * np.exp(-logs[0])), 2)
     return ConformalPart(
         score=score,
-        derived=tuple(derived),
+        derived=(*derived, DISTANCE),
         centre=centre,
         spread=spread,
         model=LocationScale(

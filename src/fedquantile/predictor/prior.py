@@ -9,8 +9,7 @@ from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.data.table import Table
 from fedquantile.predictor.fixed_point import on_grid
 from fedquantile.predictor.link import forward, inverse
-from fedquantile.predictor.site_models import predict_model
-from fedquantile.predictor.smooth import predict_smooth
+from fedquantile.predictor.site_models import predict_models, predict_scale
 from fedquantile.predictor.sources import MOST_SOURCES, SourceModel
 from fedquantile.predictor.terms import Terms, encoded
 from fedquantile.release.message import Message, require
@@ -20,7 +19,7 @@ from fedquantile.release.messages.models import Link, Smooth, Trees, check_model
 MOST_LAYER_TERMS = 100  # with more, only the site's own models read the columns
 _TERM_REACH = 5.0  # in spreads
 _SCALE_REACH = 2.5  # of its logarithm
-COMPRESSION = 10.0  # in mean absolute errors
+_COMPRESSION = 10.0  # in mean absolute errors
 
 
 class Features(NamedTuple):
@@ -89,8 +88,9 @@ class Prior(Message, kw_only=True):
             fits = regression and (source.positions < len(self.terms.centre)).all()
             require(bool(fits), "a source's models do not match the columns")
         expect_within(self, "weights", (count,), 1)
-        for model in (*self.own, self.scale):
+        for model in self.own:
             check_model(model, "site's own", size + 1, 1)
+        check_model(self.scale, "scale", size + 2, 1)
         features = 1 + layer_terms(self.terms) + len(self.own) + (count + 2 if count else 0)
         for name, length in (("gaps", len(self.terms.centre)), ("precision", features)):
             require(bool((self.expect(name, (length,)) >= 0).all()), f"{name} is negative")
@@ -106,18 +106,23 @@ class Prior(Message, kw_only=True):
         """A row's features have the same bits alone and in any batch."""
         X = encoded(table, self.terms.columns)
         values = (source.location_and_scale(X, self.link) for source in self.sources)
-        return self.features_of(X, averaged(values, self.weights, table.n_rows))
-
-    def features_of(self, X: Floats, said: SourceValues) -> Features:
-        inputs = np.vstack([self.terms.filled(X), said.mean])
-        own = [predict_model(model, inputs)[0] for model in self.own]
+        said = averaged(values, self.weights, table.n_rows)
+        own = self._own_values(X, said)
         logs = self.scale_level + self.scale_slope * said.log_scale
         if self.scale is not None:
-            inputs[-1] = self.offset(said, own)
-            logs += predict_smooth(self.scale, inputs)[0]
+            logs += predict_scale(self.scale, self.terms.filled(X), self._offset(said, own))
         return self.assemble(X, said, own, logs)
 
-    def offset(self, said: SourceValues, own: Sequence[Floats]) -> Floats:
+    def offset_of(self, X: Floats, said: SourceValues) -> Floats:
+        return self._offset(said, self._own_values(X, said))
+
+    def _own_values(self, X: Floats, said: SourceValues) -> list[Floats]:
+        if not self.own:
+            return []
+        inputs = np.vstack([self.terms.filled(X), said.mean])
+        return [one[0] for one in predict_models(self.own, inputs, self.terms.unflagged(X))]
+
+    def _offset(self, said: SourceValues, own: Sequence[Floats]) -> Floats:
         offset = self.level + self.slope * said.mean
         for values in own:
             offset += values / len(own)
@@ -133,19 +138,19 @@ class Prior(Message, kw_only=True):
         variance = np.exp(2 * np.clip(logs, -_SCALE_REACH, _SCALE_REACH))
         for j in np.flatnonzero(self.gaps):
             variance += self.gaps[j] * np.isnan(X[j])
-        return Features(self.offset(said, own), steps, np.sqrt(variance))
+        return Features(self._offset(said, own), steps, np.sqrt(variance))
 
     def residuals(self, rows: Features, y: Floats) -> Floats:
         """What the layer fits. Far ones are compressed, so that an outlier cannot ruin the fit."""
         residuals = forward(self.link, y, np.inf) - rows.offset
-        reach, size = COMPRESSION * self.size, np.abs(residuals)
+        reach, size = _COMPRESSION * self.size, np.abs(residuals)
         far = reach * (1 + np.log(np.maximum(size, reach) / reach))
         compressed: Floats = np.sign(residuals) * np.minimum(size, far)
         return compressed
 
     def outcomes(self, rows: Features, residuals: Floats) -> Floats:
         """The inverse of `residuals`, for (..., rows) of them."""
-        reach, size = COMPRESSION * self.size, np.abs(residuals)
+        reach, size = _COMPRESSION * self.size, np.abs(residuals)
         if (beyond := size > reach).any():
             with np.errstate(over="ignore"):
                 far = reach * np.exp(size / reach - 1)

@@ -10,13 +10,13 @@ from fedquantile.data.names import column_key, match_levels
 from fedquantile.data.study import Study
 from fedquantile.data.table import Table
 from fedquantile.predictor.choosing import FEWEST_TO_CHOOSE
+from fedquantile.predictor.sources import MOST_SOURCES
 from fedquantile.release.messages.summary import Summary
 from fedquantile.release.rules import winsorised
 
 # Skill times rows is about twice a log likelihood ratio against a constant.
 _NIL, _CLEAR = 3.0, 15.0
 _CLEAR_SKILL = 0.15
-_MOST_CANDIDATES = 24
 
 
 class Objection(NamedTuple):
@@ -55,9 +55,11 @@ def objections(
     for site, (_, rows) in skills.items():
         if evidence[site] < _NIL and expected > _CLEAR_SKILL and expected * rows > 2 * _CLEAR:
             found[site] = Objection("its predictions hardly follow its outcome, which may be noise")
-    # The largest are tried on the pilot rows, so that the time does not grow with the consortium.
+    # Only the largest are used, so that the time does not grow with the consortium.
     left = sorted((site for site in skills if site not in found), key=lambda s: -skills[s][1])
-    return found | dict.fromkeys(left[_MOST_CANDIDATES:], Objection("larger sources", grave=False))
+    return found | dict.fromkeys(
+        left[MOST_SOURCES:], Objection("larger sources are used", grave=False)
+    )
 
 
 def seem_alike(summaries: Sequence[Summary], y: Floats) -> bool:

@@ -1,14 +1,23 @@
 """The models that a site fits to its own rows: an additive one, trees, and the errors' size."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from fedquantile.arrays import Floats, Ints
+from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.data.splits import make_folds
 from fedquantile.predictor.boosting import boost
+from fedquantile.predictor.fixed_point import GRID, on_grid
 from fedquantile.predictor.losses import LogScale, Loss
-from fedquantile.predictor.smooth import Sample, SmoothFit, fit_smooth, predict_smooth
+from fedquantile.predictor.smooth import (
+    INDICATOR_SPREAD,
+    Sample,
+    SmoothFit,
+    centre_and_spread,
+    fit_smooth,
+    predict_smooth,
+)
 from fedquantile.predictor.trees import predict_trees
 from fedquantile.release.messages.models import Model, Smooth, Trees
 
@@ -63,6 +72,27 @@ def fit_scale(sample: Sample, errors: Floats, offset: Floats | float = 0.0) -> S
     return fit_smooth(sample, sizes[None], LogScale(), offset)
 
 
+def with_scale_inputs(sample: Sample, point: Floats) -> Sample:
+    """A scale model reads the terms, the prediction and the row's `distance`."""
+    far = distance(sample.X, *centre_and_spread(sample.X))
+    return with_input(with_input(sample, point), far)
+
+
+def predict_scale(model: Smooth, X: Floats, point: Floats) -> Floats:
+    inputs, basis = [X, point], model.basis
+    if model.terms > len(X) + 1:  # format 1 has no distance
+        inputs.append(distance(X, basis.centre[: len(X)], basis.spread[: len(X)]))
+    logs: Floats = np.clip(predict_smooth(model, np.vstack(inputs))[0], -30, 30)
+    return logs
+
+
+def distance(X: Floats, centre: Floats, spread: Floats) -> Floats:
+    """Each row's mean distance from the centre, in spreads. Predictors are worse far from it."""
+    apart = np.abs(X - centre[:, None]) / np.where(spread > 0, spread, np.inf)[:, None]
+    total: Floats = on_grid(np.minimum(apart, 3)).sum(axis=0)
+    return total / (GRID * max(len(X), 1))
+
+
 def with_input(sample: Sample, values: Floats) -> Sample:
     return sample._replace(X=np.vstack([sample.X, values]))
 
@@ -70,6 +100,18 @@ def with_input(sample: Sample, values: Floats) -> Sample:
 def predict_model(model: Model, X: Floats) -> Floats:
     """A model's (outputs, rows) scores at X (terms, rows)."""
     return predict_trees(model, X) if isinstance(model, Trees) else predict_smooth(model, X)
+
+
+def predict_models(models: Sequence[Model], X: Floats, empty: Bools) -> list[Floats]:
+    """The scores of a smooth model and of any trees. X has the mean where a cell is `empty`.
+
+    A tree would take an empty level for one of the others, so there the smooth model stands in.
+    """
+    scores = [predict_model(model, X) for model in models]
+    if len(models) > 1 and isinstance(smooth := models[0], Smooth):
+        levels = smooth.basis.spread[: len(empty)] == INDICATOR_SPREAD
+        scores[-1] = np.where(empty[levels].any(axis=0), scores[0], scores[-1])
+    return scores
 
 
 def skew_of(errors: Floats) -> float:

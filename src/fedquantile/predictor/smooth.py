@@ -14,12 +14,12 @@ from fedquantile.predictor.losses import LogScale, Loss
 from fedquantile.release.messages.conformal import KNOTS, Additive
 from fedquantile.release.messages.models import MAX_COEFFICIENT, Basis, Smooth
 
+INDICATOR_SPREAD = 0.5  # whatever its share, so that rare levels shrink most
 _MOST_RAMPS = 200
-_KNOTS, _SCALE_KNOTS = 16, 5
+_KNOTS, _SCALE_KNOTS = 10, 8
 _UPDATES = 6
 # The first guess at the variance of all the lines together, and of all the curves.
 _VARIANCES, _SCALE_VARIANCES = (1.0, 1.8), (0.05, 0.3)
-_LOOSENING = 2.0  # of a released model's variances
 _RELEASED_FREEDOM = 0.33  # for each person
 
 
@@ -32,7 +32,7 @@ class Sample(NamedTuple):
     folds: Bools
     min_leaf: int  # the fewest people behind a knot, a threshold or a leaf
     budget: float  # the most degrees of freedom
-    released: bool  # the model is for other sites, whose average wants less shrinkage
+    released: bool  # the model leaves the site
 
 
 class SmoothFit(NamedTuple):
@@ -77,14 +77,14 @@ def steps(basis: Basis, X: Floats) -> Floats:
 
 
 def centre_and_spread(X: Floats) -> tuple[Floats, Floats]:
-    """Of each term's known cells. An indicator's spread is a half, so rare levels shrink most."""
+    """Of each term's known cells."""
     known = ~np.isnan(X)
     count = np.maximum(known.sum(axis=1), 1)
     centre = np.where(known, X, 0).sum(axis=1) / count
     spread = np.sqrt(np.square(np.where(known, X - centre[:, None], 0)).sum(axis=1) / count)
     flat = spread <= np.maximum(1e-14 * np.abs(centre), 1e-140)
     spread = np.where(flat, np.maximum(np.abs(centre), 1), spread)
-    return centre, np.where(((X == 0) | (X == 1) | ~known).all(axis=1), 0.5, spread)
+    return centre, np.where(((X == 0) | (X == 1) | ~known).all(axis=1), INDICATOR_SPREAD, spread)
 
 
 def fit_smooth(sample: Sample, y: Floats, loss: Loss, offset: Floats | float = 0.0) -> SmoothFit:
@@ -113,8 +113,6 @@ def fit_smooth(sample: Sample, y: Floats, loss: Loss, offset: Floats | float = 0
             noise /= max(1 - known.sum() / weights.sum(), 0.3)
             noise = max(noise, 1.0) if of_scale else noise
         mass = curvature @ weights / weights.sum()
-        if update == _UPDATES and sample.released:
-            variances = variances * _LOOSENING
         values, vectors = _spectrum(gram / noise, variances)
         shrink = _within(np.outer(values, mass), (budget / freedom - 1) * len(y))
         values, vectors, variances = values * shrink, vectors * np.sqrt(shrink), variances * shrink

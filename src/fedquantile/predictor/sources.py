@@ -6,22 +6,21 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from fedquantile.arrays import Floats, Ints
+from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.data.design import ABSENT, Design, standardise
 from fedquantile.data.names import match_levels
 from fedquantile.data.study import Column
 from fedquantile.predictor.link import backward, forward, stretch
 from fedquantile.predictor.losses import log_shares
-from fedquantile.predictor.site_models import predict_model
-from fedquantile.predictor.smooth import predict_additive, predict_smooth
+from fedquantile.predictor.site_models import distance, predict_models, predict_scale
+from fedquantile.predictor.smooth import predict_additive
 from fedquantile.release.message import Message, require
-from fedquantile.release.messages.conformal import KNOTS, ConformalPart
-from fedquantile.release.messages.models import MAX_INPUTS, Link, Smooth, check_model, expect_within
-from fedquantile.release.messages.predictor import FAMILIES, PredictorPart
+from fedquantile.release.messages.conformal import DISTANCE, KNOTS, ConformalPart
+from fedquantile.release.messages.models import MAX_INPUTS, Link, Smooth, expect_within
+from fedquantile.release.messages.predictor import PredictorPart
 from fedquantile.release.messages.summary import Summary
 
 MOST_SOURCES = 12
-TEMPERED_ROWS = 10  # more rows than these add no evidence for one source against another
 _REACH = 6.0  # of a prediction, in the outcome's spreads
 _RATIO_FLOOR = -8.0
 
@@ -80,11 +79,10 @@ class SourceModel(Message, omit_defaults=True):
         require(bool((self.expect("classes", (outputs,)) >= -1).all()), "classes is out of range")
         require(not self.score or len(self.score.centre) == terms, "a score's model does not fit")
         if self.outcome:
-            for name, model in zip(FAMILIES, self.outcome.models, strict=True):
-                check_model(model, name, terms, outputs)
+            self.outcome.check_terms(terms)
+            for model in self.outcome.models:
                 cosines = len(model.basis.phases) if isinstance(model, Smooth) else 0
                 require(not cosines, "a source's model has Fourier features")
-            check_model(self.outcome.scale, "scale", terms + 1, 1)
 
     @property
     def skew(self) -> float:
@@ -108,8 +106,11 @@ class SourceModel(Message, omit_defaults=True):
 
         A score's location is in the source's own typical errors, so that units do not matter.
         """
-        Z = self._inputs(X)
+        Z, empty = self._inputs(X)
         if (scores := self.score) is not None:
+            if scores.derived[-1:] == (DISTANCE,):
+                terms = slice(len(Z) - len(scores.derived))
+                Z[-1] = distance(Z[terms], scores.centre[terms], scores.spread[terms])
             standardise(Z.T, scores.centre, scores.spread, KNOTS[-1])
             location = scores.model.location
             moved = (predict_additive(location, Z) - location.constant) / (scores.size + 1e-90)
@@ -117,45 +118,37 @@ class SourceModel(Message, omit_defaults=True):
             return np.clip(moved, -_REACH, _REACH)[None], log_scale
         part = self.outcome
         assert part is not None and part.link is not None
-        latent = np.clip(self._scores(Z)[:, 0], -_REACH, _REACH)
+        latent = np.clip(self._scores(Z, empty)[:, 0], -_REACH, _REACH)
         point = backward(part.link, latent.mean(axis=0))
         logs = np.log(stretch(part.link, point) / stretch(link, point))
         if part.scale is not None:
-            logs += np.clip(predict_smooth(part.scale, np.vstack([Z, point]))[0], -30, 30)
+            logs += predict_scale(part.scale, Z, point)
         return np.clip(forward(link, backward(part.link, latent)), -_REACH, _REACH), logs
 
     def log_ratios(self, X: Floats, outputs: int) -> Floats:
         """(classes, rows): log p(class | x) / p(class), and zero for a class that it lacks."""
         assert self.outcome is not None
-        logs = log_shares(self._scores(self._inputs(X)).mean(axis=0))
+        logs = log_shares(self._scores(*self._inputs(X)).mean(axis=0))
         result, known = np.zeros((outputs, X.shape[1])), self.classes >= 0
         ratios = np.maximum(logs - self.outcome.constant[:, None], _RATIO_FLOOR)
         result[self.classes[known]] = ratios[known]
         return result
 
-    def _inputs(self, X: Floats) -> Floats:
+    def _inputs(self, X: Floats) -> tuple[Floats, Bools]:
         Z = np.zeros((len(self.positions), X.shape[1]))
         Z[self.positions >= 0] = X[self.positions[self.positions >= 0]]
         Z[self.positions == ABSENT] = np.nan
-        return np.where(np.isnan(Z), self.mean[:, None], Z)
+        empty = np.isnan(Z)
+        np.copyto(Z, self.mean[:, None], where=empty)
+        return Z, empty
 
-    def _scores(self, Z: Floats) -> Floats:
+    def _scores(self, Z: Floats, empty: Bools) -> Floats:
         assert self.outcome is not None
-        scores = [predict_model(model, Z) for model in self.outcome.models if model is not None]
+        scores = predict_models([model for model in self.outcome.models if model], Z, empty)
         return np.stack(scores or [self.outcome.constant[:, None] + np.zeros(Z.shape[1])])
 
 
-def weights_of(sources: Sequence[Source], losses: Floats, rows: int) -> Floats:
-    """Each source's weight, from its size and its mean loss on `rows` of the target's.
-
-    The evidence is tempered, since an average beats the one source that happens to fit best.
-    """
-    if not sources:
-        return np.zeros(0)
-    weights = np.sqrt([source.rows for source in sources])
-    weights *= ((losses.min() + 1e-12) / (losses + 1e-12)) ** (
-        min(max(rows - 1, 0), TEMPERED_ROWS) / 2
-    )
-    weights[np.argsort(-weights, kind="stable")[MOST_SOURCES:]] = 0
-    weights[weights < 0.05 * weights.max()] = 0
-    return weights / weights.sum()
+def weights_of(sources: Sequence[Source]) -> Floats:
+    """By size alone: weights that follow a few of the target's rows do no better."""
+    weights: Floats = np.sqrt([float(source.rows) for source in sources])
+    return weights / max(weights.sum(), 1)

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from msgspec.structs import replace
 
-from fedquantile.arrays import Floats, Ints
+from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.data.design import Design
 from fedquantile.data.names import column_key, sorted_levels
 from fedquantile.data.study import Column
 from fedquantile.data.table import Table
 from fedquantile.errors import InputError
-from fedquantile.predictor.smooth import centre_and_spread
+from fedquantile.predictor.smooth import INDICATOR_SPREAD, centre_and_spread
 from fedquantile.predictor.sources import Source, derived_column
 from fedquantile.release.message import Message, require
 from fedquantile.release.messages.models import expect_positions
@@ -50,6 +50,13 @@ class Terms(Message):
         """X (terms, rows) with the centre in each empty cell, and the flags."""
         empty = np.isnan(X)
         return np.vstack([np.where(empty, self.centre[:, None], X), empty[self.flagged]])
+
+    def unflagged(self, X: Floats) -> Bools:
+        """The empty cells of those columns that have no flag."""
+        empty = np.isnan(X)
+        for place in Design(self.columns).places:
+            empty[place] &= place.start not in self.flagged
+        return empty
 
     def standard(self, filled: Floats, reach: float) -> Floats:
         """A `filled` matrix in spreads from the centre, at most `reach`."""
@@ -94,7 +101,7 @@ def fit_terms(table: Table, columns: Sequence[Column], sources: Sequence[Source]
     centre[borrowed], spread[borrowed] = mean[borrowed], np.sqrt(variance[borrowed])
     for column, place in design.by_column:
         if column.levels:
-            spread[place] = 0.5
+            spread[place] = INDICATOR_SPREAD
     gaps = np.minimum(cells, table.n_rows - cells)
     flagged = [place.start for place in design.places if gaps[place.start] >= _FEWEST_CELLS]
     return Terms(tuple(columns), centre, spread, np.array(flagged, np.int64))

@@ -9,7 +9,7 @@ from matplotlib.ticker import PercentFormatter
 
 from fedquantile.report.blocks import plot_style
 from fedquantile.report.style import BLUE, GREY, INK, ORANGE, as_label, axes
-from fedquantile.workflow.monitoring import Check, Monitored
+from fedquantile.workflow.monitoring import Monitored, Watch
 
 _MOST_LINES, _MOST_POINTS = 6, 2000
 _STYLES = ("-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1)), (0, (8, 2)))
@@ -29,7 +29,7 @@ def monitor_image(found: Monitored, kind: str) -> bytes:
     return image.getvalue()
 
 
-def _draw_coverage(ax: Axes, checks: list[Check], rows: np.ndarray) -> None:
+def _draw_coverage(ax: Axes, checks: list[Watch], rows: np.ndarray) -> None:
     for one, style in zip(_strongest(checks), _STYLES, strict=False):
         counted = np.cumsum(one.counted)[rows]
         share = np.cumsum(one.happened)[rows] / np.where(counted >= 10, counted, np.nan)
@@ -41,7 +41,7 @@ def _draw_coverage(ax: Axes, checks: list[Check], rows: np.ndarray) -> None:
     _finish(ax, "Coverage so far", rows)
 
 
-def _draw_evidence(ax: Axes, checks: list[Check], rows: np.ndarray) -> None:
+def _draw_evidence(ax: Axes, checks: list[Watch], rows: np.ndarray) -> None:
     for one, style in zip(_strongest(checks), _STYLES, strict=False):
         colour, values = ORANGE if one.alarm else BLUE, np.clip(one.evidence[rows], 0, 2)
         ax.plot(rows + 1, values, color=colour, linestyle=style, label=as_label(one.name))
@@ -51,7 +51,7 @@ def _draw_evidence(ax: Axes, checks: list[Check], rows: np.ndarray) -> None:
     _finish(ax, "Evidence of a change", rows)
 
 
-def _strongest(checks: list[Check]) -> list[Check]:
+def _strongest(checks: list[Watch]) -> list[Watch]:
     return sorted(checks, key=lambda one: -one.evidence.max(initial=0))[:_MOST_LINES]
 
 

@@ -22,7 +22,7 @@ from fedquantile.notes import remark
 from fedquantile.workflow.predict import PredictedTable, predict_table
 
 
-class Check(NamedTuple):
+class Watch(NamedTuple):
     """One test, row by row. It raises an alarm where its `evidence` first reaches 1."""
 
     name: str
@@ -44,8 +44,8 @@ class Check(NamedTuple):
 
 class Monitored(NamedTuple):
     rows: int
-    coverage: list[Check]
-    columns: list[Check]  # each column's strongest
+    coverage: list[Watch]
+    columns: list[Watch]  # each column's strongest
 
 
 def monitor(fitted: Any, path: FilePath, **reading: Any) -> Monitored:
@@ -92,7 +92,7 @@ def _coverage(
     predicted: PredictedTable,
     table: Table,
     first: Bools,
-) -> Iterator[Check]:
+) -> Iterator[Watch]:
     """At each confidence level, in each group that has a guarantee of its own."""
     known, cells = predicted.outcome.notna().to_numpy(), calibration.every_cell
     if calibration.class_units is not None:
@@ -116,12 +116,12 @@ def _coverage(
             outside = ranks_outside(level, int(units), calibration.assurance)
             bound = drift.most_misses(int(units), outside, share)
             evidence = drift.log_evidence(~covered, counted, bound) / -np.log(share)
-            yield Check(
+            yield Watch(
                 f"{level}{name}", "covered", covered & counted, counted, (1 - bound, 1), evidence
             )
 
 
-def _column(reference: drift.Reference, table: Table, first: Bools, columns: int) -> Check:
+def _column(reference: drift.Reference, table: Table, first: Bools, columns: int) -> Watch:
     """The event that raised an alarm first, or else came nearest to it."""
     events = drift.events_of(table, reference.column, reference.cuts, reference.levels)
     needed, checks = -np.log(drift.SHARE / columns / reference.bounds.size), []
@@ -135,6 +135,6 @@ def _column(reference: drift.Reference, table: Table, first: Bools, columns: int
         )
         evidence = np.maximum(more, fewer) / needed
         checks.append(
-            Check(reference.column, name, happened & counted, counted, (low, high), evidence)
+            Watch(reference.column, name, happened & counted, counted, (low, high), evidence)
         )
     return min(checks, key=lambda one: (one.alarm or np.inf, -one.evidence.max(initial=0)))

@@ -13,6 +13,7 @@ from fedquantile.release.message import Item, Message, require
 # An input's effect is a broken line through these points, in spreads from its mean; flat beyond.
 KNOTS = np.linspace(-3.0, 3.0, 13)
 MAX_DERIVED = 4
+DISTANCE = "distance"  # the last derived input: of a row from the middle of its site's
 MAX_SKEW = 1.5
 MAX_TAIL = 0.5
 

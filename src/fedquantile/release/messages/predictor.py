@@ -33,7 +33,8 @@ class PredictorPart(Message, kw_only=True):
     """Up to three models of the outcome, on the summary's terms, and one of their errors' size.
 
     A regression has a `link`. Its `scale` gives the log of the absolute error on the link's scale,
-    and reads the point prediction as one more term. A classification's models give log odds.
+    and reads two more terms: the point prediction and, except in format 1, the row's distance from
+    the mean. A classification's models give log odds.
     """
 
     link: Link | None
@@ -66,10 +67,12 @@ class PredictorPart(Message, kw_only=True):
         return self.linear, self.smooth, self.trees
 
     def check(self, columns: Sequence[Column]) -> None:
-        size = len(Design(columns).terms)
+        self.check_terms(len(Design(columns).terms))
+
+    def check_terms(self, size: int) -> None:
         for name, model in zip(FAMILIES, self.models, strict=True):
             check_model(model, name, size, self.outputs)
-        check_model(self.scale, "scale", size + 1, 1)
+        check_model(self.scale, "scale", size + (1 if self.skew is UNSET else 2), 1)
 
     def contents(self, rows: int) -> list[Item]:
         if self.link is None:
