@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from fedquantile import Policy, Study, Summary, summarize
+from fedquantile.data.plan import ONLY_MODEL
 from fedquantile.errors import InputError, MissingExtraError
 from fedquantile.flower.errors import LiveError
 from fedquantile.flower.parcel import Absence, Parcel, Sealed, seal, unseal
@@ -11,7 +12,6 @@ from fedquantile.flower.site_work import SiteWork
 from fedquantile.release import codec
 from fedquantile.release.messages.networks import Profile, ProfileRequest
 from fedquantile.release.messages.sums import (
-    ONLY_MODEL,
     Query,
     RoundAnswer,
     RoundRequest,

@@ -125,3 +125,14 @@ def test_the_site_refuses_what_its_policy_forbids():
         site_sums(data, query(data, columns=(retyped,), points=np.ones((1, 1, 1))))
     with pytest.raises(fq.SummaryError, match="1 to 4 points"):
         query(data, points=np.ones((5, 1, 8)))
+
+
+@pytest.mark.filterwarnings("ignore::fedquantile.DataWarning")
+@pytest.mark.parametrize("gaps", [2, 40])
+def test_the_completions_of_a_few_rows_do_not_leave(gaps):
+    X, y = gaussian(200)
+    X[:gaps, 0] = np.nan
+    data = Door(make_rows(X, y), site="s", policy="default", missing="impute").data
+    sums = site_sums(data, query(data))
+    assert (sums.imputed is None) == (gaps == 2)
+    assert 0.2 < sums.sign_covariance[0, 0] < 0.26

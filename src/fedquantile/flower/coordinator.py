@@ -48,6 +48,8 @@ class Plan:
         nearest = next(path for path in (place, *place.parents) if path.exists())
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise InputError(f"Cannot write in {self.folder}. Name another folder.")
+        if self.targets and self.study.event:
+            raise InputError("The networks take no censored times. Name no target for them.")
         if self.study.task == "regression" or self.settings:
             combining.model_settings(self.study, **self.settings)
         if unknown := [target for target in self.targets if target not in sites]:

@@ -206,10 +206,15 @@ def _over_completions(
     return planes.mean(axis=0), imputation_variances(data, planes, usual)
 
 
+def few_imputed(data: ScreenedRows) -> bool:
+    """Whether the rows with an imputed cell are those of fewer than `min_leaf` people."""
+    return (data.released_counts.imputed or 0) < data.policy.min_leaf * len(data) / data.n_units
+
+
 def imputation_variances(data: ScreenedRows, planes: Floats, usual: Floats) -> Floats:
     """What the completions' `planes` add to variances that are in proportion to `usual`."""
     added: Floats = (1 + 1 / len(planes)) * planes.var(axis=0, ddof=1)
-    if (data.released_counts.imputed or 0) < data.policy.min_leaf * len(data) / data.n_units:
+    if few_imputed(data):
         # Even the variances would tell of so few rows, so one ratio stands for them all.
         added = usual * np.mean(added / usual)
     return added

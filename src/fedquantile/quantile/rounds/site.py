@@ -12,6 +12,7 @@ from fedquantile.data.design import Design
 from fedquantile.data.names import column_key
 from fedquantile.data.plan import ONLY_MODEL
 from fedquantile.errors import InputError, PolicyError, SummaryError, quoted
+from fedquantile.quantile.ensemble.site_fit import few_imputed
 from fedquantile.quantile.rounds.blur import MATRIX_BLUR, blurred
 from fedquantile.quantile.rounds.windows import Jitter, Residuals, Window
 from fedquantile.release.door import Door, Steps
@@ -67,6 +68,21 @@ def site_sums(data: ScreenedRows, query: Query) -> Sums:
     near = [_moments(rows.for_matrices, fit.wide.kernel) for fit in fits]
     near_mean = np.array([mean for mean, _ in near])
     signs, weights = np.array([fit.signs for fit in fits]), rows.residuals.weights
+    scores, imputed = (
+        rows.score_covariance(signs, near_mean),
+        rows.scores_by_completion(signs, near_mean),
+    )
+    sign_covariance = (signs * weights) @ signs.T / weights.sum()
+    if imputed is not None and few_imputed(data):
+        # The completions' differences would be those few rows, so one ratio stands for them.
+        spread = np.append(1, rows.centred.var(axis=0))
+        usual = rows.unit**2 * len(data) * np.outer(sign_covariance.diagonal(), spread)
+        between = (1 + 1 / len(imputed)) * imputed.var(axis=0, ddof=1)
+        factor, imputed = 1 + np.mean(between[usual > 0] / usual[usual > 0]), None
+        scores, sign_covariance = (
+            None if scores is None else factor * scores,
+            factor * sign_covariance,
+        )
     return Sums(
         query=replace(query, sites={data.site: mark}),
         people=data.n_units,
@@ -80,9 +96,9 @@ def site_sums(data: ScreenedRows, query: Query) -> Sums:
         near_mean=rows.mean + near_mean,
         near_covariance=np.array([covariance for _, covariance in near]) / (1 + MATRIX_BLUR**2),
         near_people=min(int(fit.wide.people) for fit in fits),
-        sign_covariance=(signs * weights) @ signs.T / weights.sum(),
-        scores=rows.score_covariance(signs, near_mean),
-        imputed=rows.scores_by_completion(signs, near_mean),
+        sign_covariance=sign_covariance,
+        scores=scores,
+        imputed=imputed,
     )
 
 
