@@ -1,4 +1,4 @@
-"""Timing: CPU seconds at one thread, where other work disturbs them least; else elapsed seconds."""
+"""Timing: CPU seconds at one thread, where other work disturbs them least."""
 
 import os
 import statistics
@@ -7,6 +7,7 @@ import sys
 import time
 import tracemalloc
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
@@ -16,7 +17,9 @@ MOST_REPEATS = 21
 _LAUNCHER = """
 import resource, subprocess, sys, time
 start = time.perf_counter()
-subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+done = subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+if done.returncode:
+    sys.exit(done.stderr)
 usage = resource.getrusage(resource.RUSAGE_CHILDREN)
 print(usage.ru_utime + usage.ru_stime, time.perf_counter() - start, usage.ru_maxrss / 1e3)
 """
@@ -27,14 +30,13 @@ class Timing(NamedTuple):
     result: Any
 
 
-def timed(work: Callable[[], Any], threads: int = 1, budget: float = 1.0, least: int = 1) -> Timing:
+def timed(work: Callable[[], Any], budget: float = 1.0, least: int = 1) -> Timing:
     """Repeat `work` at least `least` times, and until `budget` seconds are spent."""
-    clock = time.process_time if threads == 1 else time.perf_counter
     times: list[float] = []
     while len(times) < least or (sum(times) < budget and len(times) < MOST_REPEATS):
-        start = clock()
+        start = time.process_time()
         result = work()
-        times.append(clock() - start)
+        times.append(time.process_time() - start)
     return Timing(statistics.median(times), result)
 
 
@@ -48,12 +50,12 @@ def extra_megabytes(work: Callable[[], Any]) -> float:
         tracemalloc.stop()
 
 
-def environment(threads: int) -> dict[str, str]:
-    return {**os.environ, **dict.fromkeys(THREAD_VARIABLES, str(threads))}
+def environment() -> dict[str, str]:
+    return {**os.environ, **dict.fromkeys(THREAD_VARIABLES, "1")}
 
 
-def command_cost(command: Sequence[object], env: dict[str, str]) -> dict[str, float]:
+def command_cost(command: Sequence[object], env: dict[str, str], folder: Path) -> dict[str, float]:
     """A command's CPU and elapsed seconds, and its peak resident megabytes."""
     launch = [sys.executable, "-S", "-c", _LAUNCHER, *map(str, command)]
-    output = subprocess.run(launch, env=env, stdout=subprocess.PIPE, text=True, check=True).stdout
+    output = subprocess.check_output(launch, env=env, cwd=folder, text=True)
     return dict(zip(("cpu", "elapsed", "megabytes"), map(float, output.split()), strict=True))

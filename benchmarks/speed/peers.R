@@ -1,4 +1,4 @@
-# Rscript peers.R FOLDER ROWS CLOCK QUANTILES METHOD...
+# Rscript peers.R FOLDER ROWS QUANTILES METHOD...
 # Reads FOLDER/X and FOLDER/y (doubles, by column). Prints a line for each method that finishes:
 # its name, median seconds, extra megabytes, and the coefficients, quantile by quantile.
 arguments <- commandArgs(trailingOnly = TRUE)
@@ -9,8 +9,8 @@ doubles <- function(name) {
 X <- matrix(doubles("X"), as.integer(arguments[2]))
 y <- doubles("y")
 A <- cbind(1, X)
-taus <- as.numeric(strsplit(arguments[4], ",")[[1]])
-clock <- if (arguments[3] == "cpu") function() sum(proc.time()[1:2]) else function() proc.time()[[3]]
+taus <- as.numeric(strsplit(arguments[3], ",")[[1]])
+clock <- function() sum(proc.time()[1:2])
 suppressMessages(library(quantreg))
 
 methods <- list(
@@ -45,4 +45,4 @@ measure <- function(name) {
 }
 
 set.seed(1)
-for (name in arguments[-(1:4)]) try(measure(name), silent = TRUE)
+for (name in arguments[-(1:3)]) try(measure(name), silent = TRUE)

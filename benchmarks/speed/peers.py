@@ -15,25 +15,25 @@ from benchmarks.speed.clock import environment, timed
 IN_R = ("fn", "pfn", "pfnb", "conquer")
 
 
-def run(names: Sequence[str], X, y, quantiles: Sequence[float], threads: int) -> dict[str, dict]:
+def run(names: Sequence[str], X, y, quantiles: Sequence[float]) -> dict[str, dict]:
     """The peers that are installed and that finish."""
-    results = _in_r([name for name in names if name in IN_R], X, y, quantiles, threads)
+    results = _in_r([name for name in names if name in IN_R], X, y, quantiles)
     for name in names:
         if name in _IN_PYTHON and importlib.util.find_spec(name):
-            seconds, coef = timed(_IN_PYTHON[name](X, y, quantiles[0]), threads)
+            seconds, coef = timed(_IN_PYTHON[name](X, y, quantiles[0]))
             results[name] = {"seconds": seconds, "coef": np.array([coef])}
     return results
 
 
-def _in_r(names: list[str], X, y, quantiles: Sequence[float], threads: int) -> dict[str, dict]:
+def _in_r(names: list[str], X, y, quantiles: Sequence[float]) -> dict[str, dict]:
     if not names or not shutil.which("Rscript"):
         return {}
     with tempfile.TemporaryDirectory() as folder:
         np.ascontiguousarray(X.T).tofile(Path(folder) / "X")
         y.tofile(Path(folder) / "y")
         command = ["Rscript", Path(__file__).with_name("peers.R"), folder, str(len(y))]
-        command += ["cpu" if threads == 1 else "elapsed", ",".join(map(str, quantiles)), *names]
-        output = subprocess.run(command, env=environment(threads), capture_output=True, text=True)
+        command += [",".join(map(str, quantiles)), *names]
+        output = subprocess.run(command, env=environment(), capture_output=True, text=True)
     results = {}
     for name, *numbers in map(str.split, output.stdout.replace("NA", "nan").splitlines()):
         if name in names:

@@ -15,117 +15,79 @@ from benchmarks.speed.clock import extra_megabytes, timed
 from benchmarks.speed.inputs import Input, load
 
 NINETEEN = [k / 20 for k in range(1, 20)]
-UNEVEN = ("heavy tails", "skewed and dummy columns")
-HARD = (*UNEVEN, "a dummy with three ones", "ties", "sorted rows")
+KINDS = ("Gaussian", "heavy tails", "skewed and dummy columns")
+SMALLER_KINDS = ("a dummy with three ones", "ties", "sorted rows")  # not run at a million rows
 OTHERS = ("conquer", "statsmodels", "sklearn", "pyfixest")
 
 
-def measure(
-    case: Input, quantiles: Sequence[float], names: Sequence[str], data: Path, threads: int
-):
-    """Our cost and the peers', and how far each peer's loss is above ours."""
+def measure(case: Input, quantiles: Sequence[float], names: Sequence[str], data: Path) -> dict:
+    """Our cost and the peers', none of which may have a lower loss."""
     X, y = load(case, data)
 
     def losses(coef: np.ndarray) -> np.ndarray:
         residuals = (y - X @ plane[1:] - plane[0] for plane in coef)
         return np.array([r @ (tau - (r < 0)) for r, tau in zip(residuals, quantiles, strict=True)])
 
-    def fit(taus=quantiles):
-        return fq.QuantileRegressor(list(taus)).fit(X, y)
+    def fit():
+        return fq.QuantileRegressor(list(quantiles)).fit(X, y)
 
-    with threadpool_limits(threads), warnings.catch_warnings():
+    with threadpool_limits(1), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         model = fit()  # the first call pays for the imports
-        result = {"shape": X.shape, "input": X.nbytes / 1e6, "megabytes": extra_megabytes(fit)}
-        result["seconds"] = timed(fit, threads, least=3).seconds
-        result["squares"] = timed(lambda: np.linalg.solve(X.T @ X, X.T @ y), threads, 0.5, 3)[0]
-        if len(quantiles) > 1:
-            result["one"] = timed(partial(fit, [0.5]), threads, least=3).seconds
-        result["peers"] = peers.run(names, X, y, quantiles, threads)
+        result = {"megabytes": extra_megabytes(fit), "seconds": timed(fit, least=5).seconds}
+        result["peers"] = peers.run(names, X, y, quantiles)
     ours = losses(np.column_stack([model.intercept_, model.coef_]))
     for name, peer in result["peers"].items():
-        excess = losses(peer.pop("coef")) / ours - 1
-        if excess.min() < -1e-9:
+        if (losses(peer.pop("coef")) / ours).min() < 1 - 1e-9:
             raise AssertionError(f"{name} found a lower loss than ours on {case}")
-        peer["excess"] = excess.max()
     return result
 
 
 class SolverTables:
-    def __init__(self, store: Store, data: Path, threads: int, quick: bool) -> None:
-        self._store, self._data, self._threads = store, data, threads
+    def __init__(self, store: Store, data: Path, quick: bool) -> None:
+        self._store, self._data = store, data
         self._sizes = [(5_000, 30), (100_000, 20), (1_000_000, 20)][: 1 if quick else 3]
-        self._quick = quick
+        self._shapes = ["{:,} x {}".format(*size) for size in self._sizes]
 
-    def gaussian(self) -> Iterator[str]:
-        results = []
-        for rows, columns in self._sizes:
-            # The slowest peers take minutes on the larger inputs.
-            others = {5_000: ("fn", *OTHERS), 100_000: ("fn", "conquer", "statsmodels", "pyfixest")}
-            names = ("pfn", *others.get(rows, ("conquer",)))
-            results.append(self._get(Input("Gaussian", rows, columns), names))
-        shapes = [_shape(result) for result in results]
-        lines = [["ours", *(_seconds(result["seconds"]) for result in results), ""]]
-        for name in ("fn", "pfn", *OTHERS):
-            excess = [r["peers"][name]["excess"] for r in results if name in r["peers"]]
-            lines.append([name, *(_cell(r, name) for r in results), _excess(excess)])
-        yield markdown(["solver", *shapes, "loss above ours"], lines)
-        header = ["input", "ours / least squares", "X, MB", "extra MB: ours", "fn", "pfn"]
-        yield markdown(header, map(_limits, results))
-
-    def hard(self) -> Iterator[str]:
-        cases = [Input("Gaussian", *size) for size in ((1_200, 2), (1_200, 10), (5_000, 2))]
-        for rows, columns in self._sizes[:2]:
-            cases += [Input(kind, rows, columns) for kind in HARD]
-            cases.append(Input("Gaussian", rows, columns, 0.01))
-        cases += [Input(kind, *size) for size in self._sizes[2:] for kind in UNEVEN]
-        if (self._data / "protein.csv.gz").exists() and not self._quick:
-            cases += [Input(name, quantile=q) for name in ("protein", "bike") for q in (0.5, 0.01)]
+    def exact(self) -> Iterator[str]:
+        """Against the faster of quantreg's `fn` and `pfn`, and at many quantiles its `pfnb`."""
         lines = []
-        for case in cases:
-            result = self._get(case, ("fn", "pfn") if case.rows < 1_000_000 else ("pfn",))
-            cells = [_seconds(result["seconds"]), _cell(result, "fn"), _cell(result, "pfn")]
-            excess = _excess([peer["excess"] for peer in result["peers"].values()])
-            lines.append([case.kind, _shape(result), case.quantile, *cells, excess])
-        yield markdown(["input", "size", "quantile", "ours", "fn", "pfn", "loss above ours"], lines)
+        for kind in KINDS + SMALLER_KINDS:
+            sizes = self._sizes if kind in KINDS else self._sizes[:2]
+            lines.append([kind, *(_against(self._quantreg(Input(kind, *size))) for size in sizes)])
+        many = (self._get(Input("Gaussian", *s), ("pfnb",), NINETEEN) for s in self._sizes[:2])
+        lines.append(["Gaussian, 19 quantiles", *map(_against, many)])
+        width = 1 + len(self._sizes)
+        yield markdown(["input", *self._shapes], ([*line, "–"][:width] for line in lines))
+        singles = {"1,200 x 2": Input("Gaussian", 1_200, 2)}
+        if (self._data / "protein.csv.gz").exists():
+            singles |= {name: Input(name, quantile=0.5) for name in ("protein", "bike")}
+        for name, case in singles.items():
+            yield f"{name}: {_against(self._quantreg(case))}"
+        largest = self._quantreg(Input("Gaussian", *self._sizes[-1]))
+        theirs = largest["peers"].get("pfn", {}).get("megabytes", np.nan)
+        yield f"Extra MB at {self._shapes[-1]}: {largest['megabytes']:.0f}; pfn {theirs:.0f}"
 
-    def quantiles(self) -> Iterator[str]:
+    def peers(self) -> Iterator[str]:
         lines = []
-        for rows, columns in self._sizes:
-            names = ("pfnb",) if rows <= 100_000 else ()
-            result = self._get(Input("Gaussian", rows, columns), names, NINETEEN)
-            excess = _excess([peer["excess"] for peer in result["peers"].values()])
-            times = [_seconds(result["seconds"]), f"{result['seconds'] / result['one']:.1f}"]
-            lines.append([_shape(result), *times, _cell(result, "pfnb"), excess])
-        yield markdown(["input", "ours", "times the median's", "pfnb", "loss above ours"], lines)
+        for size, shape in zip(self._sizes[:2], self._shapes, strict=False):
+            # scikit-learn takes minutes on the larger input.
+            names = [name for name in OTHERS if name != "sklearn" or size[0] < 10_000]
+            result = self._get(Input("Gaussian", *size), names)
+            times = {n: peer["seconds"] / result["seconds"] for n, peer in result["peers"].items()}
+            lines.append([shape, *(f"{times[n]:.1f}" if n in times else "–" for n in OTHERS)])
+        yield markdown(["their time over ours", *OTHERS], lines)
+
+    def _quantreg(self, case: Input) -> dict:
+        return self._get(case, ("fn", "pfn") if case.rows < 1_000_000 else ("pfn",))
 
     def _get(self, case: Input, names: Sequence[str], quantiles: Sequence[float] = ()) -> dict:
-        quantiles = quantiles or [case.quantile]
-        work = partial(measure, case, quantiles, names, self._data, self._threads)
-        return self._store.get([*case, len(quantiles), self._threads], work)
+        work = partial(measure, case, quantiles or [case.quantile], names, self._data)
+        return self._store.get([*case, *names], work)
 
 
-def _shape(result: dict) -> str:
-    return "{:,} x {}".format(*result["shape"])
-
-
-def _seconds(seconds: float) -> str:
-    return f"{seconds * 1e3:.3g} ms" if seconds < 0.9995 else f"{seconds:.3g} s"
-
-
-def _cell(result: dict, name: str) -> str:
-    if name not in result["peers"]:
-        return "–"
-    seconds = result["peers"][name]["seconds"]
-    return f"{_seconds(seconds)} ({seconds / result['seconds']:.1f}×)"
-
-
-def _excess(values: Sequence[float]) -> str:
-    return f"{max(*values, 0):.0e}" if values else "–"
-
-
-def _limits(result: dict) -> list[str]:
-    theirs = [result["peers"].get(name, {}).get("megabytes", np.nan) for name in ("fn", "pfn")]
-    sizes = [result["input"], result["megabytes"], *theirs]
-    ratio = result["seconds"] / result["squares"]
-    return [_shape(result), f"{ratio:.1f}", *(f"{size:.1f}" for size in sizes)]
+def _against(result: dict) -> str:
+    """Our milliseconds, and how many times as fast as the fastest peer that finished."""
+    ours, theirs = result["seconds"], [peer["seconds"] for peer in result["peers"].values()]
+    shown = f"{float(f'{ours * 1e3:.3g}'):,g} ms"
+    return f"{shown} ({min(theirs) / ours:.1f}×)" if theirs else shown

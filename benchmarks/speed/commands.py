@@ -1,0 +1,138 @@
+"""Whole commands, start-up included, beside those of the first release on the same files."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import first_release
+from benchmarks.harness import Store, markdown
+from benchmarks.speed.clock import command_cost, environment, timed
+from benchmarks.speed.tables import study, table
+
+MOST_REPEATS, MOST_SECONDS = 3, 30  # of one case
+
+
+class Release:
+    """One release's commands, in a folder of their own."""
+
+    def __init__(self, folder: Path, first: bool) -> None:
+        self.folder = folder
+        self._python = first_release.python() if first else sys.executable
+        self._environment = environment() | {"FEDQUANTILE_HOME": str(folder / "home")}
+        if first:
+            self._environment.pop("PYTHONPATH", None)
+
+    def run(self, line: str) -> dict[str, float]:
+        shutil.rmtree(self.folder / "home", ignore_errors=True)
+        command = [self._python, "-m", "fedquantile", *line.split()]
+        return command_cost(command, self._environment, self.folder)
+
+    def cost(self, line: str) -> dict[str, float]:
+        """The medians of some runs."""
+        runs = [self.run(line)]
+        while len(runs) < MOST_REPEATS and sum(run["cpu"] for run in runs) < MOST_SECONDS:
+            runs.append(self.run(line))
+        return {key: float(np.median([run[key] for run in runs])) for key in runs[0]}
+
+    def summaries(self, sites: int, rows: int) -> str:
+        command = [self._python, "-m", "benchmarks.speed.tables", self.folder, sites, rows]
+        where = {"cwd": first_release.ROOT, "env": self._environment}
+        subprocess.run(list(map(str, command)), check=True, **where)
+        return " ".join(f"s{k}.json" for k in range(sites))
+
+    def write(self, name: str, rows: int, columns: int, seed: int = 0, **more) -> None:
+        table(rows, columns, seed).assign(**more).to_csv(self.folder / name, index=False)
+        (self.folder / "study.toml").write_text(study(columns))
+
+
+def summarize(release: Release, rows: int, columns: int) -> dict:
+    release.write("t.csv", rows, columns)
+    return release.cost("summarize study.toml t.csv --site a -o a.json")
+
+
+def run(release: Release, sites: int, jobs: int) -> dict:
+    release.write("t.csv", 100 * sites, 10, site=[f"s{j // 100}" for j in range(100 * sites)])
+    return release.cost(f"run t.csv --outcome y --site-column site --n-jobs {jobs} -o out")
+
+
+def predict(release: Release, rows: int) -> dict:
+    """By a site of 500 rows that borrows from four others."""
+    for k in range(5):
+        release.write("t.csv", 500, 10, k)
+        release.run(f"summarize study.toml t.csv --site s{k} -o s{k}.json")
+    sources = " ".join(f"s{k}.json" for k in range(4))
+    release.run(f"personalize study.toml t.csv {sources} --site s4 -o p.json")
+    release.write("new.csv", rows, 10)
+    return release.cost("predict p.json new.csv -o out.csv")
+
+
+def combine(release: Release, sites: int, rows: int, quantiles: int) -> dict:
+    taus = [round((j + 1) / (quantiles + 1), 4) for j in range(quantiles)]
+    (release.folder / "study.toml").write_text(study(20, taus))
+    cost = release.cost(f"combine study.toml {release.summaries(sites, rows)} -o m.json")
+    return cost | {"file": (release.folder / "m.json").stat().st_size / 1e6}
+
+
+def lightgbm_seconds(rows: int, columns: int) -> float:
+    from lightgbm import LGBMRegressor
+
+    X = table(rows, columns, 0)
+    y = X.pop("y")
+    return timed(lambda: LGBMRegressor(n_jobs=1, verbose=-1).fit(X, y), least=5).seconds
+
+
+class CommandTables:
+    def __init__(self, store: Store, quick: bool) -> None:
+        self._store, self._divisor = store, 10 if quick else 1
+
+    def commands(self) -> Iterator[str]:
+        large, sites, new, many = (n // self._divisor for n in (54_000, 40, 1_000_000, 1_000))
+        cases = [
+            ("`summarize`, 300 x 10", True, summarize, 300, 10),
+            (f"`summarize`, {large:,} x 20", True, summarize, large, 20),
+            (f"`run`, {sites} sites of 100 x 10", True, run, sites, 1),
+            (f"`run`, {10 * sites} sites", False, run, 10 * sites, 1),
+            (f"`predict`, {new:,} x 10", True, predict, new),
+            (f"`combine`, {many:,} sites of 20 columns", True, combine, many, 300, 3),
+            (f"`combine`, {10 * many:,} sites", False, combine, 10 * many, 300, 3),
+        ]
+        lines = []
+        for name, both, *case in cases:
+            now = self._get(False, *case)
+            line = [name, f"{now['cpu']:.3g}", f"{now['megabytes']:,.0f}", "–", "–", "–"]
+            if both:
+                first = self._get(True, *case)
+                ratio = first["cpu"] / now["cpu"]
+                line[3:] = f"{first['cpu']:.3g}", f"{first['megabytes']:,.0f}", f"{ratio:.1f}"
+            lines.append(line)
+        yield markdown(["command", "CPU s", "MB", "0.1: CPU s", "0.1: MB", "times as fast"], lines)
+        boosting = self._store.get(["lightgbm", large], partial(lightgbm_seconds, large, 20))
+        fits = self._get(False, summarize, large, 20)["cpu"] / boosting
+        yield f"The larger `summarize` costs {fits:.1f} default LightGBM fits."
+
+    def jobs(self) -> Iterator[str]:
+        lines = []
+        for name, first in (("now", False), ("0.1", True)):
+            one, two = (self._get(first, run, 40 // self._divisor, n)["elapsed"] for n in (1, 2))
+            lines.append([name, f"{one:.3g}", f"{two:.3g}", f"{one / two:.2f}"])
+        yield markdown(["`run`", "elapsed s", "with --n-jobs 2", "times as fast"], lines)
+
+    def files(self) -> Iterator[str]:
+        lines = []
+        for count in (9, 33, 99)[: 3 if self._divisor == 1 else 1]:
+            sizes = (self._get(first, combine, 3, 2000, count)["file"] for first in (False, True))
+            lines.append([count, *(f"{size:.3g}" for size in sizes)])
+        yield markdown(["quantiles of 20 columns", "model's file, MB", "0.1"], lines)
+
+    def _get(self, first: bool, work: Callable, *arguments) -> dict:
+        def measure() -> dict:
+            with tempfile.TemporaryDirectory() as folder:
+                return work(Release(Path(folder), first), *arguments)
+
+        return self._store.get(["0.1" if first else "now", work.__name__, *arguments], measure)
