@@ -1,7 +1,5 @@
 """The study: what all sites agree on before any of them writes a summary."""
 
-import hashlib
-import json
 import math
 import re
 import sys
@@ -13,15 +11,16 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 import msgspec
 from msgspec.structs import force_setattr, replace
 
+from fedquantile.data.fingerprint import fingerprint_of
 from fedquantile.data.limits import MAX_MODELS, MAX_QUANTILES, require_at_most, require_few_terms
 from fedquantile.data.names import MissingCode, column_key, is_code, level_text
 from fedquantile.data.plan import (
     PlannedModel,
     checked_model,
     model_fields,
-    model_meaning,
     outcome_of,
 )
+from fedquantile.data.study_layout import study_fields
 from fedquantile.data.toml_file import read_toml, study_text
 from fedquantile.errors import InputError, naming, quoted
 from fedquantile.files import FilePath, write_atomic
@@ -272,7 +271,7 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
     @property
     def fingerprint(self) -> str:
         """A hash of the study's meaning: not of its comments, labels, order or letter case."""
-        return self._hash(levels=True)
+        return fingerprint_of(self, levels=True)
 
     @property
     def base_fingerprint(self) -> str:
@@ -280,38 +279,7 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
 
         A summary is as valid for a study that lists further levels, which its site never had.
         """
-        return self._hash(levels=False)
-
-    def _hash(self, *, levels: bool) -> str:
-        key = _name_in_fingerprint
-        meaning: dict[str, Any] = {
-            "name": self.name,
-            "task": self.task,
-            "outcome": [key(self.outcome), self.outcome_unit, sorted(self.classes) * levels],
-            "columns": sorted(
-                [key(c.name), c.type, c.unit, c.levels[:1], sorted(c.levels) * levels]
-                for c in self.columns
-            ),
-            "quantiles": sorted(self.quantiles),
-            "confidence_levels": sorted(self.confidence_levels),
-            "bounds": self.bounds,
-            "roles": [name and key(name) for name in (self.weight, self.id)],
-        }
-        # These count only where they are used, so that other studies keep their fingerprints.
-        optional: dict[str, Any] = {
-            "missing": self.missing != "auto" and self.missing,
-            "missing_codes": {
-                column_key(c.name): sorted(map(level_text, c.missing_codes))
-                for c in (self.outcome_column, *self.coded_columns)
-                if c.missing_codes
-            },
-            "ranges": {column_key(c.name): c.range for c in self.columns if c.range},
-            "event": self.event
-            and [column_key(self.event), sorted(self.event_observed), sorted(self.event_censored)],
-            "models": {model.name: model_meaning(model, self) for model in self.models},
-        }
-        meaning |= {setting: value for setting, value in optional.items() if value}
-        return hashlib.sha256(json.dumps(meaning, sort_keys=True).encode()).hexdigest()[:32]
+        return fingerprint_of(self, levels=False)
 
     @classmethod
     def load(cls, path: FilePath) -> "Study":
@@ -327,7 +295,7 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
         Study
             The study that the file describes.
         """
-        return read_toml(path, cls, _from_file)
+        return read_toml(path, cls, study_fields)
 
     def save(self, path: FilePath) -> None:
         """Write the study as commented TOML.
@@ -408,40 +376,7 @@ def _as_codes(codes: Any) -> tuple[MissingCode, ...]:
     return tuple(dict.fromkeys(float(t) if number.fullmatch(t) else t for t in texts))
 
 
-def _name_in_fingerprint(name: str) -> str:
-    return re.sub("_+", "_", column_key(name))
-
-
 def _refuse_repeats(names: Iterable[str], what: str) -> None:
     repeated = [name for name, count in Counter(names).items() if count > 1]
     if repeated:
         raise InputError(f"{what} name {quoted(repeated)} more than once. Keep one of each.")
-
-
-def _from_file(settings: dict[str, Any]) -> dict[str, Any]:
-    """The file's layout, made for people, as the class's fields."""
-    fields = dict(settings)
-    if "confidence_level" in fields and "confidence_levels" not in fields:
-        fields["confidence_levels"] = fields.pop("confidence_level")
-    for key in ("quantiles", "confidence_levels"):
-        if isinstance(fields.get(key), float):
-            fields[key] = [fields[key]]
-    _levels_as_text(fields, "classes")
-    for key in _EVENT_VALUES:
-        if isinstance(fields.get(key), str | int | float):
-            fields[key] = [fields[key]]
-        _levels_as_text(fields, key)
-    if isinstance(fields.get("columns"), dict):
-        for name, column in fields["columns"].items():
-            if not isinstance(column, dict):
-                raise InputError(f"Column {name!r} must be a section: [columns.{name}]")
-            _levels_as_text(column, "levels")
-        fields["columns"] = [{"name": name, **rest} for name, rest in fields["columns"].items()]
-    if isinstance(fields.get("models"), dict):
-        fields["models"] = [model_fields(*section) for section in fields["models"].items()]
-    return fields
-
-
-def _levels_as_text(fields: dict[str, Any], key: str) -> None:
-    if isinstance(fields.get(key), Sequence) and not isinstance(fields[key], str):
-        fields[key] = [level_text(level) for level in fields[key]]
