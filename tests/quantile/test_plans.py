@@ -129,6 +129,7 @@ def test_a_site_that_lacks_a_column_lacks_its_terms_and_still_predicts():
     rows = patients(3)
     rows.loc[rows.site == 0, "sex"] = None
     model = fq.FederatedQuantileRegressor(0.5, formula=FORMULA).fit(rows, rows.cost, rows.site)
+    assert any("Site '0' lacks 'sex', which is under a spline" in note for note in model.notes_)
     assert model.column_map().loc["0"].to_dict() == {
         "arm": "held",
         "sex": "absent",

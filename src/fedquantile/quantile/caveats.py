@@ -7,6 +7,7 @@ from msgspec import UNSET
 
 from fedquantile.data.design import Design
 from fedquantile.data.formula.terms import effect_name
+from fedquantile.data.names import column_key
 from fedquantile.data.plan import subgroup_text
 from fedquantile.errors import quoted
 from fedquantile.notes import Note
@@ -55,6 +56,16 @@ def _model_notes(state: ModelState) -> Iterator[Note]:
         if at and name not in terms.formula.columns:
             text = f"Site {quoted(at, 20)} withholds {name!r}, and counts as not holding it."
             yield Note(text, "DisclosureWarning")
+    curved = (effect for effect in terms.effects if len(effect) > 1 or effect[0].knots)
+    for column in dict.fromkeys(variable.column for effect in curved for variable in effect):
+        key, releases = column_key(column), state.releases
+        if at := [one.site for one in releases if key not in map(column_key, one.columns)]:
+            text = (
+                f"Site {quoted(at, 20)} lacks {column!r}, which is under a spline or an "
+                "interaction. Other slopes are biased unless it has the same mean and spread "
+                "there as elsewhere, which nothing can test. Compare a fit without that site."
+            )
+            yield Note(text, _INFERENCE)
 
 
 def _absent_terms(state: ModelState) -> Iterator[Note]:
