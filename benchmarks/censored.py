@@ -1,16 +1,15 @@
-"""Censored times: coefficients against R's crq, bounds on a patient's time, speed and disclosure.
+"""Censored times: coefficients against R's crq, bounds on a patient's time, and speed.
 
 The parts "simulated" and "speed" need Rscript, with quantreg and survival.
 """
 
-import io
 import subprocess
 import tempfile
 import time
 import warnings
 from argparse import Namespace
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,18 +20,23 @@ from scipy.optimize import brentq
 import fedquantile as fq
 from benchmarks import harness
 from benchmarks.protocols.tables import read
-from fedquantile.data.rows import frame_rows
-from fedquantile.workflow.audit.measure import audit
 
 QUANTILES = [0.25, 0.5]
 SLOPES, SPREADS = np.array([0.5, -0.4, 0.3, 0, 0]), np.array([0.2, 0.1, 0, 0, 0])
 STROKE = ["age", "sex", "sbp", "conscious", "aspirin"]
 COINS = ["coin1", "coin2", "coin3"]
-R_FIT = """suppressMessages({library(quantreg); library(survival)})
-a <- commandArgs(TRUE); d <- read.csv(a[1]); taus <- c(0.25, 0.5)
-t <- system.time({f <- crq(Surv(y, event) ~ ., data = d, method = "Portnoy")
-                  if (a[2] == "errors") s <- summary(f, taus)})
-write.table(rbind(t[1], coef(f, taus)), row.names = FALSE, col.names = FALSE)"""
+# For each line that names a file and a number of bootstrap draws: the CPU seconds, and the fits.
+R_PROGRAM = """suppressMessages({library(quantreg); library(survival)})
+input <- file("stdin", "r"); taus <- c(0.25, 0.5)
+while (length(task <- readLines(input, 2))) {
+  rows <- read.csv(task[1]); draws <- as.integer(task[2])
+  took <- system.time({
+    fit <- crq(Surv(y, event) ~ ., data = rows, method = "Portnoy")
+    if (draws) capture.output(summary(fit, taus, R = draws))
+  }, gcFirst = FALSE)
+  cat(took[1], coef(fit, taus)[2:6, ], fill = 1000); flush(stdout())
+}"""
+CRQ_DRAWS = 20  # a tenth of its default
 
 
 class Draw(NamedTuple):
@@ -62,13 +66,18 @@ def simulate(seed: list[int], censored: float, sizes: list[int], kind: str = "co
     return Draw(frame, np.minimum(times, limits), times <= limits, sites.astype(str), times)
 
 
-def crq(frame: pd.DataFrame, task: str = "fit") -> np.ndarray:
-    """The CPU seconds in the first row, and then each coefficient at the two quantiles."""
+@cache
+def _r() -> subprocess.Popen:
+    command = ["Rscript", "-e", R_PROGRAM]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+def crq(frame: pd.DataFrame, draws: int = 0) -> np.ndarray:
+    """The CPU seconds, and then the first five slopes at each quantile."""
     with tempfile.TemporaryDirectory() as folder:
         frame.to_csv(path := Path(folder, "rows.csv"), index=False)
-        command = ["Rscript", "-e", R_FIT.replace("\n", ";"), str(path), task]
-        done = subprocess.run(command, capture_output=True, text=True, check=True)
-    return pd.read_csv(io.StringIO(done.stdout), sep=" ", header=None).to_numpy()
+        print(path, draws, sep="\n", file=_r().stdin, flush=True)
+        return np.array([float(x.replace("NA", "nan")) for x in _r().stdout.readline().split()])
 
 
 def slopes(model, terms: list[str]) -> dict:
@@ -80,10 +89,12 @@ def slopes(model, terms: list[str]) -> dict:
 def one_simulation(censored: float, repeat: int) -> dict:
     rows = simulate([1, round(100 * censored), repeat], censored, [300] * 10)
     terms, whole = list(rows.X), rows.X.assign(site=np.char.add("s", rows.sites))
-    found = {"crq": crq(whole.assign(y=rows.y, event=rows.event * 1))[2:7].T.ravel()}
+    found = {"crq": crq(whole.assign(y=rows.y, event=rows.event * 1))[1:]}
     model = fq.FederatedQuantileRegressor(QUANTILES)
-    lacking = rows.X.assign(x1=rows.X.x1.mask(rows.sites < "5"))
-    for name, X in (("one round", rows.X), ("x1 at half the sites", lacking))[: 1 + repeat % 2]:
+    tables = {"one round": rows.X}
+    if censored == 0.45:
+        tables["x1 at half the sites"] = rows.X.assign(x1=rows.X.x1.mask(rows.sites < "5"))
+    for name, X in tables.items():
         model.fit(X, rows.y, rows.sites, event=rows.event)
         own = model.site_slopes().query("term == 'x0' and quantile == 0.5").own_estimate
         found[name] = slopes(model, terms) | {"sites": int(own.count())}
@@ -99,8 +110,8 @@ def simulated(arguments: Namespace, store: harness.Store) -> Iterator[list[objec
             store.get([censored, r], partial(one_simulation, censored, r))
             for r in range(arguments.repeats)
         ]
-        for method in ("one table", "one round", "x1 at half the sites"):
-            found = [(one[method], one["crq"]) for one in every if method in one]
+        for method in sorted(every[0].keys() - {"crq"}):
+            found = [(one[method], one["crq"]) for one in every]
             covers = [100 * np.mean((f["lower"] < truth) & (truth < f["upper"])) for f, _ in found]
             squares = np.array([[(b - truth) ** 2 for b in (f["estimate"], c)] for f, c in found])
             own, theirs = np.nanmean(squares, axis=2).T
@@ -161,7 +172,6 @@ def one_target(censored: float, kind: str, repeat: int) -> dict:
     sources = [cp.summarize(rows.X.loc[at], y[at], site=s) for s, at in members.items() if s != "0"]
     methods = {
         "every time an event": ({"confidence_level": [0.9, 0.8]}, None, sources),
-        "default, alone": ({}, rows.event[:300], []),
         "default": ({}, rows.event[:300], sources),
         "independent": ({"censoring": "independent"}, rows.event[:300], sources),
     }
@@ -205,48 +215,22 @@ def one_timing(size: int) -> list[float]:
     start = time.process_time()
     fq.QuantileRegressor(QUANTILES).fit(X, rows.y, event=rows.event)
     ours = time.process_time() - start
-    return [ours, crq(X.assign(y=rows.y, event=rows.event * 1), "errors")[0, 0]]
+    return [ours, crq(X.assign(y=rows.y, event=rows.event * 1), CRQ_DRAWS)[0]]
 
 
 def speed(arguments: Namespace, store: harness.Store) -> Iterator[list[object]]:
-    yield ["rows × columns", "seconds", "crq and its bootstrap", "ratio"]
+    yield ["rows × columns", "seconds", f"crq with {CRQ_DRAWS} draws", "ratio"]
     size = 1000 if arguments.quick else 10_000
     ours, theirs = store.get([size], partial(one_timing, size))
     yield [f"{size:,} × 10", f"{ours:.2f}", f"{theirs:.1f}", f"{theirs / ours:.0f}"]
 
 
-def one_audit(rows: pd.DataFrame, policy: fq.Policy, repeat: int) -> dict:
-    columns = [fq.Column("age"), fq.Column("sbp"), fq.Column("sex", "categorical", ("F", "M"))]
-    study = fq.Study(outcome="time", event="died", columns=columns, quantiles=(0.05, 0.1))
-    own = frame_rows(rows.sample(200, random_state=repeat), study)
-    found = audit(own, policy=policy, only="coefficients", seed=repeat).findings
-    return {
-        one.part: [one.read_off or 0, one.recognised[0] if one.recognised else 0] for one in found
-    }
-
-
-def disclosure(arguments: Namespace, store: harness.Store) -> Iterator[list[object]]:
-    yield ["policy", "part", "times read off, %", "rows recognised, %"]
-    rows = stroke_rows(arguments.data).query("country == 'UK'")
-    for name, policy in (
-        ("default", fq.Policy()),
-        ("exact", fq.Policy(allow_order_statistics=True)),
-    ):
-        found = [
-            store.get([name, r], partial(one_audit, rows, policy, r))
-            for r in range(max(arguments.repeats // 25, 2))
-        ]
-        for part in ("coefficients", "least squares"):
-            shares = 100 * np.array([one[part] for one in found if part in one])
-            yield [name, part, *(harness.mean_and_error(one, 1) for one in shares.T)]
-
-
-PARTS = {part.__name__: part for part in (simulated, stroke, bounds, speed, disclosure)}
+PARTS = {part.__name__: part for part in (simulated, stroke, bounds, speed)}
 
 if __name__ == "__main__":
     parser = harness.parser(__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--repeats", type=int, default=200)
+    parser.add_argument("--repeats", type=int, default=100)
     arguments = parser.parse_args()
     arguments.repeats = 4 if arguments.quick else arguments.repeats
     warnings.simplefilter("ignore", fq.FedQuantileWarning)

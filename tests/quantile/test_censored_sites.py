@@ -169,3 +169,13 @@ def test_what_would_ignore_the_censoring_is_refused():
         model.combine([summary(rows), plain])
     with pytest.raises(fq.SummaryError, match="not those that are reached"):
         replace(summary(rows).quantile, quantiles=np.array([0.4]))
+
+
+def test_times_on_a_grid_of_visits_are_spread_over_it():
+    rows = censored_rows(0, [1000] * 2, follow_up=[1.5, 1.5])
+    X, visits = rows.X[["arm"]], np.ceil(rows.y / 0.75) * 0.75
+    model, smooth = fit(rows._replace(X=X, y=visits)), fit(rows._replace(X=X))
+    assert abs(z_scores(model, smooth.coef_)[0]) < 1.5
+    np.testing.assert_allclose(model.coef_covariance_, smooth.coef_covariance_, rtol=0.6)
+    with pytest.warns(fq.InferenceWarning, match="tied"):
+        fq.QuantileRegressor().fit(X, visits, event=rows.event)

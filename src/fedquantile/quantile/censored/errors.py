@@ -142,7 +142,7 @@ def _rise(grid: list[PathFit], tau: float, width: float) -> tuple[Floats, float]
     """
     angle = angle_of(tau)
     width = max(min(width, 0.75 * angle, 0.75 * (math.pi / 2 - angle)), 2.1 * STEP)
-    near = [fit for fit in grid[1:] if abs(angle_of(fit.quantile) - angle) <= width]
+    near = grid[max(math.ceil((angle - width) / STEP), 1) : int((angle + width) / STEP) + 1]
     if len(near) < 2:
         return np.zeros_like(grid[0].plane), 0.0
     scores = ndtri([fit.quantile for fit in near])

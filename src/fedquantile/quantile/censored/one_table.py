@@ -37,6 +37,8 @@ def censored_fit(
     to_columns = design.to_columns()
     if not event.any():
         raise NotIdentifiedError("No row has the event, so no quantile of the time is known.")
+    if not np.ptp(y):
+        raise NotIdentifiedError("Every time is the same. Check the outcome's column.")
     path = fit_path(times, quantiles, np.ones(len(y), bool), last_quantile(y, event, weights))
     if beyond := [tau for tau in quantiles if tau > path.reach]:
         text = f"The follow-up does not reach quantile {listed(beyond)}"
@@ -47,10 +49,14 @@ def censored_fit(
                 text += f" The events run out first for {quoted(compress(terms, few))}."
         raise NotIdentifiedError(text)
     units = block_diag(*[to_columns] * len(quantiles))
-    covariance = units @ path_errors(times, path, groups).covariance @ units.T
+    errors = path_errors(times, path, groups)
+    covariance = units @ errors.covariance @ units.T
     values = np.array([fit.plane for fit in path.fits]) @ to_columns.T
     unknown = np.array([_moved(to_columns, fit.unknown) for fit in path.fits])
-    values[unknown] = covariance[unknown.ravel()] = covariance[:, unknown.ravel()] = np.nan
+    # Where the path stays on tied times, they have no density.
+    flat = np.array([[one.sparsity < 1e-6 * np.ptp(y)] for one in errors.densities])
+    undefined = (unknown | flat).ravel()
+    values[unknown] = covariance[undefined] = covariance[:, undefined] = np.nan
     proofs = tuple(Certificate(fit.gap, 0.0) for fit in path.fits)
     beyond_fits = (times.white[event & (fit.above > 0)] for fit in path.fits)
     return Inference(

@@ -15,6 +15,7 @@ from fedquantile.quantile.censored.errors import PathErrors, path_errors
 from fedquantile.quantile.censored.path import PathFit, Times, fit_path, last_quantile
 from fedquantile.quantile.ensemble import site_fit
 from fedquantile.quantile.ensemble.site_scores import independent_rows
+from fedquantile.quantile.ensemble.smoothing import outcome_step
 from fedquantile.quantile.rounds.blur import noise_scales, secret_draws
 from fedquantile.release import rules
 from fedquantile.release.messages.quantile import FollowUp, QuantilePart
@@ -122,9 +123,11 @@ def _blurred(data: ScreenedRows, event: Bools, white: Floats) -> tuple[Floats, f
     """
     rng, place = secret_draws(data)
     y = data.y.copy()
-    if not (y % 1).any():
-        # A row that is censored on a day outlived that day's events.
-        y += np.where(event, rng.uniform(-0.5, 0.5, len(y))[place], 0.5)
+    counts = np.unique(y[event], return_counts=True)[1]
+    tied = 2 * counts[counts > 1].sum() > counts.sum() and len(counts) > 1
+    if step := outcome_step(y[event]) if tied else float(not (y % 1).any()):
+        # A row that is censored on a day, or at a visit, outlived the events of that one.
+        y += step * np.where(event, rng.uniform(-0.5, 0.5, len(y))[place], 0.5)
     leverage = (white @ np.linalg.pinv(white[event].T @ white[event], 1e-9) * white).sum(axis=1)
     shares, order = _BLUR * leverage.clip(0, 1) ** 0.4, np.argsort(y[event])
     scales = noise_scales(y[event], white[event, 1:] - white[event, 1:].mean(axis=0))
