@@ -34,7 +34,7 @@ def run(store: Store, arguments: Namespace) -> Tables:
     yield "Broken assumptions: slopes of 1, at the median", markdown(header, lines)
     lines = []
     for slope in (0, 1, 2):
-        found = repeated(store, arguments, ["shrinkage", slope], 5, partial(_shrunk, slope=slope))
+        found = repeated(store, arguments, ["shrinkage", slope], 30, partial(_shrunk, slope=slope))
         lines.append([slope, len(found), mean_and_error(100 * found.share, 0)])
     header = ["the missing columns' slope", "repeats", "% of the difference that survives"]
     yield "A slope's difference between quantiles 0.2 and 0.8", markdown(header, lines)

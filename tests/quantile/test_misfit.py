@@ -141,11 +141,11 @@ def test_heterogeneity_is_unknown_for_too_few_sites():
         fitted(rows(0)).heterogeneity(95)
 
 
-def uneven(seed, slope, size=1500, whole=0):
+def uneven(seed, slope, size=1500, whole=0, growth=0.5):
     """The noise grows with the first column, and all but `whole` sites lack one of the others."""
     rng, sites = np.random.default_rng(seed), np.repeat(np.arange(6), size)
     X = np.column_stack([rng.uniform(-1, 1, len(sites)), rng.normal(size=(len(sites), 3))])
-    y = slope * X.sum(axis=1) + (1 + X[:, 0] / 2) * rng.normal(size=len(sites))
+    y = slope * X.sum(axis=1) + (1 + growth * X[:, 0]) * rng.normal(size=len(sites))
     lacking = np.flatnonzero(sites >= whole)
     X[lacking, 1 + sites[lacking] % 3] = np.nan
     return Rows(pd.DataFrame(X), y, sites)
@@ -181,6 +181,14 @@ def test_differences_that_are_not_identified_are_left_and_named():
     np.testing.assert_allclose(model.coef_[2], alone.coef_)
     assert noted(model, "too much noise for the summaries to identify")
     assert noted(alone, "hold the median too")
+
+
+def test_slopes_that_show_no_difference_are_spared_a_costly_restoration():
+    data = uneven(0, 1.7, growth=0)
+    model = fitted(data, [0.1, 0.5, 0.9])
+    np.testing.assert_allclose(model.coef_[2], fitted(data, 0.9).coef_)
+    assert noted(model, "No slope shows any")
+    assert np.ptp(model.intercept_) == pytest.approx(2 * ndtri(0.9), rel=0.25)
 
 
 def test_too_many_quantiles_for_weighted_rows_are_refused_at_once():

@@ -140,11 +140,15 @@ def difference_notes(result: Result, summaries: Sequence[Summary]) -> Iterator[N
     shared = set.intersection(*(set(one.quantile.quantiles) for one in summaries if one.quantile))
     outer = (result.quantiles != 0.5).any()
     if outer and result.survived is not None:
-        if result.survived < 0.995:
+        share = f"{result.survived:.0%}"
+        text = f"Missing columns left {share} of the slopes' differences between quantiles."
+        if not result.restored:
             yield Note(
-                f"Missing columns left {result.survived:.0%} of the slopes' differences between "
-                "quantiles. The rest is restored, assuming that they add nearly normal noise."
+                f"{text} No slope shows any, so they are not restored, and the standard errors do "
+                "not allow for one that is hidden."
             )
+        elif result.survived < 0.995:
+            yield Note(f"{text} The rest is restored, assuming that they add nearly normal noise.")
     elif outer:
         cause = "The columns add too much noise for the summaries to identify those differences."
         if not median_weights(np.array(sorted(shared))).any():

@@ -111,7 +111,8 @@ class Result(Message, frozen=True, kw_only=True):
     # Format 1 has none of these.
     blocks: Floats | None = None
     reweighting: float = 0.0  # the most that weights for misfit moved a slope, in standard errors
-    survived: float | None = None  # the share of quantiles' differences, if they were restored
+    survived: float | None = None  # the share of slopes' differences between quantiles, if known
+    restored: bool = False  # whether the rest was restored. The intercepts' is, if it is known
 
     def __post_init__(self) -> None:
         count, size = len(self.expect("quantiles", (None,))), len(self.expect("varying", (None,)))

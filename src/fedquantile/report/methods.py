@@ -81,7 +81,7 @@ def _estimation(states: Sequence[ModelState]) -> Iterator[str]:
             "A site that lacked a variable contributed through the covariance of the variables at "
             "the other sites, which was assumed to hold there too."
         )
-    if any(result.survived for result in results):
+    if any(result.restored for result in results):
         yield "Differences between quantiles were corrected for the noise of lacking variables."
     counts = [release.rows for state in states for release in state.releases]
     if any(one.imputed for one in counts):

@@ -88,6 +88,7 @@ def where_reached(
         between_sites=None if first.between_sites is None else each("between_sites"),
         reweighting=max(result.reweighting for result in results),
         survived=first.survived,
+        restored=first.restored,
         sites=tuple(_site(site, places) for site in first.sites),
     )
 

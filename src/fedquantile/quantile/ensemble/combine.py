@@ -141,6 +141,7 @@ def _result(
         between_sites=np.sqrt(between) / unit if between else None,
         reweighting=float(np.abs([fit.moved for fit in fits] / errors).max()) * reweighted,
         survived=None if restored is None else restored.survived,
+        restored=restored is not None and restored.slopes,
         sites=tuple(
             _site_result(projection, m, combined, base, unit, bool(dispensable[m]))
             for m in range(len(sites))

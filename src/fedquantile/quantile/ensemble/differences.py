@@ -18,6 +18,7 @@ from fedquantile.quantile.ensemble.shrinkage import shrunk
 from fedquantile.quantile.joint import JointCovariance
 
 _LEAST_SHARE = 0.25  # of the differences that must survive, at two standard errors below
+_CHEAP_SHARE = 0.6  # below it, restoring adds so much error that some slope must call for it
 
 
 class Restored(NamedTuple):
@@ -27,6 +28,7 @@ class Restored(NamedTuple):
     kappas: Floats  # of each site
     centre: Floats  # the weights over quantiles that give the median's fit
     survived: float  # the mean share of the slopes' differences
+    slopes: bool  # whether those are restored, or only the intercepts'
 
 
 class _Noise(NamedTuple):
@@ -69,6 +71,8 @@ def restore(
     if np.linalg.eigvals(maps[-1]).real.min() < _LEAST_SHARE:
         return None
     survived = float(np.einsum("qii->qi", maps[0])[:, 1:].mean())
+    if not (slopes := survived > _CHEAP_SHARE or _slopes_differ(quantiles, fits, joint)):
+        maps[:], kappas[:] = np.eye(fits.shape[1]), 1
     maps = np.asarray(np.linalg.inv(maps[:-1]), dtype=float)
     if shares[lacking].any():
         ratios = np.sqrt(true[:-1]) @ shares[lacking] / (np.sqrt(totals[0]) @ shares[lacking])
@@ -81,7 +85,7 @@ def restore(
     joint.add(errors[..., None], errors[..., None])
     every = np.ones(len(shares))
     every[lacking] = kappas[0]
-    return Restored(restored, every, centre, survived)
+    return Restored(restored, every, centre, survived, slopes)
 
 
 def median_weights(quantiles: Floats) -> Floats:
@@ -91,6 +95,15 @@ def median_weights(quantiles: Floats) -> Floats:
     order = np.argsort(quantiles)
     scores = ndtri(quantiles[order])
     return np.array([np.interp(0, scores, unit[order]) for unit in np.eye(len(quantiles))])
+
+
+def _slopes_differ(quantiles: Floats, fits: Floats, joint: JointCovariance) -> bool:
+    """Whether any slope has a trend over the quantiles, at 5% for all of them together."""
+    scores = ndtri(quantiles[joint.linked])
+    scores -= scores.mean()
+    variances = np.einsum("a,aibi,b->i", scores, joint.strip[joint.linked], scores)[1:]
+    trends = np.abs(scores @ fits[joint.linked, 1:])
+    return bool((trends > -ndtri(0.025 / len(trends)) * np.sqrt(variances)).any())
 
 
 def _noise(projection: Projection, quantiles: Floats, slopes: Floats, covariance: Floats) -> _Noise:

@@ -48,6 +48,7 @@ def joined(start: ModelState, fits: Sequence[PooledFit], summaries: Sequence[Sum
         covariance=result.covariance,
         blocks=result.blocks,
         survived=result.survived,
+        restored=result.restored,
         df=result.df,
         errors=f"pooled by rounds among sites with the same columns, then joined; {result.errors}",
         refusal=result.refusal,
