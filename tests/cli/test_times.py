@@ -67,3 +67,14 @@ def test_the_rehearsal_and_its_report_speak_of_times(cli):
     assert (held.coverage <= held.coverage_at_most).all() and 0.8 < held.coverage.mean() < 0.98
     page = Path("out/report.html").read_text("utf-8")
     assert "have had the event" in page and "Portnoy" in page and "held-out times" in page
+
+
+def test_monitor_takes_short_follow_up_for_no_miss_and_notices_early_events(cli):
+    cli("init s0.csv --outcome days --event status --event-observed 2")
+    cli("personalize study.toml s0.csv --site s0 -o cp.json")
+    rows = pd.read_csv("s1.csv").assign(days=1)
+    rows.assign(status=1).to_csv("new.csv", index=False)
+    said = flat(cli("monitor cp.json new.csv").out)
+    assert "no sign that coverage has fallen" in said and "censoring leaves" in said
+    rows.assign(status=2).to_csv("new.csv", index=False)
+    assert "HAS FALLEN" in cli("monitor cp.json new.csv", ok=False).out

@@ -28,13 +28,13 @@ def only(rows, kept):
 
 
 def test_intervals_cover_with_a_column_that_one_site_lacks():
-    """Of 120 intervals at 90%."""
+    """Of 240 intervals at 90%."""
     scores = []
-    for seed in range(20):
+    for seed in range(40):
         rows = censored_rows(seed)
         rows.X.loc[rows.sites == "s0", "dose"] = np.nan
         scores.append(z_scores(fit(rows, [0.25, 0.5]), rows.slopes))
-    assert 0.82 < np.mean(np.abs(scores) < 1.645) < 0.97
+    assert 0.84 < np.mean(np.abs(scores) < 1.645) < 0.96
 
 
 def test_one_round_is_near_the_pooled_fit_and_as_precise():
@@ -179,3 +179,10 @@ def test_times_on_a_grid_of_visits_are_spread_over_it():
     np.testing.assert_allclose(model.coef_covariance_, smooth.coef_covariance_, rtol=0.6)
     with pytest.warns(fq.InferenceWarning, match="tied"):
         fq.QuantileRegressor().fit(X, visits, event=rows.event)
+
+
+def test_a_site_of_early_events_does_not_set_the_result():
+    rows = censored_rows(0, [600] * 3)
+    rows.y[:600] /= 10
+    # By inverse variances the slopes would be those of that site, a tenth of the others'.
+    np.testing.assert_allclose(fit(rows).coef_ / rows.slopes, 0.55, atol=0.2)

@@ -31,6 +31,7 @@ def monitor(
 ) -> None:
     """Test new rows. Exit with 3 if coverage has fallen, or else 4 if a column has drifted."""
     from fedquantile.cli.terminal import say
+    from fedquantile.cli.times import show_time_coverage
     from fedquantile.files import write_atomic
     from fedquantile.workflow import monitoring
     from fedquantile.workflow.loading import load
@@ -43,6 +44,7 @@ def monitor(
     fell, drifted = ([c.name for c in one if c.alarm] for one in (found.coverage, found.columns))
     if found.coverage:
         _show("confidence level", found.coverage)
+        show_time_coverage(found.times, quantiles=False)
         say(
             "Coverage HAS FALLEN." if fell else "There is no sign that coverage has fallen.", "bold"
         )

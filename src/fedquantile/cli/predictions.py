@@ -140,4 +140,6 @@ def predict(
         results.show_coverage(predicted.covered, quantiles=of_quantiles)
     else:
         show_time_coverage(predicted.times, quantiles=of_quantiles)
+        if not of_quantiles:
+            say("The bounds are on the true time, and the prediction is of the observed one.")
     say(f"Wrote {predicted.raw.n_rows:,} rows to {output}.")

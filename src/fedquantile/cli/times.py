@@ -20,10 +20,6 @@ def show_time_coverage(found: Mapping[float, TimeCoverage], *, quantiles: bool) 
         text = f"Coverage {what}: from {surely.mean():.3f} to {possibly.mean():.3f}"
         open_rows = np.count_nonzero(possibly & ~surely)
         say(f"{text} of {len(surely):,} rows, as censoring leaves {open_rows:,} open. {weighted}.")
-    if found:
-        say("That is a fair check only on rows that fitting and calibration did not use.")
-    if not quantiles:
-        say("The bounds are on the true time. The prediction is of the observed one, and earlier.")
 
 
 def show_held_out_times(table: pd.DataFrame) -> None:

@@ -30,9 +30,10 @@ def fit_model(
 ) -> ModelState:
     """One model after one round, its warnings kept as notes. `name` is its name in a plan."""
     found, study = given.summaries, settings.study
-    ensemble = partial(_ensemble, settings, given.columns)
+    censored = any(one.quantile and one.quantile.reach < 1 for one in found)
+    ensemble = partial(_ensemble, settings, given.columns, censored)
     result = where_reached(ensemble, found, settings.quantiles(found[0].quantile))
-    if censored := any(one.quantile and one.quantile.reach < 1 for one in found):
+    if censored:
         result = replace(result, errors="; ".join([METHOD, *result.errors.split("; ")[1:]]))
     state = ModelState(
         study=study,
@@ -58,6 +59,7 @@ def fit_model(
 def _ensemble(
     settings: ModelSettings,
     columns: tuple[Column, ...],
+    censored: bool,
     found: Sequence[Summary],
     quantiles: Sequence[float],
 ) -> Result:
@@ -71,6 +73,7 @@ def _ensemble(
         independent=bool(settings.conditional_independence),
         weights=given_weights(settings.weights, aligned),
         random_effects=bool(settings.random_effects),
+        censored=censored,
     )
     if options.random_effects and len(found) < 2:
         raise InputError("random_effects=True needs at least two sites at every quantile.")

@@ -69,7 +69,9 @@ def _estimation(states: Sequence[ModelState]) -> Iterator[str]:
     yield from times.methods(states)
     if (rounds := max(state.rounds for state in states)) == 1:
         yield "The sites' fits were combined in one round, as a weighted mean."
-        if any(result.reweighting for result in results):
+        if any(state.censored for state in states):
+            yield "No site was weighted as if its times varied less than the sites' mean."
+        elif any(result.reweighting for result in results):
             yield "Where the sites' slopes differed, they were weighted as in a pooled fit."
     else:
         yield (

@@ -68,7 +68,9 @@ def draw_coefficients(
     low, high = table["lower"].min(), table["upper"].max()
     if low - 3 * (high - low) < 0 < high + 3 * (high - low):
         ax.axhline(0, color=INK, linewidth=0.7, linestyle=":")
-    ax.set(xlim=(0, 1), xlabel="Quantile", ylabel=as_label(table["term"].iloc[0]))
+    # Censored times may reach only low quantiles.
+    top = min(2 * table["quantile"].max(), 1)
+    ax.set(xlim=(0, top), xlabel="Quantile", ylabel=as_label(table["term"].iloc[0]))
     legend(ax, 3)
     return ax
 

@@ -12,6 +12,7 @@ from fedquantile.conformal.cells import cells_of
 from fedquantile.conformal.fitted import FittedConformal, predictor_state
 from fedquantile.conformal.ranks import ranks_outside
 from fedquantile.conformal.state import Calibration, PredictorState
+from fedquantile.data.censoring import TimeCoverage
 from fedquantile.data.design import Design
 from fedquantile.data.names import level_text, match_levels, named
 from fedquantile.data.reading.raw import RawTable
@@ -46,6 +47,7 @@ class Monitored(NamedTuple):
     rows: int
     coverage: list[Watch]
     columns: list[Watch]  # each column's strongest
+    times: dict[float, TimeCoverage]  # if they are censored
 
 
 def monitor(fitted: Any, path: FilePath, **reading: Any) -> Monitored:
@@ -71,7 +73,7 @@ def monitor(fitted: Any, path: FilePath, **reading: Any) -> Monitored:
         remark(f"No row of {predicted.raw.source} has the outcome, so coverage is not tested.")
     if state.columns and not columns:
         remark("This predictor keeps no record of its columns. Personalize again to test them.")
-    return Monitored(table.n_rows, coverage, columns)
+    return Monitored(table.n_rows, coverage, columns, predicted.times or {})
 
 
 def _first_of_each(raw: RawTable, state: PredictorState) -> Bools:
@@ -116,8 +118,9 @@ def _coverage(
             outside = ranks_outside(level, int(units), calibration.assurance)
             bound = drift.most_misses(int(units), outside, share)
             evidence = drift.log_evidence(~covered, counted, bound) / -np.log(share)
+            what = "not shown missed" if predicted.times else "covered"
             yield Watch(
-                f"{level}{name}", "covered", covered & counted, counted, (1 - bound, 1), evidence
+                f"{level}{name}", what, covered & counted, counted, (1 - bound, 1), evidence
             )
 
 

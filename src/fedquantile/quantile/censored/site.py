@@ -39,10 +39,8 @@ def censored_part(data: ScreenedRows, quantiles: Sequence[float]) -> QuantilePar
     weights = np.ones(n) if data.weights is None else data.weights / data.weights.mean()
     groups = None if data.n_units == n else data.groups
     design = site_fit.whitened_design(data, weights / n)
-    size, to_white = (
-        len(design.root),
-        solve_triangular(design.root, np.eye(len(design.root)), lower=True).T,
-    )
+    size = len(design.root)
+    to_white = solve_triangular(design.root, np.eye(size), lower=True).T
     site_fit.require_support(data, size, groups)
     _require_events(data, data.event, size)
     y, blur = data.y, 0.0
@@ -63,8 +61,7 @@ def censored_part(data: ScreenedRows, quantiles: Sequence[float]) -> QuantilePar
     errors = path_errors(times, path, groups) if count else PathErrors(np.zeros((0, 0)), [])
     sparsity = np.array([one.sparsity for one in errors.densities])
     covariance = _with_unknown(errors.covariance, path.fits, sparsity)
-    hessians = _implied_hessians(covariance, taus * (1 - taus) * np.square(sparsity) / n, size)
-    to_scores = block_diag(*(hessians / sparsity[:, None, None]), np.zeros((0, 0)))
+    to_scores = np.kron(np.diag(1 / sparsity), design.root)
     planes = [[f.plane for f in one.fits if f.quantile <= reach] for one in others or [path]]
     planes = np.reshape(planes, (len(planes), count, size)) @ to_white.T
     return QuantilePart(
@@ -77,12 +74,9 @@ def censored_part(data: ScreenedRows, quantiles: Sequence[float]) -> QuantilePar
         sparsity_rows=np.array([one.near for one in errors.densities]),
         spread=np.array([one.spread for one in errors.densities]),
         tied=np.array([(fit.above == 0.5).sum() > 2 * size + 0.02 * n for fit in path.fits], bool),
-        kernel=site_fit.in_units(hessians, design.root) if count else None,
-        kernel_trust=np.ones(count),
+        kernel_trust=np.zeros(count),
         kernel_rows=data.n_units,
-        scores=site_fit.in_units(covariance, block_diag(*[design.root] * count) @ to_scores)
-        if count
-        else None,
+        scores=site_fit.in_units(covariance, to_scores) if count else None,
         imputation=_added(data, planes, covariance, to_white) if others and count else UNSET,
         weighted=data.weights is not None,
         clusters=None if groups is None else data.n_units,
@@ -141,16 +135,6 @@ def _with_unknown(covariance: Floats, fits: Sequence[PathFit], sparsity: Floats)
     for fit, scale in zip(fits, sparsity, strict=True):
         blocks.append(fit.unknown @ fit.unknown.T * (~fit.fitted).mean() * (_UNKNOWN * scale) ** 2)
     return np.asarray(covariance + block_diag(*blocks))
-
-
-def _implied_hessians(covariance: Floats, usual: Floats, size: int) -> Floats:
-    """Those that would give an uncensored fit this covariance. They tell nothing beyond it."""
-    hessians = np.empty((len(usual), size, size))
-    for q, variance in enumerate(usual):
-        own = slice(q * size, (q + 1) * size)
-        values, vectors = np.linalg.eigh(covariance[own, own] / variance)
-        hessians[q] = vectors / np.sqrt(values.clip(1e-6)) @ vectors.T
-    return hessians
 
 
 def _added(data: ScreenedRows, planes: Floats, covariance: Floats, to_white: Floats) -> Floats:

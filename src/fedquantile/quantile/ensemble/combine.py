@@ -29,6 +29,7 @@ class Options(NamedTuple):
     independent: bool = False
     weights: Sequence[Floats] | None = None
     random_effects: bool = False
+    censored: bool = False
 
 
 class _AtQuantile(NamedTuple):
@@ -86,6 +87,8 @@ def _at_quantile(projection: Projection, q: int, quantile: float, options: Optio
     elif random is not None:
         weights = heterogeneity.widened(projection, covariances, random.variances)
         estimate = ensemble.optimal(projection, Evidence(slopes, weights))
+    elif options.censored:
+        estimate = ensemble.optimal(projection, misfit.capped(projection, q, evidence))
     elif pooled := misfit.as_pooled(projection, q, quantile, evidence, p_value):
         estimate = ensemble.optimal(projection, Evidence(slopes, pooled.weights))
     shifts = [heterogeneity.shift_without(projection, b, estimate, m) for m, b in enumerate(slopes)]

@@ -116,6 +116,22 @@ def as_pooled(
     return Weighting(weights, widening**share, stretch)
 
 
+def capped(projection: Projection, q: int, evidence: Evidence) -> Evidence:
+    """With no site weighted as if its times varied less than the mean of like sites' do.
+
+    Where events come early, slopes and their errors are both small. Such a site would set the
+    result, and the others' wide errors would hide that from the test.
+    """
+    sites = projection.sites
+    rows, scales = np.array([(site.rows, site.sparsity[q]) for site in sites]).T
+    _, sets = np.unique([site.held.tobytes().hex() for site in sites], return_inverse=True)
+    usual = (np.bincount(sets, rows * scales) / np.bincount(sets, rows))[sets]
+    factors = np.minimum(scales / usual, 1) ** 2
+    return evidence._replace(
+        weights=[w * f for w, f in zip(evidence.weights, factors, strict=True)]
+    )
+
+
 def misfit_p_value(projection: Projection, q: int, statistic: float) -> float:
     df = misfit_df(projection)
     return float(fdtrc(df, misfit_error_df(projection)[q], statistic / df)) if df else 1.0

@@ -128,8 +128,6 @@ class QuantilePart(Message, frozen=True, kw_only=True):
             items.append(Item("quantile.density", meaning, self.density.size, people))
         if self.kernel is not None:
             meaning = "the columns' moments among the rows near each fit"
-            if self.reach < 1:
-                meaning = "a factor of the fits' covariance"
             items.append(Item("quantile.kernel", meaning, self.kernel.size, self.kernel_rows))
         if self.scores is not None:
             meaning = "the fits' sampling noise, given any weights, groups and censoring"
