@@ -122,7 +122,7 @@ def _leave_margins(figure: Figure, ax: Axes) -> None:
         for label in ax.get_xticklabels()
     )
     left = max(left, drop * (ax.get_xticklabels()[0].get_rotation() < 90))
-    bottom = 0.26 + drop + 0.22 * bool(ax.get_xlabel())
+    bottom = 0.26 + drop + 0.22 * len(ax.get_xlabel().splitlines())
     if _inches(ax.xaxis.label) > width - left:
         ax.set_xlabel(ax.get_xlabel(), loc="right")
     beside = (text for text in ax.texts if text.get_transform() == ax.get_yaxis_transform())
@@ -133,11 +133,12 @@ def _leave_margins(figure: Figure, ax: Axes) -> None:
 
 
 def _inches(label: Label) -> float:
+    longest = max(label.get_text().split("\n"), key=len)
     ems = (
         1.0
         if unicodedata.east_asian_width(c) in "WF" or c in "mwMW…"
         else 0.58 + 0.16 * c.isupper()
-        for c in label.get_text()
+        for c in longest
     )
     return sum(ems) * float(label.get_fontsize()) / 72
 
