@@ -27,7 +27,7 @@ from fedquantile.predictor.class_model import probabilities
 from fedquantile.predictor.layer import Placed
 from fedquantile.predictor.terms import with_numbers
 
-_CHUNK_ROWS = 4096
+_CHUNK_ROWS = 8192
 
 
 class Chunk(NamedTuple):

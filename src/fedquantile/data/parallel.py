@@ -23,7 +23,11 @@ def each_site(
     tasks = (delayed(_at_site)(step, rows.take(at), site, *more) for site, at in sites.items())
     # One BLAS thread in either case, so that sums are taken in the same order.
     with threadpool_limits(1), parallel_config("loky", inner_max_num_threads=1):
-        yield from Parallel(min(effective_n_jobs(n_jobs), len(sites)), return_as="generator")(tasks)
+        jobs = min(effective_n_jobs(n_jobs), len(sites))
+        # `more` may be every site's summary, and is sent once for each batch.
+        yield from Parallel(jobs, batch_size=len(sites) // (5 * jobs) + 1, return_as="generator")(
+            tasks
+        )
 
 
 def _at_site(

@@ -7,9 +7,12 @@ import io
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+import msgspec
+import numpy as np
 import pandas as pd
 
 from fedquantile.data.names import column_key
@@ -20,6 +23,8 @@ from fedquantile.files import FilePath, write_atomic
 from fedquantile.notes import warn
 
 _FORMULA = re.compile(r"\s*[-+=@＝＋－＠]|[\t\r]")
+_SIGNS = "-+=@＝＋－＠\t\r"
+_BLOCK_ROWS = 500
 _HARMLESS = re.compile(r"\s*([-+]+|[-+]inf|[-+][\d.,]+ ?%)\s*", re.IGNORECASE)
 
 
@@ -71,24 +76,39 @@ def as_text(cell: str) -> str:
 
 def _typed_cells(cells: Cells) -> Iterator[str]:
     if cells.stored is not None:
-        yield from map(as_text, cells)
-        return
-    for block in cells.blocks:
-        texts = block.split(END)
-        try:
-            sum(map(float, texts))
-        except ValueError:
-            texts = [as_text(text) for text in texts]
-        yield from texts
+        return map(as_text, cells)
+    return chain.from_iterable(map(_block_cells, cells.blocks))
 
 
-def _frame_cells(frame: pd.DataFrame) -> list[Iterable[Any]]:
+def _block_cells(block: str) -> list[str]:
+    texts = block.split(END)
+    if not any(sign in block for sign in _SIGNS):
+        return texts
+    try:
+        sum(map(float, texts))
+    except ValueError:
+        return [as_text(text) for text in texts]
+    return texts
+
+
+def _frame_cells(frame: pd.DataFrame) -> list[Iterable[str]]:
     return [_series_cells(series) for _, series in frame.items()]
 
 
-def _series_cells(series: pd.Series) -> Iterator[Any]:
-    for value, missing in zip(series, series.isna(), strict=True):
-        yield "" if missing else value if isinstance(value, float) else as_text(str(value))
+def _series_cells(series: pd.Series) -> Iterator[str]:
+    step = 20 * _BLOCK_ROWS
+    blocks = (series.iloc[start : start + step] for start in range(0, len(series), step))
+    return chain.from_iterable(map(_as_cells, blocks))
+
+
+def _as_cells(series: pd.Series) -> list[str]:
+    if series.dtype == np.float64 and np.isfinite(series.to_numpy()).all():
+        # The same shortest digits as `repr` gives, ten times as fast.
+        return msgspec.json.encode(series.tolist())[1:-1].decode().split(",")
+    return [
+        "" if missing else repr(float(value)) if isinstance(value, float) else as_text(str(value))
+        for value, missing in zip(series, series.isna(), strict=True)
+    ]
 
 
 def _apart_from(added: Sequence[str], raw: RawTable) -> list[str]:
@@ -108,7 +128,7 @@ def _apart_from(added: Sequence[str], raw: RawTable) -> list[str]:
     return header
 
 
-def _write(path: FilePath, header: Sequence[str], columns: Sequence[Iterable[Any]]) -> None:
+def _write(path: FilePath, header: Sequence[str], columns: Sequence[Iterable[str]]) -> None:
     check_table_name(path)
     name = Path(path).name.lower()
     separator = "\t" if name.removesuffix(".gz").endswith((".tsv", ".tab")) else ","
@@ -116,7 +136,13 @@ def _write(path: FilePath, header: Sequence[str], columns: Sequence[Iterable[Any
     with io.TextIOWrapper(buffer, "utf-8", errors="replace", newline="") as text:
         writer = csv.writer(text, delimiter=separator)
         writer.writerow(map(as_text, header))
-        writer.writerows(zip(*columns, strict=True))
+        rows = zip(*columns, strict=True)
+        while block := list(islice(rows, _BLOCK_ROWS)):
+            joined = END.join(map(END.join, block))
+            if len(header) < 2 or any(mark in joined for mark in (separator, '"', "\r", "\n")):
+                writer.writerows(block)
+            else:  # nothing needs quoting, and joining is several times as fast
+                text.write("\r\n".join(map(separator.join, block)) + "\r\n")
         text.flush()
         data = buffer.getvalue()
     # Excel takes text for UTF-8 only if it is marked.
