@@ -50,7 +50,7 @@ wheels: .venv/wheels
 	touch $@
 
 .venv/neural: .venv/test
-	$(ADD) --editable ".[neural]" engression
+	$(ADD) engression
 	touch $@
 
 .venv/flower: .venv/neural

@@ -5,6 +5,7 @@ from engression import engression
 from scipy.stats import norm
 
 import fedquantile as fq
+from fedquantile.conformal.neural import network
 from fedquantile.distributions import Engression
 
 PROBABILITIES = np.array([0.05, 0.25, 0.5, 0.75, 0.95])
@@ -58,13 +59,31 @@ def test_it_is_one_strictly_rising_function_of_a_single_row(site, generator):
         assert (generator.quantiles(new[row : row + 1], probabilities)[0] == together[row]).all()
 
 
-def test_a_fit_follows_the_units_and_leaves_pytorch_as_it_was(site):
-    (X, y, new), state = site, torch.get_rng_state()
+def test_gradients_are_those_of_pytorch():
+    rng = np.random.default_rng(0)
+    X, y, noise = rng.normal(size=(50, 2)), rng.random(50), rng.normal(size=(2, 50, 1))
+    weights = network.initial_weights(3, 7, rng)
+
+    def by_pytorch(loss):
+        flat = torch.tensor(weights, requires_grad=True)
+        hidden, hidden_bias, output, output_bias = network.layers(flat, 3)
+        inputs = torch.tensor(np.dstack([[X, X], noise]))
+        loss(*((inputs @ hidden + hidden_bias).relu() @ output + output_bias)).mean().backward()
+        return flat.grad.numpy()
+
+    s = torch.tensor(y)
+    energy = by_pytorch(lambda a, b: ((a - s).abs() + (b - s).abs() - (a - b).abs()) / 2)
+    np.testing.assert_allclose(network.energy_gradient(weights, X, y, noise), energy, atol=1e-6)
+    entropy = by_pytorch(lambda a, _: torch.nn.functional.binary_cross_entropy_with_logits(a, s))
+    found = network.logistic_gradient(weights, np.c_[X, noise[0]], y)
+    np.testing.assert_allclose(found, entropy, atol=1e-6)
+
+
+def test_a_fit_follows_the_units(site):
+    X, y, new = site
     plain = Engression(steps=20).fit(X, y).quantiles(new, PROBABILITIES)
-    with torch.inference_mode():
-        scaled = Engression(steps=20).fit(X, 1e9 * y + 5e9).quantiles(new, PROBABILITIES)
+    scaled = Engression(steps=20).fit(X, 1e9 * y + 5e9).quantiles(new, PROBABILITIES)
     assert scaled / 1e9 - 5 == pytest.approx(plain, abs=1e-4)
-    assert (torch.get_rng_state() == state).all()
 
 
 def test_glcp_with_it_covers_and_follows_the_noise(site):

@@ -17,7 +17,7 @@ from fedquantile.release.rules import winsorised
 class Engression:
     """The score's conditional distribution as a network of the features and of Gaussian noise.
 
-    It has as many noise inputs as features. Fitting needs the `neural` extra; predicting does not.
+    It has as many noise inputs as features.
 
     Parameters
     ----------

@@ -1,4 +1,4 @@
-"""The trained networks, as plain arrays. They predict in NumPy, so loading needs no PyTorch."""
+"""The trained networks, as plain arrays."""
 
 from typing import ClassVar
 

@@ -1,16 +1,19 @@
-"""Networks of one hidden ReLU layer, held as a flat vector of weights. Training needs PyTorch."""
+"""Networks of one hidden ReLU layer, held as a flat vector of weights.
+
+Their gradients are written out, since at this size a framework's overhead is most of the time.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import expit
 
 from fedquantile.arrays import Floats
-from fedquantile.errors import MissingExtraError
 
 
 class Layers(NamedTuple):
-    """Views of a flat NumPy or PyTorch vector."""
+    """Views of a flat vector."""
 
     hidden: Any  # (inputs, units)
     hidden_bias: Any
@@ -52,36 +55,23 @@ BATCH_ROWS = 128
 _CHUNK_ROWS = 8192
 
 
-def require_torch() -> Any:
-    try:
-        import torch
-    except ImportError:
-        raise MissingExtraError.naming("neural", "Training a network") from None
-    return torch
-
-
 def energy_gradient(weights: Floats, features: Floats, scores: Floats, noise: Floats) -> Floats:
     """Of the mean energy score ½|g − s| + ½|g′ − s| − ½|g − g′| (Shen and Meinshausen 2024).
 
     g and g′ are the outputs at a row's features and its two draws in `noise`, (2, n, k).
     """
 
-    def loss(output: Any, wanted: Any) -> Any:
-        first, second = output.chunk(2)
-        return ((first - wanted).abs() + (second - wanted).abs() - (first - second).abs()).sum() / 2
+    def slope(output: Any, wanted: Any) -> Any:
+        apart = np.sign(output[0] - output[1])
+        return (np.sign(output - wanted) - [apart, -apart]) / 2
 
     inputs = np.concatenate([np.broadcast_to(features, (2, *features.shape)), noise], axis=2)
-    return _mean_gradient(weights, inputs, scores, loss)
+    return _mean_gradient(weights, inputs, scores, slope)
 
 
 def logistic_gradient(weights: Floats, inputs: Floats, labels: Floats) -> Floats:
     """Of the mean cross-entropy of the output, as log odds, against labels from 0 to 1."""
-
-    def loss(output: Any, wanted: Any) -> Any:
-        functional = require_torch().nn.functional
-        return functional.binary_cross_entropy_with_logits(output, wanted, reduction="sum")
-
-    return _mean_gradient(weights, inputs, labels, loss)
+    return _mean_gradient(weights, inputs, labels, lambda output, wanted: expit(output) - wanted)
 
 
 def batch(rows: int, rng: np.random.Generator) -> Any:
@@ -102,20 +92,21 @@ def adam(weights: Floats, gradient: Callable[[Floats], Floats], steps: int, rate
 
 
 def _mean_gradient(
-    weights: Floats, inputs: Floats, wanted: Floats, loss: Callable[[Any, Any], Any]
+    weights: Floats, inputs: Floats, wanted: Floats, slope: Callable[[Any, Any], Any]
 ) -> Floats:
-    torch = require_torch()
-
-    def tensor(values: Floats) -> Any:
-        return torch.from_numpy(values.astype(np.float32))
-
-    # The caller may be inside torch.no_grad(), for a model of their own.
-    with torch.inference_mode(False), torch.enable_grad():
-        leaves = [tensor(np.asarray(p)).requires_grad_() for p in layers(weights, inputs.shape[-1])]
-        hidden, hidden_bias, output, output_bias = leaves
-        for start in range(0, len(wanted), _CHUNK_ROWS):
-            rows = slice(start, start + _CHUNK_ROWS)
-            chunk = tensor(inputs[..., rows, :].reshape(-1, inputs.shape[-1]))
-            units = torch.addmm(hidden_bias, chunk, hidden).relu_()
-            loss(torch.addmv(output_bias, units, output), tensor(wanted[rows])).backward()
-    return np.concatenate([leaf.grad.numpy().ravel() for leaf in leaves], dtype=float) / len(wanted)
+    """`slope` is the loss's derivative in the outputs, for (..., rows, inputs) `inputs`."""
+    width, total = inputs.shape[-1], np.zeros(len(weights))
+    net = layers(weights.astype(np.float32), width)
+    for start in range(0, len(wanted), _CHUNK_ROWS):
+        rows = slice(start, start + _CHUNK_ROWS)
+        chunk = inputs[..., rows, :]
+        flat = np.ones((chunk.size // width, width + 1), np.float32)
+        flat[:, :width] = chunk.reshape(-1, width)
+        units = flat @ np.vstack([net.hidden, net.hidden_bias])
+        active = (units > 0).astype(np.float32)
+        units *= active
+        output = (units @ net.output + net.output_bias).reshape(chunk.shape[:-1])
+        pull = slope(output, wanted[rows]).ravel().astype(np.float32)
+        hidden = (flat.T * pull) @ active * net.output
+        total += np.concatenate([hidden.ravel(), pull @ units, [pull.sum()]])
+    return total / len(wanted)

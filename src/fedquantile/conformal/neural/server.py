@@ -1,4 +1,4 @@
-"""The coordinator's end of the rounds that train PFCP's networks. It needs no rows or PyTorch."""
+"""The coordinator's end of the rounds that train PFCP's networks. It needs no rows."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -34,9 +34,10 @@ from fedquantile.release.messages.networks import (
 )
 
 ROUNDS = 20
-LOCAL_STEPS = 10
+LOCAL_STEPS = 60
+_CAUTIOUS_STEPS = 10
 MIN_ROUNDS = 3
-RATIO_PENALTY = 0.3  # divided by the smaller class's rows, it is the weight decay
+RATIO_PENALTY = 2.0  # divided by the smaller class's rows, it is the weight decay
 MAX_SPREAD_FACTOR = 10.0  # between a source's scores and the target's
 
 
@@ -62,6 +63,7 @@ def train_networks(
     generator = Progress(initial_weights(n_terms + noise_inputs(n_terms), GENERATOR_UNITS, rng))
     ratio = Progress(initial_weights(n_terms + 1, RATIO_UNITS, rng))
     decay = RATIO_PENALTY / min(profiles[target].rows, sum(p.rows for p in sources.values()))
+    steps = int(local_steps if _are_alike(sources) else min(local_steps, _CAUTIOUS_STEPS))
     taken: Counter[str] = Counter()
     for number in range(1, rounds):
         pace = min(1.0, 2 * (rounds - number) / rounds)
@@ -70,7 +72,7 @@ def train_networks(
             scaling,
             generator,
             ratio,
-            int(local_steps),
+            steps,
             float(pace),
             decay,
             int(seed),
@@ -125,6 +127,13 @@ def _usable_sources(profiles: Mapping[str, Profile], target: str) -> dict[str, P
             + ("They are skipped." if skipped else "Borrowing from them is unlikely to help."),
         )
     return {site: profile for site, profile in sources.items() if site not in skipped}
+
+
+def _are_alike(sources: Mapping[str, Profile]) -> bool:
+    """Long local runs pull the generator away from the mixture if the sources' scores lie apart."""
+    centres = np.array([profile.scaling.score_centre for profile in sources.values()])
+    spread = np.median([profile.scaling.score_spread for profile in sources.values()])
+    return bool(centres.std() < spread / 3)
 
 
 def _common_scaling(own: Profile, sources: Mapping[str, Profile]) -> Scaling:

@@ -16,7 +16,7 @@ import numpy as np
 from fedquantile.arrays import Floats
 from fedquantile.conformal.neural.engression import centre_and_spread, noisy_gradient
 from fedquantile.conformal.neural.fitted import standard_scores, standard_terms
-from fedquantile.conformal.neural.network import adam, batch, logistic_gradient, require_torch
+from fedquantile.conformal.neural.network import adam, batch, logistic_gradient
 from fedquantile.data.design import Design
 from fedquantile.release.door import Door, Steps
 from fedquantile.release.federation import Answerer
@@ -35,6 +35,7 @@ from fedquantile.release.screen import ScreenedRows
 
 GENERATOR_RATE = 0.008
 RATIO_RATE = 0.01
+_MOST_RATIO_STEPS = 10  # more would fit the noise in the target's few rows
 _DECIMALS = 6
 
 # A mean gradient at some weights, given a source of noise and the rows to use.
@@ -55,7 +56,6 @@ def network_answerer(door: Door, scores: Floats, score: str) -> Answerer:
 
 def require_networks(data: ScreenedRows) -> None:
     require_opt_in(data.policy, "allow_networks", data.site, "network weights and gradients")
-    require_torch()
 
 
 def profile(data: ScreenedRows, scores: Floats, score: str) -> Profile:
@@ -83,8 +83,12 @@ def train(data: ScreenedRows, scores: Floats, request: TrainRequest) -> TrainRep
 
     steps = partial(_local_steps, request, stream, len(scores))
     return TrainReply(
-        generator=None if is_target else steps(request.generator, of_generator, GENERATOR_RATE),
-        ratio=steps(request.ratio, of_ratio, RATIO_RATE),
+        generator=None
+        if is_target
+        else steps(request.generator, of_generator, GENERATOR_RATE, request.local_steps),
+        ratio=steps(
+            request.ratio, of_ratio, RATIO_RATE, min(request.local_steps, _MOST_RATIO_STEPS)
+        ),
     )
 
 
@@ -95,6 +99,7 @@ def _local_steps(
     progress: Progress,
     gradient: Gradient,
     rate: float,
+    steps: int,
 ) -> Update:
     """Adam along g(w) − g(previous w) + all sites' gradient at the previous w."""
     # The same noise as last round, so that the sites' corrections cancel in the average.
@@ -108,7 +113,7 @@ def _local_steps(
         weights = adam(
             weights,
             lambda weights: gradient(weights, rng, batch(rows, rng)) + drift,
-            request.local_steps,
+            steps,
             rate * request.pace,
         )
     return Update(weights.round(_DECIMALS), at_start.round(_DECIMALS))
