@@ -91,6 +91,13 @@ def test_unknown_labels_score_infinity():
         cp.conformalize(new, [None, *labels[1:]], predictions=q)
 
 
+def test_an_unlisted_label_warns_when_every_row_fits():
+    X, y, _ = site(0, 60)
+    y[:6] = "bat"
+    with pytest.warns(fq.CalibrationWarning, match="calibration rows have a label that is not"):
+        Classifier(classes=LABELS).fit_conformalize(X, y)
+
+
 def test_eight_calibration_rows_give_all_labels():
     X, y, p = site(0, 8)
     with pytest.warns(fq.CalibrationWarning, match="at least 9"):

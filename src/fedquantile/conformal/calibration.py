@@ -194,17 +194,20 @@ class _Work:
             for c in range(len(values)):
                 every = self.predictor.class_values(chunk, c if self.models else None)
                 values[c, chunk.rows] = every[np.arange(len(every)), y[chunk.rows]]
-        values = np.where(y < 0, np.inf, values) + np.zeros((len(classes), 1))
+        values = np.where(y < 0, np.inf, values)
         if self.models is not None:
             # Had such a row been the new one, no set could have held its class.
             for c in self.models.lone_classes:
                 values[np.ix_(np.arange(len(classes)) != c, y == c)] = np.inf
-        found = []
+        found, by_class = [], self.settings.by_class
+        values = np.broadcast_to(values, (len(classes), len(y)))
         for at in members:
-            by_class = self.settings.by_class
-            each = [
-                self._thresholds(values[c], at[y[at] == c] if by_class else at) for c in classes
-            ]
+            if by_class or self.models is not None:
+                each = [
+                    self._thresholds(values[c], at[y[at] == c] if by_class else at) for c in classes
+                ]
+            else:
+                each = [self._thresholds(values[0], at)] * len(classes)
             found.append((np.column_stack(each), self._no_floors))
         if self.settings.coverage_by is None:
             self._warn_of_classes(values[y, np.arange(len(y))], found[0][0])

@@ -17,6 +17,7 @@ LOGITS = np.concatenate([-_UPPER_LOGITS[::-1], [0.0], _UPPER_LOGITS])
 PROBABILITIES: Floats = expit(LOGITS)
 
 TABLE_NODES = 41
+_MOST_RANKS = 20_000
 _EPS = np.finfo(float).eps
 
 
@@ -61,6 +62,8 @@ def tabulate(values: Floats) -> Floats:
     """
     ordered, n = np.sort(values), len(values)
     positions = np.log(np.arange(1, n + 1) / np.arange(n, 0, -1))
+    stride = n // _MOST_RANKS + 1
+    ordered, positions = ordered[stride // 2 :: stride], positions[stride // 2 :: stride]
     nodes = np.linspace(-1, 1, TABLE_NODES) * max(positions[-1], 0.1)
     gaps = np.abs(positions - nodes[:, None])
     # Near a node the ranks are denser by p(1 − p), and their noise is smaller.

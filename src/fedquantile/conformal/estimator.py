@@ -11,7 +11,7 @@ from fedquantile.conformal.drift import references
 from fedquantile.conformal.fitted import FittedConformal
 from fedquantile.conformal.fitting import Fitting, fit_target, open_sources
 from fedquantile.conformal.learning import Models
-from fedquantile.conformal.outcomes import calibration_rows
+from fedquantile.conformal.outcomes import calibration_rows, warn_of_unlisted
 from fedquantile.conformal.protocols import TrainedSources
 from fedquantile.conformal.reuse import check_groups, check_rows
 from fedquantile.conformal.settings import Settings, settings_of
@@ -265,7 +265,7 @@ class ConformalEstimator(FittedConformal):
         )
         predictor, seen = self._needs("fit", "conformalize"), self._seen
         with recorded() as notes:
-            rows = given if models else calibration_rows(predictor.kind, given)
+            rows = warn_of_unlisted(given) if models else calibration_rows(predictor.kind, given)
             if every is None:
                 check_groups(seen, predictor.state.grouped, rows.ids)
                 if seen is not None and not (settings.learns_nothing(rows)):

@@ -111,6 +111,8 @@ def fit_target(
     if full and not kind.ordered:
         models.lone_classes = _lone_classes(kind, rows, elsewhere)
     levels = {column.name: set(column.levels) for column in columns}
+    # The mean of a cell or two would be a row's value.
+    filled = [n for j, n in enumerate(rows.table.names) if (~rows.table.empty_cells(j)).sum() > 2]
     reads_layer = settings.reads_layer(sources.trained is not None)
     state = (SetState if kind.labels else IntervalState)(
         site=sources.site,
@@ -142,7 +144,7 @@ def fit_target(
         assurance=settings.assurance,
         policy=settings.policy,
         whole_study=study,
-        extents=extents_of(rows.table),
+        extents=extents_of(rows.table.select(filled)),
         upper_bounds=_upper_bounds(settings, learnt),
         kernel_settings=distribution if type(distribution) is NadarayaWatson else None,
         network_settings=distribution if type(distribution) is Engression else None,

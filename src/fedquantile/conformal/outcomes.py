@@ -179,7 +179,11 @@ def calibration_rows(kind: OutcomeKind, given: Rows) -> Rows:
         )
     if not len(given):
         raise InputError("There are no calibration rows. Give some that fit has not seen.")
-    rows = conformed(kind, given)
+    return warn_of_unlisted(conformed(kind, given))
+
+
+def warn_of_unlisted(rows: Rows) -> Rows:
+    """The calibration rows, whose outcomes were all known before they were `conformed`."""
     if unknown := np.count_nonzero(~rows.has_outcome):
         warn(
             CalibrationWarning,

@@ -227,15 +227,13 @@ class FittedPredictor:
             values = np.column_stack([self.class_values(chunk, c)[:, c] for c in classes])
         else:
             values = self.class_values(chunk)
-        limits = self._calibration.every_cell[cell].limits.T + self._format1_slack
+        limits = self._thresholds(cell).T
         return self.rule.sets(values, limits, chunk.predicted)
 
     def _bounds(self, cell: int, chunk: Chunk) -> Floats:
         found, placed, rule = self._calibration.every_cell[cell], chunk.placed, self._interval_rule
         if placed is None:
-            return rule.regions(
-                chunk.curve, found.limits[:, 0] + self._format1_slack, chunk.predicted
-            )
+            return rule.regions(chunk.curve, self._thresholds(cell)[:, 0], chunk.predicted)
         limits = found.limits.reshape(len(found.limits), 2, -1)
         if self.private is not None:
             limits = self.private.limits(placed.rows, cell, self._tails[cell])
@@ -256,10 +254,14 @@ class FittedPredictor:
         result: Floats = np.clip(bounds.T, *self.state.bounds) + 0.0
         return result
 
-    @property
-    def _format1_slack(self) -> float:
-        """Its single-precision cosines depend on the processor, and tied rows must stay covered."""
-        return 0.0 if self.state.stack is None else 1e-5
+    def _thresholds(self, cell: int) -> Floats:
+        """Format 1's cosines depend on the processor, and tied rows must stay covered."""
+        limits = self._calibration.every_cell[cell].limits
+        if self.state.stack is None:
+            return limits
+        size = np.nan_to_num(np.abs(limits), posinf=0) + (self.localizer is not None)
+        moved: Floats = limits + 3e-6 * size
+        return moved
 
     @cached_property
     def _tails(self) -> list[list[Tails]]:
