@@ -60,3 +60,11 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """A Markdown table."""
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
+def paired_ratio(top: Sequence[float], bottom: Sequence[float]) -> tuple[float, float]:
+    """The ratio of the means over the repeats that both have, and its standard error."""
+    count = min(len(top), len(bottom))
+    first, second = np.array(top[:count]), np.array(bottom[:count])
+    value = first.mean() / second.mean()
+    return value, (first - value * second).std(ddof=1) / math.sqrt(count) / second.mean()

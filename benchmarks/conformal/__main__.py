@@ -1,135 +1,87 @@
-"""Personalized conformal prediction against its paper, its baselines, MAPIE and crepes."""
+"""Around a given model, on the PFCP paper's protocols: against its methods, MAPIE and crepes."""
 
+import warnings
+from argparse import Namespace
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+
+import numpy as np
 
 from benchmarks import harness
-from benchmarks.conformal import cases, ours, tables, uneven
-from benchmarks.conformal.cases import DEFAULT, GLCP, PFCP, SPLIT, Runner
-from benchmarks.conformal.distances import distances
+from benchmarks.conformal import ours, peers
+from benchmarks.protocols import NAMES, Draw, draws_with_predictions
+from fedquantile import baselines, metrics
 
-VARIANTS = [
-    f"{scenario}-d{columns}{noise}"
-    for scenario in ("S1", "S2")
-    for columns in (10, 20, 30)
-    for noise in ("", "-noisy")
-    if noise or columns > 10
-]
-SOURCE_COUNTS = {"BIO": (0, 1, 2, 4, 8, 20), "BIKE": (0, 1, 2, 4, 8, 12)}
+# The networks cost seconds a repeat, so by default they run on two sets.
+REPEATS = dict.fromkeys(NAMES, 10) | {"CONCRETE": 30, "BIKE": 30}
+NETWORKS = ("CONCRETE", "BIKE")
+BASELINES = (baselines.FedCP, baselines.FedCPQQ, baselines.CPlab, baselines.CPhet)
 
 
-class Repeats(NamedTuple):
-    fast: int
-    glcp: int
-    slow: int
+def alone(method: Callable, draw: Draw) -> np.ndarray:
+    return method(replace(draw, sources=()))
 
 
-class Sizes(NamedTuple):
-    sets: dict[str, Repeats]
-    variants: int
-    curve: int
-    distances: int
-    uneven: int
+def peers_of(name: str) -> dict[str, Callable]:
+    return peers.SETS if name == "DERMA" else peers.INTERVALS
 
 
-# A network's rounds cost about a CPU second for each site, so sets of many sites get few repeats.
-FULL = Sizes(
-    sets={
-        "S1": Repeats(10, 10, 2),
-        "S2": Repeats(10, 10, 2),
-        "BIO": Repeats(100, 20, 3),
-        "BIKE": Repeats(100, 20, 10),
-        "CRIME": Repeats(50, 20, 10),
-        "STAR": Repeats(100, 20, 3),
-        "CONCRETE": Repeats(100, 20, 10),
-        "DERMA": Repeats(30, 20, 5),
-    },
-    variants=2,
-    curve=10,
-    distances=2,
-    uneven=5,
-)
-QUICK = Sizes({"CONCRETE": Repeats(3, 2, 2), "DERMA": Repeats(3, 2, 2)}, 2, 2, 2, 2)
+def methods_of(name: str, everything: bool) -> dict[str, Callable]:
+    methods = {"split": ours.split, "default": ours.default, "alone": partial(alone, ours.default)}
+    if everything or name in NETWORKS:
+        methods |= {"GLCP": partial(alone, ours.paper), "PFCP": ours.paper}
+    if everything:
+        methods |= {cls.__name__: partial(ours.baseline, cls) for cls in BASELINES}
+    return methods | peers_of(name)
 
 
-def fast_methods(name: str) -> list[str]:
-    return [DEFAULT, cases.ALONE, SPLIT, *cases.peers_of(name)]
+def measure(method: Callable, draw: Draw) -> list[float]:
+    """Coverage, and the interval score or the sets' size; exact if the law is known."""
+    regions, y = method(draw), draw.test.y
+    if draw.law is not None:
+        score = draw.law.interval_score(*regions.T, ours.LEVEL).mean()
+        return [draw.law.coverage(*regions.T).mean(), score]
+    if draw.classes:
+        covered = metrics.coverage(y, regions, classes=range(len(draw.classes)))[0]
+        return [covered, metrics.mean_size(regions)[0]]
+    return [metrics.coverage(y, regions)[0], metrics.interval_score(y, regions, ours.LEVEL)[0]]
 
 
-def slow_methods(name: str) -> list[str]:
-    papers = [PFCP, cases.PFCP_UNTILTED, GLCP, *cases.BASELINES]
-    return [DEFAULT, cases.UNTILTED, *papers, SPLIT, cases.CONDITIONAL, *cases.peers_of(name)]
-
-
-def compare(runner: Runner, sizes: Sizes) -> None:
-    fast, glcp, slow = {}, {}, {}
-    for name, repeats in sizes.sets.items():
-        fast[name] = runner.run(name, fast_methods(name), repeats.fast)
-        glcp[name] = runner.run(name, [DEFAULT, GLCP], repeats.glcp)
-        slow[name] = runner.run(name, slow_methods(name), repeats.slow)
-    methods = [DEFAULT, GLCP, *cases.BASELINES]
-    names = VARIANTS[:1] if sizes is QUICK else VARIANTS
-    variants = {name: runner.run(name, methods, sizes.variants) for name in names}
-    show("The default against the others", tables.against(fast, glcp, slow))
-    show("Coverage", tables.coverage_test(fast | variants))
-    show("The fast methods", tables.comparison(fast))
-    show("All methods, on fewer repeats", tables.comparison(slow))
-    show("Cost", tables.seconds(slow))
-    show(f"Coverage / miscoverage, {sizes.variants} repeats", tables.grid(variants))
-
-
-def by_sources(runner: Runner, sizes: Sizes) -> None:
-    def line(name: str, counts: tuple[int, ...]) -> dict:
-        # The last count is all the sources, which the comparison has run already.
-        limits = zip(counts, (*counts[:-1], None), strict=True)
-        return {k: runner.run(name, [DEFAULT], sizes.curve, limit)[DEFAULT] for k, limit in limits}
-
-    counts = {"CONCRETE": (0, 1, 5)} if sizes is QUICK else SOURCE_COUNTS
-    lines = {name: line(name, k) for name, k in counts.items()}
-    show(f"Interval score / miscoverage, {sizes.curve} repeats", tables.curve(lines))
-
-
-def to_the_truth(runner: Runner, sizes: Sizes) -> None:
-    fits = {DEFAULT: partial(ours.fit_default, conformity_score="absolute")}
-    if sizes is not QUICK:
-        fits[PFCP] = partial(ours.fit_paper, folder=runner.networks)
-    work = {(m, "distances"): lambda d, fit=fit: distances(d, fit(d)) for m, fit in fits.items()}
-    results = dict(zip(fits, runner.over_draws("S1", sizes.distances, work), strict=True))
-    show(f"Distances on S1, {sizes.distances} repeats", tables.distances(results))
-
-
-def around_a_linear_model(runner: Runner, sizes: Sizes) -> None:
-    store = runner.store(DEFAULT)
-    results = {
-        name: [
-            store.get((name, seed), partial(uneven.repeat, name, runner.data, seed))
-            for seed in runner.seeds(sizes.uneven)
-        ]
-        for name in (uneven.TABLES[:1] if sizes is QUICK else uneven.TABLES)
-    }
-    show(f"Around a linear model, {sizes.uneven} repeats", tables.uneven(results))
-
-
-def show(title: str, text: str) -> None:
-    print(f"## {title}\n\n{text}\n", flush=True)
-
-
-PARTS = {
-    "compare": compare,
-    "sources": by_sources,
-    "distances": to_the_truth,
-    "uneven": around_a_linear_model,
-}
+def line(name: str, arguments: Namespace) -> dict[str, object]:
+    store, methods = harness.Store(arguments.out, "conformal"), methods_of(name, arguments.all)
+    seeds, results = range(2 if arguments.quick else REPEATS[name]), {m: [] for m in methods}
+    for draw in draws_with_predictions(name, seeds, arguments.data, arguments.out):
+        for label, method in methods.items():
+            results[label].append(
+                store.get((name, label, draw.seed), partial(measure, method, draw))
+            )
+    coverage, scores = ({m: np.array(r)[:, j] for m, r in results.items()} for j in (0, 1))
+    # Chosen on the reported scores, which favours the peers. Only sets that cover are compared.
+    able = [m for m in peers_of(name) if name != "DERMA" or coverage[m].mean() > ours.LEVEL - 0.02]
+    best = min(able, key=lambda m: np.nan_to_num(scores[m].mean(), nan=np.inf))
+    shown = {m: m for m in methods if m not in (*peers_of(name), "split")} | {"best peer": best}
+    ratios = {k: harness.paired_ratio(scores[m], scores["split"]) for k, m in shown.items()}
+    cells = {k: "{:.3f} ± {:.3f}".format(*ratio) for k, ratio in ratios.items()}
+    return {
+        "set": name,
+        "repeats": len(seeds),
+        "coverage": f"{coverage['default'].mean():.3f}",
+    } | cells
 
 
 def main() -> None:
     parser = harness.parser(__doc__)
-    parser.add_argument("--part", choices=PARTS, action="append", help="run only this")
-    parser.add_argument("--first-seed", type=int, default=0, help="use 1000 or more for tuning")
+    parser.add_argument("--set", action="append", choices=NAMES, help="run only this set")
+    parser.add_argument("--all", action="store_true", help="networks and baselines on every set")
     arguments = parser.parse_args()
-    runner = Runner(arguments.data, arguments.out, arguments.first_seed)
-    for part in arguments.part or PARTS:
-        PARTS[part](runner, QUICK if arguments.quick else FULL)
+    warnings.simplefilter("ignore")
+    names = arguments.set or (
+        NETWORKS[:1] if arguments.quick else [*dict.fromkeys(NETWORKS + NAMES)]
+    )
+    lines = [line(name, arguments) for name in names]
+    header = list(max(lines, key=len))
+    print(harness.markdown(header, ([one.get(key, "") for key in header] for one in lines)))
 
 
 if __name__ == "__main__":

@@ -8,10 +8,6 @@ import numpy as np
 from crepes import ConformalClassifier, ConformalPredictiveSystem, ConformalRegressor
 from crepes.extras import DifficultyEstimator, hinge
 from mapie.classification import SplitConformalClassifier
-from mapie.conditional_conformal_prediction import (
-    ConditionalSplitConformalClassifier,
-    ConditionalSplitConformalRegressor,
-)
 from mapie.conformity_scores import AbsoluteConformityScore, ResidualNormalisedScore
 from mapie.regression import SplitConformalRegressor
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
@@ -90,20 +86,6 @@ def _normalised(draw: Draw, model) -> np.ndarray:
     scale = _Scale(model).fit(_inputs(rows), np.abs(_residuals(rows)) + 1e-9)
     score = ResidualNormalisedScore(scale, prefit=True)
     return _mapie(SplitConformalRegressor, draw, draw.calibration, conformity_score=score)
-
-
-def mapie_conditional(draw: Draw) -> np.ndarray:
-    """Gibbs, Cherian and Candès's method, linear in the prediction and the row's distance."""
-
-    def features(X):
-        if draw.classes:
-            return np.c_[np.ones(len(X)), X.max(axis=1)]
-        return np.c_[np.ones(len(X)), X[:, -1], np.abs(X[:, :-1]).mean(axis=1)]
-
-    cls = (
-        ConditionalSplitConformalClassifier if draw.classes else ConditionalSplitConformalRegressor
-    )
-    return _mapie(cls, draw, _held_out(draw), feature_map=features)
 
 
 def _crepes_normalised(draw: Draw, cls) -> np.ndarray:

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 import fedquantile as fq
-from benchmarks.borrowing.cases import Rows, real_sites
 from benchmarks.real_tables import REGRESSIONS, sited_table
+from benchmarks.small_targets.tables import Rows, labelled_sites
 from fedquantile import metrics
 
 CLASSIFICATIONS = ("heart", "ham10000")
@@ -24,7 +24,7 @@ SITES, SOURCE_ROWS, TEST_ROWS, FEWEST_TEST_ROWS = 9, 300, 1000, 50
 def sites_of(table: str, data: str) -> dict[str, Rows]:
     """The table's largest sites."""
     if table in CLASSIFICATIONS:
-        return real_sites(table, Path(data))
+        return labelled_sites(table, Path(data))
     X, y, sites = sited_table(table, Path(data))
     rows = Rows(X, y.to_numpy(float))
     largest = sorted(set(sites), key=lambda site: (-(sites == site).sum(), site))[:SITES]
@@ -59,12 +59,15 @@ def estimator(table: str, data: str):
     return fq.PersonalizedConformalRegressor(confidence_level=LEVEL)
 
 
+def source_rows(rows: Rows, rng: np.random.Generator) -> Rows:
+    return rows.take(rng.permutation(len(rows.y))[:SOURCE_ROWS])
+
+
 @cache
 def summary(table: str, site: str, sources: str, data: str) -> fq.Summary:
     """`sources` is "real", "noise" (outcomes shuffled) or "units" (outcomes times 1,000)."""
-    rows = sites_of(table, data)[site]
     rng = np.random.default_rng(zlib.crc32(site.encode()))
-    X, y = rows.take(rng.permutation(len(rows.y))[:SOURCE_ROWS])
+    X, y = source_rows(sites_of(table, data)[site], rng)
     y = rng.permutation(y) if sources == "noise" else 1000 * y if sources == "units" else y
     return estimator(table, data).summarize(X, y, site=site)
 
@@ -84,15 +87,26 @@ def library(table: str, size: int, repeat: int, sources: str, data: str) -> dict
     site, rows, test = draw(table, size, repeat, data)
     others = [] if sources == "none" else [s for s in sites_of(table, data) if s != site]
     summaries = [summary(table, other, sources, data) for other in others]
-    start = time.process_time()
     cp = estimator(table, data).fit_conformalize(*rows, sources=summaries, site=site)
-    fitted = time.process_time()
     classes = classes_of(table, data)
-    regions = (cp.predict_set if classes else cp.predict_interval)(test.X)[1]
-    result = measure(test, regions, classes)
-    result |= {"fit": fitted - start, "predict": time.process_time() - fitted}
+    result = measure(test, (cp.predict_set if classes else cp.predict_interval)(test.X)[1], classes)
     if not classes and hasattr(cp, "predict_quantiles"):
         taus = np.arange(1, 20) / 20
         errors = test.y[:, None] - cp.predict_quantiles(test.X, taus)
         result["ranked"] = 2 * np.mean(errors * (taus - (errors < 0))) / test.y.std()
     return result
+
+
+def seconds(table: str, data: str) -> list[float]:
+    """CPU time to fit a target of 120 rows, and to predict 30,000 rows; the best of three."""
+    warnings.simplefilter("ignore")
+    site, rows, test = draw(table, 120, 0, data)
+    summaries = [summary(table, s, "real", data) for s in sites_of(table, data) if s != site]
+    cp, new, times = estimator(table, data), test.take(np.arange(30_000) % len(test.y)), []
+    for _ in range(3):
+        start = time.process_time()
+        cp.fit_conformalize(*rows, sources=summaries, site=site)
+        fitted = time.process_time()
+        cp.predict_interval(new.X)
+        times.append([fitted - start, time.process_time() - fitted])
+    return np.min(times, axis=0).tolist()

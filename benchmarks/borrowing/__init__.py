@@ -1,1 +1,0 @@
-"""How much the library's own predictor gains by borrowing from sources."""
