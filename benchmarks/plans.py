@@ -205,7 +205,7 @@ def _missing(store: harness.Store, data: Path, quick: bool) -> tuple:
             case = kind, lacking, older
             runs = [
                 store.get(["missing", *case, r], partial(missing_column, *case, r))
-                for r in range(20 if quick else 300)
+                for r in range(20 if quick else 200)
             ]
             errors, covered = np.array(runs).transpose(1, 2, 0)
             cells = [
