@@ -320,6 +320,8 @@ def _member(owner: Any, name: str, argument: str) -> Any:
 
 
 def _term_rows(table: pd.DataFrame, term: str | None) -> pd.DataFrame:
+    if len(models := set(table.get("model", ()))) > 1:
+        raise InputError(f"The study has several models. Pick one, as in model[{min(models)!r}].")
     names = list(dict.fromkeys(table["term"]))
     term = term or next((name for name in names if name != INTERCEPT), INTERCEPT)
     if term not in names:

@@ -77,6 +77,8 @@ def test_a_plan_has_one_table_and_asks_which_model_is_meant(plan):
     assert "Model 'surgery'" in str(model) and "ward is surgery" in str(model)
     with pytest.raises(fq.InputError, match=r"Pick one, as in model\['crude'\]"):
         model.predict(rows)
+    with pytest.raises(fq.InputError, match="Pick one"):
+        fq.plots.coefficients(model, "arm[low]")
     with pytest.raises(fq.InputError, match="There is no model 'Crude'"):
         model["Crude"]
 
