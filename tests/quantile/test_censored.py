@@ -137,3 +137,12 @@ def test_what_would_ignore_the_censoring_is_refused():
         fq.QuantileRegressor(standard_errors="nid").fit(rows.X, rows.y, event=rows.event)
     with pytest.raises(fq.InputError, match="not clear"):
         fit(rows._replace(event=rows.event + 1))
+
+
+def test_a_few_late_events_do_not_extend_the_reach():
+    X, y, *_ = censored_rows(0, [2000], follow_up=[99])
+    end, late = np.quantile(y, 0.2), y > np.sort(y)[-16]
+    with pytest.raises(fq.NotIdentifiedError, match=r"had is 0.18\."):
+        fq.QuantileRegressor(0.3).fit(
+            X, np.where(late, y, y.clip(max=end)), event=late | (y <= end)
+        )

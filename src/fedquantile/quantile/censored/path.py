@@ -23,6 +23,7 @@ from fedquantile.quantile.solver.exact import solve
 STEP = 0.025  # of arcsin √τ, in which a quantile's sampling error is the same everywhere
 _FAR = 30.0  # ranges of the outcome
 _MOST_JUMP = 0.08  # of the Kaplan–Meier curve at one event
+_MOST_ROWS_FOR_ONE = 50  # for whom a row that is still followed may stand
 _MOST_UNFITTED = 0.1  # of the rows
 
 
@@ -60,7 +61,8 @@ def last_quantile(y: Floats, event: Bools, weights: Floats) -> float:
     """Where the Kaplan–Meier curve ends, or so few rows are left that each would make it jump."""
     times, surviving = kaplan_meier(y, event, weights)
     at_risk = len(y) - np.sort(y).searchsorted(times)
-    steady = np.append(1, surviving[:-1]) <= at_risk * max(_MOST_JUMP, 3 / len(y))
+    jump = max(min(_MOST_JUMP, _MOST_ROWS_FOR_ONE / len(y)), 3 / len(y))
+    steady = np.append(1, surviving[:-1]) <= at_risk * jump
     return float(1 - surviving[np.logical_and.accumulate(steady)][-1])
 
 
