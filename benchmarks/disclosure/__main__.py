@@ -105,7 +105,7 @@ def main():
             names = [name for name in names if len(sites.population(name, folder)) >= 6 * size]
             found = [case(release, name, size, draws, folder, stores) for name in names]
             parts = dict.fromkeys(part for one in found for part in one)
-            print(f"\n{release} release, {draws} sites of {size} rows from each of {names}")
+            print(f"\n{release}: {draws} sites of {size} rows from each of {names}")
             print("Per cent of members: the mean over tables, and the worst table's in brackets\n")
             lines = [[part, *(cell(found, part, m) for m in measures)] for part in parts]
             print(harness.markdown(["part", *measures], lines), flush=True)

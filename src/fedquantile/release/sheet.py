@@ -137,6 +137,8 @@ def inferable(items: Sequence[Item]) -> list[str]:
             "person it can be near the true one, and hint that the person is among the rows. "
             "'fedquantile audit' measures this."
         )
+    if any(item.field.endswith("slopes") for item in items):
+        lines.append("Roughly, the outcomes in a level of just a few people, from its quantiles.")
     lines.append("Any row, given all the others, or a second file on nearly the same rows.")
     return lines
 
