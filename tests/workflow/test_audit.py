@@ -99,6 +99,15 @@ def test_rows_with_empty_cells_are_no_obstacle():
         assert 0.005 < coefficients(frame, fq.Policy(), study)[1].recognised.value < 0.08
 
 
+def test_the_model_of_a_users_errors_is_read():
+    frame = sales(400).assign(model=lambda f: f.a - 2 * f.b)
+    summary = fq.summarize(STUDY, frame, site="n", predictions="model", only="predictions")
+    readings = read_summary(summary, frame_rows(frame, STUDY, predictions=frame.model))
+    # The user's model is off by 2 b, which the summary's corrects.
+    left = readings["predictions: errors"].distance.mean()
+    assert left == pytest.approx((frame.price - frame.a).abs().mean(), rel=0.15)
+
+
 def test_people_are_drawn_whole():
     study = fq.Study(outcome="price", columns=STUDY.columns, id="buyer")
     _, found = coefficients(sales(80).assign(buyer=np.arange(80) // 2), EXACT, study)

@@ -5,13 +5,16 @@ from typing import NamedTuple
 import numpy as np
 
 from fedquantile.arrays import Floats
-from fedquantile.data.design import Design
+from fedquantile.conformal.rules import PREDICTION
+from fedquantile.data.design import Design, standardise
 from fedquantile.data.table import Table
 from fedquantile.format1.source_models import scores_of
 from fedquantile.predictor.link import backward, stretch
 from fedquantile.predictor.losses import log_shares
-from fedquantile.predictor.site_models import predict_scale
-from fedquantile.release.messages.predictor import FAMILIES
+from fedquantile.predictor.site_models import distance, predict_scale
+from fedquantile.predictor.smooth import predict_additive
+from fedquantile.release.messages.conformal import DISTANCE, KNOTS
+from fedquantile.release.messages.predictor import FAMILIES, PredictorPart
 from fedquantile.release.messages.summary import Summary
 
 
@@ -20,11 +23,27 @@ class ModelOutput(NamedTuple):
     scale: Floats | None = None  # the mean absolute error that the model expects
 
 
-def released_outputs(summary: Summary, table: Table) -> dict[str, ModelOutput]:
-    """By the model's name. The table has no empty cell, and only the summary's levels."""
-    if (part := summary.predictor) is None:
-        return {}
-    X, link = Design(summary.columns).encode(table).T, part.link
+def released_outputs(
+    summary: Summary, table: Table, predictions: Floats | None = None
+) -> dict[str, ModelOutput]:
+    """By the model's name. The table has no empty cell, and only the summary's levels.
+
+    `predictions` are those of the user's model, if the summary is of its errors.
+    """
+    X = Design(summary.columns).encode(table).T
+    outputs = {} if summary.predictor is None else _of_predictor(summary.predictor, X)
+    point, part = outputs["scale"].point if "scale" in outputs else predictions, summary.conformal
+    signed = part is not None and (part.score, part.derived) == ("signed", (PREDICTION, DISTANCE))
+    if part is not None and signed and point is not None and point.ndim == 1:
+        Z = np.vstack([X, point, distance(X, part.centre[: len(X)], part.spread[: len(X)])])
+        standardise(Z.T, part.centre, part.spread, KNOTS[-1])
+        shift, logs = (predict_additive(m, Z) for m in (part.model.location, part.model.log_scale))
+        outputs["errors"] = ModelOutput(point + shift, np.exp(logs))
+    return outputs
+
+
+def _of_predictor(part: PredictorPart, X: Floats) -> dict[str, ModelOutput]:
+    link = part.link
     scores = {n: scores_of(m, X) for n, m in zip(FAMILIES, part.models, strict=True) if m}
     if link is None:
         return {name: ModelOutput(np.exp(log_shares(one)).T) for name, one in scores.items()}

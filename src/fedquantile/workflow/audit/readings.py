@@ -138,7 +138,8 @@ def _planned_fits(summary: Summary, rows: Rows) -> Iterator[tuple[str | None, _R
 
 def _predictions(summary: Summary, rows: Rows) -> Readings:
     readings = {}
-    for name, (point, scale) in released_outputs(summary, rows.table).items():
+    given = None if rows.predictions is None else rows.predictions.values
+    for name, (point, scale) in released_outputs(summary, rows.table, given).items():
         if summary.classes:
             share = np.maximum(_of_own_class(point, summary.classes, rows), 1e-12)
             reading = Reading(-np.log(share)[:, None])
