@@ -1,4 +1,4 @@
-"""What each part of the predictor gains, on tables that its constants were not tuned on."""
+"""What each part of the predictor gains, mostly on tables that it was not tuned on."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
