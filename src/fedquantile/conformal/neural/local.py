@@ -22,16 +22,16 @@ class FederatedNetworks:
     """Sources for PFCP as its paper configures it. Pass this to `fit` as `sources`.
 
     `fit` then trains the sources' engression and the density ratio's classifier through encoded
-    messages. Every site, the target too, releases weights and
-    gradients, so each needs a policy with `allow_networks`.
+    messages. Every site, the target too, releases weights and gradients, so each needs a policy
+    with `allow_networks`.
 
     Parameters
     ----------
     rounds : int, default=20
         Of federated training.
-    local_steps : int, default=60
-        That a source takes on the generator in a round. The classifier gets at most 10, as does
-        the generator if the sources' scores lie far apart.
+    local_steps : int, default=10
+        That each site takes on the classifier in a round. The generator gets six times as many,
+        up to 200, unless the sources' scores lie far apart.
 
     Examples
     --------

@@ -34,8 +34,8 @@ from fedquantile.release.messages.networks import (
 )
 
 ROUNDS = 20
-LOCAL_STEPS = 60
-_CAUTIOUS_STEPS = 10
+LOCAL_STEPS = 10
+_GENERATOR_FACTOR = 6  # its steps for each of the classifier's; with fewer it lends little
 MIN_ROUNDS = 3
 RATIO_PENALTY = 2.0  # divided by the smaller class's rows, it is the weight decay
 MAX_SPREAD_FACTOR = 10.0  # between a source's scores and the target's
@@ -63,7 +63,7 @@ def train_networks(
     generator = Progress(initial_weights(n_terms + noise_inputs(n_terms), GENERATOR_UNITS, rng))
     ratio = Progress(initial_weights(n_terms + 1, RATIO_UNITS, rng))
     decay = RATIO_PENALTY / min(profiles[target].rows, sum(p.rows for p in sources.values()))
-    steps = int(local_steps if _are_alike(sources) else min(local_steps, _CAUTIOUS_STEPS))
+    generator_steps = local_steps * (_GENERATOR_FACTOR if _are_alike(sources) else 1)
     taken: Counter[str] = Counter()
     for number in range(1, rounds):
         pace = min(1.0, 2 * (rounds - number) / rounds)
@@ -72,7 +72,8 @@ def train_networks(
             scaling,
             generator,
             ratio,
-            steps,
+            int(local_steps),
+            int(min(generator_steps, MAX_LOCAL_STEPS)),
             float(pace),
             decay,
             int(seed),

@@ -35,7 +35,6 @@ from fedquantile.release.screen import ScreenedRows
 
 GENERATOR_RATE = 0.008
 RATIO_RATE = 0.01
-_MOST_RATIO_STEPS = 10  # more would fit the noise in the target's few rows
 _DECIMALS = 6
 
 # A mean gradient at some weights, given a source of noise and the rows to use.
@@ -85,10 +84,8 @@ def train(data: ScreenedRows, scores: Floats, request: TrainRequest) -> TrainRep
     return TrainReply(
         generator=None
         if is_target
-        else steps(request.generator, of_generator, GENERATOR_RATE, request.local_steps),
-        ratio=steps(
-            request.ratio, of_ratio, RATIO_RATE, min(request.local_steps, _MOST_RATIO_STEPS)
-        ),
+        else steps(request.generator, of_generator, GENERATOR_RATE, request.generator_steps),
+        ratio=steps(request.ratio, of_ratio, RATIO_RATE, request.local_steps),
     )
 
 

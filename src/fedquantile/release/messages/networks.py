@@ -100,7 +100,8 @@ class TrainRequest(Message):
     scaling: Scaling
     generator: Progress
     ratio: Progress
-    local_steps: int
+    local_steps: int  # on the ratio network
+    generator_steps: int
     pace: float  # the share of the full learning rates
     decay: float  # of the ratio network's weights
     seed: int
@@ -114,7 +115,8 @@ class TrainRequest(Message):
         )
         found = (len(self.generator.weights), len(self.ratio.weights))
         require(found == expected, "the networks do not match the columns")
-        require(1 <= self.local_steps <= MAX_LOCAL_STEPS, "local_steps is out of range")
+        for steps in (self.local_steps, self.generator_steps):
+            require(1 <= steps <= MAX_LOCAL_STEPS, "local_steps is out of range")
         require(0 < self.pace <= 1 and 0 <= self.decay <= 1, "pace or decay is out of range")
         require(0 <= self.seed < 2**63 and 1 <= self.round < 10**6, "seed or round is out of range")
 
