@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeAlias
+from typing import BinaryIO, TypeAlias
 
 from fedquantile.errors import InputError
 
@@ -30,7 +30,13 @@ def read_bytes(path: FilePath, most: int) -> bytes:
 
 
 def write_atomic(path: FilePath, data: bytes, *, private: bool = False) -> None:
-    """Write `data` so that `path` holds either all of it or what it held before.
+    with open_atomic(path, private=private) as file:
+        file.write(data)
+
+
+@contextmanager
+def open_atomic(path: FilePath, *, private: bool = False) -> Iterator[BinaryIO]:
+    """A file to write, so that `path` holds either all of it or what it held before.
 
     Only its owner can read a `private` file.
     """
@@ -43,7 +49,7 @@ def write_atomic(path: FilePath, data: bytes, *, private: bool = False) -> None:
             with open(partial, "wb") as file:
                 if final.exists() and not private:
                     partial.chmod(final.stat().st_mode)
-                file.write(data)
+                yield file
                 file.flush()
                 os.fsync(file.fileno())
             os.replace(partial, final)

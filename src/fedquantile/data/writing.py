@@ -3,10 +3,9 @@
 import codecs
 import csv
 import gzip
-import io
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -19,11 +18,12 @@ from fedquantile.data.names import column_key
 from fedquantile.data.reading.numbers import is_number
 from fedquantile.data.reading.raw import END, Cells, RawTable
 from fedquantile.errors import DataWarning, InputError
-from fedquantile.files import FilePath, write_atomic
+from fedquantile.files import FilePath, open_atomic, write_atomic
 from fedquantile.notes import warn
 
 _FORMULA = re.compile(r"\s*[-+=@＝＋－＠]|[\t\r]")
-_SIGNS = "-+=@＝＋－＠\t\r"
+_OTHER_SIGNS = "+=@＝＋－＠\t\r"
+_LOOSE_MINUS = re.compile(r"-(?![0-9]++(?:\.[0-9]++)?+(?:\0|\Z))")  # not that of a plain number
 _BLOCK_ROWS = 500
 _HARMLESS = re.compile(r"\s*([-+]+|[-+]inf|[-+][\d.,]+ ?%)\s*", re.IGNORECASE)
 
@@ -38,12 +38,15 @@ def write_table(path: FilePath, raw: RawTable, added: Mapping[str, Any] | pd.Dat
         raise InputError(f"{len(frame)} rows cannot be added to the {raw.n_rows} of {raw.source}.")
     names = [str(name) for name in frame.columns]
     columns = [*map(_typed_cells, raw.columns), *_frame_cells(frame)]
-    _write(path, [*_apart_from(names, raw), *names], columns)
+    typed_ascii = all(block.isascii() for cells in raw.columns for block in cells.blocks)
+    header = [*_apart_from(names, raw), *names]
+    _write(path, header, columns, is_ascii=typed_ascii and _is_ascii(frame))
 
 
 def write_frame(path: FilePath, frame: pd.DataFrame) -> None:
     """A frame without its index. Numbers keep every digit, and missing values are empty."""
-    _write(path, [str(name) for name in frame.columns], _frame_cells(frame))
+    header = [str(name) for name in frame.columns]
+    _write(path, header, _frame_cells(frame), is_ascii=_is_ascii(frame))
 
 
 @contextmanager
@@ -82,11 +85,7 @@ def _typed_cells(cells: Cells) -> Iterator[str]:
 
 def _block_cells(block: str) -> list[str]:
     texts = block.split(END)
-    if not any(sign in block for sign in _SIGNS):
-        return texts
-    try:
-        sum(map(float, texts))
-    except ValueError:
+    if any(sign in block for sign in _OTHER_SIGNS) or _LOOSE_MINUS.search(block):
         return [as_text(text) for text in texts]
     return texts
 
@@ -128,24 +127,32 @@ def _apart_from(added: Sequence[str], raw: RawTable) -> list[str]:
     return header
 
 
-def _write(path: FilePath, header: Sequence[str], columns: Sequence[Iterable[str]]) -> None:
+def _is_ascii(frame: pd.DataFrame) -> bool:
+    texts = frame.select_dtypes(exclude="number")
+    return all(str(cell).isascii() for _, series in texts.items() for cell in series)
+
+
+def _write(
+    path: FilePath, header: Sequence[str], columns: Sequence[Iterable[str]], *, is_ascii: bool
+) -> None:
     check_table_name(path)
     name = Path(path).name.lower()
     separator = "\t" if name.removesuffix(".gz").endswith((".tsv", ".tab")) else ","
-    buffer = io.BytesIO()
-    with io.TextIOWrapper(buffer, "utf-8", errors="replace", newline="") as text:
+    with ExitStack() as stack:
+        file: Any = stack.enter_context(open_atomic(path))
+        if name.endswith(".gz"):
+            file = stack.enter_context(gzip.GzipFile("", "wb", 6, file, mtime=0))
+        elif not (is_ascii and "".join(header).isascii()):
+            file.write(codecs.BOM_UTF8)  # Excel takes text for UTF-8 only if it is marked
+        text = codecs.getwriter("utf-8")(file, "replace")
         writer = csv.writer(text, delimiter=separator)
         writer.writerow(map(as_text, header))
         rows = zip(*columns, strict=True)
         while block := list(islice(rows, _BLOCK_ROWS)):
-            joined = END.join(map(END.join, block))
-            if len(header) < 2 or any(mark in joined for mark in (separator, '"', "\r", "\n")):
+            # Where nothing needs quoting, joining is several times as fast as the writer.
+            lines = "\r\n".join(map(separator.join, block)) + "\r\n"
+            marks = sum(map(lines.count, (separator, "\r", "\n")))
+            if len(header) > 1 and marks == len(block) * (len(header) + 1) and '"' not in lines:
+                text.write(lines)
+            else:
                 writer.writerows(block)
-            else:  # nothing needs quoting, and joining is several times as fast
-                text.write("\r\n".join(map(separator.join, block)) + "\r\n")
-        text.flush()
-        data = buffer.getvalue()
-    # Excel takes text for UTF-8 only if it is marked.
-    if not data.isascii() and not name.endswith(".gz"):
-        data = codecs.BOM_UTF8 + data
-    write_atomic(path, gzip.compress(data, 6, mtime=0) if name.endswith(".gz") else data)

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedquantile import DataWarning, InputError
+from fedquantile.data.reading.raw import Cells, RawTable, ReadOptions
 from fedquantile.data.writing import as_text, write_frame, write_table
 
 
@@ -69,3 +70,24 @@ def test_added_columns_of_another_length_are_refused(read, tmp_path):
 def test_no_digit_is_lost(tmp_path, values):
     write_frame(tmp_path / "out.csv", pd.DataFrame({"x": values}))
     assert [float(row[0]) for row in rows_of(tmp_path / "out.csv")[1:]] == values
+
+
+@given(st.lists(st.text('-+.0123456789e, \r\n"é', max_size=5), min_size=1, max_size=4))
+def test_a_block_of_cells_is_written_as_each_cell_would_be(tmp_path, cells):
+    column = Cells.of(cells)
+    raw = RawTable("t", ("a",), (column,), np.arange(len(cells)), ReadOptions())
+    write_table(tmp_path / "out.csv", raw, {"b": np.ones(len(cells))})
+    assert [row[0] for row in rows_of(tmp_path / "out.csv")[1:]] == list(map(as_text, cells))
+    assert (tmp_path / "out.csv").read_bytes().startswith(b"a,") == "".join(cells).isascii()
+
+
+def test_a_failure_midway_leaves_the_old_file(tmp_path):
+    class Unwritable(float):
+        def __float__(self):
+            raise KeyboardInterrupt
+
+    (tmp_path / "out.csv").write_text("old")
+    frame = pd.DataFrame({"x": pd.Series([1.0] * 20_000 + [Unwritable()], dtype=object)})
+    with pytest.raises(KeyboardInterrupt):
+        write_frame(tmp_path / "out.csv", frame)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
