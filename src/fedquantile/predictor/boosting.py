@@ -43,6 +43,7 @@ class _Cuts(NamedTuple):
     terms: Ints
     thresholds: Floats
     above: Bools  # (cuts + 1, rows); no row is above the last
+    below: list[Bools]  # its opposite on every k-th row, from each of the first k
 
 
 def boost(
@@ -101,8 +102,10 @@ def _cuts(sample: Sample) -> _Cuts:
     found = [thresholds(values[sample.people], most, sample.min_leaf) for values in X]
     terms = np.repeat(np.arange(len(X)), [len(cuts) for cuts in found])
     above = [values > cuts[:, None] for values, cuts in zip(X, found, strict=True)]
-    never = np.zeros((1, X.shape[1]), bool)
-    return _Cuts(terms, np.concatenate([np.zeros(0), *found]), np.vstack([*above, never]))
+    every = np.vstack([*above, np.zeros((1, X.shape[1]), bool)])
+    stride = -(-X.shape[1] // _SEARCH_ROWS)
+    below = [~every[:, first::stride] for first in range(stride)]
+    return _Cuts(terms, np.concatenate([np.zeros(0), *found]), every, below)
 
 
 def _grow(
@@ -112,22 +115,29 @@ def _grow(
     fits, outputs, rows = slope.shape
     count = len(cuts.terms)
     tried = np.append(rng.permutation(count)[: int(np.clip(0.8 * count, 48, 224))], -1)
-    above = cuts.above[tried]
-    stride = -(-rows // _SEARCH_ROWS)
-    some = slice(int(rng.integers(stride)), None, stride)
-    below = (~above[:, some]).T.astype(np.float32)  # its last column gives a node's totals
+    first = int(rng.integers(len(cuts.below)))
+    some = slice(first, None, len(cuts.below))
+    below = cuts.below[first][tried].T.astype(np.float32)  # its last column gives a node's totals
     if outputs == 2:
         slope = slope[:, :1]  # the second class mirrors the first
     whole = np.rint(slope[..., some] * (_GRADIENT_STEPS / max(np.abs(slope).max(), 1e-100)))
     parts = np.concatenate([trains[None, :, some], whole.transpose(1, 0, 2)], dtype=np.float32)
     leaf, nodes = np.zeros((fits, rows), np.int64), []
     each, every = np.arange(fits)[:, None], np.arange(rows)
+    sums = (parts.reshape(-1, len(below)) @ below).reshape(len(parts), fits, 1, -1)
     for layer in range(depth):
-        member = (leaf[:, None, some] == np.arange(2**layer)[:, None]).astype(np.float32)
-        sums = (parts[:, :, None] * member).reshape(-1, len(below)) @ below
-        chosen = _best_cuts(sums.reshape(len(parts), fits, 2**layer, -1), min_leaf)
-        nodes.append(tried[chosen])
-        leaf = 2 * leaf + above.take(chosen[each, leaf] * rows + every)
+        if layer:
+            # A right child's sums are its parent's less its sibling's, which halves the work.
+            member = (leaf[:, None, some] == np.arange(0, 2**layer, 2)[:, None]).astype(np.float32)
+            left = ((parts[:, :, None] * member).reshape(-1, len(below)) @ below).reshape(
+                sums.shape
+            )
+            sums = np.stack([left, sums - left], axis=3).reshape(len(parts), fits, 2**layer, -1)
+        nodes.append(tried[_best_cuts(sums, min_leaf)])
+        places = (nodes[-1] % (count + 1) * rows).take(leaf + each * 2**layer)
+        places += every
+        leaf += leaf
+        leaf += cuts.above.take(places)
     return np.hstack(nodes), leaf
 
 
