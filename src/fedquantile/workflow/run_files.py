@@ -64,7 +64,7 @@ def write_folder(folder: Path, writers: Writers, last: Callable[[Path], None]) -
         if made and not any(folder.iterdir()):
             folder.rmdir()
     present = [folder / name for name in FIXED_NAMES if (folder / name).exists()]
-    present += [path for name in SITE_FOLDERS for path in sorted((folder / name).glob("*.json"))]
+    present += [path for name in SITE_FOLDERS for path in sorted((folder / name).glob("*.json*"))]
     if stale := [path for path in present if path.relative_to(folder) not in names]:
         text = f"These files are not from this run, and are left as they were: {quoted(stale)}."
         warn(DataWarning, text)
