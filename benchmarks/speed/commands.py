@@ -40,8 +40,9 @@ class Release:
             runs.append(self.run(line))
         return {key: float(np.median([run[key] for run in runs])) for key in runs[0]}
 
-    def summaries(self, sites: int, rows: int) -> str:
+    def summaries(self, sites: int, rows: int, whole: bool) -> str:
         command = [self._python, "-m", "benchmarks.speed.tables", self.folder, sites, rows]
+        command.append(int(whole))
         where = {"cwd": first_release.ROOT, "env": self._environment}
         subprocess.run(list(map(str, command)), check=True, **where)
         return " ".join(f"s{k}.json" for k in range(sites))
@@ -72,10 +73,10 @@ def predict(release: Release, rows: int) -> dict:
     return release.cost("predict p.json new.csv -o out.csv")
 
 
-def combine(release: Release, sites: int, rows: int, quantiles: int) -> dict:
+def combine(release: Release, sites: int, rows: int, quantiles: int, whole: bool = False) -> dict:
     taus = [round((j + 1) / (quantiles + 1), 4) for j in range(quantiles)]
     (release.folder / "study.toml").write_text(study(20, taus))
-    cost = release.cost(f"combine study.toml {release.summaries(sites, rows)} -o m.json")
+    cost = release.cost(f"combine study.toml {release.summaries(sites, rows, whole)} -o m.json")
     return cost | {"file": (release.folder / "m.json").stat().st_size / 1e6}
 
 
@@ -100,7 +101,7 @@ class CommandTables:
             (f"`run`, {10 * sites} sites", False, run, 10 * sites, 1),
             (f"`predict`, {new:,} x 10", True, predict, new),
             (f"`combine`, {many:,} sites of 20 columns", True, combine, many, 300, 3),
-            (f"`combine`, {10 * many:,} sites", False, combine, 10 * many, 300, 3),
+            (f"`combine`, {10 * many:,} whole summaries", False, combine, 10 * many, 300, 3, True),
         ]
         lines = []
         for name, both, *case in cases:

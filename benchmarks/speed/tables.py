@@ -26,12 +26,17 @@ def study(columns: int, quantiles: Sequence[float] = (0.1, 0.5, 0.9)) -> str:
     return f'outcome = "y"\nquantiles = {list(quantiles)}\n{sections}'
 
 
-def write_summaries(folder: Path, sites: int, rows: int) -> None:
-    """For the coefficients of the folder's study."""
+def write_summaries(folder: Path, sites: int, rows: int, whole: int) -> None:
+    """For the coefficients of the folder's study, or `whole` as the command writes them."""
     agreed = fq.Study.load(folder / "study.toml")
     model = fq.FederatedQuantileRegressor(study=agreed)
     tables = (table(rows, len(agreed.columns), k) for k in range(min(sites, 200)))
-    made = [model.summarize(own.drop(columns="y"), own["y"], site="s") for own in tables]
+    made = [
+        fq.summarize(agreed, own, site="s")
+        if whole
+        else model.summarize(own.drop(columns="y"), own["y"], site="s")
+        for own in tables
+    ]
     for k in range(sites):
         # A copy costs its reader as much, without the minutes to make it.
         summary = made[k % len(made)]
