@@ -13,7 +13,7 @@ from scipy.special import betaincinv
 
 from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.data.names import level_text
-from fedquantile.data.study import as_probabilities
+from fedquantile.data.study import as_probabilities, as_probability
 from fedquantile.data.vectors import as_labels, as_outcome
 from fedquantile.errors import InputError
 
@@ -212,7 +212,7 @@ def coverage_by_group(
         for values in (inside, sizes)
     )
     lower, upper = binomial_interval(
-        hits, rows - hits, _one_level(binomial_level, "binomial_level")
+        hits, rows - hits, as_probability(binomial_level, "binomial_level")
     )
     return pd.DataFrame(
         {
@@ -293,14 +293,7 @@ def _errors_and_weights(coverages: Any, level: float, rows: Any) -> tuple[Floats
     shares = np.where(weights > 0, shares, 0)
     if not ((shares >= 0) & (shares <= 1)).all():
         raise InputError("coverages must be from 0 to 1. For an empty group, give it 0 in rows.")
-    return shares - _one_level(level, "confidence_level"), weights
-
-
-def _one_level(level: float, name: str) -> float:
-    first, *others = as_probabilities(level, name)
-    if others:
-        raise InputError(f"{name} must be one number here.")
-    return first
+    return shares - as_probability(level, "confidence_level"), weights
 
 
 def _as_floats(values: Any, name: str) -> Floats:

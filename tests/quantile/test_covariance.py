@@ -5,14 +5,26 @@ from hypothesis import strategies as st
 
 from fedquantile.quantile.ensemble.covariance import (
     Block,
-    likelihood_covariance,
     linear_relations,
+    loosened,
+    maximise,
+    merge_patterns,
+    standardised,
     unseen_pairs,
+    within_site_variances,
 )
 
 
 def block(covariance, held, rows=1e7):
     return Block(np.array(held), covariance[np.ix_(held, held)], rows)
+
+
+def likelihood_covariance(blocks, size):
+    spread = np.sqrt(within_site_variances(blocks, size))
+    scaled = merge_patterns(standardised(block, spread) for block in blocks)
+    return maximise(loosened(scaled, linear_relations(scaled, size)), size) * np.outer(
+        spread, spread
+    )
 
 
 def some_covariance(seed, size):

@@ -339,6 +339,13 @@ def as_probabilities(values: Any, name: str) -> tuple[float, ...]:
     return numbers
 
 
+def as_probability(value: Any, name: str) -> float:
+    first, *others = as_probabilities(value, name)
+    if others:
+        raise InputError(f"{name} must be one number here.")
+    return first
+
+
 def require_missing(missing: object) -> None:
     if not isinstance(missing, str) or missing not in get_args(Missing):
         raise InputError(f"missing must be 'auto', 'impute' or 'drop'; got {missing!r}.")

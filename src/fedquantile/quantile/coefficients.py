@@ -13,7 +13,7 @@ import pandas as pd
 from scipy import special
 
 from fedquantile.arrays import Floats
-from fedquantile.data.study import as_probabilities
+from fedquantile.data.study import as_probability
 from fedquantile.errors import InputError, NotIdentifiedError, printable, quoted
 from fedquantile.quantile.joint import linked_quantiles
 
@@ -58,16 +58,9 @@ class Estimates:
         return least
 
 
-def one_level(confidence_level: Any) -> float:
-    levels = as_probabilities(confidence_level, "confidence_level")
-    if len(levels) != 1:
-        raise InputError("confidence_level must be one number, such as 0.95.")
-    return levels[0]
-
-
 def coef_table(estimates: Estimates, confidence_level: float = 0.95) -> pd.DataFrame:
     """One row for each quantile and term, with t intervals and two-sided p-values."""
-    level = one_level(confidence_level)
+    level = as_probability(confidence_level, "confidence_level")
     values, errors = estimates.values.ravel(), estimates.std_errors.ravel()
     df = np.broadcast_to(estimates.df, estimates.values.shape).ravel()
     margins = -special.stdtrit(df, (1 - level) / 2) * errors

@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from fedquantile.arrays import Floats
+from fedquantile.data.study import as_probability
 from fedquantile.errors import InputError, NotIdentifiedError, quoted
 from fedquantile.estimator import require_step
 from fedquantile.files import FilePath
@@ -217,7 +218,8 @@ class CombinedModel(QuantileEstimator):
             three sites and the rest two, and is NaN otherwise.
         """
         self._estimates()
-        return heterogeneity(self._fitted().result, coefficients.one_level(confidence_level))
+        level = as_probability(confidence_level, "confidence_level")
+        return heterogeneity(self._fitted().result, level)
 
     def between_site_spread(self) -> pd.DataFrame:
         """With `random_effects=True`, each slope's standard deviation over sites.

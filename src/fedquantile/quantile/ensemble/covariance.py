@@ -100,25 +100,6 @@ def linear_relations(blocks: Sequence[Block], size: int) -> Floats:
     return rows[values > 1e-3]
 
 
-def likelihood_covariance(blocks: Iterable[Block], size: int) -> Floats:
-    """The Gaussian maximum-likelihood covariance of `size` terms, in any units.
-
-    It minimises Σₘ nₘ (log det Σₘₘ + tr Σₘₘ⁻¹Sₘ) − ν log det Σ. The last, small term keeps
-    the estimate positive definite, and sets the pairs that no block has to the completion of
-    greatest determinant, whatever the start. A few EM steps are followed by Newton's method.
-    Terms that vary nowhere get zeros, and linear relations get a tiny variance.
-    """
-    merged = merge_patterns(blocks)
-    spread = np.sqrt(within_site_variances(merged, size))
-    varying = np.flatnonzero(spread)
-    result = np.zeros((size, size))
-    if len(varying):
-        scaled = merge_patterns(standardised(block, spread) for block in merged)
-        estimate = maximise(loosened(scaled, linear_relations(scaled, len(varying))), len(varying))
-        result[np.ix_(varying, varying)] = estimate * np.outer(spread[varying], spread[varying])
-    return result
-
-
 def standardised(block: Block, spread: Floats) -> Block:
     """The block in units of `spread`, its terms renumbered among those of positive spread."""
     kept = spread[block.held] > 0
@@ -159,7 +140,12 @@ def barrier_rows(blocks: Sequence[Block], size: int) -> float:
 
 
 def maximise(blocks: list[Block], size: int) -> Floats:
-    """`likelihood_covariance` for blocks that are merged, standardised and loosened."""
+    """The Gaussian maximum-likelihood covariance, from merged, standardised and loosened blocks.
+
+    It minimises Σₘ nₘ (log det Σₘₘ + tr Σₘₘ⁻¹Sₘ) − ν log det Σ. The last, small term keeps
+    the estimate positive definite, and sets the pairs that no block has to the completion of
+    greatest determinant, whatever the start. A few EM steps are followed by Newton's method.
+    """
     rows, barrier = np.array([block.rows for block in blocks]), barrier_rows(blocks, size)
     if len(blocks) == 1:
         return blocks[0].covariance
