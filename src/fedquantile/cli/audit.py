@@ -25,15 +25,19 @@ def audit(
     from fedquantile.data.reading.frames import read_rows
     from fedquantile.data.study import Study
     from fedquantile.release.policy import as_policy
+    from fedquantile.release.screen import MAX_SITE_NAME
     from fedquantile.workflow.audit import measure
     from fedquantile.workflow.audit.verdict import verdict
 
     study, rules = Study.load(study_file), as_policy(policy)
     options = o.read_options(separator, decimal, encoding, sheet, header_line, mapping)
+    site = data.name[-MAX_SITE_NAME:]  # for the warnings
     with progress_bar() as advance:
         advance("Reading", 0)
         rows = read_rows(data, study, predictions=predictions, options=options)
-        result = measure.audit(rows, policy=rules, only=only, seed=seed, progress=advance)
+        result = measure.audit(
+            rows, policy=rules, site=site, only=only, seed=seed, progress=advance
+        )
     used = result.summary.rows.used
     heading(f"What a summary of {used:,} rows of {data} would reveal")
     lines = [

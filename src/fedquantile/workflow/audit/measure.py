@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace as replace_fields
+from threadpoolctl import threadpool_limits
 
 from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.data.rows import Rows
@@ -56,17 +57,19 @@ class _Draw(NamedTuple):
     absent: Bools
 
 
+@threadpool_limits.wrap(limits=1)  # on a busy machine, a second thread makes small fits much slower
 def audit(
     given: Rows,
     *,
     policy: Policy,
+    site: str = "site",
     only: str | None = None,
     seed: int = 0,
     progress: Callable[[str, float], None] = lambda what, fraction: None,
 ) -> Audit:
     """Measure what a summary of these rows would reveal. Nothing is written or logged."""
     progress("Summarizing", 0)
-    door = Door(given, site="this site", policy=policy)
+    door = Door(given, site=site, policy=policy)
     summary, data = study_summary(door, seed=seed, only=only), door.data
     rows = replace(given, table=given.table.select(data.table.names)).take(data.positions)
     real = read_summary(summary, rows) | {LEAST_SQUARES: least_squares(data, rows)}
