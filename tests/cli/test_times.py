@@ -25,6 +25,12 @@ def flat(text):
     return " ".join(text.split())
 
 
+def test_init_does_not_choose_between_two_likely_events(cli):
+    pd.read_csv("s0.csv").assign(relapse=np.arange(400) % 2).to_csv("two.csv", index=False)
+    warning = flat(cli("init two.csv --outcome days").err)
+    assert "'status', 'relapse'" in warning and "the one that ends this time" in warning
+
+
 def test_init_points_out_the_event_and_wants_its_coding_declared(cli):
     assert "give --event status" in flat(cli("init s0.csv --outcome days").err)
     line = "init s0.csv --outcome days --event status"

@@ -58,13 +58,14 @@ def hint_of_event(raw: RawTable, outcome: str, positions: Iterable[int]) -> list
     ]
     if not likely or not _TIME.search(column_key(outcome)):
         return []
+    flag = f"--event {likely[0]}" if len(likely) == 1 else "--event and the one that ends this time"
     warn(
         DataWarning,
         f"The outcome {outcome!r} looks like a time, and {quoted(likely)} like its event. If some "
-        f"times are censored, give --event {likely[0]}: otherwise each counts as an event, and "
+        f"times are censored, give {flag}: otherwise each counts as an event, and "
         "the results are wrong.",
     )
-    return [f"If some times are censored, draft again with --event {likely[0]}."]
+    return [f"If some times are censored, draft again with {flag}."]
 
 
 def _reached(y: Floats, event: Any) -> tuple[float, ...]:
