@@ -165,4 +165,4 @@ def _notes(
         yield Note(text, "InferenceWarning")
     if any(one.weight != one.rows for one in sums.values()):
         yield Note("The pooled fit compares sampling weights between sites, as if on one scale.")
-    yield Note("lack_of_fit() and leave_one_site_out() rest on the first round's summaries.")
+    yield Note("The checks of single sites rest on the first round's summaries.")
