@@ -241,3 +241,15 @@ def test_degenerate_targets_still_get_finite_predictions(n, seed, kind):
     predict = cp.predict_proba if kind == "one class" else cp.predict
     assert np.isfinite(predict(NEW.iloc[:20])).all()
     assert np.isfinite(cp.borrowing_report().gain)
+
+
+@pytest.mark.filterwarnings("ignore::fedquantile.errors.FedQuantileWarning")
+def test_a_source_with_a_single_class_is_summarized_and_does_no_harm(tmp_path):
+    summary_of(rows(200, 5)[0], np.full(200, "low"), "no cases").save(tmp_path / "s.json")
+    X, y = rows(150, 6)
+    sizes = [
+        fit(X, labels(y), sources).predict_set(NEW)[1].sum(axis=1).mean()
+        for sources in ([tmp_path / "s.json"], [])
+    ]
+    assert fq.load(tmp_path / "s.json").classes == ("low",)
+    assert sizes[0] < 1.1 * sizes[1]

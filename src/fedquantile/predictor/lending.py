@@ -58,16 +58,19 @@ def predictor_part(
         link = choose_link(sample.X, rows.y, winsorised(rows.y, policy.min_cell, rows.groups))
         y = np.clip(forward(link, rows.y), -_REACH, _REACH)[None]
     loss = Softmax() if rows.classes else Huber()
-    fitted = fit_models(sample, y, loss, rng, trees=policy.allow_trees)
-    scores, constant = fitted.held_out.mean(axis=0), loss.constant(y, sample.weights)
+    if len(rows.classes) == 1:  # as at a hospital with no cases, there is nothing to tell apart
+        smooth, trees, held_out = None, None, np.zeros((1, *y.shape))
+    else:
+        smooth, trees, held_out = fit_models(sample, y, loss, rng, trees=policy.allow_trees)
+    scores, constant = held_out.mean(axis=0), loss.constant(y, sample.weights)
     left, whole = (loss.of(y, one) @ sample.weights for one in (scores, constant + 0 * y))
     part = PredictorPart(
         link=link,
         constant=constant[:, 0],
         skill=round(max(1 - float(left / whole), -1.0), 3) if whole > 1e-12 else 0.0,
         fewest_rows=min(sample.min_leaf, _smallest_cell(data)),
-        smooth=fitted.smooth,
-        trees=fitted.trees,
+        smooth=smooth,
+        trees=trees,
     )
     if link is None:
         return part, Predictions(softmax(scores).T)
