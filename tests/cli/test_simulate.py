@@ -49,6 +49,12 @@ def test_run_is_the_file_steps_in_a_loop_in_sequence_or_parallel(cli, table):
     assert contents("parallel") == contents("out")
 
 
+def test_a_refused_run_shows_the_warnings_that_explain_it(cli, table):
+    Path("few.toml").write_text("max_parameters_per_row = 0.02")
+    ended = cli(f"{RUN} --policy few.toml -o out", ok=False)
+    assert "max_parameters_per_row" in ended.err and "nothing to combine" in ended.err
+
+
 def test_run_classifies_and_keeps_a_patients_rows_together(cli, patients):
     frame = patients(0, 300).assign(hospital=np.repeat(["a", "b"], 150), who=np.arange(300) // 2)
     frame.to_csv("all.csv", index=False)

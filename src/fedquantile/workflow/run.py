@@ -78,19 +78,21 @@ class _Personalized(NamedTuple):
 def run_study(plan: RunPlan, progress: Progress) -> RunResult:
     """Summarize every site, combine, then personalize each site and measure it on held-out rows."""
     study = plan.study
-    with recorded() as notes:
-        _warn_of_shared_ids(plan)
-        summaries, refused = _summarize_all(plan, progress)
-        model = pooled = None
-        if study.task == "regression":
-            progress("Combining", _SUMMARY_SHARE)
-            model = combining.combine(study, summaries, left_out=refused, **plan.model)
-            pooled = pooled_table(model, plan.unwithheld or plan.rows, plan.sites)
-        targets = _personalize_all(plan, summaries, progress)
+    try:
+        with recorded() as notes:
+            _warn_of_shared_ids(plan)
+            summaries, refused = _summarize_all(plan, progress)
+            model = pooled = None
+            if study.task == "regression":
+                progress("Combining", _SUMMARY_SHARE)
+                model = combining.combine(study, summaries, left_out=refused, **plan.model)
+                pooled = pooled_table(model, plan.unwithheld or plan.rows, plan.sites)
+            targets = _personalize_all(plan, summaries, progress)
+    finally:
+        warn_of(notes)  # they often hold the cause of a refusal
     frames = [target.held_out for target in targets.values() if target.held_out is not None]
     if not frames:
         raise InputError("No site has enough rows to fit, calibrate and test a predictor.")
-    warn_of(notes)
     held_out = pd.concat(frames, ignore_index=True)
     return RunResult(
         study=study,
