@@ -37,7 +37,7 @@ def around(y: np.ndarray, free: np.ndarray, decile: int, gaps: float, count: int
     log_weight = -0.5 * np.square((y[free] - centre) / (gaps * (above - below)))
     # The largest log weights plus Gumbel noise are a weighted draw without replacement.
     chosen = np.argpartition(-log_weight - rng.gumbel(size=len(free)), count)[:count]
-    return rng.permutation(free[chosen])
+    return rng.permutation(free[np.sort(chosen)])  # a partition's order depends on the processor
 
 
 def _others(data: Data, taken: np.ndarray) -> np.ndarray:
