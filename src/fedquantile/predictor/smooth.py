@@ -3,6 +3,7 @@
 Each line and each curve has its own prior variance, which MacKay's updates fit to the rows.
 """
 
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.predictor.cuts import knots
 from fedquantile.predictor.fixed_point import GRID, on_grid, product
 from fedquantile.predictor.losses import LogScale, Loss
+from fedquantile.quantile.linear import whitener
 from fedquantile.release.messages.conformal import KNOTS, Additive
 from fedquantile.release.messages.models import MAX_COEFFICIENT, Basis, Smooth
 
@@ -113,8 +115,9 @@ def fit_smooth(sample: Sample, y: Floats, loss: Loss, offset: Floats | float = 0
             noise /= max(1 - known.sum() / weights.sum(), 0.3)
             noise = max(noise, 1.0) if of_scale else noise
         mass = curvature @ weights / weights.sum()
-        values, vectors = _spectrum(gram / noise, variances)
-        shrink = _within(np.outer(values, mass), (budget / freedom - 1) * len(y))
+        allowed = (budget / freedom - 1) * len(y)
+        values, vectors = _spectrum(gram / noise, variances, mass, allowed)
+        shrink = _within(np.outer(values, mass), allowed)
         values, vectors, variances = values * shrink, vectors * np.sqrt(shrink), variances * shrink
         # Classes take damped steps, since one curvature stands for all of a class's rows.
         bound = mass if len(y) == 1 else np.minimum(0.5, 3 * mass + 0.02)
@@ -134,7 +137,7 @@ def fit_smooth(sample: Sample, y: Floats, loss: Loss, offset: Floats | float = 0
     for fold in sample.folds:
         # One Newton step away from the fold's rows.
         part, kept = F[:, fold] * weights[fold], weights[~fold].sum()
-        values, vectors = _spectrum((gram - part @ F[:, fold].T) / noise, variances)
+        values, vectors = _spectrum((gram - part @ F[:, fold].T) / noise, variances, mass)
         step = vectors @ (
             vectors.T @ (part @ slope[:, fold].T) / noise / (1 + np.outer(values, mass))
         )
@@ -167,10 +170,19 @@ def _owners(basis: Basis) -> Ints:
     return np.concatenate([np.arange(len(basis.centre)), basis.ramp_terms])
 
 
-def _spectrum(gram: Floats, variances: Floats) -> tuple[Floats, Floats]:
+def _spectrum(
+    gram: Floats, variances: Floats, curvatures: Floats, budget: float = np.inf
+) -> tuple[Floats, Floats]:
     """λ and V such that the posterior's covariance, at curvature c, is V diag(1 / (1 + cλ)) Vᵀ."""
     root = np.sqrt(variances)
-    values, vectors = np.linalg.eigh(gram * np.outer(root, root))
+    scaled = gram * np.outer(root, root)
+    if len(curvatures) == 1:
+        # One curvature needs only Cholesky's factor, unless the fit must shrink to its budget.
+        with suppress(np.linalg.LinAlgError):
+            half = whitener(curvatures[0] * scaled + np.eye(len(root)))
+            if len(root) - np.square(half).sum() <= budget:
+                return np.zeros(len(root)), root[:, None] * half.T
+    values, vectors = np.linalg.eigh(scaled)
     return np.maximum(values, 0), root[:, None] * vectors
 
 
