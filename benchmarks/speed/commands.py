@@ -4,12 +4,15 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+from joblib.externals.loky import get_reusable_executor
 
+import fedquantile as fq
 from benchmarks import first_release
 from benchmarks.harness import Store, markdown
 from benchmarks.speed.clock import command_cost, environment, timed
@@ -80,6 +83,18 @@ def combine(release: Release, sites: int, rows: int, quantiles: int, whole: bool
     return cost | {"file": (release.folder / "m.json").stat().st_size / 1e6}
 
 
+def fit(_: Release, sites: int, jobs: int) -> dict:
+    """From Python, with the workers' start."""
+    X, times = table(10_000 * sites, 20, 0), []
+    y, model = X.pop("y"), fq.FederatedQuantileRegressor([0.1, 0.5, 0.9], n_jobs=jobs)
+    for _repeat in range(MOST_REPEATS):
+        start = time.perf_counter()
+        model.fit(X, y, sites=np.arange(len(y)) // 10_000)
+        times.append(time.perf_counter() - start)
+        get_reusable_executor().shutdown()
+    return {"elapsed": float(np.median(times))}
+
+
 def lightgbm_seconds(rows: int, columns: int) -> float:
     from lightgbm import LGBMRegressor
 
@@ -118,11 +133,17 @@ class CommandTables:
         yield f"The larger `summarize` costs {fits:.1f} default LightGBM fits."
 
     def jobs(self) -> Iterator[str]:
+        few, many, large = (n // self._divisor for n in (40, 400, 100))
+        cases = [
+            (f"`run`, {few} sites", run, few),
+            (f"`run`, {many} sites", run, many),
+            (f"`fit`, {large} sites of 10,000 x 20", fit, large),
+        ]
         lines = []
-        for name, first in (("now", False), ("0.1", True)):
-            one, two = (self._get(first, run, 40 // self._divisor, n)["elapsed"] for n in (1, 2))
+        for name, *case in cases:
+            one, two = (self._get(False, *case, jobs)["elapsed"] for jobs in (1, 2))
             lines.append([name, f"{one:.3g}", f"{two:.3g}", f"{one / two:.2f}"])
-        yield markdown(["`run`", "elapsed s", "with --n-jobs 2", "times as fast"], lines)
+        yield markdown(["work", "elapsed s", "with two processes", "times as fast"], lines)
 
     def files(self) -> Iterator[str]:
         lines = []
