@@ -99,6 +99,10 @@ class Summary(Message, kw_only=True, dict=True):
         """
         codec.save(self, path)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # With the checksum, which a worker process would otherwise compute again for each target.
+        return *super().__reduce__()[:2], vars(self)
+
     def __repr__(self) -> str:
         parts = [*parts_of(self), *(["models"] if self.models else [])]
         return (
