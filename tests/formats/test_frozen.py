@@ -3,6 +3,7 @@
 `expected.json` holds what the release that wrote them computed from `rows.csv`.
 """
 
+import copy
 import json
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import pandas as pd
 import pytest
 
 import fedquantile as fq
-from fedquantile.release.codec import FORMAT_VERSION
+from fedquantile.release.codec import FORMAT_VERSION, digest
 
 HERE = Path(__file__).parent
 VERSIONS = [HERE / f"v{version}" for version in range(1, FORMAT_VERSION + 1)]
@@ -34,6 +35,11 @@ def test_study_and_policy_files_keep_their_meaning(folder):
         assert fq.Study.load(folder / name).fingerprint == fingerprint
     policy = fq.Policy.load(folder / "policy.toml")
     assert (policy.min_cell, policy.min_rows, policy.allow_networks) == (11, 30, True)
+
+
+def test_a_copied_summary_keeps_its_files_checksum(folder):
+    path = folder / "summary-grade.json"
+    assert digest(copy.deepcopy(fq.load(path))) == json.loads(path.read_text())["checksum"]
 
 
 def test_summaries_still_combine_and_lend(folder):
