@@ -2,8 +2,10 @@
 
 import json
 import textwrap
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from typer.main import get_command
 
@@ -41,8 +43,7 @@ INTRODUCTION = f"""\
 def pages() -> dict[str, str]:
     """Each generated file's text, by its path under docs/."""
     schemas = {f"schemas/{cls.KIND}.json": _schema(cls) for cls in SAVED}
-    sections = _sections(get_command(app), "fedquantile")
-    return {**schemas, "commands.md": "\n".join([textwrap.dedent(INTRODUCTION), *sections])}
+    return {**schemas, "commands.md": _commands_page()}
 
 
 def _schema(cls: type) -> str:
@@ -53,20 +54,39 @@ def _schema(cls: type) -> str:
     return json.dumps(schema)[:-1] + ', "$defs": {\n' + ",\n".join(lines) + "\n}}\n"
 
 
-def _sections(command, name: str) -> Iterator[str]:
-    if hasattr(command, "commands"):
-        for word, inner in command.commands.items():
-            yield from _sections(inner, f"{name} {word}")
-        return
-    arguments, rows = [], []
+def _commands_page() -> str:
+    commands = dict(_commands(get_command(app), "fedquantile"))
+    uses = Counter(option for command in commands.values() for option in _options(command))
+    meanings = Counter(flags for flags, _ in uses)
+    repeated = (one for one, count in uses.items() if count > 1 and meanings[one[0]] == 1)
+    shared = sorted(one for one in repeated if not one[1].endswith("Required."))
+    sections = [f"## Shared options\n\n{_table(shared)}"]
+    for name, command in commands.items():
+        arguments = [
+            (one.metavar or one.name.upper()) + "..." * (one.nargs == -1)
+            for one in command.params
+            if one.param_type_name == "argument"
+        ]
+        options = list(_options(command))
+        own = _table([option for option in options if option not in shared])
+        also = ", ".join(f"`{option[0]}`" for option in options if option in shared)
+        parts = f"## `{' '.join([name, *arguments])}`", command.help, own, also and f"Also {also}."
+        sections.append("\n\n".join(filter(None, parts)))
+    return textwrap.dedent(INTRODUCTION) + "\n" + "\n\n".join(sections) + "\n"
+
+
+def _commands(command, name: str) -> Iterator[tuple[str, Any]]:
+    if not hasattr(command, "commands"):
+        yield name, command
+    for word, inner in getattr(command, "commands", {}).items():
+        yield from _commands(inner, f"{name} {word}")
+
+
+def _options(command) -> Iterator[tuple[str, str]]:
+    """Each option's flags and meaning."""
     for parameter in command.params:
-        if parameter.param_type_name == "argument":
-            shown = parameter.metavar or parameter.name.upper()
-            arguments.append(shown + "..." * (parameter.nargs == -1))
+        if parameter.param_type_name == "argument" or parameter.opts[0] in READING:
             continue
-        if parameter.opts[0] in READING:
-            continue
-        shown = ", ".join(parameter.opts)
         notes = parameter.help or ""
         if choices := getattr(parameter.type, "choices", None):
             notes = f"{' or '.join(choices)}. {notes}"
@@ -74,10 +94,12 @@ def _sections(command, name: str) -> Iterator[str]:
             notes += " Required."
         elif parameter.default is not None and parameter.default is not False:
             notes += f" [default: {parameter.default}]"
-        rows.append(f"| `{shown}` | {notes} |")
-    title = " ".join([name, *arguments])
-    table = "\n".join(["| option | meaning |", "| --- | --- |", *rows]) if rows else ""
-    yield f"## `{title}`\n\n{command.help}\n\n{table}".rstrip() + "\n"
+        yield ", ".join(parameter.opts), notes
+
+
+def _table(options: list[tuple[str, str]]) -> str:
+    rows = [f"| `{flags}` | {notes} |" for flags, notes in options]
+    return "\n".join(["| option | meaning |", "| --- | --- |", *rows]) if rows else ""
 
 
 if __name__ == "__main__":
