@@ -81,9 +81,7 @@ def _sorted_files(
     summaries, answers = [], []
     for path in paths:
         content = read_bytes(path, codec.MAX_BYTES)
-        # A summary is checked when it is opened, and there may be thousands.
-        plainly = b'"format": "fedquantile.summary"' in content[:50]
-        kind = Summary.KIND if plainly else codec.kind_of(content, source=str(path))
+        kind = codec.kind_of(content, source=str(path))
         if kind == RoundRequest.KIND:
             raise SummaryError(f"{path} is a request. Give only the summaries and the answers.")
         if kind == RoundAnswer.KIND:
