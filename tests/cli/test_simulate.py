@@ -55,6 +55,12 @@ def test_a_refused_run_shows_the_warnings_that_explain_it(cli, table):
     assert "max_parameters_per_row" in ended.err and "nothing to combine" in ended.err
 
 
+def test_run_names_a_file_of_rows_that_an_earlier_run_left(cli, table):
+    Path("out/predictors").mkdir(parents=True)
+    Path("out/predictors/9-west.json.private-rows").write_text("rows")
+    assert "9-west.json.private-rows" in cli(f"{RUN} -o out").err
+
+
 def test_run_classifies_and_keeps_a_patients_rows_together(cli, patients):
     frame = patients(0, 300).assign(hospital=np.repeat(["a", "b"], 150), who=np.arange(300) // 2)
     frame.to_csv("all.csv", index=False)
