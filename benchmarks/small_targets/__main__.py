@@ -30,12 +30,12 @@ class Runs:
 
     def ours(self, table: str, size: int, sources: str = "real", measure: str = "score") -> list:
         keys = [(table, size, repeat, sources) for repeat in self._repeats(size)]
-        found = [self.store.get(key, partial(draws.library, *key, self.data)) for key in keys]
+        found = [self.store.get(key, partial(draws.one_repeat, *key, self.data)) for key in keys]
         return [one[measure] for one in found]
 
     def old(self, table: str, size: int) -> list[float]:
         keys = [(table, size, repeat, "real") for repeat in self._repeats(size)]
-        compute = partial(self.first, "library")
+        compute = partial(self.first, "one_repeat")
         return [self._old.get(key, partial(compute, *key, self.data))["score"] for key in keys]
 
     def peers(self, table: str, size: int) -> dict[str, list[float]]:

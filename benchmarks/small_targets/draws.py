@@ -81,7 +81,7 @@ def measure(test: Rows, regions: np.ndarray, classes: list[str]) -> dict[str, fl
     return {"coverage": metrics.coverage(test.y, regions)[0], "score": score}
 
 
-def library(table: str, size: int, repeat: int, sources: str, data: str) -> dict[str, float]:
+def one_repeat(table: str, size: int, repeat: int, sources: str, data: str) -> dict[str, float]:
     """`fit_conformalize` with its defaults. `sources` is "none", or as for `summary`."""
     warnings.simplefilter("ignore")
     site, rows, test = draw(table, size, repeat, data)
