@@ -60,7 +60,7 @@ def personalize(
     sources = summaries or []
     check_outputs([output], [study_file, data, mapping, *sources])
     study = Study.load(study_file)
-    if censoring is not Censoring.any and study.event is None:
+    if censoring is not Censoring.any and not study.event:
         raise InputError("The study names no event, so no time is censored. Omit --censoring.")
     options = o.read_options(separator, decimal, encoding, sheet, header_line, mapping)
     with progress_bar(after_seconds=1) as advance:

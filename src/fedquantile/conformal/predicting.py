@@ -56,7 +56,7 @@ class FittedPredictor:
         if isinstance(X, Rows):
             return X
         state = self.state
-        table = Design(state.columns).read(X, state.given)
+        table = Design(state.columns).read(X, state.given, study=state.whole_study)
         return new_rows(
             self.kind, state.uses, self.estimator, X, y, predictions, table=table, **roles
         )

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from fedquantile.arrays import Floats, Ints
 from fedquantile.data.names import column_key, match_levels, sorted_levels
-from fedquantile.data.study import Column
+from fedquantile.data.study import Column, Study
 from fedquantile.data.table import (
     Table,
     array_frame,
@@ -65,7 +65,9 @@ class Design:
         chosen[np.asarray(positions, np.int64)] = True
         return [column for column, place in self.by_column if chosen[place].any()]
 
-    def read(self, X: Any, given: Sequence[str] = (), *, remedy: str = "") -> Table:
+    def read(
+        self, X: Any, given: Sequence[str] = (), *, remedy: str = "", study: Study | None = None
+    ) -> Table:
         """New rows, which must have all the columns. `given` names an array's, by position."""
         X = to_pandas(X)
         if given and not isinstance(X, pd.DataFrame):
@@ -76,7 +78,7 @@ class Design:
                     f"{len(given)}. Pass a frame, whose columns are matched by name."
                 )
             X.columns = list(given)
-        table = as_table(X, like=self.columns)
+        table = as_table(X, study, like=self.columns)
         self.require(table, remedy)
         return table
 

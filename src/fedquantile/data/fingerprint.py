@@ -6,7 +6,7 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from fedquantile.data.names import column_key, level_text
-from fedquantile.data.plan import model_meaning
+from fedquantile.data.plan import condition_meaning, model_meaning
 
 if TYPE_CHECKING:
     from fedquantile.data.study import Study
@@ -26,7 +26,7 @@ def fingerprint_of(study: "Study", *, levels: bool) -> str:
         "quantiles": sorted(study.quantiles),
         "confidence_levels": sorted(study.confidence_levels),
         "bounds": study.bounds,
-        "roles": [name and key(name) for name in (study.weight, study.id)],
+        "roles": [key(name) if name else None for name in (study.weight, study.id)],
     }
     # These count only where they are used, so that other studies keep their fingerprints.
     optional: dict[str, Any] = {
@@ -37,6 +37,11 @@ def fingerprint_of(study: "Study", *, levels: bool) -> str:
             if c.missing_codes
         },
         "ranges": {column_key(c.name): c.range for c in study.columns if c.range},
+        "only_if": {
+            column_key(c.name): [condition_meaning(c.only_if), c.otherwise]
+            for c in study.columns
+            if c.only_if
+        },
         "event": study.event
         and [column_key(study.event), sorted(study.event_observed), sorted(study.event_censored)],
         "models": {model.name: model_meaning(model, study) for model in study.models},

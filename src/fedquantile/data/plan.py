@@ -79,11 +79,16 @@ def model_fields(name: str, settings: Any) -> dict[str, Any]:
     if "quantiles" in fields:
         fields["quantiles"] = _listed(fields["quantiles"])
     if isinstance(fields.get("where"), Mapping):
-        fields["where"] = {
-            column: [str(one) if isinstance(one, bool) else one for one in _listed(kept)]
-            for column, kept in fields["where"].items()
-        }
+        fields["where"] = condition_fields(fields["where"])
     return fields
+
+
+def condition_fields(condition: Mapping[str, Any]) -> dict[str, Any]:
+    """A `where` or `only_if` as people type it, with a tuple for each column."""
+    return {
+        column: tuple(str(one) if isinstance(one, bool) else one for one in _listed(kept))
+        for column, kept in condition.items()
+    }
 
 
 def checked_model(model: PlannedModel, study: "Study") -> PlannedModel:
@@ -99,7 +104,7 @@ def checked_model(model: PlannedModel, study: "Study") -> PlannedModel:
     roles = [column_key(name) for name in (study.weight, study.id) if name]
     if outcome in roles or (outcome in columns and columns[outcome].levels):
         raise InputError("The outcome must be numeric, and neither the weight nor the id.")
-    if study.event is not None and outcome != column_key(study.outcome):
+    if study.event and outcome != column_key(study.outcome):
         raise InputError(
             f"The study's event belongs to the time {study.outcome!r}, which must be every model's "
             "outcome. Give another outcome a study of its own."
@@ -109,7 +114,7 @@ def checked_model(model: PlannedModel, study: "Study") -> PlannedModel:
     if outcome in map(column_key, model.where):
         raise InputError("where selects on the outcome, which distorts its quantiles. Remove that.")
     where = {
-        (column := columns[column_key(name)]).name: _kept(column, kept)
+        (column := columns[column_key(name)]).name: checked_condition(column, kept, "where")
         for name, kept in model.where.items()
     }
     exposure = {column_key(name): name for name in formula.columns}.get(column_key(model.exposure))
@@ -124,22 +129,30 @@ def model_meaning(model: PlannedModel, study: "Study") -> list[Any]:
     formula = formula_of(model, study).spelt_as(map(column_key, names))
     return [
         formula.text if model.formula else "",
-        {
-            column_key(name): sorted(map(str, kept)) if isinstance(kept[0], str) else kept
-            for name, kept in model.where.items()
-        },
+        condition_meaning(model.where),
         column_key(model.exposure),
         sorted(model.quantiles or study.quantiles),
     ]
 
 
-def _kept(column: "Column", kept: Sequence[Any]) -> tuple[str | float | None, ...]:
+def condition_meaning(condition: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
+    """What the study's fingerprint holds of a `where` or `only_if`."""
+    return {
+        column_key(name): sorted(map(str, kept)) if isinstance(kept[0], str) else kept
+        for name, kept in condition.items()
+    }
+
+
+def checked_condition(
+    column: "Column", kept: Sequence[Any], setting: str
+) -> tuple[str | float | None, ...]:
+    """The levels or the range that `setting` asks of a column, in the study's spelling."""
     if column.levels:
         positions = match_levels(map(level_text, kept), column.levels)
         if not kept or min(positions) < 0:
             raise InputError(
-                f"where must list levels of {column.name!r}, which are {quoted(column.levels, 30)};"
-                f" got {quoted(map(level_text, kept))}."
+                f"{setting} must list levels of {column.name!r}, which are "
+                f"{quoted(column.levels, 30)}; got {quoted(map(level_text, kept))}."
             )
         return tuple(column.levels[j] for j in sorted(set(positions)))
     ends = [*kept, *kept] if len(kept) == 1 else kept
@@ -149,7 +162,7 @@ def _kept(column: "Column", kept: Sequence[Any]) -> tuple[str | float | None, ..
         if low <= high and math.isfinite(min(abs(low), abs(high))):
             return tuple(end if math.isfinite(end) else None for end in (low, high))
     raise InputError(
-        f"where must give a range of {column.name!r}, such as [18, 65] or [65, inf]; got "
+        f"{setting} must give a range of {column.name!r}, such as [18, 65] or [65, inf]; got "
         f"{list(kept)}."
     )
 

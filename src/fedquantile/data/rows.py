@@ -13,7 +13,7 @@ from fedquantile.data.events import as_events, study_events
 from fedquantile.data.meaning.codes import warn_of_codes
 from fedquantile.data.meaning.identifiers import warn_of_other_order, warn_of_repeated_people
 from fedquantile.data.names import level_text, match_levels, named
-from fedquantile.data.study import Column, Study, Task
+from fedquantile.data.study import Column, Role, Study, Task
 from fedquantile.data.table import Table, as_levels, as_numbers, as_table, recode, to_pandas
 from fedquantile.data.vectors import as_groups, as_ids, as_outcome, as_series, as_weights
 from fedquantile.errors import DataWarning, InputError, naming, quoted
@@ -158,7 +158,7 @@ def make_rows(
             X, y=y, sample_weight=sample_weight, groups=groups, event=event, predictions=predictions
         )
         if isinstance(X, pd.DataFrame) and not new:
-            if ids is None:
+            if ids is None and groups is not False and not (study and study.id is False):
                 warn_of_repeated_people(X)
             if study is None and weighted:
                 _warn_of_references(X, table)
@@ -255,7 +255,7 @@ def _events(X: Any, given: Any, n: int, study: Study | None, *, labels: bool) ->
         raise InputError("A classification has no censored times. Leave out event=.")
     if study is None:
         return as_events(values, n, where)
-    if study.event is None:
+    if not study.event:
         raise InputError(
             'The study names no event, so it takes no event=. Add event = "..." to it.'
         )
@@ -288,9 +288,13 @@ def _warn_of_references(X: pd.DataFrame, table: Table) -> None:
                 )
 
 
-def _role(X: Any, given: Any, argument: str, column: str | None) -> tuple[Any, str]:
+def _role(X: Any, given: Any, argument: str, column: Role) -> tuple[Any, str]:
     """The argument's values, or else those of the study's column; and their name in messages."""
-    if given is not None or column is None:
+    if given is False:
+        if column:
+            raise InputError(f"{argument}=False contradicts the study, which names {column!r}.")
+        return None, argument
+    if given is not None or not column:
         return given, argument
     if (values := _column(X, column)) is None:
         # Without its weights or ids, a site's standard errors and coverage would be wrong.

@@ -5,6 +5,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from graphlib import CycleError, TopologicalSorter
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
@@ -13,10 +14,12 @@ from msgspec.structs import force_setattr, replace
 
 from fedquantile.data.fingerprint import fingerprint_of
 from fedquantile.data.limits import MAX_MODELS, MAX_QUANTILES, require_at_most, require_few_terms
-from fedquantile.data.names import MissingCode, column_key, is_code, level_text
+from fedquantile.data.names import MissingCode, column_key, is_code, level_text, match_levels
 from fedquantile.data.plan import (
     PlannedModel,
+    checked_condition,
     checked_model,
+    condition_fields,
     model_fields,
     outcome_of,
 )
@@ -31,8 +34,10 @@ _EVENT_VALUES = ("event_observed", "event_censored")
 # None is accepted for no bound, as JSON has no infinity. It is made infinite at once.
 if TYPE_CHECKING:
     Bound: TypeAlias = float
+    Role: TypeAlias = str | Literal[False] | None
 else:
     Bound = float | None
+    Role = str | bool | None
 
 
 class Column(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -55,6 +60,11 @@ class Column(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defau
         rows such a cell counts as empty.
     missing_codes : tuple of float or str, default=()
         Values that stand for an empty cell in this column, besides the study's.
+    only_if : dict, optional
+        For a question that is asked of some people only: the levels, or the range, that other
+        columns have for those people, such as `{"smoker": ["yes"]}`.
+    otherwise : float or str, optional
+        The number or level that an empty cell has where `only_if` is false.
 
     Examples
     --------
@@ -69,6 +79,11 @@ class Column(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defau
     label: str = ""
     range: tuple[Bound, Bound] | None = None
     missing_codes: tuple[MissingCode, ...] = ()
+    only_if: dict[str, Any] = {}
+    otherwise: float | str | None = None
+
+    def __hash__(self) -> int:
+        return hash(self.name)
 
     def __post_init__(self) -> None:
         force_setattr(self, "levels", tuple(level_text(level) for level in self.levels))
@@ -90,6 +105,24 @@ class Column(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defau
             if self.levels:
                 raise InputError(f"Column {self.name!r} has levels, so it takes no range.")
             force_setattr(self, "range", as_bounds(self.range, f"Column {self.name!r}: range"))
+        if self.only_if or self.otherwise is not None:
+            self._check_only_if()
+
+    def _check_only_if(self) -> None:
+        value: Any = self.otherwise
+        if not (self.only_if and isinstance(self.only_if, Mapping)) or value is None:
+            raise InputError(
+                f"Column {self.name!r}: only_if and otherwise need each other, as in "
+                'only_if = { smoker = ["yes"] } and otherwise = 0.'
+            )
+        force_setattr(self, "only_if", condition_fields(self.only_if))
+        if self.levels:
+            value = level_text(value)
+        elif isinstance(value, Real) and math.isfinite(value):
+            value = float(value)
+        else:
+            raise InputError(f"Column {self.name!r} is numeric, so otherwise must be a number.")
+        force_setattr(self, "otherwise", value)
 
 
 def with_codes(column: Column, codes: Iterable[MissingCode]) -> Column:
@@ -123,11 +156,12 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
         The least and greatest possible outcome.
     weight : str, optional
         The column of sampling weights, which every site's table must then have.
-    id : str, optional
-        The column that says which rows belong together, such as a patient's number.
-    event : str, optional
+    id : str or False, optional
+        The column that says which rows belong together, such as a patient's number. False says
+        that each row is another person.
+    event : str or False, optional
         The column that says whether each row's event was observed. The outcome is then a time,
-        which is censored where it was not.
+        which is censored where it was not. False says that no time is censored.
     event_observed : list of str, default=()
         That column's values for an event, unless they are usual ones such as 1 or "dead".
     event_censored : list of str, default=()
@@ -140,6 +174,8 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
         How tables and plots name the outcome.
     missing : "auto", "impute" or "drop", default="auto"
         Whether sites impute empty cells or drop those rows. "auto" drops at most 5% of the rows.
+    units_agree : bool, default=False
+        Says that all sites use the same units, so that any difference in size is real.
     models : dict, optional
         The analysis plan: for each model's name, a dict with any of `formula`, `where`, `exposure`
         and `quantiles`, as in a study file. Without it, the one model is on all columns.
@@ -165,14 +201,15 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
     confidence_levels: tuple[float, ...] = (0.9,)
     bounds: tuple[Bound, Bound] = (-math.inf, math.inf)
     weight: str | None = None
-    id: str | None = None
-    event: str | None = None
+    id: Role = None
+    event: Role = None
     event_observed: tuple[str, ...] = ()
     event_censored: tuple[str, ...] = ()
     missing_codes: tuple[MissingCode, ...] = ()
     outcome_missing_codes: tuple[MissingCode, ...] = ()
     outcome_label: str = ""
     missing: Missing = "auto"
+    units_agree: bool = False
     models: tuple[PlannedModel, ...] = ()
 
     def __post_init__(self) -> None:
@@ -187,12 +224,35 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
             raise InputError("A study needs at least one column, each given as a Column.")
         require_few_terms(sum(len(column.levels) or 1 for column in self.columns), "The study")
         require_at_most(len(self.quantiles), MAX_QUANTILES, "The study", "quantiles", "List fewer.")
+        for field in ("id", "event"):
+            if not isinstance(role := getattr(self, field), str | None) and role is not False:
+                raise InputError(f"{field} must be a column's name, or false; got {role!r}.")
+        if not isinstance(self.units_agree, bool):
+            raise InputError(f"units_agree must be true or false; got {self.units_agree!r}.")
+        force_setattr(self, "columns", tuple(map(self._with_checked_only_if, self.columns)))
+        conditional_columns(self.columns)
         self._check_models()
         _refuse_repeats(map(column_key, self.names), "The outcome, weight, id, event and columns")
         _refuse_repeats(self.classes, "The classes")
         require_missing(self.missing)
         self._check_outcome()
         self._check_event()
+
+    def _with_checked_only_if(self, column: Column) -> Column:
+        if not column.only_if:
+            return column
+        listed = {column_key(other.name): other for other in self.columns}
+        only_if, otherwise = {}, column.otherwise
+        with naming(f"Column {column.name!r}"):
+            for name, kept in column.only_if.items():
+                if (other := listed.get(column_key(name))) is None:
+                    raise InputError(f"only_if names {name!r}. List it among the study's columns.")
+                only_if[other.name] = checked_condition(other, kept, "only_if")
+            if column.levels:
+                if (position := match_levels([str(otherwise)], column.levels)[0]) < 0:
+                    raise InputError(f"otherwise is {otherwise!r}. List it among the levels.")
+                otherwise = column.levels[position]
+        return replace(column, only_if=only_if, otherwise=otherwise)
 
     def _check_models(self) -> None:
         given: Any = self.models or ()
@@ -223,7 +283,7 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
         _refuse_repeats(map(column_key, declared), "event_observed and event_censored")
         if declared and not (self.event and self.event_observed and self.event_censored):
             raise InputError("event_observed and event_censored need each other, and an event.")
-        if self.event is not None and self.task != "regression":
+        if self.event and self.task != "regression":
             raise InputError("With an event the outcome is a time, so task must be 'regression'.")
 
     def _check_outcome(self) -> None:
@@ -240,7 +300,7 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
     @property
     def names(self) -> list[str]:
         """Every column that a site's table may have for this study."""
-        roles = [n for n in (self.outcome, self.weight, self.id, self.event) if n is not None]
+        roles = [n for n in (self.outcome, self.weight, self.id, self.event) if n]
         return roles + [column.name for column in (*self.columns, *self.other_outcomes)]
 
     @property
@@ -306,6 +366,18 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
             The file.
         """
         write_atomic(path, study_file(self))
+
+
+def conditional_columns(columns: Sequence[Column]) -> list[Column]:
+    """The columns with an `only_if`, each after those on which it depends."""
+    conditional = {column.name: column for column in columns if column.only_if}
+    order = TopologicalSorter({name: column.only_if for name, column in conditional.items()})
+    try:
+        return [conditional[name] for name in order.static_order() if name in conditional]
+    except CycleError as error:
+        raise InputError(
+            f"The only_if of {quoted(error.args[1][1:])} goes round in a circle. Remove one."
+        ) from None
 
 
 def study_file(

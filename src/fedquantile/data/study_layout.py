@@ -26,6 +26,8 @@ def study_fields(settings: dict[str, Any]) -> dict[str, Any]:
             if not isinstance(column, dict):
                 raise InputError(f"Column {name!r} must be a section: [columns.{name}]")
             _levels_as_text(column, "levels")
+            if isinstance(column.get("otherwise"), bool):
+                column["otherwise"] = str(column["otherwise"])
         fields["columns"] = [{"name": name, **rest} for name, rest in fields["columns"].items()]
     if isinstance(fields.get("models"), dict):
         fields["models"] = [model_fields(*section) for section in fields["models"].items()]

@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from fedquantile.arrays import Bools
 from fedquantile.data.formula.parsing import Formula
 from fedquantile.data.names import column_key
@@ -40,17 +38,9 @@ def models_of(study: Study | None, formula: Formula | None) -> dict[str, ModelDe
 
 def in_subgroup(table: Table, where: Mapping[str, Sequence[Any]]) -> Bools:
     """Which rows are known to be in the subgroup."""
-    inside = np.ones(table.n_rows, bool)
-    for name, kept in where.items():
-        held = _held(table, name)
-        (column,), (values,) = held.columns, held.values
-        if column.levels:
-            inside &= np.isin(values, [j for j, lv in enumerate(column.levels) if lv in kept])
-        else:
-            low, high = kept
-            inside &= values >= (-np.inf if low is None else low)
-            inside &= values <= (np.inf if high is None else high)
-    return inside
+    for name in where:
+        _held(table, name)
+    return table.meets(where)[0]
 
 
 def with_outcome(rows: Rows, formula: Formula) -> Rows:

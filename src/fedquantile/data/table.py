@@ -1,7 +1,7 @@
 """A user's frame or array as plain, typed columns."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any
@@ -26,7 +26,7 @@ from fedquantile.data.names import (
     sorted_levels,
     yes_or_no,
 )
-from fedquantile.data.study import Column, Study
+from fedquantile.data.study import Column, Study, conditional_columns
 from fedquantile.errors import DataWarning, InputError, quoted
 from fedquantile.notes import warn
 
@@ -57,6 +57,23 @@ class Table:
         empty: Bools = values < 0 if self.columns[position].levels else np.isnan(values)
         return empty
 
+    def meets(self, condition: Mapping[str, Sequence[Any]]) -> tuple[Bools, Bools]:
+        """The rows that are known to meet a `where` or `only_if`, and those known not to."""
+        met, failed = np.ones(self.n_rows, bool), np.zeros(self.n_rows, bool)
+        for name, kept in condition.items():
+            if not (held := self.select([name])).columns:
+                met[:] = False
+                continue
+            (column,), (values,) = held.columns, held.values
+            if column.levels:
+                inside = np.isin(values, [j for j, lv in enumerate(column.levels) if lv in kept])
+            else:
+                inside = values >= (-np.inf if kept[0] is None else kept[0])
+                inside &= values <= (np.inf if kept[1] is None else kept[1])
+            met &= inside
+            failed |= ~inside & ~held.empty_cells(0)
+        return met, failed
+
     def take(self, rows: Ints | Bools | slice) -> "Table":
         """These rows, less the levels and columns that then no longer occur."""
         parts = [(c, v[rows]) for c, v in zip(self.columns, self.values, strict=True)]
@@ -79,10 +96,16 @@ def as_table(X: Any, study: Study | None = None, *, like: Sequence[Column] | Non
 
     With a study, or `like` some fitted columns, only those are taken, in that order, type and
     spelling, and an array's are matched by position. Levels not listed there come last. Missing
-    codes are emptied, and in rows that are not for fitted columns, suspect ones are warned of.
+    codes are emptied, the study's `only_if` is applied, and in rows that are not for fitted
+    columns, suspect codes are warned of.
     """
-    wanted = study.coded_columns if study is not None else like
+    wanted = study.coded_columns if study is not None and like is None else like
     frame, names = _named_frame(X, wanted)
+    conditional = conditional_columns(study.columns) if study else []
+    if study is not None and like is not None:
+        # A model need not use the column that says who was asked.
+        needed = {name for c in conditional for name in c.only_if} - {c.name for c in like}
+        wanted = [*like, *(column for column in study.coded_columns if column.name in needed)]
     if wanted is None:
         _refuse_twins(names)
         parts = [_inferred(name, frame.iloc[:, j]) for j, name in enumerate(names)]
@@ -91,11 +114,45 @@ def as_table(X: Any, study: Study | None = None, *, like: Sequence[Column] | Non
         for column in wanted:
             if found := named(names, column.name):
                 _refuse_twins([names[j] for j in found])
-                parts.append(_declared(column, frame.iloc[:, found[0]], new=study is None))
+                parts.append(_declared(column, frame.iloc[:, found[0]], new=like is not None))
     for column, values in parts:
         if like is None and not column.levels:
             warn_of_codes(column, values)
-    return _of_parts(parts, len(frame), tuple(names))
+    table = Table(tuple(c for c, _ in parts), tuple(v for _, v in parts), len(frame), tuple(names))
+    for column in conditional:
+        table = _with_unasked(table, column, new=like is not None)
+    return (table if like is None else table.select(c.name for c in like)).take(slice(None))
+
+
+def _with_unasked(table: Table, column: Column, *, new: bool) -> Table:
+    """The table with the column's `otherwise` in the empty cells of those who were not asked."""
+    if column.name not in table.names:
+        return table
+    j = table.names.index(column.name)
+    columns, values, empty = list(table.columns), list(table.values), table.empty_cells(j)
+    asked, unasked = table.meets(column.only_if)
+    value: Any = column.otherwise
+    if column.levels:
+        levels = tuple(dict.fromkeys([*columns[j].levels, value]))
+        columns[j], value = replace_fields(columns[j], levels=levels), levels.index(value)
+    answered = ~empty & (values[j] != value)
+    values[j] = np.where(unasked & empty, value, values[j])
+    if not new:
+        if answered[unasked].sum() > max(unasked.sum() / 2, 4):
+            raise InputError(
+                f"Column {column.name!r} has an answer in most of the rows where its only_if is "
+                f"false. Correct only_if, or the coding of {quoted(column.only_if)}."
+            )
+        unknown = empty.any() and not (asked | unasked).any()
+        if unknown and not empty.all():
+            warn(
+                DataWarning,
+                f"Column {column.name!r} counts as not held, since without "
+                f"{quoted(column.only_if)} it is not known who was asked.",
+            )
+        if unknown or (asked.any() and empty[asked].all()):
+            del columns[j], values[j]
+    return replace(table, columns=tuple(columns), values=tuple(values))
 
 
 def to_pandas(X: Any) -> Any:
@@ -207,7 +264,7 @@ def _parsed(series: pd.Series, what: str, missing: Sequence[MissingCode]) -> pd.
 def outside_range(column: Column, values: Floats) -> Ints:
     """The rows whose value the column's range does not allow."""
     low, high = column.range or (-np.inf, np.inf)
-    return np.flatnonzero((values < low) | (values > high))
+    return np.flatnonzero(((values < low) | (values > high)) & (values != column.otherwise))
 
 
 def range_fault(column: Column, count: int, first: str) -> str:

@@ -37,7 +37,7 @@ def toml_value(value: Any) -> str:
         return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(toml_value, value))}]"
-    return repr(value)
+    return str(value).lower() if isinstance(value, bool) else repr(value)
 
 
 def study_text(
@@ -68,6 +68,7 @@ def study_text(
         _setting("id", study["id"], "rows with the same id stay together", example="patient"),
         _setting("missing_codes", codes, "in any column, these mean an empty cell", [-999]),
         _setting("missing", missing, 'for empty cells: "auto", "impute" or "drop"', "drop"),
+        *_if_given(study, "units_agree"),
         "",
         "# A site may lack any of these columns. The first of the levels is the reference.",
         "# List every level that any site has, and agree on the units.",
@@ -82,6 +83,9 @@ def study_text(
         if column.get("unit") or not column.get("levels"):
             lines.append(_setting("unit", column.get("unit", "")))
         lines += _if_given(column, "label", "range", "missing_codes")
+        if column.get("only_if"):
+            lines.append(_condition("only_if", column["only_if"]))
+            lines.append(_setting("otherwise", _whole(column["otherwise"])))
         lines += _comments(advice.get(name, ()))
     if study["task"] == "regression":
         lines += _model_lines(study["models"])
@@ -117,12 +121,16 @@ def _model_lines(models: Sequence[Mapping[str, Any]]) -> list[str]:
     for model in models:
         lines += ["", f"[models.{_key(model['name'])}]"]
         lines += _if_given(model, "formula", "exposure", "quantiles")
-        pairs = [
-            f"{_key(name)} = {toml_value(_whole(_with_infinities(kept)))}"
-            for name, kept in model.get("where", {}).items()
-        ]
-        lines += [f"where = {{ {', '.join(pairs)} }}"] if pairs else []
+        lines += [_condition("where", model["where"])] if model.get("where") else []
     return lines
+
+
+def _condition(setting: str, condition: Mapping[str, Sequence[Any]]) -> str:
+    pairs = (
+        f"{_key(name)} = {toml_value(_whole(_with_infinities(kept)))}"
+        for name, kept in condition.items()
+    )
+    return f"{setting} = {{ {', '.join(pairs)} }}"
 
 
 _MODEL_EXAMPLE = (

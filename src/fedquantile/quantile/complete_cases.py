@@ -17,7 +17,7 @@ from fedquantile.data.meaning.codes import warn_of_codes_in
 from fedquantile.data.meaning.units import Extent, extents_of
 from fedquantile.data.names import column_key
 from fedquantile.data.rows import make_rows
-from fedquantile.data.study import Column
+from fedquantile.data.study import Column, Study
 from fedquantile.data.table import Table, as_table
 from fedquantile.errors import InputError, NotIdentifiedError, quoted
 from fedquantile.quantile.solver.matrix import NotFinite, SolverMatrix
@@ -43,11 +43,12 @@ def complete_cases(
     groups: Any,
     formula: Formula | None = None,
     event: Any = None,
+    study: Study | None = None,
 ) -> CompleteCases:
     """Leave out rows with no outcome, zero weight or an empty cell, and wholly empty columns."""
     _check_outcome(y)
-    roles = {"sample_weight": sample_weight, "groups": groups, "event": event}
-    if formula is None and (numbers := _plain_numbers(X)):
+    roles = {"sample_weight": sample_weight, "groups": groups, "event": event, "study": study}
+    if formula is None and study is None and (numbers := _plain_numbers(X)):
         # Complete numbers need no copy. The solver's own pass over them finds any empty cell.
         bare = Table((), (), len(X))
         rows = make_rows(X, y, table=bare, **roles)
@@ -62,7 +63,10 @@ def complete_cases(
                 return CompleteCases(
                     matrix, rows.y, rows.groups, columns, names, counts, extents, event=rows.event
                 )
-    table = as_table(X) if formula is None else formula_table(X, formula)
+    if study is None and formula is not None:
+        table = formula_table(X, formula)
+    else:
+        table = as_table(X, study)
     if not table.given:
         raise InputError(
             f"X has 0 feature(s) (shape=({table.n_rows}, 0)) while a minimum of 1 is required."
@@ -71,7 +75,7 @@ def complete_cases(
     if formula is not None:
         require_columns(formula, table.given, "X")
         given = modelled(given, formula)
-    complete = _complete(table, given.usable)
+    complete = _complete(given.table, given.usable)
     rows = given if complete.all() else given.take(complete)
     _require_rows(len(rows), rows.table)
     extents = extents_of(rows.table)

@@ -91,13 +91,15 @@ def _read(state: ModelState, design: Design, X: Any, remedy: str) -> Table:
     # An array may have the site's columns, or all of them.
     has_all = not hasattr(X, "columns") and np.shape(X)[1:] == (len(state.columns),)
     if state.formula is None:
-        table = (Design(state.columns) if has_all else design).read(X, remedy=remedy)
+        table = (Design(state.columns) if has_all else design).read(
+            X, remedy=remedy, study=state.study
+        )
         warn_of_unlike_rows(table, state.extents)
         return table
     terms, names = state.formula.terms, {column.name for column in design.columns}
     used = {v.column for one in terms.effects if names & {*terms.names_of(one)} for v in one}
     columns = [column for column in state.columns if has_all or column.name in used]
     terms = FormulaTerms(terms.formula, columns)
-    table = terms.read_columns(X, remedy=remedy)
+    table = terms.read(X, remedy=remedy, study=state.study)
     warn_of_unlike_rows(table, state.extents)
     return terms.table(table)

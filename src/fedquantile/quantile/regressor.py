@@ -12,10 +12,11 @@ from fedquantile.arrays import Floats
 from fedquantile.data.design import Design
 from fedquantile.data.formula.parsing import parse_formula
 from fedquantile.data.meaning.units import warn_of_unlike_rows
-from fedquantile.data.study import as_probabilities
+from fedquantile.data.study import Study, as_probabilities, as_study
 from fedquantile.data.vectors import as_outcome, as_weights
 from fedquantile.errors import DataWarning, InputError, quoted
 from fedquantile.estimator import require_step
+from fedquantile.files import FilePath
 from fedquantile.notes import Note, warn, warn_of
 from fedquantile.quantile import coefficients as tables
 from fedquantile.quantile.bands import Planes
@@ -61,6 +62,9 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
         All but "iid" allow for weights and groups.
     random_state : int or None, default=0
         Seeds the bootstrap.
+    study : Study or path, optional
+        Gives the columns with their levels, codes and ranges, and names the weight, id and event.
+        `quantile` and `formula` say what to fit.
 
     Attributes
     ----------
@@ -101,11 +105,13 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
         formula: str | None = None,
         standard_errors: ErrorMethod = "ker",
         random_state: int | None = 0,
+        study: Study | FilePath | None = None,
     ) -> None:
         self.quantile = quantile
         self.formula = formula
         self.standard_errors = standard_errors
         self.random_state = random_state
+        self.study = study
 
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None, event: Any = None
@@ -142,7 +148,13 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
         if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
             raise InputError(f"random_state must be a whole number from 0, or None; got {seed!r}.")
         formula = None if self.formula is None else parse_formula(self.formula)
-        rows = complete_cases(X, y, sample_weight, groups, formula, event)
+        study = self._study = as_study(self.study)
+        if study and (study.missing == "impute" or (study.models and formula is None)):
+            raise InputError(
+                "A fit on one table imputes nothing and takes no plan. Give formula= and a study "
+                'without missing = "impute", or use FederatedQuantileRegressor.'
+            )
+        rows = complete_cases(X, y, sample_weight, groups, formula, event, study)
         if rows.event is not None and rows.event.all():
             rows = rows._replace(event=None)
         if rows.event is not None and self.standard_errors != "ker":
@@ -172,7 +184,7 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
             self.feature_names_in_ = np.array(rows.given, dtype=object)
         elif hasattr(self, "feature_names_in_"):
             del self.feature_names_in_
-        notes = [Note(text, "DataWarning") for text in _left_out(rows)]
+        notes = [Note(text, "DataWarning") for text in _left_out(rows, study)]
         notes += [Note(censored.ASSUMPTION)] * (rows.event is not None)
         caveats = _caveats(rows, fit, self._fit, self.standard_errors)
         notes += [Note(text, "InferenceWarning") for text in caveats]
@@ -315,19 +327,20 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
                 f"{self.n_features_in_} features as input. Pass a frame to match by name."
             )
         design = Design(self._columns, reference=True)
-        table = (self._formula or design).read(X, self._given, remedy="Add them.")
-        plain = Design(self._formula.columns).read(X, self._given) if self._formula else table
-        warn_of_unlike_rows(plain, self._extents)
-        matrix = design.encode(table)
+        terms = self._formula
+        table = (terms or design).read(X, self._given, remedy="Add them.", study=self._study)
+        warn_of_unlike_rows(table, self._extents)
+        matrix = design.encode(terms.table(table) if terms else table)
         if gaps := design.describe_gaps(matrix):
             warn(DataWarning, f"{gaps}, so their predictions are NaN.")
         outcome = self._formula.formula.outcome if self._formula else None
         return Planes(fit.quantiles, matrix, fit.values, outcome)
 
 
-def _left_out(rows: CompleteCases) -> Iterator[str]:
+def _left_out(rows: CompleteCases, study: Study | None) -> Iterator[str]:
     columns = rows.formula.columns if rows.formula else rows.columns
-    wanted = rows.formula.formula.columns if rows.formula else rows.given
+    listed = [column.name for column in study.columns] if study else rows.given
+    wanted = rows.formula.formula.columns if rows.formula else listed
     if len(columns) < len(wanted):
         held = {column.name for column in columns}
         yield f"Empty in every row, and left out: {quoted(n for n in wanted if n not in held)}."

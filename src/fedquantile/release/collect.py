@@ -69,7 +69,7 @@ def collect(
             )
         found[summary.site] = source, summary
     result = [summary for _, summary in found.values()]
-    if check_units:
+    if check_units and not (study and study.units_agree):
         warn_of_units(result)
     return result
 

@@ -67,6 +67,10 @@ def predict_table(
         agreed = state.outcome if combined else study and study.outcome_column
         codes = agreed.missing_codes if agreed else ()
         columns = (*columns, with_codes(column, codes))
+    if study:
+        asked = {name for column in study.columns for name in column.only_if}
+        asked -= {column.name for column in columns}
+        columns = (*columns, *(column for column in study.coded_columns if column.name in asked))
     names = [column.name for column in columns] + ([study.event] if study and study.event else [])
     raw = read_table(path, known=names, options=options, progress=progress)
     if study and raw.options.mapping:
@@ -118,7 +122,7 @@ def predict_table(
 
 def _events(raw: RawTable, study: Study | None) -> Floats | None:
     """None unless the study has an event. Without its column, no row's outcome is known."""
-    if study is None or study.event is None:
+    if study is None or not study.event:
         return None
     if (position := raw.find(study.event)) is None:
         if raw.find(study.outcome) is not None:

@@ -17,7 +17,7 @@ from fedquantile.data.formula.variables import Variable, natural_spline
 from fedquantile.data.limits import require_few_terms
 from fedquantile.data.names import column_key, level_text
 from fedquantile.data.rows import Rows
-from fedquantile.data.study import Column
+from fedquantile.data.study import Column, Study
 from fedquantile.data.table import Table, as_table, to_pandas
 from fedquantile.errors import InputError, quoted
 
@@ -99,13 +99,11 @@ class FormulaTerms:
             values += [np.prod(parts, axis=0) for parts in product(*coded[::-1])]
         return replace(table, columns=tuple(columns), values=tuple(values))
 
-    def read(self, X: Any, given: Sequence[str] = (), *, remedy: str = "") -> Table:
-        """The terms of new rows, which must have all the columns."""
-        return self.table(self.read_columns(X, given, remedy=remedy))
-
-    def read_columns(self, X: Any, given: Sequence[str] = (), *, remedy: str = "") -> Table:
+    def read(
+        self, X: Any, given: Sequence[str] = (), *, remedy: str = "", study: Study | None = None
+    ) -> Table:
         """The columns of new rows, if all their values are in the terms' domains."""
-        table = Design(self.columns).read(X, given, remedy=remedy)
+        table = Design(self.columns).read(X, given, remedy=remedy, study=study)
         places = X.index if isinstance(X, pd.DataFrame) else pd.RangeIndex(table.n_rows)
         _require_domains(self.formula, table, places)
         return table

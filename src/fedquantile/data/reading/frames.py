@@ -108,7 +108,7 @@ def rows_of(
         with naming(raw.source):
             raw.options.mapping.check(study, predictions, raw.header)
     for name in (study.outcome, study.weight if weighted else None, study.id, study.event):
-        if name is not None:
+        if name:
             raw.require(name)
     frame = typed_frame(raw, study, progress=progress)
     held = [column.name for column in study.columns if column.name in frame]
