@@ -1,0 +1,178 @@
+"""One cell's simulated rows, its true coefficients, and its fit through public names only."""
+
+import warnings
+import zlib
+from functools import cache
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+from scipy.interpolate import CubicSpline
+
+import fedquantile as fq
+from benchmarks.grid.cells import Cell
+
+SIZES = {
+    "three": [500] * 3,
+    "thirty": [30] * 30,
+    "one-huge": [2000] + [30] * 10,
+    "unlike": [250] * 6,
+}
+QUANTILES = {"normal": 0.5, "skewed": 0.75, "whole": 0.5, "censored": 0.3, "tail": 0.05}
+KNOTS = np.array([1994, 2002, 2008, 2016])
+TERMS = {
+    "plain": "arm + year + dose",
+    "interaction": "arm * year + dose",
+    "spline": "arm + ns(year, knots=[{1}, {2}], boundary=[{0}, {3}]) + dose",
+    "rare-level": "arm + year + dose + ward",
+    "rare-confounder": "arm + year + dose + frail",
+}
+
+
+def simulate(cell: Cell, repeat: int) -> pd.DataFrame:
+    """All sites' rows. `truth` is each row's true quantile, less its site's intercept."""
+    rng = np.random.default_rng([zlib.crc32(str(cell).encode()), repeat])
+    sites = [_site(cell, k, people, rng) for k, people in enumerate(SIZES[cell.sites])]
+    rows = pd.concat(sites, ignore_index=True)
+    if cell.gaps == "cells":
+        # About a third, at random given the columns that are seen.
+        chance = 0.2 + 0.15 * (rows.arm == "treated") + 0.15 * (rows.dose > 5)
+        rows.loc[rng.random(len(rows)) < chance, "year"] = np.nan
+    if cell.gaps == "column":
+        rows.loc[rows.site % 2 == 1, "year"] = np.nan
+    return rows
+
+
+def _site(cell: Cell, k: int, people: int, rng: np.random.Generator) -> pd.DataFrame:
+    drawn = people * (6 if cell.rows == "weighted" else 1)
+    visits = rng.integers(1, 4, drawn) if cell.rows == "repeated" else 1
+    person = np.repeat(np.arange(drawn), visits)
+
+    def normal() -> np.ndarray:
+        """Standard normal, with a correlation of a half within a person."""
+        return (rng.normal(size=drawn)[person] + rng.normal(size=len(person))) / np.sqrt(2)
+
+    unlike = cell.sites == "unlike"
+    dose = 5 + unlike * (k % 2 - 0.5) + (1 + unlike * 0.25 * (k % 3 - 1)) * normal()
+    # The year has one slope on the dose at every site, as a missing column is assumed to.
+    year = 2005 + unlike * 4 * (k % 2 - 0.5) + 2.5 * (dose - 5) + 4 * normal()
+    rare = (rng.random(drawn) < 0.04)[person] & cell.terms.startswith("rare")
+    treated = rng.random(drawn)[person] < np.where(rare, 0.9, 0.5)
+    score = normal()
+    rows = pd.DataFrame(
+        {
+            "site": k,
+            "person": k * 100_000 + person,
+            "arm": np.where(treated, "treated", "control"),
+            "year": year,
+            "dose": dose,
+            "ward": np.where(rare, "c", rng.choice(["a", "b"], drawn)[person]),
+            "frail": rare.astype(float),
+            "sex": rng.choice(["female", "male"], drawn, p=[0.7, 0.3])[person],
+        }
+    )
+    centre = 10 + 1.0 * treated + 0.5 * dose + 4.0 * rare + _trend(cell, year, treated)
+    if cell.route == "subgroup":
+        centre += (rows.sex == "male") * (2 * treated - 0.5 * dose)
+    rows["truth"] = centre + _noise(cell, stats.norm.ppf(QUANTILES[cell.outcome]), rows)
+    rows["y"] = centre + _noise(cell, score, rows)
+    if cell.route != "one-table" and cell.outcome != "censored":
+        rows["y"] += rng.normal()
+    if cell.outcome == "whole":
+        rows["y"] = rows.y.round()
+    if cell.outcome == "censored":
+        followed = rng.normal(16, 3, len(rows))
+        rows["died"] = (rows.y <= followed).astype(int)
+        rows["y"], rows["truth"] = np.exp(np.minimum(rows.y, followed) / 4), np.exp(rows.truth / 4)
+    if cell.rows == "weighted":
+        # Treated people with low outcomes are sampled less, so a fit without weights is biased.
+        rows["weight"] = rng.uniform(1, 2, len(rows)) * (1 + (treated & (score < 0)))
+        rows = rows[rng.random(len(rows)) < 1 / rows.weight][:people]
+    return rows
+
+
+def _trend(cell: Cell, year: np.ndarray, treated: np.ndarray) -> np.ndarray:
+    if cell.terms != "spline":
+        return (0.3 + 0.2 * treated * (cell.terms == "interaction")) * (year - 2005)
+    curve, inside = CubicSpline(KNOTS, [2, -1, 0, 4], bc_type="natural"), year.clip(*KNOTS[[0, 3]])
+    return curve(inside) + curve(inside, 1) * (year - inside)
+
+
+def _noise(cell: Cell, score: np.ndarray, rows: pd.DataFrame) -> np.ndarray:
+    """Increasing in the normal `score`, so that a quantile of the one gives that of the other."""
+    if cell.outcome != "skewed":
+        return 2 * score
+    scale = 1.5 + 0.75 * (rows.arm == "treated") + 0.2 * (rows.dose - 5)
+    return scale * np.expm1(0.5 * score) / 0.5
+
+
+def formula(cell: Cell, knots: np.ndarray = KNOTS) -> str:
+    left = "log(y)" if cell.outcome == "censored" else "y"
+    return f"{left} ~ {TERMS[cell.terms].format(*knots)}"
+
+
+@cache
+def true_slopes(cell: Cell) -> dict[str, float]:
+    """Those of the plane through the rows' true quantiles, which are linear in the terms."""
+    rows = simulate(cell._replace(gaps="none"), 0).query("sex == 'female'")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        plane = fq.QuantileRegressor(formula=formula(cell)).fit(rows[_columns(cell)], rows.truth)
+    assert plane.loss_ < 1e-8
+    return dict(zip(plane.terms_, plane.coef_, strict=True))
+
+
+def _columns(cell: Cell) -> list[str]:
+    more = {"rare-level": ["ward"], "rare-confounder": ["frail"]}.get(cell.terms, [])
+    return ["arm", "year", "dose", *more] + ["sex"] * (cell.route == "subgroup")
+
+
+def fit(cell: Cell, rows: pd.DataFrame, *, recoded: bool = False) -> dict:
+    """Each slope's estimate, error and limits, and the share of rows used; or the refusal.
+
+    `recoded` shifts and scales the year, swaps the reference arm, and reverses every order.
+    """
+    columns, knots = _columns(cell), KNOTS
+    if recoded:
+        rows = rows[::-1].assign(year=(rows.year - 2000) * 10)
+        rows["arm"] = rows.arm.replace("control", "untreated")
+        columns, knots = columns[::-1], (KNOTS - 2000) * 10
+    given = {"sample_weight": rows.get("weight"), "event": rows.get("died")}
+    given["groups"] = rows.person if cell.rows == "repeated" else None
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", fq.FedQuantileWarning)
+            model = _fitted(cell, rows, columns, formula(cell, knots), given)
+        table = model.coef_table().set_index("term")[["estimate", "std_error", "lower", "upper"]]
+    except fq.FedQuantileError as error:
+        return {"refused": str(error)}
+    used = model.n_rows_ if cell.route == "one-table" else model.site_table().rows.sum()
+    eligible = (rows.sex == "female").sum() if cell.route == "subgroup" else len(rows)
+    return {"slopes": table.iloc[1:].T.to_dict("list"), "used": used / eligible}
+
+
+def _fitted(cell: Cell, rows: pd.DataFrame, columns: list[str], text: str, given: dict):
+    quantile, X = QUANTILES[cell.outcome], rows[columns]
+    if cell.route == "one-table":
+        return fq.QuantileRegressor(quantile, formula=text).fit(X, rows.y, **given)
+    if cell.route == "subgroup":
+        study = fq.Study(
+            outcome="y",
+            columns=[
+                fq.Column(name)
+                if X[name].dtype == float
+                else fq.Column(name, "categorical", sorted(set(X[name])))
+                for name in columns
+            ],
+            event="died" if "died" in rows else None,
+            models={"women": {"formula": text, "where": {"sex": ["female"]}}},
+        )
+        plan = fq.FederatedQuantileRegressor(quantile, study=study)
+        return plan.fit(X, rows.y, rows.site, **given)["women"]
+    settings = {
+        "one-round": {"method": "one-shot"},
+        "totals": {"method": "iterative"},
+        "strict": {"policy": "strict"},
+    }[cell.route]
+    model = fq.FederatedQuantileRegressor(quantile, formula=text, **settings)
+    return model.fit(X, rows.y, rows.site, **given)
