@@ -15,7 +15,14 @@ from fedquantile.data.meaning.identifiers import warn_of_other_order, warn_of_re
 from fedquantile.data.names import level_text, match_levels, named
 from fedquantile.data.study import Column, Role, Study, Task
 from fedquantile.data.table import Table, as_levels, as_numbers, as_table, recode, to_pandas
-from fedquantile.data.vectors import as_groups, as_ids, as_outcome, as_series, as_weights
+from fedquantile.data.vectors import (
+    as_groups,
+    as_ids,
+    as_outcome,
+    as_series,
+    as_weights,
+    time_and_event,
+)
 from fedquantile.errors import DataWarning, InputError, naming, quoted
 from fedquantile.notes import warn
 
@@ -141,6 +148,7 @@ def make_rows(
         raise InputError(f"The study's task is {study.task}, but this estimator is for {task}.")
     with naming(None if site is None else f"Site {level_text(site)!r}"):
         X = to_pandas(X)
+        y, event = time_and_event(y, event)
         table = as_table(X, study) if table is None else table
         n, labels = table.n_rows, task == "classification"
         if new := y is UNKNOWN:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from fedquantile.arrays import Floats, Ints
 from fedquantile.data.table import as_numbers, factorize, in_listed_order, to_pandas
-from fedquantile.errors import InputError
+from fedquantile.errors import InputError, quoted
 
 
 def as_series(values: Any, n_rows: int, name: str) -> pd.Series:
@@ -23,6 +23,11 @@ def as_series(values: Any, n_rows: int, name: str) -> pd.Series:
     if not isinstance(values, pd.Series):
         listed = isinstance(values, list | tuple)
         array = np.array(values, dtype=object) if listed else np.asarray(values)
+        if array.dtype.names:
+            raise InputError(
+                f"{name} has the fields {quoted(array.dtype.names)}, but here it must be one value "
+                "for each row. Pass that field alone."
+            )
         if array.ndim != 1 and array.shape[1:] != (1,):
             raise InputError(
                 f"{name} must have one value for each row, but has shape {array.shape}."
@@ -32,6 +37,16 @@ def as_series(values: Any, n_rows: int, name: str) -> pd.Series:
         raise InputError(f"{name} has {len(values)} values, but X has {n_rows} rows.")
     series: pd.Series = values
     return series
+
+
+def time_and_event(y: Any, event: Any) -> tuple[Any, Any]:
+    """The two apart, if `y` is scikit-survival's record of a true or false event and a time."""
+    fields = (y.dtype.names or ()) if isinstance(y, np.ndarray) else ()
+    if len(fields) != 2 or y.dtype[0].kind != "b":
+        return y, event
+    if event is not None:
+        raise InputError(f"y holds the event already, in its field {fields[0]!r}. Omit event=.")
+    return y[fields[1]], y[fields[0]]
 
 
 def as_outcome(y: Any, n_rows: int, name: str = "y") -> Floats:
