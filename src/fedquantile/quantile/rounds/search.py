@@ -11,14 +11,14 @@ import numpy as np
 from msgspec.structs import replace
 
 from fedquantile.arrays import Bools, Floats, Ints
-from fedquantile.quantile.linear import correlation, independent_terms, inverse, submatrix
+from fedquantile.quantile.linear import correlation, independent_terms, inverse
 from fedquantile.release.messages.sums import Query, Sums
 
 # In standard errors, the longest last step, which is taken without asking again. The first step's
 # curvature is untested, so it must be shorter.
 _TRUSTED_FIRST, _TRUSTED = 0.5, 2.0
 _SETTLED_UNSMOOTHED = 0.02
-_PRIOR_ROWS = 3.0
+_FEWEST_NEAR = 3.0
 _BIAS_IN_GAPS = 0.3
 
 
@@ -53,7 +53,7 @@ class PooledFit(NamedTuple):
         sums = list(self.sums.values())
         near = sum(one.near_people * np.einsum("qii->qi", one.near_covariance) for one in sums)
         levels = self.free[_indicators(sums, self.free)]
-        return np.isin(np.arange(self.slopes.shape[1]), levels) & (near < _PRIOR_ROWS)
+        return np.isin(np.arange(self.slopes.shape[1]), levels) & (near < _FEWEST_NEAR)
 
     @property
     def df(self) -> int:
@@ -126,22 +126,15 @@ class Search:
 def _hessians(sums: Sequence[Sums], free: Ints) -> Floats:
     """Σ density × the covariance of the rows near each quantile.
 
-    A rare level has next to no rows there, and its step and error would be wild. So it leans on the
-    covariance of all rows, as if that were a few near ones.
+    Few rows lie there, so it leans on the covariance of all rows, as if that were one more near
+    row for each term. A single share keeps the result the same in any units and basis.
     """
     near, even = (
         np.sum([one.density[:, None, None] * getattr(one, field) for one in sums], axis=0)
         for field in ("near_covariance", "covariance")
     )
-    near, even = near[:, free[:, None], free], even[:, free[:, None], free]
-    counted = _indicators(sums, free)
-    people = sum(one.near_people * submatrix(one.covariance, free[counted]) for one in sums)
-    counts, axes = np.linalg.eigh(people)
-    share = _PRIOR_ROWS / (_PRIOR_ROWS + counts.clip(0))
-    own, prior = np.eye(len(free)), np.zeros((len(free), len(free)))
-    own[np.ix_(counted, counted)] = axes * np.sqrt(1 - share) @ axes.T
-    prior[np.ix_(counted, counted)] = axes * np.sqrt(share) @ axes.T
-    return np.asarray(own @ near @ own + prior @ even @ prior)
+    share = len(free) / (len(free) + sum(one.near_people for one in sums))
+    return np.asarray((1 - share) * near + share * even)[:, free[:, None], free]
 
 
 def _indicators(sums: Sequence[Sums], free: Ints) -> Ints:
