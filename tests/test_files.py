@@ -1,11 +1,13 @@
+import errno
 import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import fedquantile as fq
-from fedquantile.files import aside, read_bytes, write_atomic
+from fedquantile.files import all_or_nothing, aside, read_bytes, write_atomic
 
 
 @pytest.mark.parametrize("fault", [KeyboardInterrupt, OSError])
@@ -56,3 +58,48 @@ def test_what_is_still_being_written_is_left_alone(tmp_path):
         write_atomic(tmp_path / "other.csv", b"")
         assert folder.is_dir()
     assert [path.name for path in tmp_path.iterdir()] == ["other.csv"]
+
+
+@pytest.mark.parametrize("fault", [errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP])
+def test_a_folder_without_locks_can_be_written_to(tmp_path, monkeypatch, fault):
+    def fail(*_):
+        raise OSError(fault, os.strerror(fault))
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", fail)
+    with aside(tmp_path) as folder:
+        folder.mkdir()
+        write_atomic(tmp_path / "out.csv", b"new")
+        assert folder.is_dir()
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"out.csv": b"new"}
+
+
+def test_files_are_put_back_with_their_rights(tmp_path):
+    changed, removed, added = paths = [tmp_path / name for name in "abc"]
+    write_atomic(changed, b"a")
+    write_atomic(removed, b"b", private=True)
+    before = {path: (path.read_bytes(), path.stat().st_mode) for path in tmp_path.iterdir()}
+    with pytest.raises(KeyboardInterrupt), all_or_nothing(paths):
+        write_atomic(changed, b"new")
+        write_atomic(added, b"new")
+        removed.unlink()
+        raise KeyboardInterrupt
+    assert {path: (path.read_bytes(), path.stat().st_mode) for path in tmp_path.iterdir()} == before
+
+
+@pytest.mark.parametrize("earlier", [False, True])
+def test_a_predictor_writes_both_files_or_neither(tmp_path, monkeypatch, earlier):
+    def fitted(seed):
+        X = np.random.default_rng(seed).normal(size=(60, 2))
+        return fq.PersonalizedConformalRegressor().fit_conformalize(X[:, :1], X.sum(axis=1))
+
+    def full_after_one_file(_):
+        if next(calls):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    if earlier:
+        fitted(0).save(tmp_path / "p.json")
+    before, calls = {path: path.read_bytes() for path in tmp_path.iterdir()}, iter(range(9))
+    monkeypatch.setattr(os, "fsync", full_after_one_file)
+    with pytest.raises(fq.InputError, match="private-rows: No space"):
+        fitted(1).save(tmp_path / "p.json")
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

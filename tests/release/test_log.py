@@ -1,5 +1,6 @@
 import hashlib
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
@@ -151,3 +152,31 @@ def test_a_cap_counts_a_sites_different_releases_for_one_study(tmp_path):
     with pytest.raises(fq.PolicyError, match="4 of the 4"):
         logging_door(FIRST).write(CONTENT + b"  ", tmp_path / "more.json", most=4)
     assert not (tmp_path / "more.json").exists()
+
+
+@pytest.mark.parametrize("when", ["fsync", "replace"])
+def test_an_interrupt_leaves_neither_the_file_nor_its_entry(tmp_path, monkeypatch, when):
+    release(FIRST)
+    before, real = default_path().read_bytes(), getattr(os, when)
+
+    def interrupted(*arguments):
+        real(*arguments)
+        raise KeyboardInterrupt  # which the commands make of SIGTERM too
+
+    monkeypatch.setattr(os, when, interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        logging_door(FIRST).write(CONTENT, tmp_path / "n.json")
+    assert default_path().read_bytes() == before and not (tmp_path / "n.json").exists()
+
+
+def test_an_append_that_fails_leaves_no_half_line():
+    resource = pytest.importorskip("resource")
+    release(FIRST)
+    before, limits = default_path().read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) + 100, limits[1]))
+    try:
+        with pytest.raises(fq.InputError, match="Cannot write the release log"):
+            release(FIRST)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert default_path().read_bytes() == before

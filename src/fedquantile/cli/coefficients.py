@@ -37,8 +37,9 @@ def combine(
     from fedquantile.cli import results
     from fedquantile.cli.terminal import say
     from fedquantile.data.study import Study, as_probabilities
-    from fedquantile.data.writing import all_or_nothing, check_table_name, write_frame
+    from fedquantile.data.writing import check_table_name, write_frame
     from fedquantile.errors import quoted
+    from fedquantile.files import all_or_nothing
     from fedquantile.release import codec
     from fedquantile.workflow import combining
 

@@ -24,7 +24,8 @@ def describe(
     """Describe the rows: Table 1, overall, by exposure and by site, and their flow."""
     from fedquantile.cli.terminal import heading, say, show_table
     from fedquantile.data.study import Study
-    from fedquantile.data.writing import all_or_nothing, check_table_name, write_frame
+    from fedquantile.data.writing import check_table_name, write_frame
+    from fedquantile.files import all_or_nothing
     from fedquantile.release.collect import collect
     from fedquantile.workflow.describe.flow import flow_note, flow_of_rows
     from fedquantile.workflow.describe.pooling import descriptive_statistics

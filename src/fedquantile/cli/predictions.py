@@ -58,7 +58,7 @@ def personalize(
     from fedquantile.workflow import personalizing
 
     sources = summaries or []
-    check_outputs([output], [study_file, data, mapping, *sources])
+    check_outputs([output, Path(rows_path(output))], [study_file, data, mapping, *sources])
     study = Study.load(study_file)
     if censoring is not Censoring.any and not study.event:
         raise InputError("The study names no event, so no time is censored. Omit --censoring.")

@@ -13,7 +13,7 @@ from fedquantile.conformal.kernel import KernelDistribution
 from fedquantile.conformal.localizer import LayerDistribution
 from fedquantile.conformal.outcomes import conformed
 from fedquantile.conformal.predicting import FittedPredictor
-from fedquantile.conformal.private import save_rows
+from fedquantile.conformal.private import save_predictor
 from fedquantile.conformal.reuse import Seen
 from fedquantile.conformal.state import PredictorState, SavedLocalizer
 from fedquantile.conformal.text import as_html, as_text, guarantee, overview, weights_table
@@ -25,7 +25,6 @@ from fedquantile.estimator import KeepsEstimator, NotFittedError
 from fedquantile.files import FilePath
 from fedquantile.format1.score_model import AveragedSources
 from fedquantile.notes import warn
-from fedquantile.release import codec
 
 
 class FittedConformal(KeepsEstimator):
@@ -151,8 +150,7 @@ class FittedConformal(KeepsEstimator):
         if self._holds_rows:
             text = "The kernel distribution holds the fitting rows. Keep this file at the site."
             warn(DisclosureWarning, text)
-        codec.save(replace_fields(self._state, localizer=saved), path)
-        save_rows(predictor.private, path)
+        save_predictor(replace_fields(self._state, localizer=saved), predictor.private, path)
 
     @property
     def _state(self) -> PredictorState:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from fedquantile.conformal.full import CalibrationRows
 from fedquantile.conformal.state import PredictorState
 from fedquantile.errors import CalibrationWarning, FedQuantileError
-from fedquantile.files import FilePath
+from fedquantile.files import FilePath, all_or_nothing
 from fedquantile.notes import remark, warn
 from fedquantile.release import codec
 
@@ -18,14 +18,16 @@ def rows_path(predictor: FilePath) -> str:
     return os.fspath(predictor) + SUFFIX
 
 
-def save_rows(rows: CalibrationRows | None, predictor: FilePath) -> None:
-    """Write the rows or, if there are none, remove those of the predictor that was there before."""
-    if rows is not None:
-        codec.save(rows, rows_path(predictor), private=True)
-        return
-    with suppress(FedQuantileError, OSError):
-        codec.load(rows_path(predictor), CalibrationRows)
-        os.remove(rows_path(predictor))
+def save_predictor(state: PredictorState, rows: CalibrationRows | None, path: FilePath) -> None:
+    """Write both files or neither. With no rows, remove those of the predictor that was there."""
+    with all_or_nothing([path, rows_path(path)]):
+        codec.save(state, path)
+        if rows is not None:
+            codec.save(rows, rows_path(path), private=True)
+            return
+        with suppress(FedQuantileError, OSError):
+            codec.load(rows_path(path), CalibrationRows)
+            os.remove(rows_path(path))
 
 
 def load_rows(state: PredictorState, predictor: FilePath) -> CalibrationRows | None:

@@ -5,7 +5,7 @@ import csv
 import gzip
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -17,9 +17,9 @@ import pandas as pd
 from fedquantile.data.names import column_key
 from fedquantile.data.reading.numbers import is_number
 from fedquantile.data.reading.raw import END, Cells, RawTable
-from fedquantile.errors import DataWarning, InputError
-from fedquantile.files import FilePath, open_atomic, write_atomic
-from fedquantile.notes import warn
+from fedquantile.errors import InputError
+from fedquantile.files import FilePath, open_atomic
+from fedquantile.notes import remark
 
 _FORMULA = re.compile(r"\s*[-+=@＝＋－＠]|[\t\r]")
 _OTHER_SIGNS = "+=@＝＋－＠\t\r"
@@ -47,21 +47,6 @@ def write_frame(path: FilePath, frame: pd.DataFrame) -> None:
     """A frame without its index. Numbers keep every digit, and missing values are empty."""
     header = [str(name) for name in frame.columns]
     _write(path, header, _frame_cells(frame), is_ascii=_is_ascii(frame))
-
-
-@contextmanager
-def all_or_nothing(paths: Iterable[Path | None]) -> Iterator[None]:
-    """If the block fails, put these files back as they were, so that no two results are mixed."""
-    before = {p: p.read_bytes() if p.is_file() else None for p in paths if p is not None}
-    try:
-        yield
-    except BaseException:
-        for path, content in before.items():
-            if content is None and path.is_file():
-                path.unlink()
-            elif content is not None and path.read_bytes() != content:
-                write_atomic(path, content)
-        raise
 
 
 def check_table_name(path: FilePath) -> None:
@@ -122,8 +107,9 @@ def _apart_from(added: Sequence[str], raw: RawTable) -> list[str]:
                 renamed += "_input"
             taken.add(column_key(renamed))
             header[position] = renamed
-            text = f"Column {name!r} of {raw.source} is written as {renamed!r}, beside the new one."
-            warn(DataWarning, text)
+            remark(
+                f"Column {name!r} of {raw.source} is written as {renamed!r}, beside the new one."
+            )
     return header
 
 

@@ -15,7 +15,7 @@ from fedquantile.data.rows import Rows
 from fedquantile.data.study import Missing
 from fedquantile.data.subgroups import models_of
 from fedquantile.errors import DisclosureWarning, InputError, SummaryError
-from fedquantile.files import FilePath, write_atomic
+from fedquantile.files import FilePath, all_or_nothing, write_atomic
 from fedquantile.notes import warn
 from fedquantile.release import codec
 from fedquantile.release.log import ReleaseLog, default_path
@@ -191,7 +191,8 @@ class Door:
         self, content: bytes, path: FilePath, *, count: int = 1, most: int | None = None
     ) -> None:
         """`record` a message and write its file: both, or neither."""
-        with self._releasing(codec.kind_of(content), content, str(path), count, most):
+        kind = codec.kind_of(content)
+        with all_or_nothing([path]), self._releasing(kind, content, str(path), count, most):
             write_atomic(path, content)
 
     def _releasing(

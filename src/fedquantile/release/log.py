@@ -113,7 +113,7 @@ class ReleaseLog:
     def releasing(
         self, kind: str, content: bytes, to: str, *, count: int = 1, most: int | None = None
     ) -> Iterator[None]:
-        """Check and append under one lock. If the block fails, the entry is taken back."""
+        """Check and append under one lock. A failure or an interrupt takes the entry back."""
         sha256, site = hashlib.sha256(content).hexdigest(), self._data.site
         with self._locked():
             before = self.total(kind, but=sha256)
@@ -141,11 +141,13 @@ class ReleaseLog:
                 model_sketches=self._models if sketch else [],
                 count=count,
             )
-            start = self._append(msgspec.json.encode(entry))
+            start = self.path.stat().st_size if self.path.exists() else 0
             try:
+                self._append(msgspec.json.encode(entry))
                 yield
-            except Exception:
-                os.truncate(self.path, start)
+            except BaseException:
+                if self.path.exists():
+                    os.truncate(self.path, start)
                 raise
             self._sketched |= sketch
 
@@ -162,14 +164,11 @@ class ReleaseLog:
                 "another with --log or FEDQUANTILE_HOME."
             ) from None
 
-    def _append(self, line: bytes) -> int:
-        """Returns the log's length before."""
+    def _append(self, line: bytes) -> None:
         with open(self.path, "a+b", opener=lambda p, flags: os.open(p, flags, 0o600)) as file:
-            start = file.tell()
-            # An interrupted append may have left its line unfinished.
-            file.seek(max(start - 1, 0))
+            # A killed process may have left its line unfinished.
+            file.seek(max(file.tell() - 1, 0))
             file.write((b"" if file.read(1) in (b"", b"\n") else b"\n") + line + b"\n")
-        return start
 
     def _new_entries(self) -> list[_Entry]:
         """Those that were not yet read."""

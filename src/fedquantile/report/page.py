@@ -9,9 +9,9 @@ import pandas as pd
 from markupsafe import Markup
 
 from fedquantile.conformal.restore import Personalized
-from fedquantile.data.writing import all_or_nothing, write_frame
+from fedquantile.data.writing import write_frame
 from fedquantile.errors import InputError, printable
-from fedquantile.files import FilePath, write_atomic
+from fedquantile.files import FilePath, all_or_nothing, write_atomic
 from fedquantile.quantile.federated import FederatedQuantileRegressor
 from fedquantile.release.messages.summary import Summary
 from fedquantile.report import baseline, methods, predictions, provenance, regression

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TypeAlias
 
 from fedquantile.data.study import study_file
-from fedquantile.data.writing import all_or_nothing, write_frame
+from fedquantile.data.writing import write_frame
 from fedquantile.errors import DataWarning, InputError, quoted
-from fedquantile.files import aside, write_atomic
+from fedquantile.files import all_or_nothing, aside, write_atomic
 from fedquantile.notes import warn
 from fedquantile.workflow.run import RunResult
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedquantile import DataWarning, InputError
+from fedquantile import InputError
 from fedquantile.data.reading.raw import Cells, RawTable, ReadOptions
 from fedquantile.data.writing import as_text, write_frame, write_table
 
@@ -43,8 +43,7 @@ def test_numbers_and_plain_text_are_left_alone(text):
 
 def test_a_clashing_column_of_the_users_is_renamed(read, tmp_path):
     raw = read("Prediction,prediction_input\n1,2\n")
-    with pytest.warns(DataWarning, match="Prediction_input_input"):
-        write_table(tmp_path / "out.csv", raw, {"prediction": [3.0]})
+    write_table(tmp_path / "out.csv", raw, {"prediction": [3.0]})
     assert rows_of(tmp_path / "out.csv") == [
         ["Prediction_input_input", "prediction_input", "prediction"],
         ["1", "2", "3.0"],
