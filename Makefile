@@ -7,8 +7,12 @@ ADD := $(BIN)/python $(INSTALL) --no-compile
 SETUP := pyproject.toml constraints.txt
 PLATFORM ?= windows
 SITE_PYTHON ?= 3.11
+FLOOR_TESTS := tests/data tests/formats tests/release/test_codec.py tests/release/test_log.py \
+	tests/quantile/test_quantile_regressor.py tests/quantile/test_federated.py \
+	tests/conformal/test_classifier.py tests/cli/test_study_by_files.py tests/report/test_page.py \
+	tests/test_files.py tests/test_plots.py
 
-.PHONY: demo test test-neural test-flower test-browser test-windows test-r wheels
+.PHONY: demo test test-floors test-neural test-flower test-browser test-windows test-r wheels
 
 demo: .venv-demo/installed
 	.venv-demo/bin/fedquantile demo
@@ -19,6 +23,11 @@ test: .venv/test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+# The tests that lean most on other libraries, with the lowest versions that pyproject.toml allows.
+# Old libraries warn of each other's changes, which is no fault of ours.
+test-floors: .venv-floors/installed
+	.venv-floors/bin/pytest -q -W ignore::DeprecationWarning $(FLOOR_TESTS)
 
 test-neural: .venv/neural
 	$(BIN)/pytest -q tests/neural
@@ -42,6 +51,15 @@ wheels: .venv/wheels
 .venv-demo/installed: $(SETUP)
 	$(PYTHON) -m venv .venv-demo
 	.venv-demo/bin/python $(INSTALL) --editable ".[demo]"
+	touch $@
+
+.venv-floors/installed: $(SETUP)
+	$(PYTHON) -m venv --clear .venv-floors
+	.venv-floors/bin/python $(INSTALL) uv
+	.venv-floors/bin/uv pip install --quiet --python .venv-floors --resolution lowest-direct \
+		--editable ".[demo,excel,parquet,readstat]"
+	.venv-floors/bin/uv pip install --quiet --python .venv-floors \
+		hypothesis jsonschema polars pytest statsmodels
 	touch $@
 
 .venv/test: $(SETUP)
