@@ -53,8 +53,13 @@ def test_too_many_columns(cli, patients):
     [
         ("".join(f"[columns.x{j}]\n" for j in range(1001)), "1,001 terms"),
         (f"quantiles = {[j / 201 for j in range(1, 201)]}\n[columns.x]", "200 quantiles"),
+        (".".join(["a", '"b.c"', " 'd' "] * 30_000) + " = 1", "line 2 has a key of over 32 parts"),
+        (f"[{'a.' * 100_000}a]", "line 2 has a key of over 32 parts"),
+        (f"name = {'9' * 100_000}", "too many digits"),
+        (f"classes = [0x{'f' * 100_000}]", "too many digits"),
+        (f"missing_codes = {list(range(1001))}\n[columns.x]", "1,001 codes"),
     ],
-    ids=["terms", "quantiles"],
+    ids=["terms", "quantiles", "key", "section", "integer", "hexadecimal", "codes"],
 )
 def test_a_study_is_refused_before_the_table_is_opened(cli, study, message):
     Path("study.toml").write_text(f'outcome = "y"\n{study}')

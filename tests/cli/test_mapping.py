@@ -99,6 +99,8 @@ def test_init_drafts_in_the_mapped_names(cli, tables):
         ("columns.age", "columns.Alter", "[columns.Alter], which is not in the study"),
         ('"Alter"', '"Altr"', "from the column 'Altr', which the table lacks"),
         ("offset", "ofset", "unknown field `ofset`"),
+        ("0.25", '"0.25"', "[columns.age]: Expected `float | null`, got `str`"),
+        ('2 = "no"', '2 = "no", "1.0" = "no"', "[columns.smoker]: levels has '1' and '1.0'"),
         ("0.25", "0", "factor not 0"),
         ("0.25", "25", "outside the study's range, 0 to 110"),
         ("missing_codes = [9]", "factor = 2", "'smoker' has levels, so"),
@@ -114,3 +116,31 @@ def test_a_wrong_mapping_is_refused(cli, tables, old, new, message):
 def test_a_factor_does_not_hide_a_code(cli, tables):
     tables[1].replace({"Kosten": dict.fromkeys(tables[1].Kosten[:8], -99)}).to_csv("own.csv")
     assert "'cost' has -99 in" in cli(SUMMARIZE).err
+
+
+@pytest.mark.parametrize(
+    ("section", "message"),
+    [
+        ({"levels": {1: "yes", "1": "no"}}, "levels has 1 and '1'"),
+        ({"levels": {"a": "yes", "a ": "no"}}, "levels has 'a' and 'a '"),
+        ({"levels": ["yes"]}, "Expected `object`, got `array` - at `levels`"),
+        ({"factor": object()}, "is not a setting"),
+        ("Raucher", "Expected `object`, got `str`"),
+    ],
+)
+def test_a_wrong_dict_is_refused_with_its_column(tables, section, message):
+    with pytest.raises(fq.InputError, match=rf"mapping: \[columns.smoker\]: .*{message}"):
+        fq.summarize(STUDY, tables[0], site="north", mapping={"columns": {"smoker": section}})
+
+
+@pytest.mark.filterwarnings("ignore::fedquantile.errors.FedQuantileWarning")
+@pytest.mark.parametrize("written", ["{}", "{}.0", "{}.00", "{},0"])
+def test_codes_are_mapped_however_they_are_written(tables, written):
+    study = fq.Study(outcome="cost", columns=[fq.Column("arm", "categorical", (1, 2))])
+    plain = tables[0].assign(arm=np.resize([1, 1, 2], 200))
+    plain.assign(arm=(3 - plain.arm).map(written.format)).to_csv("own.csv")
+    swap = {"columns": {"arm": {"levels": {np.int64(1): np.int64(2), 2: 1}}}}
+    same = {"site": "north", "only": "coefficients"}
+    assert fq.summarize(study, "own.csv", mapping=swap, **same) == fq.summarize(
+        study, plain, **same
+    )

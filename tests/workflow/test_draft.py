@@ -96,8 +96,7 @@ def test_levels(table, draft, cells, expected):
 
 
 def test_spellings_are_one_level_under_the_commonest(table, draft):
-    with pytest.warns(fq.DataWarning, match="are one level"):
-        drafted = draft(table.assign(x=cycle("no", "yes", "no", "Y", "yes", "NO")))
+    drafted = draft(table.assign(x=cycle("no", "yes", "no", "Y", "yes", "NO")))
     assert levels(drafted, "x") == ("no", "yes")
 
 

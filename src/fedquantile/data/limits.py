@@ -10,6 +10,8 @@ MAX_QUANTILES = 199
 MAX_JOINT_COEFFICIENTS = 1_500  # over all quantiles, where their whole covariance is released
 LARGEST_VALUE = 1e45  # its square must fit in a message
 MAX_MODELS = 50
+MAX_MISSING_CODES = 1_000
+MAX_KEY_PARTS = 32  # of a dotted key in a TOML file
 MAX_FORMULA_LENGTH = 10_000
 # Real tables shrink up to 30-fold when packed. Small files may shrink by any factor.
 MAX_UNPACKING = 200
@@ -29,6 +31,10 @@ def require_few_columns(count: int, source: str) -> None:
 def require_few_terms(count: int, owner: str) -> None:
     what = "terms (numeric columns plus levels)"
     require_at_most(count, MAX_TERMS, owner, what, "Use fewer columns, or merge levels.")
+
+
+def require_few_codes(count: int) -> None:
+    require_at_most(count, MAX_MISSING_CODES, "missing_codes", "codes", "List those that occur.")
 
 
 def require_honest_packing(unpacked: int, packed: int, source: str) -> None:

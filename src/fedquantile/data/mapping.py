@@ -2,20 +2,30 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
 import pandas as pd
 
 from fedquantile.arrays import Floats
+from fedquantile.data.limits import require_few_codes
 from fedquantile.data.meaning.codes import warn_of_codes
-from fedquantile.data.names import MissingCode, column_key, is_code, level_text, match_levels, named
+from fedquantile.data.names import (
+    MissingCode,
+    column_key,
+    is_code,
+    level_text,
+    match_spellings,
+    named,
+)
 from fedquantile.data.study import Column, Study
 from fedquantile.data.table import as_numbers, factorize, to_pandas
 from fedquantile.data.toml_file import read_toml
-from fedquantile.errors import InputError, quoted
+from fedquantile.errors import InputError, naming, quoted
 from fedquantile.files import FilePath
+
+T = TypeVar("T")
 
 
 class ColumnSource(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -30,6 +40,7 @@ class ColumnSource(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def __post_init__(self) -> None:
         if self.factor == 0 or not math.isfinite((self.factor or 1) + self.offset):
             raise InputError("factor and offset must be finite, and factor not 0.")
+        require_few_codes(len(self.missing_codes))
 
     @property
     def converts(self) -> bool:
@@ -47,6 +58,7 @@ class SiteMapping(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     missing_codes: tuple[MissingCode, ...] = ()
 
     def __post_init__(self) -> None:
+        require_few_codes(len(self.missing_codes))
         if len(set(map(column_key, self.columns))) < len(self.columns):
             raise InputError("Two sections are for the same column. Keep one.")
 
@@ -75,14 +87,13 @@ class SiteMapping(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         """
         source = self.source(name)
         spellings = list(map(level_text, source.levels.values()))
-        # An empty cell makes a frame's or a spreadsheet's 1 into 1.0.
-        own = [level_text(text).removesuffix(".0") for text in source.levels]
-        by_value = match_levels((level_text(text).removesuffix(".0") for text in texts), own)
+        own = list(map(_cell_key, source.levels))
         labelled = [labels.get(text, text) if source.levels else text for text in texts]
+        ways = [match_spellings(list(map(_cell_key, cells)), own) for cells in (texts, labelled)]
+        # Where labels are numbers too, one may equal another's value. The better match decides.
+        ways.sort(key=lambda found: found.count(-1))
         spelt = []
-        for text, label, *found in zip(
-            texts, labelled, by_value, match_levels(labelled, own), strict=True
-        ):
+        for text, label, *found in zip(texts, labelled, *ways, strict=True):
             unlisted = "" if is_code(text, source.missing_codes) else label
             spelt.append(next((spellings[j] for j in found if j >= 0), unlisted))
         return spelt
@@ -117,16 +128,61 @@ class SiteMapping(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             )
 
 
+def _cell_key(value: object) -> str:
+    """An empty cell makes a frame's or a spreadsheet's 1 into 1.0, so the two are one value."""
+    return level_text(value).removesuffix(".0")
+
+
+def _require_one_meaning(levels: Iterable[tuple[object, object]]) -> None:
+    seen: dict[str, tuple[object, str]] = {}
+    for key, level in levels:
+        earlier, meaning = seen.setdefault(_cell_key(key), (key, level_text(level)))
+        if meaning != level_text(level):
+            raise InputError(
+                f"levels has {earlier!r} and {key!r}, which are the same value in a table, but "
+                "gives them different meanings. Keep one, or recode the table."
+            )
+
+
+def _with_sections(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Each column's section is checked alone, so that a refusal can name it."""
+    if not isinstance(settings.get("columns"), Mapping):
+        return dict(settings)
+    columns = {}
+    for name, section in settings["columns"].items():
+        with naming(f"[columns.{name}]"):
+            if isinstance(section, Mapping) and isinstance(
+                levels := section.get("levels"), Mapping
+            ):
+                _require_one_meaning(levels.items())
+                section = {**section, "levels": {level_text(k): v for k, v in levels.items()}}
+            columns[str(name)] = _converted(section, ColumnSource)
+    return {**settings, "columns": columns}
+
+
+def _converted(settings: Any, cls: type[T]) -> T:
+    try:
+        return msgspec.convert(msgspec.to_builtins(settings, enc_hook=_plain), cls)
+    except (msgspec.ValidationError, TypeError) as error:
+        raise InputError(str(error).replace("`$.", "`")) from None
+
+
+def _plain(value: Any) -> Any:
+    if not isinstance(value, np.generic | np.ndarray):
+        raise TypeError(f"A {type(value).__name__} is not a setting. Give numbers, text or lists.")
+    return value.tolist()
+
+
 def as_mapping(mapping: FilePath | Mapping[str, Any] | None) -> SiteMapping | None:
     """The mapping that a file's path, or a dictionary of its settings, gives."""
     if mapping is None:
         return None
     if isinstance(mapping, str) or hasattr(mapping, "__fspath__"):
-        return read_toml(mapping, SiteMapping, lambda settings: settings)
-    try:
-        return msgspec.convert(msgspec.to_builtins(mapping, str_keys=True), SiteMapping)
-    except (msgspec.ValidationError, TypeError) as error:
-        raise InputError(f"mapping must be a mapping file's path or settings: {error}") from None
+        return read_toml(mapping, SiteMapping, _with_sections)
+    if not isinstance(mapping, Mapping):
+        raise InputError("mapping must be a mapping file's path, or a dict of its settings.")
+    with naming("mapping"):
+        return _converted(_with_sections(mapping), SiteMapping)
 
 
 def mapped_frame(frame: Any, study: Study, mapping: SiteMapping, predictions: str | None) -> Any:

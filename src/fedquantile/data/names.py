@@ -17,6 +17,7 @@ MISSING = SPECIAL_MISSING | frozenset(
 )
 # Missing among numbers, but among words they may be levels.
 MAYBE_MISSING = frozenset({"none", "nil", "unknown", "not available", "not recorded", "k.a."})
+_DECIMAL = re.compile(r"[-+]?\d{1,15}(?:[.,](?:\d{1,2}|0\d*0|\d{4,}))?")
 
 MissingCode: TypeAlias = float | str
 
@@ -91,3 +92,20 @@ def match_levels(found: Iterable[str], listed: Sequence[str]) -> list[int]:
         for spellings, (key,) in ((YES, yes), (NO, no)):
             loose.update(dict.fromkeys(spellings - letters, loose[key]))
     return [exact.get(level, loose.get(column_key(level), -1)) for level in found]
+
+
+def plain_spelling(text: str) -> str:
+    """`text` without what a spreadsheet or keyboard adds: 1.0 is 1, and wide letters are plain."""
+    if _DECIMAL.fullmatch(text):
+        return level_text(float(text.replace(",", ".")))
+    return unicodedata.normalize("NFKC", text).replace("’", "'")
+
+
+def match_spellings(found: Sequence[str], listed: Sequence[str]) -> list[int]:
+    """As `match_levels`, and then by `plain_spelling` if that keeps the listed levels apart."""
+    plain = [plain_spelling(level) for level in listed]
+    matches = match_levels(found, listed)
+    if len(set(plain)) < len(plain):
+        return matches
+    loose = match_levels(map(plain_spelling, found), plain)
+    return [match if match >= 0 else other for match, other in zip(matches, loose, strict=True)]

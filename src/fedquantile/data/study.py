@@ -13,7 +13,13 @@ import msgspec
 from msgspec.structs import force_setattr, replace
 
 from fedquantile.data.fingerprint import fingerprint_of
-from fedquantile.data.limits import MAX_MODELS, MAX_QUANTILES, require_at_most, require_few_terms
+from fedquantile.data.limits import (
+    MAX_MODELS,
+    MAX_QUANTILES,
+    require_at_most,
+    require_few_codes,
+    require_few_terms,
+)
 from fedquantile.data.names import MissingCode, column_key, is_code, level_text, match_levels
 from fedquantile.data.plan import (
     PlannedModel,
@@ -446,6 +452,7 @@ def _as_model(name: str, settings: Any) -> PlannedModel:
 
 def _as_codes(codes: Any) -> tuple[MissingCode, ...]:
     listed = list(codes) if isinstance(codes, Iterable) and not isinstance(codes, str) else [codes]
+    require_few_codes(len(listed))
     if not all(isinstance(c, str) or (isinstance(c, Real) and math.isfinite(c)) for c in listed):
         raise InputError(
             f"missing_codes must list numbers or texts, such as [-999]; got {codes!r}."

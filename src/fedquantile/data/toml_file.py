@@ -9,11 +9,15 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from fedquantile.data.limits import MAX_KEY_PARTS
 from fedquantile.errors import InputError, printable
 from fedquantile.files import FilePath, read_bytes
 
 T = TypeVar("T")
 MAX_TOML_BYTES = 4 * 2**20
+# The parser's time and memory grow with the square of a key's parts.
+_KEY_PART = rb"""\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+_LONG_KEY = re.compile(b"(?:%b){%d}" % (_KEY_PART, MAX_KEY_PARTS))
 
 
 def read_toml(
@@ -21,6 +25,9 @@ def read_toml(
 ) -> T:
     """Read `path`, let `arrange` turn its settings into fields, and validate those as `cls`."""
     data = read_bytes(path, MAX_TOML_BYTES)
+    if found := _LONG_KEY.search(data):
+        line = data.count(b"\n", 0, found.start()) + 1
+        raise InputError(f"{path}, line {line} has a key of over {MAX_KEY_PARTS} parts. Mend it.")
     try:
         return msgspec.convert(arrange(tomllib.loads(data.decode("utf-8-sig"))), cls)
     except UnicodeDecodeError:
@@ -29,6 +36,8 @@ def read_toml(
         raise InputError(f"{path} is not valid TOML: {error}. Mend that line.") from None
     except (msgspec.ValidationError, InputError) as error:
         raise InputError(f"{path}: {str(error).replace('`$.', '`')}") from None
+    except (ValueError, OverflowError):
+        raise InputError(f"{path} has a whole number with too many digits. Mend it.") from None
 
 
 def toml_value(value: Any) -> str:

@@ -8,9 +8,8 @@ import numpy as np
 
 from fedquantile.arrays import Floats
 from fedquantile.data.events import as_events, kaplan_meier
-from fedquantile.data.names import column_key, is_code, sorted_levels
+from fedquantile.data.names import column_key, is_code, plain_spelling, sorted_levels
 from fedquantile.data.reading.frames import event_levels
-from fedquantile.data.reading.levels import plain_spelling
 from fedquantile.data.reading.raw import RawTable
 from fedquantile.errors import DataWarning, InputError, quoted
 from fedquantile.notes import warn

@@ -1,7 +1,10 @@
 """A site's summary for a whole study."""
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from fedquantile.conformal.settings import study_settings
@@ -39,6 +42,11 @@ def summarize(
     only: str | None = None,
     mapping: FilePath | Mapping[str, Any] | None = None,
     log: Log = None,
+    separator: str | None = None,
+    decimal: str | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
+    header_line: int | None = None,
 ) -> Summary:
     """A site's summary for a whole study: the very one that `fedquantile summarize` writes.
 
@@ -63,6 +71,17 @@ def summarize(
     log : path or True, optional
         The site's release log, or True for the commands' own. The summary is checked against it,
         and entered in it as released.
+    separator : str, optional
+        What separates a text file's cells. This and the next four are worked out from the file,
+        and needed only when a refusal asks for one.
+    decimal : {".", ","}, optional
+        The file's decimal mark.
+    encoding : str, optional
+        The encoding of the file's text, such as "cp1251".
+    sheet : str, optional
+        The sheet of a workbook.
+    header_line : int, optional
+        The line that names the columns, counted from 1.
 
     Returns
     -------
@@ -80,8 +99,20 @@ def summarize(
     if agreed is None:
         raise InputError("study must be a fedquantile.Study, or the path of a study file.")
     own = as_mapping(mapping)
+    with _flags_as_arguments():
+        options = ReadOptions(
+            separator=separator,
+            decimal=decimal,
+            encoding=encoding,
+            sheet=sheet,
+            header_line=header_line,
+        )
     if isinstance(table, str | os.PathLike):
-        rows = read_rows(table, agreed, predictions=predictions, options=ReadOptions(mapping=own))
+        with _flags_as_arguments():
+            options = replace(options, mapping=own)
+            rows = read_rows(table, agreed, predictions=predictions, options=options)
+    elif needless := [name for name, value in vars(options).items() if value is not None]:
+        raise InputError(f"{needless[0]}= is for reading a file, but table is a frame. Omit it.")
     else:
         table = mapped_frame(table, agreed, own, predictions) if own else table
         given = (
@@ -91,6 +122,17 @@ def summarize(
     return study_summary(
         Door(rows, site=site, policy=policy), seed=random_state, only=only, log=log
     )
+
+
+@contextmanager
+def _flags_as_arguments() -> Iterator[None]:
+    """The reader's remedies name the commands' options, such as `--decimal ,`."""
+    try:
+        yield
+    except InputError as error:
+        text = re.sub(r"--decimal ([.,])", r'decimal="\1"', str(error))
+        text = re.sub(r"--(separator|decimal|encoding|sheet)\b", r"\1=", text)
+        raise type(error)(text.replace("--header-line", "header_line=")) from None
 
 
 def study_summary(

@@ -3,8 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedquantile import Column, DataWarning, InputError, Study
+from fedquantile import Column, InputError, Study
 from fedquantile.data.reading.frames import typed_frame
+from fedquantile.notes import recorded
 
 
 @pytest.fixture
@@ -42,12 +43,19 @@ def test_numbers(column, cells, settings, values):
 
 
 @pytest.mark.parametrize(
-    ("cell", "beside", "value"),
-    [("1.234", "2,5", 1234), ("1,234", "2.5", 1234), ("1,234", "2,5", 1.234)],
+    ("cells", "beside", "separator", "values"),
+    [
+        (["1.234", "987"], "2,5", ";", [1234, 987]),
+        (["1,234", "25,000"], "2.5", ",", [1234, 25000]),
+        (["1,234", "7"], "2,5", ";", [1.234, 7]),
+    ],
 )
-def test_a_reading_that_rests_on_other_columns_is_announced(column, cell, beside, value):
-    with pytest.warns(DataWarning, match=f"read as {value} because"):
-        assert column([cell, "7"], beside=beside) == [value, 7]
+def test_a_reading_that_rests_on_other_columns_is_remarked(
+    column, cells, beside, separator, values
+):
+    with recorded() as notes:
+        assert column(cells, beside=beside, separator=separator) == values
+    assert [(f"read as {values[0]} because" in n.text, n.warning) for n in notes] == [(True, None)]
 
 
 @pytest.mark.parametrize(
@@ -60,6 +68,8 @@ def test_a_reading_that_rests_on_other_columns_is_announced(column, cell, beside
         (["1.5", "2.25", "1.75", "1,234"], {}, "line 5.*ambiguous"),
         (["1.234", "1.345", "1,5"], {"beside": "2.5"}, "ambiguous"),
         (["80,395"] * 10 + ["987"], {"beside": "2,5"}, "ambiguous"),
+        (["1.234", "2.071", "7"], {"beside": "2,5"}, "ambiguous"),
+        (["1,234", "2,071"], {"beside": "2.5"}, "ambiguous"),
         (["1.5", "2.5", "3,5"], {}, "line 4.*another decimal mark"),
         (["1.5"], {"decimal": ","}, "another decimal mark"),
         (["1", "2", "high", "low"], {}, r"line 4: column 'x' has 'high'.*2 cells.*Correct"),

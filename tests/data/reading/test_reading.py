@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import os
+import re
 import warnings
 
 import numpy as np
@@ -10,10 +11,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedquantile import Column, DataWarning, InputError, Study
+from fedquantile import Column, DataWarning, InputError, Study, summarize
 from fedquantile.data.reading.files import read_table
 from fedquantile.data.reading.frames import typed_frame
 from fedquantile.data.reading.raw import ReadOptions
+from fedquantile.notes import recorded
 
 STUDY = Study(
     outcome="cost",
@@ -100,15 +102,17 @@ def test_the_header_is_found_without_any_name(read, name):
         "\nSource: the registry\n(3 rows)\n",
     ],
 )
-def test_totals_and_notes_are_skipped_with_a_warning(read, below):
-    with pytest.warns(DataWarning, match="line [56] on"):
+def test_totals_and_notes_are_skipped_with_a_remark(read, below):
+    with recorded() as notes:
         assert_clean(read(CLEAN + below, expect=["cost"]))
+    (note,) = notes
+    assert re.search("line [56] on", note.text) and note.warning is None
 
 
 def test_totals_with_no_label_are_skipped_but_a_level_named_total_is_not(read):
     rows = "".join(f"p{j},{j}\n" for j in range(1, 21))
-    with pytest.warns(DataWarning, match="totals"):
-        assert read("id,cost\n" + rows + ",210\n").n_rows == 20
+    assert read("id,cost\n" + rows + ",210\n").n_rows == 20
+    assert read("id,cost\n" + rows + "Total,195\n").n_rows == 20  # from before an edit
     assert read("id,cost\n" + rows + ",21\n").n_rows == 21
     assert read("knee,cost\ntotal,1\npartial,2\ntotal,3\n").n_rows == 3
     assert read("rating,cost\ngood,1\npoor,2\naverage,7\n").n_rows == 3
@@ -125,6 +129,9 @@ def test_totals_with_no_label_are_skipped_but_a_level_named_total_is_not(read):
         (CLEAN.replace("Köln,,", "Köln,"), "line 3 has 4 cell"),
         (CLEAN.replace("002", "a note\n002"), "line 3 has 1 cell"),
         (CLEAN[:-10], "line 4 has 3 cell.*cut off"),
+        (CLEAN + "00", "line 5 has 1 cell.*cut off"),
+        (CLEAN + "004;Köln;20;no;5\n", "line 5 has 1 cell"),
+        (b"**COMPRESSED** " * 5, "PROC CPORT"),
         (CLEAN.replace("1234.5", '"1234.5'), "line 2: a quotation mark"),
         ("x\tcost\n1\t5\t6\n2\t7\t8\n", "row.names = FALSE"),
         ("COST,Cost\n1,5\n", "2 different columns named"),
@@ -135,7 +142,7 @@ def test_totals_with_no_label_are_skipped_but_a_level_named_total_is_not(read):
         (b"PAR1\x15 and so on", "damaged Parquet"),
         (bytes(range(256)), "not a table of text"),
     ],
-    ids=range(17),
+    ids=range(20),
 )
 def test_a_refusal_names_the_file_and_the_cause(read, content, message):
     with pytest.raises(InputError, match=message) as error:
@@ -239,3 +246,18 @@ def test_a_damaged_file_is_read_or_refused_but_never_crashes(read, edits):
         assert "table.csv" in str(error) and "\n" not in str(error)
     else:
         assert isinstance(frame, pd.DataFrame) and len(frame) and frame["cost"].dtype == float
+
+
+def test_python_is_advised_of_arguments_that_summarize_takes(tmp_path):
+    study = Study(outcome="cost", columns=[Column("age")])
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame({"age": rng.integers(20, 90, 80), "cost": rng.integers(1000, 9999, 80)})
+    path, same = tmp_path / "t.csv", {"site": "north", "only": "coefficients"}
+    rows.assign(cost=rows.cost / 1000).to_csv(path, sep=";", float_format="%.3f", index=False)
+    with pytest.raises(InputError, match=r'Give decimal="\." to read .* or decimal="," to read'):
+        summarize(study, path, **same)
+    assert summarize(study, path, decimal=",", **same) == summarize(study, rows, **same)
+    with pytest.raises(InputError, match=r"no row at line 99 \(header_line=\)"):
+        summarize(study, path, header_line=99, **same)
+    with pytest.raises(InputError, match="decimal= is for reading a file"):
+        summarize(study, rows, decimal=",", **same)

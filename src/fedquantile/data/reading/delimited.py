@@ -35,7 +35,7 @@ def delimited_rows(
     file: IO[bytes], source: str, keys: Set[str], options: ReadOptions
 ) -> HeadedRecords:
     """The rows of a text file. `keys` are column names that help to find the header."""
-    encoding = options.encoding or _encoding(file, source)
+    encoding = options.encoding or text_encoding(file.read(), source)
     lines = _lines(file, source, encoding)
     head = list(islice(lines, HEAD_ROWS + (options.header_line or 0)))
     if head:
@@ -62,8 +62,7 @@ def delimited_rows(
     return HeadedRecords(header, records, replace(options, separator=separator, encoding=encoding))
 
 
-def _encoding(file: IO[bytes], source: str) -> str:
-    data = file.read()
+def text_encoding(data: bytes, source: str) -> str:
     found = chardet.detect(data, max_bytes=len(data) or 1, include_encodings=_ENCODINGS)["encoding"]
     if found is None:
         raise InputError(

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import re
 import zlib
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
@@ -29,21 +30,23 @@ from fedquantile.data.reading.raw import (
 )
 from fedquantile.data.reading.statistical import program_of, statistical_table
 from fedquantile.data.reading.totals import without_totals
-from fedquantile.errors import DataWarning, InputError
+from fedquantile.errors import InputError
 from fedquantile.files import FilePath
-from fedquantile.notes import warn
+from fedquantile.notes import remark
 
 _BLOCK_CELLS = 40_000  # cells that are separate strings at one time
 _BLOCK_BYTES = 2**20
 _MOST_NOTES = 20  # lines of notes below a table
-_UNSUPPORTED = {
+_UNSUPPORTED: dict[bytes | tuple[bytes, ...], str] = {
     b"\xd0\xcf\x11\xe0": "an old (.xls) or password-protected workbook",
     b"%PDF": "a PDF",
+    (b"**COMPRESSED**", b"LIB CONTROL"): "from SAS's PROC CPORT, and only PROC CIMPORT opens it",
 }
 _APPLICABLE = {
     "text": {"separator", "decimal", "encoding", "header_line"},
     "Excel": {"decimal", "sheet", "header_line"},
     "Parquet": {"decimal"},
+    "portable SPSS": {"decimal"},
 } | {program: {"decimal", "encoding"} for program in ("SAS", "Stata", "SPSS")}
 
 
@@ -140,7 +143,7 @@ def _read(
 
 def _start(file: IO[bytes]) -> bytes:
     file.seek(0)
-    start = file.read(32)
+    start = file.read(80)
     file.seek(0)
     return start
 
@@ -184,8 +187,9 @@ def _collect(
 ) -> RawTable:
     names = header.cells
     blocks, lines, block = [], array("q"), []
+    notes: list[Record] = []
     block_rows = max(_BLOCK_CELLS // len(names), 200)
-    for line, cells in _whole_rows(source, header, rows.records):
+    for line, cells in _whole_rows(source, header, rows.records, notes):
         lines.append(line)
         block.append(cells)
         if len(block) == block_rows:
@@ -195,6 +199,8 @@ def _collect(
     if block:
         blocks.append(list(map(Cells.of, zip(*block, strict=True))))
     columns = [Cells.joined(column) for column in zip(*blocks, strict=True)]
+    if notes:
+        _skip_notes(source, header, notes, columns[0].head() if columns else ())
     # A separator at the end of each line leaves a column with no name and no cells.
     while len(columns) > trimmed_width(names) and is_blank(list(columns[-1])):
         columns.pop()
@@ -207,10 +213,14 @@ def _collect(
     )
 
 
-def _whole_rows(source: str, header: Header, records: Iterator[Record]) -> Iterator[Record]:
-    """Rows as wide as the header. Another width may mean shifted cells, and is refused."""
+def _whole_rows(
+    source: str, header: Header, records: Iterator[Record], notes: list[Record]
+) -> Iterator[Record]:
+    """Rows as wide as the header. Another width may mean shifted cells, and is refused.
+
+    Lines of one cell below the last row are put in `notes`.
+    """
     names, width, named = header.cells, len(header.cells), trimmed_width(header.cells)
-    notes: list[Record] = []
     for line, cells in records:
         if not (cells and str(cells[0]).strip()) and is_blank(cells):
             continue
@@ -227,11 +237,17 @@ def _whole_rows(source: str, header: Header, records: Iterator[Record]) -> Itera
                 raise _uneven(source, header, line, cells)
             cells = cells[:width] + [""] * (width - len(cells))
         yield line, cells
-    if notes and not header.agreeing and header.width == 1:
-        raise _uneven(source, header, *notes[0])
-    if notes:
-        text = f"{source}: the text from line {notes[0][0]} on is not a whole row, and is skipped."
-        warn(DataWarning, text)
+
+
+def _skip_notes(source: str, header: Header, notes: list[Record], firsts: Iterable[str]) -> None:
+    """A line that starts as the rows do is no note, but a row cut off or separated otherwise."""
+    shape = partial(re.compile(r"\d+").sub, "0")
+    usual = {shape(cell.strip()) for cell in firsts}
+    for line, cells in notes:
+        start = shape(re.split(r"[\t;|,]", str(cells[0]).strip())[0])
+        if (not header.agreeing and header.width == 1) or any(u.startswith(start) for u in usual):
+            raise _uneven(source, header, line, cells)
+    remark(f"{source}: the notes from line {notes[0][0]} on are skipped.")
 
 
 def _uneven(source: str, header: Header, line: int, cells: list[str]) -> InputError:

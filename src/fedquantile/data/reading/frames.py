@@ -64,7 +64,8 @@ def column_values(raw: RawTable, position: int, column: Column, *, site_codes: b
     if column.levels:
         return column_levels(raw, position, column.levels)
     source = mapping.source(column.name)
-    values = without_codes(column_numbers(raw, position), codes + source.missing_codes)
+    codes += source.missing_codes
+    values = without_codes(column_numbers(raw, position, codes), codes)
     return source.converted(column.name, values) if source.converts else values
 
 

@@ -10,18 +10,19 @@ import numpy as np
 from fedquantile.arrays import Floats
 from fedquantile.data.meaning.identifiers import FEW_VALUES, name_words, named_as
 from fedquantile.data.meaning.quantities import not_a_quantity
-from fedquantile.data.names import MISSING, NO, YES, column_key, sorted_levels
-from fedquantile.data.reading.levels import column_levels, plain_spelling
+from fedquantile.data.names import MISSING, NO, YES, column_key, plain_spelling, sorted_levels
+from fedquantile.data.reading.levels import column_levels
 from fedquantile.data.reading.numbers import (
     DATE,
     WITH_UNIT,
     answer_lists,
     column_numbers,
+    is_number,
     looks_numeric,
 )
 from fedquantile.data.reading.raw import Cells, RawTable
-from fedquantile.errors import DataWarning, quoted
-from fedquantile.notes import warn
+from fedquantile.errors import quoted
+from fedquantile.notes import remark
 
 _STRAY_SHARE = 0.05  # up to it, words among numbers are slips to correct
 _REDCAP = re.compile(
@@ -92,6 +93,10 @@ def numbers_or_levels(table: RawTable, position: int) -> Kind:
     """The kind of a column by its cells alone."""
     cells = table.columns[position]
     if _is_labelled(cells):
+        # Stata's `encode` makes labels of numbers that were imported as text.
+        numbers = sum(map(is_number, cells.value_labels.values()))
+        if numbers > max(FEW_VALUES, 0.9 * len(cells.value_labels)):
+            return Kind(numbers=column_numbers(table, position))
         return Kind(counts=level_counts(table, position))
     first = looks_numeric(cells.head())
     if np.isinf(first).mean() < 0.9:
@@ -130,10 +135,9 @@ def level_counts(table: RawTable, position: int) -> dict[str, int]:
     }
     merged = next((group for group in spellings.values() if len(group) > 1), None)
     if merged and len(counts) <= table.n_rows / 2:
-        text = (
+        remark(
             f"{table.source}: in column {table.name(position)!r}, {quoted(merged)} are one level."
         )
-        warn(DataWarning, text)
     order = sorted_levels(counts)
     if labels := table.columns[position].value_labels:
         ranks = {labels[value]: j for j, value in enumerate(sorted_levels(labels))}

@@ -1,19 +1,16 @@
 """Text columns: which cells are missing, and which spellings are one level."""
 
-import re
-import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
-from fedquantile.data.names import MAYBE_MISSING, MISSING, level_text, match_levels
+from fedquantile.data.names import MAYBE_MISSING, MISSING, level_text, match_spellings
 from fedquantile.data.reading.numbers import looks_numeric
 from fedquantile.data.reading.raw import RawTable
 from fedquantile.data.table import recode
 
 _INVISIBLE = str.maketrans("", "", "\u200b\u200e\u200f\ufeff")
-_DECIMAL = re.compile(r"[-+]?\d{1,15}(?:[.,](?:\d{1,2}|0\d*0|\d{4,}))?")
 
 
 def column_levels(table: RawTable, position: int, listed: Sequence[str] = ()) -> pd.Categorical:
@@ -26,9 +23,9 @@ def column_levels(table: RawTable, position: int, listed: Sequence[str] = ()) ->
     if labels := table.columns[position].value_labels:
         # The study may list the values themselves, if it was drafted from another kind of file.
         labelled = [labels.get(text, text) for text in found]
-        found = min(labelled, found, key=lambda texts: _matches(texts, listed).count(-1))
+        found = min(labelled, found, key=lambda texts: match_spellings(texts, listed).count(-1))
     missing = _missing_texts(table, found, listed)
-    matches = _matches(found, listed) if listed else [-1] * len(found)
+    matches = match_spellings(found, listed) if listed else [-1] * len(found)
     levels = {level: j for j, level in enumerate(listed)}
     positions = []
     for text, match in zip(found, matches, strict=True):
@@ -36,22 +33,6 @@ def column_levels(table: RawTable, position: int, listed: Sequence[str] = ()) ->
             match = levels.setdefault(text, len(levels))
         positions.append(match)
     return pd.Categorical.from_codes(recode(codes, positions), pd.Index(levels, dtype=object))
-
-
-def plain_spelling(text: str) -> str:
-    """`text` without what a spreadsheet or keyboard adds: 1.0 is 1, and wide letters are plain."""
-    if _DECIMAL.fullmatch(text):
-        return level_text(float(text.replace(",", ".")))
-    return unicodedata.normalize("NFKC", text).replace("’", "'")
-
-
-def _matches(found: Sequence[str], listed: Sequence[str]) -> list[int]:
-    plain = [plain_spelling(level) for level in listed]
-    matches = match_levels(found, listed)
-    if len(set(plain)) < len(plain):
-        return matches
-    loose = match_levels(map(plain_spelling, found), plain)
-    return [match if match >= 0 else other for match, other in zip(matches, loose, strict=True)]
 
 
 def _missing_texts(table: RawTable, found: Sequence[str], listed: Sequence[str]) -> set[str]:

@@ -1,7 +1,8 @@
 """Numbers as people write them: either decimal mark, grouped thousands, words for missing."""
 
 import re
-from functools import lru_cache
+from collections.abc import Sequence
+from functools import lru_cache, partial
 from itertools import pairwise
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -10,15 +11,15 @@ import msgspec
 import numpy as np
 
 from fedquantile.arrays import Floats
-from fedquantile.data.names import MAYBE_MISSING, MISSING, yes_or_no
+from fedquantile.data.names import MAYBE_MISSING, MISSING, MissingCode, is_code, yes_or_no
 from fedquantile.data.reading.raw import END, Cells, RawTable
-from fedquantile.errors import DataWarning, InputError
-from fedquantile.notes import warn
+from fedquantile.errors import InputError
+from fedquantile.notes import remark
 
 DATE = re.compile(
-    r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](\d\d|\d{4})|\d{4}-\d\d"
-    r"|\d\d?[-. ]*[^\W\d]{3,9}[-., ]*\d{2,4}|[^\W\d]{3,9}\.? \d\d?,? \d{4}|\d\d?:\d\d(:\d\d)?)"
-    r"([T ,]+\d\d?:\d\d.*)?"
+    r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d{5,}-[01]\d-[0-3]\d|\d\d?[-/.]\d\d?[-/.](\d\d|\d{4})"
+    r"|\d{4}-\d\d|\d\d?[-. ]*[^\W\d]{3,9}[-., ]*\d{2,4}|[^\W\d]{3,9}\.? \d\d?,? \d{4}"
+    r"|\d\d?:\d\d(:\d\d)?)([T ,]+\d\d?:\d\d.*)?"
 )
 WITH_UNIT = re.compile(r"[-+(]?\d[\d.,]*\s*[^\d\s.,][^\s]{0,9}|[^\w\s]\s*\d[\d.,]*")
 UNREADABLE = np.inf
@@ -37,6 +38,9 @@ _GROUPED = re.compile(
 _EMPTY = {
     spelling for word in MISSING | MAYBE_MISSING for spelling in (word, word.replace(".", ","))
 }
+# As a value label, 'none' is more often a zero, and a dash a negative result.
+_NO_ANSWER = {word for word in MISSING | MAYBE_MISSING if word.strip("-–—")} - {"none", "nil"}
+_QUANTITY = re.compile(r"[<>≤≥=$€£¥ ]*(-?[.,]?\d[\d.,]*)\D*")
 _MARKS_IN: WeakKeyDictionary[RawTable, dict[str, list[int]]] = WeakKeyDictionary()
 
 
@@ -75,11 +79,14 @@ def is_number(text: str) -> bool:
     return any(abs(_value(t)) < UNREADABLE for t in (text, text.translate(_SWAP_MARKS)))
 
 
-def column_numbers(table: RawTable, position: int) -> Floats:
-    """A numeric column's values, NaN where missing. Words and doubtful numbers are refused."""
+def column_numbers(table: RawTable, position: int, codes: Sequence[MissingCode] = ()) -> Floats:
+    """A numeric column's values, NaN where missing. Words and doubtful numbers are refused.
+
+    Values among the missing `codes` need no label where the others have one.
+    """
+    if table.columns[position].value_labels:
+        table = table.respelt(position, partial(_as_labelled, table, position, codes))
     cells = table.columns[position]
-    if cells.value_labels and (answers := _yes_no(cells)) is not None:
-        return answers  # whatever their values, such as 1 for yes and 2 for no
     if place := answer_lists(table, position):
         raise InputError(
             f"{table.source}, {place}, which is ambiguous: a list of answers, or a decimal comma. "
@@ -100,6 +107,36 @@ def column_numbers(table: RawTable, position: int) -> Floats:
     if not table.options.decimal and cells.holds(_OTHER[mark]):
         _check_thousands(table, position, values, read_cells(cells, _OTHER[mark]))
     return values
+
+
+def _as_labelled(
+    table: RawTable, position: int, codes: Sequence[MissingCode], values: list[str]
+) -> list[str]:
+    """Labels that are numbers, or yes and no, stand for their values. Other words leave them."""
+    labels = table.columns[position].value_labels
+    meant = {}
+    for value in filter(None, values):
+        label = labels.get(value, "")
+        if is_number(label) or not (label.casefold() in _NO_ANSWER or is_code(value, codes)):
+            meant[value] = label
+    other = [
+        label
+        for value, label in meant.items()
+        if (found := _QUANTITY.fullmatch(label)) and _value(found[1]) != _value(value)
+    ]
+    answers = yes_or_no(label or value for value, label in meant.items())
+    if all(map(is_number, meant.values())) or (answers and not np.isnan(answers).any()):
+        return [meant[value] or value if value in meant else "" for value in values]
+    # The ends of a scale of ranges, such as '65+' after '45-64', are no quantities.
+    if any(map(is_number, other)) or len(other) > max(1, 2 * len(meant) / 3):
+        value, label = next((v, label) for v, label in meant.items() if not is_number(label))
+        raise InputError(
+            f"{table.source}: the values of column {table.name(position)!r} are codes, with labels "
+            f"such as {other[0]!r}, but {value} has {repr(label) if label else 'no label'}, which "
+            "is not a number. Give each code's number as levels in the site's mapping, list the "
+            "code in missing_codes, or make the column categorical."
+        )
+    return [value if value in meant else "" for value in values]
 
 
 def answer_lists(table: RawTable, position: int) -> str:
@@ -194,11 +231,7 @@ def _decimal_mark(table: RawTable, position: int) -> str:
     if own.point + own.comma >= min(own.doubtful, max(3, own.doubtful / 20)):
         if own.mark == "," and _marks_in(table, but=position) == {"."}:
             row = next(j for j, cell in enumerate(cells) if "," in cell or "." in cell)
-            text = f"{table.source}, {table.place(row, position)}, and is read with a decimal comma"
-            warn(
-                DataWarning,
-                f"{text}, though other columns have a point. Check that it is a number.",
-            )
+            remark(f"{table.source}, {table.place(row, position)}, read with a decimal comma.")
         return own.mark or "."
     marks = {*_marks_in(table), own.mark} - {None}
     point, comma = read_cells(cells, "."), read_cells(cells, ",")
@@ -208,22 +241,23 @@ def _decimal_mark(table: RawTable, position: int) -> str:
     usual = table.options.separator in (",", None) and not cells.holds(",")
     if len(marks) == 1:
         mark = str(marks.pop())
-        if not (beside_hundreds and cells.holds(mark) and own.doubtful >= 10):
+        if cells.holds(mark):
+            settled = not (beside_hundreds and own.doubtful >= 10)
+        else:
+            # Where decimal commas are usual, a column may well come from a program with points,
+            # and the reverse. Only whole hundreds then show that its marks group thousands.
+            settled = beside_hundreds or (mark == "." and table.options.separator != ";")
+        if settled:
             if mark == "," or cells.holds(","):
-                _warn_of_reading(table, position, row, mark)
+                value = (point if mark == "." else comma)[row]
+                remark(
+                    f"{table.source}, {table.place(row, position)}, read as {value:g} because "
+                    f"other columns have {mark!r} as their decimal mark."
+                )
             return mark
     elif usual and not marks and not beside_hundreds:
         return "."
     raise _doubt(table, position, row)
-
-
-def _warn_of_reading(table: RawTable, position: int, row: int, mark: str) -> None:
-    value = read_cells(Cells((table.columns[position][row],)), mark)[0]
-    warn(
-        DataWarning,
-        f"{table.source}, {table.place(row, position)}, read as {value:g} because other columns "
-        f"have {mark!r} as their decimal mark. Give --decimal {mark} to confirm that.",
-    )
 
 
 def _marks_in(table: RawTable, but: int | None = None) -> set[str]:
@@ -258,7 +292,7 @@ def _doubt(table: RawTable, position: int, row: int) -> InputError:
 def _yes_no(cells: Cells) -> Floats | None:
     """Ones and zeros, if every cell is a yes, a no or missing."""
     codes, texts = cells.factorize()
-    answers = yes_or_no(cells.value_labels.get(text, text) for text in texts)
+    answers = yes_or_no(texts)
     return None if answers is None else np.array(answers)[codes]
 
 

@@ -35,6 +35,9 @@ class ReadOptions:
     mapping: SiteMapping | None = None
 
     def __post_init__(self) -> None:
+        for name in ("separator", "encoding", "sheet"):
+            if not isinstance(getattr(self, name), str | None):
+                raise InputError(f"--{name} must be text.")
         if self.separator is not None:
             separator = _SEPARATOR_NAMES.get(self.separator, self.separator)
             if len(separator) != 1 or separator in '"\r\n\0':
@@ -42,8 +45,9 @@ class ReadOptions:
             object.__setattr__(self, "separator", separator)
         if self.decimal not in (None, ".", ","):
             raise InputError("--decimal must be '.' or ','.")
-        if self.header_line is not None and self.header_line < 1:
-            raise InputError("--header-line counts from 1.")
+        line = self.header_line
+        if line is not None and not (isinstance(line, int | np.integer) and line >= 1):
+            raise InputError("--header-line is a whole number, and counts from 1.")
         try:
             "a".encode(self.encoding or "utf-8")
         except (LookupError, ValueError):
@@ -193,10 +197,12 @@ class RawTable:
         """The table with these codes emptied in one column."""
         if not codes:
             return self
+        return self.respelt(position, lambda texts: ["" if is_code(t, codes) else t for t in texts])
+
+    def respelt(self, position: int, spell: Callable[[list[str]], list[str]]) -> "RawTable":
+        """The table with one column respelt, as `Cells.respelt` does it."""
         columns = list(self.columns)
-        columns[position] = columns[position].respelt(
-            lambda texts: ["" if is_code(text, codes) else text for text in texts]
-        )
+        columns[position] = columns[position].respelt(spell)
         return replace(self, columns=tuple(columns))
 
     def name(self, position: int) -> str:

@@ -1,6 +1,9 @@
 """Columns of a SAS, Stata or SPSS file, with what the file declares of them."""
 
+import io
 import re
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -9,6 +12,7 @@ import pandas as pd
 
 from fedquantile.data.limits import require_few_columns, require_honest_packing
 from fedquantile.data.names import MissingCode, level_text
+from fedquantile.data.reading.delimited import text_encoding
 from fedquantile.data.reading.raw import END, Cells, Declared, RawTable, ReadOptions, widened
 from fedquantile.errors import InputError, MissingExtraError
 from fedquantile.notes import remark
@@ -17,10 +21,30 @@ from fedquantile.notes import remark
 _KINDS = (
     (rb"<stata_dta>|[\x68-\x73][\x01\x02]\x01", "Stata", "read_dta"),
     (rb"\$FL[23]@", "SPSS", "read_sav"),
+    (rb"(?s).{40}ASCII SPSS PORT FILE", "portable SPSS", "read_por"),
     (rb"\x00{12}\xc2\xea\x81\x60", "SAS", "read_sas7bdat"),
     (rb"HEADER RECORD\*{7}LIB", "SAS", "read_xport"),
 )
+# The formats of times, their unit in seconds, and their origin. A duration has none.
+_TIMES = {
+    "Stata": (
+        (r"%-?T?D.*", 86400, "1960-01-01"),
+        (r"%-?TC_?HH:MM.*", 0.001, None),
+        (r"%-?TC.*", 0.001, "1960-01-01"),
+    ),
+    "SPSS": (
+        (r"[AEJS]?DATE|DATETIME|YMDHMS|QYR|MOYR|WKYR", 1, "1582-10-14"),
+        (r"[DM]?TIME", 1, None),
+    ),
+    "SAS": (
+        (r"(NL)?DATE|(WEEK|WORD)DAT[EX]|MONYY|(IS|E|B)8601DA", 86400, "1960-01-01"),
+        (r"(MMDDYY|DDMMYY|YYMMDD)[BCDNPS]?", 86400, "1960-01-01"),
+        (r"DATETIME|(DATE|MDY)AMPM|DTDATE|NLDATM|(IS|E|B)8601D[TN]", 1, "1960-01-01"),
+        (r"TIME(AMPM)?|HHMM|MMSS|TOD|(IS|E|B)8601TM", 1, None),
+    ),
+}
 _MOST_CODES = 10  # of a declared range of missing values, which the draft lists one by one
+_RECORD = 80  # bytes; a SAS transport file is padded to a whole number of them
 
 
 def program_of(start: bytes) -> tuple[str, str] | None:
@@ -36,32 +60,74 @@ def statistical_table(
         import pyreadstat
     except ImportError:
         raise MissingExtraError.naming("readstat", f"Reading {source}") from None
-    program, read = kind[0], getattr(pyreadstat, kind[1])
+    (program, function), content, culprit = kind, file.read(), source
+    # Python's dates end in 9999, and its times at 24 hours.
+    read = partial(getattr(pyreadstat, function), disable_datetime_conversion=True)
+    if function == "read_sav":  # other programs' kinds of missing value are not ordinary numbers
+        read = partial(read, user_missing=True)
     try:
-        _, about = read(file, metadataonly=True, encoding=options.encoding)
+        if function == "read_xport":
+            _require_one_data_set(content, source)
+            read = partial(read, encoding=options.encoding or _encoding(read, content, source))
+        elif options.encoding:
+            read = partial(read, encoding=options.encoding)
+        _, about = read(io.BytesIO(content), metadataonly=True)
         require_few_columns(about.number_columns, source)
         require_honest_packing((about.number_rows or 0) * about.number_columns, size, source)
-        file.seek(0)
-        # Stata's and SAS's own kinds of missing value come as NaN. SPSS's are ordinary numbers.
-        codes = {"user_missing": True} if program == "SPSS" else {}
-        frame, about = read(file, encoding=options.encoding, **codes)
+        frame, about = read(io.BytesIO(content))
+        if len(frame) < (about.number_rows or 0) or _is_cut_off(content, function, read, about):
+            raise InputError(f"{source} is a cut-off {program} file. Copy it again.")
         labels = about.variable_value_labels
-        if program == "SAS" and (catalog := _catalog(Path(source))):
-            remark(f"The value labels of {source} are taken from {catalog}.")
+        if program == "SAS" and about.variable_to_label and (catalog := _catalog(Path(source))):
+            culprit = f"{catalog}, which holds the value labels of {source},"
             formats = pyreadstat.read_sas7bcat(catalog, encoding=options.encoding)[1].value_labels
-            labels = {name: formats.get(of, {}) for name, of in about.variable_to_label.items()}
+            named = {_format_name(name): texts for name, texts in formats.items()}
+            labels = {n: named.get(_format_name(f), {}) for n, f in about.variable_to_label.items()}
+            remark(f"The value labels of {source} are taken from {catalog}.")
     except InputError:
         raise
     except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, ValueError, OverflowError):
         raise InputError(
-            f"{source} is a damaged {program} file, or its text is not in the encoding that it "
-            "states. Copy it again, or give --encoding."
+            f"{culprit} is a damaged {program} file, or its text is in another encoding than it "
+            f"was read in. Copy it again{'' if function == 'read_por' else ', or give --encoding'}."
         ) from None
-    if about.number_rows and len(frame) < about.number_rows:
-        raise InputError(f"{source} is a cut-off {program} file. Copy it again.")
     names = tuple(frame.columns) if len(frame) else ()
-    columns = tuple(_cells(frame[name], about, labels.get(name, {})) for name in names)
+    columns = tuple(_cells(frame[name], program, about, labels.get(name, {})) for name in names)
     return RawTable(source, tuple(frame.columns), columns, np.arange(1, len(frame) + 1), options)
+
+
+def _require_one_data_set(content: bytes, source: str) -> None:
+    """pyreadstat would take a second data set's bytes for rows of the first."""
+    if (count := content.count(b"HEADER RECORD*******MEMB")) > 1:
+        raise InputError(f"{source} holds {count} data sets. Export the one that you need alone.")
+
+
+def _encoding(read: Callable[..., Any], content: bytes, source: str) -> str:
+    """A transport file states no encoding. Read as Latin-1, its texts keep their bytes."""
+    frame, about = read(io.BytesIO(content), encoding="latin1")
+    texts = [text for _, cells in frame.select_dtypes(exclude="number").items() for text in cells]
+    distinct = dict.fromkeys(map(str, [*frame, *about.column_labels, *texts]))
+    return text_encoding("\n".join(distinct).encode("latin1"), source)
+
+
+def _is_cut_off(content: bytes, function: str, read: Callable[..., Any], about: Any) -> bool:
+    """The cuts that pyreadstat passes over: in a transport file's rows, and Stata's labels."""
+    if function == "read_xport":
+        start = content.index(b"HEADER RECORD*******OBS") + _RECORD
+        rows, rest = divmod(len(content) - start, sum(about.variable_storage_width.values()) or 1)
+        stated = content[start - 32 : start - 17].strip()  # version 5 states no number of rows
+        part_of_row = rest > _RECORD or content[len(content) - rest :].strip(b" \0")
+        return bool(
+            len(content) % _RECORD or part_of_row or (stated.isdigit() and rows < int(stated))
+        )
+    if content.startswith(b"<stata_dta>"):
+        return b"</stata_dta>" not in content[-_RECORD:]
+    if function == "read_dta" and set(about.variable_to_label.values()) - set(about.value_labels):
+        # Older files have no closing mark, and may name labels that were never defined. Only
+        # labels that were cut short appear once the file is made longer.
+        _, longer = read(io.BytesIO(content + bytes(2**20)), metadataonly=True)
+        return len(longer.value_labels) > len(about.value_labels)
+    return False
 
 
 def _catalog(path: Path) -> Path | None:
@@ -70,14 +136,16 @@ def _catalog(path: Path) -> Path | None:
     return next((catalog for catalog in beside if catalog.is_file()), None)
 
 
-def _cells(series: pd.Series, about: Any, labels: dict[Any, str]) -> Cells:
+def _format_name(written: str | None) -> str:
+    """Without its width and decimals: `$A6.` is `$A`."""
+    return (written or "").rstrip("0123456789.").upper()
+
+
+def _cells(series: pd.Series, program: str, about: Any, labels: dict[Any, str]) -> Cells:
     name = series.name
     codes: list[MissingCode] = []
     for ends in about.missing_ranges.get(name, ()):
         low, high = ends["lo"], ends["hi"]
-        if not all(isinstance(end, float | str) for end in (low, high)):  # of dates
-            series = series.mask(series.isin([low, high]))
-            continue
         missing = series.between(low, high)
         codes += [low] if low == high else sorted(series[missing].unique())[:_MOST_CODES]
         series = series.mask(missing)
@@ -86,10 +154,23 @@ def _cells(series: pd.Series, about: Any, labels: dict[Any, str]) -> Cells:
         {level_text(value): level_text(label) for value, label in labels.items()},
         tuple(codes),
     )
-    # Stata's whole numbers come as objects if any is missing.
-    if pd.api.types.infer_dtype(series) in ("floating", "integer", "mixed-integer-float"):
-        single = about.readstat_variable_types[name] == "float"
-        numbers = series.to_numpy(np.float32 if single else float, na_value=np.nan)
-        return Cells((END * (len(series) - 1),), widened(numbers), declared)
-    texts = ("" if pd.isna(value) else str(value).replace(END, " ") for value in series)
-    return Cells((END.join(texts),), declared=declared)
+    if (stored := about.readstat_variable_types[name]) == "string":
+        texts = ("" if pd.isna(value) else str(value).replace(END, " ") for value in series)
+        return Cells((END.join(texts),), declared=declared)
+    numbers = widened(series.to_numpy(np.float32 if stored == "float" else float, na_value=np.nan))
+    shown = _format_name(about.original_variable_types[name])
+    for pattern, seconds, origin in _TIMES[program.removeprefix("portable ")]:
+        if re.fullmatch(pattern, shown):
+            if origin is not None:
+                return Cells((_dates(numbers * seconds, origin),), declared=declared)
+            numbers = numbers * seconds
+            declared = declared._replace(label=f"{declared.label or name} (seconds)")
+            break
+    return Cells((END * (len(series) - 1),), numbers, declared)
+
+
+def _dates(seconds: np.ndarray, origin: str) -> str:
+    """One block of cells such as `2024-01-31` and `2024-01-31 08:30`."""
+    since = np.rint(1000 * seconds.clip(-1e15, 1e15)).astype("timedelta64[ms]")
+    texts = np.datetime_as_string(np.datetime64(origin) + since, "auto")
+    return END.join(texts).replace("NaT", "").replace("T", " ")

@@ -7,8 +7,7 @@ import numpy as np
 
 from fedquantile.data.reading.numbers import read_cells
 from fedquantile.data.reading.raw import Cells, RawTable
-from fedquantile.errors import DataWarning
-from fedquantile.notes import warn
+from fedquantile.notes import remark
 
 _LABEL = re.compile(
     r"(?:(?P<sum>(?:grand |sub)?total[es]?|totaal|sum|summe|gesamt|somme|suma)"
@@ -25,8 +24,7 @@ def without_totals(table: RawTable) -> RawTable:
         previous, above = above, _without_last(above)
         dropped += 1
         if _sums_up(previous, above):
-            text = f"{table.source}: the totals from line {previous.lines[-1]} on are skipped."
-            warn(DataWarning, text)
+            remark(f"{table.source}: the totals from line {previous.lines[-1]} on are skipped.")
             return above
     return table
 
@@ -68,5 +66,6 @@ def _agrees(cell: Cells, above: Cells, mark: str, *, labelled: bool) -> bool:
     if np.count_nonzero(values) < (2 if labelled else 10) or np.ptp(values) == 0:
         return False
     if labelled:
-        return bool(np.isclose(value, [values.sum(), values.mean()], rtol=1e-3, atol=0).any())
+        stale = len(values) >= 10 and value > max(values.sum() / 2, 2 * values.max())
+        return bool(stale or np.isclose(value, [values.sum(), values.mean()], 1e-3, 0).any())
     return bool(np.isclose(value, values.sum(), rtol=1e-6, atol=0) and value > 2 * values.max())
