@@ -20,7 +20,7 @@ from fedquantile.flower.errors import LiveError
 from fedquantile.flower.federation import Session, Stage, only_message
 from fedquantile.flower.parcel import Absence, described
 from fedquantile.quantile.combined import whole_state
-from fedquantile.quantile.federated import FederatedQuantileRegressor, restore_model
+from fedquantile.quantile.federated import FederatedQuantileRegressor, each_model, restore_model
 from fedquantile.release import codec
 from fedquantile.release.collect import collect
 from fedquantile.release.messages.summary import Summary, has_coefficients
@@ -28,6 +28,7 @@ from fedquantile.workflow import combining
 from fedquantile.workflow.run_files import file_names, write_folder
 
 RESULTS = MODEL, COEFFICIENTS, PARTICIPATION = "model.json", "coefficients.csv", "participation.csv"
+_COEFFICIENTS = "Coefficients"
 
 
 @dataclass(frozen=True)
@@ -87,14 +88,27 @@ class Coordinator:
                 self._session.dismiss(completed=completed)
 
     def participation(self) -> pd.DataFrame:
-        """A row for each invited site and stage: site, key, stage, took_part, reason."""
-        rows = []
+        """A row for each invited site and stage: site, key, stage, took_part, reason.
+
+        Each of a plan's models is a stage, since a site can be in one and not in another.
+        """
+        rows, models = [], each_model(self.model) if self.model else []
         for site, card in self._session.cards.items():
             why = None
             for stage in self._session.stages:
-                why, took_part = stage.absent.get(site, why), site in stage.sites
-                reason = "" if took_part or why is None else why.meaning
-                rows.append((site, card.fingerprint, stage.name, took_part, reason))
+                why = stage.absent.get(site, why)
+                taking = {stage.name: (site in stage.sites, "")}
+                if stage.name == _COEFFICIENTS and models:
+                    taking = {
+                        " of ".join([stage.name, *map(repr, model.models_)]): (
+                            site in model.sites_,
+                            f"is left out. {model.sites_left_out_.get(site, '')}".rstrip(". "),
+                        )
+                        for model in models
+                    }
+                for name, (took_part, reason) in taking.items():
+                    reason = "" if took_part else why.meaning if why else reason
+                    rows.append((site, card.fingerprint, name, took_part, reason))
         return pd.DataFrame(rows, columns=["site", "key", "stage", "took_part", "reason"])
 
     def _collect(self, sites: Sequence[str]) -> None:
@@ -112,7 +126,7 @@ class Coordinator:
         return summary
 
     def _combine(self) -> FederatedQuantileRegressor:
-        stage = self._session.stage("Coefficients", self._summaries)
+        stage = self._session.stage(_COEFFICIENTS, self._summaries)
         for site in stage.sites:
             if not has_coefficients(self._summaries[site]):
                 stage.drop(site, Absence.NO_QUANTILE_PART)
@@ -132,7 +146,9 @@ class Coordinator:
         )
         whole = whole_state(model)
         # The rounds know who dropped out, but not why.
-        return restore_model(replace(whole, left_out=whole.left_out | self._left_out()))
+        causes = self._left_out()
+        reasons = {site: causes.get(site, reason) for site, reason in whole.left_out.items()}
+        return restore_model(replace(whole, left_out=reasons))
 
     def _left_out(self) -> dict[str, str]:
         return {site: f"It {why.meaning}." for site, why in self._session.absences.items()}

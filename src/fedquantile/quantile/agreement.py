@@ -68,8 +68,8 @@ def moment_notes(state: ModelState) -> Iterator[Note]:
     if unusual and _worst_bias(state) > _NOTABLE_SHIFT / 2:
         text = (
             f"At site {quoted([site.name for site in lacking or unusual])} the columns' spreads or "
-            "correlations are unlike the joined covariance, which stands in for missing columns. "
-            "Slopes may be biased: see moment_check()."
+            "correlations are unlike the other sites'. The slopes assume that a missing column "
+            "still depends on the others in the same way at every site: see moment_check()."
         )
         yield Note(text, _WARNING)
 
@@ -93,22 +93,25 @@ def advice(state: ModelState, summaries: Sequence[Summary]) -> Iterator[Note]:
     result = state.result
     if result.refusal or result.between_sites is not None or state.weights != "optimal":
         return
-    if len(result.sites) == 1 or any(one.quantile and one.quantile.follow_up for one in summaries):
-        return
     if len({site.held.tobytes() for site in result.sites}) == len(result.sites):
-        yield Note("One round is enough: no two sites hold the same columns, so none could pool.")
-    elif reason := _against_one_round(result, summaries):
-        yield Note(f"Another exchange is advised (method='iterative'), because {reason}.")
+        if len(result.sites) > 1:
+            yield Note("One round is enough: no two sites hold the same columns, so none could pool.")
+    elif reason := _too_small(result, summaries):
+        remedy = "Another exchange is advised (method='iterative')"
+        remedy = "Join small sites, or use less extreme quantiles" if state.censored else remedy
+        yield Note(f"{remedy}, because {reason}.", "InferenceWarning")
+    elif state.censored:
+        return
+    elif result.reweighting > _NOTABLE_SHIFT:
+        yield Note(
+            "Another exchange is advised (method='iterative'), because the sites differ so much "
+            f"that their weights alone move a slope by {result.reweighting:.1f} standard errors."
+        )
     else:
         yield Note("One round is enough: the pooled fit is unlikely to differ materially.")
 
 
-def _against_one_round(result: Result, summaries: Sequence[Summary]) -> str:
-    if result.reweighting > _NOTABLE_SHIFT:
-        return (
-            "the sites differ so much that their weights alone move a slope by "
-            f"{result.reweighting:.1f} standard errors"
-        )
+def _too_small(result: Result, summaries: Sequence[Summary]) -> str:
     rows = np.array([summary.moments.effective_rows for summary in summaries])
     tail = 0.5 - np.abs(result.quantiles - 0.5).max()
     # A small fit's bias does not average away, while the standard errors fall with the sites.

@@ -1,13 +1,12 @@
 """The assumptions and caveats that a combined model carries."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 from msgspec import UNSET
 
 from fedquantile.data.design import Design
 from fedquantile.data.formula.terms import effect_name
-from fedquantile.data.names import column_key
 from fedquantile.data.plan import subgroup_text
 from fedquantile.errors import quoted
 from fedquantile.notes import Note
@@ -20,25 +19,26 @@ from fedquantile.quantile.model import ModelState, Result
 from fedquantile.release.messages.summary import Summary
 
 _DATA, _INFERENCE = "DataWarning", "InferenceWarning"
-_FEWEST_TAIL_ROWS = 5
-_FEWEST_GROUPS = 10
 _LEAST_EIGENVALUE = 5e-4
 
 
-def notes_on(state: ModelState, summaries: Sequence[Summary]) -> Iterator[Note]:
-    """Every note on a one-shot result, the gravest first."""
+def notes_on(
+    state: ModelState, summaries: Sequence[Summary], pooled: Collection[str] = ()
+) -> Iterator[Note]:
+    """Every note on a result, the gravest first. The `pooled` sites have answered further rounds."""
     result = state.result
     if result.refusal is not None:
         yield Note(result.refusal, _INFERENCE)
-    yield from _model_notes(state)
+    if not pooled:
+        yield from advice(state, summaries)
     yield from _absent_terms(state)
     yield from misfit_notes(result)
+    yield from _model_notes(state)
     yield from _projection(state, summaries)
     yield from _singularity(state)
     yield from _empty_cells(summaries)
-    yield from small_site_notes(result, summaries)
+    yield from _site_fits([one for one in summaries if one.site not in pooled])
     yield from _intercept(result)
-    yield from advice(state, summaries)
 
 
 def _model_notes(state: ModelState) -> Iterator[Note]:
@@ -50,22 +50,10 @@ def _model_notes(state: ModelState) -> Iterator[Note]:
         return
     terms = state.formula.terms
     yield from map(Note, transform_notes(terms.formula))
-    for effect in terms.effects:
-        name = effect_name(effect)
-        at = [release.site for release in state.releases if name in release.withheld]
-        if at and name not in terms.formula.columns:
-            text = f"Site {quoted(at, 20)} withholds {name!r}, and counts as not holding it."
-            yield Note(text, "DisclosureWarning")
-    curved = (effect for effect in terms.effects if len(effect) > 1 or effect[0].knots)
-    for column in dict.fromkeys(variable.column for effect in curved for variable in effect):
-        key, releases = column_key(column), state.releases
-        if at := [one.site for one in releases if key not in map(column_key, one.columns)]:
-            text = (
-                f"Site {quoted(at, 20)} lacks {column!r}, which is under a spline or an "
-                "interaction. Other slopes are biased unless it has the same mean and spread "
-                "there as elsewhere, which nothing can test. Compare a fit without that site."
-            )
-            yield Note(text, _INFERENCE)
+    for effect in map(effect_name, terms.effects):
+        at = [release.site for release in state.releases if effect in release.withheld]
+        if at and effect not in terms.formula.columns:
+            yield Note(f"Site {quoted(at, 20)} withholds {effect!r}, and counts as not holding it.")
 
 
 def _absent_terms(state: ModelState) -> Iterator[Note]:
@@ -99,7 +87,7 @@ def _absent_terms(state: ModelState) -> Iterator[Note]:
                 f"Level {quoted(absent)} of {column.name!r} occurs at no site, and has no "
                 f"coefficient. The reference level is {found[column.name].levels[0]!r}."
             )
-            yield Note(text, _DATA)
+            yield Note(text, _DATA if absent[0] == levels[0] else None)
 
 
 def _intercept(result: Result) -> Iterator[Note]:
@@ -130,10 +118,10 @@ def _projection(state: ModelState, summaries: Sequence[Summary]) -> Iterator[Not
         "lack-of-fit test cannot confirm this."
     )
     yield from moment_notes(state)
-    yield from difference_notes(result, summaries)
+    yield from _differences(result, summaries)
 
 
-def difference_notes(result: Result, summaries: Sequence[Summary]) -> Iterator[Note]:
+def _differences(result: Result, summaries: Sequence[Summary]) -> Iterator[Note]:
     """What missing columns have done to the differences between quantiles."""
     if result.refusal or all(len(site.held) == len(result.varying) for site in result.sites):
         return
@@ -154,15 +142,15 @@ def difference_notes(result: Result, summaries: Sequence[Summary]) -> Iterator[N
         if not median_weights(np.array(sorted(shared))).any():
             cause = "Summaries that hold the median too would let that be undone."
         yield Note(
-            "Missing columns draw each quantile's slopes towards the median's, and the standard "
-            f"errors do not allow for it. {cause}"
+            "The sites that lack columns are used assuming that each slope is the same at every "
+            f"quantile, since missing columns draw the slopes towards the median's. {cause}"
         )
     if not result.intercept_identified:
-        outwards = ", the outer ones outwards" * (result.survived is None)
+        noise = "no noise" if result.survived is None else "nearly normal noise"
         text = (
-            "No site holds all columns, so the Intercept, and predictions without site=, are "
-            f"approximate: missing columns add noise that moves every quantile{outwards}. Slopes "
-            "and each site's own predictions do not depend on it."
+            "No site holds all columns, so the Intercept, and predictions without site=, assume "
+            f"that the missing columns add {noise}. The slopes and each site's own predictions "
+            "do not depend on the Intercept."
         )
         yield Note(text, _INFERENCE)
 
@@ -172,11 +160,10 @@ def _singularity(state: ModelState) -> Iterator[Note]:
     values, vectors = np.linalg.eigh(correlation(result.column_covariance))
     if result.refusal is None and values[0] < _LEAST_EIGENVALUE:
         involved = [result.terms[j] for j in np.flatnonzero(np.abs(vectors[:, 0]) > 0.1)]
-        text = (
-            f"The columns' covariance is nearly singular: {quoted(involved)} are nearly collinear, "
-            "so their separate slopes are unstable. Centre or remove one of them."
+        yield Note(
+            f"The terms {quoted(involved)} are nearly collinear, so their separate slopes have "
+            "wide intervals. Centre or remove one of them."
         )
-        yield Note(text, _INFERENCE)
 
 
 def _empty_cells(summaries: Sequence[Summary]) -> Iterator[Note]:
@@ -202,26 +189,13 @@ def _empty_cells(summaries: Sequence[Summary]) -> Iterator[Note]:
         )
 
 
-def small_site_notes(result: Result, summaries: Sequence[Summary]) -> Iterator[Note]:
-    """The caveats about the sites' own fits, which further rounds remove."""
+def _site_fits(summaries: Sequence[Summary]) -> Iterator[Note]:
+    """What the sites' own fits assume."""
     parts = {summary.site: summary.quantile for summary in summaries if summary.quantile}
-    rows = {summary.site: summary.moments.effective_rows for summary in summaries}
-    timed = any(part.follow_up for part in parts.values())
-    for quantile in result.quantiles:
-        tail = min(quantile, 1 - quantile)
-        few = [site for site, n in rows.items() if n * tail < _FEWEST_TAIL_ROWS - 1e-9]
-        if few := [site for site in few if quantile <= parts[site].reach]:
-            text = (
-                f"Too few rows for quantile {quantile} at site {quoted(few)}: fewer than "
-                f"{_FEWEST_TAIL_ROWS} lie beyond it, so fits there are biased towards the median "
-                "and their standard errors unreliable. Use a less extreme quantile"
-                + ("." if timed else ", or method='iterative'.")
-            )
-            yield Note(text, _INFERENCE)
     if tied := [site for site, part in parts.items() if part.tied.any() and not part.smoothing]:
         text = (
-            f"At site {quoted(tied)} many rows are tied on the fitted plane. Standard errors and "
-            "weights assume a continuous outcome, and are unreliable."
+            f"At site {quoted(tied)} many rows are tied on the exact fit, whose standard errors "
+            "assume a continuous outcome. Without allow_order_statistics, ties are allowed for."
         )
         yield Note(text, _INFERENCE)
     if tied := [site for site, part in parts.items() if part.tied.any() and part.smoothing]:
@@ -229,18 +203,7 @@ def small_site_notes(result: Result, summaries: Sequence[Summary]) -> Iterator[N
             f"At site {quoted(tied)} many rows are tied at a fitted quantile. The fit spreads ties "
             "out, as jittering does, so it may fall between the outcome's values."
         )
-    if few := [site for site, part in parts.items() if (part.clusters or np.inf) < _FEWEST_GROUPS]:
-        text = (
-            f"Site {quoted(few)} has fewer than {_FEWEST_GROUPS} groups: errors may be too small."
-        )
-        yield Note(text, _INFERENCE)
     for field, what in (("weighted", "sampling weights"), ("clusters", "groups")):
         without = [site for site, part in parts.items() if not getattr(part, field)]
         if 0 < len(without) < len(parts):
             yield Note(f"Unlike the others, site {quoted(without)} used no {what}.")
-    if len(rows) > np.median(list(rows.values())):
-        text = (
-            "There are more sites than rows at a typical site. One round does not average away "
-            "each small fit's bias" + ("." if timed else "; method='iterative' does.")
-        )
-        yield Note(text, _INFERENCE)

@@ -1,11 +1,13 @@
 """All of a study's models: from the sites' summaries, through any further rounds, to the result."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 
 from msgspec.structs import replace
 
 from fedquantile.arrays import Floats
 from fedquantile.data.formula.parsing import Formula
+from fedquantile.data.names import column_key
 from fedquantile.data.plan import ONLY_MODEL, formula_text
 from fedquantile.errors import InputError, NotIdentifiedError, SummaryError, quoted
 from fedquantile.notes import Note, recorded
@@ -13,7 +15,11 @@ from fedquantile.quantile.censored.joining import reaching_none
 from fedquantile.quantile.ensemble.align import occurring_columns
 from fedquantile.quantile.fitting import fit_model
 from fedquantile.quantile.model import ModelState, Release, RoundsMethod
-from fedquantile.quantile.model_summaries import ModelSummaries, model_summaries
+from fedquantile.quantile.model_summaries import (
+    ModelSummaries,
+    lacking_curved_terms,
+    model_summaries,
+)
 from fedquantile.quantile.plan import CombinedState, PlanState
 from fedquantile.quantile.rounds.refine import Refinement
 from fedquantile.quantile.rounds.server import RoundsServer
@@ -101,11 +107,13 @@ class Combination:
         self._require_a_model(models)
         if not self._is_plan:
             return replace(models[ONLY_MODEL], notes=(*models[ONLY_MODEL].notes, *self._notes))
+        reasons = {site: why for one in models.values() for site, why in one.left_out.items()}
+        used = {release.site for one in models.values() for release in one.releases}
         return PlanState(
             models=tuple(models.values()),
             refusals={name: str(error) for name, error in self._refusals.items()},
-            releases=tuple(map(Release.of, self.summaries)),
-            left_out=self._left_out,
+            releases=tuple(Release.of(one) for one in self.summaries if one.site in used),
+            left_out={site: why for site, why in reasons.items() if site not in used},
             own_notes=tuple(self._notes),
         )
 
@@ -142,13 +150,33 @@ class Combination:
         }
         absent |= reaching_none(parts, settings.quantiles(next(iter(parts.values()))))
         found = [summary for summary in found if summary.site not in absent]
-        if text is None:
-            columns = occurring_columns(found, study, self._order)
-            given = ModelSummaries(found, columns, tuple(map(Release.of, found)))
-        else:
-            given = model_summaries(found, name, text, study, self._order)
-        state = fit_model(settings, given, name if self._is_plan else "", self._left_out | absent)
-        return replace(state, notes=(*_absences(absent), *state.notes)), given.summaries
+
+        def fitted(sites: list[Summary], out: dict[str, str]) -> tuple[ModelState, list[Summary]]:
+            if text is None:
+                columns = occurring_columns(sites, study, self._order)
+                given = ModelSummaries(sites, columns, tuple(map(Release.of, sites)))
+            else:
+                given = model_summaries(sites, name, text, study, self._order)
+            state = fit_model(settings, given, name if self._is_plan else "", self._left_out | out)
+            return replace(state, notes=(*_absences(out), *state.notes)), given.summaries
+
+        lacking = lacking_curved_terms(found, name) if text else {}
+        if not lacking:
+            return fitted(found, absent)
+        others = [summary for summary in found if summary.site not in lacking]
+        with suppress(NotIdentifiedError):
+            if others and _columns_in(others, name) == _columns_in(found, name):
+                state, summaries = fitted(others, absent | lacking)
+                if state.result.refusal is None:
+                    return state, summaries
+        state, summaries = fitted(found, absent)
+        assumed = Note(
+            f"Site {quoted(lacking, 20)} lacks a spline or an interaction, and the others alone do "
+            "not identify the model. The slopes assume that its people have the same means and "
+            "spreads of those columns as the other sites' do.",
+            "InferenceWarning",
+        )
+        return replace(state, notes=(assumed, *state.notes)), summaries
 
     def _without_model(self, name: str, text: str) -> dict[str, str]:
         """The sites that left the model out, with the reason."""
@@ -175,6 +203,10 @@ class Combination:
         if not fitted:
             name, error = next(iter(self._refusals.items()))
             raise type(error)(f"No model can be fitted. Model {name!r}: {error}")
+
+
+def _columns_in(summaries: Sequence[Summary], model: str) -> set[str]:
+    return {column_key(column.name) for one in summaries for column in one.models[model].columns}
 
 
 def _is_flat(spread: Floats) -> bool:

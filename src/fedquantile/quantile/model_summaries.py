@@ -1,5 +1,6 @@
 """One model's part of each site's summary, as a summary whose columns are the model's terms."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,10 +10,10 @@ from msgspec.structs import replace
 from fedquantile.data.design import ABSENT, Design
 from fedquantile.data.formula.parsing import Formula, parse_formula
 from fedquantile.data.formula.recoding import FurtherTerms, further_terms
-from fedquantile.data.formula.terms import FormulaTerms
+from fedquantile.data.formula.terms import FormulaTerms, effect_name
 from fedquantile.data.names import column_key
 from fedquantile.data.study import Column, Study
-from fedquantile.errors import SummaryError, naming
+from fedquantile.errors import SummaryError, naming, quoted
 from fedquantile.quantile.ensemble.align import common_columns
 from fedquantile.quantile.model import ModelFormula, Release
 from fedquantile.release.messages.moments import Moments
@@ -53,6 +54,31 @@ def model_summaries(
     held = {column_key(column.name) for view in views for column in view.columns}
     terms = tuple(column for column in common.term_columns if column_key(column.name) in held)
     return ModelSummaries(views, terms, releases, _described(common, found))
+
+
+def lacking_curved_terms(found: Sequence[Summary], name: str) -> dict[str, str]:
+    """The sites that lack a spline, polynomial or interaction which others hold, with the reason.
+
+    Such a term's relation to the other terms changes with its columns' means and spreads, so the
+    other sites cannot stand in for it.
+    """
+    parts = {summary.site: summary.models[name] for summary in found}
+    formula = parse_formula(next(iter(parts.values())).formula)
+    columns = Counter(column_key(v.column) for effect in formula.effects for v in effect)
+    held = {}
+    for site, part in parts.items():
+        effects = FormulaTerms(formula, part.columns, part.withheld).effects
+        held[site] = {
+            column_key(effect_name(effect)): effect_name(effect)
+            for effect in effects
+            if len(effect) > 1 or effect[0].knots or columns[column_key(effect[0].column)] > 1
+        }
+    anywhere = {key: effect for own in held.values() for key, effect in own.items()}
+    return {
+        site: f"It lacks {quoted(lacks)}, for which other sites' rows cannot stand in."
+        for site, own in held.items()
+        if (lacks := [effect for key, effect in anywhere.items() if key not in own])
+    }
 
 
 def _check(summary: Summary, part: ModelPart, formula: Formula | None) -> None:

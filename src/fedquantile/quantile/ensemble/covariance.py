@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedquantile.arrays import Bools, Floats, Ints
-from fedquantile.errors import SolverError
+from fedquantile.errors import NotIdentifiedError
 from fedquantile.quantile.linear import (
     COLLINEAR,
     conjugate_gradients,
@@ -161,7 +161,7 @@ def maximise(blocks: list[Block], size: int) -> Floats:
         root, value, gain = _line_search(blocks, root, step, barrier, value)
         if count >= _EM_STEPS and (np.vdot(step, descent) < 1e-7 or not gain):
             return root @ root.T
-    raise SolverError(
+    raise NotIdentifiedError(
         "The sites' covariances contradict each other too much to be joined. Check the columns' "
         "units, or supply covariance=."
     )

@@ -10,8 +10,7 @@ from msgspec.structs import replace
 from fedquantile.data.design import Design
 from fedquantile.errors import NotIdentifiedError, quoted
 from fedquantile.notes import Note
-from fedquantile.quantile.agreement import advice
-from fedquantile.quantile.caveats import difference_notes, small_site_notes
+from fedquantile.quantile.caveats import notes_on
 from fedquantile.quantile.density import hall_sheather
 from fedquantile.quantile.joint import JointCovariance
 from fedquantile.quantile.model import ModelState, Result, RoundsMethod, SiteResult
@@ -43,7 +42,7 @@ class Refinement:
         start = self._start
         if not self.searches:
             text = "No two sites hold the same columns, so further rounds have nothing to pool."
-            return replace(start, notes=(*start.notes, Note(text, "InferenceWarning")))
+            return replace(start, notes=(*start.notes, Note(text)))
         if not (rounds := max(search.answered for search in self.searches)):
             return start
         fits = [search.fit for search in self.searches if search.fit]
@@ -65,17 +64,14 @@ class Refinement:
         whole &= len(sites[0].held) == len(start.result.terms)
         result = _pooled(kept.result, fits[0]) if whole else joined(kept, fits, summaries)
         pooled = {site for fit in fits for site in fit.sums}
-        first = list(self._summaries.values())
-        mended = {*small_site_notes(start.result, first), *advice(start, first)}
-        mended |= set(difference_notes(start.result, first))
-        alone = [summary for summary in summaries if summary.site not in pooled]
+        kept = replace(kept, result=result)
+        outdated = set(notes_on(start, list(self._summaries.values())))
         notes = (
             *_notes(fits, lost, rounds + 1, remedy),
-            *(note for note in start.notes if note not in mended),
-            *difference_notes(result, summaries),
-            *(small_site_notes(result, alone) if alone else ()),
+            *(note for note in start.notes if note not in outdated),
+            *notes_on(kept, summaries, pooled),
         )
-        return replace(kept, result=result, notes=notes)
+        return replace(kept, notes=notes)
 
     def _first_query(self, sites: Sequence[SiteResult]) -> Query:
         result, held = self._start.result, sites[0].held
@@ -158,11 +154,10 @@ def _notes(
     sums = {site: one for fit in fits for site, one in fit.sums.items()}
     tail = min((0.5 - np.abs(fit.query.quantiles - 0.5).max() for fit in fits), default=0.5)
     if small := [site for site, one in sums.items() if one.rows * tail < 2 - 1e-9]:
-        text = (
+        yield Note(
             f"Sites {quoted(small)} have fewer than 2 rows beyond the most extreme quantile, so "
-            "their intercepts there are unreliable. Use less extreme quantiles."
+            "their own intercepts there are rough."
         )
-        yield Note(text, "InferenceWarning")
     if any(one.weight != one.rows for one in sums.values()):
         yield Note("The pooled fit compares sampling weights between sites, as if on one scale.")
     yield Note("The checks of single sites rest on the first round's summaries.")
