@@ -120,3 +120,19 @@ def test_the_settings_survive_a_file_and_only_the_condition_changes_the_fingerpr
     assert fq.Study(outcome="y", columns=without).fingerprint != study.fingerprint
     with pytest.raises(fq.InputError, match="a column's name, or false"):
         fq.Study(outcome="y", columns=[SMOKER], id=True)
+
+
+@pytest.mark.filterwarnings("ignore::fedquantile.DataWarning")
+@pytest.mark.parametrize("both", [False, True])
+def test_an_empty_cell_of_someone_who_was_asked_is_imputed_from_others_who_were(both):
+    d = smokers(4000)
+    lost = np.random.default_rng(3).random(len(d)) < 0.3
+    gappy = d.assign(cigs=d.cigs.mask(lost), smoker=d.smoker.mask(lost & both))
+    summary = fq.summarize(STUDY, gappy, site="a")
+    share, mean = summary.moments.mean[1:]
+    assert share == pytest.approx((d.smoker == "yes").mean(), abs=0.01)
+    assert mean == pytest.approx(d.cigs.fillna(0).mean(), abs=0.1)
+    # This holds only if no non-smoker was given any cigarettes.
+    assert summary.moments.covariance[1, 2] == pytest.approx(mean * (1 - share))
+    model = fq.FederatedQuantileRegressor(study=STUDY).combine([summary])
+    assert model.coef_.ravel() == pytest.approx([2, 0.5], abs=0.25)

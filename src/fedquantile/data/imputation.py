@@ -12,13 +12,14 @@ from typing import TypeAlias
 
 import numpy as np
 
-from fedquantile.arrays import Floats, Ints
+from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.data.design import Design, fill_cells
 from fedquantile.data.events import kaplan_meier
 from fedquantile.data.limits import LARGEST_VALUE
 from fedquantile.data.names import column_key
 from fedquantile.data.outcome_density import OutcomeDensity, ridge_solution, with_constant
 from fedquantile.data.rows import Rows
+from fedquantile.data.study import conditional_columns
 from fedquantile.data.table import Table
 from fedquantile.errors import InputError
 
@@ -48,6 +49,23 @@ def completions(rows: Rows, terms: Terms | None = None) -> Iterator[Table]:
         yield chain.completed()
 
 
+def _asked_and_not(table: Table, j: int, empty: Bools) -> list[tuple[Bools, Bools]]:
+    """The column's empty cells with their possible donors, who under an `only_if` are alike."""
+    only_if, unanswered = table.columns[j].only_if, _is_otherwise(table, j)
+    if not only_if:
+        return [(empty, np.ones(table.n_rows, bool))]
+    asked, unasked = table.meets(only_if)
+    # Where the policy withholds the condition's column, the answers show who was asked.
+    donors = asked if asked.any() else ~unasked & ~unanswered
+    return [(empty & ~unasked, donors & ~empty), (empty & unasked, unanswered & ~empty)]
+
+
+def _is_otherwise(table: Table, j: int) -> Bools:
+    column, cells = table.columns[j], table.values[j]
+    levels = [k for k, level in enumerate(column.levels) if level == column.otherwise]
+    return np.isin(cells, levels if column.levels or not column.only_if else [column.otherwise])
+
+
 class _Chain:
     """The state of the chained equations. Rows and columns are sorted, so their order is moot."""
 
@@ -65,7 +83,9 @@ class _Chain:
         self._rng = np.random.default_rng(zlib.crc32(np.packbits(list(empty.values())).tobytes()))
         self._values = [values.copy() for values in self._rows.table.values]
         for j, gaps in self._gaps.items():
-            self._values[j][gaps] = self._rng.choice(self._values[j][~empty[j]], len(gaps))
+            asked = ~empty[j] & ~_is_otherwise(self._rows.table, j)
+            known = self._values[j][asked if asked.any() else ~empty[j]]
+            self._values[j][gaps] = self._rng.choice(known, len(gaps))
         self._table = replace(self._rows.table, values=tuple(self._values))
         self._design = Design(table.columns)
         matrix, self._outcomes = self._design.encode(self._table), self._rows.y[:, None]
@@ -97,25 +117,51 @@ class _Chain:
         weights *= 1 if given is None else given / given.mean()
         densities = self._densities(weights)
         gram = matrix.T * weights @ matrix
-        for j, gaps in self._gaps.items():
-            place = self._design.places[j]
-            donors = self._donors(gram, place, gaps)
-            chances = self._rng.gumbel(size=donors.shape) + self._likelihood(densities, j, donors)
+        for block, gaps, pool in self._draws():
+            place = np.r_[tuple(self._design.places[j] for j in block)]
+            own = gram if pool.all() else matrix[pool].T * weights[pool] @ matrix[pool]
+            donors = self._donors(own, place, gaps, np.flatnonzero(pool))
+            chances = self._rng.gumbel(size=donors.shape)
+            chances += self._likelihood(densities, block, place, donors)
+            if self._table.columns[block[0]].only_if:
+                # A row whose condition has just changed must not keep its value.
+                unasked = _is_otherwise(self._table, block[0])
+                chances[(unasked[donors[:, 1:]] != unasked[gaps, None]).all(axis=1), 0] = -np.inf
             chosen = donors[np.arange(len(gaps)), chances.argmax(axis=1)]
             gram -= matrix[gaps].T * weights[gaps] @ matrix[gaps]
-            self._values[j][gaps] = self._values[j][chosen]
-            matrix[gaps, place] = matrix[chosen, place]
+            for j in block:
+                self._values[j][gaps] = self._values[j][chosen]
+            matrix[np.ix_(gaps, place)] = matrix[np.ix_(chosen, place)]
             gram += matrix[gaps].T * weights[gaps] @ matrix[gaps]
 
-    def _donors(self, gram: Floats, place: slice, gaps: Ints) -> Ints:
+    def _draws(self) -> Iterator[tuple[list[int], Ints, Bools]]:
+        """In turn: the columns to draw together, the rows that lack them, and their donors."""
+        table, given = self._table, self._rows.table
+        conditional = [table.names.index(c.name) for c in conditional_columns(table.columns)]
+        for j in [j for j in self._gaps if j not in conditional] + conditional:
+            # Drawn one by one, a non-smoker's 0 cigarettes would keep them a non-smoker for ever.
+            block = [j]
+            for k in conditional:
+                if any(table.names[m] in table.columns[k].only_if for m in block):
+                    block.append(k)
+            empty = given.empty_cells(j)
+            together = np.all([given.empty_cells(k) for k in block], axis=0)
+            for rows, pool in _asked_and_not(table, j, empty):
+                for columns, gaps in (([j], rows & ~together), (block, rows & together)):
+                    if gaps.any():
+                        yield columns, np.flatnonzero(gaps), pool if pool.any() else ~empty
+
+    def _donors(self, gram: Floats, place: Ints, gaps: Ints, pool: Ints) -> Ints:
         """For each gap its own row, which makes the choice among few donors exact, then those."""
-        n, others = len(self._matrix), np.delete(np.arange(len(gram)), place)
-        slopes = np.zeros((len(gram), place.stop - place.start))
-        slopes[others] = ridge_solution(gram[np.ix_(others, others)], gram[others, place], n)
+        n, others = len(pool), np.delete(np.arange(len(gram)), place)
+        slopes = np.zeros((len(gram), len(place)))
+        slopes[others] = ridge_solution(
+            gram[np.ix_(others, others)], gram[np.ix_(others, place)], n
+        )
         if (levels := slopes.shape[1]) > 1:
             directions = np.linalg.eigh(slopes.T @ gram @ slopes).eigenvectors
             slopes = slopes @ directions[:, -min(levels - 1, _MOST_DIRECTIONS) :]
-        pool = self._rng.permutation(n)[:_MOST_POOL]
+        pool = pool[self._rng.permutation(n)[:_MOST_POOL]]
         predicted = self._matrix[np.append(pool, gaps)] @ slopes
         predicted += self._rng.normal(scale=1e-6, size=predicted.shape)  # parts tied rows
         ranks = np.arange(min(_DONORS, n // 4 + 1)) + 1
@@ -133,14 +179,16 @@ class _Chain:
             found.append(OutcomeDensity(matrix, y[known], weights[known]))
         return found
 
-    def _likelihood(self, densities: list[OutcomeDensity], j: int, donors: Ints) -> Floats:
-        """The log density of each gap's outcomes, with each donor's value in column `j`."""
-        gaps, place, size = donors[:, 0], self._design.places[j], self._matrix.shape[1] - 1
+    def _likelihood(
+        self, densities: list[OutcomeDensity], block: list[int], place: Ints, donors: Ints
+    ) -> Floats:
+        """The log density of each gap's outcomes, with each donor's values in these columns."""
+        gaps, size = donors[:, 0], self._matrix.shape[1] - 1
         trials, own = self._matrix[:, place][donors], self._matrix[gaps, :-1]
         if self._terms is not None:
             rows = np.repeat(gaps, donors.shape[1])
             values = tuple(
-                v[donors.ravel() if k == j else rows] for k, v in enumerate(self._values)
+                v[donors.ravel() if k in block else rows] for k, v in enumerate(self._values)
             )
             further = self._further(replace(self._table, values=values, n_rows=len(rows)))
             further = further.reshape(*donors.shape, further.shape[1])
