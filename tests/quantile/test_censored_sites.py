@@ -177,8 +177,8 @@ def test_times_on_a_grid_of_visits_are_spread_over_it():
     model, smooth = fit(rows._replace(X=X, y=visits)), fit(rows._replace(X=X))
     assert abs(z_scores(model, smooth.coef_)[0]) < 1.5
     np.testing.assert_allclose(model.coef_covariance_, smooth.coef_covariance_, rtol=0.6)
-    with pytest.warns(fq.InferenceWarning, match="tied"):
-        fq.QuantileRegressor().fit(X, visits, event=rows.event)
+    alone = fq.QuantileRegressor().fit(X, visits, event=rows.event)
+    assert abs(alone.coef_[0] - smooth.coef_[0]) < 2 * alone.coef_table().std_error[1]
 
 
 def test_a_site_of_early_events_does_not_set_the_result():

@@ -200,8 +200,8 @@ def test_refused_settings(settings, text):
 
 def test_small_sites_and_ties_are_named():
     X, y, sites = rows(11, (150, 1000))
-    with pytest.warns(fq.InferenceWarning, match=r"Too few rows for quantile 0\.02 at site 's0':"):
-        model = fq.FederatedQuantileRegressor(0.02).fit(X, y, sites)
+    with pytest.warns(fq.InferenceWarning, match="sites are too small for their own fits"):
+        model = fq.FederatedQuantileRegressor(0.02).fit(*rows(11, (150, 150)))
     assert model.coef_table().std_error.between(0.02, 0.5).all()
     tied = fitted(((X > 0).astype(int), np.round(y / 4), sites))
     assert noted(tied, "tied at a fitted quantile")

@@ -52,7 +52,7 @@ def test_either_way_on_gives_the_slopes_and_is_carried(settings, note):
     assert np.abs(z_scores(model, SLOPES)).max() < 3.5
     assert model.coef_table().std_error[1:].max() < 0.07
     assert noted(model, note)
-    assert noted(model, "Intercept, and predictions without site=, are approximate")
+    assert noted(model, "Intercept, and predictions without site=, assume")
 
 
 @pytest.mark.parametrize("levels", [("pqr", "pq"), ("pqr", "qr"), ("pq", "qr"), ("pqr", "r")])
@@ -100,8 +100,7 @@ def test_columns_collinear_everywhere_are_named(lacks):
 def test_nearly_collinear_columns_are_named():
     X, y, sites = rows(6, lacks=["d"])
     X["twin"] = X.a + 0.005 * np.random.default_rng(0).normal(size=len(X))
-    with pytest.warns(fq.InferenceWarning, match="nearly singular: 'a', 'twin'"):
-        fq.FederatedQuantileRegressor(0.5).fit(X, y, sites)
+    assert noted(fitted((X, y, sites)), "'a', 'twin' are nearly collinear")
 
 
 def test_a_site_level_column_goes_into_the_intercepts():

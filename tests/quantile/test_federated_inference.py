@@ -125,7 +125,7 @@ def test_the_moment_check_sees_what_the_lack_of_fit_test_need_not():
     check = model.moment_check().set_index(["site", "term"])
     assert check.correlation_gap.idxmax()[0] == "s0"
     assert check.unusual["s0", "a"]
-    assert noted(model, "unlike the joined covariance")
+    assert noted(model, "unlike the other sites'")
     assert check.loc["s0"].index.tolist() == NAMES[:3]
 
 

@@ -65,7 +65,7 @@ def test_sites_that_agree_keep_the_best_weights_and_need_no_other_exchange():
     data = rows(0, [400] * 4, noise=np.repeat([1, 1, 4, 4], 400))
     model = fitted(data)
     assert "misfit" not in model.standard_errors_
-    assert model.notes_[-1].startswith("One round is enough")
+    assert noted(model, "One round is enough")
     assert noted(model, "The Intercept is their mean, weighted by rows, over the 4 sites")
     assert not any("round is enough" in note for note in fitted(data, method="iterative").notes_)
 

@@ -127,19 +127,33 @@ def test_sites_with_other_levels_give_the_same_terms(method, study):
     assert distances(model, rows, formula, rows.cost).max() < (1 if method == "one-shot" else 0.6)
 
 
-def test_a_site_that_lacks_a_column_lacks_its_terms_and_still_predicts():
+@pytest.mark.parametrize("column", ["sex", "age"])
+def test_a_site_that_lacks_a_spline_or_an_interaction_stays_out(column):
     rows = patients(3)
-    rows.loc[rows.site == 0, "sex"] = None
+    rows.loc[rows.site == 0, column] = None
     model = fq.FederatedQuantileRegressor(0.5, formula=FORMULA).fit(rows, rows.cost, rows.site)
-    assert any("Site '0' lacks 'sex', which is under a spline" in note for note in model.notes_)
+    assert "cannot stand in" in model.sites_left_out_["0"]
+    rest = rows[rows.site != 0]
+    others = fq.FederatedQuantileRegressor(0.5, formula=FORMULA).fit(rest, rest.cost, rest.site)
+    np.testing.assert_allclose(model.coef_, others.coef_)
+
+
+def test_it_takes_part_under_an_assumption_if_the_others_do_not_identify_the_model():
+    rows = patients(3).assign(dose=lambda rows: np.cos(np.arange(len(rows))))
+    rows.loc[rows.site == 0, "sex"] = rows.loc[rows.site != 0, "dose"] = None
+    model = fq.FederatedQuantileRegressor(
+        0.5, formula=f"{FORMULA} + dose", conditional_independence=True
+    ).fit(rows, rows.cost, rows.site)
+    assert any("Site '0' lacks a spline or an interaction" in note for note in model.notes_)
     assert model.column_map().loc["0"].to_dict() == {
         "arm": "held",
         "sex": "absent",
         "ns(age)": "held",
+        "dose": "held",
         "arm:sex": "absent",
     }
     own = rows[rows.site == 0]
-    assert np.mean(own.cost <= model.predict(own[["arm", "age"]], site=0)) == pytest.approx(
+    assert np.mean(own.cost <= model.predict(own[["arm", "age", "dose"]], site=0)) == pytest.approx(
         0.5, abs=0.04
     )
 

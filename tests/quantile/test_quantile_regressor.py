@@ -71,11 +71,43 @@ def test_copies_of_a_groups_row_add_no_precision(method):
     np.testing.assert_allclose(model.coef_covariance_**0.5, single**0.5, rtol=0.25)
 
 
-@pytest.mark.parametrize("method", ["ker", "nid", "iid"])
-@pytest.mark.parametrize("quantile", [0.02, 0.98])
-def test_a_far_tail_sends_the_user_to_the_bootstrap(method, quantile):
-    with pytest.warns(fq.InferenceWarning, match="about 20 rows.*'bootstrap'"):
-        fq.QuantileRegressor(quantile, standard_errors=method).fit(*gaussian(1000, 2))
+def null_coverage(model, draw, repeats=300):
+    """Of the first slope, which is zero. `draw` gives the arguments of `fit`."""
+    rng = np.random.default_rng(0)
+    return np.mean([model.fit(**draw(rng)).coef_table().p_value[1] > 0.05 for _ in range(repeats)])
+
+
+@pytest.mark.parametrize(("n", "quantile"), [(1000, 0.02), (100, 0.95)])
+def test_intervals_cover_in_a_thin_tail(n, quantile):
+    def draw(rng):
+        return {"X": rng.normal(size=(n, 2)), "y": rng.standard_t(3, n)}
+
+    assert 0.92 < null_coverage(fq.QuantileRegressor(quantile), draw) < 0.995
+    with pytest.warns(fq.InferenceWarning, match="'ker' assumes many"):
+        assert null_coverage(fq.QuantileRegressor(quantile, standard_errors="ker"), draw) < 0.9
+
+
+def test_a_fit_that_snaps_to_tied_values_finds_no_false_difference():
+    def draw(rng):
+        return {"X": rng.integers(0, 2, (2000, 1)), "y": np.round(rng.normal(0.5, 2, 2000))}
+
+    assert null_coverage(fq.QuantileRegressor(), draw, 100) > 0.92
+    assert null_coverage(fq.QuantileRegressor(standard_errors="ker"), draw, 100) < 0.7
+
+
+@pytest.mark.parametrize("count", [9, 15])
+def test_intervals_cover_with_few_groups(count):
+    def draw(rng):
+        groups = np.arange(count).repeat(40)
+        y = rng.normal(size=count)[groups] / 2 + rng.normal(size=len(groups))
+        return {"X": (groups < count // 3)[:, None], "y": y, "groups": groups}
+
+    assert 0.91 < null_coverage(fq.QuantileRegressor(), draw) < 0.99
+
+
+def test_the_default_is_rs_kernel_sandwich_where_that_holds(trial):
+    default, ker = (fq.QuantileRegressor(0.25, standard_errors=m) for m in ("auto", "ker"))
+    pd.testing.assert_frame_equal(default.fit(*trial).coef_table(), ker.fit(*trial).coef_table())
 
 
 @pytest.mark.filterwarnings("ignore::fedquantile.FedQuantileWarning")
@@ -176,17 +208,15 @@ def test_collinear_columns_are_named(trial):
         fq.QuantileRegressor().fit(X.assign(id=[f"p{i}" for i in range(400)]), y)
 
 
-@pytest.mark.parametrize("method", ["iid", "ker"])
-@pytest.mark.parametrize(("n", "quantile"), [(150, 0.02), (4, 0.5), (2, 0.5)])
-def test_too_few_rows_are_named_as_the_cause(method, n, quantile):
+@pytest.mark.parametrize(("n", "quantile"), [(40, 0.02), (3, 0.5), (2, 0.5)])
+def test_too_few_rows_get_no_standard_errors(n, quantile):
     with pytest.warns(fq.InferenceWarning, match=f"Too few rows for quantile {quantile}"):
-        fq.QuantileRegressor(quantile, standard_errors=method).fit(*gaussian(n, 1))
+        table = fq.QuantileRegressor(quantile).fit(*gaussian(n, 1)).coef_table()
+    assert table.std_error.isna().all() and table.estimate.notna().all()
 
 
-def test_ties_a_rare_dummy_and_a_perfect_fit_are_named_as_the_cause():
+def test_a_rare_dummy_and_a_perfect_fit_are_named_as_the_cause():
     X, y = gaussian(20_000, 2)
-    with pytest.warns(fq.InferenceWarning, match="rows are tied on the fitted plane"):
-        fq.QuantileRegressor().fit(X > 0, np.round(y))
     with pytest.warns(fq.InferenceWarning, match="inform 'x2', whose"):
         fq.QuantileRegressor().fit(np.column_stack([X, np.arange(20_000) < 3]), y)
     with pytest.warns(fq.InferenceWarning, match="tied or all zero"):
@@ -205,8 +235,6 @@ def test_weights_and_groups_are_honoured_or_refused():
     for extra in ({"sample_weight": weights}, {"groups": np.arange(300) // 2}):
         with pytest.raises(fq.InputError, match="Use 'ker'"):
             fq.QuantileRegressor(standard_errors="iid").fit(X, y, **extra)
-    with pytest.warns(fq.InferenceWarning, match="only 5 groups"):
-        model.fit(X, y, groups=np.arange(300) % 5)
     with pytest.raises(fq.InputError, match="one group"):
         model.fit(X, y, groups=["a"] * 300)
 

@@ -95,7 +95,9 @@ def advice(state: ModelState, summaries: Sequence[Summary]) -> Iterator[Note]:
         return
     if len({site.held.tobytes() for site in result.sites}) == len(result.sites):
         if len(result.sites) > 1:
-            yield Note("One round is enough: no two sites hold the same columns, so none could pool.")
+            yield Note(
+                "One round is enough: no two sites hold the same columns, so none could pool."
+            )
     elif reason := _too_small(result, summaries):
         remedy = "Another exchange is advised (method='iterative')"
         remedy = "Join small sites, or use less extreme quantiles" if state.censored else remedy

@@ -25,7 +25,7 @@ _LEAST_EIGENVALUE = 5e-4
 def notes_on(
     state: ModelState, summaries: Sequence[Summary], pooled: Collection[str] = ()
 ) -> Iterator[Note]:
-    """Every note on a result, the gravest first. The `pooled` sites have answered further rounds."""
+    """Every note on a result, the gravest first. The `pooled` sites answered further rounds."""
     result = state.result
     if result.refusal is not None:
         yield Note(result.refusal, _INFERENCE)

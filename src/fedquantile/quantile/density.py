@@ -12,6 +12,11 @@ _Z_95 = 1.959963984540054
 _FLAT = 1e-9
 
 
+def normal_density(values: Floats) -> Floats:
+    density: Floats = np.exp(-0.5 * np.square(np.clip(values, -37, 37))) / np.sqrt(2 * np.pi)
+    return density
+
+
 def hall_sheather(n: float, tau: float) -> float:
     """Hall and Sheather's bandwidth: (1.5 z² φ(q)² / (n (2q² + 1)))^⅓, q = Φ⁻¹(τ)."""
     q = float(ndtri(tau))

@@ -11,19 +11,28 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from fedquantile.arrays import Bools, Floats, Ints
-from fedquantile.quantile.density import effective_rows, kernel_width, quantile_step, sparsity
+from fedquantile.quantile.density import (
+    effective_rows,
+    kernel_width,
+    normal_density,
+    quantile_step,
+    sparsity,
+)
+from fedquantile.quantile.ensemble.site_density import sparsity as held_out_sparsity
 from fedquantile.quantile.linear import inverse
 from fedquantile.quantile.solver.exact import Solution, solve_design
 from fedquantile.quantile.solver.matrix import SolverMatrix
 from fedquantile.quantile.solver.reduction import Fit
 
-ErrorMethod: TypeAlias = Literal["ker", "iid", "nid", "bootstrap"]
+ErrorMethod: TypeAlias = Literal["auto", "ker", "iid", "nid", "bootstrap"]
 
 BOOTSTRAP_DRAWS = 400
 
 _KERNEL_REACH = 5.5  # widths; the Gaussian's mass beyond is 4e-8
 _OWN_ROWS_SHARE = 0.6
 _LEAST_DENSITY = 0.01  # of the mean over directions
+_FEWEST_TAIL_ROWS = 10
+_FAR_TAIL, _FEWEST_FAR_TAIL_ROWS = 0.1, 100
 
 
 @dataclass(frozen=True)
@@ -34,12 +43,28 @@ class Inference:
     covariance: Floats  # (quantiles × parameters, quantiles × parameters); NaN without a density
     on_plane: Ints  # (quantiles,): rows whose residual is zero
     unsupported: Bools  # (quantiles, parameters): too few rows near the plane to tell the density
+    df: Floats | float = math.inf  # of the errors; it broadcasts to `values`
+    tied: bool = False  # whether the errors allow for ties
+
+    @property
+    def values(self) -> Floats:
+        """(quantiles, parameters)."""
+        return np.column_stack([self.solution.intercept, self.solution.coef])
 
 
 class _Bread(NamedTuple):
     matrix: Floats  # turns the summed score on z into the coefficients' error
     on_plane: int
     unsupported: Bools
+    df: float = math.inf
+
+
+def has_thin_tail(design: SolverMatrix, tau: float) -> bool:
+    """Whether so few rows lie beyond the quantile that R's estimates overstate the density."""
+    n = design.n_rows if design.weights is None else effective_rows(design.weights)
+    tail = min(tau, 1 - tau) + 1e-9
+    far = tail < _FAR_TAIL and n * tail < _FEWEST_FAR_TAIL_ROWS
+    return far or n * tail < max(_FEWEST_TAIL_ROWS, design.size)
 
 
 def score_covariance(quantiles: Sequence[float] | Floats) -> Floats:
@@ -62,6 +87,7 @@ def fit_with_covariance(
     rows ("iid"), or Hendricks and Koenker's from the fits on either side ("nid"). J_st is
     (min(s, t) − s t) Σ z zᵀ; with weights or `groups` (codes from 0) it is instead the observed
     covariance of the rows' or groups' scores w ψ z. A "bootstrap" takes the sandwich's place.
+    "auto" is "ker", with the density corrected in a thin tail.
     """
     if method == "bootstrap":
         return _bootstrapped(design, y, quantiles, groups, seed)
@@ -72,7 +98,7 @@ def fit_with_covariance(
     breads: dict[int, _Bread] = {}
     bread: Callable[[SolverMatrix, Fit, float, Floats], _Bread] = partial(_nid_bread, y)
     if method != "nid":
-        bread = _kernel_bread if method == "ker" else _iid_bread
+        bread = {"auto": _auto_bread, "ker": _kernel_bread, "iid": _iid_bread}[method]
 
     def on_fit(position: int, fit: Fit) -> None:
         breads[position] = bread(design, fit, quantiles[position], to_columns)
@@ -96,6 +122,7 @@ def fit_with_covariance(
         covariance=covariance,
         on_plane=np.array([bread.on_plane for bread in ordered]),
         unsupported=np.array([bread.unsupported for bread in ordered]),
+        df=np.array([[bread.df] for bread in ordered]),
     )
 
 
@@ -152,6 +179,24 @@ def _iid_bread(design: SolverMatrix, fit: Fit, tau: float, to_columns: Floats) -
     matrix = to_columns * (slope / design.n_rows if slope > fit.noise else math.nan)
     on_plane = int(np.count_nonzero(np.abs(fit.residuals) <= fit.noise))
     return _Bread(matrix, on_plane, np.zeros(design.size, dtype=bool))
+
+
+def _auto_bread(design: SolverMatrix, fit: Fit, tau: float, to_columns: Floats) -> _Bread:
+    """In a thin tail, Powell's matrix is scaled to the density of the leave-one-out residuals.
+
+    His kernel takes in the crowded centre, and the rows that the fit has drawn to itself.
+    """
+    bread, n = _kernel_bread(design, fit, tau, to_columns), design.n_rows
+    if not has_thin_tail(design, tau) or np.isnan(bread.matrix).any():
+        return bread
+    if n < design.size + 2:
+        return bread._replace(unsupported=np.ones(design.size, bool))
+    shares = (np.ones(n) if design.weights is None else design.weights) / n
+    errors = fit.residuals * (np.abs(fit.residuals) > fit.noise)
+    width = kernel_width(fit.residuals, tau, design.weights, fit.noise)
+    held_out = held_out_sparsity(errors, shares, tau, design.size)
+    factor = held_out.value * (shares @ normal_density(errors / width)) / width
+    return bread._replace(matrix=bread.matrix * factor, df=max(held_out.rows / 2, 1))
 
 
 def _kernel_bread(design: SolverMatrix, fit: Fit, tau: float, to_columns: Floats) -> _Bread:

@@ -1,6 +1,7 @@
 """Exact quantile regression on one table."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import compress
 from typing import Any, Self
 
@@ -23,25 +24,28 @@ from fedquantile.quantile.bands import Planes
 from fedquantile.quantile.base import QuantileEstimator, transform_notes
 from fedquantile.quantile.censored import one_table as censored
 from fedquantile.quantile.complete_cases import CompleteCases, complete_cases
-from fedquantile.quantile.density import effective_rows
 from fedquantile.quantile.inference import (
     BOOTSTRAP_DRAWS,
     ErrorMethod,
     Inference,
     fit_with_covariance,
+    has_thin_tail,
+)
+from fedquantile.quantile.small_samples import (
+    allowing_for_few_groups,
+    allowing_for_ties,
+    rare_terms,
+    without_unsupported,
 )
 from fedquantile.quantile.solver.certificate import check_loss
 
 _METHODS = {
+    "auto": "ker (Powell's kernel sandwich)",
     "ker": "ker (Powell's kernel sandwich)",
     "iid": "iid (one density for all rows)",
     "nid": "nid (Hendricks and Koenker's sandwich)",
     "bootstrap": f"bootstrap ({BOOTSTRAP_DRAWS} draws of exponential weights)",
 }
-_FEWEST_TAIL_ROWS = 10
-_FAR_TAIL, _FEWEST_FAR_TAIL_ROWS = 0.1, 100  # short of these, a density is overstated
-_FEWEST_GROUPS = 20
-_MOST_TIED_SHARE = 0.02
 
 
 class QuantileRegressor(RegressorMixin, QuantileEstimator):
@@ -56,10 +60,10 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
     formula : str, optional
         The terms, such as `"arm * sex + log(dose)"`; by default every column. A left side such as
         `"log(y) ~"` transforms the outcome, and predictions undo that.
-    standard_errors : "ker", "nid", "iid" or "bootstrap", default="ker"
+    standard_errors : "auto", "ker", "nid", "iid" or "bootstrap", default="auto"
         Powell's sandwich or Hendricks and Koenker's, which allow for unequal noise, or one density
-        for all rows, each as in R's `quantreg`. The bootstrap is the safest at extreme quantiles.
-        All but "iid" allow for weights and groups.
+        for all rows, each as in R's `quantreg`. "auto" is "ker", corrected where few rows lie
+        beyond the quantile. All but "iid" allow for weights and groups.
     random_state : int or None, default=0
         Seeds the bootstrap.
     study : Study or path, optional
@@ -103,7 +107,7 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
         quantile: float | Sequence[float] = 0.5,
         *,
         formula: str | None = None,
-        standard_errors: ErrorMethod = "ker",
+        standard_errors: ErrorMethod = "auto",
         random_state: int | None = 0,
         study: Study | FilePath | None = None,
     ) -> None:
@@ -157,7 +161,7 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
         rows = complete_cases(X, y, sample_weight, groups, formula, event, study)
         if rows.event is not None and rows.event.all():
             rows = rows._replace(event=None)
-        if rows.event is not None and self.standard_errors != "ker":
+        if rows.event is not None and self.standard_errors not in ("auto", "ker"):
             raise InputError(
                 "Censored times have standard errors of their own. Leave out standard_errors=."
             )
@@ -171,14 +175,7 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
         names = Design(rows.columns, reference=True).terms
         if tables.INTERCEPT in names:
             raise InputError("A column is named 'Intercept', as the model's own is. Rename it.")
-        if rows.event is None:
-            fit = fit_with_covariance(
-                rows.matrix, rows.y, quantiles, self.standard_errors, rows.groups, seed
-            )
-        else:
-            fit = censored.censored_fit(
-                rows.matrix, rows.y, rows.event, quantiles, rows.groups, names
-            )
+        fit = _fitted(rows, quantiles, self.standard_errors, seed, names)
         self._store(rows, fit, quantiles, names)
         if hasattr(X, "columns") and all(isinstance(name, str) for name in list(X.columns)):
             self.feature_names_in_ = np.array(rows.given, dtype=object)
@@ -186,7 +183,7 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
             del self.feature_names_in_
         notes = [Note(text, "DataWarning") for text in _left_out(rows, study)]
         notes += [Note(censored.ASSUMPTION)] * (rows.event is not None)
-        caveats = _caveats(rows, fit, self._fit, self.standard_errors)
+        caveats = _caveats(rows, self._fit, self.standard_errors)
         notes += [Note(text, "InferenceWarning") for text in caveats]
         self._warnings = tuple(note.text for note in notes)
         warn_of(notes)
@@ -294,14 +291,17 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
         self.n_events_ = None if rows.event is None else int(rows.event.sum())
         if rows.event is not None:
             method = censored.METHOD
+        elif np.isfinite(fit.df).any() and rows.groups is None:
+            method += ", corrected in thin tails"
+        if fit.tied:
+            method += ", allowing for ties"
         if matrix.weights is not None:
             method += ", with sampling weights"
         if rows.groups is not None:
             method += f", clustered in {rows.groups.max() + 1:,} groups"
-            df = min(df, int(rows.groups.max()))
-        values = np.column_stack([solution.intercept, solution.coef])
+        df = np.minimum(fit.df, max(df, 1))
         self._fit = tables.Estimates(
-            quantiles, (tables.INTERCEPT, *names), values, fit.covariance, method, max(df, 1)
+            quantiles, (tables.INTERCEPT, *names), fit.values, fit.covariance, method, df
         )
         self._columns, self._given, self._formula = rows.columns, rows.given, rows.formula
         self._extents = rows.extents
@@ -351,54 +351,57 @@ def _left_out(rows: CompleteCases, study: Study | None) -> Iterator[str]:
         yield f"{left_out:,} of {total:,} rows are left out ({rows.counts.reasons()})."
 
 
-def _caveats(
-    rows: CompleteCases, fit: Inference, estimates: tables.Estimates, method: ErrorMethod
-) -> Iterator[str]:
-    """Why the standard errors may not be trusted: the chief reason at each quantile."""
-    matrix = rows.matrix
-    n = matrix.n_rows if matrix.weights is None else effective_rows(matrix.weights)
-    if rows.groups is not None and (count := rows.groups.max() + 1) < _FEWEST_GROUPS:
-        yield f"With only {count} groups, clustered standard errors are often too small."
-    needed = max(_FEWEST_TAIL_ROWS, matrix.size)
-    undefined = np.isnan(estimates.std_errors[:, 0])
-    for j, tau in enumerate(estimates.quantiles):
-        tail = min(tau, 1 - tau)
-        if n * tail < needed * (1 - 1e-9):
-            yield (
-                f"Too few rows for quantile {tau}: of {n:.0f}, about {n * tail:.2g} lie beyond it, "
-                f"for {matrix.size} coefficients. The standard errors are "
-                f"{'undefined (NaN)' if undefined[j] else 'unreliable'}. Use at least "
-                f"{needed / tail:.0f} rows, fewer columns or a less extreme quantile."
-            )
-        elif np.isnan(estimates.values[j]).any():
+def _fitted(
+    rows: CompleteCases,
+    quantiles: Sequence[float],
+    method: ErrorMethod,
+    seed: int | None,
+    names: Sequence[str],
+) -> Inference:
+    matrix, groups, event = rows.matrix, rows.groups, rows.event
+
+    def fitted(y: Floats) -> Inference:
+        if event is None:
+            return fit_with_covariance(matrix, y, quantiles, method, groups, seed)
+        return censored.censored_fit(matrix, y, event, quantiles, groups, names)
+
+    auto = method == "auto"
+    fit = allowing_for_ties(fitted, matrix, rows.y, event) if auto else fitted(rows.y)
+    rare = fit.unsupported | rare_terms(matrix, np.array(quantiles))
+    fit = replace(fit, unsupported=rare & auto)
+    if groups is not None:
+        fit = allowing_for_few_groups(fit, matrix, groups)
+    return without_unsupported(fit)
+
+
+def _caveats(rows: CompleteCases, fit: tables.Estimates, method: ErrorMethod) -> Iterator[str]:
+    """At each quantile, why a figure is not given, or what the chosen method assumes."""
+    for tau, values, errors in zip(fit.quantiles, fit.values, fit.std_errors, strict=True):
+        if np.isnan(values).any():
             yield (
                 f"At quantile {tau} the events do not determine "
-                f"{quoted(compress(estimates.terms, np.isnan(estimates.values[j])))} (NaN): a rare "
-                "level has none left, so its rows do not count. Merge it with another."
+                f"{quoted(compress(fit.terms, np.isnan(values)))} (NaN): a rare level has none "
+                "left, so its rows do not count. Merge it with another."
             )
-        elif undefined[j]:
+        elif np.isnan(errors).all() and has_thin_tail(rows.matrix, tau):
+            yield (
+                f"Too few rows for quantile {tau} to have standard errors (NaN). Use more rows, "
+                "fewer columns or a less extreme quantile."
+            )
+        elif np.isnan(errors).all():
             yield (
                 f"At quantile {tau} the residuals are tied or all zero, so they have no density "
                 "and the standard errors are undefined (NaN)."
             )
-        elif fit.on_plane[j] > matrix.size + max(3, _MOST_TIED_SHARE * matrix.n_rows):
+        elif np.isnan(errors).any():
             yield (
-                f"At quantile {tau}, {fit.on_plane[j]:,} rows are tied on the fitted plane. The "
-                "fit is exact, but its standard errors need a continuous outcome: distrust them."
+                f"At quantile {tau}, too few rows or groups inform "
+                f"{quoted(compress(fit.terms, np.isnan(errors)))}, whose standard errors are "
+                "therefore not given (NaN). Merge rare levels, or transform columns with far "
+                "outliers."
             )
-        elif fit.unsupported[j].any():
-            names = quoted(compress(estimates.terms, fit.unsupported[j]))
+        elif method in ("ker", "nid", "iid") and has_thin_tail(rows.matrix, tau):
             yield (
-                f"At quantile {tau}, too few rows near the fit inform {names}, whose standard "
-                "errors are unreliable. Merge rare levels, or transform columns with far outliers."
-            )
-        elif (
-            rows.event is None
-            and method != "bootstrap"
-            and tail + 1e-9 < min(_FAR_TAIL, _FEWEST_FAR_TAIL_ROWS / n)
-        ):
-            yield (
-                f"Only about {n * tail:.0f} rows lie beyond quantile {tau}, so its standard errors "
-                "are likely too small: such 95% intervals cover 80 to 90%. Use "
-                "standard_errors='bootstrap'."
+                f"Few rows lie beyond quantile {tau}, and standard_errors={method!r} assumes many. "
+                "The default does not."
             )

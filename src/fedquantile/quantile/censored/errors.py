@@ -15,8 +15,7 @@ from scipy.special import ndtri
 
 from fedquantile.arrays import Floats, Ints
 from fedquantile.quantile.censored.path import STEP, Path, PathFit, Times, angle_of
-from fedquantile.quantile.density import effective_rows, hall_sheather
-from fedquantile.quantile.ensemble.smoothing import normal_density
+from fedquantile.quantile.density import effective_rows, hall_sheather, normal_density
 from fedquantile.quantile.linear import inverse, symmetric, whitener
 
 _WINDOW = 1.2  # over the cube root of the rows followed that far: about Hall and Sheather's

@@ -12,9 +12,9 @@ import numpy as np
 from scipy.special import fdtrc, ndtri
 
 from fedquantile.arrays import Floats
+from fedquantile.quantile.density import normal_density
 from fedquantile.quantile.ensemble.estimate import Estimate, Evidence, normal_matrix, point_estimate
 from fedquantile.quantile.ensemble.projection import Projection
-from fedquantile.quantile.ensemble.smoothing import normal_density
 from fedquantile.quantile.linear import inverse
 
 # Between these, the weights move from the inverse covariances to the pooled fit's.

@@ -12,7 +12,7 @@ from fedquantile.arrays import Floats, Ints
 from fedquantile.data.design import Design
 from fedquantile.data.limits import MAX_JOINT_COEFFICIENTS, require_at_most
 from fedquantile.errors import InputError, PolicyError, SolverError
-from fedquantile.quantile.density import hall_sheather
+from fedquantile.quantile.density import hall_sheather, normal_density
 from fedquantile.quantile.ensemble.site_density import (
     Kernel,
     Sparsity,
@@ -23,7 +23,6 @@ from fedquantile.quantile.ensemble.site_density import (
 from fedquantile.quantile.ensemble.site_scores import independent_rows, summed_scores
 from fedquantile.quantile.ensemble.smoothing import (
     narrowed,
-    normal_density,
     outcome_step,
     relative_width,
     smoothed_fit,

@@ -9,6 +9,7 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 
 from fedquantile.arrays import Floats
+from fedquantile.quantile.density import normal_density
 from fedquantile.quantile.inference import score_covariance
 from fedquantile.quantile.linear import solve_definite, whitener
 
@@ -44,11 +45,6 @@ def outcome_step(y: Floats) -> float:
     if counts[heaps].min() > 1:
         steps.append(np.median(np.diff(np.sort(values[heaps]))))
     return float(max(steps))
-
-
-def normal_density(values: Floats) -> Floats:
-    density: Floats = np.exp(-0.5 * np.square(np.clip(values, -37, 37))) / np.sqrt(2 * np.pi)
-    return density
 
 
 def narrowed(quantiles: Floats, width: float) -> Floats:
