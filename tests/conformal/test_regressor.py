@@ -287,14 +287,16 @@ def test_groups_stay_on_one_side():
     np.testing.assert_array_equal(bounds_of(cp), whole)
     with pytest.raises(fq.InputError, match="1 groups have rows among both"):
         cp.conformalize(**part(np.append(calibration, fitting[0])))
-    with pytest.warns(fq.CalibrationWarning, match="got no groups"):
+    with pytest.raises(fq.InputError, match="needs them too"):
         cp.conformalize(**part(calibration) | {"groups": None})
 
 
-def test_calibrating_on_the_fitting_rows_warns():
+def test_calibrating_on_the_fitting_rows_is_refused_unless_groups_tell_them_apart():
     X, y, p = site(0)
-    with pytest.warns(fq.CalibrationWarning, match="150 of the 150 calibration rows repeat"):
+    with pytest.raises(fq.InputError, match="150 of the 150 calibration rows repeat"):
         Regressor().fit(X, y, predictions=p).conformalize(X, y, predictions=p)
+    cp = Regressor().fit(X, y, predictions=p, groups=np.arange(150))
+    assert cp.conformalize(X, y, predictions=p, groups=np.arange(150, 300)).n_calibration_ == 150
 
 
 @pytest.mark.parametrize(

@@ -239,8 +239,11 @@ class ConformalEstimator(FittedConformal):
         with recorded() as notes:
             opened = open_sources(sources, site, settings)
             if missing := np.count_nonzero(~given.has_outcome):
-                text = f"{missing} of {len(given)} rows have no outcome and are left out."
-                warn(DataWarning, text)
+                warn(
+                    DataWarning,
+                    f"{missing} of {len(given)} rows have no outcome and are left out. The "
+                    "guarantee is for rows like those whose outcome is known.",
+                )
             self._predictor, learnt, self._seen = fit_target(
                 settings, opened, given, fitting, full=full
             )

@@ -53,17 +53,26 @@ def check_groups(seen: Seen | None, grouped: bool, ids: np.ndarray | None) -> No
                 f"{shared} groups have rows among both the fitting and the calibration rows, "
                 "which voids the guarantee. Split by group, or use fit_conformalize."
             )
+    elif grouped and ids is None:
+        raise InputError(
+            "fit had groups, so conformalize needs them too: a group on both sides would void the "
+            "guarantee. Pass groups=."
+        )
     elif grouped:
-        why = "conformalize got no groups" if ids is None else "a saved predictor keeps no ids"
-        text = f"fit had groups, but {why}, so a group on both sides would go unnoticed."
-        warn(CalibrationWarning, text + " Keep each group on one side.")
+        warn(
+            CalibrationWarning,
+            "A saved predictor keeps no ids. The guarantee assumes that none of these groups was "
+            "among those that fitted it.",
+        )
 
 
 def check_rows(seen: Seen, rows: Rows) -> None:
-    """Warn if the calibration rows look like the fitting rows again."""
+    """Refuse calibration rows that look like the fitting rows again, unless ids tell them apart."""
+    if seen.groups is not None and rows.ids is not None:
+        return
     if repeats := _reused_rows(seen.marks, _row_marks(rows, seen.columns)):
-        warn(
-            CalibrationWarning,
-            f"{repeats} of the {len(rows)} calibration rows repeat a fitting row. If they are the "
-            "same rows, the guarantee is void: calibrate on others, or use fit_conformalize.",
+        raise InputError(
+            f"{repeats} of the {len(rows)} calibration rows repeat a fitting row, which voids the "
+            "guarantee. Calibrate on other rows, or use fit_conformalize. If they are other "
+            "people, show it by passing groups= to fit and conformalize."
         )
