@@ -31,12 +31,17 @@ def rows_and_sparse(
     """The `usable` rows that the rule keeps, and the columns that it gives up."""
     table = given.table
     empty = {name: table.empty_cells(j)[usable] for j, name in enumerate(table.names)}
+    for column in (column for column in table.columns if column.only_if):
+        # The cells of those who were not asked tell nothing of the others' answers.
+        unanswered = empty[column.name][table.meets(column.only_if)[0][usable]]
+        if unanswered.sum() > (1 - MIN_COMPLETE_SHARE) * len(unanswered):
+            empty[column.name] = np.ones(len(usable), bool)
 
     def enough(kept: Bools) -> bool:
         half = int(kept.sum()) >= MIN_COMPLETE_SHARE * len(usable)
         return half and people_in(given, usable[kept]) >= min_rows
 
-    gaps, sparse = gaps_by_row(table)[usable], []
+    gaps, sparse = sum(empty.values(), np.zeros(len(usable), np.int64)), []
     for name in sorted(empty, key=lambda name: (-np.count_nonzero(empty[name]), column_key(name))):
         if enough(gaps == 0):
             break
