@@ -61,7 +61,17 @@ def test_an_identifier_that_repeats_is_drafted_as_the_id(init, table, name, spel
     study, said = init(table.assign(**{name: [spell.format(1 + j // 3) for j in range(N)]}))
     assert study.id == name
     assert name not in columns(study)
-    assert f"{name!r} has 100 values in 300 rows, so it is the study's id" in said
+    assert f"Rows with one value of {name!r} belong together" in said
+    assert init(None, f"--exclude {name}")[0].id == name
+    assert init(None, "--id false")[0].id is False
+
+
+def test_an_identifier_that_cannot_serve_is_refused_until_it_is_settled(cli, init, table):
+    for ids in (np.arange(N) % 10, np.where(np.arange(N) < 5, np.nan, np.arange(N) // 2)):
+        table.assign(patient_id=ids).to_csv("t.csv", index=False)
+        assert "give --id false" in cli("init t.csv --outcome cost", ok=False).err
+        init(None, "--id false")
+        cli(SUMMARIZE)
 
 
 def test_the_drafted_id_keeps_coverage_for_new_patients(cli, init):
@@ -90,22 +100,24 @@ def test_people_who_repeat_are_pointed_out_where_the_study_has_no_id(cli, init, 
 @pytest.mark.parametrize("code", [-999, 99, 999.9, -9, 0])
 def test_a_code_is_named_and_once_declared_is_missing(cli, init, table, code):
     table.loc[::25, "age"] = code
-    _, said = init(table)
-    setting = f"missing_codes = [{code}]"
-    for text in (said, cli(SUMMARIZE).err):
-        assert f"Column 'age' has {code} in 12 rows" in text
-        assert setting in text
-    edit(f"# {setting}\n\n[columns.bmi]", f"{setting}\n\n[columns.bmi]")
-    assert "looks like a code" not in cli(SUMMARIZE).err
-    assert slopes(cli)["age"] == pytest.approx(0.1, abs=0.02)
+    table.to_csv("t.csv", index=False)
+    assert f"--missing-code age={code}" in cli("init t.csv --outcome cost", ok=False).err
+    for option in (f"age={code}", code):
+        init(None, f"--missing-code {option}")
+        assert "code" not in cli(SUMMARIZE).err
+        assert slopes(cli)["age"] == pytest.approx(0.1, abs=0.02)
+    init(None, "--missing-code age=false")
+    assert "code" not in cli(SUMMARIZE).err
+    assert fq.load("north.json").moments.mean[0] == pytest.approx(table.age.mean())
 
 
-def test_a_code_in_the_outcome_or_among_levels_is_named(init, table):
+def test_a_code_in_the_outcome_or_among_levels_is_named(cli, init, table):
     table.loc[::25, ["cost", "smoker"]] = [-999, "-99"]
-    said = init(table)[1]
-    assert "The outcome 'cost' has -999 in 12 rows" in said
-    assert "Column 'smoker' has the level '-99'" in said
-    assert "# outcome_missing_codes = [-999]" in Path("study.toml").read_text()
+    table.to_csv("t.csv", index=False)
+    assert "-999 in 'cost'" in cli("init t.csv --outcome cost", ok=False).err
+    assert init(None, "--missing-code cost=-999")[0].outcome_missing_codes == (-999,)
+    assert "# missing_codes = [-99]" in Path("study.toml").read_text()
+    assert columns(init(None, "--missing-code -999,-99")[0])["smoker"] == ("no", "yes")
 
 
 def test_a_range_refuses_a_sites_rows_with_the_line(cli, init, table):
@@ -140,8 +152,8 @@ def test_numbers_that_are_no_quantities_are_left_out_or_flagged(init, table):
     study, said = init(table.assign(**out, **flagged, children=honest["children"]))
     assert list(columns(study)) == ["age", "bmi", "smoker", *flagged, "children"]
     assert all(f'#   "{name}": it' in Path("study.toml").read_text() for name in out)
-    assert 'For \'ethnicity\': type = "categorical"; levels = ["1", "2", "3", "4", "5"]' in said
-    assert "'entry' are taken as quantities, but may be dates" in said
+    assert '# levels = ["1", "2", "3", "4", "5"]' in Path("study.toml").read_text()
+    assert "comments on 'ethnicity', 'entry'" in said and "warning" not in said
     study, said = init(table.assign(**honest))
     assert honest.keys() <= columns(study).keys()
     assert "warning" not in said
@@ -282,7 +294,7 @@ def test_only_included_columns_are_drafted(cli, init, table):
 def test_suggested_knots_make_a_formula(cli, init, table):
     table = table.rename(columns={"age": "age at entry"})
     table.loc[::10, "bmi"] = -999
-    said = init(table, "--knots 'Age at entry,bmi'")[1]
+    said = init(table, "--knots 'Age at entry,bmi' --missing-code -999")[1]
     age, bmi = re.findall(r"For a model's formula: (.*)", said)
     assert age.startswith("ns(`age at entry`, knots=[")
     assert "-" not in bmi
@@ -290,6 +302,8 @@ def test_suggested_knots_make_a_formula(cli, init, table):
     assert age in Path("study.toml").read_text()
     assert fq.Study.load("study.toml").models[0].name == "curve"
     cli(SUMMARIZE)
+    table["bmi"] = table.bmi.mask(table.bmi < 0)
+    table.to_csv("t.csv", index=False)
     assert "'smoker' is none" in cli("init t.csv --outcome cost --knots smoker", ok=False).err
     table[:30].to_csv("t.csv", index=False)
     assert "too few rows" in cli("init t.csv --outcome cost --knots bmi", ok=False).err
@@ -302,13 +316,14 @@ def test_an_identifier_of_any_name_is_known_by_its_outcomes(init, table, spell):
     who = [spell.format(number) for number in rng.integers(10**5, 10**6, N)[person]]
     assert "--id" not in init(table.assign(x=who))[1]
     table = table.assign(x=who, cost=table.cost + rng.normal(0, 2, N)[person])
-    assert "same value of 'x' have very similar outcomes" in init(table)[1]
+    assert init(table)[0].id == "x"
     assert "warning" not in init(table, "--id x")[1]
 
 
 def test_a_quantity_that_explains_the_outcome_is_no_identifier(init, table):
     table["age"] = table.age.round()
-    assert "warning" not in init(table.assign(cost=table.cost + table.age))[1]
+    assert init(table.assign(cost=table.cost + table.age))[0].id is None
+    assert init(table.assign(cost=table.age, age=table.age**2))[0].id is None
 
 
 def test_other_codes_and_dates_are_flagged(init, table):

@@ -49,9 +49,19 @@ def test_run_is_the_file_steps_in_a_loop_in_sequence_or_parallel(cli, table):
     assert contents("parallel") == contents("out")
 
 
+def test_what_the_policy_does_at_a_site_is_in_the_report_and_no_warning(cli, patients):
+    frame = patients(0, 400).assign(hospital=np.arange(400) % 2, grade=1 + np.arange(400) % 5)
+    frame.loc[::7, "bmi"], frame.loc[::31, "cost"] = np.nan, np.nan
+    frame.to_csv("all.csv", index=False)
+    assert cli(f"{RUN} -o out").err == ""
+    page = Path("out/report.html").read_text("utf-8")
+    assert "with no outcome" in page and "on single sites" in page
+    assert "may be codes for categories" in Path("out/study.toml").read_text()
+
+
 def test_a_refused_run_shows_the_warnings_that_explain_it(cli, table):
     Path("few.toml").write_text("max_parameters_per_row = 0.02")
-    ended = cli(f"{RUN} --policy few.toml -o out", ok=False)
+    ended = cli(f"{RUN} --policy few.toml --include age,bmi,smoker -o out", ok=False)
     assert "max_parameters_per_row" in ended.err and "nothing to combine" in ended.err
 
 

@@ -27,12 +27,14 @@ def flat(text):
 
 def test_init_does_not_choose_between_two_likely_events(cli):
     pd.read_csv("s0.csv").assign(relapse=np.arange(400) % 2).to_csv("two.csv", index=False)
-    warning = flat(cli("init two.csv --outcome days").err)
+    warning = flat(cli("init two.csv --outcome days", ok=False).err)
     assert "'status', 'relapse'" in warning and "the one that ends this time" in warning
 
 
 def test_init_points_out_the_event_and_wants_its_coding_declared(cli):
-    assert "give --event status" in flat(cli("init s0.csv --outcome days").err)
+    assert "give --event status" in flat(cli("init s0.csv --outcome days", ok=False).err)
+    cli("init s0.csv --outcome days --event false")
+    assert fq.Study.load("study.toml").event is False
     line = "init s0.csv --outcome days --event status"
     assert "not clear which rows had the event" in flat(cli(line, ok=False).err)
     assert "must list those" in flat(cli(f"{line} --event-observed 3", ok=False).err)
@@ -40,6 +42,35 @@ def test_init_points_out_the_event_and_wants_its_coding_declared(cli):
     study = fq.Study.load("study.toml")
     assert (study.event_observed, study.event_censored) == (("2",), ("1",))
     assert study.quantiles == (0.05, 0.1, 0.25) and "status" not in [c.name for c in study.columns]
+
+
+def test_columns_that_tell_of_the_event_are_left_out(cli):
+    rows, rng = pd.read_csv("s0.csv"), np.random.default_rng(0)
+    died = rows.status == 2
+    rows["cause"] = pd.Series(rng.choice(["heart", "other"], 400)).where(died)
+    rows["stay"] = pd.Series(rng.uniform(1, 9, 400)).where(died & (rng.random(400) < 0.9))
+    rows["last_seen"] = pd.Series(rng.uniform(1, 9, 400)).mask(died)
+    rows["ending"] = np.where(died, "death", rng.choice(["moved", "completed"], 400))
+    rows["marker"] = pd.Series(rng.normal(size=400)).mask(rng.random(400) < 0.1 + 0.3 * died)
+    rows.to_csv("t.csv", index=False)
+    cli("init t.csv --outcome days --event status --event-observed 2")
+    drafted = {column.name for column in fq.Study.load("study.toml").columns}
+    assert drafted & {*rows.columns[-5:]} == {"marker"}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_draft_runs_where_one_arm_never_reaches_the_median(cli, seed):
+    rng = np.random.default_rng(seed)
+    arm = rng.choice(["placebo", "low", "high"], 255)
+    true = rng.exponential(np.where(arm == "placebo", 500, 50))
+    followed = np.minimum(rng.uniform(10, 500, 255), 182)
+    rows = pd.DataFrame({"arm": arm, "age": rng.normal(75, 8, 255), "site": np.arange(255) % 2})
+    rows = rows.assign(days=np.ceil(np.minimum(true, followed)), event=1 * (true <= followed))
+    assert rows.event.mean() > 0.6
+    rows.to_csv("t.csv", index=False)
+    cli("run t.csv --outcome days --event event --site-column site -o out")
+    table = pd.read_csv("out/coefficients.csv")
+    assert table["quantile"].max() < 0.5 and table.estimate.notna().all()
 
 
 def test_from_summaries_to_coefficients_and_bounds(cli):

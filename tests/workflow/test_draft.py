@@ -61,8 +61,8 @@ def test_the_draft_leaves_out_what_no_model_could_use_and_then_works(table, draf
     }
     table = table.assign(mon=1 * (day == 0), tue=1 * (day == 1))
     table = table.assign(stamp=1_700_000_000 + rng.integers(0, 10**7, N))
-    with pytest.warns(fq.DataWarning, match="'stamp' are taken as quantities, but may be dates"):
-        drafted = draft(table.assign(**{name: cells for name, (cells, _) in useless.items()}))
+    drafted = draft(table.assign(**{name: cells for name, (cells, _) in useless.items()}))
+    assert "may be dates" in drafted.advice["stamp"][0]
     assert drafted.left_out.keys() == useless.keys()
     for name, (_, reason) in useless.items():
         assert reason in drafted.left_out[name]
@@ -111,10 +111,11 @@ def test_the_task_is_inferred_or_given(table, draft):
     table = table.assign(event=cycle(0.0, 1.0), stage=cycle(1, 2, 100))
     assert draft(table, "SMOKER").study.classes == ("No", "Yes")
     assert draft(table, "event").study.classes == ("0", "1")
-    assert draft(table, "event", task="regression").study.task == "regression"
+    with pytest.raises(fq.InputError, match=r"only two values.*Leave out --task"):
+        draft(table, "event", task="regression")
     assert draft(table, "stage", task="classification").study.classes == ("1", "2", "100")
-    with pytest.warns(fq.DataWarning, match="--task classification"):
-        assert draft(table, "stage").study.task == "regression"
+    assert draft(table, "stage").study.task == "regression"
+    assert "--task classification" in draft(table, "stage").advice["stage"][0]
 
 
 def test_roles_and_settings_are_honoured(table, draft):
@@ -142,9 +143,44 @@ def test_a_column_is_redundant_only_if_it_is_so_at_every_site(table, draft):
     }
 
 
-def test_columns_that_add_up_to_the_outcome_give_a_warning(table, draft):
-    with pytest.warns(fq.DataWarning, match="follows exactly from 'age', 'dose'"):
-        draft(table.assign(cost=table["age"] + table["dose"]))
+def test_the_last_of_the_columns_that_add_up_to_the_outcome_is_left_out(table, draft):
+    drafted = draft(table.assign(cost=table["age"] + table["dose"]))
+    assert drafted.left_out == {"dose": "with 'age' it adds up to the outcome"}
+
+
+def test_columns_are_judged_on_the_rows_that_the_fit_uses(table, draft):
+    # All complete rows are of one ward, but the others stay in, with their doses imputed.
+    ward = np.where(np.arange(N) < 2, "b", "a").astype(object)
+    ward[2:4] = "b"
+    table = table.assign(ward=ward, dose=table.dose.mask((np.arange(N) < 4) | (table.age > 65)))
+    assert draft(table.assign(age=table.age.sample(frac=1, random_state=0).values)).left_out == {}
+    # Imputed cells would hide that these are one column.
+    gaps = table.assign(age=table.age.mask(np.arange(N) % 4 == 0), months=12 * table.age)
+    assert "exactly from 'age'" in draft(gaps.drop(columns=["dose", "ward"])).left_out["months"]
+
+
+def test_a_site_that_withholds_one_dummy_does_not_free_the_others(table, draft):
+    day = np.arange(N) % 2
+    day[[0, 1, 2, 3, 4, 5, N - 1]] = 2
+    dummies = {name: 1 * (day == j) for j, name in enumerate(["mon", "tue", "wed"])}
+    table = table.assign(site=np.arange(N) < N / 2, **dummies)
+    assert list(draft(table, site_column="site").left_out) == ["wed"]
+
+
+def test_of_two_rare_columns_that_no_site_releases_together_one_is_left_out(table, draft):
+    table = table.assign(site=np.arange(N) < N / 2, first=0, second=0)
+    table.loc[[0, 1, 2, 3, N - 1], "first"] = 1
+    table.loc[[10, 100, 101, 102, 103], "second"] = 1
+    assert list(draft(table, site_column="site").left_out) == ["second"]
+
+
+def test_columns_that_no_site_has_rows_for_are_left_out_unless_they_are_chosen(table, draft):
+    more = pd.DataFrame(np.random.default_rng(2).normal(size=(N, 50))).add_prefix("x")
+    table = table.join(more)
+    study = draft(table).study
+    assert 30 < len(study.columns) < 0.33 * N
+    assert fq.summarize(study, table, site="north", only="coefficients").quantile is not None
+    assert len(draft(table, include=list(more)).study.columns) == 50
 
 
 def test_a_column_of_too_many_levels_for_the_policy_is_left_out(table, draft):

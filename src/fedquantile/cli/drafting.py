@@ -6,10 +6,13 @@ from typing import Any
 
 from fedquantile.cli.options import TaskName, probabilities
 from fedquantile.cli.terminal import say
+from fedquantile.data.names import level_text
+from fedquantile.data.plan import subgroup_text
 from fedquantile.data.reading.files import read_table
 from fedquantile.data.reading.raw import RawTable, ReadOptions
 from fedquantile.errors import InputError, quoted
 from fedquantile.workflow.draft import Draft, draft_study, require_draftable
+from fedquantile.workflow.draft_advice import NONE
 
 
 def read_for_draft(
@@ -31,6 +34,8 @@ def draft(
     quantile: list[str] | None,
     confidence_level: list[str] | None,
     task: TaskName | None,
+    id: str | None,
+    event: str | None,
     knots: Sequence[str] | None = None,
     **roles: Any,
 ) -> Draft:
@@ -42,6 +47,8 @@ def draft(
         knots=_listed(raw, knots),
         quantiles=probabilities(quantile, "--quantile"),
         confidence_levels=probabilities(confidence_level, "--confidence-level"),
+        id=False if id == NONE else id,
+        event=False if event == NONE else event,
         task=task.value if task else None,
         **roles,
     )
@@ -65,10 +72,22 @@ def show_draft(result: Draft) -> None:
         say(
             f"It is a time, censored unless {study.event!r} shows an event. Quantiles: {quantiles}."
         )
+    if study.id:
+        say(
+            f"Rows with one value of {study.id!r} belong together, so every site's table needs it. "
+            f"If they do not, give --id {NONE}."
+        )
+    for column in (column for column in study.columns if column.only_if):
+        say(
+            f"{column.name!r} is asked only where {subgroup_text(column.only_if, study.columns)}. "
+            f"Elsewhere an empty cell counts as {level_text(column.otherwise)}."
+        )
     by_reason: dict[str, list[str]] = {}
     for name, reason in result.left_out.items():
         by_reason.setdefault(reason, []).append(name)
     for reason, names in by_reason.items():
         say(f"Left out {quoted(names)}: {reason}")
+    if result.advice:
+        say(f"The study file has comments on {quoted(result.advice)}.")
     for spline in result.splines:
         say(f"For a model's formula: {spline}")

@@ -50,13 +50,26 @@ Include = Annotated[
     list[str] | None,
     Option(metavar="COLUMN", help="Use these columns only. Repeat, or list with commas."),
 ]
-Id = Annotated[str | None, Option("--id", metavar="COLUMN", help="Rows with one id stay together.")]
+Id = Annotated[
+    str | None,
+    Option("--id", metavar="COLUMN", help="Rows with one id stay together; false if none do."),
+]
+MissingCodes = Annotated[
+    list[str] | None,
+    Option(
+        metavar="[COLUMN=]VALUE",
+        help="It stands for an empty cell; false if every number is true. Repeat.",
+    ),
+]
 Weight = Annotated[
     str | None, Option(metavar="COLUMN", help="Sampling weights, for the coefficients.")
 ]
 Event = Annotated[
     str | None,
-    Option(metavar="COLUMN", help="The outcome is a time, censored unless this shows an event."),
+    Option(
+        metavar="COLUMN",
+        help="The outcome is a time, censored unless this shows an event; false if none is.",
+    ),
 ]
 EventObserved = Annotated[
     list[str] | None,

@@ -43,11 +43,15 @@ def run(
     weight: o.Weight = None,
     event: o.Event = None,
     event_observed: o.EventObserved = None,
+    missing_code: o.MissingCodes = None,
     quantile: o.Quantiles = None,
     confidence_level: o.Levels = None,
     task: o.Task = None,
     predictions: o.Predictions = None,
     policy: o.Policy = "default",
+    units_agree: Annotated[
+        bool, Option("--units-agree", help="Any difference in size between sites is real.")
+    ] = False,
     random_effects: o.RandomEffects = False,
     conditional_independence: o.Independence = False,
     covariance: o.Covariance = None,
@@ -82,9 +86,11 @@ def run(
         weight=weight,
         event=event,
         event_observed=event_observed or (),
+        missing_codes=missing_code or (),
         quantile=quantile,
         confidence_level=confidence_level,
         task=task,
+        units_agree=units_agree,
         policy=rules,
         site_column=site_column,
     )
@@ -94,6 +100,7 @@ def run(
     plan = RunPlan(
         study=drafted.study,
         left_out=drafted.left_out,
+        advice=drafted.advice,
         rows=rows_of(raw, drafted.study, predictions=predictions),
         sites=sites_of(raw, site_column),
         policy=rules,
@@ -132,4 +139,6 @@ def _carry_out(
         write_folder(folder, writers, report)
     show(result)
     say()
+    if warn and result.site_notes:
+        say("The report says which rows and cells each site left out or imputed, and why.")
     say(f"Written to {folder}. Start with {folder / 'report.html'}.")

@@ -22,6 +22,7 @@ _PIPED_WIDTH = 120
 _FLAGS = {
     "conditional_independence=True": "--conditional-independence",
     "random_effects=True": "--random-effects",
+    "units_agree = true in the study": "units_agree = true in the study (for run, --units-agree)",
     "covariance=": "--covariance",
     "site=": "--site",
     "n_jobs": "--n-jobs",

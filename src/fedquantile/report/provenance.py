@@ -93,6 +93,10 @@ def sites(material: Material) -> Iterator[Block]:
     if run is not None and run.left_out:
         grid = Grid(["Column", "Why"], "nt", list(run.left_out.items()))
         yield Fold(f"{counted(len(run.left_out), 'column')} of the table not in the study", [grid])
+    if run is not None and run.site_notes:
+        yield Fold(
+            f"{counted(len(run.site_notes), 'note')} on single sites", [Bullets(run.site_notes)]
+        )
 
 
 def assumptions(material: Material) -> Iterator[Block]:

@@ -1,8 +1,9 @@
 """Drafting a study from one table, so that it works unedited."""
 
+import dataclasses
+import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ from fedquantile.data.design import Design
 from fedquantile.data.limits import MAX_DRAFT_COLUMNS, MAX_TERMS, require_at_most
 from fedquantile.data.meaning.identifiers import FEW_VALUES
 from fedquantile.data.names import column_key
+from fedquantile.data.reading.frames import column_values
 from fedquantile.data.reading.kinds import (
     Kind,
     column_kind,
@@ -22,22 +24,37 @@ from fedquantile.data.reading.kinds import (
 from fedquantile.data.reading.levels import column_levels
 from fedquantile.data.reading.numbers import column_numbers
 from fedquantile.data.reading.raw import RawTable
-from fedquantile.data.study import Column, Study, Task, with_codes
-from fedquantile.errors import DataWarning, InputError
+from fedquantile.data.rows import Rows, frame_rows
+from fedquantile.data.study import Column, Study, Task, conditional_columns, with_codes
+from fedquantile.errors import InputError, naming
 from fedquantile.files import FilePath
-from fedquantile.notes import warn
+from fedquantile.notes import recorded
+from fedquantile.release.gaps import FEW_ROWS, people_in
 from fedquantile.release.policy import Policy, as_policy, parameter_budget
 from fedquantile.release.screen import MAX_RARE_SHARE
-from fedquantile.workflow.draft_advice import advice_on, repeating_id, warn_of_clusters
-from fedquantile.workflow.draft_event import event_settings, hint_of_event
+from fedquantile.workflow.draft_advice import (
+    NONE,
+    advice_on,
+    found_id,
+    given_codes,
+    listed_codes,
+    with_settled_codes,
+)
+from fedquantile.workflow.draft_event import (
+    event_settings,
+    reached_quantiles,
+    require_no_event,
+    without_events,
+)
 from fedquantile.workflow.draft_knots import suggested_spline
+from fedquantile.workflow.draft_only_if import conditional_questions
 from fedquantile.workflow.redundancy import redundant_columns
 
 MAX_LEVELS = 60  # a column with more is taken for names or free text
 MAX_CLASSES = 200
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Draft:
     """A study, and the table's other columns, each with the reason why it is not in the study."""
 
@@ -54,10 +71,12 @@ def draft_study(
     exclude: Iterable[str] = (),
     include: Sequence[str] = (),
     knots: Sequence[str] = (),
-    id: str | None = None,
+    id: str | Literal[False] | None = None,
     weight: str | None = None,
-    event: str | None = None,
+    event: str | Literal[False] | None = None,
     event_observed: Sequence[str] = (),
+    missing_codes: Sequence[str] = (),
+    units_agree: bool = False,
     task: Task | None = None,
     quantiles: Sequence[float] | None = None,
     confidence_levels: Sequence[float] | None = None,
@@ -69,59 +88,86 @@ def draft_study(
     It lists only the levels and classes that pass `policy`. With `site_column`, the table holds
     several sites, and a column is redundant only if it is so at each of them. With `include`, only
     those columns are drafted, even if they look like identifiers or dates. A spline is suggested
-    for each column in `knots`.
+    for each column in `knots`. `missing_codes` are as `--missing-code` takes them.
     """
     policy = as_policy(policy)
     roles = _roles(raw, outcome=outcome, id=id, weight=weight, event=event, site=site_column)
-    if event_observed and event is None:
+    if event_observed and not event:
         raise InputError("--event-observed lists values of the column that --event names. Give it.")
-    if event is not None and task == "classification":
+    if event and task == "classification":
         raise InputError("With --event the outcome is a time, not classes. Leave out --task.")
-    task = task if event is None else "regression"
     excluded, included = _excluded(raw, exclude, roles), set(map(raw.require, include))
     if both := excluded & included:
         raise InputError(f"Column {raw.name(min(both))!r} cannot be both included and excluded.")
     require_draftable(len(included) or len(raw.columns) - len(excluded), raw.source)
-    spare = sorted(set(range(len(raw.columns))) - excluded - included - set(roles.values()))
-    if id is None and (found := repeating_id(raw, spare, roles.get("site"))) is not None:
+    codes = given_codes(raw, missing_codes)
+    labels = {roles.get(role) for role in ("id", "site", "weight", "event")}
+    for name, listed in codes.items():
+        for position in [raw.require(name)] if name else set(range(len(raw.columns))) - labels:
+            raw = raw.without(position, listed_codes(listed))
+    classes, y = _outcome(
+        _uncoded(raw, roles["outcome"]), roles["outcome"], task, policy, timed=bool(event)
+    )
+    others = sorted(set(range(len(raw.columns))) - set(roles.values()))
+    if event is None and not classes:
+        require_no_event(raw, raw.name(roles["outcome"]), others)
+    site_codes = np.zeros(raw.n_rows, np.int64)
+    if "site" in roles:
+        site_codes = raw.columns[roles["site"]].factorize()[0]
+    if id is None and (found := found_id(raw, others, site_codes, y, policy.min_rows)) is not None:
+        if found in included:
+            raise InputError(
+                f"Column {raw.name(found)!r} seems to say whose row it is. If it does, give it as "
+                f"--id and not with --include. If each row is another person, give --id {NONE}."
+            )
         roles["id"] = found
-    classes, y = _outcome(_uncoded(raw, roles["outcome"]), roles["outcome"], task, policy)
     columns, values, left_out = _columns(raw, excluded, included, roles, policy)
-    if "id" not in roles:
-        warn_of_clusters(raw, sorted({*spare, *included} - set(roles.values())), y)
-    about = _declared(Column("outcome"), raw, roles["outcome"])
     names = {role: raw.name(position) for role, position in roles.items()}
-    sites = _site_rows(raw, roles.get("site"))
-    budget = parameter_budget(policy, int(np.median([len(rows) for rows in sites])))
-    left_out |= _too_wide(columns, min(budget, MAX_TERMS - len(columns)))
-    settings: dict[str, Any] = {"confidence_levels": confidence_levels}
-    if event is not None:
+    values[names["outcome"]] = y
+    about = _declared(
+        Column(names["outcome"], "categorical" if classes else "numeric", classes),
+        raw,
+        roles["outcome"],
+    )
+    about, *columns = with_settled_codes([about, *columns], values, codes)
+    settings: dict[str, Any] = {
+        "confidence_levels": confidence_levels,
+        "quantiles": quantiles,
+        "event": event,
+    }
+    if event:
         of_event, values[names["event"]] = event_settings(raw, roles["event"], event_observed, y)
         settings |= of_event
-    settings["quantiles"] = quantiles or settings.get("quantiles")
+    if "id" in roles:
+        values[names["id"]] = column_levels(raw, roles["id"])
+    if "weight" in roles:
+        values[names["weight"]] = column_values(
+            raw, roles["weight"], Column(names["weight"]), site_codes=False
+        )
+    left_out |= _too_wide(columns, MAX_TERMS - len(columns))
     study = Study(
-        outcome=names["outcome"],
+        outcome=about.name,
         columns=_remaining(raw, columns, left_out),
         task="classification" if classes else "regression",
         classes=classes,
-        id=names.get("id"),
+        bounds=about.range or (-math.inf, math.inf),
+        id=names.get("id", id),
         weight=names.get("weight"),
         outcome_label=about.label,
         outcome_missing_codes=about.missing_codes,
+        missing_codes=listed_codes(codes.get("", ())),
+        units_agree=units_agree,
         **{key: value for key, value in settings.items() if value is not None and value != []},
     )
-    frame = pd.DataFrame({study.outcome: y, **values}, copy=False)
-    redundant = redundant_columns(frame, study, policy, sites, check_outcome=True)
-    while redundant:
-        left_out |= redundant
-        study = replace(study, columns=_remaining(raw, columns, left_out))
-        # Without one column, more rows may be complete, and other columns held.
-        redundant = redundant_columns(frame, study, policy, sites, check_outcome=False)
-    advice, splines = advice_on(study, {study.outcome: y, **values}), []
-    if event is None and not classes:
-        others = sorted(set(range(len(raw.columns))) - set(roles.values()))
-        if hint := hint_of_event(raw, study.outcome, others):
-            advice.setdefault(study.outcome, []).extend(hint)
+    sites = list(pd.Series(site_codes).groupby(site_codes).indices.values())
+    frame = pd.DataFrame(values, copy=False)
+    rows = _judged(raw, frame, study, policy, sites, left_out, chosen=bool(included))
+    assert rows.study is not None
+    kept = {column.name: column for column in rows.study.columns}
+    study = replace(study, columns=tuple(kept[c.name] for c in columns if c.name in kept))
+    if event and not quantiles:
+        study = replace(study, quantiles=reached_quantiles(rows, sites, policy))
+    advice, splines = advice_on(study, values), []
     for name in dict.fromkeys(raw.name(raw.require(name)) for name in knots):
         if not any(column.name == name and not column.levels for column in study.columns):
             raise InputError(f"--knots takes numeric columns of the draft, and {name!r} is none.")
@@ -138,10 +184,54 @@ def require_draftable(columns: int, source: str) -> None:
     require_at_most(columns, MAX_DRAFT_COLUMNS, source, "columns to draft from", remedy)
 
 
-def _roles(raw: RawTable, **names: str | None) -> dict[str, int]:
+def _judged(
+    raw: RawTable,
+    frame: pd.DataFrame,
+    study: Study,
+    policy: Policy,
+    sites: Sequence[Ints],
+    left_out: dict[str, str],
+    *,
+    chosen: bool,
+) -> Rows:
+    """The rows under a study of the columns that a fit can use. The others join `left_out`."""
+
+    def rows_with(columns: Iterable[Column]) -> Rows:
+        with naming(raw.source), recorded():
+            return frame_rows(frame, replace(study, columns=_remaining(raw, columns, left_out)))
+
+    def without(found: dict[str, str]) -> Rows:
+        left_out.update(found)
+        kept = _remaining(raw, columns, left_out)
+        table = rows.table.select(column.name for column in kept)
+        return dataclasses.replace(rows, table=table, study=replace(study, columns=kept))
+
+    rows = rows_with(study.columns)
+    conditional, unclear = conditional_questions(rows, sites)
+    left_out |= unclear
+    # Of columns that repeat each other the first is kept, and an only_if needs its own.
+    gates = {name for column in conditional.values() for name in column.only_if}
+    columns = [conditional.get(column.name, column) for column in study.columns]
+    columns.sort(key=lambda column: column.name not in gates)
+    rows = rows_with(columns) if conditional else rows
+    rows = without(without_events(rows, policy))
+    counted = rows.usable if rows.event is None else rows.usable & rows.event
+    budgets = [parameter_budget(policy, people_in(rows, s[counted[s]])) for s in sites]
+    rows = without(_too_wide(_remaining(raw, columns, left_out), np.median(budgets)))
+    while True:
+        found = redundant_columns(rows, policy, sites)
+        if not found and not chosen and not rows.classes:
+            found = _too_many(_remaining(raw, columns, left_out), budgets)
+        if not found:
+            return rows
+        # Without one column, more rows may be complete, and other columns held.
+        rows = without(found)
+
+
+def _roles(raw: RawTable, **names: str | Literal[False] | None) -> dict[str, int]:
     roles: dict[str, int] = {}
     for role, name in names.items():
-        if name is not None:
+        if isinstance(name, str):
             position = raw.require(name)
             for other in roles:
                 if roles[other] == position:
@@ -172,12 +262,13 @@ def _declared(column: Column, raw: RawTable, position: int) -> Column:
 
 
 def _outcome(
-    raw: RawTable, position: int, task: Task | None, policy: Policy
+    raw: RawTable, position: int, task: Task | None, policy: Policy, *, timed: bool
 ) -> tuple[tuple[str, ...], Any]:
     """The classes, of which a regression has none, and the outcome's values."""
     if task not in (None, "regression", "classification"):
         raise InputError("The task must be 'regression' or 'classification'.")
     where = f"{raw.source}: the outcome {raw.name(position)!r}"
+    task = "regression" if timed else task
     kind = Kind() if task else numbers_or_levels(raw, position)
     if task == "regression" or kind.reason:
         kind = Kind(numbers=column_numbers(raw, position))
@@ -185,12 +276,13 @@ def _outcome(
         distinct = np.unique(kind.numbers[~np.isnan(kind.numbers)])
         if len(distinct) < 2:
             raise InputError(f"{where} has fewer than two different values. Choose another.")
-        if task or len(distinct) > 2:
-            if not task and len(distinct) <= FEW_VALUES < raw.n_rows / 2:
-                text = f"{where} has only {len(distinct)} values, and is taken for a quantity."
-                advice = " If they are classes, give --task classification."
-                warn(DataWarning, text + advice)
+        if len(distinct) > 2:
             return (), kind.numbers
+        if task:
+            raise InputError(
+                f"{where} has only two values, and their quantiles tell nothing. Leave out "
+                f"{'--event' if timed else '--task'} to take them as classes, or choose another."
+            )
     counts = kind.counts or level_counts(raw, position)
     classes = _common_levels(counts, policy)
     if not 2 <= len(classes) <= MAX_CLASSES or _rare_share(counts, classes) > 0.5:
@@ -261,13 +353,6 @@ def _rare_share(counts: dict[str, int], common: Sequence[str]) -> float:
     return 1 - sum(counts[level] for level in common) / sum(counts.values())
 
 
-def _site_rows(raw: RawTable, position: int | None) -> list[Ints]:
-    if position is None:
-        return [np.arange(raw.n_rows)]
-    codes = column_levels(raw, position).codes
-    return list(pd.Series(codes).groupby(codes).indices.values())
-
-
 def _too_wide(columns: Sequence[Column], budget: float) -> dict[str, str]:
     """The columns of many levels without which a typical site could release a model."""
     excess = 1 + len(Design(columns, reference=True).terms) - budget
@@ -279,9 +364,25 @@ def _too_wide(columns: Sequence[Column], budget: float) -> dict[str, str]:
     return dropped
 
 
+def _too_many(columns: Sequence[Column], budgets: Sequence[float]) -> dict[str, str]:
+    """If no site could release a model on all columns, the last ones, so that most sites can."""
+    terms = 1 + np.cumsum([len(Design([column], reference=True).terms) for column in columns])
+    # A few rows may yet be left out.
+    typical, most = (1 - FEW_ROWS) * np.quantile(budgets, [0.5, 1], method="lower")
+    if terms[-1] <= most or terms[0] > typical:
+        return {}
+    reason = "the rows are too few for more columns; choose among them with --include"
+    return {c.name: reason for c, count in zip(columns, terms, strict=True) if count > typical}
+
+
 def _remaining(
-    raw: RawTable, columns: Sequence[Column], left_out: dict[str, str]
+    raw: RawTable, columns: Iterable[Column], left_out: dict[str, str]
 ) -> tuple[Column, ...]:
+    """The columns that are not `left_out`, to which those whose only_if needs one are added."""
+    columns = list(columns)
+    for column in conditional_columns(columns):
+        if needed := [name for name in column.only_if if name in left_out]:
+            left_out.setdefault(column.name, f"it is asked by {needed[0]!r}, which is left out")
     kept = tuple(column for column in columns if column.name not in left_out)
     if not kept:
         why = "; ".join(f"{name!r}: {reason}" for name, reason in list(left_out.items())[:3])

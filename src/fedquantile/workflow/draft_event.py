@@ -1,4 +1,4 @@
-"""A draft's event: its coding, quantiles that the follow-up reaches, and the hint to name one."""
+"""A draft's event: its coding, and the columns and quantiles that the events can carry."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -6,13 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from fedquantile.arrays import Floats
+from fedquantile.arrays import Floats, Ints
 from fedquantile.data.events import as_events, kaplan_meier
 from fedquantile.data.names import column_key, is_code, plain_spelling, sorted_levels
 from fedquantile.data.reading.frames import event_levels
 from fedquantile.data.reading.raw import RawTable
-from fedquantile.errors import DataWarning, InputError, quoted
-from fedquantile.notes import warn
+from fedquantile.data.rows import Rows
+from fedquantile.data.splits import random_order
+from fedquantile.errors import FedQuantileError, InputError, quoted
+from fedquantile.notes import recorded
+from fedquantile.release.door import Door
+from fedquantile.release.policy import Policy
+from fedquantile.release.rules import coded_columns
+from fedquantile.workflow.draft_advice import NONE
 
 _TIME = re.compile(
     r"time|day|week|month|year|surviv|follow|duration|(^|_)(t|os|[dpre]fs|tte|fu|aval)($|_)"
@@ -23,6 +29,8 @@ _EVENT = re.compile(
 _NOT_EVENT = re.compile(r"marital|smok|employ|insur|nod(e|al)|receptor|prevent|licens|_or_")
 _QUANTILES = (0.01, 0.05, 0.1, 0.25, 0.5, 0.75)
 _MOST_VALUES = 10
+_MOST_SITES, _MOST_ROWS = 7, 3000  # at which, and on which, the fit is tried
+_MOST_WITHOUT_EVENTS = 0.1  # of the rows; with more, a fit reaches no quantile
 
 
 def event_settings(
@@ -42,12 +50,11 @@ def event_settings(
     known = ~np.isnan(event) & ~np.isnan(y)
     if not event[known].any():
         raise InputError(f"{where} shows no event in any row with a time. Check --event.")
-    settings = {"event": name, "event_observed": [*observed], "event_censored": censored}
-    return settings | {"quantiles": _reached(y[known], event[known] == 1)}, cells
+    return {"event": name, "event_observed": [*observed], "event_censored": censored}, cells
 
 
-def hint_of_event(raw: RawTable, outcome: str, positions: Iterable[int]) -> list[str]:
-    """Warn of a time beside a likely event column, and return the comments for the study file."""
+def require_no_event(raw: RawTable, outcome: str, positions: Iterable[int]) -> None:
+    """Refuse a time beside a likely event column, since each censored time would be an event."""
     likely = [
         name
         for position in positions
@@ -56,22 +63,53 @@ def hint_of_event(raw: RawTable, outcome: str, positions: Iterable[int]) -> list
         and 2 <= len(set(map(plain_spelling, event_levels(raw, position).categories))) <= 3
     ]
     if not likely or not _TIME.search(column_key(outcome)):
-        return []
+        return
     flag = f"--event {likely[0]}" if len(likely) == 1 else "--event and the one that ends this time"
-    warn(
-        DataWarning,
+    raise InputError(
         f"The outcome {outcome!r} looks like a time, and {quoted(likely)} like its event. If some "
-        f"times are censored, give {flag}: otherwise each counts as an event, and "
-        "the results are wrong.",
+        f"times are censored, give {flag}. If none is, give --event {NONE}."
     )
-    return [f"If some times are censored, draft again with {flag}."]
 
 
-def _reached(y: Floats, event: Any) -> tuple[float, ...]:
-    """Quantiles well within the follow-up, since a site's subgroups run out of events sooner."""
-    times, surviving = kaplan_meier(y, event)
-    share = 1 - surviving[times.searchsorted(np.quantile(y, 0.95, method="lower"))]
-    if event.mean() > 0.95:
+def without_events(rows: Rows, policy: Policy) -> dict[str, str]:
+    """The columns with large levels that have hardly any event, such as a reason for leaving."""
+    if rows.event is None:
+        return {}
+    rows, found = rows.take(rows.usable), {}
+    assert rows.event is not None
+    for name, codes in coded_columns(rows.table).items():
+        known = ~rows.table.select([name]).empty_cells(0)
+        few = np.bincount(codes[known], rows.event[known]) < policy.min_cell
+        if few[codes[known]].mean() > _MOST_WITHOUT_EVENTS:
+            found[name] = f"many rows are in its levels with fewer than {policy.min_cell} events"
+    return found
+
+
+def reached_quantiles(rows: Rows, sites: Sequence[Ints], policy: Policy) -> tuple[float, ...]:
+    """Quantiles well within the follow-up, which the fit reaches in all arms at most sites."""
+    from fedquantile.quantile.site_models import site_part
+
+    used = rows.take(rows.usable)
+    assert used.event is not None
+    times, surviving = kaplan_meier(used.y, used.event)
+    share = 1 - surviving[times.searchsorted(np.quantile(used.y, 0.95, method="lower"))]
+    reaches = []
+    for site in sorted(sites, key=len, reverse=True)[:_MOST_SITES]:
+        some = site[np.sort(random_order(len(site))[:_MOST_ROWS])]
+        try:
+            with recorded():
+                data = Door(rows.take(some), site="draft", policy=policy).data
+                reaches.append(site_part(data, _QUANTILES[:1]).reach)
+        except FedQuantileError:
+            continue  # its own summary will say why
+    enough = sorted(reach for reach in reaches if reach >= _QUANTILES[0])
+    if reaches and not enough:
+        raise InputError(
+            "The events are too few for any quantile of a model on all these columns. Choose "
+            "fewer with --include, or give --quantile if other sites have more events."
+        )
+    reach = enough[(len(enough) - 1) // 2] if enough else 1.0
+    if used.event.mean() > 0.95 and reach >= 0.9:
         return (0.1, 0.5, 0.9)
-    reached = [quantile for quantile in _QUANTILES if quantile <= 0.8 * share]
+    reached = [quantile for quantile in _QUANTILES if quantile <= min(0.8 * share, reach)]
     return tuple(reached[len(reached) > 1 :][-3:]) or _QUANTILES[:1]

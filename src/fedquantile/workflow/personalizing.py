@@ -8,8 +8,8 @@ from fedquantile.conformal.regressor import PersonalizedConformalRegressor
 from fedquantile.conformal.restore import Personalized
 from fedquantile.data.rows import Rows
 from fedquantile.data.study import Study
-from fedquantile.errors import DataWarning, quoted
-from fedquantile.notes import warn
+from fedquantile.errors import quoted
+from fedquantile.notes import remark
 from fedquantile.release.collect import SummaryLike, collect
 
 
@@ -33,10 +33,9 @@ def personalize(
     if isinstance(sources, Sequence):
         found = collect(sources, study=rows.study, check_units=False)
         if lacking := [summary.site for summary in found if summary.conformal is None]:
-            text = (
+            remark(
                 f"The summary of {quoted(lacking)} serves the coefficients only, and is left out."
             )
-            warn(DataWarning, text)
         sources = [summary for summary in found if summary.conformal is not None]
     return predictor_for(rows.study, **settings).fit_conformalize(
         rows, None, sources=sources, site=site, calibration_share=calibration_share

@@ -12,8 +12,8 @@ from fedquantile.data.formula.terms import modelled
 from fedquantile.data.rows import Rows
 from fedquantile.data.subgroups import in_subgroup, with_outcome
 from fedquantile.data.table import Table
-from fedquantile.errors import DataWarning, FedQuantileError
-from fedquantile.notes import recorded, warn
+from fedquantile.errors import FedQuantileError
+from fedquantile.notes import recorded, remark
 from fedquantile.quantile.combined import model_state
 from fedquantile.quantile.federated import FederatedQuantileRegressor, each_model
 from fedquantile.quantile.regressor import QuantileRegressor
@@ -91,4 +91,4 @@ def _design(model: FederatedQuantileRegressor, table: Table) -> pd.DataFrame:
 
 
 def _explain(reason: str) -> None:
-    warn(DataWarning, f"There is no pooled fit to compare with. {reason}")
+    remark(f"There is no pooled fit to compare with. {reason}")

@@ -1,109 +1,145 @@
-"""Columns that tell nothing new at any site, and would leave the coefficients undetermined."""
+"""Columns that no site would release, or that would leave the coefficients undetermined."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
-from msgspec.structs import replace
 from scipy.linalg import solve_triangular
 
 from fedquantile.arrays import Floats, Ints
 from fedquantile.data.design import Design
-from fedquantile.data.rows import frame_rows
-from fedquantile.data.study import Study
-from fedquantile.errors import DataWarning, InputError, quoted
-from fedquantile.notes import recorded, warn
+from fedquantile.data.rows import Rows
+from fedquantile.data.table import Table
+from fedquantile.errors import InputError, quoted
+from fedquantile.notes import recorded
 from fedquantile.release.door import Door
+from fedquantile.release.gaps import gaps_by_row, rows_and_sparse
 from fedquantile.release.policy import Policy
-from fedquantile.release.screen import ScreenedRows
 
+_MOST_IMPUTED = 5000  # rows; a larger site's columns are judged without imputing them
 _TOLERANCE = 1e-10  # of a term's variance that the terms before it leave unexplained
 
 
 class _Dependence(NamedTuple):
     columns: list[str]
     whole: bool = True  # otherwise only some levels follow, as of a finer grouping
+    outcome: bool = False  # the outcome is needed too
 
 
-def redundant_columns(
-    frame: pd.DataFrame, study: Study, policy: Policy, sites: list[Ints], *, check_outcome: bool
-) -> dict[str, str]:
-    """The columns that the ones before them determine, at every site that would release them.
+class _Site(NamedTuple):
+    offered: set[str]  # before the policy
+    held: set[str]
+    dependent: dict[str, _Dependence]
 
-    With `check_outcome`, it also warns if some columns add up to the outcome.
+
+def redundant_columns(rows: Rows, policy: Policy, sites: Sequence[Ints]) -> dict[str, str]:
+    """The columns that those before them determine, at every site that releases them together.
+
+    Of several sites, one must also release the column.
     """
+    assert rows.study is not None
+    names, judged = [column.name for column in rows.study.columns], []
+    for positions in sorted(sites, key=len, reverse=True):
+        site = _judged(rows if len(sites) == 1 else rows.take(positions), policy)
+        if site is not None and len(site.held) == len(names) and not site.dependent:
+            return {}
+        judged += [site] if site else []
+    reasons = {}
+    for name in names:
+        if len(sites) > 1 and judged and not any(name in site.held for site in judged):
+            reasons[name] = "at every site it is mostly empty, or withheld by the policy"
+        found = (site.dependent[name] for site in judged if name in site.dependent)
+        for one in sorted(found, key=lambda one: not one.columns):
+            together = (site for site in judged if site.held >= {name, *one.columns})
+            if all(name in site.dependent for site in together):
+                reasons.setdefault(name, _reason(one, several=len(sites) > 1))
+    return reasons or _never_together(names, judged)
+
+
+def _never_together(names: Sequence[str], sites: Sequence[_Site]) -> dict[str, str]:
+    """One of each pair that some site has, but that none releases with both varying."""
+    if len(sites) < 2:
+        return {}
+    offered = np.array([[name in site.offered for name in names] for site in sites], float)
+    constant = _Dependence([])
+    varying = np.array(
+        [[n in site.held and site.dependent.get(n) != constant for n in names] for site in sites],
+        float,
+    )
     reasons: dict[str, str] = {}
-    useful: set[str] = set()
-    study = replace(study, id=None, weight=None)  # which `frame` does not hold
-    for position, rows in enumerate(sorted(sites, key=len, reverse=True)):
-        data = _screened(frame if len(sites) == 1 else frame.iloc[rows], study, policy)
-        found = (
-            None
-            if data is None
-            else _dependencies(data, check_outcome=check_outcome and position == 0)
-        )
-        if data is None or found is None:
-            continue
-        useful |= set(data.table.names) - found.keys()
-        for name, others in found.items():
-            if name not in reasons or others.columns:
-                reasons[name] = _reason(others, study.outcome, several=len(sites) > 1)
-        if len(useful) == len(study.columns):
-            break
-    return {name: reason for name, reason in reasons.items() if name not in useful}
+    for pair in np.argwhere(np.triu((offered.T @ offered > 0) & (varying.T @ varying == 0), 1)):
+        rarer, other = (names[j] for j in sorted(pair, key=lambda j: (varying[:, j].sum(), -j)))
+        if other not in reasons:
+            reasons.setdefault(rarer, f"no site has enough variation in both it and {other!r}")
+    return reasons
 
 
-def _reason(dependence: _Dependence, outcome: str, *, several: bool) -> str:
-    others = dependence.columns
+def _reason(dependence: _Dependence, *, several: bool) -> str:
+    others = quoted(dependence.columns)
+    if dependence.outcome:
+        return f"with {others} it adds up to the outcome" if others else "it is the outcome again"
     if not dependence.whole:
-        return f"some of its levels follow exactly from {quoted(others)}; to keep it, exclude that"
-    if others == [outcome]:
-        return "it is the outcome again"
+        return f"some of its levels follow exactly from {others}; to keep it, exclude that"
     if others:
-        return f"it follows exactly from {quoted(others)}"
+        return f"it follows exactly from {others}"
     return "it has one value within each site" if several else "it has one value in the rows used"
 
 
-def _screened(frame: pd.DataFrame, study: Study, policy: Policy) -> ScreenedRows | None:
-    """The rows that a summary would use. Their faults are reported when one is made."""
-    try:
-        with recorded():
-            return Door(frame_rows(frame, study), site="draft", policy=policy, missing="drop").data
-    except InputError:
-        return None
+def _judged(rows: Rows, policy: Policy) -> _Site | None:
+    """A site's columns on the rows that its fit will use; None if it will have no summary."""
+    kept, sparse = rows_and_sparse(rows, np.flatnonzero(rows.usable), policy.min_rows, "auto")
+    table = rows.table.select(name for name in rows.table.names if name not in sparse).take(kept)
+    offered, y, fitted = set(table.names), None if rows.classes else rows.y[kept], {}
+    if len(kept) <= _MOST_IMPUTED or not gaps_by_row(table).any():
+        try:
+            with recorded():
+                data = Door(rows, site="draft", policy=policy).data
+        except InputError:
+            return None
+        table, y = data.observed, None if rows.classes else data.y
+        fitted = _dependencies(data.table, y)
+    return _Site(offered, set(table.names), fitted | _blurred_by_imputation(table, y))
 
 
-def _dependencies(data: ScreenedRows, *, check_outcome: bool) -> dict[str, _Dependence] | None:
-    """Each dependent column with those that determine it; None if the rows are too few to tell."""
-    assert data.study is not None
-    columns, outcome = data.table.columns, data.study.outcome
-    design = Design(columns, reference=True).encode(data.table)
-    if len(design) < design.shape[1] + 3:
-        return None
-    correlation = _correlation(np.column_stack([design, data.y]))
-    slices = Design(columns, reference=True).places
-    owners = [c.name for c, s in zip(columns, slices, strict=True) for _ in range(s.start, s.stop)]
-    basis = _GrowingFactor(correlation)
+def _blurred_by_imputation(table: Table, y: Floats | None) -> dict[str, _Dependence]:
+    """The dependencies that hold in every row which has the columns in question."""
+    if not gaps_by_row(table).any():
+        return {}
+
+    def where_filled(names: Sequence[str]) -> dict[str, _Dependence]:
+        part = table.select(name for name in table.names if name in names)
+        rows = gaps_by_row(part) == 0
+        return _dependencies(part.take(rows), None if y is None else y[rows])
+
+    # In the complete rows alone, a column may follow from others by chance or by design.
+    return {
+        name: confirmed
+        for name, one in where_filled(table.names).items()
+        if (confirmed := where_filled([name, *one.columns]).get(name))
+    }
+
+
+def _dependencies(table: Table, y: Floats | None) -> dict[str, _Dependence]:
+    """Each dependent column with those that determine it; none if the rows are too few to tell."""
+    design = Design(table.columns, reference=True)
+    if table.n_rows < len(design.terms) + 3:
+        return {}
+    outcome = np.zeros(table.n_rows) if y is None else y
+    basis = _GrowingFactor(_correlation(np.column_stack([design.encode(table), outcome])))
+    owners = [c.name for c, place in design.by_column for _ in range(place.start, place.stop)]
+    last, varies = range(len(owners), len(owners) + 1), np.ptp(outcome) > 0
     found: dict[str, _Dependence] = {}
-    for column, place in zip(columns, slices, strict=True):
+    for column, place in design.by_column:
         terms = range(place.start, place.stop)
         if not terms:
             found[column.name] = _Dependence([])
-        elif len(terms) == 1 and 1 - correlation[terms[0], -1] ** 2 < _TOLERANCE:
-            found[column.name] = _Dependence([outcome])
         elif (others := basis.extend(terms)) is not None:
             names = list({owners[j]: 0 for j in others if j not in terms})
             found[column.name] = _Dependence(names, not names or basis.determines(terms))
-    if (
-        check_outcome
-        and not data.classes
-        and (others := basis.extend(range(len(owners), len(owners) + 1)))
-    ):
-        warn(
-            DataWarning,
-            f"The outcome {outcome!r} follows exactly from {quoted({owners[j]: 0 for j in others})}"
-            ". If those are parts of it, exclude them.",
-        )
+        elif varies and basis.determines(last):
+            names = list({owners[j]: 0 for j in basis.extend(last) or () if j not in terms})
+            found[column.name] = _Dependence(names, outcome=True)
+            basis.take_back(terms)
     return found
 
 
@@ -133,6 +169,10 @@ class _GrowingFactor:
         rows = solve_triangular(self._factor[:size, :size], block, lower=True)
         explained = np.square(rows).sum(axis=0)
         return bool((np.diag(self._correlation)[terms] - explained < _TOLERANCE).all())
+
+    def take_back(self, terms: range) -> None:
+        """Forget the terms that were accepted last."""
+        del self._kept[-len(terms) :]
 
     def extend(self, terms: range) -> list[int] | None:
         """Accept all of `terms`, or none and return the terms that determine one of them."""

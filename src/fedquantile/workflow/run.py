@@ -17,12 +17,13 @@ from fedquantile.data.study import Study
 from fedquantile.errors import (
     DataWarning,
     DisclosureWarning,
+    FedQuantileError,
     InputError,
     PolicyError,
     StepError,
     quoted,
 )
-from fedquantile.notes import Note, gathered, recorded, warn, warn_of
+from fedquantile.notes import Note, gathered, recorded, remark, warn, warn_of
 from fedquantile.quantile.federated import FederatedQuantileRegressor
 from fedquantile.release.door import Door
 from fedquantile.release.messages.summary import Summary
@@ -43,6 +44,7 @@ class RunPlan:
     sites: Mapping[str, Ints]
     policy: Policy
     left_out: Mapping[str, str] = field(default_factory=dict)  # columns that are not in the study
+    advice: Mapping[str, Sequence[str]] = field(default_factory=dict)  # for the study file
     unwithheld: Rows | None = None  # for the pooled fit, if columns were withheld on purpose
     simulated: str = "The sites are simulated: their rows came from one table."
     model: Mapping[str, Any] = field(default_factory=dict)
@@ -57,6 +59,7 @@ class RunResult:
 
     study: Study
     left_out: Mapping[str, str]
+    advice: Mapping[str, Sequence[str]]
     simulated: str
     tried: str  # how the held-out rows were chosen
     summaries: list[Summary]
@@ -68,6 +71,7 @@ class RunResult:
     holdout: pd.DataFrame  # see `holdout_table`
     overall: pd.DataFrame  # the same, over all sites
     warnings: list[str]
+    site_notes: list[str]  # what the policy and the predictors did at single sites
 
 
 class _Personalized(NamedTuple):
@@ -78,25 +82,30 @@ class _Personalized(NamedTuple):
 def run_study(plan: RunPlan, progress: Progress) -> RunResult:
     """Summarize every site, combine, then personalize each site and measure it on held-out rows."""
     study = plan.study
+    site_notes: list[Note] = []
     try:
         with recorded() as notes:
-            _warn_of_shared_ids(plan)
-            summaries, refused = _summarize_all(plan, progress)
+            summaries, refused = _summarize_all(plan, progress, site_notes)
             model = pooled = None
             if study.task == "regression":
                 progress("Combining", _SUMMARY_SHARE)
                 model = combining.combine(study, summaries, left_out=refused, **plan.model)
                 pooled = pooled_table(model, plan.unwithheld or plan.rows, plan.sites)
-            targets = _personalize_all(plan, summaries, progress)
-    finally:
-        warn_of(notes)  # they often hold the cause of a refusal
+            _warn_of_shared_ids(plan)
+            targets = _personalize_all(plan, summaries, progress, site_notes)
+    except FedQuantileError:
+        warn_of([*site_notes, *notes])  # they often hold the cause
+        raise
+    warn_of(notes)
     frames = [target.held_out for target in targets.values() if target.held_out is not None]
     if not frames:
+        warn_of(site_notes)
         raise InputError("No site has enough rows to fit, calibrate and test a predictor.")
     held_out = pd.concat(frames, ignore_index=True)
     return RunResult(
         study=study,
         left_out=plan.left_out,
+        advice=plan.advice,
         simulated=plan.simulated,
         tried=(
             "Each site's predictor learnt from two thirds of its rows, and was tried on the rest."
@@ -112,30 +121,37 @@ def run_study(plan: RunPlan, progress: Progress) -> RunResult:
         held_out=held_out,
         holdout=holdout_table(held_out),
         overall=holdout_table(held_out, by_site=False),
-        warnings=[note.text for note in gathered(notes)],
+        warnings=[note.text for note in gathered(notes) if note.warning],
+        site_notes=[
+            note.text for note in gathered([*site_notes, *(n for n in notes if not n.warning)])
+        ],
     )
 
 
-def _summarize_all(plan: RunPlan, progress: Progress) -> tuple[list[Summary], dict[str, str]]:
+def _summarize_all(
+    plan: RunPlan, progress: Progress, site_notes: list[Note]
+) -> tuple[list[Summary], dict[str, str]]:
     summaries, refused = [], {}
     results = each_site(_summarize, plan.rows, plan.sites, plan.n_jobs, plan.policy, plan.seed)
     for done, (site, outcome, notes) in enumerate(results, start=1):
         progress(f"Summarized {site}", _SUMMARY_SHARE * done / len(plan.sites))
-        warn_of(notes)
+        site_notes += notes
         if isinstance(outcome, Summary):
             summaries.append(outcome)
         else:
-            warn(DisclosureWarning, f"{outcome} It writes no summary.")
             refused[site] = str(outcome)
     if not summaries:
         raise PolicyError(f"No site can take part. {next(iter(refused.values()))}")
+    if refused:
+        which = f"There is no summary of {quoted(refused, 40)}."
+        warn(DisclosureWarning, f"{which} {next(iter(refused.values()))}")
     return summaries, refused
 
 
 def _personalize_all(
-    plan: RunPlan, summaries: Sequence[Summary], progress: Progress
+    plan: RunPlan, summaries: Sequence[Summary], progress: Progress, site_notes: list[Note]
 ) -> dict[str, _Personalized]:
-    targets, raised_at = {}, defaultdict(list)
+    targets, raised_at, failures = {}, defaultdict(list), {}
     more = summaries, plan.seed, plan.kept_rows
     results = each_site(_personalize, plan.rows, plan.sites, plan.n_jobs, *more)
     for done, (site, target, notes) in enumerate(results, start=1):
@@ -145,11 +161,16 @@ def _personalize_all(
             raised_at[note.text, note.warning].append(site)
         if isinstance(target, _Personalized):
             targets[site] = target
-    # Many targets say the same of one source. Units are a matter for the source alone.
-    warn_of(
-        Note(text if kind == "UnitsWarning" else f"Personalizing {quoted(at, 3)}: {text}", kind)
+        else:
+            failures[site] = target
+    # Many targets say the same of one source.
+    site_notes += [
+        Note(f"Personalizing {quoted(at, 3)}: {text}", kind)
         for (text, kind), at in raised_at.items()
-    )
+    ]
+    if failures:
+        which = f"There is no predictor for {quoted(failures, 40)}."
+        warn(DataWarning, f"{which} {next(iter(failures.values()))}")
     return targets
 
 
@@ -159,7 +180,8 @@ def _summarize(rows: Rows, site: str, policy: Policy, seed: int) -> Summary:
 
 def _personalize(
     rows: Rows, site: str, summaries: Sequence[Summary], seed: int, kept_rows: int | None
-) -> _Personalized | None:
+) -> _Personalized | str:
+    """The site's predictor, or why it has none."""
     predictor = held_out = None
     refit = kept_rows is None
     try:
@@ -173,9 +195,10 @@ def _personalize(
         predictor = predictor or tested
         predictor.borrowing_report()
     except (InputError, StepError) as error:
-        lacks = "predictor" if predictor is None else "held-out check"
-        warn(DataWarning, f"There is no {lacks}. {error}")
-    return None if predictor is None else _Personalized(predictor, held_out)
+        if predictor is None:
+            return str(error)
+        remark(f"There is no held-out check. {error}")
+    return _Personalized(predictor, held_out)
 
 
 def _warn_of_shared_ids(plan: RunPlan) -> None:

@@ -35,7 +35,9 @@ def run_writers(result: RunResult, sites: Iterable[str]) -> Writers:
     """How to write each of a run's files but the report."""
     names = file_names(sites)
     writers: dict[str, Callable[[Path], None]] = {
-        "study.toml": partial(write_atomic, data=study_file(result.study, result.left_out)),
+        "study.toml": partial(
+            write_atomic, data=study_file(result.study, result.left_out, result.advice)
+        ),
         "holdout.csv": partial(write_frame, frame=result.holdout),
     }
     if result.model is not None:
