@@ -1,5 +1,6 @@
 """A study with several models, from the sites' tables to the report, by the commands alone."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from matplotlib.image import imread
 
 import fedquantile as fq
 from fedquantile.cli.main import run_command
+from tests.quantile.test_change_scores import study_of, trial
 from tests.quantile.test_plans import MODELS, SPLINE, STUDY, patients, true_median
 from tests.report.test_page import Page
 
@@ -158,3 +160,24 @@ def test_the_test_of_a_straight_line_sees_a_bend_and_only_that(cli):
         )
         found[name] = tests["ns(age)", "a straight line"]
     assert found["bent"] < 1e-6 < 0.01 < found["straight"]
+
+
+def test_a_change_is_predicted_charted_and_reported_as_the_change(cli):
+    rows = trial()
+    rows.to_csv("trial.csv", index=False)
+    study_of("post - pre ~ arm + age", outcome_unit="mmHg").save("change.toml")
+    for site, own in rows.groupby("site"):
+        own.to_csv("own.csv", index=False)
+        cli(f"summarize change.toml own.csv --site t{site} -o t{site}.json --log t{site}")
+    cli("combine change.toml t0.json t1.json t2.json -o change.json")
+    said = cli("predict change.json trial.csv -o p.csv").out
+    below = rows.post - rows.pre <= pd.read_csv("p.csv")["quantile_0.5"]
+    assert below.mean() == pytest.approx(0.5, abs=0.02)
+    assert f"{below.mean():.3f} of 900 rows" in said
+    cli("chart change.json --along age --at arm=treated -o c.csv")
+    curve = pd.read_csv("c.csv")
+    np.testing.assert_allclose(curve.estimate, 0.2 * (curve.age - 55) - 10, atol=1)
+    cli("report change.json -o change.html")
+    assert re.search(
+        r"median of post - baseline is [\d.]+ mmHg lower", Path("change.html").read_text("utf-8")
+    )

@@ -31,6 +31,15 @@ COLUMNS = [
         ("I((a-50)^2/10) + log(a)^2", "I((a - 50)^2 / 10) + I(log(a)^2)"),
         ("log(`a b`+1) ~ log(a.b)\n + `x^2`", "log(`a b` + 1) ~ log(`a.b`) + `x^2`"),
         ("ns(age, boundary=c(18, 90), knots=(60, 40))", SPLINE),
+        ("splines::ns(age, knots=c(40, 60), Boundary.knots=c(18, 90))", SPLINE),
+        ("log(a, 10) + log(a, base=2) + I(5 - a)", "log10(a) + log2(a) + I(a * -1 + 5)"),
+        ("a/factor(b) + c %in% a", "a + a:b + a:c"),
+        ("(post) - I(pre) ~ a", "I(post - pre) ~ a"),
+        ("-(a - (b - `c d`))^2/(a*b) ~ x", "I(-(a - (b - `c d`))^2 / (a * b)) ~ x"),
+        # Stored studies' fingerprints rest on these.
+        ("(a + b * c)^2", "a + b + c + b:c + a:b + a:c + a:b:c"),
+        ("y**2 ~ (1 + a) * {b**2} + (c)^2", "I(y^2) ~ a + I(b^2) + I(c^2) + a:I(b^2)"),
+        ("I(3 / a) + I(-2 * a - 0) + class", "I(a^-1 * 3) + I(a * -2 + 0) + `class`"),
     ],
 )
 def test_a_formula_has_one_spelling(typed, text):
@@ -41,30 +50,36 @@ def test_a_formula_has_one_spelling(typed, text):
 @pytest.mark.parametrize(
     ("text", "named"),
     [
-        ("exp(age)", "'exp'"),
+        ("scale(age)", "'scale'"),
         ("np.log(age)", "'np.log'"),
         ("poly(age, 2)", "'poly'"),
-        ("log(age, 10)", "log(age, 10)"),
+        ("log(age, 3)", "log(age, 3)"),
         ("I(age * dose)", "age * dose"),
         ("log(open('made', 'w'))", "'open'"),
         ("{open('made', 'w')}", "'open'"),
         ("ns(age, knots=[open('made', 'w')], boundary=[1, 2])", "'open'"),
-        ("log(age)[0]", "log(age)[0]"),
+        ("log(age)[0]", "'['"),
         ("ns(age, df=3)", "'df'"),
         ("ns(age, knots=[40])", "boundary"),
-        ("ns(age, knots=[40], Boundary.knots=c(1, 90))", "boundary=[18, 90]"),
+        ("ns(age, 3, boundary=c(1, 90))", "boundary=[18, 90]"),
         ("ns(age, knots=[10], boundary=[18, 90])", "between"),
         (f"{SPLINE} + {SPLINE.replace('40', '41')}", "two sets of knots"),
-        ("a / b", "'/'"),
+        ("a %o% b", "'%o%'"),
+        ("I(age > 65)", "'>'"),
+        ("factor(log(age))", "factor(log(age))"),
+        ("log(a + b", "ends too soon"),
+        ("1*x", "no column"),
+        ("I(a" + "+1" * 2000 + ")", "too deeply"),
         ("a + (1 | site)", "|"),
         ("y ~ .", "'.'"),
         ("age - 1", "intercept"),
         ("0 + age", "intercept"),
         ("y ~ 1", "no column"),
         ("", "no column"),
-        ("body mass", "`body` and `mass`"),
+        ("body mass", "'mass' cannot stand after 'body'"),
         ("I(1 / y) ~ a", "does not rise"),
-        ("y + z ~ a", "one outcome"),
+        ("y:z ~ a", "'y:z'"),
+        ("y - z ~ y + z", "both sides"),
         ("y ~ a + log(Y)", "both sides"),
         ("*".join("abcdefghijklmnopqrstuvwxyz"), "limit"),
         ("(" * 3000 + "a" + ")" * 2999, "formula"),
@@ -82,6 +97,9 @@ def test_anything_else_is_refused_by_name_and_never_run(text, named, tmp_path, m
 PIECES = [
     *"ab01.+-*:^~()[],`'{}|%= \\\n\0é",
     "log(",
+    "%in%",
+    "factor(",
+    "~a",
     "I(",
     "ns(a,",
     "knots=",
@@ -122,7 +140,18 @@ def test_terms_that_cannot_be_fitted_are_refused(text, fault):
 
 
 @given(
-    st.sampled_from(["log(y + 1)", "sqrt(y)", "I(y^3 / 7 - 2)", "log(2 * y)"]), st.floats(0.5, 1e4)
+    st.sampled_from(
+        [
+            "log(y + 1)",
+            "sqrt(y)",
+            "I(y^3 / 7 - 2)",
+            "log(2 * y)",
+            "log2(log1p(y))",
+            "log10(y)",
+            "exp(y / 1000)",
+        ]
+    ),
+    st.floats(0.5, 1e4),
 )
 def test_an_outcomes_transform_is_undone(text, value):
     outcome = parse_formula(f"{text} ~ x").outcome

@@ -78,3 +78,45 @@ def test_bands_cover_the_true_curves_and_never_cross():
         far = model.predict_band(pd.DataFrame({"x": np.geomspace(1e-30, 1e30, 9)}))
     for name in ("estimate", "lower", "upper"):
         assert (far[name][::2].to_numpy() >= far[name][1::2].to_numpy()).all()
+
+
+@pytest.mark.parametrize("formula", ["arm * sex - arm:sexx", "y ~ . - dosee"])
+def test_a_misspelling_in_a_removed_term_is_refused(formula):
+    with pytest.raises(InputError, match="which X lacks"):
+        fq.FederatedQuantileRegressor(formula=formula).summarize(ROWS, ROWS.y, site="A")
+    with pytest.raises(InputError, match="which the study lacks"):
+        columns = list(map(fq.Column, ["arm", "sex", "dose"]))
+        fq.Study(outcome="y", columns=columns, models={"main": {"formula": formula}})
+
+
+def test_factor_of_numbers_is_refused():
+    rows = ROWS.assign(grade=ROWS.index % 3)
+    with pytest.raises(InputError, match=r"factor\(grade\) needs a column with levels"):
+        fq.QuantileRegressor(formula="factor(grade)").fit(rows, rows.y)
+    with pytest.raises(InputError, match=r"factor\(grade\) needs a column with levels"):
+        fq.FederatedQuantileRegressor(formula="factor(grade)").summarize(rows, rows.y, site="A")
+    with pytest.raises(InputError, match=r"factor\(Grade\) needs a column with levels"):
+        models = {"main": {"formula": "factor(grade)"}}
+        fq.Study(outcome="y", columns=[fq.Column("Grade")], models=models)
+
+
+@pytest.mark.filterwarnings("ignore::fedquantile.FedQuantileWarning")
+@pytest.mark.parametrize("listed", [False, True])
+def test_a_dot_is_all_other_columns_though_a_site_lacks_some(listed):
+    rows = ROWS[["age", "sex", "dose", "cost"]]
+    columns = [fq.Column("age"), fq.Column("sex", "categorical", ("f", "m")), fq.Column("dose")]
+    study = fq.Study(outcome="cost", columns=columns) if listed else None
+    sites = {"A": rows[:200].drop(columns="age"), "B": rows[200:]}
+
+    def summaries(formula):
+        model = fq.FederatedQuantileRegressor(0.5, formula=formula, study=study)
+        return [model.summarize(own, own.cost, site=site) for site, own in sites.items()]
+
+    def combined(formula, made_with=None):
+        model = fq.FederatedQuantileRegressor(0.5, formula=formula, study=study)
+        return model.combine(summaries(made_with or formula)).coef_table()
+
+    dotted = "log(cost) ~ . - dose + log(dose)"
+    pd.testing.assert_frame_equal(combined(dotted), combined("log(cost) ~ age + sex + log(dose)"))
+    with pytest.raises(fq.SummaryError, match="is for the formula"):
+        combined(dotted, made_with="log(cost) ~ .")

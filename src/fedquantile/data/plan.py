@@ -1,5 +1,6 @@
 """The models of a study's analysis plan."""
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from numbers import Real
@@ -9,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from fedquantile.data.formula.parsing import Formula, parse_formula
-from fedquantile.data.formula.variables import Variable
+from fedquantile.data.formula.variables import Outcome, Variable
 from fedquantile.data.names import column_key, level_text, match_levels
 from fedquantile.errors import InputError, quoted
 
@@ -35,12 +36,11 @@ class PlannedModel(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit
 
 def formula_of(model: PlannedModel, study: "Study") -> Formula:
     """The model's formula with both sides, in the study's spelling."""
-    outcome = Variable(study.outcome)
+    outcome, names = Outcome(study.outcome), [column.name for column in study.columns]
     if not model.formula:
-        return Formula(outcome, tuple((Variable(column.name),) for column in study.columns))
-    formula = parse_formula(model.formula)
-    names = [study.outcome, *(column.name for column in study.columns)]
-    return Formula(formula.outcome or outcome, formula.effects).spelt_as(names)
+        return Formula(outcome, tuple((Variable(name),) for name in names))
+    formula = parse_formula(model.formula, names).spelt_as([study.outcome, *names])
+    return dataclasses.replace(formula, outcome=formula.outcome or outcome)
 
 
 def formula_text(model: PlannedModel, study: "Study") -> str:
@@ -48,7 +48,7 @@ def formula_text(model: PlannedModel, study: "Study") -> str:
     return formula_of(model, study).text if model.formula else ""
 
 
-def outcome_of(model: PlannedModel, study: "Study") -> Variable:
+def outcome_of(model: PlannedModel, study: "Study") -> Outcome:
     outcome = formula_of(model, study).outcome
     assert outcome is not None
     return outcome
@@ -93,25 +93,17 @@ def condition_fields(condition: Mapping[str, Any]) -> dict[str, Any]:
 
 def checked_model(model: PlannedModel, study: "Study") -> PlannedModel:
     """The model in the study's spelling, or a refusal."""
-    from fedquantile.data.formula.terms import FormulaTerms, require_columns
+    from fedquantile.data.formula.terms import require_study_columns
 
     if not 0 < len(model.name) <= 100:
         raise InputError("A model's name must have 1 to 100 characters.")
     columns = {column_key(column.name): column for column in study.columns}
-    formula, outcome = formula_of(model, study), column_key(outcome_of(model, study).column)
-    require_columns(formula, [column.name for column in study.columns], "the study")
-    FormulaTerms(formula, study.columns)
-    roles = [column_key(name) for name in (study.weight, study.id) if name]
-    if outcome in roles or (outcome in columns and columns[outcome].levels):
-        raise InputError("The outcome must be numeric, and neither the weight nor the id.")
-    if study.event and outcome != column_key(study.outcome):
-        raise InputError(
-            f"The study's event belongs to the time {study.outcome!r}, which must be every model's "
-            "outcome. Give another outcome a study of its own."
-        )
+    formula = formula_of(model, study)
+    require_study_columns(formula, study)
+    require_study_outcome(outcome_of(model, study), study)
     if unknown := [name for name in model.where if column_key(name) not in columns]:
         raise InputError(f"where names {quoted(unknown)}. List it among the study's columns.")
-    if outcome in map(column_key, model.where):
+    if set(map(column_key, formula.outcome_columns)) <= set(map(column_key, model.where)):
         raise InputError("where selects on the outcome, which distorts its quantiles. Remove that.")
     where = {
         (column := columns[column_key(name)]).name: checked_condition(column, kept, "where")
@@ -123,9 +115,22 @@ def checked_model(model: PlannedModel, study: "Study") -> PlannedModel:
     return replace(model, where=where, exposure=exposure or "")
 
 
+def require_study_outcome(outcome: Outcome, study: "Study") -> None:
+    """Refuse a left side whose columns have other roles in the study."""
+    keys = set(map(column_key, outcome.columns))
+    barred = [study.weight, study.id, *(column.name for column in study.columns if column.levels)]
+    if keys & {column_key(name) for name in barred if name}:
+        raise InputError("The outcome must be numeric, and neither the weight nor the id.")
+    if study.event and keys != {column_key(study.outcome)}:
+        raise InputError(
+            f"The study's event belongs to the time {study.outcome!r}, which must be every model's "
+            "outcome. Give another outcome a study of its own."
+        )
+
+
 def model_meaning(model: PlannedModel, study: "Study") -> list[Any]:
     """What the study's fingerprint holds of a model."""
-    names = [*study.names, outcome_of(model, study).column]
+    names = [*study.names, *outcome_of(model, study).columns]
     formula = formula_of(model, study).spelt_as(map(column_key, names))
     return [
         formula.text if model.formula else "",

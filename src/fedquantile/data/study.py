@@ -313,7 +313,7 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
     def other_outcomes(self) -> tuple[Column, ...]:
         """The models' outcomes that are neither the study's nor among its columns."""
         known = {column_key(column.name) for column in (self.outcome_column, *self.columns)}
-        names = {column_key(n): n for n in (outcome_of(m, self).column for m in self.models)}
+        names = {column_key(n): n for m in self.models for n in outcome_of(m, self).columns}
         others = (Column(name) for key, name in names.items() if key not in known)
         return tuple(with_codes(column, self.missing_codes) for column in others)
 

@@ -4,14 +4,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from fedquantile.arrays import Bools
-from fedquantile.data.formula.parsing import Formula
-from fedquantile.data.names import column_key
-from fedquantile.data.plan import ONLY_MODEL, formula_of
-from fedquantile.data.rows import Rows
-from fedquantile.data.study import Study
-from fedquantile.data.table import Table
-from fedquantile.errors import InputError
+import numpy as np
+
+from fedquantile.arrays import Bools, Floats
+from fedquantile.data.formula.parsing import Formula, parse_formula
+from fedquantile.data.formula.terms import require_columns, require_domain, require_study_columns
+from fedquantile.data.formula.variables import Outcome
+from fedquantile.data.names import column_key, level_text, named
+from fedquantile.data.plan import ONLY_MODEL, formula_of, require_study_outcome
+from fedquantile.data.rows import Rows, make_rows
+from fedquantile.data.study import Column, Study, with_codes
+from fedquantile.data.table import Table, as_table, named_frame
+from fedquantile.errors import InputError, naming, quoted
 
 
 class LacksColumn(InputError):
@@ -43,17 +47,121 @@ def in_subgroup(table: Table, where: Mapping[str, Sequence[Any]]) -> Bools:
     return table.meets(where)[0]
 
 
+def estimator_formula(text: object, study: Study | None, names: Sequence[str]) -> Formula:
+    """What `formula=` stands for. Without a study, a dot is the columns with these `names`."""
+    if study is None:
+        return parse_formula(text, names)
+    formula = parse_formula(text, (column.name for column in study.columns)).spelt_as(study.names)
+    require_study_columns(formula, study)
+    if formula.outcome:
+        if study.outcome not in formula.outcome.columns:
+            raise InputError(
+                f"The formula's outcome is {formula.outcome.column!r}, but the study's is "
+                f"{study.outcome!r}. List the model in the study, under [models]."
+            )
+        require_study_outcome(formula.outcome, study)
+    return formula
+
+
+def formula_rows(
+    X: Any, y: Any, formula: Formula, study: Study | None, site: object = None, **roles: Any
+) -> Rows:
+    """`make_rows` for an estimator's formula. Without a study, only its columns are looked at."""
+    with naming(None if site is None else f"Site {level_text(site)!r}"):
+        table = as_table(X, study) if study else _columns_of(X, formula.columns)
+        if study is None:
+            require_columns(formula.removed, table.given, "X")
+        rows = make_rows(X, y, study=study, table=table, **roles)
+        if formula.outcome is None or formula.outcome.arithmetic is None:
+            return rows
+        if rows.event is not None:
+            raise InputError(
+                f"The event belongs to one time, so the outcome cannot be {formula.outcome.name}. "
+                "Compute the time as a column, and pass that as y."
+            )
+        cells = _given_cells(
+            formula.outcome, X, getattr(y, "name", formula.outcome.columns[0]), rows
+        )
+        values = formula.outcome.values(cells)
+        weighed = replace(rows, y=values).usable
+        require_domain(formula.outcome, values[weighed], rows.places[weighed])
+    if study is None:
+        return replace(rows, y=np.where(weighed, values, np.nan))
+    # A study's rows keep its own outcome, from which `with_outcome` computes the formula's.
+    y = np.where(weighed, cells.pop(study.outcome), np.nan)
+    others = {name: one for name, one in cells.items() if name not in formula.columns}
+    table = Table(tuple(map(Column, others)), tuple(others.values()), len(rows))
+    return replace(rows, y=y, other_outcomes=table)
+
+
 def with_outcome(rows: Rows, formula: Formula) -> Rows:
-    """The rows with the outcome that the formula names, not yet transformed."""
-    study = rows.study
-    if study is None or formula.outcome is None:
+    """The rows with the formula's outcome in place of their study's, not yet transformed."""
+    if formula.outcome is None or not (cells := outcome_cells(rows, formula)):
         return rows
-    name = formula.outcome.column
-    if column_key(name) == column_key(study.outcome):
-        return rows
-    others = rows.other_outcomes
-    table = others if others is not None and others.select([name]).columns else rows.table
-    return replace(rows, y=_held(table, name).values[0])
+    return replace(rows, y=formula.outcome.values(cells))
+
+
+def outcome_cells(rows: Rows, formula: Formula) -> dict[str, Floats]:
+    """The values of each column on the left side, if the rows are a study's. None is imputed."""
+    cells, others = {}, rows.other_outcomes
+    for name in formula.outcome_columns if rows.study else ():
+        if rows.study and column_key(name) == column_key(rows.study.outcome):
+            cells[name] = rows.y
+        else:
+            table = others if others is not None and others.select([name]).columns else rows.table
+            cells[name] = _held(table, name).values[0]
+    return cells
+
+
+def _given_cells(outcome: Outcome, X: Any, y_name: object, rows: Rows) -> dict[str, Floats]:
+    """The left side's columns. They are in `X`, but `y` may stand for one that `X` lacks."""
+    study, y, cells = rows.study, rows.y, {}
+    for name in outcome.columns:
+        if not named(rows.table.given, name):
+            continue
+        table = rows.table.select([name])
+        if not table.columns and study:
+            other = with_codes(Column(name), study.missing_codes)
+            table = as_table(X, like=[study.outcome_column if name == study.outcome else other])
+        elif not table.columns:
+            table = _columns_of(X, [name])
+        if not table.columns:
+            raise LacksColumn(f"The outcome is {outcome.name}, but {name!r} is empty in every row.")
+        if table.columns[0].levels:
+            raise InputError(f"{outcome.name} needs numbers, but {name!r} has levels.")
+        cells[name] = table.values[0]
+    lacking = [name for name in outcome.columns if name not in cells]
+    known = [*cells.values()] if lacking else [*cells.values(), outcome.values(cells)]
+    repeats = any(np.allclose(y, values, 1e-6, 0, equal_nan=True) for values in known)
+    if not lacking and not repeats:
+        raise InputError(
+            f"The outcome is {outcome.name}, from the columns of X, but y is neither that nor one "
+            f"of those columns. Pass {outcome.columns[0]!r} as y."
+        )
+    if lacking:
+        # A series of another name, or of none, may well be the difference itself.
+        key = column_key(lacking[0])
+        meant = lacking[0] == study.outcome if study else key in ("y", column_key(str(y_name)))
+        if lacking[1:] or repeats or not meant:
+            raise LacksColumn(
+                f"The outcome is {outcome.name}, but X lacks {quoted(lacking)}. Give X all the "
+                "columns of the left side."
+            )
+        cells[lacking[0]] = y
+    return cells
+
+
+def column_names(X: Any) -> list[str]:
+    """As a formula knows them: an array's are x0, x1, ..."""
+    return named_frame(X, None)[1]
+
+
+def _columns_of(X: Any, wanted: Sequence[str]) -> Table:
+    """These columns of `X`, typed."""
+    (frame, names), keys = named_frame(X, None), set(map(column_key, wanted))
+    kept = [j for j, name in enumerate(names) if column_key(name) in keys]
+    table = as_table(frame.iloc[:, kept].set_axis([names[j] for j in kept], axis=1))
+    return replace(table, given=tuple(names))
 
 
 def _held(table: Table, name: str) -> Table:

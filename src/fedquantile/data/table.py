@@ -100,7 +100,7 @@ def as_table(X: Any, study: Study | None = None, *, like: Sequence[Column] | Non
     columns, suspect codes are warned of.
     """
     wanted = study.coded_columns if study is not None and like is None else like
-    frame, names = _named_frame(X, wanted)
+    frame, names = named_frame(X, wanted)
     conditional = conditional_columns(study.columns) if study else []
     if study is not None and like is not None:
         # A model need not use the column that says who was asked.
@@ -275,7 +275,7 @@ def range_fault(column: Column, count: int, first: str) -> str:
     )
 
 
-def _named_frame(X: Any, wanted: Sequence[Column] | None) -> tuple[pd.DataFrame, list[str]]:
+def named_frame(X: Any, wanted: Sequence[Column] | None) -> tuple[pd.DataFrame, list[str]]:
     X = to_pandas(X)
     if isinstance(X, pd.DataFrame):
         return X, [f"x{name}" if isinstance(name, int) else str(name) for name in X.columns]

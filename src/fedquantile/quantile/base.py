@@ -106,4 +106,6 @@ def transform_notes(formula: Formula | None) -> list[str]:
     if formula is None or formula.outcome is None or formula.outcome.is_plain:
         return []
     name, column = formula.outcome.name, formula.outcome.column
+    if formula.outcome.arithmetic:
+        return [f"The coefficients and the predictions are of {name}."]
     return [f"The coefficients are on the scale of {name}, and predictions on that of {column}."]

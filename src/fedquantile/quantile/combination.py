@@ -1,7 +1,9 @@
 """All of a study's models: from the sites' summaries, through any further rounds, to the result."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -64,19 +66,22 @@ class Combination:
         earlier: Sequence[Note] = (),
         order: Sequence[str] = (),
     ) -> None:
-        formula = settings.parsed_formula
-        self._settings, self._left_out, self._order = settings, dict(left_out), order
+        self._left_out, self._order = dict(left_out), order
         with recorded() as received:
             found = collect(summaries, study=settings.study, part="quantile", task="regression")
         if not found:
             raise InputError("There are no summaries to combine.")
+        if settings.is_open and not settings.dot:
+            held = sorted(([c.name for c in one.columns] for one in found), key=len, reverse=True)
+            settings = dataclasses.replace(settings, dot=[*dict.fromkeys(chain(*held))])
+        self._settings = settings
         self._notes = [*received, *earlier]
         # Sorted, so that the order of the files changes nothing.
         self.summaries = sorted(self._without_constant_outcomes(found), key=lambda s: s.site)
         self._starts: dict[str, tuple[ModelState, list[Summary]]] = {}
         self._rounds: dict[str, Refinement] = {}
         self._refusals: dict[str, InputError] = {}
-        formulas = self._formulas(formula)
+        formulas = self._formulas(settings.parsed_formula)
         self._is_plan = settings.has_plan or list(formulas) != [ONLY_MODEL]
         for name, text in formulas.items():
             try:
@@ -156,11 +161,11 @@ class Combination:
                 columns = occurring_columns(sites, study, self._order)
                 given = ModelSummaries(sites, columns, tuple(map(Release.of, sites)))
             else:
-                given = model_summaries(sites, name, text, study, self._order)
+                given = model_summaries(sites, name, text, study, self._order, settings.is_open)
             state = fit_model(settings, given, name if self._is_plan else "", self._left_out | out)
             return replace(state, notes=(*_absences(out), *state.notes)), given.summaries
 
-        lacking = lacking_curved_terms(found, name) if text else {}
+        lacking = lacking_curved_terms(found, name, text) if text else {}
         if not lacking:
             return fitted(found, absent)
         others = [summary for summary in found if summary.site not in lacking]

@@ -12,13 +12,14 @@ from sklearn.exceptions import DataConversionWarning
 from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.data.design import Design
 from fedquantile.data.formula.parsing import Formula
-from fedquantile.data.formula.terms import FormulaTerms, formula_table, modelled, require_columns
+from fedquantile.data.formula.terms import FormulaTerms, modelled, require_columns
 from fedquantile.data.meaning.codes import warn_of_codes_in
 from fedquantile.data.meaning.units import Extent, extents_of
 from fedquantile.data.names import column_key
 from fedquantile.data.rows import make_rows
 from fedquantile.data.study import Column, Study
-from fedquantile.data.table import Table, as_table
+from fedquantile.data.subgroups import formula_rows, with_outcome
+from fedquantile.data.table import Table
 from fedquantile.errors import InputError, NotIdentifiedError, quoted
 from fedquantile.quantile.solver.matrix import NotFinite, SolverMatrix
 from fedquantile.release.screen import RowCounts
@@ -63,18 +64,15 @@ def complete_cases(
                 return CompleteCases(
                     matrix, rows.y, rows.groups, columns, names, counts, extents, event=rows.event
                 )
-    if study is None and formula is not None:
-        table = formula_table(X, formula)
-    else:
-        table = as_table(X, study)
+    given = make_rows(X, y, **roles) if formula is None else formula_rows(X, y, formula, **roles)
+    table = given.table
     if not table.given:
         raise InputError(
             f"X has 0 feature(s) (shape=({table.n_rows}, 0)) while a minimum of 1 is required."
         )
-    given = make_rows(X, y, table=table, **roles)
     if formula is not None:
-        require_columns(formula, table.given, "X")
-        given = modelled(given, formula)
+        require_columns(formula.columns, table.given, "X")
+        given = modelled(with_outcome(given, formula), formula)
     complete = _complete(given.table, given.usable)
     rows = given if complete.all() else given.take(complete)
     _require_rows(len(rows), rows.table)

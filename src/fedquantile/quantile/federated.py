@@ -1,15 +1,17 @@
 """Quantile regression from one summary of each site, whose columns may differ."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
 import pandas as pd
 
-from fedquantile.data.formula.terms import formula_table, require_columns
+from fedquantile.data.formula.terms import require_columns
 from fedquantile.data.parallel import each_site
 from fedquantile.data.rows import Rows, make_rows
 from fedquantile.data.study import Missing, Study, as_study
+from fedquantile.data.subgroups import column_names, formula_rows
 from fedquantile.data.vectors import rows_by_site
 from fedquantile.errors import InputError, PolicyError, quoted
 from fedquantile.files import FilePath
@@ -39,7 +41,8 @@ class FederatedQuantileRegressor(CombinedModel):
         By default the study's, else 0.1, 0.5 and 0.9.
     formula : str, optional
         The terms, such as `"arm * sex + log(dose)"`; by default every column. A left side such as
-        `"log(y) ~"` transforms the outcome, and predictions undo that.
+        `"log(y) ~"` transforms the outcome, and predictions undo that. One such as `"post - pre ~"`
+        is computed from the columns of `X`, and `y` is the first of them.
     method : "one-shot", "iterative" or "exact", default="one-shot"
         The last two reach the pooled fit by further rounds, on the smoothed or on the unsmoothed
         loss. They need the same columns at every site.
@@ -171,7 +174,7 @@ class FederatedQuantileRegressor(CombinedModel):
         Summary
             All that leaves the site.
         """
-        settings = self._settings()
+        settings = self._settings(X)
         rows = _rows(
             X, y, settings, sample_weight=sample_weight, groups=groups, event=event, site=site
         )
@@ -229,10 +232,10 @@ class FederatedQuantileRegressor(CombinedModel):
         self
             The estimator.
         """
-        settings = self._settings()
+        settings = self._settings(X)
         rows = _rows(X, y, settings, sample_weight=sample_weight, groups=groups, event=event)
         if settings.parsed_formula is not None and settings.study is None:
-            require_columns(settings.parsed_formula, rows.table.given, "X")
+            require_columns(settings.parsed_formula.columns, rows.table.given, "X")
         if not len(rows):
             raise InputError("X has no rows.")
         by_site = rows_by_site(sites, len(rows))
@@ -270,10 +273,13 @@ class FederatedQuantileRegressor(CombinedModel):
 
     __iter__ = None  # or Python would count through `__getitem__`
 
-    def _settings(self) -> ModelSettings:
+    def _settings(self, X: Any = None) -> ModelSettings:
         given = self.get_params(deep=False) | {"study": as_study(self.study)}
         del given["n_jobs"]
-        return ModelSettings(**given | {"policy": as_policy(self.policy)})
+        settings = ModelSettings(**given | {"policy": as_policy(self.policy)})
+        if X is None or not settings.is_open:
+            return settings
+        return replace(settings, dot=column_names(X))
 
     def _fit(self, settings: ModelSettings, summaries: Iterable[SummaryLike], **more: Any) -> Self:
         # If this fit fails, an earlier result must not pass for it.
@@ -329,10 +335,9 @@ def _has_planned_quantiles(state: ModelState) -> bool:
 
 
 def _rows(X: Any, y: Any, settings: ModelSettings, **more: Any) -> Rows:
-    formula = settings.parsed_formula
-    alone = formula is not None and settings.study is None and not isinstance(X, Rows)
-    table = formula_table(X, formula) if formula and alone else None
-    return make_rows(X, y, study=settings.study, table=table, **more)
+    if (formula := settings.parsed_formula) is None or isinstance(X, Rows):
+        return make_rows(X, y, study=settings.study, **more)
+    return formula_rows(X, y, formula, settings.study, **more)
 
 
 def _summarize(

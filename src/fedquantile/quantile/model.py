@@ -11,11 +11,10 @@ from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.data.design import Design
 from fedquantile.data.formula.parsing import Formula, parse_formula
 from fedquantile.data.formula.terms import FormulaTerms
-from fedquantile.data.formula.variables import Variable
+from fedquantile.data.formula.variables import Call, Outcome, Variable
 from fedquantile.data.meaning.units import Extent
-from fedquantile.data.names import column_key
-from fedquantile.data.plan import PlannedModel, outcome_of
-from fedquantile.data.study import Column, Missing, Study
+from fedquantile.data.plan import PlannedModel
+from fedquantile.data.study import Column, Missing, Study, with_codes
 from fedquantile.notes import Note
 from fedquantile.quantile.joint import linked_quantiles
 from fedquantile.release.codec import digest
@@ -261,13 +260,32 @@ class ModelState(Message, frozen=True, kw_only=True):
         return next((model for model in models if model.name == self.name), None)
 
     @property
+    def left_side(self) -> Outcome | None:
+        """The formula's, or else the study's outcome."""
+        own = parse_formula(self.formula.text).outcome if self.formula else None
+        return own or (Outcome(self.study.outcome) if self.study else None)
+
+    @property
+    def outcome_columns(self) -> tuple[Column, ...]:
+        """The columns of a table that give the outcome, where their names are known."""
+        study, left = self.study, self.left_side
+        if left is None or (study is None and not left.arithmetic):
+            return ()
+        listed = (study.outcome_column, *study.coded_columns) if study else ()
+        known, codes = {c.name: c for c in listed}, study.missing_codes if study else ()
+        return tuple(known.get(name) or with_codes(Column(name), codes) for name in left.columns)
+
+    @property
     def outcome(self) -> Column | None:
-        """The study's column that the model is of, before any transform."""
-        if (study := self.study) is None:
-            return None
-        name = outcome_of(self.planned, study).column if self.planned else study.outcome
-        known = (study.outcome_column, *study.coded_columns, *study.other_outcomes)
-        return next(column for column in known if column_key(column.name) == column_key(name))
+        """What the model predicts: the outcome before any transform."""
+        columns, left = self.outcome_columns, self.left_side
+        if left is None or not left.arithmetic:
+            return next(iter(columns), None)
+        labels = {column.name: column.label or column.name for column in columns}
+        units = {column.unit for column in columns} - {""}
+        is_change = left.arithmetic == Call("-", left.columns)
+        unit = units.pop() if is_change and len(units) == 1 else ""
+        return Column(left.column, unit=unit, label=left.renamed(labels.__getitem__).column)
 
     @property
     def columns(self) -> tuple[Column, ...]:

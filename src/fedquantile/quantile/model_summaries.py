@@ -32,13 +32,21 @@ class ModelSummaries(NamedTuple):
 
 
 def model_summaries(
-    found: Sequence[Summary], name: str, text: str, study: Study | None, order: Sequence[str]
+    found: Sequence[Summary],
+    name: str,
+    text: str,
+    study: Study | None,
+    order: Sequence[str],
+    is_open: bool,
 ) -> ModelSummaries:
-    """Of summaries that all have the model `name`, whose formula must be `text`."""
+    """Of summaries that all have the model `name`, whose formula must be `text`.
+
+    If it `is_open`, each site has read its dot as the site's own columns.
+    """
     parts = {summary.site: summary.models[name] for summary in found}
     formula = parse_formula(text) if text else None
     for summary in found:
-        _check(summary, parts[summary.site], formula)
+        _check(summary, parts[summary.site], formula, is_open)
     columns = common_columns({site: p.columns for site, p in parts.items()}, study, order)
     releases = tuple(_release(summary, parts[summary.site]) for summary in found)
     if formula is None:
@@ -56,14 +64,14 @@ def model_summaries(
     return ModelSummaries(views, terms, releases, _described(common, found))
 
 
-def lacking_curved_terms(found: Sequence[Summary], name: str) -> dict[str, str]:
+def lacking_curved_terms(found: Sequence[Summary], name: str, text: str) -> dict[str, str]:
     """The sites that lack a spline, polynomial or interaction which others hold, with the reason.
 
     Such a term's relation to the other terms changes with its columns' means and spreads, so the
     other sites cannot stand in for it.
     """
     parts = {summary.site: summary.models[name] for summary in found}
-    formula = parse_formula(next(iter(parts.values())).formula)
+    formula = parse_formula(text)
     columns = Counter(column_key(v.column) for effect in formula.effects for v in effect)
     held = {}
     for site, part in parts.items():
@@ -81,9 +89,10 @@ def lacking_curved_terms(found: Sequence[Summary], name: str) -> dict[str, str]:
     }
 
 
-def _check(summary: Summary, part: ModelPart, formula: Formula | None) -> None:
+def _check(summary: Summary, part: ModelPart, formula: Formula | None, is_open: bool) -> None:
     own = parse_formula(part.formula) if part.formula else None
-    if _meaning(own) != _meaning(formula):
+    held = part.columns if is_open else None
+    if _meaning(own, held) != _meaning(formula, held):
         raise SummaryError(
             f"The summary of site {summary.site!r} is for the formula {part.formula!r}, not "
             f"{formula.text if formula else ''!r}. Have it summarize again."
@@ -96,11 +105,14 @@ def _check(summary: Summary, part: ModelPart, formula: Formula | None) -> None:
         )
 
 
-def _meaning(formula: Formula | None) -> str:
+def _meaning(formula: Formula | None, held: Sequence[Column] | None) -> object:
+    """What two parties must agree on: all of a formula, or its effects on the `held` columns."""
     if formula is None:
-        return ""
-    names = [*formula.columns, *([formula.outcome.column] if formula.outcome else [])]
-    return formula.spelt_as(map(column_key, names)).text
+        return None
+    effects = formula.effects if held is None else FormulaTerms(formula, held).effects
+    part = Formula(formula.outcome, tuple(effects))
+    part = part.spelt_as(map(column_key, [*part.columns, *part.outcome_columns]))
+    return part if held is None else (part.outcome, set(part.effects))
 
 
 def _view(summary: Summary, part: ModelPart, further: FurtherTerms | None = None) -> Summary:

@@ -11,9 +11,9 @@ from sklearn.base import RegressorMixin
 
 from fedquantile.arrays import Floats
 from fedquantile.data.design import Design
-from fedquantile.data.formula.parsing import parse_formula
 from fedquantile.data.meaning.units import warn_of_unlike_rows
 from fedquantile.data.study import Study, as_probabilities, as_study
+from fedquantile.data.subgroups import column_names, estimator_formula, formula_rows, with_outcome
 from fedquantile.data.vectors import as_outcome, as_weights
 from fedquantile.errors import DataWarning, InputError, quoted
 from fedquantile.estimator import require_step
@@ -59,7 +59,8 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
         The quantiles to fit.
     formula : str, optional
         The terms, such as `"arm * sex + log(dose)"`; by default every column. A left side such as
-        `"log(y) ~"` transforms the outcome, and predictions undo that.
+        `"log(y) ~"` transforms the outcome, and predictions undo that. One such as `"post - pre ~"`
+        is computed from the columns of `X`, and `y` is the first of them.
     standard_errors : "auto", "ker", "nid", "iid" or "bootstrap", default="auto"
         Powell's sandwich or Hendricks and Koenker's, which allow for unequal noise, or one density
         for all rows, each as in R's `quantreg`. "auto" is "ker", corrected where few rows lie
@@ -151,8 +152,10 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
         seed = self.random_state
         if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
             raise InputError(f"random_state must be a whole number from 0, or None; got {seed!r}.")
-        formula = None if self.formula is None else parse_formula(self.formula)
         study = self._study = as_study(self.study)
+        formula = None
+        if self.formula is not None:
+            formula = estimator_formula(self.formula, study, column_names(X))
         if study and (study.missing == "impute" or (study.models and formula is None)):
             raise InputError(
                 "A fit on one table imputes nothing and takes no plan. Give formula= and a study "
@@ -253,6 +256,9 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
         if self.n_events_ is not None:
             raise InputError("The check loss of censored times is not known, so there is no score.")
         outcome, weights = as_outcome(y, len(fitted)), as_weights(sample_weight, len(fitted))
+        formula = self._formula.formula if self._formula else None
+        if formula and formula.outcome and formula.outcome.arithmetic:
+            outcome = with_outcome(formula_rows(X, y, formula, self._study), formula).y
         residuals = outcome - fitted.reshape(len(outcome), -1).T
         if unscored := np.count_nonzero(np.isnan(residuals[0])):
             raise InputError(f"{unscored} rows have no outcome or no prediction. Leave them out.")

@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 
 from fedquantile.arrays import Floats
-from fedquantile.data.formula.parsing import Formula, parse_formula
-from fedquantile.data.formula.terms import FormulaTerms, require_columns
+from fedquantile.data.formula.parsing import Formula, has_dot
 from fedquantile.data.names import column_key
 from fedquantile.data.study import Missing, Study, as_probabilities, require_missing
+from fedquantile.data.subgroups import estimator_formula
 from fedquantile.errors import InputError, quoted
 from fedquantile.quantile.ensemble.align import Aligned, AlignedSite
 from fedquantile.quantile.linear import COLLINEAR, correlation, symmetric
@@ -43,12 +43,15 @@ class ModelSettings:
     missing: Missing = "auto"
     study: Study | None = None
     policy: Policy | None = field(default_factory=Policy)
+    dot: Sequence[str] = ()  # the columns for a dot in the formula, if no study lists them
 
     def __post_init__(self) -> None:
         if self.method not in ("one-shot", "iterative", "exact"):
             raise InputError(
                 f"method must be 'one-shot', 'iterative' or 'exact'; got {self.method!r}."
             )
+        if self.has_plan and self.formula is not None:
+            raise InputError("The study has models, each with its formula. Leave out formula=.")
         require_missing(self.missing)
         if (
             self.study
@@ -88,23 +91,17 @@ class ModelSettings:
     def has_plan(self) -> bool:
         return bool(self.study and self.study.models)
 
+    @property
+    def is_open(self) -> bool:
+        """Whether the formula's terms depend on which columns a site has."""
+        return self.study is None and has_dot(self.formula)
+
     @cached_property
     def parsed_formula(self) -> Formula | None:
-        """The formula in the study's spelling, with a left side only if that is a transform."""
+        """The formula in the study's spelling, with a left side only if that is more than `y`."""
         if self.formula is None:
             return None
-        formula, study = parse_formula(self.formula), self.study
-        if self.has_plan:
-            raise InputError("The study has models, each with its formula. Leave out formula=.")
-        if study is not None:
-            require_columns(formula, [column.name for column in study.columns], "the study")
-            FormulaTerms(formula, study.columns)
-            formula = formula.spelt_as(study.names)
-            if formula.outcome and formula.outcome.column != study.outcome:
-                raise InputError(
-                    f"The formula's outcome is {formula.outcome.column!r}, but the study's is "
-                    f"{study.outcome!r}. List the model in the study, under [models]."
-                )
+        formula = estimator_formula(self.formula, self.study, self.dot)
         return (
             replace(formula, outcome=None)
             if formula.outcome and formula.outcome.is_plain

@@ -17,7 +17,13 @@ from fedquantile.data.formula.variables import Variable
 from fedquantile.data.rows import Rows
 from fedquantile.data.splits import random_order
 from fedquantile.data.study import Column
-from fedquantile.data.subgroups import LacksColumn, ModelDefinition, in_subgroup, with_outcome
+from fedquantile.data.subgroups import (
+    LacksColumn,
+    ModelDefinition,
+    in_subgroup,
+    outcome_cells,
+    with_outcome,
+)
 from fedquantile.data.table import Table
 from fedquantile.errors import DataWarning, DisclosureWarning, InputError, PolicyError, naming
 from fedquantile.notes import Note, by_model, recorded, warn_of
@@ -140,6 +146,10 @@ class _PlanScreen:
                 dropped, padded = np.isin(raw.positions, near), padded + len(near)
             raw = self._screened(raw.take(~dropped), raw.positions[~dropped])
             withheld |= raw.withheld
+        for name, values in outcome_cells(self._given, formula).items():
+            # Models with and without that column would differ in those few people alone.
+            if rules.few_rows_differ(values[raw.positions], self._policy.min_cell, data.groups):
+                raise PolicyError(f"Too few rows differ from one value of {name!r} (min_cell).")
         self._admit(terms, data)
         observed = self._shared.observed.take(raw.positions)
         observed = observed.select(v.column for effect in terms.effects for v in effect)

@@ -59,14 +59,14 @@ def predict_table(
     classes = tuple(map(level_text, getattr(fitted, "classes_", ())))
     if combined:
         state = model_state(fitted)
-        study, columns, outcome = state.study, state.columns, state.outcome and state.outcome.name
+        study, columns, outcomes = state.study, state.columns, state.outcome_columns
     else:
         study, columns, outcome = fitted.study, fitted.columns_, fitted.outcome_
-    if outcome:
-        column = Column(outcome, "categorical" if classes else "numeric", classes)
-        agreed = state.outcome if combined else study and study.outcome_column
-        codes = agreed.missing_codes if agreed else ()
-        columns = (*columns, with_codes(column, codes))
+        codes = study.outcome_column.missing_codes if study else ()
+        kind: Any = "categorical" if classes else "numeric"
+        outcomes = (with_codes(Column(outcome, kind, classes), codes),) if outcome else ()
+    only_outcomes = [c for c in outcomes if c.name not in {column.name for column in columns}]
+    columns = (*columns, *only_outcomes)
     if study:
         asked = {name for column in study.columns for name in column.only_if}
         asked -= {column.name for column in columns}
@@ -76,7 +76,13 @@ def predict_table(
     if study and raw.options.mapping:
         raw.options.mapping.check(study, predictions)
     X = typed_frame(raw, columns, progress=progress)
-    y = X.pop(outcome) if outcome in X else pd.Series(np.nan, X.index)
+    y = pd.Series(np.nan, X.index)
+    if outcomes and all(column.name in X for column in outcomes):
+        y = X[outcomes[0].name]
+        if combined and (left := state.left_side) and left.arithmetic:
+            values = left.values({name: X[name].to_numpy() for name in left.columns})
+            y = pd.Series(values, X.index, name=left.column).replace(np.inf, np.nan)
+    X = X.drop(columns=[column.name for column in only_outcomes], errors="ignore")
     event = _events(raw, study)
     y = y if event is None else y.mask(np.isnan(event))
     known = y.notna().to_numpy()

@@ -1,6 +1,6 @@
 """A formula's terms as the columns of a table, so that every fit treats them like any others."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -13,12 +13,12 @@ import pandas as pd
 from fedquantile.arrays import Floats
 from fedquantile.data.design import Design
 from fedquantile.data.formula.parsing import Effect, Formula
-from fedquantile.data.formula.variables import Variable, natural_spline
+from fedquantile.data.formula.variables import Outcome, Variable, natural_spline
 from fedquantile.data.limits import require_few_terms
 from fedquantile.data.names import column_key, level_text
 from fedquantile.data.rows import Rows
 from fedquantile.data.study import Column, Study
-from fedquantile.data.table import Table, as_table, to_pandas
+from fedquantile.data.table import Table
 from fedquantile.errors import InputError, quoted
 
 
@@ -44,6 +44,12 @@ class FormulaTerms:
         for variable in spelt.variables:
             if not variable.is_plain and self._levels(variable):
                 raise InputError(f"{variable.name} needs numbers, but that column has levels.")
+            numeric = variable.column in self._by_name and not self._levels(variable)
+            if numeric and variable.column in spelt.factors:
+                raise InputError(
+                    f"factor({variable.column}) needs a column with levels, but that one is "
+                    'numeric. List its levels in the study, or convert it by astype("category").'
+                )
         widths = (prod(map(len, self._labels(effect))) for effect in self.effects)
         require_few_terms(sum(widths), "The formula")
         if len(set(map(column_key, self.names))) < len(self.names):
@@ -135,10 +141,7 @@ class FormulaTerms:
         return labels
 
     def _has_reference(self, variable: Variable, effect: Effect) -> bool:
-        """R's rule: the first level is left out if an earlier effect holds the other variables."""
-        others, effects = set(effect) - {variable}, self.formula.effects
-        earlier = [(), *effects[: effects.index(effect)]]
-        return bool(self._levels(variable)) and any(others <= set(one) for one in earlier)
+        return bool(self._levels(variable)) and self.formula.has_reference(variable, effect)
 
     def _levels(self, variable: Variable) -> tuple[str, ...]:
         column = self._by_name.get(variable.column)
@@ -158,23 +161,23 @@ def effect_name(effect: Effect) -> str:
     return ":".join(variable.name for variable in effect)
 
 
-def require_columns(formula: Formula, names: Sequence[str], owner: str) -> None:
-    """Refuse a formula that names a column which is not among the `owner`'s `names`."""
+def require_columns(wanted: Iterable[str], names: Sequence[str], owner: str) -> None:
+    """Refuse a formula whose `wanted` columns are not all among the `owner`'s `names`."""
     keys = set(map(column_key, names))
-    if unknown := [name for name in formula.columns if column_key(name) not in keys]:
+    if unknown := [name for name in wanted if column_key(name) not in keys]:
         raise InputError(
             f"The formula names {quoted(unknown)}, which {owner} lacks. Its columns are "
             f"{quoted(names, 30)}."
         )
 
 
-def formula_table(X: Any, formula: Formula) -> Table:
-    """The formula's columns of `X`, typed. No other column is looked at."""
-    if isinstance(frame := to_pandas(X), pd.DataFrame) and frame.columns.inferred_type == "string":
-        keys = set(map(column_key, formula.columns))
-        table = as_table(frame.loc[:, [column_key(name) in keys for name in frame.columns]])
-        return replace(table, given=tuple(frame.columns))
-    return as_table(frame).select(formula.columns)
+def require_study_columns(formula: Formula, study: Study) -> None:
+    """Refuse a right side that the study's columns cannot give."""
+    names = [column.name for column in study.columns]
+    require_columns(formula.columns, names, "the study")
+    roles = filter(None, (study.outcome, study.weight, study.id, study.event))
+    require_columns(formula.removed, [*names, *roles], "the study")
+    FormulaTerms(formula, study.columns)
 
 
 def modelled(rows: Rows, formula: Formula) -> Rows:
@@ -184,7 +187,7 @@ def modelled(rows: Rows, formula: Formula) -> Rows:
     _require_domains(formula, usable.table, usable.places)
     if formula.outcome is None:
         return rows
-    _require_domain(formula.outcome, usable.y, usable.places, outcome=True)
+    require_domain(formula.outcome, usable.y, usable.places)
     return replace(rows, y=formula.outcome.transformed(rows.y))
 
 
@@ -201,16 +204,19 @@ def _require_domains(formula: Formula, table: Table, places: pd.Index) -> None:
     for variable in formula.variables:
         held = table.select([variable.column])
         if variable.steps and held.columns and not held.columns[0].levels:
-            _require_domain(variable, held.values[0], places)
+            require_domain(variable, held.values[0], places)
 
 
-def _require_domain(
-    variable: Variable, values: Floats, places: pd.Index, *, outcome: bool = False
-) -> None:
-    if len(rows := np.flatnonzero(variable.outside_domain(values, outcome=outcome))):
-        place = f"{'on line' if places.name == 'line' else 'in row'} {places[rows[0]]}"
-        raise InputError(
-            f"{variable.name} is not defined for {len(rows):,} value(s) of {variable.column!r}: "
-            f"first {level_text(values[rows[0]])} {place}. Correct or empty them, or change the "
-            "formula, for example to log(x + 1)."
-        )
+def require_domain(variable: Variable, values: Floats, places: pd.Index) -> None:
+    """Refuse values for which the variable is not defined, and name the first one's place."""
+    if not len(rows := np.flatnonzero(variable.outside_domain(values))):
+        return
+    place = f"{'on line' if places.name == 'line' else 'in row'} {places[rows[0]]}"
+    if isinstance(variable, Outcome) and variable.arithmetic:
+        which = f"row(s): first {place}"
+    else:
+        which = f"value(s) of {variable.column!r}: first {level_text(values[rows[0]])} {place}"
+    raise InputError(
+        f"{variable.name} is not defined for {len(rows):,} {which}. Correct or empty them, or "
+        "change the formula, for example to log(x + 1)."
+    )

@@ -131,7 +131,7 @@ def _planned_fits(summary: Summary, rows: Rows) -> Iterator[tuple[str | None, _R
         table = FormulaTerms(formula, model.columns, model.withheld).table(table)
         terms, y = Design(model.terms).encode(table), with_outcome(rows, formula).y
         inside = in_subgroup(rows.table, where) & ~np.isnan(terms).any(axis=1) & ~np.isnan(y)
-        inside &= ~formula.outcome.outside_domain(y, outcome=True)
+        inside &= ~formula.outcome.outside_domain(y)
         y = formula.outcome.transformed(y[inside])
         yield name, _ReleasedFit(model.moments, model.quantile, inside, terms[inside], y)
 
