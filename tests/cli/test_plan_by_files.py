@@ -178,6 +178,6 @@ def test_a_change_is_predicted_charted_and_reported_as_the_change(cli):
     curve = pd.read_csv("c.csv")
     np.testing.assert_allclose(curve.estimate, 0.2 * (curve.age - 55) - 10, atol=1)
     cli("report change.json -o change.html")
-    assert re.search(
-        r"median of post - baseline is [\d.]+ mmHg lower", Path("change.html").read_text("utf-8")
-    )
+    page = Path("change.html").read_text("utf-8")
+    found = re.search(r"median of post - baseline differs by (\S+) mmHg", page)
+    assert float(found[1]) == pytest.approx(-10, abs=1)

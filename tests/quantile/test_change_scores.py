@@ -151,6 +151,25 @@ def test_an_outcome_that_is_not_defined_or_not_numeric_is_refused(route):
         ROUTES[route](rows, "post - arm ~ age")
 
 
+@pytest.mark.parametrize("fit", [one_table, federated])
+def test_y_must_not_contradict_a_left_side_of_one_column(fit):
+    rows = trial()
+    with pytest.raises(fq.InputError, match="from 'pre', but y is 'post'"):
+        fit(rows, formula="pre ~ arm")
+    with pytest.raises(fq.InputError, match=r"but y is log\(post\)"):
+        fit(rows, np.log(rows.post), formula="log(post) ~ arm")
+    capped = rows.post.clip(upper=150)
+    expected = fit(rows, capped, formula="arm").coef_
+    np.testing.assert_allclose(fit(rows, capped, formula="post ~ arm").coef_, expected)
+
+
+def test_a_difference_of_dates_is_refused():
+    rows = trial()
+    dates = {name: pd.to_datetime(rows[name], unit="D") for name in ("pre", "post")}
+    with pytest.raises(fq.InputError, match="Convert them to days"):
+        one_table(rows.assign(**dates), formula="post - pre ~ arm")
+
+
 def test_a_censored_time_cannot_be_part_of_a_change():
     rows, formula = trial(), "post - pre ~ arm"
     event = rows.index % 5 > 0

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from fedquantile.arrays import Bools, Floats
 from fedquantile.data.formula.parsing import Formula, parse_formula
@@ -13,7 +14,7 @@ from fedquantile.data.formula.variables import Outcome
 from fedquantile.data.names import column_key, level_text, named
 from fedquantile.data.plan import ONLY_MODEL, formula_of, require_study_outcome
 from fedquantile.data.rows import Rows, make_rows
-from fedquantile.data.study import Column, Study, with_codes
+from fedquantile.data.study import Column, Study
 from fedquantile.data.table import Table, as_table, named_frame
 from fedquantile.errors import InputError, naming, quoted
 
@@ -72,19 +73,20 @@ def formula_rows(
         if study is None:
             require_columns(formula.removed, table.given, "X")
         rows = make_rows(X, y, study=study, table=table, **roles)
-        if formula.outcome is None or formula.outcome.arithmetic is None:
+        if (outcome := formula.outcome) is None:
+            return rows
+        y_name = getattr(y, "name", outcome.columns[0])
+        if outcome.arithmetic is None:
+            _require_own_column(outcome, X, y_name, rows.y)
             return rows
         if rows.event is not None:
             raise InputError(
-                f"The event belongs to one time, so the outcome cannot be {formula.outcome.name}. "
-                "Compute the time as a column, and pass that as y."
+                f"The event belongs to one time, so the outcome cannot be {outcome.name}. Compute "
+                "the time as a column, and pass that as y."
             )
-        cells = _given_cells(
-            formula.outcome, X, getattr(y, "name", formula.outcome.columns[0]), rows
-        )
-        values = formula.outcome.values(cells)
+        values = outcome.values(cells := _given_cells(outcome, X, y_name, rows))
         weighed = replace(rows, y=values).usable
-        require_domain(formula.outcome, values[weighed], rows.places[weighed])
+        require_domain(outcome, values[weighed], rows.places[weighed])
     if study is None:
         return replace(rows, y=np.where(weighed, values, np.nan))
     # A study's rows keep its own outcome, from which `with_outcome` computes the formula's.
@@ -113,18 +115,42 @@ def outcome_cells(rows: Rows, formula: Formula) -> dict[str, Floats]:
     return cells
 
 
+def _require_own_column(outcome: Outcome, X: Any, y_name: object, y: Floats) -> None:
+    """`y` stands for the left side's column, unless `X` shows that it is something else."""
+    frame, names = named_frame(X, None)
+    found = named(names, outcome.column)
+    if not found or (cells := frame.iloc[:, found[0]]).dtype.kind not in "biuf":
+        return
+    values = cells.to_numpy(float, na_value=np.nan)
+    another = named(names, str(y_name)) not in ([], found)
+    if not _alike(y, values) and (another or _alike(y, outcome.transformed(values))):
+        raise InputError(
+            f"The formula's outcome comes from {outcome.column!r}, but y is "
+            f"{repr(y_name) if another else outcome.name}. Pass {outcome.column!r} itself as y, or "
+            "leave out the left side."
+        )
+
+
 def _given_cells(outcome: Outcome, X: Any, y_name: object, rows: Rows) -> dict[str, Floats]:
     """The left side's columns. They are in `X`, but `y` may stand for one that `X` lacks."""
     study, y, cells = rows.study, rows.y, {}
+    frame, names = named_frame(X, None)
     for name in outcome.columns:
-        if not named(rows.table.given, name):
+        if not (found := named(names, name)):
             continue
-        table = rows.table.select([name])
-        if not table.columns and study:
-            other = with_codes(Column(name), study.missing_codes)
-            table = as_table(X, like=[study.outcome_column if name == study.outcome else other])
-        elif not table.columns:
+        if pd.api.types.infer_dtype(frame.iloc[:, found[0]]).startswith("date"):
+            raise InputError(f"{name!r} holds dates, which have no unit. Convert them to days.")
+        if (table := rows.table.select([name])).columns:
+            pass
+        elif study is None:
             table = _columns_of(X, [name])
+        elif name == study.outcome:
+            table = as_table(X, like=[study.outcome_column])
+        else:
+            codes = study.missing_codes
+            table = as_table(
+                X, Study(outcome=study.outcome, columns=(Column(name),), missing_codes=codes)
+            )
         if not table.columns:
             raise LacksColumn(f"The outcome is {outcome.name}, but {name!r} is empty in every row.")
         if table.columns[0].levels:
@@ -132,7 +158,7 @@ def _given_cells(outcome: Outcome, X: Any, y_name: object, rows: Rows) -> dict[s
         cells[name] = table.values[0]
     lacking = [name for name in outcome.columns if name not in cells]
     known = [*cells.values()] if lacking else [*cells.values(), outcome.values(cells)]
-    repeats = any(np.allclose(y, values, 1e-6, 0, equal_nan=True) for values in known)
+    repeats = any(_alike(y, values) for values in known)
     if not lacking and not repeats:
         raise InputError(
             f"The outcome is {outcome.name}, from the columns of X, but y is neither that nor one "
@@ -149,6 +175,10 @@ def _given_cells(outcome: Outcome, X: Any, y_name: object, rows: Rows) -> dict[s
             )
         cells[lacking[0]] = y
     return cells
+
+
+def _alike(y: Floats, values: Floats) -> bool:
+    return np.allclose(y, values, rtol=1e-6, atol=0, equal_nan=True)
 
 
 def column_names(X: Any) -> list[str]:

@@ -11,7 +11,7 @@ from fedquantile.data.formula.terms import require_columns
 from fedquantile.data.parallel import each_site
 from fedquantile.data.rows import Rows, make_rows
 from fedquantile.data.study import Missing, Study, as_study
-from fedquantile.data.subgroups import column_names, formula_rows
+from fedquantile.data.subgroups import column_names, estimator_formula, formula_rows
 from fedquantile.data.vectors import rows_by_site
 from fedquantile.errors import InputError, PolicyError, quoted
 from fedquantile.files import FilePath
@@ -335,8 +335,9 @@ def _has_planned_quantiles(state: ModelState) -> bool:
 
 
 def _rows(X: Any, y: Any, settings: ModelSettings, **more: Any) -> Rows:
-    if (formula := settings.parsed_formula) is None or isinstance(X, Rows):
+    if settings.formula is None or isinstance(X, Rows):
         return make_rows(X, y, study=settings.study, **more)
+    formula = estimator_formula(settings.formula, settings.study, settings.dot)
     return formula_rows(X, y, formula, settings.study, **more)
 
 
