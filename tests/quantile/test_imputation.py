@@ -10,6 +10,7 @@ import pytest
 
 import fedquantile as fq
 from fedquantile.data.design import Design
+from fedquantile.data.formula.parsing import parse_formula
 from fedquantile.data.imputation import completions
 from fedquantile.data.rows import make_rows
 from fedquantile.data.table import Table
@@ -26,9 +27,9 @@ def patients(seed, n=300, gaps=0.1):
     return full.mask(rng.random(full.shape) < gaps), y.to_numpy()
 
 
-def drawn(X, y, terms=None, count=5, **roles):
+def drawn(X, y, formulas=(), count=5, **roles):
     rows = replace(make_rows(X, y), **roles)
-    return [np.column_stack(t.values) for t in islice(completions(rows, terms), count)]
+    return [np.column_stack(t.values) for t in islice(completions(rows, formulas), count)]
 
 
 def test_a_tenth_of_the_cells_of_ten_columns_costs_no_row_and_no_column():
@@ -77,12 +78,22 @@ def test_an_interaction_survives_if_its_term_is_given():
     y = x.prod(axis=1) + rng.normal(size=2000) / 2
     x[:600, 0] = np.nan
 
-    def product(table):
-        return Table((fq.Column("both"),), (np.prod(table.values, axis=0),), table.n_rows)
-
-    for terms, expected in ((product, 1), (None, 0.7)):
-        slopes = [np.polyfit(one.prod(axis=1), y, 1)[0] for one in drawn(x, y, terms)]
+    for formulas, expected in (([parse_formula("x0 * x1")], 1), ([], 0.7)):
+        slopes = [np.polyfit(one.prod(axis=1), y, 1)[0] for one in drawn(x, y, formulas)]
         assert np.mean(slopes) == pytest.approx(expected, abs=0.07)
+
+
+@pytest.mark.parametrize("censored", [False, True])
+def test_an_interaction_on_the_log_scale_survives(censored):
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"arm": rng.integers(0, 2, 6000), "marker": rng.normal(size=6000)})
+    times = np.exp(0.6 * X.arm * X.marker + rng.normal(size=6000) / 2)
+    followed = rng.exponential(4, 6000) if censored else np.inf
+    X.loc[rng.random(6000) < 0.35, "marker"] = np.nan
+    model = fq.FederatedQuantileRegressor(0.4, formula="log(t) ~ arm * marker")
+    event = times <= followed if censored else None
+    model.fit(X, np.minimum(times, followed), np.arange(6000) % 2, event=event)
+    assert model.coef_[-1] == pytest.approx(0.6, abs=0.05)
 
 
 def test_another_outcome_keeps_its_slope():

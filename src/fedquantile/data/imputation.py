@@ -6,24 +6,27 @@ White and Carpenter (2015), with donors in place of a law for each column.
 """
 
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import TypeAlias
 
 import numpy as np
 
 from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.data.design import Design, fill_cells
-from fedquantile.data.events import kaplan_meier
+from fedquantile.data.formula.parsing import Formula
+from fedquantile.data.formula.terms import FormulaTerms
 from fedquantile.data.limits import LARGEST_VALUE
 from fedquantile.data.names import column_key
-from fedquantile.data.outcome_density import OutcomeDensity, ridge_solution, with_constant
+from fedquantile.data.outcome_density import (
+    OutcomeDensity,
+    TimeDensity,
+    ridge_solution,
+    with_constant,
+)
 from fedquantile.data.rows import Rows
 from fedquantile.data.study import conditional_columns
 from fedquantile.data.table import Table
 from fedquantile.errors import InputError
-
-Terms: TypeAlias = Callable[[Table], Table]  # from complete columns to a formula's terms
 
 COMPLETIONS = 10
 _DONORS = 15
@@ -32,12 +35,13 @@ _MOST_DIRECTIONS = 4  # in which a categorical column's donors are matched
 _FIRST_SWEEPS = 4
 
 
-def completions(rows: Rows, terms: Terms | None = None) -> Iterator[Table]:
+def completions(rows: Rows, formulas: Sequence[Formula] = ()) -> Iterator[Table]:
     """The table with its cells filled, drawn afresh each time. Every row must be usable.
 
-    The outcomes may depend on `terms` as well as on the columns. The same rows give the same draws.
+    The draws agree with the `formulas`: with their terms, and the scale of their outcomes. The same
+    rows give the same draws.
     """
-    chain = _Chain(rows, terms)
+    chain = _Chain(rows, formulas)
     # The emptier a column, the longer the chain remembers.
     emptiest = max(rows.table.empty_cells(j).mean() for j in range(len(rows.table.columns)))
     sweeps = 1 + int(5 * emptiest)
@@ -69,12 +73,13 @@ def _is_otherwise(table: Table, j: int) -> Bools:
 class _Chain:
     """The state of the chained equations. Rows and columns are sorted, so their order is moot."""
 
-    def __init__(self, rows: Rows, terms: Terms | None) -> None:
+    def __init__(self, rows: Rows, formulas: Sequence[Formula]) -> None:
         table = rows.table
         by_name = sorted(range(len(table.columns)), key=lambda j: column_key(table.names[j]))
         event_key = [] if rows.event is None else [rows.event]
         self._order = np.lexsort([*(table.values[j] for j in by_name), *event_key, rows.y])
-        self._rows, self._terms = rows.take(self._order), terms
+        self._rows = rows.take(self._order)
+        self._terms = [FormulaTerms(formula, table.columns) for formula in formulas]
         _, firsts, units = np.unique(self._rows.units, return_index=True, return_inverse=True)
         self._leaders = firsts[units]
         empty = {j: self._rows.table.empty_cells(j) for j in by_name}
@@ -88,21 +93,15 @@ class _Chain:
             self._values[j][gaps] = self._rng.choice(known, len(gaps))
         self._table = replace(self._rows.table, values=tuple(self._values))
         self._design = Design(table.columns)
-        matrix, self._outcomes = self._design.encode(self._table), self._rows.y[:, None]
+        matrix = self._design.encode(self._table)
         if np.abs(matrix).max() > LARGEST_VALUE:
             raise InputError(f"Some columns have values beyond {LARGEST_VALUE}. Rescale them.")
         if rows.classes:
             # Classes have no density to choose by, so donors are matched on them.
             matrix = np.column_stack([matrix, np.eye(len(rows.classes))[self._rows.y]])
             self._outcomes = np.zeros((len(rows), 0))
-        elif (event := self._rows.event) is not None:
-            # Nor have censored times. The event and the cumulative hazard stand for the outcome.
-            times, surviving = kaplan_meier(self._rows.y, event, self._rows.weights)
-            hazard = -np.log(surviving.clip(1 / len(event)))[times.searchsorted(self._rows.y)]
-            matrix = np.column_stack([matrix, event, hazard])
-            self._outcomes = np.zeros((len(rows), 0))
-        elif (others := self._rows.other_outcomes) is not None:
-            self._outcomes = np.column_stack([self._rows.y, *others.values])
+        else:
+            self._outcomes = _outcomes(self._rows, formulas)
         self._earlier = fill_cells(self._outcomes.copy(), np.nanmean(self._outcomes, axis=0))
         self._matrix = with_constant(matrix, matrix.mean(axis=0), matrix.std(axis=0))
 
@@ -170,22 +169,27 @@ class _Chain:
         nearest = KDTree(predicted[: len(pool)]).query(predicted[len(pool) :], ranks)[1]
         return np.column_stack([gaps, pool[nearest]])
 
-    def _densities(self, weights: Floats) -> list[OutcomeDensity]:
+    def _densities(self, weights: Floats) -> list[OutcomeDensity | TimeDensity]:
         """Each outcome's, given the terms and the outcomes before it."""
-        terms, found = np.column_stack([self._matrix[:, :-1], self._further(self._table)]), []
-        for k, y in enumerate(self._outcomes.T):
-            known = ~np.isnan(y)
-            matrix = np.column_stack([terms, self._earlier[:, :k]])[known]
-            found.append(OutcomeDensity(matrix, y[known], weights[known]))
-        return found
+        terms = np.column_stack([self._matrix[:, :-1], self._further(self._table)])
+        if self._rows.event is not None:
+            return [TimeDensity(terms, self._outcomes[:, 0], self._rows.event, weights)]
+        return [
+            OutcomeDensity(np.column_stack([terms, self._earlier[:, :k]]), y, weights)
+            for k, y in enumerate(self._outcomes.T)
+        ]
 
     def _likelihood(
-        self, densities: list[OutcomeDensity], block: list[int], place: Ints, donors: Ints
+        self,
+        densities: list[OutcomeDensity | TimeDensity],
+        block: list[int],
+        place: Ints,
+        donors: Ints,
     ) -> Floats:
         """The log density of each gap's outcomes, with each donor's values in these columns."""
         gaps, size = donors[:, 0], self._matrix.shape[1] - 1
         trials, own = self._matrix[:, place][donors], self._matrix[gaps, :-1]
-        if self._terms is not None:
+        if self._terms:
             rows = np.repeat(gaps, donors.shape[1])
             values = tuple(
                 v[donors.ravel() if k in block else rows] for k, v in enumerate(self._values)
@@ -196,16 +200,27 @@ class _Chain:
         changed, total = np.r_[place, size : own.shape[1]], np.zeros(donors.shape)
         for k, density in enumerate(densities):
             matrix = np.column_stack([own, self._earlier[gaps, :k]])
-            total += np.nan_to_num(
-                density.logarithm(matrix, self._outcomes[gaps, k], changed, trials)
-            )
+            total += np.nan_to_num(density.logarithm(matrix, gaps, changed, trials))
         return total
 
     def _further(self, table: Table) -> Floats:
         """The terms that are not columns."""
-        if self._terms is None:
-            return np.zeros((table.n_rows, 0))
-        terms = self._terms(table)
-        further = Design([column for column in terms.columns if column.name not in table.names])
+        found = {}
+        for terms in (one.table(table) for one in self._terms):
+            found |= dict(zip(terms.names, terms.values, strict=True))
+        further = [values for name, values in found.items() if name not in table.names]
         # A row outside a model's subgroup may be outside the domain of its terms.
-        return np.nan_to_num(further.encode(terms), posinf=0, neginf=0)
+        return np.nan_to_num(np.reshape(further, (-1, table.n_rows)).T, posinf=0, neginf=0)
+
+
+def _outcomes(rows: Rows, formulas: Sequence[Formula]) -> Floats:
+    """A column for each outcome, on the scale of the first model that is of it."""
+    found = {rows.study.outcome if rows.study else None: rows.y}
+    if (others := rows.other_outcomes) is not None:
+        found |= dict(zip(others.names, others.values, strict=True))
+    scaled = {}
+    for outcome in (formula.outcome for formula in reversed(formulas) if formula.outcome):
+        name = outcome.column if rows.study else None
+        if name in found and not outcome.outside_domain(found[name]).any():
+            scaled[name] = outcome.transformed(found[name])
+    return np.column_stack([*(found | scaled).values()])

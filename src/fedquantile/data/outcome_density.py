@@ -1,8 +1,9 @@
 """The outcome's density given a row's terms, by which imputation chooses among donors."""
 
 import numpy as np
+from scipy.special import expit
 
-from fedquantile.arrays import Floats, Ints
+from fedquantile.arrays import Bools, Floats, Ints
 
 _GRID = np.linspace(-6, 6, 241)  # of the inverse hyperbolic sine of a standardised error
 
@@ -14,6 +15,8 @@ class OutcomeDensity:
     """
 
     def __init__(self, terms: Floats, y: Floats, weights: Floats) -> None:
+        self._y, known = y, ~np.isnan(y)
+        terms, y, weights = terms[known], y[known], weights[known]
         self._centre, self._spread, self._middle = terms.mean(0), terms.std(0), np.median(y)
         matrix, y = with_constant(terms, self._centre, self._spread), y - self._middle
         self._log_scale, errors, scale = np.zeros(matrix.shape[1]), y, np.ones(len(y))
@@ -28,8 +31,9 @@ class OutcomeDensity:
         self._unit = 1.5 * _typical(np.abs(errors) / scale)
         self._shape = _log_shape(np.arcsinh(errors / scale / self._unit))
 
-    def logarithm(self, terms: Floats, y: Floats, changed: Ints, trials: Floats) -> Floats:
+    def logarithm(self, terms: Floats, rows: Ints, changed: Ints, trials: Floats) -> Floats:
         """(rows, trials), less a constant. `trials` has other values of the `changed` terms."""
+        y = self._y[rows]
         matrix = with_constant(terms, self._centre, self._spread)
         matrix[:, changed] = 0
         flat = trials.reshape(-1, len(changed))
@@ -55,6 +59,40 @@ class OutcomeDensity:
             noise = len(gram) * score.var() * (weights @ weights) / weights.sum()
             signal = max(self._log_scale @ gram @ self._log_scale, noise, 1e-100)
             self._log_scale *= 1 - noise / signal
+
+
+class TimeDensity:
+    """The same for times that may be censored: a plane with logistic errors.
+
+    Beyond the follow-up no shape can be estimated, so one is assumed.
+    """
+
+    def __init__(self, terms: Floats, y: Floats, event: Bools, weights: Floats) -> None:
+        # In the plane over the scale, and the scale's reciprocal, the likelihood is concave.
+        given, self._y, self._event = np.column_stack([terms, y]), y, event
+        self._centre, self._spread = given.mean(axis=0), given.std(axis=0)
+        matrix, time = with_constant(given, self._centre, self._spread), terms.shape[1]
+        self._slopes = np.eye(time + 2)[time]
+        events = weights @ event + 1
+        for _ in range(10):
+            chance = expit(matrix @ self._slopes)
+            gradient = weights * (event - (1 + event) * chance) @ matrix - self._slopes / 4
+            curvature = matrix.T * (weights * (1 + event) * chance * (1 - chance)) @ matrix
+            gradient[time] += events / self._slopes[time]
+            curvature[time, time] += events / self._slopes[time] ** 2
+            step = np.linalg.solve(curvature + np.eye(time + 2) / 4, gradient)
+            self._slopes += step / max(
+                1, np.std(matrix @ step), -2 * step[time] / self._slopes[time]
+            )
+
+    def logarithm(self, terms: Floats, rows: Ints, changed: Ints, trials: Floats) -> Floats:
+        """For a censored row, of the chance of outliving its time."""
+        y, event = self._y[rows], self._event[rows]
+        given = np.column_stack([terms, y])[:, None].repeat(trials.shape[1], axis=1)
+        given[:, :, changed] = trials
+        matrix = with_constant(given.reshape(-1, given.shape[2]), self._centre, self._spread)
+        errors = (matrix @ self._slopes).reshape(len(y), -1)
+        return np.asarray(event[:, None] * errors - (1 + event[:, None]) * np.logaddexp(0, errors))
 
 
 def with_constant(matrix: Floats, centre: Floats, spread: Floats) -> Floats:

@@ -28,7 +28,6 @@ from fedquantile.release.messages.summary import Summary
 from fedquantile.release.planned import ScreenedModels, released_reason, screen_models
 from fedquantile.release.policy import Policy, as_policy, require_opt_in
 from fedquantile.release.screen import ScreenedRows, screen
-from fedquantile.release.shared_cells import derived_terms
 from fedquantile.release.sketch import model_sketches
 
 # For each type of request that a site answers, its step on the screened rows.
@@ -61,11 +60,10 @@ class Door:
         self._planned = models_of(rows.study, formula)
         self._given = rows if self._planned else None
         formulas = [model.formula for model in self._planned.values()]
-        terms = partial(derived_terms, formulas) if formulas else None
         if rows.study and rows.study.models and missing == rows.study.missing == "auto":
             missing = "impute"  # so that Table 1 and the models are of the same rows
         rules = as_policy(policy) or Policy()
-        self.data = screen(rows, site=site, policy=rules, missing=missing, terms=terms)
+        self.data = screen(rows, site=site, policy=rules, missing=missing, formulas=formulas)
         require_few_terms(len(Design(self.data.table.columns).terms), f"Site {site!r}")
         self._log: ReleaseLog | None = None
 

@@ -1,13 +1,14 @@
 """The rule for a site's empty cells and rare levels: which are dropped, and which filled."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from fedquantile.arrays import Bools, Ints
-from fedquantile.data.imputation import Terms, completions
+from fedquantile.data.formula.parsing import Formula
+from fedquantile.data.imputation import completions
 from fedquantile.data.names import column_key
 from fedquantile.data.rows import Rows
 from fedquantile.data.study import Missing
@@ -64,11 +65,11 @@ def without_cells(rows: Rows, emptied: Mapping[str, Bools]) -> Rows:
     return replace(rows, table=replace(table, values=values).take(slice(None)))
 
 
-def fill(seen: Rows, *, only_rare: bool, terms: Terms | None) -> Filled:
+def fill(seen: Rows, *, only_rare: bool, formulas: Sequence[Formula]) -> Filled:
     """Impute the empty cells. If they are `only_rare` levels, and few, the commonest stands in."""
     table = seen.table
     if not only_rare or (gaps_by_row(table) > 0).mean() > FEW_ROWS:
-        drawn = completions(seen, terms)
+        drawn = completions(seen, formulas)
         return Filled(table, next(drawn), drawn)
     # That level is the same in every release on these rows, so no difference can show them.
     values = tuple(

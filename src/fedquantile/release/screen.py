@@ -1,5 +1,6 @@
 """Which of a site's rows and columns may stand behind a release."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple
@@ -11,7 +12,8 @@ from msgspec.structs import replace as replace_fields
 from fedquantile.arrays import Bools, Ints
 from fedquantile.data.conformance import check_against_study
 from fedquantile.data.design import Design
-from fedquantile.data.imputation import COMPLETIONS, Terms
+from fedquantile.data.formula.parsing import Formula
+from fedquantile.data.imputation import COMPLETIONS
 from fedquantile.data.names import level_text
 from fedquantile.data.rows import Rows
 from fedquantile.data.study import Missing
@@ -107,11 +109,16 @@ class _Choice(NamedTuple):
 
 
 def screen(
-    given: Rows, *, site: str, policy: Policy, missing: Missing = "auto", terms: Terms | None = None
+    given: Rows,
+    *,
+    site: str,
+    policy: Policy,
+    missing: Missing = "auto",
+    formulas: Sequence[Formula] = (),
 ) -> ScreenedRows:
     """Apply the rule for empty cells and the policy, and warn of what they leave out or fill.
 
-    With "auto" the study's rule applies, if it has one. Imputation allows for the `terms`.
+    With "auto" the study's rule applies, if it has one. Imputation allows for the `formulas`.
     """
     site, table = site_name(site), given.table
     missing = given.study.missing if given.study and missing == "auto" else missing
@@ -123,7 +130,7 @@ def screen(
     withheld: dict[str, str] = {}
     while True:
         held = table.select(name for name in table.names if name not in withheld)
-        choice = _choose(replace(given, table=held), usable, policy, missing, terms)
+        choice = _choose(replace(given, table=held), usable, policy, missing, formulas)
         if not choice.failing:
             break
         # Start again: rows that were dropped on account of these columns may come back.
@@ -164,7 +171,7 @@ def site_name(site: object) -> str:
 
 
 def _choose(
-    given: Rows, usable: Ints, policy: Policy, missing: Missing, terms: Terms | None
+    given: Rows, usable: Ints, policy: Policy, missing: Missing, formulas: Sequence[Formula]
 ) -> _Choice:
     """The rows to use with these columns, unless some column fails on them."""
     complete, sparse = rows_and_sparse(given, usable, policy.min_rows, missing)
@@ -204,7 +211,7 @@ def _choose(
             )
             if failing:
                 return _Choice(rows, complete, sparse, failing)
-            filled = fill(seen, only_rare=not gaps_by_row(kept.table).any(), terms=terms)
+            filled = fill(seen, only_rare=not gaps_by_row(kept.table).any(), formulas=formulas)
             if policy.check_cross_tabs:
                 failing = rules.worst_cross_tab(filled.table, groups, cell)
             people = people_in(given, rows)

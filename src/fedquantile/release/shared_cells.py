@@ -1,15 +1,12 @@
 """Gives every model of a plan the same imputations, since two could be subtracted."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from fedquantile.data.design import Design
-from fedquantile.data.formula.parsing import Formula
 from fedquantile.data.formula.terms import FormulaTerms, within_domains
 from fedquantile.data.names import match_levels
-from fedquantile.data.study import Column
 from fedquantile.data.table import Table, recode
 from fedquantile.release.screen import ScreenedRows
 
@@ -44,14 +41,3 @@ class SharedCells:
             levels = match_levels(column.levels, table.columns[j].levels)
             values[j][self._base.positions] = recode(own, levels) if levels else own
         return replace(table, values=tuple(values))
-
-
-def derived_terms(formulas: Sequence[Formula], table: Table) -> Table:
-    """All the formulas' terms that are no plain column, for which imputation must allow."""
-    found = {}
-    for formula in formulas:
-        terms = FormulaTerms(formula, table.columns).table(table)
-        for column, values in zip(terms.columns, terms.values, strict=True):
-            if column.name not in table.names:
-                found[column.name] = values
-    return replace(table, columns=tuple(map(Column, found)), values=tuple(found.values()))
