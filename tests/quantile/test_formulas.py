@@ -81,12 +81,19 @@ def test_bands_cover_the_true_curves_and_never_cross():
 
 
 @pytest.mark.parametrize("formula", ["arm * sex - arm:sexx", "y ~ . - dosee"])
-def test_a_misspelling_in_a_removed_term_is_refused(formula):
+def test_a_misspelling_in_a_removed_term_is_refused(formula, tmp_path):
     with pytest.raises(InputError, match="which X lacks"):
         fq.FederatedQuantileRegressor(formula=formula).summarize(ROWS, ROWS.y, site="A")
+    columns = list(map(fq.Column, ["arm", "sex", "dose"]))
     with pytest.raises(InputError, match="which the study lacks"):
-        columns = list(map(fq.Column, ["arm", "sex", "dose"]))
         fq.Study(outcome="y", columns=columns, models={"main": {"formula": formula}})
+    listed = "[columns.arm]\n[columns.sex]\n[columns.dose]"
+    (tmp_path / "s.toml").write_text(f'outcome = "y"\n{listed}\n[models.a]\nformula = "{formula}"')
+    with pytest.raises(InputError, match=r"Model 'a'.*which the study lacks"):
+        fq.Study.load(tmp_path / "s.toml")
+    study = fq.Study(outcome="y", columns=columns)
+    with pytest.raises(InputError, match="which the study lacks"):
+        fq.QuantileRegressor(formula=formula, study=study).fit(ROWS, ROWS.y)
 
 
 def test_factor_of_numbers_is_refused():

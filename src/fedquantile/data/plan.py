@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from fedquantile.data.formula.parsing import Formula, parse_formula
 from fedquantile.data.formula.variables import Outcome, Variable
 from fedquantile.data.names import column_key, level_text, match_levels
-from fedquantile.errors import InputError, quoted
+from fedquantile.errors import InputError, naming, quoted
 
 if TYPE_CHECKING:
     from fedquantile.data.study import Column, Study
@@ -113,6 +113,15 @@ def checked_model(model: PlannedModel, study: "Study") -> PlannedModel:
     if model.exposure and exposure is None:
         raise InputError(f"The exposure {model.exposure!r} must be a column of the formula.")
     return replace(model, where=where, exposure=exposure or "")
+
+
+def require_removed_columns(study: "Study") -> None:
+    """Refuse a misspelling in a removed term. A saved model may hold one, and must still open."""
+    from fedquantile.data.formula.terms import require_columns
+
+    for model in study.models:
+        with naming(f"Model {model.name!r}"):
+            require_columns(formula_of(model, study).removed, study.names, "the study")
 
 
 def require_study_outcome(outcome: Outcome, study: "Study") -> None:

@@ -28,6 +28,7 @@ from fedquantile.data.plan import (
     condition_fields,
     model_fields,
     outcome_of,
+    require_removed_columns,
 )
 from fedquantile.data.study_layout import study_fields
 from fedquantile.data.toml_file import read_toml, study_text
@@ -279,6 +280,8 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
                 models.append(checked_model(model, self))
         _refuse_repeats((model.name for model in models), "The models")
         force_setattr(self, "models", tuple(models))
+        if isinstance(given, Mapping):
+            require_removed_columns(self)
 
     def _check_event(self) -> None:
         for field in _EVENT_VALUES:
@@ -361,7 +364,10 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
         Study
             The study that the file describes.
         """
-        return read_toml(path, cls, study_fields)
+        study = read_toml(path, cls, study_fields)
+        with naming(str(path)):
+            require_removed_columns(study)
+        return study
 
     def save(self, path: FilePath) -> None:
         """Write the study as commented TOML.

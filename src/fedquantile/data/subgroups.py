@@ -54,6 +54,7 @@ def estimator_formula(text: object, study: Study | None, names: Sequence[str]) -
         return parse_formula(text, names)
     formula = parse_formula(text, (column.name for column in study.columns)).spelt_as(study.names)
     require_study_columns(formula, study)
+    require_columns(formula.removed, study.names, "the study")
     if formula.outcome:
         if study.outcome not in formula.outcome.columns:
             raise InputError(

@@ -273,10 +273,10 @@ class _Expansion:
                     raise InputError("'.' needs other columns, with plain names. List the terms.")
                 return [self._listed(name) for name in self._columns]
             case Call("^", (Call(operator) as base, power)) if operator in (*BINDING, "."):
-                if power not in range(1, 10):
+                if not isinstance(power, float) or power not in range(1, 10):
                     raise InputError("the power of a sum, as in (a + b)^2, must be from 1 to 9.")
                 effects = each = self._effects(base, adding)
-                for _ in range(range(1, 10).index(power)):
+                for _ in range(int(power) - 1):
                     in_r, ours = _crossed(each, effects), effects + _crossed(effects, each)
                     effects = list(dict.fromkeys(in_r if self._powers_as_in_r else ours))
                 return effects

@@ -173,10 +173,7 @@ def require_columns(wanted: Iterable[str], names: Sequence[str], owner: str) -> 
 
 def require_study_columns(formula: Formula, study: Study) -> None:
     """Refuse a right side that the study's columns cannot give."""
-    names = [column.name for column in study.columns]
-    require_columns(formula.columns, names, "the study")
-    roles = filter(None, (study.outcome, study.weight, study.id, study.event))
-    require_columns(formula.removed, [*names, *roles], "the study")
+    require_columns(formula.columns, [column.name for column in study.columns], "the study")
     FormulaTerms(formula, study.columns)
 
 
