@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from fedquantile.data.formula.parsing import Formula, parse_formula
-from fedquantile.data.formula.variables import Outcome, Variable
+from fedquantile.data.formula.variables import LeftSide, Variable
 from fedquantile.data.names import column_key, level_text, match_levels
 from fedquantile.errors import InputError, naming, quoted
 
@@ -36,7 +36,7 @@ class PlannedModel(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit
 
 def formula_of(model: PlannedModel, study: "Study") -> Formula:
     """The model's formula with both sides, in the study's spelling."""
-    outcome, names = Outcome(study.outcome), [column.name for column in study.columns]
+    outcome, names = LeftSide(study.outcome), [column.name for column in study.columns]
     if not model.formula:
         return Formula(outcome, tuple((Variable(name),) for name in names))
     formula = parse_formula(model.formula, names).spelt_as([study.outcome, *names])
@@ -48,7 +48,7 @@ def formula_text(model: PlannedModel, study: "Study") -> str:
     return formula_of(model, study).text if model.formula else ""
 
 
-def outcome_of(model: PlannedModel, study: "Study") -> Outcome:
+def outcome_of(model: PlannedModel, study: "Study") -> LeftSide:
     outcome = formula_of(model, study).outcome
     assert outcome is not None
     return outcome
@@ -124,7 +124,7 @@ def require_removed_columns(study: "Study") -> None:
             require_columns(formula_of(model, study).removed, study.names, "the study")
 
 
-def require_study_outcome(outcome: Outcome, study: "Study") -> None:
+def require_study_outcome(outcome: LeftSide, study: "Study") -> None:
     """Refuse a left side whose columns have other roles in the study."""
     keys = set(map(column_key, outcome.columns))
     barred = [study.weight, study.id, *(column.name for column in study.columns if column.levels)]

@@ -10,7 +10,7 @@ import pandas as pd
 from fedquantile.arrays import Bools, Floats
 from fedquantile.data.formula.parsing import Formula, parse_formula
 from fedquantile.data.formula.terms import require_columns, require_domain, require_study_columns
-from fedquantile.data.formula.variables import Outcome
+from fedquantile.data.formula.variables import LeftSide
 from fedquantile.data.names import column_key, level_text, named
 from fedquantile.data.plan import ONLY_MODEL, formula_of, require_study_outcome
 from fedquantile.data.rows import Rows, make_rows
@@ -116,7 +116,7 @@ def outcome_cells(rows: Rows, formula: Formula) -> dict[str, Floats]:
     return cells
 
 
-def _require_own_column(outcome: Outcome, X: Any, y_name: object, y: Floats) -> None:
+def _require_own_column(outcome: LeftSide, X: Any, y_name: object, y: Floats) -> None:
     """`y` stands for the left side's column, unless `X` shows that it is something else."""
     frame, names = named_frame(X, None)
     found = named(names, outcome.column)
@@ -132,7 +132,7 @@ def _require_own_column(outcome: Outcome, X: Any, y_name: object, y: Floats) -> 
         )
 
 
-def _given_cells(outcome: Outcome, X: Any, y_name: object, rows: Rows) -> dict[str, Floats]:
+def _given_cells(outcome: LeftSide, X: Any, y_name: object, rows: Rows) -> dict[str, Floats]:
     """The left side's columns. They are in `X`, but `y` may stand for one that `X` lacks."""
     study, y, cells = rows.study, rows.y, {}
     frame, names = named_frame(X, None)

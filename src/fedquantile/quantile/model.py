@@ -11,7 +11,7 @@ from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.data.design import Design
 from fedquantile.data.formula.parsing import Formula, parse_formula
 from fedquantile.data.formula.terms import FormulaTerms
-from fedquantile.data.formula.variables import Call, Outcome, Variable
+from fedquantile.data.formula.variables import Call, LeftSide, Variable
 from fedquantile.data.meaning.units import Extent
 from fedquantile.data.plan import PlannedModel
 from fedquantile.data.study import Column, Missing, Study, with_codes
@@ -260,10 +260,10 @@ class ModelState(Message, frozen=True, kw_only=True):
         return next((model for model in models if model.name == self.name), None)
 
     @property
-    def left_side(self) -> Outcome | None:
+    def left_side(self) -> LeftSide | None:
         """The formula's, or else the study's outcome."""
         own = parse_formula(self.formula.text).outcome if self.formula else None
-        return own or (Outcome(self.study.outcome) if self.study else None)
+        return own or (LeftSide(self.study.outcome) if self.study else None)
 
     @property
     def outcome_columns(self) -> tuple[Column, ...]:

@@ -15,7 +15,7 @@ from fedquantile.data.formula.variables import (
     SIGN_BINDING,
     Call,
     Expression,
-    Outcome,
+    LeftSide,
     Step,
     Variable,
     evaluated,
@@ -49,7 +49,7 @@ _BRACKETS = {"(": ")", "[": "]", "{": "}"}
 class Formula:
     """The outcome, if the text has a left side, and the effects in R's order."""
 
-    outcome: Outcome | None
+    outcome: LeftSide | None
     effects: tuple[Effect, ...]
     # These change no term, and are kept only to be checked against a table.
     removed: tuple[str, ...] = field(default=(), compare=False)  # named, but in no effect
@@ -232,17 +232,17 @@ class _Expansion:
             tuple(self._factors),
         )
 
-    def _outcome(self, left: Expression) -> Outcome:
+    def _outcome(self, left: Expression) -> LeftSide:
         arithmetic = self._arithmetic(left)
         if isinstance(arithmetic, Call) and len(set(names_in(arithmetic))) > 1:
-            return Outcome.computed(arithmetic)
+            return LeftSide.computed(arithmetic)
         variable = _stepwise(arithmetic)
         if not variable.is_increasing:
             raise InputError(
                 f"{written(arithmetic)} does not rise with the outcome, so its quantiles could not "
                 "be turned back. Use log, sqrt or a positive power."
             )
-        return Outcome(variable.column, variable.steps)
+        return LeftSide(variable.column, variable.steps)
 
     def _effects(self, expression: Expression, adding: bool) -> _Effects:
         """`adding` is false under a minus, where 1 removes the intercept and 0 restores it."""

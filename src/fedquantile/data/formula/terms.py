@@ -13,7 +13,7 @@ import pandas as pd
 from fedquantile.arrays import Floats
 from fedquantile.data.design import Design
 from fedquantile.data.formula.parsing import Effect, Formula
-from fedquantile.data.formula.variables import Outcome, Variable, natural_spline
+from fedquantile.data.formula.variables import LeftSide, Variable, natural_spline
 from fedquantile.data.limits import require_few_terms
 from fedquantile.data.names import column_key, level_text
 from fedquantile.data.rows import Rows
@@ -209,7 +209,7 @@ def require_domain(variable: Variable, values: Floats, places: pd.Index) -> None
     if not len(rows := np.flatnonzero(variable.outside_domain(values))):
         return
     place = f"{'on line' if places.name == 'line' else 'in row'} {places[rows[0]]}"
-    if isinstance(variable, Outcome) and variable.arithmetic:
+    if isinstance(variable, LeftSide) and variable.arithmetic:
         which = f"row(s): first {place}"
     else:
         which = f"value(s) of {variable.column!r}: first {level_text(values[rows[0]])} {place}"

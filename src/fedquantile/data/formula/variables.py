@@ -114,7 +114,7 @@ class Variable:
 
 
 @dataclass(frozen=True)
-class Outcome(Variable):
+class LeftSide(Variable):
     """A left side. Its `column` is what is predicted, and is fitted after the `steps`.
 
     That column is a table's own, or is computed by `arithmetic` and named by it, as `post - pre`.
@@ -123,7 +123,7 @@ class Outcome(Variable):
     arithmetic: Call | None = None
 
     @classmethod
-    def computed(cls, arithmetic: Call) -> "Outcome":
+    def computed(cls, arithmetic: Call) -> "LeftSide":
         return cls(written(arithmetic), arithmetic=arithmetic)
 
     @property
@@ -138,10 +138,10 @@ class Outcome(Variable):
     def text(self, quote: Callable[[str], str]) -> str:
         return written(_protected(self.arithmetic or self._expression), quote)
 
-    def renamed(self, rename: Callable[[str], str]) -> "Outcome":
+    def renamed(self, rename: Callable[[str], str]) -> "LeftSide":
         if self.arithmetic is None:
             return replace(self, column=rename(self.column))
-        return Outcome.computed(_renamed(self.arithmetic, rename))
+        return LeftSide.computed(_renamed(self.arithmetic, rename))
 
     def values(self, cells: Mapping[str, Floats]) -> Floats:
         """Before the steps: NaN where a cell is empty, and infinite where it is not defined."""
