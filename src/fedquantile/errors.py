@@ -66,7 +66,7 @@ class HeterogeneityWarning(FedQuantileWarning):
 
 
 class UnitsWarning(FedQuantileWarning):
-    """A site seems to record a column in other units or spellings than the rest."""
+    """New rows seem to hold a missing code or other units, and those cells count as empty."""
 
 
 class CalibrationWarning(FedQuantileWarning):

@@ -115,7 +115,7 @@ def test_a_wrong_mapping_is_refused(cli, tables, old, new, message):
 
 def test_a_factor_does_not_hide_a_code(cli, tables):
     tables[1].replace({"Kosten": dict.fromkeys(tables[1].Kosten[:8], -99)}).to_csv("own.csv")
-    assert "'cost' has -99 in" in cli(SUMMARIZE).err
+    assert "'cost' has -99 in" in cli(SUMMARIZE, ok=False).err
 
 
 @pytest.mark.parametrize(

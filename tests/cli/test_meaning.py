@@ -90,11 +90,11 @@ def test_the_drafted_id_keeps_coverage_for_new_patients(cli, init):
     assert 0.8 < out.cost.between(out.lower, out.upper).mean() < 0.98
 
 
-def test_people_who_repeat_are_pointed_out_where_the_study_has_no_id(cli, init, table):
+def test_people_who_repeat_are_refused_where_the_study_has_no_id(cli, init, table):
     init(table)
     table.assign(patient_id=np.arange(N) // 2).to_csv("t.csv", index=False)
-    assert 'put id = "patient_id" in the study' in cli(SUMMARIZE).err
-    assert "150 values" in cli("personalize study.toml t.csv --site n -o p.json").err
+    assert 'put id = "patient_id" in the study' in cli(SUMMARIZE, ok=False).err
+    assert "150 values" in cli("personalize study.toml t.csv --site n -o p.json", ok=False).err
 
 
 @pytest.mark.parametrize("code", [-999, 99, 999.9, -9, 0])
@@ -248,7 +248,7 @@ def test_new_rows_unlike_the_fitting_rows_are_named(cli, init, table, patients, 
     new = patients(3, 100)
     assert predict(new) == predict(new[new.age > 65]) == predict(new[:1]) == ""
     for rows in (new, new[:1]):
-        assert "'age' may be in other units" in predict(rows.assign(age=12 * rows.age))
+        assert "'age' seems to be in other units" in predict(rows.assign(age=12 * rows.age))
         coded = rows.assign(bmi=rows.bmi.where(rows.index > 0, -999))
         assert "Column 'bmi' has -999 in 1 new rows" in predict(coded)
 

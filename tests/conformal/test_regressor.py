@@ -125,8 +125,11 @@ def test_odd_rows_get_sane_intervals(own, sources):
     X = pd.DataFrame({"age": [50, 1e30, np.nan], "dose": [0, -1e300, np.nan]})
     X["ward"] = ["annex", "east", None]
     for cp, p in ((own, None), (calibrated(sources), [25.0, 25.0, 25.0])):
-        with pytest.warns(fq.UnitsWarning), pytest.warns(fq.DataWarning, match="'annex'"):
+        with pytest.warns(fq.FedQuantileWarning) as caught:
             point, bounds = cp.predict_interval(X, predictions=p)
+        assert any("'annex'" in str(one.message) for one in caught)
+        assert np.isinf(bounds[1]).all()
+        point, bounds = point[::2], bounds[::2]
         assert ((bounds[:, 0] <= point[:, None]) & (point[:, None] <= bounds[:, 1])).all()
         assert (np.diff(bounds, axis=1) > 0.2).all() and (np.abs(bounds) < 200).all()
     with pytest.raises(fq.InputError, match="lacks the columns 'dose'"):
@@ -244,14 +247,13 @@ def test_a_users_score_and_distribution(tmp_path):
         fq.load(tmp_path / "p.json", **objects | {"distribution": Pooled().fit(None, y)})
 
 
-@pytest.mark.filterwarnings("ignore::fedquantile.UnitsWarning")
 @pytest.mark.parametrize(
     ("fault", "reason"),
-    [("grams", "units"), ("pounds", "units"), ("noise", "noise"), ("score", "'absolute'")],
+    [("grams", "units"), ("months", "units"), ("noise", "noise"), ("score", "'absolute'")],
 )
 def test_a_bad_source_gets_no_weight_and_a_warning(fault, reason, sources):
     X, y, p = site(7)
-    factor = {"grams": 1000, "pounds": 2.6}.get(fault, 1)
+    factor = {"grams": 1000, "months": 12}.get(fault, 1)
     y = np.random.default_rng(0).permutation(y) if fault == "noise" else y * factor
     cp = Regressor(conformity_score="absolute" if fault == "score" else "auto")
     bad = cp.summarize(X, y, site="bad", predictions=p * factor)

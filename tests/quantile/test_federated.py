@@ -65,8 +65,7 @@ def test_each_site_predicts_its_own_quantiles_from_its_own_columns(model):
 
 
 def test_predictions_never_cross(model):
-    with pytest.warns(fq.UnitsWarning):
-        predicted = model.predict(1000 * rows(3).X)
+    predicted = model.predict(50 * rows(3).X)
     assert (predicted[:, 0] >= predicted[:, 1]).all()
 
 

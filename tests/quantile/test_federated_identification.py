@@ -135,10 +135,8 @@ def test_columns_are_matched_by_name_in_any_order_or_case():
     assert [found[name] for name in NAMES] == pytest.approx(expected, abs=1e-3)
 
 
-def test_a_column_in_other_units_is_named_and_kept_in_the_notes():
+def test_a_column_in_other_units_is_refused():
     X, y, sites = rows(10)
     X.loc[sites == "s1", "c"] *= 100
-    with pytest.warns(fq.FedQuantileWarning) as caught:
-        model = fq.FederatedQuantileRegressor(0.5).fit(X, y, sites)
-    assert fq.UnitsWarning in {warning.category for warning in caught}
-    assert noted(model, "Site 's1' may record column 'c' in other units")
+    with pytest.raises(fq.InputError, match="site 's1', 'c' seems to be in other units"):
+        fq.FederatedQuantileRegressor(0.5).fit(X, y, sites)

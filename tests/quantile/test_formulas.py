@@ -74,8 +74,9 @@ def test_bands_cover_the_true_curves_and_never_cross():
         covered.append((band.lower < truth) & (truth < band.upper))
     assert 0.74 < np.mean(covered) < 0.86
     np.testing.assert_array_equal(band.estimate, model.predict(grid).ravel())
-    with pytest.warns(fq.UnitsWarning):
-        far = model.predict_band(pd.DataFrame({"x": np.geomspace(1e-30, 1e30, 9)}))
+    model.set_params(study=fq.Study(outcome="y", columns=[fq.Column("x")], units_agree=True))
+    model.fit(X, X.x * rng.lognormal(size=400))
+    far = model.predict_band(pd.DataFrame({"x": np.geomspace(1e-30, 1e30, 9)}))
     for name in ("estimate", "lower", "upper"):
         assert (far[name][::2].to_numpy() >= far[name][1::2].to_numpy()).all()
 

@@ -176,11 +176,11 @@ def test_unknown_cells_predict_nan_with_a_warning(trial):
 
 def test_predictions_never_cross():
     X, y = gaussian(300, 2)
-    model = fq.QuantileRegressor([0.6, 0.4, 0.5]).fit(X, y)
+    study = fq.Study(outcome="y", columns=[fq.Column("x0"), fq.Column("x1")], units_agree=True)
+    model = fq.QuantileRegressor([0.6, 0.4, 0.5], study=study).fit(X, y)
     planes = 100 * X @ model.coef_.T + model.intercept_
     assert (planes[:, 1] > planes[:, 0]).any()
-    with pytest.warns(fq.UnitsWarning):
-        predicted = model.predict(100 * X)
+    predicted = model.predict(100 * X)
     np.testing.assert_allclose(predicted[:, [1, 2, 0]], np.sort(planes, axis=1))
 
 

@@ -46,17 +46,16 @@ def test_too_many_sites_are_refused_before_any_is_read():
 
 @pytest.mark.parametrize(
     "convert",
-    [lambda h: h / 100, lambda h: h / 2.54, lambda h: h * 2.2, lambda h: h + 273],
-    ids=["metres", "inches", "pounds", "offset"],
+    [lambda h: h / 100, lambda h: h / 2.54, lambda h: h * 10],
+    ids=["metres", "inches", "millimetres"],
 )
 def test_other_units_are_named_by_site_and_column(convert):
-    with pytest.warns(fq.UnitsWarning, match="'east' may record column 'height'") as caught:
+    with pytest.raises(fq.InputError, match="site 'east', 'height' seems to be in other units"):
         collect([summary("north", 0), summary("south", 1), summary("east", 2, height=convert)])
-    assert len(caught) == 1
 
 
 def test_an_outcome_in_other_units_is_named_even_between_two_sites():
-    with pytest.warns(fq.UnitsWarning, match=r"'south' may record the outcome.*'north'"):
+    with pytest.raises(fq.InputError, match=r"'south', 'the outcome' seems.*'north'"):
         collect([summary("north", 0), summary("south", 1, outcome=1000)])
 
 
@@ -65,8 +64,8 @@ def test_populations_that_merely_differ_raise_no_warning():
     assert len(collect([summary("north", 0), summary("south", 1), shorter])) == 3
 
 
-def test_levels_spelt_two_ways_are_pointed_out():
-    with pytest.warns(fq.UnitsWarning, match="'icu' at 'north'; 'ICU' at 'south'"):
+def test_levels_spelt_two_ways_are_refused():
+    with pytest.raises(fq.InputError, match="'icu' at 'north'; 'ICU' at 'south'"):
         collect([summary("north", 0, ward="icu"), summary("south", 1, ward="ICU")])
 
 

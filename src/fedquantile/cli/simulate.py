@@ -101,7 +101,7 @@ def run(
         study=drafted.study,
         left_out=drafted.left_out,
         advice=drafted.advice,
-        rows=rows_of(raw, drafted.study, predictions=predictions),
+        rows=rows_of(raw, drafted.study, predictions=predictions, site_column=site_column),
         sites=sites_of(raw, site_column),
         policy=rules,
         model=model,

@@ -17,6 +17,7 @@ from fedquantile.conformal.private import save_predictor
 from fedquantile.conformal.reuse import Seen
 from fedquantile.conformal.state import PredictorState, SavedLocalizer
 from fedquantile.conformal.text import as_html, as_text, guarantee, overview, weights_table
+from fedquantile.data.meaning.identifiers import refuse_other_order
 from fedquantile.data.rows import UNKNOWN, Rows
 from fedquantile.data.study import Column
 from fedquantile.data.vectors import as_outcome
@@ -189,6 +190,7 @@ class FittedConformal(KeepsEstimator):
         """The predictor and its new rows. Points and probabilities need no calibration."""
         step = "fit" if wanted in ("predict", "predict_proba") else "conformalize"
         predictor = self._needs(step, wanted)
+        refuse_other_order(X, y=y)
         new = predictor.read(X, UNKNOWN, predictions)
         new = conformed(predictor.kind, new)
         predictor.warn_of_odd_cells(new.table)

@@ -21,6 +21,7 @@ from fedquantile.conformal.reuse import Seen
 from fedquantile.conformal.rules import Rule
 from fedquantile.conformal.settings import Settings
 from fedquantile.conformal.state import IntervalState, SetState, SourceRecord, UpperBounds
+from fedquantile.data.conformance import refuse_gaps_by_design
 from fedquantile.data.meaning.units import extents_of
 from fedquantile.data.names import column_key
 from fedquantile.data.rows import Rows
@@ -80,6 +81,7 @@ def fit_target(
     in random order, and only the first few make any choice, so that the others can calibrate too.
     """
     given = every.take(fitting)
+    refuse_gaps_by_design(every, allow_unasked=True)  # a predictor learns what a gap means
     if given.event is None and (timed := [s.site for s in sources.others if s.rows.events]):
         raise InputError(f"The outcome of {quoted(timed)} is a time to an event. Give event= too.")
     if given.event is not None and sources.trained is not None:
@@ -101,6 +103,8 @@ def fit_target(
         by = column_for(settings.coverage_by, columns, table)
     else:
         by = None
+    # The mean of a cell or two would be a row's value.
+    filled = [n for j, n in enumerate(table.names) if (~table.empty_cells(j)).sum() > 2]
     if settings.method == "split" and uses != "own":
         columns = tuple(column for column in columns if column.name == by)
     rows = replace(rows, table=rows.table.select(column.name for column in columns))
@@ -111,8 +115,6 @@ def fit_target(
     if full and not kind.ordered:
         models.lone_classes = _lone_classes(kind, rows, elsewhere)
     levels = {column.name: set(column.levels) for column in columns}
-    # The mean of a cell or two would be a row's value.
-    filled = [n for j, n in enumerate(rows.table.names) if (~rows.table.empty_cells(j)).sum() > 2]
     reads_layer = settings.reads_layer(sources.trained is not None)
     state = (SetState if kind.labels else IntervalState)(
         site=sources.site,
@@ -144,7 +146,7 @@ def fit_target(
         assurance=settings.assurance,
         policy=settings.policy,
         whole_study=study,
-        extents=extents_of(rows.table.select(filled)),
+        extents=extents_of(table.select(filled)),
         upper_bounds=_upper_bounds(settings, learnt),
         kernel_settings=distribution if type(distribution) is NadarayaWatson else None,
         network_settings=distribution if type(distribution) is Engression else None,
@@ -242,10 +244,10 @@ def _screened(
     if not summaries:
         return [], {}
     if pilot.predictions is None:
-        refused = objections(summaries, pilot.y)
+        refused = objections(summaries, pilot)
     else:
         skill = rule.skill(pilot.y, pilot.predictions)
-        refused = objections(summaries, pilot.y, score=settings.score_name, correlation=skill)
+        refused = objections(summaries, pilot, score=settings.score_name, correlation=skill)
     return [summary for summary in summaries if summary.site not in refused], refused
 
 
@@ -265,7 +267,9 @@ def open_sources(sources: Any, site: Any, settings: Settings) -> Sources:
         if settings.method != "pfcp":
             raise InputError(f"Trained networks are for method='pfcp', not {settings.method!r}.")
         return Sources(site, trained=sources)
-    summaries = collect(sources, study=settings.study, part="conformal", task=settings.task)
+    summaries = collect(
+        sources, study=settings.study, part="conformal", task=settings.task, check_units=False
+    )
     # Sorted, so that the order of the files changes nothing.
     summaries.sort(key=lambda summary: summary.site)
     # A near miss in spelling counts as the target: dropping a source never costs coverage.

@@ -1,7 +1,7 @@
 """A fitted conformal predictor at work on new rows."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -18,8 +18,7 @@ from fedquantile.conformal.ranks import ranks_outside, rows_needed
 from fedquantile.conformal.rules import IntervalRule, Rule, SetRule
 from fedquantile.conformal.state import Calibration, PredictorState
 from fedquantile.data.design import Design
-from fedquantile.data.meaning.units import warn_of_unlike_rows
-from fedquantile.data.rows import Predictions, Rows
+from fedquantile.data.rows import UNKNOWN, Predictions, Rows
 from fedquantile.data.table import Table
 from fedquantile.errors import CalibrationWarning, DataWarning, StepError, quoted
 from fedquantile.notes import warn
@@ -56,10 +55,20 @@ class FittedPredictor:
         if isinstance(X, Rows):
             return X
         state = self.state
-        table = Design(state.columns).read(X, state.given, study=state.whole_study)
-        return new_rows(
-            self.kind, state.uses, self.estimator, X, y, predictions, table=table, **roles
+        fitted = state.extents if y is UNKNOWN else None
+        new = Design(state.columns).read(X, state.given, study=state.whole_study, fitted=fitted)
+        rows = new_rows(
+            self.kind, state.uses, self.estimator, X, y, predictions, table=new.table, **roles
         )
+        # A user's model has seen the cells as they were.
+        invalid = new.other_units if state.uses == "own" else new.emptied
+        if y is UNKNOWN and invalid.any():
+            text = (
+                f"{invalid.sum():,} rows get the whole range, since such cells leave no guarantee."
+            )
+            warn(CalibrationWarning, text)
+            return replace(rows, invalid=invalid)
+        return rows
 
     def predictions(self, new: Rows) -> Floats:
         """The points, or the classes' probabilities."""
@@ -69,7 +78,7 @@ class FittedPredictor:
             values[chunk.rows] = (
                 chunk.predicted.values if labels else self.rule.point(chunk.predicted)
             )
-        return values
+        return _unless_invalid(new, values)
 
     def regions(self, new: Rows) -> tuple[np.ndarray, np.ndarray]:
         """Each row's point, or position of its likeliest class, and its region at each level."""
@@ -84,7 +93,9 @@ class FittedPredictor:
                 regions[chunk.rows] = (
                     self._sets(cell, chunk) if labels else self._bounds(cell, chunk)
                 )
-        return points, regions
+        if new.invalid is not None:
+            regions[new.invalid] = True if labels else self.state.bounds[:, None]
+        return points if labels else _unless_invalid(new, points), regions
 
     def quantiles(self, new: Rows, wanted: Floats) -> Floats:
         """(rows, probabilities) of the predictive distribution."""
@@ -99,7 +110,7 @@ class FittedPredictor:
             result[chunk.rows] = np.clip(outcomes, *self._support).T
         order = np.argsort(wanted)
         result[:, order] = np.maximum.accumulate(result[:, order], axis=1)  # against rounding
-        return result
+        return _unless_invalid(new, result)
 
     def cdf(self, new: Rows) -> Floats:
         """The predictive probability of an outcome no greater than each row's; NaN without one."""
@@ -108,9 +119,8 @@ class FittedPredictor:
             curve = curve_of_table(self._table(cell), len(chunk.rows))
             result[chunk.rows] = expit(curve.at(self.standard(chunk, y[chunk.rows])[None])[0])
         low, high = self._support
-        return np.where(
-            new.has_outcome, np.where(y < low, 0, np.where(y < high, result, 1)), np.nan
-        )
+        result = np.where(y < low, 0, np.where(y < high, result, 1))
+        return _unless_invalid(new, np.where(new.has_outcome, result, np.nan))
 
     def standard(self, chunk: Chunk, y: Floats) -> Floats:
         """The outcomes on a scale on which all rows should have one distribution."""
@@ -140,7 +150,6 @@ class FittedPredictor:
                     f"a level never seen in fitting: {quoted(column.levels[j] for j in new)}. "
                     "It counts as an empty cell.",
                 )
-        warn_of_unlike_rows(table, self.state.extents or {})
 
     def chunks(self, new: Rows, rows: Ints, whole: bool = True) -> Iterator[Chunk]:
         """Without `whole`, only the predictions are computed."""
@@ -271,6 +280,12 @@ class FittedPredictor:
             cell_tails(self.state, cell.units, private.negative[private.cells == j], None)
             for j, cell in enumerate(self._calibration.cells)
         ]
+
+
+def _unless_invalid(new: Rows, values: Floats) -> Floats:
+    if new.invalid is not None:
+        values[new.invalid] = np.nan
+    return values
 
 
 def cell_tails(

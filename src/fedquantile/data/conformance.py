@@ -4,13 +4,16 @@ import difflib
 from collections.abc import Sequence
 
 import numpy as np
+import pandas as pd
 
 from fedquantile.arrays import Ints
+from fedquantile.data.meaning.identifiers import FEW_VALUES, named_as
+from fedquantile.data.meaning.quantities import answering_groups
 from fedquantile.data.names import column_key
 from fedquantile.data.rows import Rows
 from fedquantile.data.study import Study
 from fedquantile.data.table import Table
-from fedquantile.data.toml_file import toml_value
+from fedquantile.data.toml_file import condition_text, toml_value
 from fedquantile.errors import DataWarning, InputError
 from fedquantile.notes import warn
 
@@ -37,6 +40,42 @@ def check_against_study(rows: Rows, study: Study, site: str, min_cell: int) -> N
             f"{list(study.bounds)}. Correct or empty them."
         )
     _warn_of_misspellings(table, site, study)
+
+
+def refuse_gaps_by_design(rows: Rows, *, allow_unasked: bool) -> None:
+    """Refuse a column that is empty just for the censored times, or for some values of another.
+
+    Imputing it would invent cigarettes for non-smokers, and dropping it would change the question.
+    """
+    table = rows.table
+    gaps = {
+        name: empty for j, name in enumerate(table.names) if (empty := table.empty_cells(j)).any()
+    }
+    for name, empty in gaps.items() if rows.event is not None else ():
+        if answering_groups(empty, np.where(rows.has_outcome, rows.event, -1)) is not None:
+            raise InputError(
+                f"Column {name!r} is empty just when the time is censored, or just when it is "
+                "not, so it is known only afterwards. Leave it out."
+            )
+    gaps = {c.name: gaps[c.name] for c in table.columns if c.name in gaps and not c.only_if}
+    if allow_unasked or not gaps:
+        return
+    for other, values in zip(table.columns, table.values, strict=True):
+        if not other.levels and len(pd.unique(values[:200])) > FEW_VALUES:
+            continue
+        codes, distinct = (values, other.levels) if other.levels else pd.factorize(values)
+        if len(distinct) > FEW_VALUES or named_as(other.name) == "place":
+            continue
+        for name, empty in gaps.items():
+            if name != other.name and (asked := answering_groups(empty, codes)) is not None:
+                listed = [distinct[j] if other.levels else distinct[j].item() for j in asked]
+                listed = listed if other.levels else sorted({min(listed), max(listed)})
+                raise InputError(
+                    f"Column {name!r} is empty in all rows with some values of {other.name!r}, as "
+                    "if those people were not asked. If so, fill in what that stands for, or give "
+                    f"the column {condition_text('only_if', {other.name: listed})} and a value "
+                    "such as otherwise = 0 in the study. If not, leave one of the two columns out."
+                )
 
 
 def _check_listed(

@@ -11,6 +11,7 @@ import pandas as pd
 from msgspec.structs import replace
 
 from fedquantile.arrays import Floats, Ints
+from fedquantile.data.meaning.units import Extent, NewTable, without_doubtful_cells
 from fedquantile.data.names import column_key, match_levels, sorted_levels
 from fedquantile.data.study import Column, Study
 from fedquantile.data.table import (
@@ -66,9 +67,18 @@ class Design:
         return [column for column, place in self.by_column if chosen[place].any()]
 
     def read(
-        self, X: Any, given: Sequence[str] = (), *, remedy: str = "", study: Study | None = None
-    ) -> Table:
-        """New rows, which must have all the columns. `given` names an array's, by position."""
+        self,
+        X: Any,
+        given: Sequence[str] = (),
+        *,
+        remedy: str = "",
+        study: Study | None = None,
+        fitted: Mapping[str, Extent] | None = None,
+    ) -> NewTable:
+        """New rows, which must have all the columns. `given` names an array's, by position.
+
+        Their cells are compared with the `fitted` columns, those outside the design too.
+        """
         X = to_pandas(X)
         if given and not isinstance(X, pd.DataFrame):
             X = array_frame(X)
@@ -78,9 +88,14 @@ class Design:
                     f"{len(given)}. Pass a frame, whose columns are matched by name."
                 )
             X.columns = list(given)
-        table = as_table(X, study, like=self.columns)
+        fitted = fitted or {}
+        listed = {column.name: column for column in study.coded_columns} if study else {}
+        unused = set(fitted) & set(given) - {column.name for column in self.columns}
+        columns = [*self.columns, *(listed.get(name, Column(name)) for name in sorted(unused))]
+        table = as_table(X, study, like=columns)
         self.require(table, remedy)
-        return table
+        new = without_doubtful_cells(table, fitted, units_agree=bool(study and study.units_agree))
+        return new._replace(table=new.table.select(column.name for column in self.columns))
 
     def require(self, table: Table, remedy: str = "") -> None:
         """Refuse a table that was not given all the columns."""

@@ -5,12 +5,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from fedquantile.arrays import Bools, Floats
+from fedquantile.data.meaning.identifiers import name_words
 from fedquantile.data.names import MAYBE_MISSING, MISSING, MissingCode, is_code, yes_or_no
 from fedquantile.data.study import Study
+from fedquantile.data.table import factorize
 from fedquantile.data.vectors import as_labels
-from fedquantile.errors import InputError, quoted
+from fedquantile.errors import DataWarning, InputError, quoted
+from fedquantile.notes import warn
 
 _WORDS = {
     1.0: re.compile(
@@ -20,7 +24,19 @@ _WORDS = {
     0.0: re.compile(r"censor(ed)?|noevent|alive|living|survived|(disease|event)free|lost"),
 }
 # Under such a name, as under CDISC's CNSR, a yes or a 1 may well mean that there was no event.
-_TURNED = re.compile(r"cens|cnsr|alive|living|surviv(ed|or|es)|free")
+_TURNED = re.compile(r"(?<!li)cens(?!us)|cnsr|alive|living|surviv(ed|or|es)|free")
+_KEY = re.compile(
+    r"(?<![\w.])([01])\s*(?:[=:-]|if|for)\s*([^\d,;/)]+)|([a-z][^\d,;/(]*)=\s*([01])\b"
+)
+_TIME = re.compile(
+    r"(^|_)((fu|s|surv|obs|event|os|[dpre]fs)?times?\d?|surv|survival|follow_?up|fu|durat(ion)?"
+    r"|(surv|fu)?(days|weeks|months|years)|tte|os|[dpre]fs|aval|t[12]?)($|_)"
+)
+_EVENT = re.compile(
+    r"(^|_)(died|dead|death|deceased|event|[lr]?cens(or(ed|ing)?)?|cnsr|alive|relapsed?"
+    r"|recur(red|rence)?|fail(ed|ure)?|fustat|fstat|(vital|os|[dpre]fs|surv|survival)_status)\d?$"
+    r"|^(status|delta)\d?$"
+)
 
 
 def as_events(
@@ -66,17 +82,70 @@ def as_events(
     return np.array([*(meanings[text] for text in texts), np.nan])[codes]
 
 
-def study_events(values: Any, n_rows: int, where: str, study: Study, named: bool = True) -> Floats:
-    """`as_events` under a study. Unless `named`, the values are an argument's, not a column's."""
+def study_events(values: Any, n_rows: int, where: str, study: Study | None, name: str) -> Floats:
+    """`as_events` of a column that has this `name`, under the study if there is one."""
+    if study is None:
+        return as_events(values, n_rows, where, column=name)
     return as_events(
         values,
         n_rows,
         where,
-        column=study.event if study.event and named else "",
+        column=name,
         observed=study.event_observed,
         censored=study.event_censored,
         missing_codes=study.missing_codes,
     )
+
+
+def marks_censoring(name: str) -> bool:
+    """Whether a column's name or label says that its 1 may be a censored time."""
+    text = name.casefold()
+    for found in _KEY.finditer(text):  # such as "0=censored" or "dead = 1"
+        value, words = found[1] or found[4], found[2] or found[3]
+        negated = bool(re.search(r"\b(not?\b|un|non)", words))
+        if _TURNED.search(words):
+            return (value == "1") != negated
+        if _WORDS[1.0].search(words):
+            return (value == "0") != negated
+    return bool(_TURNED.search(text))
+
+
+def may_be_event(name: str, outcome: str) -> bool:
+    """Whether the two are named as a time and its event are."""
+    return bool(_TIME.search(name_words(outcome)) and _EVENT.search(name_words(name)))
+
+
+def refuse_undeclared_event(X: pd.DataFrame, outcome: str) -> None:
+    """For rows that have no event: refuse a time that stands beside a column of events."""
+    for name, cells in X.items():
+        if str(name) == outcome or not may_be_event(str(name), outcome):
+            continue
+        texts = [text for text in factorize(cells)[1] if text.casefold() not in MISSING]
+        coded = all(re.fullmatch(r"[012]([.,]0+)?", text) for text in texts)
+        worded = any(w.search(text.casefold()) for text in texts for w in _WORDS.values())
+        if 2 <= len(texts) <= 3 and (coded or worded or yes_or_no(texts)):
+            raise InputError(
+                f"The outcome {outcome!r} looks like a time, and {name!r} like its event. If some "
+                f'times are censored, put event = "{name}" in the study, or pass it as event=. If '
+                "none is, put event = false, or pass event=False."
+            )
+
+
+def warn_of_negative_times(times: Floats, outcome: str) -> None:
+    """Say so, unless they are logarithms, by their name or by their look."""
+    times = times[~np.isnan(times)]
+    if not len(below := times[times < 0]) or re.search(r"log|(^|_)ln", name_words(outcome)):
+        return
+    # Logarithms are small and unrounded, and run on through zero with no break.
+    width = times.std() / 2
+    near = np.count_nonzero(below > -width), np.count_nonzero((times >= 0) & (times < width))
+    unrounded = (below != below.round(3)).any() and np.abs(times).max() < 20
+    if not (unrounded and near[1] <= 8 + 8 * near[0]):
+        warn(
+            DataWarning,
+            f"{len(below):,} of the times in {outcome!r} are negative, and are used as they are. "
+            "Unless the outcome is a logarithm, check the dates from which they were computed.",
+        )
 
 
 def usual_events(texts: Sequence[str], column: str) -> list[float] | None:
@@ -87,7 +156,7 @@ def usual_events(texts: Sequence[str], column: str) -> list[float] | None:
     if len(meanings) == len(texts):
         return meanings
     plain = [re.sub(r"(?<=^[01])[.,]0+$", "", text) for text in texts]
-    answers = None if _TURNED.search(column.casefold()) else yes_or_no(plain)
+    answers = None if marks_censoring(column) else yes_or_no(plain)
     return None if answers is None or np.isnan(answers).any() else answers
 
 

@@ -9,8 +9,9 @@ import numpy as np
 import pandas as pd
 
 from fedquantile.arrays import Floats
+from fedquantile.data.events import marks_censoring, usual_events
 from fedquantile.data.limits import require_few_codes
-from fedquantile.data.meaning.codes import warn_of_codes
+from fedquantile.data.meaning.codes import refuse_codes
 from fedquantile.data.names import (
     MissingCode,
     column_key,
@@ -46,8 +47,8 @@ class ColumnSource(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def converts(self) -> bool:
         return self.factor is not None or self.offset != 0
 
-    def converted(self, name: str, values: Floats) -> Floats:
-        warn_of_codes(Column(name), values)  # which the factor would disguise
+    def converted(self, column: Column, values: Floats) -> Floats:
+        refuse_codes(column, values)  # which the factor would disguise
         return values * (self.factor or 1.0) + self.offset
 
 
@@ -173,6 +174,24 @@ def _plain(value: Any) -> Any:
     return value.tolist()
 
 
+def refuse_turned_event(cells: Any, study: Study, source: ColumnSource, label: str = "") -> None:
+    """Refuse events whose 1 may mean the opposite, by the site's own name or label for them."""
+    # Words such as "dead" mean the same under any name.
+    if source.levels or usual_events(factorize(pd.Series(cells))[1], "censored") is not None:
+        return
+    if source.name and marks_censoring(source.name) != marks_censoring(str(study.event)):
+        raise InputError(
+            f"The event {study.event!r} is taken from {source.name!r}, whose 1 may mean the "
+            "opposite. Say what each value is in the mapping, such as levels = { 0 = 1, 1 = 0 }."
+        )
+    if marks_censoring(label):
+        raise InputError(
+            f"The event {study.event!r} has the label {label!r}, so its 1 may be a censored time. "
+            "Declare it in the study, as event_observed = [...] and event_censored = [...], which "
+            "--event-observed drafts."
+        )
+
+
 def as_mapping(mapping: FilePath | Mapping[str, Any] | None) -> SiteMapping | None:
     """The mapping that a file's path, or a dictionary of its settings, gives."""
     if mapping is None:
@@ -210,8 +229,10 @@ def mapped_frame(frame: Any, study: Study, mapping: SiteMapping, predictions: st
             coded = [is_code(t, mapping.missing_codes) and t not in column.levels for t in texts]
             cells = cells.mask(np.array([*coded, False])[codes])
         if source.converts:
-            missing = (column or Column(name)).missing_codes
-            values = source.converted(name, as_numbers(cells, f"Column {name!r}", missing))
-            cells = pd.Series(values, frame.index)
+            column = column or Column(name)
+            values = as_numbers(cells, f"Column {name!r}", column.missing_codes)
+            cells = pd.Series(source.converted(column, values), frame.index)
+        if study.event and column_key(name) == column_key(study.event):
+            refuse_turned_event(cells, study, source)
         columns.append(cells.rename(name))
     return pd.concat(columns, axis=1)

@@ -9,24 +9,30 @@ import numpy as np
 import pandas as pd
 
 from fedquantile.arrays import Bools, Floats, Ints
-from fedquantile.data.events import as_events, study_events
-from fedquantile.data.meaning.codes import warn_of_codes
-from fedquantile.data.meaning.identifiers import warn_of_other_order, warn_of_repeated_people
+from fedquantile.data.events import (
+    marks_censoring,
+    refuse_undeclared_event,
+    study_events,
+    warn_of_negative_times,
+)
+from fedquantile.data.meaning.codes import refuse_codes
+from fedquantile.data.meaning.identifiers import refuse_other_order, refuse_repeated_people
 from fedquantile.data.names import level_text, match_levels, named
 from fedquantile.data.study import Column, Role, Study, Task
 from fedquantile.data.table import Table, as_levels, as_numbers, as_table, recode, to_pandas
 from fedquantile.data.vectors import (
     as_groups,
     as_ids,
+    as_labels,
     as_outcome,
     as_series,
     as_weights,
     time_and_event,
 )
-from fedquantile.errors import DataWarning, InputError, naming, quoted
-from fedquantile.notes import warn
+from fedquantile.errors import InputError, naming, quoted
 
 UNKNOWN = object()  # as `y`: the rows are to be predicted
+_FEW_ROWS = 30  # in so few, as in scikit-learn's checks of a regressor, two values show nothing
 
 
 class Predictions(NamedTuple):
@@ -58,6 +64,7 @@ class Rows:
     study: Study | None = None
     other_outcomes: Table | None = None  # those of the study's models that the site has
     labels: pd.Index | None = None  # a frame's index, or a file's lines under the name "line"
+    invalid: Bools | None = None  # new rows for which no prediction would be valid
 
     def __len__(self) -> int:
         return self.table.n_rows
@@ -114,6 +121,7 @@ class Rows:
             study=self.study,
             other_outcomes=None if self.other_outcomes is None else self.other_outcomes.take(rows),
             labels=None if self.labels is None else self.labels[rows],
+            invalid=None if self.invalid is None else self.invalid[rows],
         )
 
     def with_classes(self, classes: tuple[str, ...]) -> "Rows":
@@ -135,12 +143,14 @@ def make_rows(
     weighted: bool = True,
     table: Table | None = None,
     site: object = None,
+    sites: Any = None,
 ) -> Rows:
     """The rows that an estimator's arguments stand for. `Rows` given as `X` pass through.
 
     The study's weight, id and event are read from `X`, unless the arguments give them. A step that
     is not `weighted` has no use for weights. `table` is `X` if it is typed already, and `site` is
-    named in any refusal. A row whose event is not known has no outcome.
+    named in any refusal. A row whose event is not known has no outcome. `sites` has each row's,
+    if they are of several.
     """
     if isinstance(X, Rows):
         return X
@@ -151,6 +161,15 @@ def make_rows(
         y, event = time_and_event(y, event)
         table = as_table(X, study) if table is None else table
         n, labels = table.n_rows, task == "classification"
+        refuse_other_order(
+            X,
+            y=y,
+            sample_weight=sample_weight,
+            groups=groups,
+            event=event,
+            predictions=predictions,
+            sites=sites,
+        )
         if new := y is UNKNOWN:
             y = np.full(n, np.nan)
         outcome, classes = _outcome(y, n, study, labels=labels)
@@ -162,15 +181,7 @@ def make_rows(
         )
         group = _role(X, groups, "groups", study.id if study else None)
         ids = as_ids(group[0], n, group[1])
-        warn_of_other_order(
-            X, y=y, sample_weight=sample_weight, groups=groups, event=event, predictions=predictions
-        )
-        if isinstance(X, pd.DataFrame) and not new:
-            if ids is None and groups is not False and not (study and study.id is False):
-                warn_of_repeated_people(X)
-            if study is None and weighted:
-                _warn_of_references(X, table)
-        return Rows(
+        rows = Rows(
             table=table,
             y=outcome,
             task=task,
@@ -185,6 +196,16 @@ def make_rows(
             other_outcomes=_other_outcomes(X, study),
             labels=X.index if isinstance(X, pd.DataFrame) else None,
         )
+        if not new:
+            name = study.outcome if study else _name_of(y) or "y"
+            if isinstance(X, pd.DataFrame):
+                if groups is None and (study is None or study.id is None):
+                    within = None if sites is None else as_labels(sites, n, name="sites")[0]
+                    refuse_repeated_people(X, within)
+                if event is None and not labels and (study is None or study.event is None):
+                    refuse_undeclared_event(X, name)
+            _check_cells(rows, study.outcome_column if study else Column(name))
+        return rows
 
 
 def frame_rows(frame: Any, study: Study, **more: Any) -> Rows:
@@ -251,7 +272,6 @@ def _outcome(y: Any, n: int, study: Study | None, *, labels: bool) -> tuple[Any,
         return as_levels(as_series(y, n, "y"), column)
     coded = column.missing_codes
     values = as_numbers(as_series(y, n, "y"), "y", coded) if coded else as_outcome(y, n)
-    warn_of_codes(Column(column.name, range=study.bounds if study else None), values, outcome=True)
     return values, ()
 
 
@@ -261,39 +281,68 @@ def _events(X: Any, given: Any, n: int, study: Study | None, *, labels: bool) ->
         return None
     if labels:
         raise InputError("A classification has no censored times. Leave out event=.")
-    if study is None:
-        return as_events(values, n, where)
-    if not study.event:
+    if study is not None and not study.event:
         raise InputError(
             'The study names no event, so it takes no event=. Add event = "..." to it.'
         )
-    return study_events(values, n, where, study, named=given is None)
+    name = str(study.event) if study and given is None else _event_name(X, given)
+    return study_events(
+        values, n, f"{where} ({name!r})" if given is not None and name else where, study, name
+    )
+
+
+def _event_name(X: Any, event: Any) -> str:
+    """The name of the `event` argument, unless it is left over from a column that was turned."""
+    name, cells = _name_of(event), np.asarray(to_pandas(event)).ravel()
+    if not marks_censoring(name):
+        return ""
+    if (own := _column(X, name)) is not None:
+        return name if len(own) != len(cells) or (own.to_numpy() == cells).any() else ""
+    # CDISC's CNSR holds numbers, so these come from a comparison such as CNSR == 0.
+    return "" if cells.dtype == bool and name.casefold() == "cnsr" else name
+
+
+def _name_of(values: Any) -> str:
+    values = to_pandas(values)
+    if isinstance(values, pd.DataFrame) and values.shape[1] == 1:
+        values = values.iloc[:, 0]
+    return name if isinstance(name := getattr(values, "name", None), str) else ""
 
 
 def _other_outcomes(X: Any, study: Study | None) -> Table | None:
     if study is None or not study.other_outcomes or not isinstance(X, pd.DataFrame):
         return None
-    table = as_table(X, like=study.other_outcomes)
+    return as_table(X, like=study.other_outcomes)
+
+
+def _check_cells(rows: Rows, outcome: Column) -> None:
+    """Refuse the cells that would plainly give a wrong result."""
+    table, others = rows.table, rows.other_outcomes
     for column, values in zip(table.columns, table.values, strict=True):
-        warn_of_codes(column, values, outcome=True)
-    return table
+        if not column.levels:
+            refuse_codes(column, values)
+    if rows.task == "classification":
+        return
+    _check_outcome(outcome, rows.y, declared=rows.study is not None)
+    for column, values in zip(others.columns, others.values, strict=True) if others else ():
+        _check_outcome(column, values, declared=True)
+    if rows.event is not None:
+        warn_of_negative_times(rows.y, outcome.name)
 
 
-def _warn_of_references(X: pd.DataFrame, table: Table) -> None:
-    """An ordered categorical suggests a reference, which the sorted levels do not follow."""
-    for column in table.columns:
-        if not column.levels or column.name not in X:
-            continue
-        kind = X[column.name].dtype
-        if getattr(kind, "ordered", False):
-            first = next(t for t in map(level_text, kind.categories) if t in column.levels)
-            if first != column.levels[0]:
-                warn(
-                    DataWarning,
-                    f"The reference level of {column.name!r} is {column.levels[0]!r}, which sorts "
-                    f"first, and not its first category, {first!r}. To choose it, list the levels "
-                    "in a study, or name them so that they sort in order.",
-                )
+def _check_outcome(column: Column, y: Floats, *, declared: bool) -> None:
+    refuse_codes(column, y, outcome=True)
+    known = y[~np.isnan(y)]
+    if len(known) <= (_FEW_ROWS // 3 if declared else _FEW_ROWS):
+        return
+    low, high = known.min(), known.max()
+    could_be_more = column.range is not None and column.range[1] > high
+    if low < high and not could_be_more and ((known == low) | (known == high)).all():
+        raise InputError(
+            f"The outcome {column.name!r} has only two values, and each of its quantiles is one of "
+            'them. Treat it as classes: task = "classification" in a study, or a classifier. If it '
+            "is a count that can be larger, say so in the study, as with bounds = [0, inf]."
+        )
 
 
 def _role(X: Any, given: Any, argument: str, column: Role) -> tuple[Any, str]:

@@ -332,9 +332,12 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
 
     @property
     def outcome_column(self) -> Column:
-        """The outcome's name, classes, unit, label and missing codes."""
+        """The outcome's name, classes, unit, label, bounds and missing codes."""
         kind: Any = "categorical" if self.classes else "numeric"
-        column = Column(self.outcome, kind, self.classes, self.outcome_unit, self.outcome_label)
+        bounds = self.bounds if any(map(math.isfinite, self.bounds)) else None
+        column = Column(
+            self.outcome, kind, self.classes, self.outcome_unit, self.outcome_label, bounds
+        )
         return with_codes(column, self.outcome_missing_codes + self.missing_codes)
 
     @property

@@ -12,7 +12,6 @@ import pandas as pd
 from msgspec.structs import replace as replace_fields
 
 from fedquantile.arrays import Bools, Floats, Ints
-from fedquantile.data.meaning.codes import warn_of_codes
 from fedquantile.data.names import (
     MAYBE_MISSING,
     MISSING,
@@ -96,8 +95,7 @@ def as_table(X: Any, study: Study | None = None, *, like: Sequence[Column] | Non
 
     With a study, or `like` some fitted columns, only those are taken, in that order, type and
     spelling, and an array's are matched by position. Levels not listed there come last. Missing
-    codes are emptied, the study's `only_if` is applied, and in rows that are not for fitted
-    columns, suspect codes are warned of.
+    codes are emptied, and the study's `only_if` is applied.
     """
     wanted = study.coded_columns if study is not None and like is None else like
     frame, names = named_frame(X, wanted)
@@ -115,9 +113,6 @@ def as_table(X: Any, study: Study | None = None, *, like: Sequence[Column] | Non
             if found := named(names, column.name):
                 _refuse_twins([names[j] for j in found])
                 parts.append(_declared(column, frame.iloc[:, found[0]], new=like is not None))
-    for column, values in parts:
-        if like is None and not column.levels:
-            warn_of_codes(column, values)
     table = Table(tuple(c for c, _ in parts), tuple(v for _, v in parts), len(frame), tuple(names))
     for column in conditional:
         table = _with_unasked(table, column, new=like is not None)
@@ -336,14 +331,9 @@ def _declared(column: Column, series: pd.Series, *, new: bool) -> tuple[Column, 
         codes, levels = as_levels(series, column)
         return replace_fields(column, levels=levels), codes
     values = as_numbers(series, f"Column {column.name!r}", column.missing_codes)
-    if column.range and len(rows := outside_range(column, values)):
+    if not new and column.range and len(rows := outside_range(column, values)):
         first = f"{level_text(values[rows[0]])} in row {series.index[rows[0]]}"
-        fault = range_fault(column, len(rows), first)
-        if not new:
-            raise InputError(f"{fault} {RANGE_REMEDY}")
-        warn(DataWarning, f"{fault} They count as empty. Check the units.")
-        values = values.copy()
-        values[rows] = np.nan
+        raise InputError(f"{range_fault(column, len(rows), first)} {RANGE_REMEDY}")
     return column, values
 
 

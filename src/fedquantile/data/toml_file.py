@@ -93,7 +93,7 @@ def study_text(
             lines.append(_setting("unit", column.get("unit", "")))
         lines += _if_given(column, "label", "range", "missing_codes")
         if column.get("only_if"):
-            lines.append(_condition("only_if", column["only_if"]))
+            lines.append(condition_text("only_if", column["only_if"]))
             lines.append(_setting("otherwise", _whole(column["otherwise"])))
         lines += _comments(advice.get(name, ()))
     if study["task"] == "regression":
@@ -130,11 +130,11 @@ def _model_lines(models: Sequence[Mapping[str, Any]]) -> list[str]:
     for model in models:
         lines += ["", f"[models.{_key(model['name'])}]"]
         lines += _if_given(model, "formula", "exposure", "quantiles")
-        lines += [_condition("where", model["where"])] if model.get("where") else []
+        lines += [condition_text("where", model["where"])] if model.get("where") else []
     return lines
 
 
-def _condition(setting: str, condition: Mapping[str, Sequence[Any]]) -> str:
+def condition_text(setting: str, condition: Mapping[str, Sequence[Any]]) -> str:
     pairs = (
         f"{_key(name)} = {toml_value(_whole(_with_infinities(kept)))}"
         for name, kept in condition.items()

@@ -115,7 +115,7 @@ class Coordinator:
         stage = self._session.stage("Summaries", sites)
         self._summaries = stage.request("summarize", (), self._read_summary)
         if self._plan.study.task != "regression":
-            collect(self._summaries.values(), study=self._plan.study)
+            collect(self._summaries.values(), study=self._plan.study, check_units=False)
 
     def _read_summary(self, site: str, messages: tuple[bytes, ...]) -> Summary:
         summary = only_message(site, messages, Summary)

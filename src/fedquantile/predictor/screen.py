@@ -6,11 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from fedquantile.arrays import Floats
+from fedquantile.data.meaning.units import Extent, extent_of, extents_of, unit_changes
 from fedquantile.data.names import column_key, match_levels
+from fedquantile.data.rows import Rows
 from fedquantile.data.study import Study
 from fedquantile.data.table import Table
-from fedquantile.predictor.choosing import FEWEST_TO_CHOOSE
 from fedquantile.predictor.sources import MOST_SOURCES
+from fedquantile.release.collect import outcome_name, summary_extents
 from fedquantile.release.messages.summary import Summary
 from fedquantile.release.rules import winsorised
 
@@ -25,29 +27,30 @@ class Objection(NamedTuple):
 
 
 def objections(
-    summaries: Sequence[Summary], y: Floats, *, score: str | None = None, correlation: float = 0.0
+    summaries: Sequence[Summary], pilot: Rows, *, score: str | None = None, correlation: float = 0.0
 ) -> dict[str, Objection]:
     """To the sources' models of the outcome, or else of this `score`.
 
-    `y` are the pilot rows' outcomes, and `correlation` is that of their ranks with the predictions.
+    `correlation` is that of the ranks of the pilot rows' outcomes with their predictions.
     """
     found, skills = {}, {}
-    own = _level(y)
+    own, study = _extents(pilot), pilot.study
     for summary in summaries:
         site, part = summary.site, summary.conformal
         if score is None and summary.predictor is None:
             found[site] = Objection("it has no model of the outcome", grave=False)
         elif score is not None and part is not None and part.score != score:
             found[site] = Objection(f"its score is {part.score!r}, and the target's is {score!r}")
-        elif factor := _other_units(summary, own):
-            reason = (
-                f"its outcome is about {factor:.2g} times the target's: it may be in other units"
+        elif changes := unit_changes(summary_extents(summary, study), own, len(pilot)):
+            name, factor = next(iter(changes.items()))
+            found[site] = Objection(
+                f"its {name!r} is about {factor:.2g} times the target's, and so seems to be in "
+                "other units (if not, put units_agree = true in the study)"
             )
-            found[site] = Objection(reason)
         else:
             skills[site] = _skill(summary, score), summary.rows.units
-    pilot = max(correlation, 0) ** 2, len(y)
-    clear = [skill for skill, rows in (*skills.values(), pilot) if skill * rows > _CLEAR]
+    own_skill = max(correlation, 0) ** 2, len(pilot)
+    clear = [skill for skill, rows in (*skills.values(), own_skill) if skill * rows > _CLEAR]
     expected = float(np.median(clear)) if clear else 0.0
     evidence = {site: skill * rows for site, (skill, rows) in skills.items()}
     if score is None and sum(evidence.values()) < _NIL * np.sqrt(len(skills)) and not clear:
@@ -66,7 +69,7 @@ def seem_alike(summaries: Sequence[Summary], y: Floats) -> bool:
     """Whether the sources' outcomes are like each other's, and like these few of the target's."""
     levels = [(s.moments.outcome_mean or 0.0, s.moments.outcome_spread or 0.0) for s in summaries]
     mean, spread = np.median(levels, axis=0)
-    if any(_other_units(summary, (mean, spread)) for summary in summaries):
+    if any(_far_apart(level, (mean, spread)) for level in levels):
         return False
     near = (np.abs(y - mean) <= 3 * spread) & (np.abs(y) >= np.hypot(mean, spread) / 30)
     return bool(near.all())
@@ -87,25 +90,24 @@ def know_columns(summaries: Sequence[Summary], pilot: Table, study: Study | None
     )
 
 
-def _level(y: Floats) -> tuple[float, float] | None:
-    if len(y) < FEWEST_TO_CHOOSE:
-        return None
-    pulled = winsorised(y, 1)
-    return float(pulled.mean()), float(pulled.std())
+def _extents(pilot: Rows) -> dict[str, Extent]:
+    """What the sources' units are compared with."""
+    if pilot.study and pilot.study.units_agree:
+        return {}
+    extents = {column_key(name): extent for name, extent in extents_of(pilot.table).items()}
+    if not pilot.classes and len(pilot) > 2:
+        extents[outcome_name(pilot.study)] = extent_of(winsorised(pilot.y, 1))
+    return extents
 
 
-def _other_units(summary: Summary, level: tuple[float, float] | None) -> float | None:
-    """The factor, if the outcome's size and spread both differ by one that sites hardly do."""
-    mean, spread = summary.moments.outcome_mean, summary.moments.outcome_spread
-    if level is None or mean is None or not spread or not level[1]:
-        return None
-    factor = float(np.hypot(mean, spread) / np.hypot(*level))
-    logs = np.log([factor, spread / level[1]]) * np.sign(factor - 1)
-    # Pounds and kilograms differ little, but then the two ranges hardly overlap.
-    apart = abs(mean - level[0]) > 2 * max(spread, level[1])
-    return (
-        factor if logs.min() > np.log(8) or (apart and (logs > np.log([1.9, 1.4])).all()) else None
-    )
+def _far_apart(one: tuple[float, float], other: tuple[float, float]) -> bool:
+    """Whether two outcomes' sizes and spreads both differ by a large factor."""
+    if not (one[1] and other[1]):
+        return False
+    factor = np.hypot(*one) / np.hypot(*other)
+    logs = np.log([factor, one[1] / other[1]]) * np.sign(factor - 1)
+    apart = abs(one[0] - other[0]) > 2 * max(one[1], other[1])
+    return bool(logs.min() > np.log(8) or (apart and (logs > np.log([1.9, 1.4])).all()))
 
 
 def _skill(summary: Summary, score: str | None) -> float:

@@ -10,10 +10,11 @@ import pandas as pd
 from sklearn.exceptions import DataConversionWarning
 
 from fedquantile.arrays import Bools, Floats, Ints
+from fedquantile.data.conformance import refuse_gaps_by_design
 from fedquantile.data.design import Design
 from fedquantile.data.formula.parsing import Formula
 from fedquantile.data.formula.terms import FormulaTerms, modelled, require_columns
-from fedquantile.data.meaning.codes import warn_of_codes_in
+from fedquantile.data.meaning.codes import refuse_codes_in
 from fedquantile.data.meaning.units import Extent, extents_of
 from fedquantile.data.names import column_key
 from fedquantile.data.rows import make_rows
@@ -58,7 +59,7 @@ def complete_cases(
                 names = numbers.names
                 matrix = SolverMatrix(numbers.matrix, _unless_equal(rows.weights), names)
                 columns = tuple(map(Column, names))
-                warn_of_codes_in(numbers.matrix, names)
+                refuse_codes_in(numbers.matrix, names)
                 extents = dict(zip(names, map(Extent, *matrix.moments()), strict=True))
                 counts = RowCounts(len(X))
                 return CompleteCases(
@@ -73,6 +74,7 @@ def complete_cases(
     if formula is not None:
         require_columns(formula.columns, table.given, "X")
         given = modelled(with_outcome(given, formula), formula)
+    refuse_gaps_by_design(given, allow_unasked=bool(study and study.missing == "drop"))
     complete = _complete(given.table, given.usable)
     rows = given if complete.all() else given.take(complete)
     _require_rows(len(rows), rows.table)

@@ -233,7 +233,9 @@ class FederatedQuantileRegressor(CombinedModel):
             The estimator.
         """
         settings = self._settings(X)
-        rows = _rows(X, y, settings, sample_weight=sample_weight, groups=groups, event=event)
+        rows = _rows(
+            X, y, settings, sample_weight=sample_weight, groups=groups, event=event, sites=sites
+        )
         if settings.parsed_formula is not None and settings.study is None:
             require_columns(settings.parsed_formula.columns, rows.table.given, "X")
         if not len(rows):

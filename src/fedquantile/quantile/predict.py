@@ -9,7 +9,6 @@ from scipy.linalg import block_diag
 from fedquantile.arrays import Floats, Ints
 from fedquantile.data.design import Design, fill_cells
 from fedquantile.data.formula.terms import FormulaTerms
-from fedquantile.data.meaning.units import warn_of_unlike_rows
 from fedquantile.data.table import Table
 from fedquantile.errors import DataWarning, InputError, NotIdentifiedError, quoted
 from fedquantile.notes import warn
@@ -90,16 +89,11 @@ def _terms(state: ModelState, X: Any, wanted: Ints, site: object) -> Floats:
 def _read(state: ModelState, design: Design, X: Any, remedy: str) -> Table:
     # An array may have the site's columns, or all of them.
     has_all = not hasattr(X, "columns") and np.shape(X)[1:] == (len(state.columns),)
+    how: dict[str, Any] = {"remedy": remedy, "study": state.study, "fitted": state.extents}
     if state.formula is None:
-        table = (Design(state.columns) if has_all else design).read(
-            X, remedy=remedy, study=state.study
-        )
-        warn_of_unlike_rows(table, state.extents)
-        return table
+        return (Design(state.columns) if has_all else design).read(X, **how).table
     terms, names = state.formula.terms, {column.name for column in design.columns}
     used = {v.column for one in terms.effects if names & {*terms.names_of(one)} for v in one}
     columns = [column for column in state.columns if has_all or column.name in used]
     terms = FormulaTerms(terms.formula, columns)
-    table = terms.read(X, remedy=remedy, study=state.study)
-    warn_of_unlike_rows(table, state.extents)
-    return terms.table(table)
+    return terms.table(terms.read(X, **how))

@@ -11,7 +11,6 @@ from sklearn.base import RegressorMixin
 
 from fedquantile.arrays import Floats
 from fedquantile.data.design import Design
-from fedquantile.data.meaning.units import warn_of_unlike_rows
 from fedquantile.data.study import Study, as_probabilities, as_study
 from fedquantile.data.subgroups import column_names, estimator_formula, formula_rows, with_outcome
 from fedquantile.data.vectors import as_outcome, as_weights
@@ -333,10 +332,11 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
                 f"{self.n_features_in_} features as input. Pass a frame to match by name."
             )
         design = Design(self._columns, reference=True)
-        terms = self._formula
-        table = (terms or design).read(X, self._given, remedy="Add them.", study=self._study)
-        warn_of_unlike_rows(table, self._extents)
-        matrix = design.encode(terms.table(table) if terms else table)
+        how: dict[str, Any] = {"remedy": "Add them.", "study": self._study, "fitted": self._extents}
+        if terms := self._formula:
+            matrix = design.encode(terms.table(terms.read(X, self._given, **how)))
+        else:
+            matrix = design.encode(design.read(X, self._given, **how).table)
         if gaps := design.describe_gaps(matrix):
             warn(DataWarning, f"{gaps}, so their predictions are NaN.")
         outcome = self._formula.formula.outcome if self._formula else None

@@ -9,12 +9,11 @@ import numpy as np
 from msgspec import UNSET
 
 from fedquantile.data.design import Design
-from fedquantile.data.meaning.units import Extent, is_indicator, warn_of_sites_units
+from fedquantile.data.meaning.units import Extent, is_indicator, refuse_other_units
 from fedquantile.data.names import column_key
 from fedquantile.data.study import Study, Task
-from fedquantile.errors import InputError, SummaryError, UnitsWarning, quoted
+from fedquantile.errors import InputError, SummaryError, quoted
 from fedquantile.files import FilePath
-from fedquantile.notes import warn
 from fedquantile.release import codec
 from fedquantile.release.messages.summary import Summary, has_coefficients
 
@@ -69,8 +68,11 @@ def collect(
             )
         found[summary.site] = source, summary
     result = [summary for _, summary in found.values()]
+    if check_units and study is None:
+        _refuse_other_spellings(result)
     if check_units and not (study and study.units_agree):
-        warn_of_units(result)
+        extents = {summary.site: summary_extents(summary, study) for summary in result}
+        refuse_other_units(extents, {summary.site: summary.rows.units for summary in result})
     return result
 
 
@@ -79,32 +81,39 @@ def is_of_study(summary: Summary, fingerprint: str | None, base: str | None) -> 
     return summary.study == fingerprint or (base is not None and summary.study_base == base)
 
 
-def warn_of_units(summaries: Sequence[Summary]) -> None:
-    """Name each site whose means and spreads, or spellings, are unlike the other sites'."""
-    numbers: dict[str, dict[str, Extent]] = defaultdict(dict)
+def outcome_name(study: Study | None) -> str:
+    """The outcome's key among `summary_extents`."""
+    return column_key(study.outcome) if study else "the outcome"
+
+
+def summary_extents(summary: Summary, study: Study | None) -> dict[str, Extent]:
+    """The mean and spread of the outcome and of each quantity that varies at the site."""
+    moments, extents = summary.moments, {}
+    if moments.outcome_mean is not None and moments.outcome_spread:
+        extents[outcome_name(study)] = Extent(moments.outcome_mean, moments.outcome_spread)
+    for column, place in Design(summary.columns).by_column:
+        extent = Extent(moments.mean[place.start], np.sqrt(moments.variance[place.start]))
+        if not column.levels and extent.spread > 0 and not is_indicator(extent):
+            extents[column_key(column.name)] = extent
+    return extents
+
+
+def _refuse_other_spellings(summaries: Sequence[Summary]) -> None:
     spellings: dict[tuple[str, str], dict[str, set[str]]] = defaultdict(dict)
-    names: dict[str, str] = {}
     for summary in summaries:
-        moments = summary.moments
-        if moments.outcome_mean is not None and moments.outcome_spread:
-            numbers["the outcome"][summary.site] = Extent(
-                moments.outcome_mean, moments.outcome_spread
-            )
-        for column, place in Design(summary.columns).by_column:
-            name = names.setdefault(column_key(column.name), f"column {column.name!r}")
-            extent = Extent(moments.mean[place.start], np.sqrt(moments.variance[place.start]))
+        for column in summary.columns:
             for level in column.levels:
-                spellings[name, column_key(level)].setdefault(level, set()).add(summary.site)
-            if extent.spread > 0 and not is_indicator(extent):
-                numbers[name][summary.site] = extent
-    warn_of_sites_units(numbers)
+                alike = spellings[column_key(column.name), column_key(level)]
+                alike.setdefault(level, set()).add(summary.site)
     for (name, _), sites in spellings.items():
         if len(sites) > 1 and not set.intersection(*sites.values()):
             where = "; ".join(
                 f"{level!r} at {quoted(sorted(at), 3)}" for level, at in sites.items()
             )
-            text = f"In {name}, these count as different levels: {where}. Agree on one spelling."
-            warn(UnitsWarning, text)
+            raise InputError(
+                f"The sites spell a level of {name!r} differently: {where}. Agree on one spelling, "
+                "or list the levels in a study."
+            )
 
 
 _WRITERS = {

@@ -10,7 +10,7 @@ from msgspec import UNSET, UnsetType
 from msgspec.structs import replace as replace_fields
 
 from fedquantile.arrays import Bools, Ints
-from fedquantile.data.conformance import check_against_study
+from fedquantile.data.conformance import check_against_study, refuse_gaps_by_design
 from fedquantile.data.design import Design
 from fedquantile.data.formula.parsing import Formula
 from fedquantile.data.imputation import COMPLETIONS
@@ -18,7 +18,14 @@ from fedquantile.data.names import level_text
 from fedquantile.data.rows import Rows
 from fedquantile.data.study import Missing
 from fedquantile.data.table import Table
-from fedquantile.errors import DataWarning, DisclosureWarning, InputError, PolicyError, quoted
+from fedquantile.errors import (
+    DataWarning,
+    DisclosureWarning,
+    InputError,
+    PolicyError,
+    naming,
+    quoted,
+)
 from fedquantile.notes import warn
 from fedquantile.release import rules
 from fedquantile.release.gaps import (
@@ -126,6 +133,8 @@ def screen(
     _require_rows(given, usable, site, policy)
     if given.study is not None:
         check_against_study(given, given.study, site, policy.min_cell)
+    with naming(f"Site {site!r}"):
+        refuse_gaps_by_design(given, allow_unasked=missing == "drop")
 
     withheld: dict[str, str] = {}
     while True:

@@ -22,8 +22,6 @@ _MOST_OPEN_ROWS = 60
 def findings(model: FederatedQuantileRegressor) -> Iterator[Block]:
     """What a reader must know before using any coefficient."""
     kinds = {note.warning for note in whole_state(model).notes}
-    if "UnitsWarning" in kinds:
-        yield Text("Check the warnings before using any result.", "A site may use other units.")
     if "HeterogeneityWarning" in kinds:
         yield Text(
             "They differ by enough to matter. The intervals describe these sites together, and "

@@ -58,7 +58,7 @@ def monitor(fitted: Any, path: FilePath, **reading: Any) -> Monitored:
     predicted = predict_table(fitted, path, **reading)
     calibration, table = (
         state.calibration,
-        Design(state.columns).read(predicted.frame, study=state.whole_study),
+        Design(state.columns).read(predicted.frame, study=state.whole_study).table,
     )
     assert calibration is not None
     first = _first_of_each(predicted.raw, state)

@@ -8,15 +8,17 @@ import numpy as np
 import pandas as pd
 
 from fedquantile.arrays import Bools, Floats
+from fedquantile.conformal.fitted import predictor_state
 from fedquantile.data.censoring import CensoringModel, TimeCoverage, time_coverage
 from fedquantile.data.events import study_events
+from fedquantile.data.meaning.codes import refuse_codes
 from fedquantile.data.names import level_text
 from fedquantile.data.reading.files import read_table
-from fedquantile.data.reading.frames import event_levels, read_predictions, typed_frame
+from fedquantile.data.reading.frames import read_predictions, study_event_levels, typed_frame
 from fedquantile.data.reading.raw import Progress, RawTable, ReadOptions
 from fedquantile.data.study import Column, Study, with_codes
 from fedquantile.data.table import as_table
-from fedquantile.errors import DataWarning, InputError, quoted
+from fedquantile.errors import DataWarning, InputError, naming, quoted
 from fedquantile.files import FilePath
 from fedquantile.metrics import covered
 from fedquantile.notes import recorded, warn
@@ -62,15 +64,20 @@ def predict_table(
         study, columns, outcomes = state.study, state.columns, state.outcome_columns
     else:
         study, columns, outcome = fitted.study, fitted.columns_, fitted.outcome_
-        codes = study.outcome_column.missing_codes if study else ()
+        agreed = study.outcome_column if study else Column("")
         kind: Any = "categorical" if classes else "numeric"
-        outcomes = (with_codes(Column(outcome, kind, classes), codes),) if outcome else ()
+        own = Column(outcome or "", kind, classes, range=agreed.range)
+        outcomes = (with_codes(own, agreed.missing_codes),) if outcome else ()
+        # A user's model may read columns that the intervals do not, and those are checked too.
+        unused = (predictor_state(fitted).extents or {}).keys() - {c.name for c in columns}
+        columns = (*columns, *map(Column, sorted(unused)))
     only_outcomes = [c for c in outcomes if c.name not in {column.name for column in columns}]
     columns = (*columns, *only_outcomes)
     if study:
         asked = {name for column in study.columns for name in column.only_if}
-        asked -= {column.name for column in columns}
-        columns = (*columns, *(column for column in study.coded_columns if column.name in asked))
+        wanted = asked | {column.name for column in columns}
+        listed = {c.name: c for c in study.coded_columns if c.name in wanted}
+        columns = (*listed.values(), *(column for column in columns if column.name not in listed))
     names = [column.name for column in columns] + ([study.event] if study and study.event else [])
     raw = read_table(path, known=names, options=options, progress=progress)
     if study and raw.options.mapping:
@@ -79,6 +86,9 @@ def predict_table(
     y = pd.Series(np.nan, X.index)
     if outcomes and all(column.name in X for column in outcomes):
         y = X[outcomes[0].name]
+        with naming(raw.source):
+            for column in () if classes else outcomes:
+                refuse_codes(column, X[column.name].to_numpy(), outcome=True)
         if combined and (left := state.left_side) and left.arithmetic:
             values = left.values({name: X[name].to_numpy() for name in left.columns})
             y = pd.Series(values, X.index, name=left.column).replace(np.inf, np.nan)
@@ -136,7 +146,9 @@ def _events(raw: RawTable, study: Study | None) -> Floats | None:
             warn(DataWarning, text)
         return np.full(raw.n_rows, np.nan)
     where = f"{raw.source}: column {study.event!r}"
-    return study_events(event_levels(raw, position), raw.n_rows, where, study)
+    return study_events(
+        study_event_levels(raw, position, study), raw.n_rows, where, study, study.event
+    )
 
 
 def _with_times(

@@ -105,11 +105,9 @@ class FormulaTerms:
             values += [np.prod(parts, axis=0) for parts in product(*coded[::-1])]
         return replace(table, columns=tuple(columns), values=tuple(values))
 
-    def read(
-        self, X: Any, given: Sequence[str] = (), *, remedy: str = "", study: Study | None = None
-    ) -> Table:
-        """The columns of new rows, if all their values are in the terms' domains."""
-        table = Design(self.columns).read(X, given, remedy=remedy, study=study)
+    def read(self, X: Any, given: Sequence[str] = (), **how: Any) -> Table:
+        """New rows as `Design.read` has them, if all their values are in the terms' domains."""
+        table = Design(self.columns).read(X, given, **how).table
         places = X.index if isinstance(X, pd.DataFrame) else pd.RangeIndex(table.n_rows)
         _require_domains(self.formula, table, places)
         return table

@@ -1,4 +1,4 @@
 """Checks of what cells mean, shared by every command and estimator.
 
-`as_table` and `make_rows` run them on whatever rows they type, and the draft on each column.
+Each refuses on strong evidence only, and names the setting that settles the matter either way.
 """

@@ -3,14 +3,13 @@
 import re
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
 from fedquantile.arrays import Floats, Ints
-from fedquantile.errors import DataWarning
-from fedquantile.notes import warn
+from fedquantile.errors import InputError
 
 _NUMBER = r"_?(id|no|nr|num|number|nummer|numero|key|code)"
 _PERSON = re.compile(
@@ -35,9 +34,11 @@ _TIME = re.compile(r"age|time|date|day|week|month|year|hour|min|period|wave|visi
 # P00123, or a hash. Diagnoses such as I21 and E11 differ in their letters.
 _TOKEN = re.compile(r"(\D*)\d[\d-]*|(?=.*[a-f])[0-9a-f-]{8,}", re.IGNORECASE)
 FEW_VALUES = 12  # up to this many distinct values may be the levels of a group
+_FEW_REPEATS = 0.02  # of the rows; so few change no standard error by more than 1%
 _MOST_ROWS_EACH = 30  # with more, a column that is not named for people is taken for a group
 
 
+@lru_cache(maxsize=4096)
 def name_words(name: str) -> str:
     """`PatientID` and `patient id` as `patient_id`."""
     return re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", "_", name).strip("_").lower()
@@ -76,7 +77,7 @@ def repeats(name: str, ids: pd.Series) -> bool:
     if named_as(name) != "person":
         return bool(max(FEW_VALUES, rows / _MOST_ROWS_EACH) < count < rows)
     # A bare 'student' or 'subject' with a few values is a category.
-    numbered = words != "id" and re.search(f"{_NUMBER}$", words)
+    numbered = len(words) > 3 and re.search(f"{_NUMBER}$", words)
     return bool((2 if numbered else FEW_VALUES) < count < rows)
 
 
@@ -104,30 +105,31 @@ def clusters_the_outcome(codes: Ints, outcome: Floats) -> bool:
     return bool(shared > within / 2 and chance < 1e-6)
 
 
-def warn_of_repeated_people(X: pd.DataFrame) -> None:
-    """For rows that have no id: warn if one of their columns shows that people repeat."""
-    for position, name in enumerate(X.columns):
-        if named_as(str(name)) == "person" and repeats(str(name), cells := X.iloc[:, position]):
-            warn(
-                DataWarning,
-                f"Column {name!r} has {cells.nunique():,} values in {cells.count():,} rows, but "
-                "each row counts as another person, which makes intervals and standard errors too "
-                f'small. If it says whose row it is, put id = "{name}" in the study, or pass it '
-                "as groups=.",
+def refuse_repeated_people(X: pd.DataFrame, sites: Any = None) -> None:
+    """For rows that have no id: refuse them if a column shows that people repeat within a site."""
+    named = [(str(name), cells) for name, cells in X.items() if named_as(str(name)) == "person"]
+    if named_as(str(X.index.name)) == "person":
+        named.append((str(X.index.name), X.index.to_series()))
+    for name, cells in named:
+        pairs = pd.DataFrame({"id": cells.to_numpy(), "site": 0 if sites is None else sites})
+        if repeats(name, cells) and pairs.dropna().duplicated().mean() > _FEW_REPEATS:
+            raise InputError(
+                f"Column {name!r} has {cells.nunique():,} values in {cells.count():,} rows, and "
+                "counting each row as another person would make intervals too narrow. If it says "
+                f'whose row it is, put id = "{name}" in the study, or pass it as groups=. If all '
+                "rows are independent, put id = false, or pass groups=False."
             )
-            return
 
 
-def warn_of_other_order(X: object, **arguments: object) -> None:
-    """Warn of each argument whose pandas index has the labels of `X`'s, in another order."""
+def refuse_other_order(X: object, **arguments: object) -> None:
+    """Refuse an argument whose pandas index has the labels of `X`'s, in another order."""
     if not isinstance(X, pd.DataFrame):
         return
     for name, values in arguments.items():
         if not isinstance(values, pd.Series | pd.DataFrame) or len(values) != len(X):
             continue
-        if not values.index.equals(X.index) and np.all(values.index.isin(X.index)):
-            warn(
-                DataWarning,
-                f"X and {name} have the same index labels in another order, and are matched by "
-                f"position. To match them by label, pass {name}.loc[X.index].",
+        if not values.index.equals(X.index) and set(values.index) == set(X.index):
+            raise InputError(
+                f"X and {name} have the same index labels in another order. To match them by "
+                f"label, pass {name}.loc[X.index]; by position, pass {name}.to_numpy()."
             )

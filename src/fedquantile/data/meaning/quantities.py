@@ -1,11 +1,11 @@
-"""Columns of numbers that are not quantities: dates, serial numbers, and codes for categories."""
+"""Columns that are not what they seem: dates, serial numbers, codes, and questions not asked."""
 
 import re
 from typing import NamedTuple
 
 import numpy as np
 
-from fedquantile.arrays import Floats
+from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.data.meaning.codes import suspect_codes
 from fedquantile.data.meaning.identifiers import FEW_VALUES, name_words, named_as
 from fedquantile.data.names import level_text
@@ -74,6 +74,20 @@ def doubt_of(name: str, values: Floats) -> Doubt | None:
         if (np.diff(known) > 0).all() or (one_length and len(known) >= 100):
             return Doubt("serial numbers", "remove the column")
     return None
+
+
+def answering_groups(empty: Bools, groups: Ints) -> Ints | None:
+    """The groups that have answers, if the others plainly have none by design. -1 is no group."""
+    known = groups >= 0
+    sizes, gaps = np.bincount(groups[known]), np.bincount(groups[known], empty[known])
+    silent = gaps >= 0.98 * sizes
+    unasked, asked = sizes[silent].sum(), sizes[~silent].sum()
+    if not (unasked and asked) or gaps[~silent].sum() > 0.4 * asked:
+        return None
+    # The log of the chance that so many gaps, placed at random, would fill those groups.
+    steps = np.arange(gaps[silent].sum())
+    chance = np.log((gaps.sum() - steps) / (sizes.sum() - steps)).sum()
+    return np.flatnonzero(~silent) if chance < np.log(1e-9) else None
 
 
 def _are_codes(distinct: Floats, counts: np.ndarray) -> bool:

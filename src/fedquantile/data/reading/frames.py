@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 
 from fedquantile.arrays import Floats, Ints
-from fedquantile.data.mapping import SiteMapping
+from fedquantile.data.events import may_be_event
+from fedquantile.data.mapping import SiteMapping, refuse_turned_event
 from fedquantile.data.meaning.identifiers import named_as
 from fedquantile.data.names import level_text
 from fedquantile.data.reading.files import read_table
@@ -47,7 +48,7 @@ def typed_frame(
     if isinstance(study, Study) and study.id and (position := raw.find(study.id)) is not None:
         values[study.id] = column_levels(raw, position)
     if isinstance(study, Study) and study.event and (position := raw.find(study.event)) is not None:
-        values[study.event] = event_levels(raw, position)
+        values[study.event] = study_event_levels(raw, position, study)
     for name in numeric:
         values.setdefault(name, column_values(raw, raw.require(name), Column(name)))
     for name in text:
@@ -66,13 +67,23 @@ def column_values(raw: RawTable, position: int, column: Column, *, site_codes: b
     source = mapping.source(column.name)
     codes += source.missing_codes
     values = without_codes(column_numbers(raw, position, codes), codes)
-    return source.converted(column.name, values) if source.converts else values
+    return source.converted(column, values) if source.converts else values
 
 
 def event_levels(raw: RawTable, position: int) -> pd.Categorical:
     """An event column's texts, without the site's missing codes."""
     mapping = raw.options.mapping or SiteMapping()
     return column_levels(raw.without(position, mapping.missing_codes), position)
+
+
+def study_event_levels(raw: RawTable, position: int, study: Study) -> pd.Categorical:
+    """`event_levels`, unless the table's own name or label for them says the opposite."""
+    cells, declared = event_levels(raw, position), raw.columns[position].declared
+    source = (raw.options.mapping or SiteMapping()).source(str(study.event))
+    label = declared.label if declared and not study.event_observed else ""
+    with naming(raw.source):
+        refuse_turned_event(cells, study, source, label)
+    return cells
 
 
 def _columns(study: Study) -> list[Column]:
@@ -102,6 +113,7 @@ def rows_of(
     *,
     predictions: str | None = None,
     weighted: bool = True,
+    site_column: str | None = None,
     progress: Progress | None = None,
 ) -> Rows:
     """A table's rows. A step that is not `weighted` has no use for the study's weights."""
@@ -116,14 +128,18 @@ def rows_of(
     # The names of the other columns too, so that a misspelt one can be pointed out.
     spare = [raw.name(j) for j in _unused(raw, study) if raw.name(j)]
     given = None if predictions is None else read_predictions(raw, predictions, study.classes)
-    if study.id is None:
-        people = (j for j in _unused(raw, study) if named_as(raw.name(j)) == "person")
-        frame = frame.assign(**{raw.name(j): column_levels(raw, j) for j in people})
+    # Unused columns can show that the study lacks an id or an event.
+    for j in _unused(raw, study):
+        if named_as(raw.name(j)) == "person" or may_be_event(raw.name(j), study.outcome):
+            frame[raw.name(j)] = column_levels(raw, j)
+    sites = raw.columns[raw.require(site_column)].factorize()[0] if site_column else None
     with naming(raw.source):
         _require_ranges(raw, frame, study)
         table = as_table(frame[held], study)
         table = replace(table, given=(*table.given, *spare))
-        rows = frame_rows(frame, study, predictions=given, weighted=weighted, table=table)
+        rows = frame_rows(
+            frame, study, predictions=given, weighted=weighted, table=table, sites=sites
+        )
     return replace(rows, labels=pd.Index(raw.lines, name="line"))
 
 
