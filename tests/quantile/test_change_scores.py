@@ -114,6 +114,35 @@ def test_other_columns_are_imputed_in_keeping_with_the_change(route):
         assert table.lower[term] < truth < table.upper[term]
 
 
+@pytest.mark.parametrize("route", ["sites", "sites, unlisted", "plan", "plan, unlisted"])
+def test_other_columns_are_imputed_in_keeping_with_a_ratio(route):
+    rows, rng = trial(1800), np.random.default_rng(1)
+    ratio = (rows.post - rows.pre) / 50
+    rows["pre"] = rng.lognormal(4.5, 0.8, len(rows))
+    rows["post"] = rows.pre * np.exp(ratio)
+    rows["age"] = rows.age.mask((rng.random(len(rows)) < 0.7) & (ratio > -0.1))
+    rows["pre"] = rows.pre.mask(rng.random(len(rows)) < 0.1)
+    formula = "log(post / pre) ~ arm + age"
+    model = (
+        federated(rows, study=study_of(formula))
+        if route == "plan"
+        else ROUTES[route](rows, formula)
+    )
+    slope = model.coef_table(0.99).set_index("term").loc["age"]
+    assert slope.lower < 0.2 / 50 < slope.upper
+
+
+def test_a_change_in_the_plan_does_not_spoil_the_baseline_that_another_model_imputes():
+    rows = trial(1800)
+    hidden = (np.random.default_rng(1).random(len(rows)) < 0.7) & (rows.post > 145)
+    models = {"change": {"formula": "post - pre ~ arm"}, "end": {"formula": "arm + age + pre"}}
+    study = fq.Study(outcome="post", columns=[ARM, AGE, PRE], models=models)
+    plan = fq.FederatedQuantileRegressor(0.5, study=study)
+    plan.fit(rows.assign(pre=rows.pre.mask(hidden)), rows.post, rows.site)
+    slope = plan["end"].coef_table(0.99).set_index("term").loc["pre"]
+    assert slope.lower < 1 < slope.upper
+
+
 @pytest.mark.parametrize("route", ["sites", "sites, study", "plan", "plan, unlisted"])
 def test_a_site_that_lacks_a_column_of_the_outcome_stays_out(route):
     rows = trial()

@@ -25,6 +25,7 @@ from fedquantile.data.outcome_density import (
 )
 from fedquantile.data.rows import Rows
 from fedquantile.data.study import conditional_columns
+from fedquantile.data.subgroups import LacksColumn, with_outcome
 from fedquantile.data.table import Table
 from fedquantile.errors import InputError
 
@@ -99,10 +100,11 @@ class _Chain:
         if rows.classes:
             # Classes have no density to choose by, so donors are matched on them.
             matrix = np.column_stack([matrix, np.eye(len(rows.classes))[self._rows.y]])
-            self._outcomes = np.zeros((len(rows), 0))
+            self._outcomes, self._counted = np.zeros((len(rows), 0)), np.ones((len(rows), 0), bool)
         else:
-            self._outcomes = _outcomes(self._rows, formulas)
+            self._outcomes, self._counted = _outcomes(self._rows, formulas)
         self._earlier = fill_cells(self._outcomes.copy(), np.nanmean(self._outcomes, axis=0))
+        self._earlier *= self._counted.all(axis=0)
         self._matrix = with_constant(matrix, matrix.mean(axis=0), matrix.std(axis=0))
 
     def completed(self) -> Table:
@@ -200,7 +202,8 @@ class _Chain:
         changed, total = np.r_[place, size : own.shape[1]], np.zeros(donors.shape)
         for k, density in enumerate(densities):
             matrix = np.column_stack([own, self._earlier[gaps, :k]])
-            total += np.nan_to_num(density.logarithm(matrix, gaps, changed, trials))
+            logarithm = np.nan_to_num(density.logarithm(matrix, gaps, changed, trials))
+            total += logarithm * self._counted[gaps, k, None]
         return total
 
     def _further(self, table: Table) -> Floats:
@@ -213,14 +216,31 @@ class _Chain:
         return np.nan_to_num(np.reshape(further, (-1, table.n_rows)).T, posinf=0, neginf=0)
 
 
-def _outcomes(rows: Rows, formulas: Sequence[Formula]) -> Floats:
-    """A column for each outcome, on the scale of the first model that is of it."""
+def _outcomes(rows: Rows, formulas: Sequence[Formula]) -> tuple[Floats, Bools]:
+    """A column for each outcome, on the scale of the first model that is of it, and its rows.
+
+    A change score is such a scale of one of its columns, which itself counts only where the change
+    is not known.
+    """
     found = {rows.study.outcome if rows.study else None: rows.y}
     if (others := rows.other_outcomes) is not None:
         found |= dict(zip(others.names, others.values, strict=True))
-    scaled = {}
-    for outcome in (formula.outcome for formula in reversed(formulas) if formula.outcome):
-        name = outcome.column if rows.study else None
-        if name in found and not outcome.outside_domain(found[name]).any():
-            scaled[name] = outcome.transformed(found[name])
-    return np.column_stack([*(found | scaled).values()])
+    scaled: dict[str | None, Floats] = {}
+    partly, counted = [], []
+    for formula in formulas:
+        names = formula.outcome_columns if rows.study else [None]
+        if formula.outcome is None or not (
+            free := [n for n in names if n in found.keys() - scaled]
+        ):
+            continue
+        try:
+            values = with_outcome(rows, formula).y
+        except LacksColumn:
+            continue
+        if not formula.outcome.outside_domain(values).any() and not np.isnan(values).all():
+            scaled[free[0]] = formula.outcome.transformed(values)
+            if (unknown := np.isnan(values) & ~np.isnan(found[free[0]])).any():
+                partly.append(found[free[0]])
+                counted.append(unknown)
+    counted += [np.ones(len(rows), bool)] * len(found)
+    return np.column_stack([*partly, *(found | scaled).values()]), np.column_stack(counted)
