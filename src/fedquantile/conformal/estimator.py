@@ -58,10 +58,10 @@ class ConformalEstimator(FittedConformal):
             class probabilities.
         groups : array-like of shape (n_rows,), optional
             Labels of rows that belong together, such as one patient's. By default the study's id
-            column of `X`, if it names one.
+            column of `X`, if it names one. False says that all rows are independent.
         event : array-like of shape (n_rows,), optional
             If `y` is a time to an event: 1 where it was observed, and 0 where it is censored. By
-            default the study's event column of `X`, if it names one.
+            default the study's event column of `X`, if it names one. False says that none is.
         log : path or True, optional
             The site's release log, or True for the commands' own. The summary is checked against
             it, and entered in it as released.
@@ -106,10 +106,10 @@ class ConformalEstimator(FittedConformal):
             class probabilities.
         groups : array-like of shape (n_rows,), optional
             Labels of rows that belong together, such as one patient's. By default the study's id
-            column of `X`, if it names one.
+            column of `X`, if it names one. False says that all rows are independent.
         event : array-like of shape (n_rows,), optional
             If `y` is a time to an event: 1 where it was observed, and 0 where it is censored. By
-            default the study's event column of `X`, if it names one.
+            default the study's event column of `X`, if it names one. False says that none is.
 
         Returns
         -------
@@ -141,10 +141,10 @@ class ConformalEstimator(FittedConformal):
             class probabilities.
         groups : array-like of shape (n_rows,), optional
             Labels of rows that belong together, such as one patient's. By default the study's id
-            column of `X`, if it names one.
+            column of `X`, if it names one. False says that all rows are independent.
         event : array-like of shape (n_rows,), optional
             If `y` is a time to an event: 1 where it was observed, and 0 where it is censored. By
-            default the study's event column of `X`, if it names one.
+            default the study's event column of `X`, if it names one. False says that none is.
 
         Returns
         -------
@@ -194,10 +194,10 @@ class ConformalEstimator(FittedConformal):
             class probabilities.
         groups : array-like of shape (n_rows,), optional
             Labels of rows that belong together, such as one patient's. By default the study's id
-            column of `X`, if it names one.
+            column of `X`, if it names one. False says that all rows are independent.
         event : array-like of shape (n_rows,), optional
             If `y` is a time to an event: 1 where it was observed, and 0 where it is censored. By
-            default the study's event column of `X`, if it names one.
+            default the study's event column of `X`, if it names one. False says that none is.
         calibration_share : float, optional
             The share of the rows (or groups) that only calibrate. Where a split is needed anyway,
             it is about a third for the library's predictor and else half: at most 2,000, at least

@@ -150,6 +150,7 @@ class PersonalizedConformalRegressor(ConformalEstimator):
         """The intervals of new rows.
 
         Every row gets one, whatever cells are empty. An empty interval becomes the point alone.
+        A row in other units than the fitting rows gets the whole range, and NaN as its point.
         With censored times most upper bounds are infinite, and the point is that of the observed
         time, which is earlier than the true one.
 

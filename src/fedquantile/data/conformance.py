@@ -51,8 +51,9 @@ def refuse_gaps_by_design(rows: Rows, *, allow_unasked: bool) -> None:
     gaps = {
         name: empty for j, name in enumerate(table.names) if (empty := table.empty_cells(j)).any()
     }
-    for name, empty in gaps.items() if rows.event is not None else ():
-        if answering_groups(empty, np.where(rows.has_outcome, rows.event, -1)) is not None:
+    events = None if rows.event is None else np.where(rows.has_outcome, rows.event, -1)
+    for name, empty in gaps.items():
+        if events is not None and answering_groups(empty, events) is not None:
             raise InputError(
                 f"Column {name!r} is empty just when the time is censored, or just when it is "
                 "not, so it is known only afterwards. Leave it out."

@@ -67,8 +67,9 @@ def _asked_and_not(table: Table, j: int, empty: Bools) -> list[tuple[Bools, Bool
 
 def _is_otherwise(table: Table, j: int) -> Bools:
     column, cells = table.columns[j], table.values[j]
-    levels = [k for k, level in enumerate(column.levels) if level == column.otherwise]
-    return np.isin(cells, levels if column.levels or not column.only_if else [column.otherwise])
+    if column.only_if and not column.levels:
+        return np.asarray(cells == column.otherwise)
+    return np.isin(cells, [k for k, level in enumerate(column.levels) if level == column.otherwise])
 
 
 class _Chain:
@@ -122,7 +123,7 @@ class _Chain:
             place = np.r_[tuple(self._design.places[j] for j in block)]
             own = gram if pool.all() else matrix[pool].T * weights[pool] @ matrix[pool]
             donors = self._donors(own, place, gaps, np.flatnonzero(pool))
-            chances = self._rng.gumbel(size=donors.shape)
+            chances = np.asarray(self._rng.gumbel(size=donors.shape))
             chances += self._likelihood(densities, block, place, donors)
             if self._table.columns[block[0]].only_if:
                 # A row whose condition has just changed must not keep its value.

@@ -258,8 +258,10 @@ def _parsed(series: pd.Series, what: str, missing: Sequence[MissingCode]) -> pd.
 
 def outside_range(column: Column, values: Floats) -> Ints:
     """The rows whose value the column's range does not allow."""
-    low, high = column.range or (-np.inf, np.inf)
-    return np.flatnonzero(((values < low) | (values > high)) & (values != column.otherwise))
+    if column.range is None:
+        return np.zeros(0, np.int64)
+    outside = (values < column.range[0]) | (values > column.range[1])
+    return np.flatnonzero(outside & (values != column.otherwise) if column.only_if else outside)
 
 
 def range_fault(column: Column, count: int, first: str) -> str:

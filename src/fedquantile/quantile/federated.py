@@ -161,10 +161,10 @@ class FederatedQuantileRegressor(CombinedModel):
             `X`, if it names one.
         groups : array-like of shape (n_rows,), optional
             Labels of rows that belong together, such as one patient's. By default the study's id
-            column of `X`, if it names one.
+            column of `X`, if it names one. False says that all rows are independent.
         event : array-like of shape (n_rows,), optional
             If `y` is a time to an event: 1 where it was observed, and 0 where it is censored. By
-            default the study's event column of `X`, if it names one.
+            default the study's event column of `X`, if it names one. False says that none is.
         log : path or True, optional
             The site's release log, or True for the commands' own. The summary is checked against
             it, and entered in it as released.
@@ -222,10 +222,10 @@ class FederatedQuantileRegressor(CombinedModel):
             `X`, if it names one.
         groups : array-like of shape (n_rows,), optional
             Labels of rows that belong together, such as one patient's. By default the study's id
-            column of `X`, if it names one.
+            column of `X`, if it names one. False says that all rows are independent.
         event : array-like of shape (n_rows,), optional
             If `y` is a time to an event: 1 where it was observed, and 0 where it is censored. By
-            default the study's event column of `X`, if it names one.
+            default the study's event column of `X`, if it names one. False says that none is.
 
         Returns
         -------

@@ -134,9 +134,10 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
             Sampling weights, whose scale does not matter.
         groups : array-like of shape (n_rows,), optional
             Labels of clusters, such as one patient's rows. They change the standard errors alone.
+            False says that all rows are independent.
         event : array-like of shape (n_rows,), optional
             If `y` is a time to an event: 1 where it was observed, and 0 where it is censored. A
-            quantile that the follow-up does not reach is refused.
+            quantile that the follow-up does not reach is refused. False says that none is censored.
 
         Returns
         -------

@@ -11,14 +11,14 @@ from fedquantile.arrays import Bools, Floats
 from fedquantile.conformal.fitted import predictor_state
 from fedquantile.data.censoring import CensoringModel, TimeCoverage, time_coverage
 from fedquantile.data.events import study_events
-from fedquantile.data.meaning.codes import refuse_codes
+from fedquantile.data.meaning.codes import unexplained_codes
 from fedquantile.data.names import level_text
 from fedquantile.data.reading.files import read_table
 from fedquantile.data.reading.frames import read_predictions, study_event_levels, typed_frame
 from fedquantile.data.reading.raw import Progress, RawTable, ReadOptions
 from fedquantile.data.study import Column, Study, with_codes
 from fedquantile.data.table import as_table
-from fedquantile.errors import DataWarning, InputError, naming, quoted
+from fedquantile.errors import DataWarning, InputError, quoted
 from fedquantile.files import FilePath
 from fedquantile.metrics import covered
 from fedquantile.notes import recorded, warn
@@ -85,10 +85,9 @@ def predict_table(
     X = typed_frame(raw, columns, progress=progress)
     y = pd.Series(np.nan, X.index)
     if outcomes and all(column.name in X for column in outcomes):
+        for column in () if classes else only_outcomes:
+            X[column.name] = _without_codes(X[column.name], column)
         y = X[outcomes[0].name]
-        with naming(raw.source):
-            for column in () if classes else outcomes:
-                refuse_codes(column, X[column.name].to_numpy(), outcome=True)
         if combined and (left := state.left_side) and left.arithmetic:
             values = left.values({name: X[name].to_numpy() for name in left.columns})
             y = pd.Series(values, X.index, name=left.column).replace(np.inf, np.nan)
@@ -134,6 +133,18 @@ def predict_table(
         limits = {level: (*regions[:, :, j].T,) for j, level in enumerate(levels)}
         return _with_times(raw, added, X, y.to_numpy(), event, limits)
     return PredictedTable(raw, added, inside, X, y)
+
+
+def _without_codes(y: pd.Series, column: Column) -> pd.Series:
+    """Outcomes are unknown where they are plainly codes. A 99 may be a true miss, and stays."""
+    codes = [code for code in unexplained_codes(column, y.to_numpy()) if not 0 < code < 999]
+    if codes:
+        warn(
+            DataWarning,
+            f"The outcome {column.name!r} has {', '.join(map(level_text, codes))} in "
+            f"{y.isin(codes).sum():,} rows, which is taken for a missing code and counts as empty.",
+        )
+    return y.mask(y.isin(codes))
 
 
 def _events(raw: RawTable, study: Study | None) -> Floats | None:

@@ -70,7 +70,7 @@ class FederatedNetworks:
             class probabilities.
         groups : array-like of shape (n_rows,), optional
             Labels of rows that belong together, such as one patient's. By default the study's id
-            column of `X`, if it names one.
+            column of `X`, if it names one. False says that all rows are independent.
 
         Returns
         -------

@@ -31,7 +31,7 @@ def suspect_codes(values: Floats) -> list[float]:
     if not len(values):
         return []
     ends = [np.fmin.reduce(values), np.fmax.reduce(values)]
-    sample = values if len(values) <= _SAMPLE else np.append(_thinned(values), ends)
+    sample = values if len(values) <= _SAMPLE else np.append(thinned(values), ends)
     distinct, counts = np.unique(sample[~np.isnan(sample)], return_counts=True)
     usual = _is_usual(distinct)
     for j in (0, -1) if len(distinct) > 6 else ():
@@ -76,13 +76,13 @@ def refuse_codes(column: Column, values: Floats, *, outcome: bool = False) -> No
 def refuse_codes_in(matrix: Floats, names: Sequence[str]) -> None:
     """The same for each column of a complete matrix, at little cost for most columns."""
     ends = np.column_stack([matrix.min(axis=0), matrix.max(axis=0)])
-    sample = np.sort(_thinned(matrix, 300).T)
+    sample = np.sort(thinned(matrix, 300).T)
     tied = (sample[:, 1:] == sample[:, :-1]).any(axis=1)
     for j in np.flatnonzero(tied | _is_usual(ends).any(axis=1)).tolist():
         refuse_codes(Column(names[j]), matrix[:, j])
 
 
-def _thinned(values: Floats, most: int = _SAMPLE) -> Floats:
+def thinned(values: Floats, most: int = _SAMPLE) -> Floats:
     """At most `most` of the rows, spread over all."""
     if len(values) <= most:
         return values
@@ -121,6 +121,8 @@ def _is_code(code: float, count: int, others: Floats, ties: np.ndarray) -> bool:
 
 def _zero_lies_apart(values: Floats) -> bool:
     others = values[values > 0]
-    return 0 < np.count_nonzero(values == 0) < len(others) and bool(
-        others.min() > 0.25 * others.mean() and len(np.unique(others)) >= 20
+    return bool(
+        0 < np.count_nonzero(values == 0) < len(others)
+        and others.min() > 0.25 * others.mean()
+        and len(np.unique(others)) >= 20
     )

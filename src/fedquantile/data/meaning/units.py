@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedquantile.arrays import Bools, Floats
-from fedquantile.data.meaning.codes import USUAL_CODES, unexplained_codes
+from fedquantile.data.meaning.codes import USUAL_CODES, thinned, unexplained_codes
 from fedquantile.data.meaning.identifiers import name_words
 from fedquantile.data.names import level_text
 from fedquantile.data.study import Column
@@ -31,7 +31,7 @@ class Extent(NamedTuple):
     spread: float
 
 
-class _Kind(NamedTuple):
+class _Quantity(NamedTuple):
     """The factors by which a quantity's units differ, and its populations hardly do."""
 
     names: str
@@ -40,17 +40,17 @@ class _Kind(NamedTuple):
     least_if_skewed: float = 10.5
 
 
-_KINDS = (
-    _Kind(
+_QUANTITIES = (
+    _Quantity(
         r"cost|price|income|wage|salary|earn|spend|expen|pay|sales|revenue"
         r"|popul|count|number|(^|_)(rent|charges?|n|num|pop|inc|cnt)($|_)",
         least=70,
         least_if_skewed=70,
     ),
-    _Kind(r"weight|mass|(^|_)(wt|wgt|bw|kg|lbs?)($|_)", (_POUND,), 14, 14),
-    _Kind(r"height|length|waist|circumf|stature|(^|_)(ht|hgt|cm|hip)($|_)", (_INCH, _FOOT)),
-    _Kind(r"(?<!gestational_)(?<![a-z])age", (12,), 40, 40),
-    _Kind(r"time|day|week|month|year|hour|duration|stay|follow|(^|_)los($|_)", (7,)),
+    _Quantity(r"weight|mass|(^|_)(wt|wgt|bw|kg|lbs?)($|_)", (_POUND,), 14, 14),
+    _Quantity(r"height|length|waist|circumf|stature|(^|_)(ht|hgt|cm|hip)($|_)", (_INCH, _FOOT)),
+    _Quantity(r"(?<!gestational_)(?<![a-z])age", (12,), 40, 40),
+    _Quantity(r"time|day|week|month|year|hour|duration|stay|follow|(^|_)los($|_)", (7,)),
 )
 
 
@@ -151,6 +151,7 @@ def without_doubtful_cells(
         emptied[cells] = True
 
     for j, column in numeric.items():
+        values[j] = np.ascontiguousarray(values[j])
         if len(rows := outside_range(column, values[j])):
             fault = range_fault(column, len(rows), level_text(values[j][rows[0]]))
             warn(DataWarning, f"{fault} They count as empty. Check the units.")
@@ -163,7 +164,7 @@ def without_doubtful_cells(
                 f"{cells.sum():,} new rows, which is taken for a missing code, so those cells "
                 "count as empty. If it is a true value, give the column a range in the study.",
             )
-    new = {column.name: extent_of(values[j]) for j, column in known.items()}
+    new = {column.name: extent_of(thinned(values[j])) for j, column in known.items()}
     for j, column in {} if units_agree else known.items():
         extent, filled = fitted[column.name], ~np.isnan(values[j])
         rescaled = _factor(column.name, new[column.name], extent, count := int(filled.sum()))
@@ -185,8 +186,11 @@ def without_doubtful_cells(
 
 
 @lru_cache(maxsize=4096)
-def _kind_of(name: str) -> _Kind:
-    return next((kind for kind in _KINDS if re.search(kind.names, name_words(name))), _Kind(""))
+def _quantity_of(name: str) -> _Quantity:
+    return next(
+        (quantity for quantity in _QUANTITIES if re.search(quantity.names, name_words(name))),
+        _Quantity(""),
+    )
 
 
 def _factor(name: str, one: Extent, other: Extent, rows: float) -> float | None:
@@ -201,7 +205,7 @@ def _factor(name: str, one: Extent, other: Extent, rows: float) -> float | None:
 
 
 def _enlargement(name: str, small: Extent, large: Extent, rows: float) -> float | None:
-    spreads, kind = large.spread / small.spread, _kind_of(name)
+    spreads, quantity = large.spread / small.spread, _quantity_of(name)
 
     def near(ratio: float, factor: float, tolerance: float, noise: float) -> bool:
         return abs(math.log(ratio / factor)) < tolerance + 2 * noise / math.sqrt(rows)
@@ -222,10 +226,10 @@ def _enlargement(name: str, small: Extent, large: Extent, rows: float) -> float 
         scaled = centred or abs(large.mean) > abs(small.mean) * spreads / 2
         return spreads if scaled and spreads > (70 if centred else 300) else None
     means = large.mean / small.mean
-    if means > (kind.least_if_skewed if skewed else kind.least):
+    if means > (quantity.least_if_skewed if skewed else quantity.least):
         return means if near(spreads, means, 0.22 * math.log(means), 1) else None
-    factors = kind.factors
-    if not kind.names and variation < 0.3:  # under any name, adults' kilograms and inches
+    factors = quantity.factors
+    if not quantity.names and variation < 0.3:  # under any name, adults' kilograms and inches
         usual = {_POUND: (55, 95), _INCH: (60, 72)}
         factors = tuple(f for f, (low, high) in usual.items() if low < small.mean < high)
     fits = (f for f in factors if near(means, f, 0.15, variation) and near(spreads, f, 0.25, 1))
@@ -236,9 +240,11 @@ def _codes_among_new(column: Column, values: Floats, fitted: Extent) -> list[flo
     """Those that the new rows show by themselves, or that lie far from the fitting rows."""
     low, high = column.range or (-math.inf, math.inf)
     shown, codes = unexplained_codes(column, values), []
+    ends = [float(end.reduce(values, initial=np.nan)) for end in (np.fmin, np.fmax)]
     # A skewed column reaches 99 or 999 honestly, but not -99.
     reach = _FAR if abs(fitted.mean) > 2 * fitted.spread else _VERY_FAR
-    for code in sorted({*shown, *USUAL_CODES[np.isin(USUAL_CODES, values)].tolist()}):
+    usual = [code for code in ends if code in USUAL_CODES]
+    for code in sorted({*shown, *usual}):
         distance = abs(code - fitted.mean) / fitted.spread
         if code > 0:
             found = math.isinf(high) and code > max(fitted.mean, 9) and distance > reach
