@@ -46,7 +46,7 @@ def describe(
         if flow is not None:
             write_frame(flow, passage)
     say("The flow of rows", "bold")
-    cells = passage.astype(object).fillna("").to_numpy()
+    cells = passage.to_numpy(object, na_value="")
     lines = [[site, remark, *(c if c == "" else f"{c:,}" for c in n)] for site, *n, remark in cells]
     show_table(["Site", "Remark", *passage.columns[1:-1]], lines, left=2)
     say(flow_note(found))

@@ -145,7 +145,7 @@ def as_html(title: str, facts: dict[str, str], table: pd.DataFrame) -> str:
 
 
 def _shown(table: pd.DataFrame) -> pd.DataFrame:
-    shown = table.head(_MAX_SOURCES).round(3).astype(object).fillna("").astype(str).map(printable)
+    shown = table.head(_MAX_SOURCES).round(3).map(lambda x: "" if pd.isna(x) else printable(x))
     if more := len(table) - len(shown):
         shown.loc[len(shown)] = [f"and {more} more", "", "", "", ""]
     return shown

@@ -31,8 +31,9 @@ def blocks(material: Material, frames: dict[str, pd.DataFrame]) -> Iterator[Bloc
     yield Text(" ".join(table_notes(material.study, found)), small=True)
     by_site = table.iloc[:, [0, 1, *range(-len(found), 0)]]
     yield Fold("Table 1 by site", [_grid(by_site)])
-    flow = frames["flow"].astype(object).fillna("")
-    rows = [[c if isinstance(c, str) else f"{c:,}" for c in row] for row in flow.to_numpy()]
+    flow = frames["flow"]
+    cells = flow.to_numpy(object, na_value="")
+    rows = [[c if isinstance(c, str) else f"{c:,}" for c in row] for row in cells]
     grid = Grid(list(flow.columns), "n".ljust(flow.shape[1] - 1, "f") + "t", rows)
     yield Fold(
         "The flow of rows, from read to analysed", [grid, Text(flow_note(found), small=True)]
