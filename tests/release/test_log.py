@@ -10,6 +10,7 @@ import pytest
 
 import fedquantile as fq
 from fedquantile.data.rows import make_rows
+from fedquantile.data.table import as_table
 from fedquantile.notes import recorded
 from fedquantile.release.door import Door
 from fedquantile.release.log import default_path
@@ -20,10 +21,10 @@ FIRST = ROWS[:200]
 CONTENT = b'{"format": "fedquantile.summary", "format_version": 1}'
 
 
-def logging_door(frame, site="n", outcome="y", groups=None):
+def logging_door(frame, site="n", outcome="y", groups=None, **more):
     X = frame.drop(columns=outcome)
-    study = fq.Study(outcome=outcome, columns=make_rows(X, frame[outcome]).table.columns)
-    rows = make_rows(X, frame[outcome], study=study, groups=groups)
+    study = fq.Study(outcome=outcome, columns=as_table(X).columns, **more)
+    rows = make_rows(X, frame[outcome], study=study, task=study.task, groups=groups)
     door = Door(rows, site=site, policy="default")
     door.keep_log(default_path())
     return door
@@ -81,9 +82,10 @@ def test_unrelated_tables_that_share_only_sex_are_not_warned_of():
 @pytest.mark.parametrize("site", ["n", "renamed"])
 def test_tables_of_yes_and_no_alone_are_still_compared(site):
     table = pd.DataFrame(RNG.integers(0, 2, (201, 4)), columns=[*"abcy"])
-    release(table[:200])
+    classes = {"task": "classification", "classes": ("0", "1")}
+    release(table[:200], **classes)
     with pytest.warns(fq.DisclosureWarning, match="about 1 row"):
-        release(table, site=site)
+        release(table, site=site, **classes)
 
 
 def test_another_outcome_on_nearly_the_same_patients_gets_advice_that_works():

@@ -41,7 +41,7 @@ def as_series(values: Any, n_rows: int, name: str) -> pd.Series:
 
 def time_and_event(y: Any, event: Any) -> tuple[Any, Any]:
     """The two apart, if `y` is scikit-survival's record of a true or false event and a time."""
-    fields = (y.dtype.names or ()) if isinstance(y, np.ndarray) else ()
+    fields = list(y.dtype.names or ()) if isinstance(y, np.ndarray) else []
     if len(fields) != 2 or y.dtype[0].kind != "b":
         return y, event
     if event is not None:

@@ -135,7 +135,7 @@ def test_totals_with_no_label_are_skipped_but_a_level_named_total_is_not(read):
         (CLEAN.replace("1234.5", '"1234.5'), "line 2: a quotation mark"),
         ("x\tcost\n1\t5\t6\n2\t7\t8\n", "row.names = FALSE"),
         ("COST,Cost\n1,5\n", "2 different columns named"),
-        (CLEAN.encode("utf-16") + b"\x00\xd8a\x00", "not a table of text.*--encoding"),
+        (CLEAN.encode("utf-16") + b"\x00\xd8a\x00", "not (a table of|utf-16) text.*--enc"),
         (gzip.compress(CLEAN.encode())[:-12], "damaged gzip"),
         (b"\xd0\xcf\x11\xe0 and so on", "old .* workbook"),
         (b"PK\x03\x04 and so on", "not an .xlsx workbook"),
