@@ -115,15 +115,20 @@ def may_be_event(name: str, outcome: str) -> bool:
     return bool(_TIME.search(name_words(outcome)) and _EVENT.search(name_words(name)))
 
 
+def is_likely_event(name: str, cells: pd.Series, outcome: str) -> bool:
+    """Whether a column is named and filled as the event of this outcome would be."""
+    if name == outcome or not may_be_event(name, outcome):
+        return False
+    texts = [text for text in factorize(cells)[1] if text.casefold() not in MISSING]
+    coded = all(re.fullmatch(r"[012]([.,]0+)?", text) for text in texts)
+    worded = any(w.search(text.casefold()) for text in texts for w in _WORDS.values())
+    return 2 <= len(texts) <= 3 and bool(coded or worded or yes_or_no(texts))
+
+
 def refuse_undeclared_event(X: pd.DataFrame, outcome: str) -> None:
     """For rows that have no event: refuse a time that stands beside a column of events."""
     for name, cells in X.items():
-        if str(name) == outcome or not may_be_event(str(name), outcome):
-            continue
-        texts = [text for text in factorize(cells)[1] if text.casefold() not in MISSING]
-        coded = all(re.fullmatch(r"[012]([.,]0+)?", text) for text in texts)
-        worded = any(w.search(text.casefold()) for text in texts for w in _WORDS.values())
-        if 2 <= len(texts) <= 3 and (coded or worded or yes_or_no(texts)):
+        if is_likely_event(str(name), cells, outcome):
             raise InputError(
                 f"The outcome {outcome!r} looks like a time, and {name!r} like its event. If some "
                 f'times are censored, put event = "{name}" in the study, or pass it as event=. If '

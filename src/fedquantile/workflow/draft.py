@@ -388,6 +388,6 @@ def _remaining(
         why = "; ".join(f"{name!r}: {reason}" for name, reason in list(left_out.items())[:3])
         raise InputError(
             f"{raw.source} has no column that could explain the outcome ({why or 'no others'}). "
-            "Add one, or check --separator."
+            "Add one, name one with --include, or check --separator."
         )
     return kept

@@ -89,7 +89,8 @@ def _clustering(raw: RawTable, positions: Iterable[int], sites: Ints, outcome: A
             codes = column_levels(raw, position).codes.astype(np.int64)
         else:
             codes = pd.factorize(numbers, sort=True)[0]
-        if codes.min() < 0:
+        # No person has so many of the rows as a usual value of a quantity, such as 0, has.
+        if codes.min() < 0 or np.bincount(codes).max() > 0.1 * len(codes):
             continue
         ranks = pd.Series(outcome).groupby(sites).rank(pct=True).to_numpy()
         within = sites.astype(np.int64) * (codes.max() + 1) + codes
@@ -104,7 +105,7 @@ def _clustering(raw: RawTable, positions: Iterable[int], sites: Ints, outcome: A
 
 def given_codes(raw: RawTable, options: Iterable[str]) -> dict[str, list[str]]:
     """The values of `--missing-code`, by the column's name, with "" for all columns."""
-    codes = defaultdict(list)
+    codes: dict[str, list[str]] = defaultdict(list)
     for option in options:
         name, _, listed = option.rpartition("=")
         codes[name and raw.name(raw.require(name))] += listed.split(",")

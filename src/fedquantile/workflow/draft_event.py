@@ -1,14 +1,14 @@
 """A draft's event: its coding, and the columns and quantiles that the events can carry."""
 
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from fedquantile.arrays import Floats, Ints
-from fedquantile.data.events import as_events, kaplan_meier
-from fedquantile.data.names import column_key, is_code, plain_spelling, sorted_levels
+from fedquantile.data.events import as_events, is_likely_event, kaplan_meier, may_be_event
+from fedquantile.data.names import is_code, plain_spelling, sorted_levels
 from fedquantile.data.reading.frames import event_levels
 from fedquantile.data.reading.raw import RawTable
 from fedquantile.data.rows import Rows
@@ -20,13 +20,6 @@ from fedquantile.release.policy import Policy
 from fedquantile.release.rules import coded_columns
 from fedquantile.workflow.draft_advice import NONE
 
-_TIME = re.compile(
-    r"time|day|week|month|year|surviv|follow|duration|(^|_)(t|os|[dpre]fs|tte|fu|aval)($|_)"
-)
-_EVENT = re.compile(
-    r"die[ds]|death|dead|deceas|event|cens|cnsr|alive|relaps|recur|fail|(^|[_.]|f)stat(us)?$"
-)
-_NOT_EVENT = re.compile(r"marital|smok|employ|insur|nod(e|al)|receptor|prevent|licens|_or_")
 _QUANTILES = (0.01, 0.05, 0.1, 0.25, 0.5, 0.75)
 _MOST_VALUES = 10
 _MOST_SITES, _MOST_ROWS = 7, 3000  # at which, and on which, the fit is tried
@@ -58,11 +51,10 @@ def require_no_event(raw: RawTable, outcome: str, positions: Iterable[int]) -> N
     likely = [
         name
         for position in positions
-        if _EVENT.search(column_key(name := raw.name(position)))
-        and not _NOT_EVENT.search(column_key(name))
-        and 2 <= len(set(map(plain_spelling, event_levels(raw, position).categories))) <= 3
+        if may_be_event(name := raw.name(position), outcome)
+        and is_likely_event(name, pd.Series(event_levels(raw, position)), outcome)
     ]
-    if not likely or not _TIME.search(column_key(outcome)):
+    if not likely:
         return
     flag = f"--event {likely[0]}" if len(likely) == 1 else "--event and the one that ends this time"
     raise InputError(

@@ -95,6 +95,12 @@ def _distinct(values: Floats) -> Floats:
     return np.sort(pd.unique(values[np.isfinite(values)]))
 
 
+def _has_few_values(gate: _Gate) -> bool:
+    # The first rows settle it for most quantities.
+    few = (len(_distinct(part)) <= FEW_VALUES for part in (gate.values[:200], gate.values))
+    return bool(gate.column.levels) or all(few)
+
+
 def _is_grouping(gate: _Gate) -> bool:
     """Whether each of its values has a term of its own, which takes up any choice of otherwise."""
     return bool(gate.column.levels) or len(_distinct(gate.values)) == 2
@@ -116,8 +122,8 @@ def _clearest(own: _Gate, empty: Bools, gates: Sequence[_Gate], judged: Bools) -
         deviance = _deviance(empty[known]) - _deviance(empty[asked]) - _deviance(empty[unasked])
         # At one end of a quantity, cells that are missing at random may well all be empty.
         strays = max(np.count_nonzero(empty[asked]), 0.05 * np.count_nonzero(known))
-        plain = deviance > _LEAST_DEVIANCE + 2 * len(gate.column.levels)
-        if plain and (np.count_nonzero(unasked) > strays or _is_grouping(gate)):
+        plain = deviance > _LEAST_DEVIANCE + len(gate.column.levels)
+        if plain and (np.count_nonzero(unasked) > strays or _has_few_values(gate)):
             patterns.append(_Pattern(deviance, gate, asked, unasked))
     return max(
         patterns,
@@ -129,7 +135,7 @@ def _clearest(own: _Gate, empty: Bools, gates: Sequence[_Gate], judged: Bools) -
 def _unasked(gate: _Gate, empty: Bools, blank: Bools, known: Bools) -> Bools:
     """The rows of the gate's values, or beyond the range of it, in which nobody has an answer."""
     values = gate.values
-    if gate.column.levels or len(pd.unique(values[known][:1000])) <= FEW_VALUES:
+    if _has_few_values(gate):
         codes, groups = pd.factorize(values[known])
         sizes = np.bincount(codes)
         silent = np.bincount(codes, blank[known]) >= _BLANK_SHARE * sizes
