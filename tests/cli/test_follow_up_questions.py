@@ -24,9 +24,9 @@ def table():
 
 @pytest.fixture
 def drafted(cli):
-    def drafted(frame):
+    def drafted(frame, more=""):
         frame.to_csv("t.csv", index=False)
-        cli("init t.csv --outcome y --quantile 0.5")
+        cli(f"init t.csv --outcome y --quantile 0.5 {more}")
         return {column.name: column for column in fq.Study.load("study.toml").columns}
 
     return drafted
@@ -78,8 +78,11 @@ def test_a_column_is_left_out_if_the_slopes_would_hang_on_a_guess(drafted, table
         "pension": values.where(table.age > 45),
         "premium": values.where(insured & (table.smoker == 0)),
         "excess": values.where(table.y > 21),
+        "pressure": values.where(np.arange(N) % 2 == 0),
     }
+    table["survey_year"] = 2010 + np.arange(N) % 2
     assert not unclear.keys() & drafted(table.assign(insured=insured, **unclear)).keys()
+    assert not drafted(table.assign(**unclear), "--include age,pension")["pension"].only_if
 
 
 def test_cells_that_are_missing_at_random_are_left_to_imputation(drafted, table):

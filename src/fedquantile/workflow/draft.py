@@ -207,7 +207,7 @@ def _judged(
         return dataclasses.replace(rows, table=table, study=replace(study, columns=kept))
 
     rows = rows_with(study.columns)
-    conditional, unclear = conditional_questions(rows, sites)
+    conditional, unclear = conditional_questions(rows, sites, chosen=chosen)
     left_out |= unclear
     # Of columns that repeat each other the first is kept, and an only_if needs its own.
     gates = {name for column in conditional.values() for name in column.only_if}

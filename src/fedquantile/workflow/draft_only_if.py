@@ -1,5 +1,6 @@
 """Columns that are empty by design: questions asked of some people only, or after the event."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import pandas as pd
 from msgspec.structs import replace
 
 from fedquantile.arrays import Bools, Floats, Ints
-from fedquantile.data.meaning.identifiers import FEW_VALUES, named_as
+from fedquantile.data.meaning.identifiers import FEW_VALUES, name_words, named_as
 from fedquantile.data.names import NO, column_key, level_text
 from fedquantile.data.rows import Rows
 from fedquantile.data.study import Column
@@ -17,6 +18,8 @@ from fedquantile.errors import quoted
 _BLANK_SHARE = 0.95  # of a group's cells, for the group to count as not asked
 _LEAST_DEVIANCE = 30.0  # chance gives so clear a pattern about once in ten million
 _NOTHING = NO | {"0", "none", "never"}
+# In a year when it was not measured, people still had a blood pressure, and it was not 0.
+_OCCASION = re.compile(r"(.*_)?(year|yr|wave|cycle|round|period|visit|survey|cohort|batch|phase)")
 
 
 class _Gate(NamedTuple):
@@ -35,11 +38,12 @@ class _Pattern(NamedTuple):
 
 
 def conditional_questions(
-    rows: Rows, sites: Sequence[Ints]
+    rows: Rows, sites: Sequence[Ints], *, chosen: bool
 ) -> tuple[dict[str, Column], dict[str, str]]:
     """The columns that get an `only_if`, and those that cannot have one, each with the reason.
 
-    Imputing such cells would invent cigarettes for non-smokers, and so distort both slopes.
+    Imputing such cells would invent cigarettes for non-smokers, and so distort both slopes. Only
+    columns that the user has `chosen` are imputed beyond the ages, say, at which they are known.
     """
     table, drafted, left_out = rows.table, {}, {}
     empty = {name: table.empty_cells(j) for j, name in enumerate(table.names)}
@@ -53,6 +57,7 @@ def conditional_questions(
             judged[site] = rows.usable[site] & (~empty[name][site]).any()
         own = gates[name]
         others = [g for g in gates.values() if g is not own and named_as(g.column.name) != "place"]
+        others = [g for g in others if not chosen or _has_few_values(g)]
         if (found := _clearest(own, empty[name], others, judged)) is None:
             continue
         gate, answered = found.gate, ~empty[name][found.asked]
@@ -155,6 +160,8 @@ def _condition(found: _Pattern) -> dict[str, Any] | None:
     column, values = found.gate.column, found.gate.values
     if not _is_grouping(found.gate) or np.isinf(values[found.asked]).any():
         return None
+    if _OCCASION.fullmatch(name_words(column.name)):
+        return None
     kept = _distinct(values[found.asked]).tolist()
     if len(kept) == len(_distinct(values)):
         return column.only_if or None
@@ -172,4 +179,7 @@ def _with_only_if(column: Column, only_if: dict[str, Any]) -> Column:
 
 def _unclear(gates: Sequence[_Gate]) -> str:
     names = quoted(gate.column.name for gate in gates)
-    return f"it is filled for some values of {names} only; to use it, give only_if and otherwise"
+    remedy = "give only_if and otherwise"
+    if not any(map(_has_few_values, gates)):
+        remedy += ", or --include it to impute the rest"
+    return f"it is filled for some values of {names} only; to use it, {remedy}"
