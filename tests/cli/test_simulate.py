@@ -59,6 +59,15 @@ def test_what_the_policy_does_at_a_site_is_in_the_report_and_no_warning(cli, pat
     assert "may be codes for categories" in Path("out/study.toml").read_text()
 
 
+def test_run_refuses_other_units_until_it_is_told_that_they_agree(cli, patients):
+    frame = patients(0, 300).assign(hospital=np.arange(300) % 3)
+    frame.loc[frame.hospital == 2, "age"] *= 12
+    frame.to_csv("all.csv", index=False)
+    assert "--units-agree" in cli(f"{RUN} -o out", ok=False).err
+    cli(f"{RUN} --units-agree -o out")
+    assert fq.Study.load("out/study.toml").units_agree
+
+
 def test_a_refused_run_shows_the_warnings_that_explain_it(cli, table):
     Path("few.toml").write_text("max_parameters_per_row = 0.02")
     ended = cli(f"{RUN} --policy few.toml --include age,bmi,smoker -o out", ok=False)
