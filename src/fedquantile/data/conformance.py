@@ -10,6 +10,7 @@ from fedquantile.arrays import Ints
 from fedquantile.data.meaning.identifiers import FEW_VALUES, named_as
 from fedquantile.data.meaning.quantities import answering_groups
 from fedquantile.data.names import column_key
+from fedquantile.data.plan import formula_of
 from fedquantile.data.rows import Rows
 from fedquantile.data.study import Study
 from fedquantile.data.table import Table
@@ -68,7 +69,11 @@ def refuse_gaps_by_design(rows: Rows, *, allow_unasked: bool) -> None:
         if len(distinct) > FEW_VALUES or named_as(other.name) == "place":
             continue
         for name, empty in gaps.items():
-            if name != other.name and (asked := answering_groups(empty, codes)) is not None:
+            if name == other.name or (asked := answering_groups(empty, codes)) is None:
+                continue
+            # A few odd values of a quantity, which are empty elsewhere too, are no such design.
+            odd = not other.levels and len(distinct) > 2 and np.isin(codes, asked).mean() > 0.95
+            if not odd and _is_used_across(rows.study, name, other.name):
                 listed = [distinct[j] if other.levels else distinct[j].item() for j in asked]
                 listed = listed if other.levels else sorted({min(listed), max(listed)})
                 raise InputError(
@@ -77,6 +82,13 @@ def refuse_gaps_by_design(rows: Rows, *, allow_unasked: bool) -> None:
                     f"the column {condition_text('only_if', {other.name: listed})} and a value "
                     "such as otherwise = 0 in the study. If not, leave one of the two columns out."
                 )
+
+
+def _is_used_across(study: Study | None, name: str, other: str) -> bool:
+    """Whether some model uses the column `name` in rows with any value of `other`."""
+    if study is None or not study.models:
+        return True
+    return any(other not in m.where and name in formula_of(m, study).columns for m in study.models)
 
 
 def _check_listed(

@@ -337,7 +337,11 @@ def _check_outcome(column: Column, y: Floats, *, declared: bool) -> None:
         return
     low, high = known.min(), known.max()
     could_be_more = column.range is not None and column.range[1] > high
-    if low < high and not could_be_more and ((known == low) | (known == high)).all():
+    if (
+        (low, high) in ((0, 1), (1, 2), (-1, 1))
+        and not could_be_more
+        and ((known == low) | (known == high)).all()
+    ):
         raise InputError(
             f"The outcome {column.name!r} has only two values, and each of its quantiles is one of "
             'them. Treat it as classes: task = "classification" in a study, or a classifier. If it '

@@ -169,6 +169,9 @@ def without_doubtful_cells(
         extent, filled = fitted[column.name], ~np.isnan(values[j])
         rescaled = _factor(column.name, new[column.name], extent, count := int(filled.sum()))
         whole = rescaled and column.name in unit_changes(new, fitted, count)
+        if whole and any(one.spread > 2 * abs(one.mean) for one in (extent, new[column.name])):
+            # One outlier can make such a spread, so most rows must be out of place.
+            whole = bool(np.nanmedian(np.abs(values[j] - extent.mean)) > _FAR * extent.spread)
         if (cells := filled if whole else _far_out(column, values[j], extent)).any():
             warn(
                 UnitsWarning,
