@@ -20,6 +20,7 @@ from fedquantile.data.names import column_key
 from fedquantile.data.outcome_density import (
     OutcomeDensity,
     TimeDensity,
+    residualiser,
     ridge_solution,
     with_constant,
 )
@@ -95,6 +96,7 @@ class _Chain:
             self._values[j][gaps] = self._rng.choice(known, len(gaps))
         self._table = replace(self._rows.table, values=tuple(self._values))
         self._design = Design(table.columns)
+        self._residualiser: Floats | None = None
         matrix = self._design.encode(self._table)
         if np.abs(matrix).max() > LARGEST_VALUE:
             raise InputError(f"Some columns have values beyond {LARGEST_VALUE}. Rescale them.")
@@ -192,7 +194,7 @@ class _Chain:
         """The log density of each gap's outcomes, with each donor's values in these columns."""
         gaps, size = donors[:, 0], self._matrix.shape[1] - 1
         trials, own = self._matrix[:, place][donors], self._matrix[gaps, :-1]
-        if self._terms:
+        if self._residualiser is not None:
             rows = np.repeat(gaps, donors.shape[1])
             values = tuple(
                 v[donors.ravel() if k in block else rows] for k, v in enumerate(self._values)
@@ -208,13 +210,22 @@ class _Chain:
         return total
 
     def _further(self, table: Table) -> Floats:
-        """The terms that are not columns."""
+        """The terms that are not columns, less what the columns and each other explain of them.
+
+        An uncentred product is nearly collinear with its factors, and a penalty would erase it.
+        """
         found = {}
         for terms in (one.table(table) for one in self._terms):
             found |= dict(zip(terms.names, terms.values, strict=True))
         further = [values for name, values in found.items() if name not in table.names]
+        if not further:
+            return np.zeros((table.n_rows, 0))
         # A row outside a model's subgroup may be outside the domain of its terms.
-        return np.nan_to_num(np.reshape(further, (-1, table.n_rows)).T, posinf=0, neginf=0)
+        matrix = np.column_stack([self._design.encode(table), *further])
+        matrix = np.nan_to_num(matrix, posinf=0, neginf=0)
+        if self._residualiser is None:
+            self._residualiser = residualiser(matrix, len(further))
+        return matrix @ self._residualiser
 
 
 def _outcomes(rows: Rows, formulas: Sequence[Formula]) -> tuple[Floats, Bools]:

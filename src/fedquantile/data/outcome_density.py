@@ -102,6 +102,16 @@ def with_constant(matrix: Floats, centre: Floats, spread: Floats) -> Floats:
     return np.column_stack([scaled, np.ones(len(matrix))])
 
 
+def residualiser(matrix: Floats, last: int) -> Floats:
+    """The map to what is left of each of the `last` terms, given those before it."""
+    spread = matrix.std(axis=0)
+    scaled = with_constant(matrix, matrix.mean(axis=0), spread)[:, :-1]
+    root = np.linalg.cholesky(scaled.T @ scaled / len(scaled) + 1e-12 * np.eye(len(spread)))
+    whitening = np.linalg.inv(root).T / np.where(spread > 0, spread, np.inf)[:, None]
+    # Of a term that the others explain, only rounding would be left.
+    return np.asarray((whitening * (root.diagonal() > 1e-5))[:, -last:])
+
+
 def ridge_solution(gram: Floats, right: Floats, rows: int) -> Floats:
     """Least squares on terms `with_constant`. The penalty tells only where the rows are few."""
     penalty = gram[-1, -1] * max((len(gram) / rows) ** 2 / 4, 1e-9)
