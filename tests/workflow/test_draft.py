@@ -165,6 +165,7 @@ def test_a_site_that_withholds_one_dummy_does_not_free_the_others(table, draft):
     dummies = {name: 1 * (day == j) for j, name in enumerate(["mon", "tue", "wed"])}
     table = table.assign(site=np.arange(N) < N / 2, **dummies)
     assert list(draft(table, site_column="site").left_out) == ["wed"]
+    assert "wed" in draft(table[~table.site]).left_out
 
 
 def test_of_two_rare_columns_that_no_site_releases_together_one_is_left_out(table, draft):

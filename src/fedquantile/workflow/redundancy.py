@@ -89,24 +89,27 @@ def _judged(rows: Rows, policy: Policy) -> _Site | None:
     """A site's columns on the rows that its fit will use; None if it will have no summary."""
     kept, sparse = rows_and_sparse(rows, np.flatnonzero(rows.usable), policy.min_rows, "auto")
     table = rows.table.select(name for name in rows.table.names if name not in sparse).take(kept)
-    offered, y, fitted = set(table.names), None if rows.classes else rows.y[kept], {}
+    offered, y, found = set(table.names), None if rows.classes else rows.y[kept], {}
     if len(kept) <= _MOST_IMPUTED or not gaps_by_row(table).any():
         try:
             with recorded():
                 data = Door(rows, site="draft", policy=policy).data
         except InputError:
             return None
+        if data.withheld:  # another site may release the last of a set of dummies
+            numeric = table.select(column.name for column in table.columns if not column.levels)
+            found = _where_filled(numeric, y)
         table, y = data.observed, None if rows.classes else data.y
-        fitted = _dependencies(data.table, y)
-    return _Site(offered, set(table.names), fitted | _blurred_by_imputation(table, y))
+        found |= _dependencies(data.table, y)
+    if gaps_by_row(table).any():  # imputed cells blur a dependency
+        found |= _where_filled(table, y)
+    return _Site(offered, set(table.names), found)
 
 
-def _blurred_by_imputation(table: Table, y: Floats | None) -> dict[str, _Dependence]:
+def _where_filled(table: Table, y: Floats | None) -> dict[str, _Dependence]:
     """The dependencies that hold in every row which has the columns in question."""
-    if not gaps_by_row(table).any():
-        return {}
 
-    def where_filled(names: Sequence[str]) -> dict[str, _Dependence]:
+    def among(names: Sequence[str]) -> dict[str, _Dependence]:
         part = table.select(name for name in table.names if name in names)
         rows = gaps_by_row(part) == 0
         return _dependencies(part.take(rows), None if y is None else y[rows])
@@ -114,15 +117,15 @@ def _blurred_by_imputation(table: Table, y: Floats | None) -> dict[str, _Depende
     # In the complete rows alone, a column may follow from others by chance or by design.
     return {
         name: confirmed
-        for name, one in where_filled(table.names).items()
-        if (confirmed := where_filled([name, *one.columns]).get(name))
+        for name, one in among(table.names).items()
+        if (confirmed := among([name, *one.columns]).get(name))
     }
 
 
 def _dependencies(table: Table, y: Floats | None) -> dict[str, _Dependence]:
     """Each dependent column with those that determine it; none if the rows are too few to tell."""
     design = Design(table.columns, reference=True)
-    if table.n_rows < len(design.terms) + 3:
+    if not table.columns or table.n_rows < len(design.terms) + 3:
         return {}
     outcome = np.zeros(table.n_rows) if y is None else y
     basis = _GrowingFactor(_correlation(np.column_stack([design.encode(table), outcome])))
