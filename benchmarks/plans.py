@@ -1,4 +1,4 @@
-"""Analysis plans: the manual's examples against pooled R, centiles, time and missing columns."""
+"""Analysis plans: the manual's examples against pooled R, centiles and time."""
 
 import contextlib
 import io
@@ -7,7 +7,6 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -117,34 +116,9 @@ FORMULAS = {
 }
 
 
-def missing_column(kind: str, lacking: int, older: float, repeat: int) -> list:
-    """Eight sites of 300 rows. Those that lack age have patients so many years `older`.
-
-    Returns the error and standard error of the arm's effect at 55 years, and of the dose's slope.
-    """
-    rng, site = np.random.default_rng(repeat), np.arange(2400) % 8
-    age = rng.normal(55, 12, 2400) + older * (site < 4)
-    arm, dose = rng.integers(2, size=2400), (age - 55) / 24 + rng.normal(size=2400)
-    scaled = (age - 55) / 12
-    effect = {
-        "straight": scaled,
-        "spline": np.maximum(scaled, 0) ** 2 / 2,
-        "interaction": scaled * (1 + arm / 2),
-    }
-    y = arm + dose / 2 + effect[kind] + rng.normal(size=2400)
-    X = pd.DataFrame({"arm": arm, "dose": dose, "age": np.where(site < lacking, np.nan, age)})
-    formula = FORMULAS[kind].replace("* age", "* I(age - 55)")
-    model = fq.FederatedQuantileRegressor(0.5, formula=formula).fit(X, y, site)
-    table = model.coef_table().set_index("term").loc[["arm", "dose"]]
-    return [
-        table.estimate.to_numpy() - [1, 0.5],
-        ((table.lower < [1, 0.5]) & (table.upper > [1, 0.5])).to_numpy(),
-    ]
-
-
 def main() -> None:
     parser = harness.parser(__doc__)
-    parser.add_argument("--parts", default="examples,centiles,time,missing")
+    parser.add_argument("--parts", default="examples,centiles,time")
     options = parser.parse_args()
     data, store = options.data.resolve(), harness.Store(options.out.resolve(), "plans")
     warnings.simplefilter("ignore", fq.FedQuantileWarning)
@@ -198,31 +172,7 @@ def _time(store: harness.Store, data: Path, quick: bool) -> tuple:
     return ["rows", "whole summary", "--only coefficients"], rows
 
 
-def _missing(store: harness.Store, data: Path, quick: bool) -> tuple:
-    rows = []
-    for kind in FORMULAS:
-        for lacking, older in ((0, 0), (4, 0), (4, 10)):
-            case = kind, lacking, older
-            runs = [
-                store.get(["missing", *case, r], partial(missing_column, *case, r))
-                for r in range(20 if quick else 200)
-            ]
-            errors, covered = np.array(runs).transpose(1, 2, 0)
-            cells = [
-                f"{e.mean():+.3f}, {np.sqrt(np.mean(e**2)):.3f}, {c.mean():.0%}"
-                for e, c in zip(errors, covered, strict=True)
-            ]
-            rows.append([*case, *cells])
-    return [
-        "age's effect",
-        "sites without age",
-        "older by",
-        "arm: bias, error, coverage",
-        "dose",
-    ], rows
-
-
-PARTS = {"examples": _examples, "centiles": _centiles, "time": _time, "missing": _missing}
+PARTS = {"examples": _examples, "centiles": _centiles, "time": _time}
 
 if __name__ == "__main__":
     main()

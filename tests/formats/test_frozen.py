@@ -53,7 +53,13 @@ def test_summaries_still_combine_and_lend(folder):
     cp.fit_conformalize(rows, rows["cost"], sources=summaries, site="new")
     assert cp.source_weights_["predictor_weight"].sum() > 0.2
     cp = fq.PersonalizedConformalClassifier(study=folder / "grade.toml")
-    cp.fit_conformalize(rows, rows["grade"], sources=[folder / "summary-grade.json"], site="new")
+    cp.fit_conformalize(
+        rows,
+        rows["grade"],
+        sources=[folder / "summary-grade.json"],
+        site="new",
+        groups=rows.patient,
+    )
     assert (cp.predict_set(rows)[0] == rows["grade"]).mean() > 0.5
 
 

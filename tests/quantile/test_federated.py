@@ -219,3 +219,13 @@ def test_the_printed_model_has_its_method_and_notes_and_keeps_names_as_text():
     assert "3 of 4 sites lack columns" in str(model)
     assert "\x1b" not in str(model)
     assert "&lt;b&gt;" in model._repr_mimebundle_()["text/html"]
+
+
+def test_a_row_with_an_empty_cell_gets_the_quantiles_given_its_other_cells():
+    X, y, sites = rows(12, (2000, 2000))
+    model, empty = fitted((X, y, sites), quantile=[0.1, 0.5, 0.9]), X[:2000].assign(a=np.nan)
+    with pytest.warns(fq.DataWarning, match="assume that such a cell is normal"):
+        below = (np.asarray(y)[:2000, None] < model.predict(empty, site="s0")).mean(axis=0)
+    np.testing.assert_allclose(below, [0.1, 0.5, 0.9], atol=0.025)
+    with pytest.warns(fq.DataWarning, match="NaN"):
+        assert np.isnan(fitted((X, y, sites), quantile=0.9).predict(empty)).all()

@@ -50,6 +50,7 @@ def test_a_part_that_says_the_same_of_everyone_recognises_one_in_a_hundred():
 
 
 @pytest.mark.filterwarnings("ignore:Too few rows for quantile")
+@pytest.mark.filterwarnings("ignore::fedquantile.InferenceWarning")
 def test_an_exact_fit_gives_away_the_rows_that_a_hand_calculation_finds():
     frame = sales(40)
     planes = fq.QuantileRegressor(list(STUDY.quantiles)).fit(frame[[*"abcde"]], frame.price)

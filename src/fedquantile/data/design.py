@@ -184,24 +184,9 @@ def standardise(matrix: Floats, centre: Floats, spread: Floats, bound: float) ->
     return np.clip(matrix, -bound, bound, out=matrix)
 
 
-def fill_cells(matrix: Floats, mean: Floats, covariance: Floats | None = None) -> Floats:
-    """Replace each NaN in place: by its term's mean or, given the terms' `covariance`, by its
-    linear prediction from the row's other terms.
-    """
-    unknown = np.isnan(matrix)
-    np.copyto(matrix, mean, where=unknown)
-    rows = np.flatnonzero(unknown.any(axis=1))
-    if covariance is None or not len(rows):
-        return matrix
-    patterns, which, counts = np.unique(
-        unknown[rows], axis=0, return_inverse=True, return_counts=True
-    )
-    alike = np.split(rows[np.argsort(which.ravel(), kind="stable")], np.cumsum(counts)[:-1])
-    for lacks, same in zip(patterns, alike, strict=True):
-        onto = np.linalg.solve(
-            covariance[np.ix_(~lacks, ~lacks)], covariance[np.ix_(~lacks, lacks)]
-        )
-        matrix[np.ix_(same, lacks)] += (matrix[np.ix_(same, ~lacks)] - mean[~lacks]) @ onto
+def fill_cells(matrix: Floats, mean: Floats) -> Floats:
+    """Replace each NaN in place by its term's mean."""
+    np.copyto(matrix, mean, where=np.isnan(matrix))
     return matrix
 
 

@@ -214,7 +214,7 @@ class _Chain:
 
         An uncentred product is nearly collinear with its factors, and a penalty would erase it.
         """
-        found = {}
+        found: dict[str, Floats] = {}
         for terms in (one.table(table) for one in self._terms):
             found |= dict(zip(terms.names, terms.values, strict=True))
         further = [values for name, values in found.items() if name not in table.names]

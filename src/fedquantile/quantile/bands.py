@@ -1,7 +1,7 @@
 """Fitted quantiles of new rows, and their confidence limits."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,23 @@ class Planes:
     terms: Floats  # (rows, slopes), measured from the point at which the first value is the fit
     values: Floats  # (quantiles, 1 + slopes)
     outcome: Variable | None = None  # the transform that the fit is of
+    unseen: Floats | None = None  # (rows,): the variance that a row's empty cells add to its noise
+
+    def filled(self, mean: Floats, covariance: Floats) -> "Planes":
+        """With each empty cell at its linear prediction from the row's other terms."""
+        unknown, slopes = np.isnan(self.terms), self.values[:, 1:].mean(axis=0)
+        if not unknown.any():
+            return self
+        terms, unseen = np.where(unknown, mean, self.terms), np.zeros(len(unknown))
+        rows = np.flatnonzero(unknown.any(axis=1))
+        patterns, which = np.unique(unknown[rows], axis=0, return_inverse=True)
+        for lacks, (_, same) in zip(patterns, pd.Series(rows).groupby(which.ravel()), strict=True):
+            across = covariance[np.ix_(~lacks, lacks)]
+            onto = np.linalg.solve(covariance[np.ix_(~lacks, ~lacks)], across)
+            terms[np.ix_(same, lacks)] += (terms[np.ix_(same, ~lacks)] - mean[~lacks]) @ onto
+            left = covariance[np.ix_(lacks, lacks)] - across.T @ onto
+            unseen[same] = max(slopes[lacks] @ left @ slopes[lacks], 0)
+        return replace(self, terms=terms, unseen=unseen)
 
     def predict(self) -> Floats:
         """(rows, quantiles), on the outcome's own scale."""
@@ -52,7 +69,21 @@ class Planes:
         # A slope that censoring leaves unknown spoils only the rows that have its term.
         unknown = np.isnan(slopes).any(axis=0)
         fitted[(self.terms[:, unknown] != 0) @ np.isnan(slopes[:, unknown]).T] = np.nan
+        if self.unseen is not None:
+            gaps = self.unseen > 0
+            fitted[gaps] += self._spread_out(fitted[gaps], self.unseen[gaps])
         return fitted
+
+    def _spread_out(self, fitted: Floats, added: Floats) -> Floats:
+        """How far normal noise of variance `added` moves each quantile.
+
+        The fitted quantiles give the scale of the rest, so one alone gives nothing but the median.
+        """
+        scores = special.ndtri(self.quantiles)
+        if len(scores) == 1:
+            return np.where(scores == 0, 0.0, np.nan)
+        scale = np.polyfit(scores, np.nan_to_num(fitted).T, 1)[0].clip(0)
+        return np.outer(np.sqrt(scale**2 + added) - scale, scores)
 
     def _in_order(self, values: Floats) -> Floats:
         """Sorted as the quantiles are, so that curves never cross. Limits stay around their fit."""

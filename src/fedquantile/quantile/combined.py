@@ -89,7 +89,8 @@ class CombinedModel(QuantileEstimator):
     def predict(self, X: Any, site: str | None = None) -> Floats:
         """The fitted quantiles of new rows. They never cross.
 
-        An empty cell or unseen level is set to its linear prediction, with a warning.
+        A row with an empty cell or an unseen level gets the quantiles given its other cells, with a
+        warning.
 
         Parameters
         ----------

@@ -7,7 +7,7 @@ import pandas as pd
 from scipy.linalg import block_diag
 
 from fedquantile.arrays import Floats, Ints
-from fedquantile.data.design import Design, fill_cells
+from fedquantile.data.design import Design
 from fedquantile.data.formula.terms import FormulaTerms
 from fedquantile.data.table import Table
 from fedquantile.errors import DataWarning, InputError, NotIdentifiedError, quoted
@@ -35,9 +35,9 @@ def planes(state: ModelState, X: Any, site: object) -> Planes:
         held, mean = np.arange(len(result.varying)), result.column_mean
         origin, values = np.zeros(len(held)), result.estimates
     matrix = _terms(state, X, result.varying[held], site)
-    fill_cells(matrix, mean, result.column_covariance[np.ix_(held, held)])
     outcome = state.formula.terms.formula.outcome if state.formula else None
-    return Planes(result.quantiles.tolist(), matrix - origin, values, outcome)
+    found = Planes(result.quantiles.tolist(), matrix - origin, values, outcome)
+    return found.filled(mean - origin, result.column_covariance[np.ix_(held, held)])
 
 
 def band(state: ModelState, X: Any, site: object, confidence_level: float) -> pd.DataFrame:
@@ -78,11 +78,10 @@ def _terms(state: ModelState, X: Any, wanted: Ints, site: object) -> Floats:
     remedy = "Add them, or pass site= to use that site's columns only." if site is None else ""
     matrix = design.encode(_read(state, design, X, remedy))
     if gaps := design.describe_gaps(matrix):
-        warn(
-            DataWarning,
-            f"{gaps}. Those cells are set to what the row's other cells suggest, so their "
-            "quantiles lie too close together.",
-        )
+        text = "Their quantiles assume that such a cell is normal, and linear in the row's others."
+        if len(quantiles := state.result.quantiles) == 1 and quantiles[0] != 0.5:
+            text = "Their quantile is NaN. A model of several quantiles could allow for that."
+        warn(DataWarning, f"{gaps}. {text}")
     return matrix[:, whole.positions_in(design)[wanted]]
 
 
