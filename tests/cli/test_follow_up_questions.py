@@ -56,6 +56,13 @@ def test_run_tells_a_site_that_lacks_the_question_from_those_not_asked(cli, tabl
     assert slope.estimate.item() == pytest.approx(2, abs=0.5)
 
 
+def test_run_leaves_out_a_column_that_one_site_asks_of_some_only(cli, table):
+    table = table[["smoker", "age", "y"]].assign(site=np.arange(N) % 2)[:400]
+    table["age"] = table.age.mask((table.site == 0) & (table.smoker == 1))
+    table.to_csv("t.csv", index=False)
+    assert "Left out 'age'" in cli("run t.csv --outcome y --site-column site -o o").out
+
+
 def test_a_follow_up_question_may_have_its_own(drafted, table):
     rng = np.random.default_rng(2)
     table["rolled"] = pd.Series(rng.choice(["yes", "no"], N)).where(table.kind == "bare")

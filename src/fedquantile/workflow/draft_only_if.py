@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.data.meaning.identifiers import FEW_VALUES, name_words, named_as
+from fedquantile.data.meaning.quantities import answering_groups
 from fedquantile.data.names import NO, column_key, level_text
 from fedquantile.data.rows import Rows
 from fedquantile.data.study import Column
@@ -59,6 +60,9 @@ def conditional_questions(
         others = [g for g in gates.values() if g is not own and named_as(g.column.name) != "place"]
         others = [g for g in others if not chosen or _has_few_values(g)]
         if (found := _clearest(own, empty[name], others, judged)) is None:
+            if local := _at_some_site(empty[name], others, sites):
+                left_out[name] = _unclear([local])
+                del gates[name]
             continue
         gate, answered = found.gate, ~empty[name][found.asked]
         only_if = _condition(found)
@@ -135,6 +139,16 @@ def _clearest(own: _Gate, empty: Bools, gates: Sequence[_Gate], judged: Bools) -
         key=lambda one: (round(one.deviance), one.gate.is_outcome, _is_grouping(one.gate)),
         default=None,
     )
+
+
+def _at_some_site(empty: Bools, gates: Sequence[_Gate], sites: Sequence[Ints]) -> _Gate | None:
+    """A column by which a single site did not ask, so that its summary would be refused."""
+    gapped = [site for site in sites if 0 < np.count_nonzero(empty[site]) < len(site)]
+    for gate in filter(_has_few_values, gates) if gapped else ():
+        groups = pd.factorize(gate.values)[0]
+        if any(answering_groups(empty[site], groups[site]) is not None for site in gapped):
+            return gate
+    return None
 
 
 def _unasked(gate: _Gate, empty: Bools, blank: Bools, known: Bools) -> Bools:
