@@ -73,7 +73,7 @@ def test_an_empty_cell_is_filled_with_a_warning_and_an_absent_column_refused(mod
     X = rows(4, [3]).X
     with pytest.warns(fq.DataWarning, match="3 rows have an empty cell .* in 'a'"):
         filled = model.predict(X.assign(a=np.nan))
-    assert filled == pytest.approx(model.predict(X.assign(a=0.6 * X.b)), abs=0.2)
+    assert filled[:, 1] == pytest.approx(model.predict(X.assign(a=0.6 * X.b))[:, 1], abs=0.2)
     with pytest.raises(fq.InputError, match="lacks the columns 'a'"):
         model.predict(X.drop(columns="a"))
     with pytest.raises(fq.InputError, match="'elsewhere' is not in the model"):

@@ -18,6 +18,7 @@ from fedquantile.data.events import (
 from fedquantile.data.meaning.codes import refuse_codes
 from fedquantile.data.meaning.identifiers import refuse_other_order, refuse_repeated_people
 from fedquantile.data.names import level_text, match_levels, named
+from fedquantile.data.plan import outcome_of
 from fedquantile.data.study import Column, Role, Study, Task
 from fedquantile.data.table import Table, as_levels, as_numbers, as_table, recode, to_pandas
 from fedquantile.data.vectors import (
@@ -324,8 +325,13 @@ def _check_cells(rows: Rows, outcome: Column) -> None:
     if rows.task == "classification":
         return
     _check_outcome(outcome, rows.y, declared=rows.study is not None)
+    models = rows.study.models if rows.study else ()
+    fitted = {outcome_of(model, rows.study).column for model in models if rows.study}
     for column, values in zip(others.columns, others.values, strict=True) if others else ():
-        _check_outcome(column, values, declared=True)
+        if column.name in fitted:
+            _check_outcome(column, values, declared=True)
+        else:
+            refuse_codes(column, values, outcome=True)
     if rows.event is not None:
         warn_of_negative_times(rows.y, outcome.name)
 
