@@ -6,7 +6,8 @@ import numpy as np
 
 import fedquantile as fq
 from benchmarks.protocols import Draw, Rows
-from fedquantile.distributions import Engression, FederatedNetworks
+from fedquantile.conformal.neural.engression import Engression
+from fedquantile.conformal.neural.local import FederatedNetworks
 
 LEVEL = 0.9
 OPTED_IN = fq.Policy(allow_networks=True, allow_order_statistics=True)

@@ -10,8 +10,9 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import fedquantile as fq
 from fedquantile import metrics
-from fedquantile.baselines import CPhet, CPlab, FedCP, FedCPQQ
 from fedquantile.baselines.quantile_ranks import choose_ranks
+from fedquantile.baselines.unweighted import FedCP, FedCPQQ
+from fedquantile.baselines.weighted import CPhet, CPlab
 
 OPEN = fq.Policy(allow_order_statistics=True)
 ALL = [FedCP, FedCPQQ, CPlab, CPhet]

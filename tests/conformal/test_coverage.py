@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 import fedquantile as fq
-from fedquantile.distributions import NadarayaWatson
+from fedquantile.conformal.kernel import NadarayaWatson
 
 Z = stats.norm.isf(0.5e-4)
 N, LEVEL, REPEATS = 14, 0.7, 120

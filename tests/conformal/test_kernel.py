@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fedquantile.distributions import NadarayaWatson
+from fedquantile.conformal.kernel import NadarayaWatson
 from fedquantile.errors import InputError
 
 TAILS = np.array([0.05, 0.5, 0.95])

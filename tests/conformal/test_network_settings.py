@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import fedquantile as fq
-from fedquantile.distributions import Engression, FederatedNetworks
+from fedquantile.conformal.neural.engression import Engression
+from fedquantile.conformal.neural.local import FederatedNetworks
 
 X = np.random.default_rng(0).standard_normal((40, 2))
 ROWS = {"X": X, "y": X[:, 0], "predictions": X[:, 1]}

@@ -13,9 +13,9 @@ from sklearn.pipeline import make_pipeline
 
 import fedquantile as fq
 from fedquantile import PersonalizedConformalRegressor as Regressor
+from fedquantile.conformal.kernel import NadarayaWatson
 from fedquantile.conformal.settings import settings_of
 from fedquantile.data.rows import make_rows
-from fedquantile.distributions import NadarayaWatson
 from fedquantile.release.messages.summary import contents
 
 

@@ -6,7 +6,7 @@ from scipy.stats import norm
 
 import fedquantile as fq
 from fedquantile.conformal.neural import network
-from fedquantile.distributions import Engression
+from fedquantile.conformal.neural.engression import Engression
 
 PROBABILITIES = np.array([0.05, 0.25, 0.5, 0.75, 0.95])
 

@@ -10,13 +10,14 @@ from scipy.stats import norm
 
 import fedquantile as fq
 from fedquantile import metrics
+from fedquantile.conformal.neural.engression import Engression
 from fedquantile.conformal.neural.fitted import TrainedNetworks
+from fedquantile.conformal.neural.local import FederatedNetworks
 from fedquantile.conformal.neural.server import train_networks
 from fedquantile.conformal.neural.site import network_answerer
 from fedquantile.conformal.protocols import ScoreFeatures
 from fedquantile.data.rows import make_rows
 from fedquantile.data.table import as_table
-from fedquantile.distributions import Engression, FederatedNetworks
 from fedquantile.release import codec
 from fedquantile.release.door import Door
 from fedquantile.release.federation import LocalFederation
