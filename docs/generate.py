@@ -11,17 +11,15 @@ from typer.main import get_command
 
 from fedquantile.cli.main import app
 from fedquantile.conformal import state as conformal_state
-from fedquantile.quantile import model as federated_state
-from fedquantile.quantile.plan import PlanState
-from fedquantile.release import codec
-from fedquantile.release.messages.summary import Summary
-from fedquantile.release.messages.sums import RoundAnswer, RoundRequest
+from fedquantile.disclosure import codec
+from fedquantile.disclosure.messages.summary import Summary
+from fedquantile.disclosure.messages.sums import RoundAnswer, RoundRequest
+from fedquantile.quantile.model import PlanState
 
 SAVED = (
     Summary,
     RoundRequest,
     RoundAnswer,
-    federated_state.ModelState,
     PlanState,
     conformal_state.IntervalState,
     conformal_state.SetState,

@@ -7,8 +7,8 @@ import matplotlib.pyplot as plt
 import pandas as pd
 
 import fedquantile as fq
-from fedquantile.workflow.demo import demo_plan
-from fedquantile.workflow.run import RunResult, run_study
+from fedquantile.steps.demo import demo_plan
+from fedquantile.steps.run import RunResult, run_study
 
 
 def draw(run: RunResult, path: str) -> None:

@@ -6,7 +6,7 @@ import pytest
 
 import fedquantile as fq
 from fedquantile.cli.main import run_command
-from tests.formats.test_frozen_kinds import MORE
+from tests.formats.test_frozen_kinds import FIRST
 
 Regressor = fq.PersonalizedConformalRegressor
 COLUMNS = [fq.Column("age"), fq.Column("height")]
@@ -41,7 +41,7 @@ def test_a_studys_id_and_weight_are_read_from_the_frame():
     assert part.weighted and part.clusters == 60
     lent = Regressor(study=STUDY).summarize(rows, rows.cost, site="north")
     assert lent.predictor == fq.summarize(STUDY, rows, site="north").predictor
-    assert lent.rows.units == 60
+    assert lent.rows.people == 60
 
 
 @pytest.mark.parametrize("column", ["patient", "w"])
@@ -112,7 +112,7 @@ def test_a_loaded_estimator_keeps_its_policy_and_study(tmp_path):
 def test_a_file_of_format_1_says_that_it_recorded_no_policy():
     rows = visits(2)
     with pytest.warns(fq.DisclosureWarning, match="no policy"):
-        fq.load(MORE / "model-random-effects.json").summarize(rows[["age"]], rows.cost, site="n")
+        fq.load(FIRST / "model-random-effects.json").summarize(rows[["age"]], rows.cost, site="n")
 
 
 def test_a_loaded_predictor_keeps_its_distribution(tmp_path):
@@ -134,7 +134,7 @@ def test_a_loaded_model_combines_again_with_its_weights(tmp_path):
     pd.testing.assert_frame_equal(again.coef_table(), model.coef_table())
     assert again.rounds == 5
     with pytest.raises(fq.InputError, match="Pass them again"):
-        fq.load(MORE / "model-given-weights.json").combine(summaries)
+        fq.load(FIRST / "model-given-weights.json").combine(summaries)
 
 
 @pytest.mark.filterwarnings("ignore::fedquantile.errors.InferenceWarning")

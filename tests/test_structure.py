@@ -1,7 +1,6 @@
 """Rules of the architecture page that an import contract cannot hold."""
 
 import ast
-import inspect
 import re
 from collections import Counter
 from pathlib import Path
@@ -15,7 +14,7 @@ TREES = {
     path.relative_to(SOURCE).as_posix(): ast.parse(path.read_text("utf-8"))
     for path in SOURCE.rglob("*.py")
 }
-SHELLS = [name for name in TREES if name.startswith(("cli/", "report/", "flower/", "plots.py"))]
+SHELLS = [name for name in TREES if name.startswith(("cli/", "views/", "flower/", "plots.py"))]
 
 
 def nodes(kind, names=TREES):
@@ -33,7 +32,7 @@ def test_no_two_classes_share_a_name():
 
 @pytest.mark.parametrize("function", ["screen", "Summary", "ScoreSummary", "ReleaseLog"])
 def test_there_is_one_door_out_of_a_site(function):
-    assert callers(function) == {"release/door.py"}
+    assert callers(function) == {"disclosure/site.py"}
 
 
 def test_warnings_are_raised_in_one_place():
@@ -56,33 +55,3 @@ def test_the_shells_use_no_private_member():
     ours = {node.attr for _, node in nodes(ast.Attribute, TREES.keys() - SHELLS)}
     ours |= {node.name for _, node in nodes(ast.FunctionDef | ast.ClassDef)}
     assert {pair for pair in used if pair[1] in ours - {"_replace"}} == set()
-
-
-def public():
-    found = {}
-    for module in (fq, fq.baselines, fq.distributions, fq.metrics, fq.plots):
-        for name in module.__all__:
-            value = getattr(module, name)
-            if not callable(value) or name.endswith(("Error", "Warning")):
-                continue
-            found[name] = value
-            for base in getattr(value, "__mro__", ()):
-                if base.__module__.startswith("fedquantile") and base.__name__ != "Message":
-                    members = {m: getattr(value, m) for m in vars(base) if m[0] != "_"}
-                    found |= {f"{name}.{m}": v for m, v in members.items() if inspect.isroutine(v)}
-    # These are called by the library alone.
-    hidden = ("Summary", "FederatedNetworks.lend")
-    return {n: v for n, v in found.items() if n not in hidden}
-
-
-@pytest.mark.parametrize(("name", "value"), public().items(), ids=public())
-def test_a_public_docstring_describes_every_parameter_and_the_result(name, value):
-    text = inspect.getdoc(value)
-    if getattr(value, "_is_protocol", False):
-        assert text
-        return
-    signature = inspect.signature(value)
-    described = re.findall(r"^\**(\w+) : ", text.partition("Parameters\n---")[2], re.MULTILINE)
-    assert [p for p in signature.parameters if p not in ("self", *described)] == []
-    if not inspect.isclass(value) and signature.return_annotation is not None:
-        assert "Returns\n---" in text

@@ -11,12 +11,12 @@ from benchmarks import harness
 from benchmarks.disclosure import sites
 from benchmarks.disclosure.answers import read_answers
 from benchmarks.first_release import FirstRelease
-from fedquantile.data.rows import frame_rows
-from fedquantile.release import codec
-from fedquantile.release.door import Door
-from fedquantile.release.messages.summary import Summary
-from fedquantile.workflow.audit import attacks
-from fedquantile.workflow.audit.readings import LEAST_SQUARES, least_squares, read_summary
+from fedquantile.disclosure import codec
+from fedquantile.disclosure.messages.summary import Summary
+from fedquantile.disclosure.site import Door
+from fedquantile.steps.audit import attacks
+from fedquantile.steps.audit.readings import LEAST_SQUARES, least_squares, read_summary
+from fedquantile.tables.rows import table_rows
 
 DRAWS = {40: 100, 200: 50, 2000: 16}
 ROUNDS = "all rounds' answers"
@@ -38,7 +38,7 @@ def case(release, name, size, draws, folder, stores):
     whole = sites.population(name, folder)
     # The other site of the rounds is the same in every draw, and has none of the candidates.
     others = list(range(len(whole)))[-min(3 * size, len(whole) // 4) :]
-    rows = frame_rows(
+    rows = table_rows(
         whole[: 20 * size], sites.study_of(whole, name if release == "plan" else None)
     )
     outside = np.arange(len(rows)) < others[0]

@@ -3,9 +3,9 @@
 import msgspec
 import numpy as np
 
-from fedquantile.data.design import Design
-from fedquantile.data.study import Column
-from fedquantile.workflow.audit.readings import Reading, read_planes
+from fedquantile.steps.audit.readings import Reading, read_planes
+from fedquantile.study.column import Column
+from fedquantile.tables.design import Design
 
 
 def read_answers(answers, rows):

@@ -9,8 +9,8 @@ import numpy as np
 import fedquantile as fq
 from benchmarks import harness
 from benchmarks.disclosure import sites
-from fedquantile.data.rows import frame_rows
-from fedquantile.workflow.audit.measure import audit
+from fedquantile.steps.audit.measure import audit
+from fedquantile.tables.rows import table_rows
 
 
 def main():
@@ -22,7 +22,7 @@ def main():
         found = defaultdict(list)
         for whole in (one for one in wholes if len(one) >= 6 * size):
             for start in range(0, (1 if options.quick else 4) * size, size):
-                rows = frame_rows(whole[start : start + size], sites.study_of(whole))
+                rows = table_rows(whole[start : start + size], sites.study_of(whole))
                 for one in audit(rows, policy=fq.Policy(), only="coefficients").findings:
                     found[one.part] += [100 * one.recognised.value] if one.recognised else []
         lines.append([size, *(harness.mean_and_error(each, 1) for each in found.values())])
@@ -30,7 +30,7 @@ def main():
     seconds = []
     for whole in [] if options.quick else (one for one in wholes if len(one) >= 12_000):
         start = time.process_time()
-        audit(frame_rows(whole[:2000], sites.study_of(whole)), policy=fq.Policy())
+        audit(table_rows(whole[:2000], sites.study_of(whole)), policy=fq.Policy())
         seconds.append(time.process_time() - start)
     print("CPU seconds of a whole audit of 2,000 rows:", np.round(seconds, 1))
 

@@ -11,7 +11,7 @@ from benchmarks.ensemble import figures
 from benchmarks.ensemble.design import NOISES, Design, Tables, repeated
 from benchmarks.harness import Store, markdown, mean_and_error
 from fedquantile.baselines.naive import naive_local
-from fedquantile.release import codec
+from fedquantile.disclosure import codec
 
 QUANTILES = (0.2, 0.5, 0.8)
 SITES = 40

@@ -11,14 +11,14 @@ import numpy as np
 import fedquantile as fq
 from benchmarks.small_targets import draws
 from benchmarks.small_targets.tables import Rows, protocol_sites
-from fedquantile.predictor.site_models import fit_models
+from fedquantile.conformal.predictors.site_models import fit_models
 
 
 def _no_distance(X, *_):
     return np.zeros(X.shape[1])
 
 
-# What to replace in fedquantile.predictor so as to leave a part out.
+# What to replace in fedquantile.conformal.predictors so as to leave a part out.
 AT_TARGET = {
     "the sources' differences": {"choosing.SOURCE_VARIANCE": 1e-9},
     "the columns in the layer": {"choosing.COLUMN_VARIANCES": (1e-9, 0.3)},
@@ -86,7 +86,7 @@ def scores(part: str | None, found: list[tuple], given: bool) -> list[float]:
     cp, results = fq.PersonalizedConformalRegressor(), []
     with ExitStack() as stack:
         for target, value in PARTS.get(part, {}).items():
-            stack.enter_context(patch(f"fedquantile.predictor.{target}", value))
+            stack.enter_context(patch(f"fedquantile.conformal.predictors.{target}", value))
         for rows, test, sources in found:
             keys = {(*key, given, part in AT_SOURCES and part): key for key in sources}
             for key in keys.keys() - _summaries.keys():

@@ -23,13 +23,14 @@ from fedquantile.errors import (
 if TYPE_CHECKING:
     from fedquantile.conformal.classifier import PersonalizedConformalClassifier
     from fedquantile.conformal.regressor import PersonalizedConformalRegressor
-    from fedquantile.data.study import Column, Study
+    from fedquantile.disclosure.messages.summary import Summary
+    from fedquantile.disclosure.policy import Policy
     from fedquantile.quantile.federated import FederatedQuantileRegressor
     from fedquantile.quantile.regressor import QuantileRegressor
-    from fedquantile.release.messages.summary import Summary
-    from fedquantile.release.policy import Policy
-    from fedquantile.workflow.loading import load
-    from fedquantile.workflow.summarizing import summarize
+    from fedquantile.steps.loading import load
+    from fedquantile.steps.summarizing import summarize
+    from fedquantile.study.column import Column
+    from fedquantile.study.study import Study
 
 __all__ = [
     "CalibrationWarning",
@@ -60,16 +61,16 @@ __all__ = [
 
 # Imported on first use, so that `fedquantile --help` does not wait for NumPy and scikit-learn.
 _HOMES = {
-    "Column": "data.study",
+    "Column": "study.column",
     "FederatedQuantileRegressor": "quantile.federated",
     "PersonalizedConformalClassifier": "conformal.classifier",
     "PersonalizedConformalRegressor": "conformal.regressor",
-    "Policy": "release.policy",
+    "Policy": "disclosure.policy",
     "QuantileRegressor": "quantile.regressor",
-    "Study": "data.study",
-    "Summary": "release.messages.summary",
-    "load": "workflow.loading",
-    "summarize": "workflow.summarizing",
+    "Study": "study.study",
+    "Summary": "disclosure.messages.summary",
+    "load": "steps.loading",
+    "summarize": "steps.summarizing",
 }
 _MODULES = ("baselines", "distributions", "metrics", "plots")
 

@@ -83,7 +83,7 @@ def naming(place: str | None, but: tuple[type[InputError], ...] = ()) -> Iterato
     try:
         yield
     except InputError as error:
-        if place is None or isinstance(error, but):
+        if place is None or isinstance(error, but) or str(error).startswith(place):
             raise
         raise type(error)(f"{place}: {error}") from None
 

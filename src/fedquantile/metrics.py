@@ -12,10 +12,10 @@ import pandas as pd
 from scipy.special import betaincinv
 
 from fedquantile.arrays import Bools, Floats, Ints
-from fedquantile.data.names import level_text
-from fedquantile.data.study import as_probabilities, as_probability
-from fedquantile.data.vectors import as_labels, as_outcome
 from fedquantile.errors import InputError
+from fedquantile.study.column import as_probabilities, as_probability
+from fedquantile.study.names import level_text
+from fedquantile.tables.arguments import as_labels, as_outcome
 
 __all__ = [
     "coverage",

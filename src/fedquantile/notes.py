@@ -2,37 +2,39 @@
 
 import inspect
 import os
-import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 
 import msgspec
+from msgspec.structs import replace
 
 from fedquantile import errors
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
-_NAME = r"""(?P<name>(?<!\w)'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
-_SITE = re.compile(rf"\b(?:[Ss]ite|[Ss]ource|Personalizing) {_NAME}")
-_FIGURES = re.compile(rf"""{_NAME}|\([^()'"]*\)|-?\d[\d,.]*(?:e[-+]?\d+)?""")
 _MOST_NAMED = 40
 
 
-class Note(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class Note(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """A warning, whose class `warning` names, or else an assumption or a remark."""
 
     text: str
     warning: str | None = None
+    site: str = ""  # whose rows it is of
+    topic: str = ""  # notes of several sites that share one say the same, but for their figures
 
 
+_at_commands: ContextVar[bool] = ContextVar("at_commands", default=False)
 _listener: ContextVar[Callable[[Note], None] | None] = ContextVar("listener", default=None)
 
 
-def warn(category: type[errors.FedQuantileWarning], text: str) -> None:
+def warn(
+    category: type[errors.FedQuantileWarning], text: str, *, site: str = "", topic: str = ""
+) -> None:
     """Give a warning to the listener, or else raise it at the line that called the library."""
     if listener := _listener.get():
-        listener(Note(text, category.__name__))
+        listener(Note(text, category.__name__, site, topic))
         return
     frame, depth = inspect.currentframe(), 1
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
@@ -50,33 +52,22 @@ def warn_of(notes: Iterable[Note]) -> None:
     """Raise those of the notes that are warnings, `gathered`."""
     for note in gathered(notes):
         if note.warning is not None:
-            warn(getattr(errors, note.warning), note.text)
+            warn(getattr(errors, note.warning), note.text, site=note.site, topic=note.topic)
 
 
 def gathered(notes: Iterable[Note]) -> list[Note]:
-    """The distinct notes, with one for all that say the same of three or more sites.
-
-    They say the same if they differ only in the site's name, in numbers and within brackets.
-    """
-    kinds: dict[tuple[str, str | None], list[tuple[Note, str]]] = {}
+    """The distinct notes, with one for all on a topic that three or more sites share."""
+    kinds: dict[tuple[str, str | None], list[Note]] = {}
     for note in dict.fromkeys(notes):
-        site = _SITE.search(note.text)
-        text = note.text
-        if site:
-            text = _FIGURES.sub(lambda part: part["name"] or "#", text.replace(site[0], "@"))
-        kinds.setdefault((text, note.warning), []).append((note, site["name"] if site else ""))
-    result = []
+        kinds.setdefault((note.topic or note.text, note.warning), []).append(note)
+    result: list[Note] = []
     for alike in kinds.values():
-        _, *others = dict.fromkeys(site for _, site in alike)
+        first, *others = dict.fromkeys(note.site for note in alike)
         if len(others) < 2:
-            result += [note for note, _ in alike]
+            result += {note.text: note for note in alike}.values()
             continue
-        note = alike[0][0]
-        more = f" and {len(others) - _MOST_NAMED} more" if len(others) > _MOST_NAMED else ""
-        names = ", ".join(others[:_MOST_NAMED]) + more
-        result.append(
-            Note(f"{note.text} Likewise {len(others)} other sites: {names}.", note.warning)
-        )
+        likewise = f"Likewise {len(others)} other sites: {errors.quoted(others, _MOST_NAMED)}."
+        result.append(Note(f"{alike[0].text} {likewise}", alike[0].warning, first))
     return result
 
 
@@ -90,8 +81,35 @@ def by_model(notes: Mapping[str, Iterable[Note]]) -> list[Note]:
     for note, names in models.items():
         which = f"Model{'s' * (len(names) > 1)} {errors.quoted(names, len(names))}"
         which = "All models" if 1 < len(names) == len(notes) else which
-        result.append(Note(f"{which}: {note.text}", note.warning))
+        topic = note.topic and f"{which}: {note.topic}"
+        result.append(replace(note, text=f"{which}: {note.text}", topic=topic))
     return result
+
+
+def either(argument: str, flag: str) -> str:
+    """A remedy as its reader would type it: an argument in Python, or a command's flag."""
+    return flag if _at_commands.get() else argument
+
+
+def option(name: str, value: object = None) -> str:
+    """`either` for a setting that has one name in both, such as `site=` and `--site`."""
+    argument = f"{name}={'' if value is None else repr(value)}"
+    typed = "" if value is None or value is True else f" {value}"
+    return either(argument, f"--{name.replace('_', '-')}{typed}")
+
+
+@contextmanager
+def at_commands(active: bool = True) -> Iterator[None]:
+    """Within the block, remedies name the commands' flags."""
+    token = _at_commands.set(active)
+    try:
+        yield
+    finally:
+        _at_commands.reset(token)
+
+
+def is_at_commands() -> bool:
+    return _at_commands.get()
 
 
 @contextmanager

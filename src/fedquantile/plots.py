@@ -12,12 +12,12 @@ from matplotlib.axes import Axes
 
 from fedquantile import metrics
 from fedquantile.arrays import Floats
-from fedquantile.data.study import as_probabilities
-from fedquantile.data.vectors import as_labels, as_outcome
+from fedquantile.disclosure.messages.summary import Summary
 from fedquantile.errors import InputError, quoted
 from fedquantile.quantile.coefficients import INTERCEPT
-from fedquantile.release.messages.summary import Summary
-from fedquantile.report import model_plots, prediction_plots
+from fedquantile.study.column import as_probabilities
+from fedquantile.tables.arguments import as_labels, as_outcome
+from fedquantile.views import model_plots, prediction_plots
 
 __all__ = [
     "borrowing",

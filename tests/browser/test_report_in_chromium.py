@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from playwright.sync_api import sync_playwright
 
 import fedquantile as fq
-from fedquantile.report.page import write_report
+from fedquantile.views.page import write_report
 from tests.quantile.test_plans import MODELS, STUDY, patients
 from tests.report.runs import FORMULA, IMAGE, SCRIPT, small_run
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from fedquantile.data import limits
+from fedquantile.study import limits
 
 INIT = "init t --outcome y"
 

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from fedquantile.conformal import drift
-from fedquantile.data.table import as_table
+from fedquantile.tables.typing import as_table
 
 
 @pytest.fixture

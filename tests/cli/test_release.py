@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import fedquantile as fq
-from fedquantile.release.log import default_path
-from fedquantile.release.messages.summary import parts_of
+from fedquantile.disclosure.log import default_path
+from fedquantile.disclosure.messages.summary import parts_of
 
 OLD = Path(__file__).parents[1] / "formats" / "v1"
 STUDY = fq.Study(outcome="cost", columns=[fq.Column("age"), fq.Column("bmi")])
@@ -22,9 +22,9 @@ def sites(cli, patients):
 def test_only_one_purpose_is_served_and_the_others_steps_pass_it_over(cli, sites, patients):
     for site, flag in {"a": "--only coefficients", "b": "--only predictions", "c": ""}.items():
         cli(f"summarize study.toml {site}.csv --site {site} -o {site}.json {flag}")
-    assert list(parts_of(fq.load("a.json"))) == ["quantile"]
+    assert fq.load("a.json").models and not parts_of(fq.load("a.json"))
     assert fq.load("a.json") == fq.summarize(STUDY, "a.csv", site="a", only="coefficients")
-    assert fq.load("a.json").quantile == fq.summarize(STUDY, "a.csv", site="a").quantile
+    assert fq.load("a.json").models == fq.summarize(STUDY, "a.csv", site="a").models
     assert set(parts_of(fq.load("b.json"))) == {"conformal", "predictor"}
 
     assert (

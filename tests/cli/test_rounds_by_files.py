@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 import fedquantile as fq
 from fedquantile.cli.main import run_command
-from fedquantile.release import codec
-from fedquantile.release.messages.sums import RoundAnswer, RoundRequest
+from fedquantile.disclosure import codec
+from fedquantile.disclosure.messages.sums import RoundAnswer, RoundRequest
 
 SITES = ("a", "b", "c")
 STUDY = fq.Study(

@@ -7,10 +7,10 @@ import pandas as pd
 import pytest
 
 import fedquantile as fq
-from fedquantile.data.design import Design
-from fedquantile.workflow.demo import demo_plan
-from fedquantile.workflow.holdout import holdout_table
-from fedquantile.workflow.run_files import file_names, write_folder
+from fedquantile.steps.demo import demo_plan
+from fedquantile.steps.holdout import holdout_table
+from fedquantile.steps.run_files import file_names, write_folder
+from fedquantile.tables.design import Design
 
 RUN = "run all.csv --outcome cost --site-column hospital --exclude model --exclude high"
 

@@ -8,7 +8,7 @@ import pytest
 
 import fedquantile as fq
 from fedquantile.conformal.settings import settings_of, study_settings
-from fedquantile.workflow.personalizing import predictor_for
+from fedquantile.steps.personalizing import predictor_for
 
 SCRIPT = """
 import sys

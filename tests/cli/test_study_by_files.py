@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 
 import fedquantile as fq
-from fedquantile.release import log as release_log
-from fedquantile.workflow import summarizing
+from fedquantile.disclosure import log as release_log
+from fedquantile.steps import summarizing
 
 SITES = ("north", "south", "east")
 SUMMARIES = " ".join(f"{site}.json" for site in SITES)

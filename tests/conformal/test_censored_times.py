@@ -7,10 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fedquantile as fq
-from fedquantile.conformal.censored import time_limits
-from fedquantile.data.censoring import CensoringModel, time_coverage
-from fedquantile.data.table import as_table
+from fedquantile.conformal.censored import CensoringModel, time_coverage, time_limits
 from fedquantile.errors import StepError
+from fedquantile.tables.typing import as_table
 
 
 def patients(seed, n, censoring="columns"):

@@ -14,7 +14,7 @@ from fedquantile.conformal.curves import (
 )
 from fedquantile.conformal.rules import IntervalRule
 from fedquantile.conformal.scores import INTERVAL_SCORES
-from fedquantile.data.rows import Predictions
+from fedquantile.tables.rows import Predictions
 
 SCALES = np.array([0.5, 1.0, 3.0])
 

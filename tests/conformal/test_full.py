@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 import fedquantile as fq
 from fedquantile.conformal.fitted import predictor_state
 from fedquantile.conformal.full import tails_of
-from fedquantile.data.splits import pilot_order
-from fedquantile.data.table import as_table
-from fedquantile.predictor.fixed_point import GRID
+from fedquantile.conformal.predictors.fixed_point import GRID
+from fedquantile.tables.splits import pilot_order
+from fedquantile.tables.typing import as_table
 
 Regressor, Classifier = fq.PersonalizedConformalRegressor, fq.PersonalizedConformalClassifier
 

@@ -9,7 +9,7 @@ from scipy import stats
 
 import fedquantile as fq
 from fedquantile.conformal.ranks import ranks_outside, rows_needed
-from fedquantile.data.splits import pilot_order
+from fedquantile.tables.splits import pilot_order
 
 Regressor, Classifier = fq.PersonalizedConformalRegressor, fq.PersonalizedConformalClassifier
 

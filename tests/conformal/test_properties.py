@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fedquantile as fq
-from fedquantile.release import codec
+from fedquantile.disclosure import codec
 
 KINDS = {
     "normal": lambda rng, n: rng.normal(size=n),

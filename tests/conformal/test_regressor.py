@@ -15,8 +15,8 @@ import fedquantile as fq
 from fedquantile import PersonalizedConformalRegressor as Regressor
 from fedquantile.conformal.kernel import NadarayaWatson
 from fedquantile.conformal.settings import settings_of
-from fedquantile.data.rows import make_rows
-from fedquantile.release.messages.summary import contents
+from fedquantile.disclosure.messages.summary import contents
+from fedquantile.tables.rows import make_rows
 
 
 def site(seed, n=150):

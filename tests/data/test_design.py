@@ -1,5 +1,5 @@
 from fedquantile import Column
-from fedquantile.data.design import ABSENT, UNSEEN, Design
+from fedquantile.tables.design import ABSENT, UNSEEN, Design
 
 ARM, SEX = Column("arm", "categorical", ("a", "b", "c")), Column("sex", "categorical", ("f", "m"))
 AGE = Column("age")

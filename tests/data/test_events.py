@@ -4,8 +4,8 @@ import pytest
 from msgspec.structs import replace
 
 import fedquantile as fq
-from fedquantile.data.reading.frames import read_rows
-from fedquantile.data.rows import frame_rows, make_rows
+from fedquantile.steps.reading import read_rows
+from fedquantile.tables.rows import make_rows, table_rows
 
 STUDY = fq.Study(outcome="time", event="status", columns=[fq.Column("age")])
 DECLARED = replace(STUDY, event_observed=[2], event_censored=[0, 1])
@@ -15,7 +15,7 @@ def both_ways(tmp_path, cells, study=STUDY):
     """The rows from a frame and from its file."""
     frame = pd.DataFrame({"age": [50, 61, 72], "time": [3.0, 5, 8], study.event: cells})
     frame.to_csv(tmp_path / "site.csv", index=False)
-    return lambda: frame_rows(frame, study), lambda: read_rows(tmp_path / "site.csv", study)
+    return lambda: table_rows(frame, study), lambda: read_rows(tmp_path / "site.csv", study)
 
 
 @pytest.mark.parametrize(

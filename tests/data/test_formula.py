@@ -7,10 +7,10 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import fedquantile as fq
-from fedquantile.data.formula.parsing import parse_formula
-from fedquantile.data.formula.terms import FormulaTerms
-from fedquantile.data.table import as_table
 from fedquantile.errors import InputError
+from fedquantile.study.formula import parse_formula
+from fedquantile.tables.terms import FormulaTerms
+from fedquantile.tables.typing import as_table
 
 SPLINE = "ns(age, knots=[40, 60], boundary=[18, 90])"
 COLUMNS = [

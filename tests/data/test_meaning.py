@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from sklearn.linear_model import LinearRegression
 
 import fedquantile as fq
-from fedquantile.data.meaning.codes import suspect_codes
 from fedquantile.notes import Note, gathered, recorded
+from fedquantile.tables.checks.cells import suspect_codes
 
 HONEST = {
     "age": lambda rng, n: rng.integers(18, 101, n),
@@ -324,8 +324,11 @@ def test_a_predictor_gives_no_interval_that_such_cells_would_make_invalid():
 
 
 def test_many_sites_warnings_of_one_kind_become_one():
-    notes = [Note(f"Site 's{j}': 'age' has {j} empty cells.", "DataWarning") for j in range(5)]
-    other = Note("Site 's0': 'bmi' has 2 empty cells.", "DataWarning")
+    notes = [
+        Note(f"Site 's{j}': 'age' has {j} empty cells.", "DataWarning", f"s{j}", "age")
+        for j in range(5)
+    ]
+    other = Note("Site 's0': 'bmi' has 2 empty cells.", "DataWarning", "s0", "bmi")
     first, second = gathered([*notes, other])
     assert first.text.endswith("Likewise 4 other sites: 's1', 's2', 's3', 's4'.")
     assert second == other

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedquantile.data.splits import MOST_ROWS, learning_rows, make_folds
+from fedquantile.tables.splits import MOST_ROWS, learning_rows, make_folds
 
 
 @given(st.lists(st.integers(0, 12), min_size=2, max_size=60).map(np.array))

@@ -4,10 +4,10 @@ import polars as pl
 import pytest
 
 import fedquantile as fq
-from fedquantile.data.design import Design, union_columns
-from fedquantile.data.names import match_levels
-from fedquantile.data.table import as_table
-from fedquantile.data.vectors import as_outcome, rows_by_site
+from fedquantile.study.names import match_levels
+from fedquantile.tables.arguments import as_outcome, rows_by_site
+from fedquantile.tables.design import Design, union_columns
+from fedquantile.tables.typing import as_table
 
 CELLS = {
     "age": [30, None, 50],
@@ -45,14 +45,14 @@ def test_spellings_of_yes_and_no_match_but_other_letters_do_not():
 
 def test_a_stray_word_does_not_make_categories():
     frame = pd.DataFrame({"age": [*map(str, range(40)), "forty"]})
-    with pytest.raises(fq.InputError, match=r"'age'.*'forty' in row 40"):
+    with pytest.raises(fq.InputError, match=r"row 40: column 'age' has 'forty'"):
         as_table(frame)
 
 
 @pytest.mark.parametrize(
     ("X", "cause"),
     [
-        (pd.DataFrame({"a": [1.0, np.inf]}), "'a' has 1 infinite"),
+        (pd.DataFrame({"a": [1.0, np.inf]}), "column 'a' has 'inf'"),
         (pd.DataFrame({"Age": [1], "age ": [2]}), "Rename"),
         (np.ones(3), "reshape"),
         (pl.LazyFrame({"a": [1]}), "collect"),

@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 
 from fedquantile import Column, Policy, Study
-from fedquantile.data.reading.frames import read_rows
 from fedquantile.flower import keys
 from fedquantile.flower.federation import Session
 from fedquantile.flower.processes import free_port
 from fedquantile.flower.site import SiteEndpoint
 from fedquantile.flower.site_work import SiteWork
+from fedquantile.steps.reading import read_rows
 
 SITES = ("north", "south", "west")
 MARKER = "PATIENT-7731"

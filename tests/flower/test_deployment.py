@@ -24,7 +24,7 @@ from tests.flower.consortium import MARKER, SITES, STUDY, Consortium, logged
 from tests.flower.watching import PATIENCE, processes_naming, until
 
 FAULTY = f"""
-from fedquantile.workflow import combining, personalizing, summarizing
+from fedquantile.steps import combining, personalizing, summarizing
 def fail(*arguments, **settings):
     raise ValueError("no good: {MARKER}")
 personalizing.personalize = fail

@@ -3,9 +3,9 @@ import stat
 
 import pytest
 
+from fedquantile.disclosure import codec
 from fedquantile.errors import InputError, SummaryError
 from fedquantile.flower import certificates, keys
-from fedquantile.release import codec
 
 
 @pytest.fixture

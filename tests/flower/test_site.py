@@ -4,19 +4,14 @@ import numpy as np
 import pytest
 
 from fedquantile import Policy, Study, Summary, summarize
-from fedquantile.data.plan import ONLY_MODEL
+from fedquantile.disclosure import codec
+from fedquantile.disclosure.messages.networks import Profile, ProfileRequest
+from fedquantile.disclosure.messages.sums import Query, RoundAnswer, RoundRequest, SummaryMark
 from fedquantile.errors import InputError, MissingExtraError
 from fedquantile.flower.errors import LiveError
 from fedquantile.flower.parcel import Absence, Parcel, Sealed, seal, unseal
 from fedquantile.flower.site_work import SiteWork
-from fedquantile.release import codec
-from fedquantile.release.messages.networks import Profile, ProfileRequest
-from fedquantile.release.messages.sums import (
-    Query,
-    RoundAnswer,
-    RoundRequest,
-    SummaryMark,
-)
+from fedquantile.study.plan import ONLY_MODEL
 from tests.flower.consortium import MARKER, STUDY, logged, table
 
 

@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 
 import fedquantile as fq
-from fedquantile.release.codec import FORMAT_VERSION, digest
+from fedquantile.disclosure.codec import FORMAT_VERSION, digest
 
 HERE = Path(__file__).parent
 VERSIONS = [HERE / f"v{version}" for version in range(1, FORMAT_VERSION + 1)]
@@ -99,4 +99,4 @@ def test_the_newest_samples_fit_the_published_schemas():
         kinds.add(kind := content["format"].removeprefix("fedquantile."))
         schema = (HERE.parents[1] / f"docs/schemas/{kind}.json").read_text(encoding="utf-8")
         jsonschema.Draft202012Validator(json.loads(schema)).validate(content)
-    assert len(kinds) == 5
+    assert len(kinds) == 4

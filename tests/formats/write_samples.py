@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 import fedquantile as fq
-from fedquantile.release.codec import FORMAT_VERSION
+from fedquantile.disclosure.codec import FORMAT_VERSION
 
 HERE = Path(__file__).parent
 Regressor, Classifier = fq.PersonalizedConformalRegressor, fq.PersonalizedConformalClassifier
@@ -60,7 +60,9 @@ def write():
     costs = ["summary-cost-north.json", "summary-cost-south.json"]
     fq.summarize("cost.toml", north, site="north").save(costs[0])
     fq.summarize("cost.toml", south, site="south").save(costs[1])
-    fq.summarize("grade.toml", north, site="north").save("summary-grade.json")
+    fq.summarize("grade.toml", north.drop(columns="patient"), site="north").save(
+        "summary-grade.json"
+    )
     model = fq.FederatedQuantileRegressor(study="cost.toml").combine(costs)
     model.save("model.json")
     plan = fq.Study.load("plan.toml")
@@ -70,7 +72,7 @@ def write():
     fitted.save("plan.json")
     regions = {}
     for name, cp, outcome, more in predictors(rows, costs):
-        X = rows if cp.study else rows[["age", "bmi", "smoker"]]
+        X = rows if outcome == "cost" and cp.study else rows[["age", "bmi", "smoker"]]
         cp.fit_conformalize(X, rows[outcome], site="west", **more).save(f"predictor-{name}.json")
         cp = fq.load(f"predictor-{name}.json")
         predict = cp.predict_set if outcome == "grade" else cp.predict_interval

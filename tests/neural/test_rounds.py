@@ -16,12 +16,12 @@ from fedquantile.conformal.neural.local import FederatedNetworks
 from fedquantile.conformal.neural.server import train_networks
 from fedquantile.conformal.neural.site import network_answerer
 from fedquantile.conformal.protocols import ScoreFeatures
-from fedquantile.data.rows import make_rows
-from fedquantile.data.table import as_table
-from fedquantile.release import codec
-from fedquantile.release.door import Door
-from fedquantile.release.federation import LocalFederation
-from fedquantile.release.messages.networks import ProfileRequest, TrainReply, TrainRequest
+from fedquantile.disclosure import codec
+from fedquantile.disclosure.federation import LocalFederation
+from fedquantile.disclosure.messages.networks import ProfileRequest, TrainReply, TrainRequest
+from fedquantile.disclosure.site import Door
+from fedquantile.tables.rows import make_rows
+from fedquantile.tables.typing import as_table
 
 OPEN = fq.Policy(allow_networks=True)
 

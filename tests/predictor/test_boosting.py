@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 from sklearn.ensemble import GradientBoostingRegressor
 
-from fedquantile.predictor.boosting import boost
-from fedquantile.predictor.losses import Huber
-from fedquantile.predictor.site_models import make_sample
-from fedquantile.predictor.trees import predict_trees
+from fedquantile.conformal.predictors.boosting import boost
+from fedquantile.conformal.predictors.losses import Huber
+from fedquantile.conformal.predictors.site_models import make_sample
+from fedquantile.conformal.predictors.trees import predict_trees
 
 
 def rows(n, rng):

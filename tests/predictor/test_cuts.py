@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedquantile.predictor.cuts import knots, thresholds
+from fedquantile.conformal.predictors.cuts import knots, thresholds
 
 columns = st.one_of(
     st.lists(st.integers(-5, 40), min_size=1, max_size=150),

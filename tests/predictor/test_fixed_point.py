@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedquantile.predictor.fixed_point import GRID, on_grid, product
+from fedquantile.conformal.predictors.fixed_point import GRID, on_grid, product
 
 
 @given(st.integers(1, 700), st.integers(0, 10**6), st.floats(-30, 30))

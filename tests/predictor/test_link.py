@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from fedquantile.predictor.link import backward, choose_link, forward, stretch
-from fedquantile.release.rules import winsorised
+from fedquantile.conformal.predictors.link import backward, choose_link, forward, stretch
+from fedquantile.disclosure.rules import winsorised
 
 
 def chosen(X, y):

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fedquantile as fq
-from fedquantile.data import splits
-from fedquantile.predictor.sources import MOST_SOURCES
+from fedquantile.conformal.predictors.sources import MOST_SOURCES
+from fedquantile.tables import splits
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedquantile.UnitsWarning")
 CLASSES = ["high", "low", "middle"]

@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from msgspec.structs import replace
 
 import fedquantile as fq
+from fedquantile.quantile.model_summaries import model_summaries
 
 NAMES = ["a", "b", "c", "d"]
 SLOPES = np.array([1.0, -1.0, 0.5, 2.0])
@@ -77,3 +79,15 @@ def censored_rows(seed, sizes=(300, 300, 300), follow_up=()):
     return CensoredRows(
         X, np.minimum(times, limits), np.char.add("s", site.astype(str)), times <= limits, times
     )
+
+
+def with_fit(summary, **change):
+    """The summary with other fields in its one fit."""
+    part = summary.models["main"]
+    return replace(
+        summary, models={"main": replace(part, quantile=replace(part.quantile, **change))}
+    )
+
+
+def site_fits(found):
+    return model_summaries(found, "main", "", None, (), False)

@@ -6,13 +6,13 @@ from msgspec.structs import replace
 from scipy import integrate, optimize
 
 import fedquantile as fq
-from fedquantile.data.rows import make_rows
+from fedquantile.disclosure.messages.moments import moments_of
+from fedquantile.disclosure.messages.sums import Query, SummaryMark
+from fedquantile.disclosure.site import Door
 from fedquantile.quantile.rounds import blur, site
 from fedquantile.quantile.rounds.site import site_sums
 from fedquantile.quantile.rounds.windows import Jitter
-from fedquantile.release.door import Door
-from fedquantile.release.messages.moments import moments_of
-from fedquantile.release.messages.sums import Query, SummaryMark
+from fedquantile.tables.rows import make_rows
 
 
 def gaussian(n, columns=3):

@@ -83,7 +83,7 @@ def test_fits_on_more_and_fewer_sites_covary_through_those_in_common():
 
 def test_a_quantile_that_no_site_reaches_is_refused_with_the_highest_that_can_be_had():
     rows = censored_rows(0, [600] * 2, follow_up=[-1, -0.5])
-    reach = summary(only(rows, rows.sites == "s1")).quantile.reach
+    reach = summary(only(rows, rows.sites == "s1")).models["main"].quantile.reach
     assert 0.15 < reach < rows.event[600:].mean()
     with pytest.raises(fq.NotIdentifiedError, match=f"reaches quantile 0.5. .* had is {reach}"):
         fit(rows)
@@ -95,10 +95,10 @@ def test_a_quantile_that_no_site_reaches_is_refused_with_the_highest_that_can_be
 def test_no_plane_passes_through_an_event_unless_the_site_allows_that():
     rows = censored_rows(0, [200])
     for policy, through in ((EXACT, 4), ("default", 0)):
-        part = summary(rows, policy=policy).quantile
+        part = summary(rows, policy=policy).models["main"].quantile
         fitted = part.at_mean + (rows.X - rows.X.mean()).to_numpy() @ part.slopes[0]
         assert np.sum(np.abs(fitted - rows.y) < 1e-6) == through
-    assert summary(rows).quantile == summary(rows).quantile
+    assert summary(rows).models["main"].quantile == summary(rows).models["main"].quantile
 
 
 def test_the_policy_counts_events():
@@ -118,7 +118,7 @@ def test_a_level_with_two_events_tells_nothing_of_their_times_and_has_no_weight(
     rows.event[:400][rare[:400]] = np.arange(20) < 2
     first, later = only(rows, rows.sites == "s0"), only(rows, rows.sites == "s0")
     later.y[0] += 0.3
-    slopes = [summary(one, policy=EXACT).quantile.slopes for one in (first, later)]
+    slopes = [summary(one, policy=EXACT).models["main"].quantile.slopes for one in (first, later)]
     np.testing.assert_allclose(*slopes, atol=1e-6)
     both, other = fit(rows), fit(only(rows, rows.sites == "s1"))
     assert both.coef_covariance_[3, 3] == pytest.approx(other.coef_covariance_[3, 3], rel=0.3)
@@ -168,7 +168,7 @@ def test_what_would_ignore_the_censoring_is_refused():
     with pytest.raises(fq.SummaryError, match="only one was written with an event"):
         model.combine([summary(rows), plain])
     with pytest.raises(fq.SummaryError, match="not those that are reached"):
-        replace(summary(rows).quantile, quantiles=np.array([0.4]))
+        replace(summary(rows).models["main"].quantile, quantiles=np.array([0.4]))
 
 
 def test_times_on_a_grid_of_visits_are_spread_over_it():

@@ -11,7 +11,14 @@ VALUES = np.array([[1.0, 2, 3, 4], [1, 5, 3, 0]])
 
 def estimates(df=np.inf):
     """Variances of 4, and a covariance of 1 between a term's two quantiles."""
-    return Estimates((0.25, 0.75), TERMS, VALUES, np.kron([[4, 1], [1, 4]], np.eye(4)), "made", df)
+    return Estimates(
+        quantiles=(0.25, 0.75),
+        terms=TERMS,
+        values=VALUES,
+        covariance=np.kron([[4, 1], [1, 4]], np.eye(4)),
+        method="made",
+        df=df,
+    )
 
 
 @pytest.mark.parametrize(("df", "law"), [(np.inf, stats.norm), (7, stats.t(7))])

@@ -5,9 +5,9 @@ from scipy.linalg import block_diag
 import fedquantile as fq
 from fedquantile.quantile.ensemble import estimate as ensemble
 from fedquantile.quantile.ensemble import information
-from fedquantile.quantile.ensemble.align import align, occurring_columns
+from fedquantile.quantile.ensemble.align import align
 from fedquantile.quantile.ensemble.projection import Projection
-from tests.quantile.federations import fitted, rows, summaries
+from tests.quantile.federations import fitted, rows, site_fits, summaries
 
 MODEL = fq.FederatedQuantileRegressor(0.5)
 
@@ -15,7 +15,8 @@ MODEL = fq.FederatedQuantileRegressor(0.5)
 def test_optimal_is_least_squares_with_the_covariances_error_written_out():
     """Against numerical derivatives of the projections and of the likelihood."""
     found = summaries(MODEL, rows(0, (900, 600, 300, 200), ["a", "bc", "d"]))
-    sites = align(found, [0.5], occurring_columns(found)).sites
+    given = site_fits(found)
+    sites = align(given.summaries, [0.5], given.columns).sites
     projection = Projection(sites, 4)
     slopes, noise = [s.fits[0, 1:] for s in sites], [s.covariances[0, 1:, 1:] for s in sites]
     evidence = ensemble.Evidence(slopes, [np.linalg.inv(one) for one in noise])

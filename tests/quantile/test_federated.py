@@ -205,7 +205,7 @@ def test_small_sites_and_ties_are_named():
     tied = fitted(((X > 0).astype(int), np.round(y / 4), sites))
     assert noted(tied, "tied at a fitted quantile")
     assert tied.coef_table().std_error.between(1e-3, 1).all()
-    with pytest.raises(fq.PolicyError, match="21 usable rows for 9 coefficients"):
+    with pytest.raises(fq.PolicyError, match="21 rows for 9 coefficients"):
         model.summarize(pd.concat([X, X.add_suffix("2") ** 2], axis=1)[:21], y[:21], site="tiny")
 
 

@@ -9,12 +9,12 @@ import pandas as pd
 import pytest
 
 import fedquantile as fq
-from fedquantile.data.design import Design
-from fedquantile.data.formula.parsing import parse_formula
-from fedquantile.data.imputation import completions
-from fedquantile.data.rows import make_rows
-from fedquantile.data.table import Table
-from fedquantile.release import codec
+from fedquantile.disclosure import codec
+from fedquantile.study.formula import parse_formula
+from fedquantile.tables.design import Design
+from fedquantile.tables.imputation import completions
+from fedquantile.tables.rows import make_rows
+from fedquantile.tables.table import Table
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedquantile.DataWarning")
 
@@ -181,9 +181,9 @@ def test_the_added_variances_of_one_row_do_not_give_its_columns():
     X, y = patients(0, 100, gaps=0)
     X.loc[0, "a"] = np.nan
     summary = fq.FederatedQuantileRegressor(0.5, missing="impute").summarize(X, y, site="north")
-    terms = summary.quantile.terms
+    terms = summary.models["main"].quantile.terms
     precisions = np.linalg.inv(summary.moments.covariance[np.ix_(terms, terms)]).diagonal()
-    ratios = summary.quantile.imputation[0] / np.append(1, precisions)
+    ratios = summary.models["main"].quantile.imputation[0] / np.append(1, precisions)
     np.testing.assert_allclose(ratios, ratios[0])
 
 

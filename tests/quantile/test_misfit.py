@@ -10,8 +10,8 @@ import pytest
 from scipy.special import ndtri
 
 import fedquantile as fq
+from fedquantile.quantile.between_sites import meta_analysis
 from fedquantile.quantile.combined import model_state
-from fedquantile.quantile.heterogeneity import meta_analysis
 from tests.quantile.federations import SLOPES, Rows, fitted, noted, rows, z_scores
 
 METAFOR = json.loads((Path(__file__).parent / "metafor" / "expected.json").read_text())

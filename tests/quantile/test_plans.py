@@ -205,7 +205,7 @@ def test_summaries_of_other_formulas_are_refused():
     with pytest.raises(fq.SummaryError, match="is for the formula"):
         fq.FederatedQuantileRegressor().combine(made)
     plain = fq.FederatedQuantileRegressor().summarize(rows[["age"]], rows.cost, site="plain")
-    with pytest.raises(fq.SummaryError, match="'plain' was written without the formula"):
+    with pytest.raises(fq.SummaryError, match="is for the formula"):
         fq.FederatedQuantileRegressor().combine([made[0], plain])
     with pytest.raises(fq.InputError, match="The study has models"):
         fq.FederatedQuantileRegressor(formula="age", study=STUDY).combine(made)

@@ -8,15 +8,16 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 import fedquantile as fq
-from fedquantile.data.rows import make_rows
+from fedquantile.disclosure.site import Door
 from fedquantile.quantile.combined import model_state
 from fedquantile.quantile.federated import restore_model
+from fedquantile.quantile.model import PlanState
 from fedquantile.quantile.rounds.refine import Refinement
 from fedquantile.quantile.rounds.server import RoundsServer
 from fedquantile.quantile.rounds.site import site_answer
 from fedquantile.quantile.solver.exact import solve
-from fedquantile.release.door import Door
-from tests.quantile.federations import SLOPES, fitted, noted, rows, z_scores
+from fedquantile.tables.rows import make_rows
+from tests.quantile.federations import SLOPES, fitted, noted, rows, site_fits, z_scores
 
 OPEN = fq.Policy(allow_unsmoothed_rounds=True)
 QUANTILES = [0.2, 0.5]
@@ -65,13 +66,15 @@ class Stepped:
         summaries = [
             model.summarize(X[site == k], y[site == k], site=str(k)) for k in np.unique(site)
         ]
-        self.model = Refinement(model_state(model.combine(summaries)), summaries, "iterative")
+        self.model = Refinement(
+            model_state(model.combine(summaries)), site_fits(summaries).summaries, "iterative"
+        )
         (self.search,) = self.model.searches
         if start is not None:
             self.search.query = replace(self.search.query, points=np.tile(start, (1, 2, 1)))
 
     def result(self):
-        return restore_model(self.model.state("Go on."))
+        return restore_model(alone(self.model.state("Go on.")))
 
 
 def steps(models, gone=()):
@@ -231,3 +234,9 @@ def test_one_request_serves_several_models_each_on_its_own_rows():
     for name, case in cases.items():
         list(steps({name: (alone := Stepped(*case))}))
         np.testing.assert_array_equal(together[name].result().coef_, alone.result().coef_)
+
+
+def alone(state):
+    return PlanState(
+        models=(state,), refusals={}, releases=state.releases, left_out=state.left_out, own_notes=()
+    )

@@ -1,12 +1,11 @@
 import numpy as np
 import pytest
-from msgspec.structs import replace
 from scipy import stats
 from sklearn.base import clone
 
 import fedquantile as fq
 from fedquantile.quantile.ensemble.site_density import noise_scale, sparsity
-from tests.quantile.federations import SLOPES, rows
+from tests.quantile.federations import SLOPES, rows, with_fit
 
 MODEL = fq.FederatedQuantileRegressor([0.1, 0.5])
 
@@ -31,8 +30,8 @@ def test_the_scale_model_finds_unequal_noise_and_only_that():
 
 def test_moments_of_few_rows_do_not_leave_the_site():
     X, y, _ = rows(0, [1000])
-    assert MODEL.summarize(X[:24], y[:24], site="small").quantile.kernel is None
-    part = MODEL.summarize(X, y, site="large").quantile
+    assert MODEL.summarize(X[:24], y[:24], site="small").models["main"].quantile.kernel is None
+    part = MODEL.summarize(X, y, site="large").models["main"].quantile
     assert min(item.fewest_rows for item in part.contents(1000)) >= 50
     with pytest.raises(fq.PolicyError, match="allow_order_statistics"):
         MODEL.summarize(np.ones((1000, 1)), y, site="flat")
@@ -45,7 +44,7 @@ def test_a_wild_outcome_changes_nothing_that_leaves_the_site():
     X, y, _ = rows(1, [301])
     top = np.argmax(y - X @ SLOPES)
     parts = [
-        MODEL.summarize(X, y + size * (np.arange(301) == top), site="s").quantile
+        MODEL.summarize(X, y + size * (np.arange(301) == top), site="s").models["main"].quantile
         for size in (50, 5000)
     ]
     for field in ("slopes", "sparsity", "spread"):
@@ -69,4 +68,4 @@ def test_an_inconsistent_part_is_refused(change):
     X, y, _ = rows(2, [200])
     summary = MODEL.summarize(X, y, site="s")
     with pytest.raises(fq.SummaryError):
-        MODEL.combine([replace(summary, quantile=replace(summary.quantile, **change))])
+        MODEL.combine([with_fit(summary, **change)])

@@ -66,11 +66,11 @@ def test_members_are_no_nearer_the_planes_than_chance_allows():
 def test_the_kernel_matrix_says_nothing_of_a_rare_levels_outcomes():
     X, y, _ = rows(1, [600])
     X["rare"] = (np.arange(600) < 3).astype(float)
-    part = MODEL.summarize(X, y, site="s").quantile
+    part = MODEL.summarize(X, y, site="s").models["main"].quantile
     # Less its mean times the first row, the level's row sums its three rows' weighted terms.
     sums = part.kernel[:, -1] + X.rare.mean() * part.kernel[:, 0]
     assert np.ptp(sums, axis=0).max() < 1e-12
-    assert MODEL.summarize(X[:40], y[:40], site="s").quantile.kernel is None
+    assert MODEL.summarize(X[:40], y[:40], site="s").models["main"].quantile.kernel is None
 
 
 def test_exact_and_smoothed_summaries_combine():
@@ -79,7 +79,10 @@ def test_exact_and_smoothed_summaries_combine():
         MODEL.summarize(X[:500], y[:500], site="a"),
         EXACT.summarize(X[500:], y[500:], site="b"),
     ]
-    assert [one.quantile.contents(500)[0].order_statistics for one in both] == [False, True]
+    assert [one.models["main"].quantile.contents(500)[0].order_statistics for one in both] == [
+        False,
+        True,
+    ]
     assert np.abs(z_scores(fq.FederatedQuantileRegressor().combine(both), SLOPES)).max() < 3.5
 
 
@@ -91,6 +94,8 @@ def test_a_site_with_a_constant_outcome_is_named_and_left_out():
     # As the first release summarized it.
     usual, flat = (EXACT.summarize(X[sites == s], y[sites == s], site=s) for s in ("s0", "s1"))
     nothing = np.full(3, 1e-90)
-    flat = replace(flat, quantile=replace(flat.quantile, sparsity=nothing, spread=nothing))
+    flat = replace(
+        flat, quantile=replace(flat.models["main"].quantile, sparsity=nothing, spread=nothing)
+    )
     with pytest.warns(fq.DataWarning, match="'s1' is left out, because its outcome is constant"):
         assert fq.FederatedQuantileRegressor().combine([usual, flat]).sites_ == ("s0",)

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fedquantile as fq
-from fedquantile.release import codec
+from fedquantile.disclosure import codec
 
 
 def rows(seed, n=120):
@@ -57,7 +57,7 @@ def test_layout_line_ends_and_a_byte_order_mark_do_not_matter(summary, content, 
         (lambda data: data[: len(data) // 2], "cut off"),
         (lambda data: b"", "cut off"),
         (lambda data: data.replace(b'"used": 120', b'"used": 121'), "checksum"),
-        (lambda data: data.replace(b'"format_version": 2', b'"format_version": 99'), "Upgrade"),
+        (lambda data: data.replace(b'"format_version": 3', b'"format_version": 99'), "Upgrade"),
         (lambda data: b"age,ward\n1,a\n", "not a file that fedquantile wrote"),
         (lambda data: b'{"format": ' + b"[" * 10**6, "nested deeper"),
         (lambda data: data + b" " * codec.MAX_SUMMARY_BYTES, "limit"),

@@ -3,9 +3,9 @@ import pandas as pd
 import pytest
 
 import fedquantile as fq
-from fedquantile.data.rows import make_rows
-from fedquantile.release.collect import MAX_SITES, collect
-from fedquantile.release.door import Door
+from fedquantile.disclosure.collect import MAX_SITES, collect
+from fedquantile.disclosure.site import Door
+from fedquantile.tables.rows import make_rows
 
 STUDY = fq.Study(outcome="y", columns=[fq.Column("height"), fq.Column("flag")])
 
@@ -36,7 +36,7 @@ def test_another_study_and_a_missing_part_are_refused():
     with pytest.raises(fq.SummaryError, match="different studies"):
         collect(mixed)
     with pytest.raises(fq.SummaryError, match="no quantile part"):
-        collect(mixed[:1], part="quantile")
+        collect(mixed[:1], part="models")
 
 
 def test_too_many_sites_are_refused_before_any_is_read():

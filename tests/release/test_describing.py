@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from scipy.optimize import linprog
 
 import fedquantile as fq
-from fedquantile.data.rows import frame_rows
-from fedquantile.release.describing import description_of
-from fedquantile.release.door import Door
-from fedquantile.release.message import InvalidMessage
+from fedquantile.disclosure.describing import description_of
+from fedquantile.disclosure.message import InvalidMessage
+from fedquantile.disclosure.site import Door
+from fedquantile.tables.rows import table_rows
 
 
 def described(frame, *exposures, policy="default", **roles):
@@ -25,7 +25,7 @@ def described(frame, *exposures, policy="default", **roles):
     models = {name: {"exposure": name} for name in exposures}
     study = fq.Study(outcome="y", columns=columns, models=models, missing="impute", **roles)
     with warnings.catch_warnings(action="ignore", category=fq.FedQuantileWarning):
-        return description_of(Door(frame_rows(frame, study), site="a", policy=policy).data)
+        return description_of(Door(table_rows(frame, study), site="a", policy=policy).data)
 
 
 def trial(n=60, seed=0, **columns):

@@ -6,7 +6,7 @@ import pytest
 from scipy.linalg import block_diag, eigh
 
 import fedquantile as fq
-from fedquantile.data.splits import MOST_ROWS
+from fedquantile.tables.splits import MOST_ROWS
 
 COLUMNS = [fq.Column(name) for name in "abc"]
 
@@ -30,7 +30,7 @@ def test_the_one_person_with_two_rows_does_not_show_in_the_scores(min_cell, reco
     model = fq.FederatedQuantileRegressor(0.5, policy=fq.Policy(min_cell=min_cell))
     summary = model.summarize(frame[[*"abc"]], frame.y, site="a", groups=[0, *range(59)])
     moments = block_diag(1, summary.moments.covariance)
-    direction = moments @ eigh(summary.quantile.scores, moments)[1][:, -1]
+    direction = moments @ eigh(summary.models["main"].quantile.scores, moments)[1][:, -1]
     centred = [1, *(frame.iloc[0, :3] - summary.moments.mean)]
     assert np.allclose(direction, direction[0] * np.array(centred), atol=1e-4) == recovered
 

@@ -9,11 +9,11 @@ import pandas as pd
 import pytest
 
 import fedquantile as fq
-from fedquantile.data.rows import make_rows
-from fedquantile.data.table import as_table
+from fedquantile.disclosure.log import default_path
+from fedquantile.disclosure.site import Door
 from fedquantile.notes import recorded
-from fedquantile.release.door import Door
-from fedquantile.release.log import default_path
+from fedquantile.tables.rows import make_rows
+from fedquantile.tables.typing import as_table
 
 RNG = np.random.default_rng(0)
 ROWS = pd.DataFrame({"a": RNG.normal(size=400), "b": ["p", "q"] * 200, "y": RNG.normal(size=400)})

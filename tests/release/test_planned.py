@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from scipy.linalg import orth
 
 import fedquantile as fq
-from fedquantile.data.design import Design
-from fedquantile.data.rows import frame_rows
+from fedquantile.disclosure.overlap import rows_to_drop
+from fedquantile.disclosure.site import Door
 from fedquantile.notes import recorded
-from fedquantile.release.door import Door
-from fedquantile.release.overlap import rows_to_drop
+from fedquantile.tables.design import Design
+from fedquantile.tables.rows import table_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedquantile.FedQuantileWarning")
 
@@ -36,7 +36,7 @@ def patients(n=200, seed=0):
 
 def door(rows, *, id=None, missing="auto", **models):
     study = fq.Study(outcome="y", columns=COLUMNS, models=models, id=id, missing=missing)
-    return Door(frame_rows(rows, study), site="s", policy="default")
+    return Door(table_rows(rows, study), site="s", policy="default")
 
 
 def row_sets(door):

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from msgspec import json
 
 import fedquantile as fq
+from fedquantile.conformal.predictors.sources import SourceModel, outcome_source
+from fedquantile.disclosure import codec
+from fedquantile.disclosure.messages.summary import Summary
 from fedquantile.errors import SummaryError
-from fedquantile.predictor.sources import SourceModel, outcome_source
-from fedquantile.release import codec
-from fedquantile.release.messages.summary import Summary
 
 X = pd.DataFrame(np.random.default_rng(0).normal(size=(120, 3)), columns=["a", "b", "c"])
 

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fedquantile as fq
-from fedquantile.data.rows import make_rows
-from fedquantile.release.door import Door
-from fedquantile.release.messages.moments import moments_of
-from fedquantile.release.policy import as_policy
+from fedquantile.disclosure.messages.moments import moments_of
+from fedquantile.disclosure.policy import as_policy
+from fedquantile.disclosure.site import Door
+from fedquantile.tables.rows import make_rows
 
 
 def rows(n=60, **columns):

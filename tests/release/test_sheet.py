@@ -7,8 +7,8 @@ import pytest
 from msgspec.structs import replace
 
 import fedquantile as fq
-from fedquantile.release import sheet
-from fedquantile.release.messages.description import Description
+from fedquantile.disclosure import sheet
+from fedquantile.disclosure.messages.description import Description
 
 OLD = Path(__file__).parents[1] / "formats" / "v1"
 RNG = np.random.default_rng(0)
@@ -101,6 +101,6 @@ def test_the_cells_are_those_of_the_rows():
 def test_a_sites_largest_outcome_is_not_passed_off_as_no_order_statistic():
     policy = fq.Policy(allow_order_statistics=True)
     summary = summarize(np.ones((30, 1)), Y[:30], policy, 0.99)
-    assert summary.quantile.at_mean[0] == pytest.approx(Y[:30].max())
-    assert sheet.rules(summary)[-1][1:] == ("quantile.level, slopes", "ALLOWED")
+    assert summary.models["main"].quantile.at_mean[0] == pytest.approx(Y[:30].max())
+    assert sheet.rules(summary)[-1][1:] == ("models.quantile.level, slopes", "ALLOWED")
     assert sheet.loosened(policy) == ["allow_order_statistics = true"]

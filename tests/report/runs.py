@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 
 import fedquantile as fq
-from fedquantile.data.rows import make_rows
-from fedquantile.data.vectors import rows_by_site
-from fedquantile.workflow.run import RunPlan, run_study
+from fedquantile.steps.run import RunPlan, run_study
+from fedquantile.tables.arguments import rows_by_site
+from fedquantile.tables.rows import make_rows
 
 SCRIPT = "<script>document.title='run'</script>"
 IMAGE = '"><img src="picture.png">'

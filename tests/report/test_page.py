@@ -9,8 +9,8 @@ import pytest
 from msgspec.structs import replace as replace_fields
 
 import fedquantile as fq
-from fedquantile.report.page import write_report
-from fedquantile.report.rounding import rounded
+from fedquantile.views.page import write_report
+from fedquantile.views.rounding import rounded
 from tests.report.runs import FORMULA, IMAGE, SCRIPT, small_run
 
 
@@ -78,7 +78,7 @@ def test_names_stay_text_and_nothing_is_loaded(page):
 
 @pytest.mark.parametrize(("factor", "verdict"), [(0.5, "helped"), (2, "did worse"), (1, "made no")])
 def test_the_verdict_follows_the_held_out_rows(run, tmp_path, monkeypatch, factor, verdict):
-    monkeypatch.setattr("fedquantile.report.predictions.blocks", lambda material: ())
+    monkeypatch.setattr("fedquantile.views.predictions.blocks", lambda material: ())
     rows = run.held_out.copy()
     alone = rows["method"] == "alone"
     rows.loc[~alone, "score"] = factor * rows.loc[alone, "score"].to_numpy()

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from fedquantile.report.rounding import p_value, percent, with_error
+from fedquantile.views.rounding import p_value, percent, with_error
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,11 @@ from scipy.special import ndtr, ndtri
 
 import fedquantile as fq
 from fedquantile.cli.main import run_command
-from fedquantile.data.rows import frame_rows
-from fedquantile.release.log import default_path
-from fedquantile.workflow.audit import attacks, measure
-from fedquantile.workflow.audit.readings import Reading, read_summary
-from fedquantile.workflow.audit.verdict import verdict
+from fedquantile.disclosure.log import default_path
+from fedquantile.steps.audit import attacks, measure
+from fedquantile.steps.audit.readings import Reading, read_summary
+from fedquantile.steps.audit.verdict import verdict
+from fedquantile.tables.rows import table_rows
 
 STUDY = fq.Study(outcome="price", columns=[fq.Column(name) for name in "abcde"])
 EXACT = fq.Policy(allow_order_statistics=True)
@@ -27,7 +27,7 @@ def sales(n, seed=0, step=0.01):
 
 
 def coefficients(frame, policy, study=STUDY):
-    result = measure.audit(frame_rows(frame, study), policy=policy, only="coefficients")
+    result = measure.audit(table_rows(frame, study), policy=policy, only="coefficients")
     return result, next(one for one in result.findings if one.part == "coefficients")
 
 
@@ -67,7 +67,7 @@ def test_an_exact_fit_gives_away_the_rows_that_a_hand_calculation_finds():
 @pytest.mark.parametrize("n", [30, 41, 300])
 def test_no_outcome_is_read_off_a_default_summary(n, step):
     frame = sales(n, n, step)
-    readings = read_summary(fq.summarize(STUDY, frame, site="n"), frame_rows(frame, STUDY))
+    readings = read_summary(fq.summarize(STUDY, frame, site="n"), table_rows(frame, STUDY))
     assert {"moments", "coefficients"} < readings.keys()
     for reading in readings.values():
         assert (
@@ -103,7 +103,7 @@ def test_rows_with_empty_cells_are_no_obstacle():
 def test_the_model_of_a_users_errors_is_read():
     frame = sales(400).assign(model=lambda f: f.a - 2 * f.b)
     summary = fq.summarize(STUDY, frame, site="n", predictions="model", only="predictions")
-    readings = read_summary(summary, frame_rows(frame, STUDY, predictions=frame.model))
+    readings = read_summary(summary, table_rows(frame, STUDY, predictions="model"))
     # The user's model is off by 2 b, which the summary's corrects.
     left = readings["predictions: errors"].distance.mean()
     assert left == pytest.approx((frame.price - frame.a).abs().mean(), rel=0.15)

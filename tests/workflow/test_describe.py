@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 import fedquantile as fq
 from fedquantile.cli.main import run_command
-from fedquantile.workflow.describe.flow import flow_of_rows
-from fedquantile.workflow.describe.pooling import descriptive_statistics
-from fedquantile.workflow.describe.table import table_notes, table_one
+from fedquantile.steps.describe.flow import flow_of_rows
+from fedquantile.steps.describe.pooling import descriptive_statistics
+from fedquantile.steps.describe.table import table_notes, table_one
 
 OLD = Path(__file__).parents[1] / "formats" / "v1"
 COLUMNS = [

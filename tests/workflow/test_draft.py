@@ -3,9 +3,9 @@ import pandas as pd
 import pytest
 
 import fedquantile as fq
-from fedquantile.data.reading.files import read_table
-from fedquantile.data.reading.frames import typed_frame
-from fedquantile.workflow.draft import draft_study
+from fedquantile.steps.draft.study import draft_study
+from fedquantile.tables.readers.files import read_table
+from fedquantile.tables.typing import typed_frame
 
 N = 120
 
@@ -66,7 +66,9 @@ def test_the_draft_leaves_out_what_no_model_could_use_and_then_works(table, draf
     assert drafted.left_out.keys() == useless.keys()
     for name, (_, reason) in useless.items():
         assert reason in drafted.left_out[name]
-    frame = typed_frame(read_table(tmp_path / "table.csv"), drafted.study)
+    frame = typed_frame(
+        read_table(tmp_path / "table.csv"), [drafted.study.outcome_column, *drafted.study.columns]
+    )
     model = fq.FederatedQuantileRegressor(study=drafted.study)
     model.combine([model.summarize(frame, frame["cost"], site="north")])
     assert model.terms_ == ("age", "dose", "smoker[Yes]", "mon", "tue", "stamp")
@@ -180,7 +182,10 @@ def test_columns_that_no_site_has_rows_for_are_left_out_unless_they_are_chosen(t
     table = table.join(more)
     study = draft(table).study
     assert 30 < len(study.columns) < 0.33 * N
-    assert fq.summarize(study, table, site="north", only="coefficients").quantile is not None
+    assert (
+        fq.summarize(study, table, site="north", only="coefficients").models["main"].quantile
+        is not None
+    )
     assert len(draft(table, include=list(more)).study.columns) == 50
 
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fedquantile as fq
-from fedquantile.workflow.draft_knots import suggested_knots
+from fedquantile.steps.draft.knots import suggested_knots
 
 
 @given(

@@ -23,17 +23,19 @@ from fedquantile.conformal.outcomes import (
     what_predicts,
 )
 from fedquantile.conformal.scores import Absolute
-from fedquantile.data.names import column_key
-from fedquantile.data.rows import UNKNOWN, Rows, make_rows
-from fedquantile.data.study import Study, Task, as_probabilities, as_study
-from fedquantile.data.table import Table, as_table
+from fedquantile.disclosure import codec
+from fedquantile.disclosure.messages.scores import ScoreSummary
+from fedquantile.disclosure.screen import site_name
+from fedquantile.disclosure.site import Door
 from fedquantile.errors import CalibrationWarning, InputError, SummaryError, quoted
 from fedquantile.estimator import KeepsEstimator, NotFittedError
 from fedquantile.notes import warn
-from fedquantile.release import codec
-from fedquantile.release.door import Door
-from fedquantile.release.messages.scores import ScoreSummary
-from fedquantile.release.screen import site_name
+from fedquantile.study.column import as_probabilities
+from fedquantile.study.names import column_key
+from fedquantile.study.study import Study, Task, as_study
+from fedquantile.tables.rows import UNKNOWN, Rows, make_rows
+from fedquantile.tables.table import Table
+from fedquantile.tables.typing import as_table
 
 
 @dataclass(frozen=True)
@@ -267,7 +269,7 @@ class ScoreBaseline(KeepsEstimator):
 
 
 def _independent(rows: Rows) -> Rows:
-    if rows.n_units < len(rows):
+    if rows.n_people < len(rows):
         raise InputError(
             "The study's id repeats, and the baselines need independent rows. Keep one row for "
             "each id, or use the personalized estimators."

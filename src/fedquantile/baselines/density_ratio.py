@@ -9,11 +9,11 @@ from scipy.linalg import solve_triangular
 from scipy.special import softmax
 
 from fedquantile.arrays import Floats, Ints
-from fedquantile.data.design import Design, fill_cells
-from fedquantile.data.names import column_key, match_levels
-from fedquantile.data.study import Column
-from fedquantile.data.table import Table
-from fedquantile.release.messages.scores import Density, Ratio
+from fedquantile.disclosure.messages.scores import Density, Ratio
+from fedquantile.study.column import Column
+from fedquantile.study.names import column_key, match_levels
+from fedquantile.tables.design import Design, fill_cells
+from fedquantile.tables.table import Table
 
 # Rows' worth of the all-site estimate that is added to each site's.
 _PRIOR_FOR_MEAN = 2.0

@@ -5,10 +5,12 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
+from fedquantile.disclosure.collect import SummaryLike, collect
 from fedquantile.errors import InputError
 from fedquantile.quantile.coefficients import INTERCEPT
-from fedquantile.quantile.ensemble.align import align, occurring_columns
-from fedquantile.release.collect import SummaryLike, collect
+from fedquantile.quantile.ensemble.align import align
+from fedquantile.quantile.model_summaries import model_summaries
+from fedquantile.study.plan import ONLY_MODEL
 
 
 def naive_local(summaries: Iterable[SummaryLike]) -> pd.DataFrame:
@@ -27,11 +29,14 @@ def naive_local(summaries: Iterable[SummaryLike]) -> pd.DataFrame:
     DataFrame
         A row for each site and quantile, and a column for the intercept and each term.
     """
-    found = collect(summaries, part="quantile")
-    if not found or found[0].quantile is None:
+    if not (found := collect(summaries, part="models")):
         raise InputError("There are no summaries.")
-    quantiles = found[0].quantile.quantiles.tolist()
-    aligned = align(found, quantiles, occurring_columns(found))
+    if any(list(one.models) != [ONLY_MODEL] for one in found):
+        raise InputError("The summaries are of a study with models. Summarize for one model.")
+    first = found[0].models[ONLY_MODEL]
+    given = model_summaries(found, ONLY_MODEL, first.formula, None, (), False)
+    quantiles = first.quantile.quantiles.tolist()
+    aligned = align(given.summaries, quantiles, given.columns)
     fits = np.zeros((len(found), len(quantiles), 1 + len(aligned.varying)))
     for fit, site in zip(fits, aligned.sites, strict=True):
         slopes = site.fits[:, 1:] @ np.linalg.pinv(site.combinations).T

@@ -10,7 +10,7 @@ from scipy.special import betainc, betaincinv, ndtr
 
 from fedquantile.arrays import Floats, Ints
 from fedquantile.baselines.sketches import score_at
-from fedquantile.release.messages.scores import Sketch
+from fedquantile.disclosure.messages.scores import Sketch
 
 _TOLERANCE = 1e-9  # of the integral, so that a coverage of exactly the level counts
 

@@ -8,7 +8,7 @@ import numpy as np
 from fedquantile.arrays import Floats
 from fedquantile.conformal.ranks import as_fraction
 from fedquantile.conformal.scores import Adaptive
-from fedquantile.release.messages.scores import Sketch
+from fedquantile.disclosure.messages.scores import Sketch
 
 _BITS = 10
 

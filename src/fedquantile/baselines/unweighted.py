@@ -6,8 +6,8 @@ from typing import Any, ClassVar, Self
 from fedquantile.baselines.base import ScoreBaseline
 from fedquantile.baselines.quantile_ranks import quantile_of_quantiles
 from fedquantile.baselines.sketches import federated_threshold, sketch, tally
-from fedquantile.release.door import Log
-from fedquantile.release.messages.scores import ScoreSummary, Sketch
+from fedquantile.disclosure.messages.scores import ScoreSummary, Sketch
+from fedquantile.disclosure.site import Log
 
 
 class _OneRound(ScoreBaseline):

@@ -9,17 +9,17 @@ from fedquantile.arrays import Floats
 from fedquantile.baselines.base import BaselineState, ScoreBaseline
 from fedquantile.baselines.density_ratio import fit_density, fit_density_ratio, weights
 from fedquantile.baselines.sketches import merge, sketch, tally, weighted_threshold
-from fedquantile.data.design import Design
-from fedquantile.data.names import match_levels
-from fedquantile.data.table import Table
+from fedquantile.disclosure import codec
+from fedquantile.disclosure.codec import digest
+from fedquantile.disclosure.messages.scores import Density, Ratio, ScoreSummary, Sketch
+from fedquantile.disclosure.policy import parameter_budget
+from fedquantile.disclosure.screen import ScreenedRows
+from fedquantile.disclosure.site import Log
 from fedquantile.errors import InputError, PolicyError, SummaryError, quoted
 from fedquantile.estimator import NotFittedError
-from fedquantile.release import codec
-from fedquantile.release.codec import digest
-from fedquantile.release.door import Log
-from fedquantile.release.messages.scores import Density, Ratio, ScoreSummary, Sketch
-from fedquantile.release.policy import parameter_budget
-from fedquantile.release.screen import ScreenedRows
+from fedquantile.study.names import match_levels
+from fedquantile.tables.design import Design
+from fedquantile.tables.table import Table
 
 _CANDIDATES = 5  # outcomes at which a new row's weight is taken, on each side
 

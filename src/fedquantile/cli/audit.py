@@ -22,12 +22,12 @@ def audit(
 ) -> None:
     """Measure what a summary of these rows would reveal. Nothing is released."""
     from fedquantile.cli.terminal import heading, progress_bar, say, show_table
-    from fedquantile.data.reading.frames import read_rows
-    from fedquantile.data.study import Study
-    from fedquantile.release.policy import as_policy
-    from fedquantile.release.screen import MAX_SITE_NAME
-    from fedquantile.workflow.audit import measure
-    from fedquantile.workflow.audit.verdict import verdict
+    from fedquantile.disclosure.policy import as_policy
+    from fedquantile.disclosure.screen import MAX_SITE_NAME
+    from fedquantile.steps.audit import measure
+    from fedquantile.steps.audit.verdict import verdict
+    from fedquantile.steps.reading import read_rows
+    from fedquantile.study.study import Study
 
     study, rules = Study.load(study_file), as_policy(policy)
     options = o.read_options(separator, decimal, encoding, sheet, header_line, mapping)

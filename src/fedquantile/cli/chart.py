@@ -40,11 +40,11 @@ def chart(
 ) -> None:
     """Draw centile curves along one column, or write them as a table."""
     from fedquantile.cli.terminal import say
-    from fedquantile.data.writing import write_frame
     from fedquantile.files import write_atomic
     from fedquantile.quantile.federated import pick_model
-    from fedquantile.workflow import chart as charting
-    from fedquantile.workflow.loading import load
+    from fedquantile.steps import chart as charting
+    from fedquantile.steps.loading import load
+    from fedquantile.tables.writing import write_frame
 
     check_outputs([output], [file])
     if (kind := output.suffix.lower()) not in (*_PICTURES, *_TABLES):
@@ -65,7 +65,7 @@ def chart(
         confidence_level=confidence_level,
     )
     if kind in _PICTURES:
-        from fedquantile.report.centile_plots import chart_image
+        from fedquantile.views.centile_plots import chart_image
 
         write_atomic(output, chart_image(found, kind[1:]))
     else:

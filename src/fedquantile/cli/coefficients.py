@@ -36,12 +36,13 @@ def combine(
     """Combine summaries, and any answers, into coefficients with standard errors."""
     from fedquantile.cli import results
     from fedquantile.cli.terminal import say
-    from fedquantile.data.study import Study, as_probabilities
-    from fedquantile.data.writing import check_table_name, write_frame
+    from fedquantile.disclosure import codec
     from fedquantile.errors import quoted
     from fedquantile.files import all_or_nothing
-    from fedquantile.release import codec
-    from fedquantile.workflow import combining
+    from fedquantile.steps import combining
+    from fedquantile.study.column import as_probabilities
+    from fedquantile.study.study import Study
+    from fedquantile.tables.writing import check_table_name, write_frame
 
     check_outputs([output, table, request], [study_file, *summaries, covariance])
     as_probabilities(confidence_level, "--confidence-level")
@@ -91,14 +92,14 @@ def answer(
 ) -> None:
     """Write a site's answer to a request, from the rows of its summary."""
     from fedquantile.cli.terminal import progress_bar, say
-    from fedquantile.data.reading.frames import read_rows
-    from fedquantile.data.study import Study
-    from fedquantile.release import codec
-    from fedquantile.release import log as release_log
-    from fedquantile.release.door import Door
-    from fedquantile.release.messages.sums import RoundAnswer, RoundRequest
-    from fedquantile.release.policy import as_policy
-    from fedquantile.workflow import answering
+    from fedquantile.disclosure import codec
+    from fedquantile.disclosure import log as release_log
+    from fedquantile.disclosure.messages.sums import RoundAnswer, RoundRequest
+    from fedquantile.disclosure.policy import as_policy
+    from fedquantile.disclosure.site import Door
+    from fedquantile.steps import answering
+    from fedquantile.steps.reading import read_rows
+    from fedquantile.study.study import Study
 
     inputs = [study_file, data, request, o.policy_file(policy), mapping]
     check_outputs([log], inputs)
@@ -126,10 +127,10 @@ def answer(
 
 def _holds_request(path: Path) -> bool:
     """Whether an earlier request is there, which must not outlive its use. Nothing else may be."""
+    from fedquantile.disclosure import codec
+    from fedquantile.disclosure.messages.sums import RoundRequest
     from fedquantile.errors import InputError, SummaryError
     from fedquantile.files import read_bytes
-    from fedquantile.release import codec
-    from fedquantile.release.messages.sums import RoundRequest
 
     if not path.is_file() or not (content := read_bytes(path, codec.MAX_BYTES)):
         return False

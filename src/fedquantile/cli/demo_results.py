@@ -4,10 +4,10 @@ import pandas as pd
 
 from fedquantile.cli.results import show_holdouts
 from fedquantile.cli.terminal import heading, say, show_table
-from fedquantile.data.plan import subgroup_text
-from fedquantile.report.rounding import with_error
-from fedquantile.report.wording import centile
-from fedquantile.workflow.run import RunResult
+from fedquantile.steps.run import RunResult
+from fedquantile.study.column import subgroup_text
+from fedquantile.views.rounding import with_error
+from fedquantile.views.wording import centile
 
 
 def show_demo(result: RunResult) -> None:

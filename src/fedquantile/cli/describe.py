@@ -23,13 +23,13 @@ def describe(
 ) -> None:
     """Describe the rows: Table 1, overall, by exposure and by site, and their flow."""
     from fedquantile.cli.terminal import heading, say, show_table
-    from fedquantile.data.study import Study
-    from fedquantile.data.writing import check_table_name, write_frame
+    from fedquantile.disclosure.collect import collect
     from fedquantile.files import all_or_nothing
-    from fedquantile.release.collect import collect
-    from fedquantile.workflow.describe.flow import flow_note, flow_of_rows
-    from fedquantile.workflow.describe.pooling import descriptive_statistics
-    from fedquantile.workflow.describe.table import table_notes, table_one
+    from fedquantile.steps.describe.flow import flow_note, flow_of_rows
+    from fedquantile.steps.describe.pooling import descriptive_statistics
+    from fedquantile.steps.describe.table import table_notes, table_one
+    from fedquantile.study.study import Study
+    from fedquantile.tables.writing import check_table_name, write_frame
 
     paths = [path for path in (output, numbers, flow) if path is not None]
     check_outputs(paths, [study_file, *summaries])

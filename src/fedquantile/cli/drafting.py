@@ -6,13 +6,13 @@ from typing import Any
 
 from fedquantile.cli.options import TaskName, probabilities
 from fedquantile.cli.terminal import say
-from fedquantile.data.names import level_text
-from fedquantile.data.plan import subgroup_text
-from fedquantile.data.reading.files import read_table
-from fedquantile.data.reading.raw import RawTable, ReadOptions
 from fedquantile.errors import InputError, quoted
-from fedquantile.workflow.draft import Draft, draft_study, require_draftable
-from fedquantile.workflow.draft_advice import NONE
+from fedquantile.steps.draft.advice import NONE
+from fedquantile.steps.draft.study import Draft, draft_study, require_draftable
+from fedquantile.study.column import subgroup_text
+from fedquantile.study.names import level_text
+from fedquantile.tables.readers.cells import RawTable, ReadOptions
+from fedquantile.tables.readers.files import read_table
 
 
 def read_for_draft(

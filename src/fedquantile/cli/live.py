@@ -113,18 +113,18 @@ def site(
     from fedquantile.flower import environment
 
     environment.require_flower()
-    from fedquantile.data.study import Study
+    from fedquantile.disclosure.policy import as_policy
     from fedquantile.flower.keys import SITE_FILES, load_site
-    from fedquantile.release.policy import as_policy
+    from fedquantile.study.study import Study
 
     own, study, rules = load_site(keys, site), Study.load(study_file), as_policy(policy)
     home = environment.prepare(keys)
     from fedquantile.cli.results import show_predictor
-    from fedquantile.data.reading.frames import read_rows
+    from fedquantile.disclosure import log as release_log
     from fedquantile.flower.node import serve
     from fedquantile.flower.site import SiteEndpoint
     from fedquantile.flower.site_work import SiteWork
-    from fedquantile.release import log as release_log
+    from fedquantile.steps.reading import read_rows
 
     own_files = [keys / name for name in SITE_FILES]
     inputs = [study_file, data, mapping, o.policy_file(policy), *own_files]
@@ -187,10 +187,10 @@ def coordinate(
     from fedquantile.flower import environment
 
     environment.require_flower()
-    from fedquantile.data.study import Study
+    from fedquantile.disclosure.screen import site_name
     from fedquantile.flower.federation import Session, checked_quorum
     from fedquantile.flower.keys import join_address, load_cards, load_coordinator
-    from fedquantile.release.screen import site_name
+    from fedquantile.study.study import Study
 
     own, study, invited = load_coordinator(keys), Study.load(study_file), load_cards(cards)
     quorum = checked_quorum(quorum, len(invited))

@@ -10,7 +10,7 @@ from fedquantile.cli.outputs import check_outputs
 from fedquantile.errors import InputError, quoted
 
 if TYPE_CHECKING:
-    from fedquantile.workflow.monitoring import Watch
+    from fedquantile.steps.monitoring import Watch
 
 COVERAGE_FELL, COLUMNS_DRIFTED = 3, 4
 
@@ -33,8 +33,8 @@ def monitor(
     from fedquantile.cli.terminal import say
     from fedquantile.cli.times import show_time_coverage
     from fedquantile.files import write_atomic
-    from fedquantile.workflow import monitoring
-    from fedquantile.workflow.loading import load
+    from fedquantile.steps import monitoring
+    from fedquantile.steps.loading import load
 
     check_outputs([output], [file, data, mapping])
     if output is not None and output.suffix.lower() not in (".png", ".svg", ".pdf"):
@@ -62,7 +62,7 @@ def monitor(
         "is at most 5%, however often this is run on the growing table."
     )
     if output is not None:
-        from fedquantile.report.monitor_plots import monitor_image
+        from fedquantile.views.monitor_plots import monitor_image
 
         write_atomic(output, monitor_image(found, output.suffix.lower()[1:]))
         say(f"Wrote {output}.")

@@ -9,7 +9,7 @@ from typer import Argument, Option
 from fedquantile.errors import InputError
 
 if TYPE_CHECKING:
-    from fedquantile.data.reading.raw import ReadOptions
+    from fedquantile.tables.readers.cells import ReadOptions
 
 
 class TaskName(StrEnum):
@@ -121,8 +121,8 @@ def read_options(
     header_line: int | None,
     mapping: Path | None = None,
 ) -> "ReadOptions":
-    from fedquantile.data.mapping import as_mapping
-    from fedquantile.data.reading.raw import ReadOptions
+    from fedquantile.study.mapping import as_mapping
+    from fedquantile.tables.readers.cells import ReadOptions
 
     return ReadOptions(
         separator=separator,
@@ -136,7 +136,7 @@ def read_options(
 
 def probabilities(values: list[str] | None, flag: str) -> tuple[float, ...] | None:
     """The numbers of a repeated or comma-separated option."""
-    from fedquantile.data.study import as_probabilities
+    from fedquantile.study.column import as_probabilities
 
     return as_probabilities(",".join(values).split(","), flag) if values else None
 
@@ -158,8 +158,8 @@ def model_settings(
 def _matrix(path: Path) -> Any:
     import pandas as pd
 
-    from fedquantile.data.reading.files import read_table
-    from fedquantile.data.reading.numbers import column_numbers
+    from fedquantile.tables.numbers import column_numbers
+    from fedquantile.tables.readers.files import read_table
 
     raw = read_table(path)
     if len(raw.columns) != raw.n_rows + 1:

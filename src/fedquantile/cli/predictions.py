@@ -53,9 +53,9 @@ def personalize(
     from fedquantile.cli import results
     from fedquantile.cli.terminal import progress_bar, say
     from fedquantile.conformal.private import rows_path
-    from fedquantile.data.reading.frames import read_rows
-    from fedquantile.data.study import Study
-    from fedquantile.workflow import personalizing
+    from fedquantile.steps import personalizing
+    from fedquantile.steps.reading import read_rows
+    from fedquantile.study.study import Study
 
     sources = summaries or []
     check_outputs([output, Path(rows_path(output))], [study_file, data, mapping, *sources])
@@ -113,10 +113,10 @@ def predict(
     from fedquantile.cli import results
     from fedquantile.cli.terminal import progress_bar, say
     from fedquantile.cli.times import show_time_coverage
-    from fedquantile.data.writing import check_table_name, write_table
     from fedquantile.quantile.federated import pick_model
-    from fedquantile.workflow.loading import load
-    from fedquantile.workflow.predict import predict_table
+    from fedquantile.steps.loading import load
+    from fedquantile.steps.predict import predict_table
+    from fedquantile.tables.writing import check_table_name, write_table
 
     check_outputs([output], [file, data, mapping])
     check_table_name(output)

@@ -46,13 +46,13 @@ def summarize(
     """Write a site's summary: the one file that leaves it."""
     from fedquantile.cli import sheets
     from fedquantile.cli.terminal import progress_bar, say
-    from fedquantile.data.reading.frames import read_rows
-    from fedquantile.data.study import Study
-    from fedquantile.release import codec
-    from fedquantile.release import log as release_log
-    from fedquantile.release.door import Door
-    from fedquantile.release.policy import as_policy
-    from fedquantile.workflow import summarizing
+    from fedquantile.disclosure import codec
+    from fedquantile.disclosure import log as release_log
+    from fedquantile.disclosure.policy import as_policy
+    from fedquantile.disclosure.site import Door
+    from fedquantile.steps import summarizing
+    from fedquantile.steps.reading import read_rows
+    from fedquantile.study.study import Study
 
     if output is None and not dry_run:
         raise InputError("Name the file to write with -o, or give --dry-run.")

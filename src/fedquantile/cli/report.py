@@ -20,10 +20,10 @@ def report(
 ) -> None:
     """Write one self-contained HTML page on any of a study's files, and its tables as CSV."""
     from fedquantile.cli.terminal import say
+    from fedquantile.disclosure.messages.summary import Summary
     from fedquantile.quantile.federated import FederatedQuantileRegressor
-    from fedquantile.release.messages.summary import Summary
-    from fedquantile.report.page import table_files, tables_folder, write_report
-    from fedquantile.workflow.loading import load
+    from fedquantile.steps.loading import load
+    from fedquantile.views.page import table_files, tables_folder, write_report
 
     check_outputs([output], files)
     folder = tables_folder(output)

@@ -8,19 +8,19 @@ import numpy as np
 import pandas as pd
 
 from fedquantile.arrays import Bools
-from fedquantile.cli.terminal import heading, say, show_table, with_flags
+from fedquantile.cli.terminal import heading, say, show_table
 from fedquantile.cli.times import show_held_out_times
-from fedquantile.data.study import Study
+from fedquantile.disclosure.messages.summary import Summary
 from fedquantile.errors import StepError
 from fedquantile.metrics import binomial_interval
 from fedquantile.quantile.combined import model_state, whole_state
 from fedquantile.quantile.federated import each_model
-from fedquantile.release.messages.summary import Summary
-from fedquantile.report.rounding import p_value, span, with_error
-from fedquantile.workflow.pooled_fit import pooled_part
+from fedquantile.steps.pooled_fit import pooled_part
+from fedquantile.study.study import Study
+from fedquantile.views.rounding import p_value, span, with_error
 
 if TYPE_CHECKING:
-    from fedquantile.workflow.run import RunResult
+    from fedquantile.steps.run import RunResult
 
 _MOST_SITES = 60
 _MAP_WIDTH = 80
@@ -60,7 +60,7 @@ def show_model(model: Any, level: float, pooled: pd.DataFrame | None = None) -> 
         say("Pooled: all sites' complete rows together, with an intercept for each site.")
     for note in whole_state(model).notes:
         if note.warning is None:
-            say(f"Note: {with_flags(note.text)}")
+            say(f"Note: {note.text}")
 
 
 def _show_coefficients(model: Any, level: float, pooled: pd.DataFrame | None) -> None:

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from fedquantile.cli.sheets import show_identity
 from fedquantile.cli.terminal import heading, say, show_table
+from fedquantile.disclosure import codec, sheet
+from fedquantile.disclosure.messages.sums import Query, RoundAnswer, RoundRequest
 from fedquantile.errors import quoted
 from fedquantile.files import read_bytes
-from fedquantile.release import codec, sheet
-from fedquantile.release.messages.sums import Query, RoundAnswer, RoundRequest
 
 
 def show_round(path: Path) -> bool:

@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from fedquantile.cli.terminal import heading, say, show_table
-from fedquantile.data.study import Study
+from fedquantile.disclosure import codec, sheet
+from fedquantile.disclosure.messages.scores import ScoreSummary
+from fedquantile.disclosure.messages.summary import Summary, contents
+from fedquantile.disclosure.overlap import fewest_differing
 from fedquantile.errors import DisclosureWarning, quoted
 from fedquantile.files import read_bytes
 from fedquantile.notes import warn
-from fedquantile.release import codec, sheet
-from fedquantile.release.messages.scores import ScoreSummary
-from fedquantile.release.messages.summary import Summary, contents
-from fedquantile.release.overlap import fewest_differing
-from fedquantile.workflow.loading import read_file
+from fedquantile.steps.loading import read_file
+from fedquantile.study.study import Study
 
 
 def show_file(path: Path) -> None:
@@ -81,9 +81,9 @@ def show_holdings(summary: Summary, study: Study | None = None) -> None:
     say(f"Rows: {rows.used:,} used{people}{left_out}")
     if rows.events:
         say(f"Events: {rows.events:,}; the other times are censored")
-    if (part := summary.quantile) and (beyond := [q for q in part.asked if q > part.reach]):
-        listed = ", ".join(f"{quantile:g}" for quantile in beyond)
-        say(f"Not fitted, since the follow-up reaches only quantile {part.reach:g}: {listed}")
+    for part in (model.quantile for model in summary.models.values()):
+        if beyond := ", ".join(f"{q:g}" for q in part.asked if q > part.reach):
+            say(f"Not fitted, since the follow-up reaches only quantile {part.reach:g}: {beyond}")
     if rows.imputed:
         say(f"Imputed: {rows.imputed_cells:,} empty or rare cells in {rows.imputed:,} rows")
     named = {*held, *summary.withheld, *summary.sparse}
@@ -117,9 +117,7 @@ def show_identity(content: bytes) -> None:
 
 
 def _show_models(state: Any, source: str) -> None:
-    from fedquantile.quantile.plan import models_in
-
-    models = models_in(state)
+    models = state.models
     what = (
         f"{len(models)} combined quantile regressions"
         if len(models) > 1

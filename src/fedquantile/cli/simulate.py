@@ -13,8 +13,8 @@ from fedquantile.cli.outputs import check_folder
 from fedquantile.errors import InputError
 
 if TYPE_CHECKING:
-    from fedquantile.workflow.run import RunPlan, RunResult
-    from fedquantile.workflow.run_files import Writers
+    from fedquantile.steps.run import RunPlan, RunResult
+    from fedquantile.steps.run_files import Writers
 
 Folder = Annotated[Path, Option("--output", "-o", help="The folder to write.")]
 
@@ -22,8 +22,8 @@ Folder = Annotated[Path, Option("--output", "-o", help="The folder to write.")]
 def demo(output: Folder = Path("fedquantile-demo"), n_jobs: o.Jobs = -1) -> None:
     """Do the whole job on real wage data, with nine US regions as sites."""
     from fedquantile.cli.demo_results import show_demo
-    from fedquantile.data.writing import write_frame
-    from fedquantile.workflow.demo import demo_plan
+    from fedquantile.steps.demo import demo_plan
+    from fedquantile.tables.writing import write_frame
 
     check_folder(output, [], [])
     plan, table = demo_plan(n_jobs)
@@ -67,10 +67,11 @@ def run(
     """Do the whole job on one table, whose sites are simulated."""
     from fedquantile.cli.drafting import draft, read_for_draft, show_draft
     from fedquantile.cli.results import show_run
-    from fedquantile.data.reading.frames import prediction_names, rows_of, sites_of
-    from fedquantile.release.policy import as_policy
-    from fedquantile.workflow.run import RunPlan
-    from fedquantile.workflow.run_files import FIXED_NAMES
+    from fedquantile.disclosure.policy import as_policy
+    from fedquantile.steps.reading import prediction_names, sites_of
+    from fedquantile.steps.run import RunPlan
+    from fedquantile.steps.run_files import FIXED_NAMES
+    from fedquantile.tables.rows import table_rows
 
     check_folder(output, FIXED_NAMES, [data, covariance, mapping, o.policy_file(policy)])
     rules = as_policy(policy)
@@ -101,7 +102,12 @@ def run(
         study=drafted.study,
         left_out=drafted.left_out,
         advice=drafted.advice,
-        rows=rows_of(raw, drafted.study, predictions=predictions, site_column=site_column),
+        rows=table_rows(
+            raw,
+            drafted.study,
+            predictions,
+            sites=raw.columns[raw.require(site_column)].factorize()[0],
+        ),
         sites=sites_of(raw, site_column),
         policy=rules,
         model=model,
@@ -122,9 +128,9 @@ def _carry_out(
 ) -> None:
     from fedquantile.cli.terminal import progress_bar, say
     from fedquantile.notes import recorded
-    from fedquantile.report.page import write_report
-    from fedquantile.workflow.run import run_study
-    from fedquantile.workflow.run_files import run_writers, write_folder
+    from fedquantile.steps.run import run_study
+    from fedquantile.steps.run_files import run_writers, write_folder
+    from fedquantile.views.page import write_report
 
     with progress_bar() as advance:
         with nullcontext() if warn else recorded():

@@ -38,8 +38,8 @@ def init(
     """Draft the study that all sites share, from one site's table."""
     from fedquantile.cli.drafting import draft, read_for_draft, show_draft
     from fedquantile.cli.terminal import say
-    from fedquantile.data.study import study_file
     from fedquantile.files import write_atomic
+    from fedquantile.study.study import study_file
 
     check_outputs([output], [data, mapping, o.policy_file(policy)])
     options = o.read_options(separator, decimal, encoding, sheet, header_line, mapping)

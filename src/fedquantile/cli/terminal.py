@@ -1,6 +1,5 @@
 """Printing: users' text is never read as markup, and cannot steer the terminal."""
 
-import re
 import sys
 import time
 import warnings
@@ -15,20 +14,9 @@ from rich.table import Table
 from rich.text import Text
 
 from fedquantile.errors import FedQuantileWarning, printable
-from fedquantile.notes import Note, listening
+from fedquantile.notes import Note, at_commands, listening
 
 _PIPED_WIDTH = 120
-# The library's remedies name Python's arguments.
-_FLAGS = {
-    "conditional_independence=True": "--conditional-independence",
-    "random_effects=True": "--random-effects",
-    "units_agree = true in the study": "units_agree = true in the study (for run, --units-agree)",
-    "covariance=": "--covariance",
-    "site=": "--site",
-    "n_jobs": "--n-jobs",
-    "method='iterative'": "combine --request",
-    r"(lack_of_fit|moment_check|heterogeneity)\([\w=]*\)": "the report",
-}
 
 
 def say(text: object = "", style: str = "") -> None:
@@ -44,13 +32,7 @@ def heading(text: object) -> None:
 
 def complain(label: str, text: object) -> None:
     """One line on standard error."""
-    print(f"{label}: {printable(with_flags(' '.join(str(text).splitlines())))}", file=sys.stderr)
-
-
-def with_flags(text: str) -> str:
-    for argument, flag in _FLAGS.items():
-        text = re.sub(rf"(?<![\w'])(?:{argument})", flag, text)
-    return text
+    print(f"{label}: {printable(' '.join(str(text).splitlines()))}", file=sys.stderr)
 
 
 def show_table(header: Sequence[object], rows: Iterable[Sequence[object]], left: int = 1) -> None:
@@ -102,7 +84,7 @@ def warnings_as_lines() -> Iterator[None]:
             complain("warning" if note.warning else "note", note.text)
 
     # Other libraries, and other threads, raise Python's warnings.
-    with listening(show), warnings.catch_warnings():
+    with at_commands(), listening(show), warnings.catch_warnings():
         warnings.simplefilter("always", FedQuantileWarning)
         warnings.showwarning = lambda message, *_, **__: show(Note(str(message), "Warning"))
         yield

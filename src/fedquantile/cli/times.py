@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from fedquantile.cli.terminal import say, show_table
-from fedquantile.data.censoring import TimeCoverage
+from fedquantile.conformal.censored import TimeCoverage
 
 
 def show_time_coverage(found: Mapping[float, TimeCoverage], *, quantiles: bool) -> None:

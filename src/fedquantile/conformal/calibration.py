@@ -9,7 +9,12 @@ from scipy.special import bdtr
 
 from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.conformal.cells import FEWEST_IN_CELL, cells_of, column_for, levels_in
-from fedquantile.conformal.censored import time_limits, weighted_lower
+from fedquantile.conformal.censored import (
+    LEAST_FOLLOWED,
+    CensoringModel,
+    time_limits,
+    weighted_lower,
+)
 from fedquantile.conformal.curves import tabulate
 from fedquantile.conformal.full import (
     NOTICE,
@@ -25,12 +30,11 @@ from fedquantile.conformal.ranks import as_fraction, group_thresholds, rows_need
 from fedquantile.conformal.rules import IntervalRule
 from fedquantile.conformal.settings import Settings
 from fedquantile.conformal.state import Calibration, Cell
-from fedquantile.data.censoring import LEAST_FOLLOWED, CensoringModel
-from fedquantile.data.rows import Rows
-from fedquantile.data.splits import one_of_each
+from fedquantile.disclosure.codec import digest
 from fedquantile.errors import CalibrationWarning, InputError
 from fedquantile.notes import warn
-from fedquantile.release.codec import digest
+from fedquantile.tables.rows import Rows
+from fedquantile.tables.splits import one_of_each
 
 _FEWEST_FOR_TABLE = 20  # rows that give a group its own distribution, or show that none is negative
 _MOST_NAMED = 8
@@ -48,12 +52,12 @@ def calibrate(
     state, column = predictor.state, None
     if settings.coverage_by is not None and not settings.by_class:
         column = column_for(settings.coverage_by, state.columns, rows.table)
-    if settings.assurance is not None and rows.n_units < len(rows):
+    if settings.assurance is not None and rows.n_people < len(rows):
         # The beta law is that of independent rows.
-        rows = rows.take(one_of_each(rows.units, settings.seed))
+        rows = rows.take(one_of_each(rows.people, settings.seed))
         grouped = True
     else:
-        grouped = rows.n_units < len(rows)
+        grouped = rows.n_people < len(rows)
     work = _Work(predictor, settings, rows, models)
     listed = work.listed_levels(column)
     cells = cells_of(rows.table, column, listed)
@@ -80,7 +84,7 @@ def calibrate(
     enough = len(rows) + state.rows >= _FEWEST_FOR_TABLE
     calibration = Calibration(
         rows=len(rows),
-        groups=rows.n_units if grouped else None,
+        groups=rows.n_people if grouped else None,
         notes=(),
         cells=tuple(made),
         table=table,
@@ -103,7 +107,7 @@ class _Work:
     models: Models | None
 
     def units(self, at: Ints | Bools) -> int:
-        return len(np.unique(self.rows.units[at]))
+        return len(np.unique(self.rows.people[at]))
 
     def listed_levels(self, column: str | None) -> list[str | None]:
         """The groups that have limits, with a warning for those that have too few rows."""
@@ -170,12 +174,12 @@ class _Work:
         highs = np.where(bounded, np.where(rows.event, values, np.inf), -np.inf)
         found = [
             time_limits(
-                lows[at], highs[at], rows.units[at], upper.share, levels, settings.assurance
+                lows[at], highs[at], rows.people[at], upper.share, levels, settings.assurance
             )
             for at in members
         ]
         if settings.censoring == "independent":
-            if rows.n_units < len(rows):
+            if rows.n_people < len(rows):
                 raise InputError("censoring='independent' takes no groups of rows. Leave it out.")
             followed = CensoringModel(rows.table, rows.y, rows.event).followed(rows.y)
             weights = rows.event / followed.clip(LEAST_FOLLOWED)
@@ -257,12 +261,12 @@ class _Work:
         self, ends: tuple[Floats, Floats], at: Ints, level: float, tails: Tails
     ) -> Floats:
         share = level if tails.shift is not None else (1 + as_fraction(level)) / 2
-        groups = np.unique(self.rows.units[at], return_inverse=True)[1]
+        groups = np.unique(self.rows.people[at], return_inverse=True)[1]
         low, high = (group_thresholds(one, groups, [share])[0] for one in (-ends[0], ends[1]))
         return np.array([-low, high])
 
     def _thresholds(self, values: Floats, at: Ints) -> Floats:
-        levels, groups = self.settings.confidence_levels, self.rows.units[at]
+        levels, groups = self.settings.confidence_levels, self.rows.people[at]
         if self.units(at) == len(at):
             return thresholds(values[at], levels, self.settings.assurance)
         return group_thresholds(values[at], np.unique(groups, return_inverse=True)[1], levels)
@@ -273,14 +277,14 @@ class _Work:
 
     def _needs(self, level: float) -> str:
         assurance = self.settings.assurance
-        units = "rows" if self.rows.n_units == len(self.rows) else "groups"
+        units = "rows" if self.rows.n_people == len(self.rows) else "groups"
         return (
             f"Confidence level {level}{f' with assurance {assurance}' if assurance else ''} needs "
             f"at least {rows_needed(level, assurance)} calibration {units}"
         )
 
     def _warn_of_few_rows(self) -> None:
-        labels, count = self.predictor.state.labels, self.rows.n_units
+        labels, count = self.predictor.state.labels, self.rows.n_people
         whole = "Every set holds all labels" if labels else "Intervals are unbounded"
         for level in self.settings.confidence_levels:
             if count < rows_needed(level, self.settings.assurance):

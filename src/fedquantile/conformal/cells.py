@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 
 from fedquantile.arrays import Ints
-from fedquantile.data.names import match_levels, named
-from fedquantile.data.study import Column
-from fedquantile.data.table import Table, factorize
 from fedquantile.errors import InputError, quoted
+from fedquantile.study.column import Column
+from fedquantile.study.names import match_levels, named
+from fedquantile.tables.table import Table, factorize
 
 FEWEST_IN_CELL = 3  # a rarer level, which may be a name, must not reach the predictor's file
 _MOST_VALUES = 50

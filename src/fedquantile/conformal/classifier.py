@@ -7,9 +7,9 @@ import numpy as np
 from fedquantile.arrays import Bools, Floats
 from fedquantile.conformal.estimator import ConformalEstimator
 from fedquantile.conformal.outcomes import Classification
-from fedquantile.data.study import Study
+from fedquantile.disclosure.policy import Policy
 from fedquantile.files import FilePath
-from fedquantile.release.policy import Policy
+from fedquantile.study.study import Study
 
 
 class PersonalizedConformalClassifier(ConformalEstimator):

@@ -13,8 +13,8 @@ from fedquantile.conformal.ranks import ranks_outside
 from fedquantile.conformal.rules import IntervalRule
 from fedquantile.conformal.state import Comparison
 from fedquantile.conformal.text import as_html, as_text
-from fedquantile.data.splits import COMPARISON, at_most, make_folds
 from fedquantile.metrics import mean_and_error, row_scores
+from fedquantile.tables.splits import COMPARISON, at_most, make_folds
 
 _FOLDS = 5
 _MAX_ROWS = 3_000
@@ -67,7 +67,7 @@ def compare(fitting: Fitting, confidence_level: float) -> Comparison:
     alone = borrowing = _losses(fitting, some, confidence_level)
     if fitting.models.predictor_weights or fitting.models.score_weights:
         alone = _losses(fitting.alone(), some, confidence_level)
-    error = np.nan_to_num(mean_and_error(alone - borrowing, fitting.rows.take(some).units)[1])
+    error = np.nan_to_num(mean_and_error(alone - borrowing, fitting.rows.take(some).people)[1])
     return Comparison(
         confidence_level, len(some), float(alone.mean()), float(borrowing.mean()), float(error)
     )

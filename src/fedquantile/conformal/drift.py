@@ -9,12 +9,12 @@ import numpy as np
 from scipy.special import betaincinv, expit, logit
 
 from fedquantile.arrays import Bools, Floats
-from fedquantile.data.names import match_levels, named
-from fedquantile.data.study import Column
-from fedquantile.data.table import Table, recode
+from fedquantile.conformal.predictors.cuts import thresholds
+from fedquantile.disclosure.message import Message, require
 from fedquantile.metrics import binomial_interval
-from fedquantile.predictor.cuts import thresholds
-from fedquantile.release.message import Message, require
+from fedquantile.study.column import Column
+from fedquantile.study.names import match_levels, named
+from fedquantile.tables.table import Table, recode
 
 FALSE_ALARM = 0.05
 # Coverage and the columns have half of that each, shared between the bounds and the bets.

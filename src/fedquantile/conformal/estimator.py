@@ -16,13 +16,13 @@ from fedquantile.conformal.protocols import TrainedSources
 from fedquantile.conformal.reuse import check_groups, check_rows
 from fedquantile.conformal.settings import Settings, settings_of
 from fedquantile.conformal.source import prediction_parts
-from fedquantile.data.rows import Rows
-from fedquantile.data.splits import one_of_each, pilot_order
+from fedquantile.disclosure.messages.summary import Summary
+from fedquantile.disclosure.screen import site_name
+from fedquantile.disclosure.site import Door, Log
 from fedquantile.errors import DataWarning, InputError
 from fedquantile.notes import recorded, warn, warn_of
-from fedquantile.release.door import Door, Log
-from fedquantile.release.messages.summary import Summary
-from fedquantile.release.screen import site_name
+from fedquantile.tables.rows import Rows
+from fedquantile.tables.splits import one_of_each, pilot_order
 
 
 class ConformalEstimator(FittedConformal):
@@ -277,8 +277,8 @@ class ConformalEstimator(FittedConformal):
         usual = rows if every is None else every
         usual = (
             usual
-            if usual.n_units == len(usual)
-            else usual.take(one_of_each(usual.units, settings.seed))
+            if usual.n_people == len(usual)
+            else usual.take(one_of_each(usual.people, settings.seed))
         )
         columns = references(usual.table, predictor.state.columns)
         texts = tuple(note.text for note in notes)

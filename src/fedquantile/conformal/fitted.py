@@ -17,15 +17,15 @@ from fedquantile.conformal.private import save_predictor
 from fedquantile.conformal.reuse import Seen
 from fedquantile.conformal.state import PredictorState, SavedLocalizer
 from fedquantile.conformal.text import as_html, as_text, guarantee, overview, weights_table
-from fedquantile.data.meaning.identifiers import refuse_other_order
-from fedquantile.data.rows import UNKNOWN, Rows
-from fedquantile.data.study import Column
-from fedquantile.data.vectors import as_outcome
 from fedquantile.errors import DisclosureWarning, StepError
 from fedquantile.estimator import KeepsEstimator, NotFittedError
 from fedquantile.files import FilePath
-from fedquantile.format1.score_model import AveragedSources
+from fedquantile.legacy.score_model import AveragedSources
 from fedquantile.notes import warn
+from fedquantile.study.column import Column
+from fedquantile.tables.arguments import as_outcome
+from fedquantile.tables.checks.identifiers import refuse_other_order
+from fedquantile.tables.rows import UNKNOWN, Rows
 
 
 class FittedConformal(KeepsEstimator):

@@ -15,26 +15,26 @@ from fedquantile.conformal.localizer import score_features
 from fedquantile.conformal.neural.engression import Engression
 from fedquantile.conformal.outcomes import OutcomeKind, conformed, what_predicts
 from fedquantile.conformal.predicting import FittedPredictor
+from fedquantile.conformal.predictors.choosing import FEWEST_TO_CHOOSE
+from fedquantile.conformal.predictors.screen import Objection, know_columns, objections, seem_alike
+from fedquantile.conformal.predictors.terms import known_columns
 from fedquantile.conformal.protocols import TrainedSources
 from fedquantile.conformal.ranks import pilot_size
 from fedquantile.conformal.reuse import Seen
 from fedquantile.conformal.rules import Rule
 from fedquantile.conformal.settings import Settings
 from fedquantile.conformal.state import IntervalState, SetState, SourceRecord, UpperBounds
-from fedquantile.data.conformance import refuse_gaps_by_design
-from fedquantile.data.meaning.units import extents_of
-from fedquantile.data.names import column_key
-from fedquantile.data.rows import Rows
-from fedquantile.data.splits import learning_rows
+from fedquantile.disclosure.codec import digest
+from fedquantile.disclosure.collect import collect
+from fedquantile.disclosure.messages.summary import Summary
+from fedquantile.disclosure.screen import site_name
 from fedquantile.errors import DataWarning, InputError, SourceWarning, quoted
 from fedquantile.notes import warn
-from fedquantile.predictor.choosing import FEWEST_TO_CHOOSE
-from fedquantile.predictor.screen import Objection, know_columns, objections, seem_alike
-from fedquantile.predictor.terms import known_columns
-from fedquantile.release.codec import digest
-from fedquantile.release.collect import collect
-from fedquantile.release.messages.summary import Summary
-from fedquantile.release.screen import site_name
+from fedquantile.study.names import column_key
+from fedquantile.tables.checks.conformance import refuse_gaps_by_design
+from fedquantile.tables.checks.units import extents_of
+from fedquantile.tables.rows import Rows
+from fedquantile.tables.splits import learning_rows
 
 _OWN_NOTE = "it is the target's own summary, which has seen the calibration rows"
 _MAX_NAMED = 5

@@ -14,10 +14,10 @@ import numpy as np
 from scipy.special import ndtri
 
 from fedquantile.arrays import Bools, Floats, Ints
-from fedquantile.predictor.fixed_point import precise_product
-from fedquantile.predictor.layer import inflation
-from fedquantile.predictor.prior import Features, Prior
-from fedquantile.release.message import Message, require
+from fedquantile.conformal.predictors.fixed_point import precise_product
+from fedquantile.conformal.predictors.layer import inflation
+from fedquantile.conformal.predictors.prior import Features, Prior
+from fedquantile.disclosure.message import Message, require
 
 NOTICE = "THIS FILE HOLDS ROWS OF DATA. Keep it at the site; the predictor works without it."
 # Values of √(1 − 1/v) at which limits are tabulated for use without the rows.
@@ -91,7 +91,7 @@ def limits_without_rows(errors: Floats, spare: Floats, tails: Tails) -> Floats:
     return rounded
 
 
-class CalibrationRows(Message):
+class CalibrationRows(Message, dict=True):
     """What the exact limits need. It holds rows, and is saved apart from the predictor."""
 
     KIND: ClassVar[str] = "private-rows"

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedquantile.arrays import Floats
+from fedquantile.disclosure.message import Message, require
 from fedquantile.errors import InputError
-from fedquantile.release.message import Message, require
 
 _CHUNK_CELLS = 1_000_000
 _CHOOSING_ROWS = 500

@@ -15,27 +15,27 @@ from msgspec.structs import replace as replace_fields
 from fedquantile.arrays import Floats
 from fedquantile.conformal.curves import LOGITS, curve_of_table, tabulate
 from fedquantile.conformal.localizer import LayerDistribution, Localizer, score_features
-from fedquantile.conformal.protocols import BorrowedScores
-from fedquantile.conformal.rules import Rule
-from fedquantile.conformal.settings import Settings
-from fedquantile.data.rows import Predictions, Rows
-from fedquantile.data.splits import make_folds
-from fedquantile.data.study import Column
-from fedquantile.errors import InputError
-from fedquantile.predictor.choosing import Form, PilotRows, fit_prior
-from fedquantile.predictor.class_model import ClassModel, fit_classes, probabilities
-from fedquantile.predictor.layer import Layer, Placed, RidgeFit, fit_ridge, make_layer
-from fedquantile.predictor.lending import error_size
-from fedquantile.predictor.prior import Features
-from fedquantile.predictor.sources import (
+from fedquantile.conformal.predictors.choosing import Form, PilotRows, fit_prior
+from fedquantile.conformal.predictors.class_model import ClassModel, fit_classes, probabilities
+from fedquantile.conformal.predictors.layer import Layer, Placed, RidgeFit, fit_ridge, make_layer
+from fedquantile.conformal.predictors.lending import error_size
+from fedquantile.conformal.predictors.prior import Features
+from fedquantile.conformal.predictors.sources import (
     Source,
     derived_column,
     outcome_source,
     score_source,
     weights_of,
 )
-from fedquantile.predictor.terms import fit_terms, known_columns, with_numbers
-from fedquantile.release.messages.summary import Summary
+from fedquantile.conformal.predictors.terms import fit_terms, known_columns, with_numbers
+from fedquantile.conformal.protocols import BorrowedScores
+from fedquantile.conformal.rules import Rule
+from fedquantile.conformal.settings import Settings
+from fedquantile.disclosure.messages.summary import Summary
+from fedquantile.errors import InputError
+from fedquantile.study.column import Column
+from fedquantile.tables.rows import Predictions, Rows
+from fedquantile.tables.splits import make_folds
 
 
 class LayerFit(NamedTuple):
@@ -156,7 +156,7 @@ def _fit_layer(
         features = features.joined(prior.features(rows.table.take(slice(pilot, None))))
     ridge = fit_ridge(features, prior.residuals(features, rows.y), prior.precision)
     folds = None
-    if rows.n_units < len(rows):
+    if rows.n_people < len(rows):
         folds = make_folds(len(rows), rows.groups, np.random.default_rng(settings.seed), 10)
     return LayerFit(
         make_layer(prior, ridge), features, ridge, ridge.held_out(folds), _shares(sources), misfit
@@ -190,7 +190,7 @@ def _pilot(
     listed = settings.study.columns if settings.study else ()
     elsewhere = [*listed, *(column for source in sources for column in source.columns), *derived]
     columns = known_columns(rows.table, pilot.table, elsewhere)
-    return PilotRows(pilot.table, pilot.y, pilot.units, columns, settings.seed)
+    return PilotRows(pilot.table, pilot.y, pilot.people, columns, settings.seed)
 
 
 def _shares(sources: Sequence[Source]) -> dict[str, float]:

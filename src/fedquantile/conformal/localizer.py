@@ -11,13 +11,13 @@ import numpy as np
 from fedquantile.arrays import Floats
 from fedquantile.conformal.aggregate import Tilted, aggregate, tilt
 from fedquantile.conformal.curves import LOGITS, PROBABILITIES, Curve, curve_through
+from fedquantile.conformal.predictors.layer import Layer
+from fedquantile.conformal.predictors.terms import Terms, encoded, with_numbers
 from fedquantile.conformal.protocols import BorrowedScores, FittedDistribution, ScoreFeatures
 from fedquantile.conformal.rules import checked
-from fedquantile.data.table import Table
-from fedquantile.format1.score_model import AveragedSources, ScoreInputs
-from fedquantile.predictor.layer import Layer
-from fedquantile.predictor.terms import Terms, encoded, with_numbers
-from fedquantile.release.message import Message
+from fedquantile.disclosure.message import Message
+from fedquantile.legacy.score_model import AveragedSources, ScoreInputs
+from fedquantile.tables.table import Table
 
 _FEATURE_REACH = 3.0  # in spreads
 _LARGEST = 1e90

@@ -10,13 +10,13 @@ import pandas as pd
 from fedquantile.arrays import Floats, Ints
 from fedquantile.conformal.rules import IntervalRule, SetRule
 from fedquantile.conformal.scores import Quantile, Signed
-from fedquantile.data.names import level_text, match_levels, sorted_levels
-from fedquantile.data.rows import Predictions, Rows, make_rows
-from fedquantile.data.study import Task
-from fedquantile.data.table import to_pandas
+from fedquantile.disclosure.screen import ScreenedRows
 from fedquantile.errors import CalibrationWarning, InputError, quoted
 from fedquantile.notes import warn
-from fedquantile.release.screen import ScreenedRows
+from fedquantile.study.names import level_text, match_levels, sorted_levels
+from fedquantile.study.study import Task
+from fedquantile.tables.readers.frames import to_pandas
+from fedquantile.tables.rows import Predictions, Rows, make_rows
 
 Uses: TypeAlias = Literal["estimator", "predictions", "own"]
 Label: TypeAlias = str | bool | int | float

@@ -14,17 +14,17 @@ from fedquantile.conformal.curves import Curve, curve_of_table
 from fedquantile.conformal.full import REACHES, CalibrationRows, Tails, tails_of
 from fedquantile.conformal.localizer import Localizer
 from fedquantile.conformal.outcomes import OutcomeKind, new_rows
+from fedquantile.conformal.predictors.class_model import probabilities
+from fedquantile.conformal.predictors.layer import Placed
+from fedquantile.conformal.predictors.terms import with_numbers
 from fedquantile.conformal.ranks import ranks_outside, rows_needed
 from fedquantile.conformal.rules import IntervalRule, Rule, SetRule
 from fedquantile.conformal.state import Calibration, PredictorState
-from fedquantile.data.design import Design
-from fedquantile.data.rows import UNKNOWN, Predictions, Rows
-from fedquantile.data.table import Table
 from fedquantile.errors import CalibrationWarning, DataWarning, StepError, quoted
 from fedquantile.notes import warn
-from fedquantile.predictor.class_model import probabilities
-from fedquantile.predictor.layer import Placed
-from fedquantile.predictor.terms import with_numbers
+from fedquantile.tables.design import Design
+from fedquantile.tables.rows import UNKNOWN, Predictions, Rows
+from fedquantile.tables.table import Table
 
 _CHUNK_ROWS = 8192
 

@@ -3,12 +3,14 @@
 import os
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from fedquantile.conformal.full import CalibrationRows
 from fedquantile.conformal.state import PredictorState
+from fedquantile.disclosure import codec
 from fedquantile.errors import CalibrationWarning, FedQuantileError
 from fedquantile.files import FilePath, all_or_nothing
 from fedquantile.notes import remark, warn
-from fedquantile.release import codec
 
 # Not .json, so that a pattern that gathers predictors to send leaves it out.
 SUFFIX = ".private-rows"
@@ -21,6 +23,9 @@ def rows_path(predictor: FilePath) -> str:
 def save_predictor(state: PredictorState, rows: CalibrationRows | None, path: FilePath) -> None:
     """Write both files or neither. With no rows, remove those of the predictor that was there."""
     with all_or_nothing([path, rows_path(path)]):
+        if rows is not None and state.calibration is not None:
+            named = replace(state.calibration, private_rows=codec.checksum(codec.to_body(rows)))
+            state = replace(state, calibration=named)
         codec.save(state, path)
         if rows is not None:
             codec.save(rows, rows_path(path), private=True)

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from fedquantile.arrays import Floats
-from fedquantile.data.table import Table
-from fedquantile.release.policy import Policy
+from fedquantile.disclosure.policy import Policy
+from fedquantile.tables.table import Table
 
 
 @dataclass(frozen=True)

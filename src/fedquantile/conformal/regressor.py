@@ -6,10 +6,11 @@ import numpy as np
 
 from fedquantile.arrays import Floats
 from fedquantile.conformal.estimator import ConformalEstimator
-from fedquantile.data.study import Study, as_probabilities
+from fedquantile.disclosure.policy import Policy
 from fedquantile.errors import InputError, StepError
 from fedquantile.files import FilePath
-from fedquantile.release.policy import Policy
+from fedquantile.study.column import as_probabilities
+from fedquantile.study.study import Study
 
 
 class PersonalizedConformalRegressor(ConformalEstimator):

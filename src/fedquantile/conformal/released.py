@@ -5,17 +5,17 @@ from typing import NamedTuple
 import numpy as np
 
 from fedquantile.arrays import Floats
+from fedquantile.conformal.predictors.link import backward, stretch
+from fedquantile.conformal.predictors.losses import log_shares
+from fedquantile.conformal.predictors.site_models import distance, predict_scale
+from fedquantile.conformal.predictors.smooth import predict_additive
 from fedquantile.conformal.rules import PREDICTION
-from fedquantile.data.design import Design, standardise
-from fedquantile.data.table import Table
-from fedquantile.format1.source_models import scores_of
-from fedquantile.predictor.link import backward, stretch
-from fedquantile.predictor.losses import log_shares
-from fedquantile.predictor.site_models import distance, predict_scale
-from fedquantile.predictor.smooth import predict_additive
-from fedquantile.release.messages.conformal import DISTANCE, KNOTS
-from fedquantile.release.messages.predictor import FAMILIES, PredictorPart
-from fedquantile.release.messages.summary import Summary
+from fedquantile.disclosure.messages.conformal import DISTANCE, KNOTS
+from fedquantile.disclosure.messages.predictor import FAMILIES, PredictorPart
+from fedquantile.disclosure.messages.summary import Summary
+from fedquantile.legacy.source_models import scores_of
+from fedquantile.tables.design import Design, standardise
+from fedquantile.tables.table import Table
 
 
 class ModelOutput(NamedTuple):

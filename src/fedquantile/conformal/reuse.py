@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from fedquantile.data.design import Design
-from fedquantile.data.rows import Rows
-from fedquantile.data.study import Column
 from fedquantile.errors import CalibrationWarning, InputError
 from fedquantile.notes import warn
+from fedquantile.study.column import Column
+from fedquantile.tables.design import Design
+from fedquantile.tables.rows import Rows
 
 
 class Seen(NamedTuple):

@@ -11,11 +11,11 @@ import numpy as np
 
 from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.conformal.curves import Curve
+from fedquantile.conformal.predictors.choosing import Form
 from fedquantile.conformal.protocols import SetScore
 from fedquantile.conformal.scores import INTERVAL_SCORES, Outcome, Signed
-from fedquantile.data.rows import Predictions
 from fedquantile.errors import InputError
-from fedquantile.predictor.choosing import Form
+from fedquantile.tables.rows import Predictions
 
 # The inputs that are derived from a predictor's output.
 PREDICTION, LOG_SCALE, CONFIDENCE = "prediction", "log scale", "confidence"

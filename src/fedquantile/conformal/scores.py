@@ -9,7 +9,7 @@ from typing import ClassVar
 import numpy as np
 
 from fedquantile.arrays import Floats
-from fedquantile.predictor.choosing import Form
+from fedquantile.conformal.predictors.choosing import Form
 
 
 class Absolute:

@@ -12,11 +12,12 @@ from fedquantile.conformal.protocols import ConditionalDistribution, IntervalSco
 from fedquantile.conformal.ranks import calibration_size
 from fedquantile.conformal.scores import INTERVAL_SCORES, SET_SCORES
 from fedquantile.conformal.state import Censoring, Method
-from fedquantile.data.rows import Rows, make_rows
-from fedquantile.data.splits import CALIBRATION, Split, split_rows
-from fedquantile.data.study import Study, Task, as_bounds, as_probabilities, as_study
+from fedquantile.disclosure.policy import Policy, as_policy
 from fedquantile.errors import InputError, quoted
-from fedquantile.release.policy import Policy, as_policy
+from fedquantile.study.column import as_bounds, as_probabilities
+from fedquantile.study.study import Study, Task, as_study
+from fedquantile.tables.rows import Rows, make_rows
+from fedquantile.tables.splits import CALIBRATION, Split, split_rows
 
 CUSTOM = "custom "
 _MOST_FULL_CLASSES = 100  # each needs its own pass over the rows
@@ -60,7 +61,7 @@ class Settings:
     def every_row_fits(self, rows: Rows, networks: bool = False) -> bool:
         """Whether `fit_conformalize` is full conformal prediction, and not a split."""
         known = rows.take(rows.has_outcome)
-        few = _FEWEST_FULL_ROWS <= known.n_units == len(known) <= MOST_FULL_ROWS
+        few = _FEWEST_FULL_ROWS <= known.n_people == len(known) <= MOST_FULL_ROWS
         exact = self.method != "split" and not self.needs_localizer(rows, networks)
         exact &= known.event is None or bool(known.event.all())
         return few and exact and self.assurance is None and len(rows.classes) <= _MOST_FULL_CLASSES
@@ -107,16 +108,16 @@ class Settings:
                 raise InputError(
                     f"calibration_share must lie strictly between 0 and 1; got {share!r}."
                 )
-            size = round(share * usable.n_units)
+            size = round(share * usable.n_people)
         elif self.learns_nothing(rows):
-            size = usable.n_units
+            size = usable.n_people
         else:
             plain = rows.predictions is None and not (self.assurance or self.coverage_by)
             share, level = 1 / 3 if plain else 1 / 2, max(self.confidence_levels)
-            size = calibration_size(usable.n_units, share, level, self.assurance)
+            size = calibration_size(usable.n_people, share, level, self.assurance)
             if self.coverage_by:  # small groups need every row that can be spared
-                size = max(size, usable.n_units // 2)
-        fitting, aside = split_rows(usable.units, size, self.seed, CALIBRATION)
+                size = max(size, usable.n_people // 2)
+        fitting, aside = split_rows(usable.people, size, self.seed, CALIBRATION)
         return Split(known[fitting], known[aside])
 
 

@@ -7,15 +7,15 @@ import numpy as np
 
 from fedquantile.arrays import Floats
 from fedquantile.conformal.outcomes import source_rows
+from fedquantile.conformal.predictors.lending import predictor_part, score_part, source_sample
+from fedquantile.conformal.predictors.smooth import Sample
 from fedquantile.conformal.rules import LOG_SCALE, Rule
 from fedquantile.conformal.settings import Settings
-from fedquantile.data.rows import Rows
-from fedquantile.data.splits import learning_rows
+from fedquantile.disclosure.messages.predictor import PredictorPart
+from fedquantile.disclosure.screen import ScreenedRows
 from fedquantile.errors import PolicyError
-from fedquantile.predictor.lending import predictor_part, score_part, source_sample
-from fedquantile.predictor.smooth import Sample
-from fedquantile.release.messages.predictor import PredictorPart
-from fedquantile.release.screen import ScreenedRows
+from fedquantile.tables.rows import Rows
+from fedquantile.tables.splits import learning_rows
 
 
 def prediction_parts(settings: Settings, data: ScreenedRows) -> dict[str, Any]:

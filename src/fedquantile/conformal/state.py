@@ -13,18 +13,19 @@ from fedquantile.conformal.localizer import LayerDistribution, Localizer
 from fedquantile.conformal.neural.engression import Engression
 from fedquantile.conformal.neural.fitted import Generator, GeneratorMixture, RatioNetwork
 from fedquantile.conformal.outcomes import Label, Uses
+from fedquantile.conformal.predictors.class_model import ClassModel
+from fedquantile.conformal.predictors.layer import Layer
+from fedquantile.conformal.predictors.terms import Terms
 from fedquantile.conformal.protocols import BorrowedScores
-from fedquantile.data.meaning.units import Extent
-from fedquantile.data.study import Column, Study
+from fedquantile.disclosure.message import Message, require
+from fedquantile.disclosure.messages.conformal import LocationScale
+from fedquantile.disclosure.policy import Policy
 from fedquantile.errors import InputError
-from fedquantile.format1.score_model import AveragedSources, ClassifierRatio, ScoreInputs
-from fedquantile.format1.stack import Stack
-from fedquantile.predictor.class_model import ClassModel
-from fedquantile.predictor.layer import Layer
-from fedquantile.predictor.terms import Terms
-from fedquantile.release.message import Message, require
-from fedquantile.release.messages.conformal import LocationScale
-from fedquantile.release.policy import Policy
+from fedquantile.legacy.score_model import AveragedSources, ClassifierRatio, ScoreInputs
+from fedquantile.legacy.stack import Stack
+from fedquantile.study.column import Column
+from fedquantile.study.study import Study
+from fedquantile.tables.checks.units import Extent
 
 Method: TypeAlias = Literal["pfcp", "glcp", "split"]
 Censoring: TypeAlias = Literal["any", "independent"]

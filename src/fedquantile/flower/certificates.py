@@ -13,10 +13,10 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from fedquantile.disclosure.message import InvalidMessage
 from fedquantile.errors import InputError
 from fedquantile.files import read_bytes
 from fedquantile.flower.environment import LOOPBACK
-from fedquantile.release.message import InvalidMessage
 
 PrivateKey: TypeAlias = ec.EllipticCurvePrivateKey
 

@@ -12,8 +12,9 @@ import pandas as pd
 from msgspec.structs import replace
 
 from fedquantile.conformal.neural import server as networks
-from fedquantile.data.study import Study, as_probabilities
-from fedquantile.data.writing import write_frame
+from fedquantile.disclosure import codec
+from fedquantile.disclosure.collect import collect
+from fedquantile.disclosure.messages.summary import Summary
 from fedquantile.errors import InputError, NotIdentifiedError, SummaryError, quoted
 from fedquantile.files import write_atomic
 from fedquantile.flower.errors import LiveError
@@ -21,11 +22,11 @@ from fedquantile.flower.federation import Session, Stage, only_message
 from fedquantile.flower.parcel import Absence, described
 from fedquantile.quantile.combined import whole_state
 from fedquantile.quantile.federated import FederatedQuantileRegressor, each_model, restore_model
-from fedquantile.release import codec
-from fedquantile.release.collect import collect
-from fedquantile.release.messages.summary import Summary, has_coefficients
-from fedquantile.workflow import combining
-from fedquantile.workflow.run_files import file_names, write_folder
+from fedquantile.steps import combining
+from fedquantile.steps.run_files import file_names, write_folder
+from fedquantile.study.column import as_probabilities
+from fedquantile.study.study import Study
+from fedquantile.tables.writing import write_frame
 
 RESULTS = MODEL, COEFFICIENTS, PARTICIPATION = "model.json", "coefficients.csv", "participation.csv"
 _COEFFICIENTS = "Coefficients"
@@ -128,7 +129,7 @@ class Coordinator:
     def _combine(self) -> FederatedQuantileRegressor:
         stage = self._session.stage(_COEFFICIENTS, self._summaries)
         for site in stage.sites:
-            if not has_coefficients(self._summaries[site]):
+            if not self._summaries[site].models:
                 stage.drop(site, Absence.NO_QUANTILE_PART)
         stage.require_quorum()
         try:

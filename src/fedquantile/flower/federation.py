@@ -5,13 +5,13 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Protocol, TypeVar
 
+from fedquantile.disclosure import codec
+from fedquantile.disclosure.message import Message
 from fedquantile.errors import InputError, SummaryError
 from fedquantile.flower.certificates import PrivateKey
 from fedquantile.flower.errors import QuorumError
 from fedquantile.flower.keys import Card
 from fedquantile.flower.parcel import Absence, Parcel, Sealed, Step, described, seal, unseal
-from fedquantile.release import codec
-from fedquantile.release.message import Message
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Message)

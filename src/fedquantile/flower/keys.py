@@ -14,13 +14,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
+from fedquantile.disclosure import codec
+from fedquantile.disclosure.message import Message, require
+from fedquantile.disclosure.screen import site_name
 from fedquantile.errors import InputError
 from fedquantile.files import read_bytes, write_atomic
 from fedquantile.flower import certificates
 from fedquantile.flower.certificates import PrivateKey
-from fedquantile.release import codec
-from fedquantile.release.message import Message, require
-from fedquantile.release.screen import site_name
 
 INVITATION = "invitation.json"
 CARD = "card.json"

@@ -5,10 +5,10 @@ import shutil
 from importlib import resources
 from pathlib import Path
 
+from fedquantile.disclosure import codec
 from fedquantile.files import write_atomic
 from fedquantile.flower.errors import LiveError
 from fedquantile.flower.processes import Server
-from fedquantile.release import codec
 
 
 def find_nginx() -> str:

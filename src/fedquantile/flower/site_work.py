@@ -11,15 +11,15 @@ from fedquantile.conformal.neural.fitted import TrainedNetworks
 from fedquantile.conformal.restore import Personalized
 from fedquantile.conformal.settings import settings_of
 from fedquantile.conformal.source import site_scores
-from fedquantile.data.rows import Rows
-from fedquantile.data.study import Study
-from fedquantile.release import codec
-from fedquantile.release.door import Door
-from fedquantile.release.federation import Answerer
-from fedquantile.release.messages.summary import Summary
-from fedquantile.release.messages.sums import RoundRequest
-from fedquantile.release.policy import Policy
-from fedquantile.workflow import answering, personalizing, summarizing
+from fedquantile.disclosure import codec
+from fedquantile.disclosure.federation import Answerer
+from fedquantile.disclosure.messages.summary import Summary
+from fedquantile.disclosure.messages.sums import RoundRequest
+from fedquantile.disclosure.policy import Policy
+from fedquantile.disclosure.site import Door
+from fedquantile.steps import answering, personalizing, summarizing
+from fedquantile.study.study import Study
+from fedquantile.tables.rows import Rows
 
 
 class SiteWork:

@@ -6,10 +6,10 @@ import numpy as np
 from scipy.special import fdtrc
 
 from fedquantile.errors import quoted
-from fedquantile.notes import Note
+from fedquantile.notes import Note, either, option
 from fedquantile.quantile.diagnostics import estimates, lack_of_fit
+from fedquantile.quantile.ensemble.align import SiteFit
 from fedquantile.quantile.model import ModelState, Result
-from fedquantile.release.messages.summary import Summary
 
 _WARNING = "HeterogeneityWarning"
 _MISFIT_LEVEL = 0.01  # over all quantiles together
@@ -55,7 +55,8 @@ def misfit_notes(result: Result) -> Iterator[Note]:
         return
     yield Note(
         f"{text}. The intervals are for these sites together, and too narrow for the mean slope "
-        "over sites like them. See heterogeneity(), or use random_effects=True.",
+        f"over sites like them. See {either('heterogeneity()', 'the report')}, or use "
+        f"{option('random_effects', True)}.",
         _WARNING,
     )
 
@@ -69,7 +70,8 @@ def moment_notes(state: ModelState) -> Iterator[Note]:
         text = (
             f"At site {quoted([site.name for site in lacking or unusual])} the columns' spreads or "
             "correlations are unlike the other sites'. The slopes assume that a missing column "
-            "still depends on the others in the same way at every site: see moment_check()."
+            "still depends on the others in the same way at every site: see "
+            f"{either('moment_check()', 'the report')}."
         )
         yield Note(text, _WARNING)
 
@@ -88,7 +90,7 @@ def _worst_bias(state: ModelState) -> float:
     return float((total / (estimates(result).std_errors[:, 1:] * spread).min(axis=1)).max())
 
 
-def advice(state: ModelState, summaries: Sequence[Summary]) -> Iterator[Note]:
+def advice(state: ModelState, summaries: Sequence[SiteFit]) -> Iterator[Note]:
     """One line on whether further rounds are worth their exchanges."""
     result = state.result
     if result.refusal or result.between_sites is not None or state.weights != "optimal":
@@ -99,21 +101,21 @@ def advice(state: ModelState, summaries: Sequence[Summary]) -> Iterator[Note]:
                 "One round is enough: no two sites hold the same columns, so none could pool."
             )
     elif reason := _too_small(result, summaries):
-        remedy = "Another exchange is advised (method='iterative')"
+        remedy = f"Another exchange is advised ({further_rounds()})"
         remedy = "Join small sites, or use less extreme quantiles" if state.censored else remedy
         yield Note(f"{remedy}, because {reason}.", "InferenceWarning")
     elif state.censored:
         return
     elif result.reweighting > _NOTABLE_SHIFT:
         yield Note(
-            "Another exchange is advised (method='iterative'), because the sites differ so much "
+            f"Another exchange is advised ({further_rounds()}), because the sites differ so much "
             f"that their weights alone move a slope by {result.reweighting:.1f} standard errors."
         )
     else:
         yield Note("One round is enough: the pooled fit is unlikely to differ materially.")
 
 
-def _too_small(result: Result, summaries: Sequence[Summary]) -> str:
+def _too_small(result: Result, summaries: Sequence[SiteFit]) -> str:
     rows = np.array([summary.moments.effective_rows for summary in summaries])
     tail = 0.5 - np.abs(result.quantiles - 0.5).max()
     # A small fit's bias does not average away, while the standard errors fall with the sites.
@@ -129,3 +131,7 @@ def _too_small(result: Result, summaries: Sequence[Summary]) -> str:
     if thin := [t for t, n in zip(result.terms, levels, strict=True) if n * tail < _FEWEST_BEYOND]:
         return f"each site has too few rows of {quoted(thin)} for its own fit"
     return ""
+
+
+def further_rounds() -> str:
+    return either("method='iterative'", "combine --request")

@@ -8,14 +8,82 @@ from typing import Any
 import pandas as pd
 from sklearn.base import BaseEstimator
 
-from fedquantile.data.formula.parsing import Formula
+from fedquantile.arrays import Floats
 from fedquantile.errors import NotIdentifiedError, printable
 from fedquantile.estimator import NotFittedError
 from fedquantile.quantile import coefficients
+from fedquantile.quantile.fit import Fit
 
 
 class QuantileEstimator(BaseEstimator, metaclass=ABCMeta):
-    """Subclasses supply `_estimates`, `_title` and `_notes`."""
+    """Subclasses supply `_estimates`, `_title`, `_is_listed` and `notes_`."""
+
+    notes_: tuple[str, ...]
+
+    @property
+    def terms_(self) -> tuple[str, ...]:
+        """The slopes' names."""
+        return tuple(self._estimates().terms[1:])
+
+    @property
+    def coef_(self) -> Floats:
+        """The slopes, ordered as `terms_`: (terms,), or (quantiles, terms) for a list."""
+        return self._by_quantile(self._estimates().values[:, 1:])
+
+    @property
+    def intercept_(self) -> Any:
+        """The intercept: one number, or one for each quantile of a list."""
+        return self._by_quantile(self._estimates().values[:, 0])
+
+    @property
+    def coef_covariance_(self) -> Floats:
+        """The slopes' covariance: (terms, terms), or (quantiles, terms, terms) for a list."""
+        return self._by_quantile(self._estimates().slope_covariances)
+
+    @property
+    def standard_errors_(self) -> str:
+        """How the standard errors were found, in words."""
+        return self._estimates().method
+
+    def predict(self, X: Any, site: str | None = None) -> Floats:
+        """The fitted quantiles of new rows. They never cross.
+
+        A row with an empty cell or an unseen level is warned of. A federated model gives it the
+        quantiles given its other cells, and a model of one table gives it NaN.
+
+        Parameters
+        ----------
+        X : DataFrame or array of shape (n_rows, n_columns)
+            The explanatory columns, as a pandas or polars frame or an array.
+        site : str, optional
+            In a federated model, use this site's intercept and columns, and ignore any others.
+
+        Returns
+        -------
+        array of shape (n_rows,) or (n_rows, n_quantiles)
+            The second shape if `quantile` is a list.
+        """
+        fitted = self._fit_for(X, site).predict(X)
+        return fitted if self._is_listed() else fitted[:, 0]
+
+    def predict_band(
+        self, X: Any, site: str | None = None, confidence_level: float = 0.95
+    ) -> pd.DataFrame:
+        """The fitted quantiles of new rows, with confidence limits for each.
+
+        Parameters
+        ----------
+        X, site
+            As in `predict`.
+        confidence_level : float, default=0.95
+            Of the limits.
+
+        Returns
+        -------
+        DataFrame
+            Columns row (its position in `X`), quantile, estimate, lower and upper.
+        """
+        return self._fit_for(X, site).band(X, confidence_level)
 
     def coef_table(self, confidence_level: float = 0.95) -> pd.DataFrame:
         """The coefficients with their standard errors, intervals and p-values.
@@ -32,7 +100,7 @@ class QuantileEstimator(BaseEstimator, metaclass=ABCMeta):
             the method, as "standard_errors", and the "notes".
         """
         table = coefficients.coef_table(self._estimates(), confidence_level)
-        table.attrs["notes"] = self._notes()
+        table.attrs["notes"] = self.notes_
         return table
 
     def wald_test(self, hypotheses: Any, value: Any = 0.0) -> pd.DataFrame:
@@ -72,26 +140,34 @@ class QuantileEstimator(BaseEstimator, metaclass=ABCMeta):
         return coefficients.equal_slopes_test(self._estimates(), terms)
 
     @abstractmethod
-    def _estimates(self) -> coefficients.Estimates:
+    def _estimates(self) -> Fit:
         """The coefficients, or a refusal if they are not fitted or not identified."""
 
     @abstractmethod
     def _title(self) -> str: ...
 
     @abstractmethod
-    def _notes(self) -> tuple[str, ...]: ...
+    def _is_listed(self) -> bool:
+        """Whether arrays have a leading axis over quantiles."""
+
+    @abstractmethod
+    def _fit_for(self, X: Any, site: str | None) -> Fit:
+        """The fit with which to predict these rows."""
+
+    def _by_quantile(self, values: Floats) -> Any:
+        return values if self._is_listed() else values[0]
 
     def __str__(self) -> str:
         try:
-            return coefficients.as_text(self._estimates(), self._title(), self._notes())
+            return coefficients.as_text(self._estimates(), self._title(), self.notes_)
         except NotFittedError:
             return repr(self)
         except NotIdentifiedError:
-            return "\n".join(map(printable, [self._title(), "", *self._notes()]))
+            return "\n".join(map(printable, [self._title(), "", *self.notes_]))
 
     def _repr_html_inner(self) -> str:
         try:
-            return coefficients.as_html(self._estimates(), self._title(), self._notes())
+            return coefficients.as_html(self._estimates(), self._title(), self.notes_)
         except NotFittedError:
             return str(super()._repr_html_inner())
         except NotIdentifiedError:
@@ -99,13 +175,3 @@ class QuantileEstimator(BaseEstimator, metaclass=ABCMeta):
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
         return {"text/plain": str(self), "text/html": self._repr_html_inner()}
-
-
-def transform_notes(formula: Formula | None) -> list[str]:
-    """What a reader of the coefficients must know of a transformed outcome."""
-    if formula is None or formula.outcome is None or formula.outcome.is_plain:
-        return []
-    name, column = formula.outcome.name, formula.outcome.column
-    if formula.outcome.arithmetic:
-        return [f"The coefficients and the predictions are of {name}."]
-    return [f"The coefficients are on the scale of {name}, and predictions on that of {column}."]

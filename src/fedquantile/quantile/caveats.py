@@ -5,25 +5,25 @@ from collections.abc import Collection, Iterator, Sequence
 import numpy as np
 from msgspec import UNSET
 
-from fedquantile.data.design import Design
-from fedquantile.data.formula.terms import effect_name
-from fedquantile.data.plan import subgroup_text
 from fedquantile.errors import quoted
-from fedquantile.notes import Note
+from fedquantile.notes import Note, option
 from fedquantile.quantile.agreement import advice, misfit_notes, moment_notes
-from fedquantile.quantile.base import transform_notes
+from fedquantile.quantile.ensemble.align import SiteFit
 from fedquantile.quantile.ensemble.differences import median_weights
 from fedquantile.quantile.ensemble.identification import listed
+from fedquantile.quantile.fit import notes_of
 from fedquantile.quantile.linear import correlation
 from fedquantile.quantile.model import ModelState, Result
-from fedquantile.release.messages.summary import Summary
+from fedquantile.study.column import subgroup_text
+from fedquantile.study.plan import effect_name
+from fedquantile.tables.design import Design
 
 _DATA, _INFERENCE = "DataWarning", "InferenceWarning"
 _LEAST_EIGENVALUE = 5e-4
 
 
 def notes_on(
-    state: ModelState, summaries: Sequence[Summary], pooled: Collection[str] = ()
+    state: ModelState, summaries: Sequence[SiteFit], pooled: Collection[str] = ()
 ) -> Iterator[Note]:
     """Every note on a result, the gravest first. The `pooled` sites answered further rounds."""
     result = state.result
@@ -46,10 +46,8 @@ def _model_notes(state: ModelState) -> Iterator[Note]:
         yield Note(
             f"It is of the rows where {subgroup_text(state.planned.where, state.study.columns)}."
         )
-    if state.formula is None:
-        return
     terms = state.formula.terms
-    yield from map(Note, transform_notes(terms.formula))
+    yield from notes_of(state.fit)
     for effect in map(effect_name, terms.effects):
         at = [release.site for release in state.releases if effect in release.withheld]
         if at and effect not in terms.formula.columns:
@@ -69,14 +67,11 @@ def _absent_terms(state: ModelState) -> Iterator[Note]:
         yield Note(text, _INFERENCE)
     found = {column.name: column for column in state.columns}
     agreed = state.study.columns if state.study else ()
-    lacking = [column.name for column in agreed if column.name not in found]
-    if state.formula is not None:
-        terms, held = state.formula.terms, {column.name for column in result.columns}
-        lacking = [name for name in terms.formula.columns if name not in found]
-        withheld = [
-            e for e in terms.effects if terms.names_of(e) and not held & {*terms.names_of(e)}
-        ]
-        lacking += map(effect_name, withheld)
+    terms, held = state.formula.terms, {column.name for column in result.columns}
+    wanted = terms.formula.columns if state.formula.text else [column.name for column in agreed]
+    lacking = [name for name in wanted if name not in found]
+    withheld = (e for e in terms.effects if terms.names_of(e) and not held & {*terms.names_of(e)})
+    lacking += map(effect_name, withheld)
     for name in lacking:
         yield Note(f"No site holds {name!r}, so the other slopes are not adjusted for it.", _DATA)
     where = state.planned.where if state.planned else {}
@@ -100,7 +95,7 @@ def _intercept(result: Result) -> Iterator[Note]:
         )
 
 
-def _projection(state: ModelState, summaries: Sequence[Summary]) -> Iterator[Note]:
+def _projection(state: ModelState, summaries: Sequence[SiteFit]) -> Iterator[Note]:
     result = state.result
     lacking = [site.name for site in result.sites if len(site.held) < len(result.varying)]
     if state.given_covariance:
@@ -121,11 +116,11 @@ def _projection(state: ModelState, summaries: Sequence[Summary]) -> Iterator[Not
     yield from _differences(result, summaries)
 
 
-def _differences(result: Result, summaries: Sequence[Summary]) -> Iterator[Note]:
+def _differences(result: Result, summaries: Sequence[SiteFit]) -> Iterator[Note]:
     """What missing columns have done to the differences between quantiles."""
     if result.refusal or all(len(site.held) == len(result.varying) for site in result.sites):
         return
-    shared = set.intersection(*(set(one.quantile.quantiles) for one in summaries if one.quantile))
+    shared = set.intersection(*(set(one.quantile.quantiles) for one in summaries))
     outer = (result.quantiles != 0.5).any()
     if outer and result.survived is not None:
         share = f"{result.survived:.0%}"
@@ -148,9 +143,9 @@ def _differences(result: Result, summaries: Sequence[Summary]) -> Iterator[Note]
     if not result.intercept_identified:
         noise = "no noise" if result.survived is None else "nearly normal noise"
         text = (
-            "No site holds all columns, so the Intercept, and predictions without site=, assume "
-            f"that the missing columns add {noise}. The slopes and each site's own predictions "
-            "do not depend on the Intercept."
+            "No site holds all columns, so the Intercept, and predictions without "
+            f"{option('site')}, assume that the missing columns add {noise}. The slopes and each "
+            "site's own predictions do not depend on the Intercept."
         )
         yield Note(text, _INFERENCE)
 
@@ -166,10 +161,10 @@ def _singularity(state: ModelState) -> Iterator[Note]:
         )
 
 
-def _empty_cells(summaries: Sequence[Summary]) -> Iterator[Note]:
+def _empty_cells(summaries: Sequence[SiteFit]) -> Iterator[Note]:
     counts = [summary.rows for summary in summaries]
     used = sum(one.used for one in counts)
-    if imputing := [s for s in summaries if s.quantile and s.quantile.imputation is not UNSET]:
+    if imputing := [s for s in summaries if s.quantile.imputation is not UNSET]:
         rows, cells = (
             sum(getattr(one.rows, field) or 0 for one in imputing)
             for field in ("imputed", "imputed_cells")
@@ -189,9 +184,9 @@ def _empty_cells(summaries: Sequence[Summary]) -> Iterator[Note]:
         )
 
 
-def _site_fits(summaries: Sequence[Summary]) -> Iterator[Note]:
+def _site_fits(summaries: Sequence[SiteFit]) -> Iterator[Note]:
     """What the sites' own fits assume."""
-    parts = {summary.site: summary.quantile for summary in summaries if summary.quantile}
+    parts = {summary.site: summary.quantile for summary in summaries}
     if tied := [site for site, part in parts.items() if part.tied.any() and not part.smoothing]:
         text = (
             f"At site {quoted(tied)} many rows are tied on the exact fit, whose standard errors "

@@ -5,7 +5,7 @@ import math
 import numbers
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,16 +13,16 @@ import pandas as pd
 from scipy import special
 
 from fedquantile.arrays import Floats
-from fedquantile.data.study import as_probability
 from fedquantile.errors import InputError, NotIdentifiedError, printable, quoted
 from fedquantile.quantile.joint import linked_quantiles
+from fedquantile.study.column import as_probability
 
 INTERCEPT = "Intercept"
 
 Hypothesis: TypeAlias = str | Mapping[str, float]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Estimates:
     """Coefficients at several quantiles, with their joint covariance."""
 
@@ -163,7 +163,9 @@ def _at(estimates: Estimates, kept: list[int], covariance: Floats) -> Estimates:
     """Only some quantiles, which have this covariance."""
     df = np.broadcast_to(estimates.df, estimates.values.shape)[kept]
     quantiles, values = [estimates.quantiles[q] for q in kept], estimates.values[kept]
-    return Estimates(quantiles, estimates.terms, values, covariance, estimates.method, df)
+    return replace(
+        estimates, quantiles=quantiles, values=values, covariance=covariance, df=df, blocks=None
+    )
 
 
 def _named(table: pd.DataFrame, estimates: Estimates) -> pd.DataFrame:

@@ -8,27 +8,26 @@ from itertools import chain
 from msgspec.structs import replace
 
 from fedquantile.arrays import Floats
-from fedquantile.data.formula.parsing import Formula
-from fedquantile.data.names import column_key
-from fedquantile.data.plan import ONLY_MODEL, formula_text
+from fedquantile.disclosure.collect import SummaryLike, collect
+from fedquantile.disclosure.federation import Federation
+from fedquantile.disclosure.messages.summary import Summary
 from fedquantile.errors import InputError, NotIdentifiedError, SummaryError, quoted
 from fedquantile.notes import Note, recorded
 from fedquantile.quantile.censored.joining import reaching_none
-from fedquantile.quantile.ensemble.align import occurring_columns
+from fedquantile.quantile.ensemble.align import SiteFit
 from fedquantile.quantile.fitting import fit_model
-from fedquantile.quantile.model import ModelState, Release, RoundsMethod
+from fedquantile.quantile.model import ModelState, PlanState, Release, RoundsMethod
 from fedquantile.quantile.model_summaries import (
-    ModelSummaries,
     lacking_curved_terms,
     model_summaries,
 )
-from fedquantile.quantile.plan import CombinedState, PlanState
 from fedquantile.quantile.rounds.refine import Refinement
 from fedquantile.quantile.rounds.server import RoundsServer
 from fedquantile.quantile.settings import NO_CENSORED_ROUNDS, ModelSettings
-from fedquantile.release.collect import SummaryLike, collect
-from fedquantile.release.federation import Federation
-from fedquantile.release.messages.summary import Summary
+from fedquantile.study.column import as_probabilities
+from fedquantile.study.formula import parse_formula
+from fedquantile.study.names import column_key
+from fedquantile.study.plan import ONLY_MODEL, Model, main_effects
 
 
 def fit_summaries(
@@ -39,7 +38,7 @@ def fit_summaries(
     left_out: Mapping[str, str] | None = None,
     earlier: Sequence[Note] = (),
     order: Sequence[str] = (),
-) -> CombinedState:
+) -> PlanState:
     """The result, its warnings kept as notes but not raised. `federation` answers any rounds."""
     if settings.method != "one-shot" and federation is None:
         raise InputError(
@@ -68,7 +67,7 @@ class Combination:
     ) -> None:
         self._left_out, self._order = dict(left_out), order
         with recorded() as received:
-            found = collect(summaries, study=settings.study, part="quantile", task="regression")
+            found = collect(summaries, study=settings.study, part="models", task="regression")
         if not found:
             raise InputError("There are no summaries to combine.")
         if settings.is_open and not settings.dot:
@@ -78,14 +77,15 @@ class Combination:
         self._notes = [*received, *earlier]
         # Sorted, so that the order of the files changes nothing.
         self.summaries = sorted(self._without_constant_outcomes(found), key=lambda s: s.site)
-        self._starts: dict[str, tuple[ModelState, list[Summary]]] = {}
+        self._starts: dict[str, tuple[ModelState, list[SiteFit]]] = {}
         self._rounds: dict[str, Refinement] = {}
         self._refusals: dict[str, InputError] = {}
-        formulas = self._formulas(settings.parsed_formula)
-        self._is_plan = settings.has_plan or list(formulas) != [ONLY_MODEL]
-        for name, text in formulas.items():
+        plan = self._plan()
+        self._named = settings.has_plan or [model.name for model in plan] != [ONLY_MODEL]
+        for model in plan:
+            name = model.name
             try:
-                self._starts[name] = self._fit(name, text)
+                self._starts[name] = self._fit(model)
             except InputError as error:
                 self._refuse(name, error)
         self._require_a_model(self._starts)
@@ -95,13 +95,13 @@ class Combination:
         if self.summaries[0].rows.events:
             raise InputError(NO_CENSORED_ROUNDS)
         for name, (start, summaries) in self._starts.items():
-            if not self._is_plan or start.result.refusal is None:
+            if len(self._starts) == 1 or start.result.refusal is None:
                 self._rounds[name] = Refinement(start, summaries, method)
         study = self._settings.study
         searches = {name: one.searches for name, one in self._rounds.items()}
         return RoundsServer(study.fingerprint if study else self.summaries[0].study, searches)
 
-    def state(self, remedy: str) -> CombinedState:
+    def state(self, remedy: str) -> PlanState:
         """The result so far. `remedy` is what to do if the rounds have not settled."""
         models = {}
         for name, (start, _) in self._starts.items():
@@ -110,8 +110,6 @@ class Combination:
             except InputError as error:
                 self._refuse(name, error)
         self._require_a_model(models)
-        if not self._is_plan:
-            return replace(models[ONLY_MODEL], notes=(*models[ONLY_MODEL].notes, *self._notes))
         reasons = {site: why for one in models.values() for site, why in one.left_out.items()}
         used = {release.site for one in models.values() for release in one.releases}
         return PlanState(
@@ -124,7 +122,11 @@ class Combination:
 
     def _without_constant_outcomes(self, found: list[Summary]) -> list[Summary]:
         """The first release summarized a constant outcome, and gave it no noise at all."""
-        flat = [one.site for one in found if one.quantile and _is_flat(one.quantile.spread)]
+        flat = [
+            one.site
+            for one in found
+            if all(_is_flat(part.quantile.spread) for part in one.models.values())
+        ]
         if len(flat) == len(found):
             raise NotIdentifiedError("The outcome is constant at every site. Check its column.")
         if flat:
@@ -133,36 +135,42 @@ class Combination:
             self._notes.append(Note(text, "DataWarning"))
         return [summary for summary in found if summary.site not in flat]
 
-    def _formulas(self, formula: Formula | None) -> dict[str, str | None]:
-        """Each model's formula, by the settings or else the summaries. None is for a plain fit."""
-        study = self._settings.study
-        if study and study.models:
-            return {model.name: formula_text(model, study) for model in study.models}
-        if formula is not None:
-            return {ONLY_MODEL: formula.text}
-        parts = (part for summary in self.summaries for part in summary.models.items())
-        return {name: part.formula for name, part in parts} or {ONLY_MODEL: None}
-
-    def _fit(self, name: str, text: str | None) -> tuple[ModelState, list[Summary]]:
-        found, study, settings = self.summaries, self._settings.study, self._settings
-        settings = settings.for_model(name)
-        absent = {} if text is None else self._without_model(name, text)
-        parts = {
-            one.site: part
-            for one in found
-            if one.site not in absent
-            and (part := one.quantile if text is None else one.models[name].quantile)
+    def _plan(self) -> list[Model]:
+        """The models that the settings give, and otherwise those that the summaries hold."""
+        settings = self._settings
+        if settings.study or settings.formula is not None:
+            plan = settings.plan()
+        else:
+            texts = {n: part.formula for one in self.summaries for n, part in one.models.items()}
+            plan = [
+                Model(name, parse_formula(text) if text else main_effects(()), bool(text))
+                for name, text in texts.items()
+            ]
+        if settings.quantile is not None:
+            return [
+                m._replace(quantiles=as_probabilities(settings.quantile, "quantile")) for m in plan
+            ]
+        asked = {
+            n: tuple(p.quantile.asked) for s in self.summaries[::-1] for n, p in s.models.items()
         }
-        absent |= reaching_none(parts, settings.quantiles(next(iter(parts.values()))))
+        return (
+            plan if settings.study else [m._replace(quantiles=asked.get(m.name, ())) for m in plan]
+        )
+
+    def _fit(self, model: Model) -> tuple[ModelState, list[SiteFit]]:
+        found, settings, name, text = self.summaries, self._settings, model.name, model.text
+        absent = self._without_model(name, text)
+        parts = {one.site: one.models[name].quantile for one in found if one.site not in absent}
+        absent |= reaching_none(parts, model.quantiles)
         found = [summary for summary in found if summary.site not in absent]
 
-        def fitted(sites: list[Summary], out: dict[str, str]) -> tuple[ModelState, list[Summary]]:
-            if text is None:
-                columns = occurring_columns(sites, study, self._order)
-                given = ModelSummaries(sites, columns, tuple(map(Release.of, sites)))
-            else:
-                given = model_summaries(sites, name, text, study, self._order, settings.is_open)
-            state = fit_model(settings, given, name if self._is_plan else "", self._left_out | out)
+        def fitted(sites: list[Summary], out: dict[str, str]) -> tuple[ModelState, list[SiteFit]]:
+            given = model_summaries(
+                sites, name, text, settings.study, self._order, settings.is_open
+            )
+            state = fit_model(
+                settings, given, name * self._named, model.quantiles, self._left_out | out
+            )
             return replace(state, notes=(*_absences(out), *state.notes)), given.summaries
 
         lacking = lacking_curved_terms(found, name, text) if text else {}
@@ -200,7 +208,7 @@ class Combination:
         return absent
 
     def _refuse(self, name: str, error: InputError) -> None:
-        if not self._is_plan or isinstance(error, SummaryError):
+        if not self._named or isinstance(error, SummaryError):
             raise error
         self._refusals[name] = error
 

@@ -3,47 +3,31 @@
 from copy import copy
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from fedquantile.arrays import Floats
-from fedquantile.data.study import as_probability
-from fedquantile.errors import InputError, NotIdentifiedError, quoted
+from fedquantile.disclosure import codec
+from fedquantile.errors import DataWarning, InputError, NotIdentifiedError, quoted
 from fedquantile.estimator import require_step
 from fedquantile.files import FilePath
-from fedquantile.quantile import coefficients
+from fedquantile.notes import warn
 from fedquantile.quantile import diagnostics as tables
 from fedquantile.quantile.base import QuantileEstimator
-from fedquantile.quantile.heterogeneity import heterogeneity
-from fedquantile.quantile.model import ModelState
-from fedquantile.quantile.plan import CombinedState, PlanState, models_in
-from fedquantile.quantile.predict import band, planes
-from fedquantile.release import codec
+from fedquantile.quantile.diagnostics import heterogeneity
+from fedquantile.quantile.fit import Fit
+from fedquantile.quantile.model import ModelState, PlanState
+from fedquantile.study.column import as_probability
 
 
 class CombinedModel(QuantileEstimator):
     """The fitted side of `FederatedQuantileRegressor`."""
 
-    _state: CombinedState
+    _state: PlanState
 
     @property
     def models_(self) -> tuple[str, ...]:
         """The names of the study's models that were fitted; empty if it has none."""
-        return tuple(model.name for model in models_in(self._whole()) if model.name)
-
-    @property
-    def coef_(self) -> Floats:
-        """The slopes, ordered as `terms_`: (terms,), or (quantiles, terms) for a list."""
-        return self._by_quantile(self._estimates().values[:, 1:])
-
-    @property
-    def intercept_(self) -> Any:
-        """The mean intercept, weighted by rows, of the sites that hold all columns."""
-        return self._by_quantile(self._estimates().values[:, 0])
-
-    @property
-    def coef_covariance_(self) -> Floats:
-        """The slopes' covariance: (terms, terms), or (quantiles, terms, terms) for a list."""
-        return self._by_quantile(self._estimates().slope_covariances)
+        return tuple(model.name for model in self._whole().models if model.name)
 
     @property
     def site_intercepts_(self) -> dict[str, Any]:
@@ -74,7 +58,7 @@ class CombinedModel(QuantileEstimator):
     @property
     def identified_(self) -> bool:
         """Whether the coefficients on all columns exist. If not, asking for them says why."""
-        return all(model.result.refusal is None for model in models_in(self._whole()))
+        return all(model.result.refusal is None for model in self._whole().models)
 
     @property
     def standard_errors_(self) -> str:
@@ -82,52 +66,9 @@ class CombinedModel(QuantileEstimator):
         return self._fitted().result.errors
 
     @property
-    def notes_(self) -> tuple[str, ...]:
+    def notes_(self) -> tuple[str, ...]:  # type: ignore[override]
         """The assumptions behind the result, and every warning raised in reaching it."""
         return tuple(note.text for note in self._whole().notes)
-
-    def predict(self, X: Any, site: str | None = None) -> Floats:
-        """The fitted quantiles of new rows. They never cross.
-
-        A row with an empty cell or an unseen level gets the quantiles given its other cells, with a
-        warning.
-
-        Parameters
-        ----------
-        X : DataFrame or array of shape (n_rows, n_columns)
-            The explanatory columns, as a pandas or polars frame or an array.
-        site : str, optional
-            Use this site's intercept and columns, and ignore any other column.
-
-        Returns
-        -------
-        array of shape (n_rows,) or (n_rows, n_quantiles)
-            The second shape if `quantile` is a list.
-        """
-        state = self._fitted()
-        fitted = planes(state, X, site).predict()
-        return fitted if state.listed else fitted[:, 0]
-
-    def predict_band(
-        self, X: Any, site: str | None = None, confidence_level: float = 0.95
-    ) -> pd.DataFrame:
-        """The fitted quantiles of new rows, with confidence limits for each.
-
-        Parameters
-        ----------
-        X : DataFrame or array of shape (n_rows, n_columns)
-            The explanatory columns, as a pandas or polars frame or an array.
-        site : str, optional
-            Use this site's intercept and columns. By default the intercept is the sites' mean.
-        confidence_level : float, default=0.95
-            Of the limits.
-
-        Returns
-        -------
-        DataFrame
-            Columns row (its position in `X`), quantile, estimate, lower and upper.
-        """
-        return band(self._fitted(), X, site, confidence_level)
 
     def coef_table(self, confidence_level: float = 0.95) -> pd.DataFrame:
         """The coefficients with their standard errors, intervals and p-values.
@@ -143,11 +84,9 @@ class CombinedModel(QuantileEstimator):
             Columns model (if the study has models), quantile, term, estimate, std_error, lower,
             upper and p_value. Its `attrs` hold the method, as "standard_errors", and the "notes".
         """
-        if not self.models_:
-            return super().coef_table(confidence_level)
-        table = tables.coefficients_by_model(models_in(self._whole()), confidence_level)
+        table = tables.coefficients_by_model(self._whole().models, confidence_level)
         table.attrs["notes"] = self.notes_
-        return table
+        return table.drop(columns="model") if not self.models_ else table
 
     def site_table(self) -> pd.DataFrame:
         """What each site gave.
@@ -269,9 +208,6 @@ class CombinedModel(QuantileEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_state")
 
-    def _notes(self) -> tuple[str, ...]:
-        return self.notes_
-
     def _title(self) -> str:
         state = self._fitted()
         rows = sum(release.rows.used for release in state.releases)
@@ -286,34 +222,42 @@ class CombinedModel(QuantileEstimator):
         return "".join(one._repr_html_inner() for one in self._each()) or super()._repr_html_inner()
 
     def _each(self) -> list["CombinedModel"]:
-        """A plan's models, each by itself; none if this is not a plan."""
+        """The models each by itself, if there are several."""
         state, each = getattr(self, "_state", None), []
-        for model in state.models if isinstance(state, PlanState) else ():
+        for name in self.models_ if state and len(state.models) + len(state.refusals) > 1 else ():
             each.append(copy(self))
-            each[-1]._state = model
+            each[-1]._state = self._state.only(name)
         return each
-
-    def _whole(self) -> CombinedState:
-        require_step(self, "_state", "combine(summaries) or fit(X, y, sites=)")
-        return self._state
 
     def _fitted(self) -> ModelState:
         state = self._whole()
-        if isinstance(state, PlanState) and len(state.models) + len(state.refusals) > 1:
+        if len(state.models) + len(state.refusals) > 1:
             raise InputError(
                 f"The study has the models {quoted(self.models_, 50)}. Pick one, as in "
                 f"model[{self.models_[0]!r}]."
             )
-        return models_in(state)[0]
+        return state.models[0]
 
-    def _estimates(self) -> coefficients.Estimates:
-        result = self._fitted().result
-        if result.refusal is not None:
-            raise NotIdentifiedError(result.refusal)
-        return tables.estimates(result)
+    def _estimates(self) -> Fit:
+        state = self._fitted()
+        if state.result.refusal is not None:
+            raise NotIdentifiedError(state.result.refusal)
+        return state.fit
 
-    def _by_quantile(self, values: Floats) -> Any:
-        return values.copy() if self._fitted().listed else values[0].copy()
+    def _is_listed(self) -> bool:
+        return self._fitted().listed
+
+    def _fit_for(self, X: Any, site: str | None) -> Fit:
+        if site is None:
+            return self._estimates()
+        fit = self._fitted().fit_at(site)
+        if np.isnan(fit.values[:, 0]).any():
+            warn(DataWarning, f"Beyond the follow-up of site {site!r}, its quantiles are NaN.")
+        return fit
+
+    def _whole(self) -> PlanState:
+        require_step(self, "_state", "combine(summaries) or fit(X, y, sites=)")
+        return self._state
 
 
 def model_state(model: CombinedModel) -> ModelState:
@@ -321,6 +265,6 @@ def model_state(model: CombinedModel) -> ModelState:
     return model._fitted()
 
 
-def whole_state(model: CombinedModel) -> CombinedState:
+def whole_state(model: CombinedModel) -> PlanState:
     """The same of an estimator that may hold a plan's models."""
     return model._whole()

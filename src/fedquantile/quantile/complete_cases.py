@@ -10,20 +10,22 @@ import pandas as pd
 from sklearn.exceptions import DataConversionWarning
 
 from fedquantile.arrays import Bools, Floats, Ints
-from fedquantile.data.conformance import refuse_gaps_by_design
-from fedquantile.data.design import Design
-from fedquantile.data.formula.parsing import Formula
-from fedquantile.data.formula.terms import FormulaTerms, modelled, require_columns
-from fedquantile.data.meaning.codes import refuse_codes_in
-from fedquantile.data.meaning.units import Extent, extents_of
-from fedquantile.data.names import column_key
-from fedquantile.data.rows import make_rows
-from fedquantile.data.study import Column, Study
-from fedquantile.data.subgroups import formula_rows, with_outcome
-from fedquantile.data.table import Table
+from fedquantile.disclosure.screen import RowCounts
 from fedquantile.errors import InputError, NotIdentifiedError, quoted
 from fedquantile.quantile.solver.matrix import NotFinite, SolverMatrix
-from fedquantile.release.screen import RowCounts
+from fedquantile.study.column import Column
+from fedquantile.study.formula import Formula
+from fedquantile.study.names import column_key
+from fedquantile.study.plan import require_columns
+from fedquantile.study.study import Study
+from fedquantile.tables.checks.cells import refuse_codes_in
+from fedquantile.tables.checks.conformance import refuse_gaps_by_design
+from fedquantile.tables.checks.units import Extent, extents_of
+from fedquantile.tables.design import Design
+from fedquantile.tables.models import formula_rows, with_outcome
+from fedquantile.tables.rows import make_rows
+from fedquantile.tables.table import Table
+from fedquantile.tables.terms import FormulaTerms, modelled
 
 
 class CompleteCases(NamedTuple):

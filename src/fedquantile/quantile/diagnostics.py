@@ -6,26 +6,26 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from fedquantile.data.design import Design
-from fedquantile.data.formula.terms import FormulaTerms, effect_name
-from fedquantile.data.names import column_key
 from fedquantile.errors import InputError, NotIdentifiedError
+from fedquantile.quantile.between_sites import meta_analysis
 from fedquantile.quantile.coefficients import INTERCEPT, Estimates, coef_table
-from fedquantile.quantile.model import ModelState, Result
-from fedquantile.quantile.plan import CombinedState
+from fedquantile.quantile.model import ModelState, PlanState, Result
+from fedquantile.study.names import column_key
+from fedquantile.study.plan import effect_name, main_effects
+from fedquantile.tables.design import Design
+from fedquantile.tables.terms import FormulaTerms
 
 
 def estimates(result: Result) -> Estimates:
     """The coefficients, for the table and the tests."""
-    quantiles, terms = result.quantiles.tolist(), (INTERCEPT, *result.terms)
     return Estimates(
-        quantiles,
-        terms,
-        result.estimates,
-        result.covariance,
-        result.errors,
-        result.df,
-        result.blocks,
+        quantiles=result.quantiles.tolist(),
+        terms=(INTERCEPT, *result.terms),
+        values=result.estimates,
+        covariance=result.covariance,
+        method=result.errors,
+        df=result.df,
+        blocks=result.blocks,
     )
 
 
@@ -40,7 +40,7 @@ def coefficients_by_model(models: Sequence[ModelState], confidence_level: float)
     return table
 
 
-def site_table(state: CombinedState) -> pd.DataFrame:
+def site_table(state: PlanState) -> pd.DataFrame:
     rows = [
         {
             "site": release.site,
@@ -58,30 +58,15 @@ def site_table(state: CombinedState) -> pd.DataFrame:
 
 
 def column_map(state: ModelState) -> pd.DataFrame:
-    result = state.result
-    if state.formula is not None:
-        return _effect_map(state, state.formula.terms)
-    names = [column.name for column in (state.study or result).columns]
-    names += [name for release in state.releases for name in release.sparse + release.withheld]
-    keys = {column_key(name): name for name in reversed(names)}
-    order = list(dict.fromkeys(map(column_key, names)))
-    design = Design(result.columns, reference=True)
-    rows = []
-    for site, release in zip(result.sites, state.releases, strict=True):
-        status = dict.fromkeys(order, "absent")
-        status |= dict.fromkeys(map(column_key, release.sparse), "sparse")
-        status |= dict.fromkeys(map(column_key, release.withheld), "withheld")
-        status |= dict.fromkeys(map(column_key, release.columns), "constant")
-        varying = result.varying[site.held[site.moments.spread > 0]]
-        status |= {column_key(column.name): "held" for column in design.columns_of(varying)}
-        rows.append([status[key] for key in order])
-    index = pd.Index([site.name for site in result.sites], name="site")
-    return pd.DataFrame(rows, index=index, columns=[keys[key] for key in order])
-
-
-def _effect_map(state: ModelState, terms: FormulaTerms) -> pd.DataFrame:
-    """The same for a formula, with a column for each main effect, spline and interaction."""
-    result, effects, rows = state.result, terms.formula.effects, []
+    """A column for each main effect, spline and interaction."""
+    result, terms, rows = state.result, state.formula.terms, []
+    if not state.formula.text:
+        names = [column.name for column in (state.study or result).columns]
+        names += [name for one in state.releases for name in one.sparse + one.withheld]
+        spelling = {column_key(name): name for name in reversed(names)}
+        formula = main_effects(spelling[key] for key in dict.fromkeys(map(column_key, names)))
+        terms = FormulaTerms(formula, terms.columns)
+    effects = terms.formula.effects
     design = Design(result.columns, reference=True)
     for site, release in zip(result.sites, state.releases, strict=True):
         varying = design.columns_of(result.varying[site.held[site.moments.spread > 0]])
@@ -190,3 +175,18 @@ def between_site_spread(result: Result) -> pd.DataFrame:
         raise InputError("The spread over sites is estimated only with random_effects=True.")
     index = pd.MultiIndex.from_product([result.quantiles, result.terms], names=["quantile", "term"])
     return pd.DataFrame({"spread": result.between_sites.ravel()}, index=index).reset_index()
+
+
+def heterogeneity(result: Result, confidence_level: float) -> pd.DataFrame:
+    """For each quantile and term. A site that lacks columns counts by its gap from the expected."""
+    slopes = result.estimates[:, 1:]
+    values = np.zeros((len(result.sites), *slopes.shape))
+    errors = np.full(values.shape, np.inf)
+    for site, value, error in zip(result.sites, values, errors, strict=True):
+        value[:, site.held], error[:, site.held] = site.own_slopes, site.own_errors
+        if len(site.held) < slopes.shape[1]:
+            value[:, site.held] += slopes[:, site.held] - site.slopes
+    flat = len(values), -1
+    found = meta_analysis(values.reshape(flat), errors.reshape(flat), confidence_level)
+    index = pd.MultiIndex.from_product([result.quantiles, result.terms], names=["quantile", "term"])
+    return pd.DataFrame(found._asdict(), index=index).reset_index()

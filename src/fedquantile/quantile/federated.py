@@ -1,5 +1,6 @@
 """Quantile regression from one summary of each site, whose columns may differ."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -7,27 +8,26 @@ from typing import Any, Self
 
 import pandas as pd
 
-from fedquantile.data.formula.terms import require_columns
-from fedquantile.data.parallel import each_site
-from fedquantile.data.rows import Rows, make_rows
-from fedquantile.data.study import Missing, Study, as_study
-from fedquantile.data.subgroups import column_names, estimator_formula, formula_rows
-from fedquantile.data.vectors import rows_by_site
+from fedquantile.disclosure.collect import SummaryLike
+from fedquantile.disclosure.federation import LocalFederation
+from fedquantile.disclosure.messages.summary import Summary
+from fedquantile.disclosure.policy import Policy, as_policy
+from fedquantile.disclosure.site import Door, Log
 from fedquantile.errors import InputError, PolicyError, quoted
 from fedquantile.files import FilePath
 from fedquantile.notes import Note, warn_of
 from fedquantile.quantile.combination import fit_summaries
 from fedquantile.quantile.combined import CombinedModel
-from fedquantile.quantile.model import ModelState, RoundsMethod
-from fedquantile.quantile.plan import CombinedState, PlanState, models_in
+from fedquantile.quantile.model import ModelState, PlanState, RoundsMethod
 from fedquantile.quantile.rounds.site import sums_steps
 from fedquantile.quantile.settings import ModelSettings
 from fedquantile.quantile.site_models import coefficient_parts
-from fedquantile.release.collect import SummaryLike
-from fedquantile.release.door import Door, Log
-from fedquantile.release.federation import LocalFederation
-from fedquantile.release.messages.summary import Summary
-from fedquantile.release.policy import Policy, as_policy
+from fedquantile.study.plan import require_columns
+from fedquantile.study.study import Missing, Study, as_study
+from fedquantile.tables.arguments import rows_by_site
+from fedquantile.tables.models import column_names, estimator_formula, formula_rows
+from fedquantile.tables.rows import Rows, make_rows
+from fedquantile.tables.sites import each_site
 
 
 class FederatedQuantileRegressor(CombinedModel):
@@ -245,7 +245,14 @@ class FederatedQuantileRegressor(CombinedModel):
         for site, outcome, raised in each_site(_summarize, rows, by_site, self.n_jobs, settings):
             if isinstance(outcome, PolicyError):
                 left_out[site] = str(outcome)
-                notes.append(Note(f"Site {site!r} is left out. {outcome}", "DisclosureWarning"))
+                notes.append(
+                    Note(
+                        f"Site {site!r} is left out. {outcome}",
+                        "DisclosureWarning",
+                        site,
+                        "refused",
+                    )
+                )
                 continue
             summary, doors[site] = outcome
             summaries.append(summary)
@@ -266,12 +273,9 @@ class FederatedQuantileRegressor(CombinedModel):
 
     def __getitem__(self, name: str) -> "FederatedQuantileRegressor":
         """One of the study's models, by its name in `models_`, as a fitted estimator."""
-        state = self._whole()
-        if isinstance(state, PlanState):
-            return restore_model(state.model(name))
-        if name not in self.models_:
+        if not self.models_:
             raise InputError(f"There is one model, so none to pick as {name!r}. Use it as it is.")
-        return self
+        return restore_model(self._whole().only(name))
 
     __iter__ = None  # or Python would count through `__getitem__`
 
@@ -306,13 +310,13 @@ def pick_model(fitted: Any, name: str | None) -> Any:
     return fitted[names[0] if name is None else name] if names else fitted
 
 
-def restore_model(whole: CombinedState) -> FederatedQuantileRegressor:
+def restore_model(whole: PlanState) -> FederatedQuantileRegressor:
     """The fitted estimator that has this state, with the settings that gave it."""
-    state = models_in(whole)[0]
+    state = whole.models[0]
     quantiles, given = state.result.quantiles.tolist(), state.site_weights
     model = FederatedQuantileRegressor(
         quantiles if state.listed else quantiles[0],
-        formula=state.formula.text if state.formula and not state.name else None,
+        formula=None if state.name else state.formula.text or None,
         method=state.method,
         rounds=state.most_rounds,
         weights={site: one.as_given() for site, one in given.items()} if given else state.weights,
@@ -322,7 +326,7 @@ def restore_model(whole: CombinedState) -> FederatedQuantileRegressor:
         study=state.study,
         policy=state.policy,
     )
-    if isinstance(whole, PlanState) and all(map(_has_planned_quantiles, whole.models)):
+    if not whole.is_single and all(map(_has_planned_quantiles, whole.models)):
         model.quantile = None
     if state.given_covariance:
         terms = list(state.result.terms)
@@ -332,8 +336,10 @@ def restore_model(whole: CombinedState) -> FederatedQuantileRegressor:
 
 
 def _has_planned_quantiles(state: ModelState) -> bool:
-    planned = ModelSettings(study=state.study).for_model(state.name).quantiles()
-    return state.study is None or (state.listed and [*planned] == state.result.quantiles.tolist())
+    planned = {one.name: [*one.quantiles] for one in state.study.plan} if state.study else None
+    return planned is None or (
+        state.listed and planned[state.name] == state.result.quantiles.tolist()
+    )
 
 
 def _rows(X: Any, y: Any, settings: ModelSettings, **more: Any) -> Rows:
@@ -347,12 +353,9 @@ def _summarize(
     rows: Rows, site: str, settings: ModelSettings, log: Log = None
 ) -> tuple[Summary, Door | None]:
     """A site's summary, and its door if further rounds will need it."""
-    door = Door(
-        rows,
-        site=site,
-        policy=settings.policy,
-        missing=settings.missing,
-        formula=settings.parsed_formula,
-    )
-    summary = door.summarize(**coefficient_parts(door, settings), log=log)
+    if formula := settings.parsed_formula:
+        rows = dataclasses.replace(rows, table=rows.table.select(formula.columns))
+    plan = settings.plan(rows.table.names)
+    door = Door(rows, site=site, policy=settings.policy, missing=settings.missing, plan=plan)
+    summary = door.summarize(**coefficient_parts(door), log=log)
     return summary, None if settings.method == "one-shot" else door

@@ -6,13 +6,13 @@ from functools import partial
 import numpy as np
 from msgspec.structs import replace
 
-from fedquantile.data.study import Column
 from fedquantile.errors import InputError, NotIdentifiedError
+from fedquantile.notes import option
 from fedquantile.quantile.caveats import notes_on
 from fedquantile.quantile.censored.joining import follow_up_notes, where_reached
 from fedquantile.quantile.censored.one_table import METHOD
 from fedquantile.quantile.coefficients import INTERCEPT
-from fedquantile.quantile.ensemble.align import align
+from fedquantile.quantile.ensemble.align import SiteFit, align
 from fedquantile.quantile.ensemble.combine import Options, combine
 from fedquantile.quantile.model import ModelState, Result
 from fedquantile.quantile.model_summaries import ModelSummaries
@@ -22,17 +22,21 @@ from fedquantile.quantile.settings import (
     given_weights,
     saved_weights,
 )
-from fedquantile.release.messages.summary import Summary
+from fedquantile.study.column import Column
 
 
 def fit_model(
-    settings: ModelSettings, given: ModelSummaries, name: str, left_out: Mapping[str, str]
+    settings: ModelSettings,
+    given: ModelSummaries,
+    name: str,
+    quantiles: Sequence[float],
+    left_out: Mapping[str, str],
 ) -> ModelState:
     """One model after one round, its warnings kept as notes. `name` is its name in a plan."""
     found, study = given.summaries, settings.study
-    censored = any(one.quantile and one.quantile.reach < 1 for one in found)
+    censored = any(one.quantile.reach < 1 for one in found)
     ensemble = partial(_ensemble, settings, given.columns, censored)
-    result = where_reached(ensemble, found, settings.quantiles(found[0].quantile))
+    result = where_reached(ensemble, found, quantiles)
     if censored:
         result = replace(result, errors="; ".join([METHOD, *result.errors.split("; ")[1:]]))
     state = ModelState(
@@ -60,7 +64,7 @@ def _ensemble(
     settings: ModelSettings,
     columns: tuple[Column, ...],
     censored: bool,
-    found: Sequence[Summary],
+    found: Sequence[SiteFit],
     quantiles: Sequence[float],
 ) -> Result:
     aligned = align(found, quantiles, columns)
@@ -76,5 +80,7 @@ def _ensemble(
         censored=censored,
     )
     if options.random_effects and len(found) < 2:
-        raise InputError("random_effects=True needs at least two sites at every quantile.")
+        raise InputError(
+            f"{option('random_effects', True)} needs at least two sites at every quantile."
+        )
     return combine(aligned, options)

@@ -22,7 +22,7 @@ from fedquantile.quantile.ensemble.site_density import sparsity as held_out_spar
 from fedquantile.quantile.linear import inverse
 from fedquantile.quantile.solver.exact import Solution, solve_design
 from fedquantile.quantile.solver.matrix import SolverMatrix
-from fedquantile.quantile.solver.reduction import Fit
+from fedquantile.quantile.solver.reduction import PlaneFit
 
 ErrorMethod: TypeAlias = Literal["auto", "ker", "iid", "nid", "bootstrap"]
 
@@ -59,12 +59,11 @@ class _Bread(NamedTuple):
     df: float = math.inf
 
 
-def has_thin_tail(design: SolverMatrix, tau: float) -> bool:
-    """Whether so few rows lie beyond the quantile that R's estimates overstate the density."""
-    n = design.n_rows if design.weights is None else effective_rows(design.weights)
+def has_thin_tail(n: float, size: int, tau: float) -> bool:
+    """Whether so few of `n` rows lie beyond a fit of `size` that its density is overstated."""
     tail = min(tau, 1 - tau) + 1e-9
     far = tail < _FAR_TAIL and n * tail < _FEWEST_FAR_TAIL_ROWS
-    return far or n * tail < max(_FEWEST_TAIL_ROWS, design.size)
+    return far or n * tail < max(_FEWEST_TAIL_ROWS, size)
 
 
 def score_covariance(quantiles: Sequence[float] | Floats) -> Floats:
@@ -96,11 +95,11 @@ def fit_with_covariance(
     signs = np.empty((count, design.n_rows if observed else 0), dtype=np.int8)
     to_columns = design.to_columns()
     breads: dict[int, _Bread] = {}
-    bread: Callable[[SolverMatrix, Fit, float, Floats], _Bread] = partial(_nid_bread, y)
+    bread: Callable[[SolverMatrix, PlaneFit, float, Floats], _Bread] = partial(_nid_bread, y)
     if method != "nid":
         bread = {"auto": _auto_bread, "ker": _kernel_bread, "iid": _iid_bread}[method]
 
-    def on_fit(position: int, fit: Fit) -> None:
+    def on_fit(position: int, fit: PlaneFit) -> None:
         breads[position] = bread(design, fit, quantiles[position], to_columns)
         if observed:
             signs[position] = np.sign(fit.residuals) * (np.abs(fit.residuals) > fit.noise)
@@ -157,7 +156,9 @@ def _bootstrapped(
     return replace(fit, covariance=np.where(np.isnan(fit.covariance), np.nan, covariance))
 
 
-def _nid_bread(y: Floats, design: SolverMatrix, fit: Fit, tau: float, to_columns: Floats) -> _Bread:
+def _nid_bread(
+    y: Floats, design: SolverMatrix, fit: PlaneFit, tau: float, to_columns: Floats
+) -> _Bread:
     weights = design.weights
     h = quantile_step(design.n_rows if weights is None else effective_rows(weights), tau)
     lower, upper = solve_design(design, y, [tau - h, tau + h]).residuals(design.X, y)
@@ -174,20 +175,21 @@ def _nid_bread(y: Floats, design: SolverMatrix, fit: Fit, tau: float, to_columns
     return _Bread(to_columns @ inverse(hessian), on_plane, unsupported)
 
 
-def _iid_bread(design: SolverMatrix, fit: Fit, tau: float, to_columns: Floats) -> _Bread:
+def _iid_bread(design: SolverMatrix, fit: PlaneFit, tau: float, to_columns: Floats) -> _Bread:
     slope = sparsity(fit.residuals, tau, design.size, fit.noise)
     matrix = to_columns * (slope / design.n_rows if slope > fit.noise else math.nan)
     on_plane = int(np.count_nonzero(np.abs(fit.residuals) <= fit.noise))
     return _Bread(matrix, on_plane, np.zeros(design.size, dtype=bool))
 
 
-def _auto_bread(design: SolverMatrix, fit: Fit, tau: float, to_columns: Floats) -> _Bread:
+def _auto_bread(design: SolverMatrix, fit: PlaneFit, tau: float, to_columns: Floats) -> _Bread:
     """In a thin tail, Powell's matrix is scaled to the density of the leave-one-out residuals.
 
     His kernel takes in the crowded centre, and the rows that the fit has drawn to itself.
     """
     bread, n = _kernel_bread(design, fit, tau, to_columns), design.n_rows
-    if not has_thin_tail(design, tau) or np.isnan(bread.matrix).any():
+    rows = n if design.weights is None else effective_rows(design.weights)
+    if not has_thin_tail(rows, design.size, tau) or np.isnan(bread.matrix).any():
         return bread
     if n < design.size + 2:
         return bread._replace(unsupported=np.ones(design.size, bool))
@@ -199,7 +201,7 @@ def _auto_bread(design: SolverMatrix, fit: Fit, tau: float, to_columns: Floats) 
     return bread._replace(matrix=bread.matrix * factor, df=max(held_out.rows / 2, 1))
 
 
-def _kernel_bread(design: SolverMatrix, fit: Fit, tau: float, to_columns: Floats) -> _Bread:
+def _kernel_bread(design: SolverMatrix, fit: PlaneFit, tau: float, to_columns: Floats) -> _Bread:
     width = kernel_width(fit.residuals, tau, design.weights, fit.noise)
     if width == 0:
         return _Bread(to_columns * math.nan, design.n_rows, np.zeros(design.size, dtype=bool))

@@ -1,27 +1,36 @@
 """A combined model as it is kept and saved: results and provenance, but no summary or row."""
 
+import dataclasses
 import math
 from typing import Any, ClassVar, Literal, TypeAlias
 
 import msgspec
 import numpy as np
 import pandas as pd
+from scipy.linalg import block_diag
 
 from fedquantile.arrays import Bools, Floats, Ints
-from fedquantile.data.design import Design
-from fedquantile.data.formula.parsing import Formula, parse_formula
-from fedquantile.data.formula.terms import FormulaTerms
-from fedquantile.data.formula.variables import Call, LeftSide, Variable
-from fedquantile.data.meaning.units import Extent
-from fedquantile.data.plan import PlannedModel
-from fedquantile.data.study import Column, Missing, Study, with_codes
-from fedquantile.notes import Note
+from fedquantile.disclosure.codec import digest
+from fedquantile.disclosure.message import Item, Message, require
+from fedquantile.disclosure.messages.summary import Summary, contents, parts_of
+from fedquantile.disclosure.policy import Policy
+from fedquantile.disclosure.screen import RowCounts, site_name
+from fedquantile.errors import InputError, NotIdentifiedError, quoted
+from fedquantile.notes import Note, by_model, option
+from fedquantile.quantile.coefficients import INTERCEPT
+from fedquantile.quantile.fit import Fit
 from fedquantile.quantile.joint import linked_quantiles
-from fedquantile.release.codec import digest
-from fedquantile.release.message import Item, Message, require
-from fedquantile.release.messages.summary import Summary, contents, parts_of
-from fedquantile.release.policy import Policy
-from fedquantile.release.screen import RowCounts
+from fedquantile.quantile.linear import correlation
+from fedquantile.study.column import Column, with_codes
+from fedquantile.study.formula import parse_formula
+from fedquantile.study.plan import PlannedModel, main_effects
+from fedquantile.study.study import Missing, Study
+from fedquantile.study.variables import Call, LeftSide
+from fedquantile.tables.checks.units import Extent
+from fedquantile.tables.design import Design
+from fedquantile.tables.terms import FormulaTerms
+
+RoundsMethod: TypeAlias = Literal["one-shot", "iterative", "exact"]
 
 
 class SiteMoments(Message, frozen=True, kw_only=True):
@@ -52,7 +61,6 @@ class SiteResult(Message, frozen=True, kw_only=True):
     misfit: Floats
     misfit_df: int
     shift: Floats | None  # of all slopes without this site; None if they would not be identified
-    # Format 1 has neither of these.
     at_mean_errors: Floats | None = None
     misfit_without: Floats | None = None  # the whole statistic without this site
 
@@ -107,7 +115,6 @@ class Result(Message, frozen=True, kw_only=True):
     misfit_error_df: Floats  # the denominator's, for the error in the weights
     between_sites: Floats | None  # the standard deviation of each slope over sites
     sites: tuple[SiteResult, ...]
-    # Format 1 has none of these.
     blocks: Floats | None = None
     reweighting: float = 0.0  # the most that weights for misfit moved a slope, in standard errors
     survived: float | None = None  # the share of slopes' differences between quantiles, if known
@@ -147,9 +154,6 @@ class Result(Message, frozen=True, kw_only=True):
 def _require_positions(positions: Ints, size: int) -> None:
     ordered = bool((positions[1:] > positions[:-1]).all())
     require(ordered and bool(((positions >= 0) & (positions < size)).all()), "a term is unknown")
-
-
-RoundsMethod: TypeAlias = Literal["one-shot", "iterative", "exact"]
 
 
 class Release(Message, frozen=True, kw_only=True):
@@ -208,7 +212,7 @@ class GivenWeight(Message):
 class ModelFormula(Message):
     """What made a model's terms: the formula, and those of its columns that some site holds."""
 
-    text: str
+    text: str  # empty for all columns
     columns: tuple[Column, ...]
     mean: Floats  # of each column or level, over all of the sites' rows
     spread: Floats
@@ -218,14 +222,22 @@ class ModelFormula(Message):
             self.expect(field, (len(Design(self.columns).terms),))
 
     @property
+    def extents(self) -> dict[str, Extent]:
+        """The mean and spread of each column, or of each level's indicator."""
+        return dict(
+            zip(Design(self.columns).terms, map(Extent, self.mean, self.spread), strict=True)
+        )
+
+    @property
     def terms(self) -> FormulaTerms:
-        return FormulaTerms(parse_formula(self.text), self.columns)
+        names = (column.name for column in self.columns)
+        return FormulaTerms(
+            parse_formula(self.text) if self.text else main_effects(names), self.columns
+        )
 
 
 class ModelState(Message, frozen=True, kw_only=True):
-    """Everything that a fitted `FederatedQuantileRegressor` knows."""
-
-    KIND: ClassVar[str] = "quantile-model"
+    """One model of the plan. Its name is empty if the study lists no models."""
 
     study: Study | None
     listed: bool  # whether arrays have a leading axis over quantiles
@@ -238,13 +250,12 @@ class ModelState(Message, frozen=True, kw_only=True):
     releases: tuple[Release, ...]
     left_out: dict[str, str]  # sites that took no part, with the reason
     notes: tuple[Note, ...]
-    # Format 1 has none of these.
     policy: Policy | None = None
     most_rounds: int = 8
     missing: Missing = "auto"
     site_weights: dict[str, GivenWeight] | None = None
     name: str = ""  # in the study's plan
-    formula: ModelFormula | None = None
+    formula: ModelFormula
     censored: bool = False  # whether the outcome is a time, and some are
 
     def __post_init__(self) -> None:
@@ -262,7 +273,7 @@ class ModelState(Message, frozen=True, kw_only=True):
     @property
     def left_side(self) -> LeftSide | None:
         """The formula's, or else the study's outcome."""
-        own = parse_formula(self.formula.text).outcome if self.formula else None
+        own = self.formula.terms.formula.outcome
         return own or (LeftSide(self.study.outcome) if self.study else None)
 
     @property
@@ -290,22 +301,110 @@ class ModelState(Message, frozen=True, kw_only=True):
     @property
     def columns(self) -> tuple[Column, ...]:
         """Those of a site's table from which the model's terms are made."""
-        return (self.formula or self.result).columns
+        return self.formula.columns
 
     @property
-    def formula_terms(self) -> FormulaTerms:
-        """The formula's terms; with no formula, each column is a main effect."""
-        if self.formula is not None:
-            return self.formula.terms
-        effects = tuple((Variable(column.name),) for column in self.columns)
-        return FormulaTerms(Formula(None, effects), self.columns)
+    def fit(self) -> Fit:
+        """The model on all columns, with the sites' mean intercept."""
+        result, rows = self.result, [release.rows for release in self.releases]
+        return Fit(
+            quantiles=result.quantiles.tolist(),
+            terms=(INTERCEPT, *result.terms),
+            values=result.estimates,
+            covariance=result.covariance,
+            blocks=result.blocks,
+            df=result.df,
+            method=result.errors,
+            formula=self.formula.terms,
+            extents=self.formula.extents,
+            study=self.study,
+            moments=(result.column_mean, result.column_covariance),
+            rows=sum(one.used for one in rows),
+            events=sum(one.events or 0 for one in rows) if self.censored else None,
+        )
+
+    def fit_at(self, site: object) -> Fit:
+        """One site's model, on the terms that it holds."""
+        result, fit, name = self.result, self.fit, site_name(site)
+        if (own := next((one for one in result.sites if one.name == name), None)) is None:
+            raise InputError(
+                f"Site {name!r} is not in the model, whose sites are "
+                f"{quoted((one.name for one in result.sites), 20)}. Without {option('site')}, it "
+                "predicts from all columns."
+            )
+        held, columns = own.held, result.column_covariance
+        # Its slopes take up those of the terms that it lacks, so they are correlated as these.
+        projection = np.linalg.solve(columns[np.ix_(held, held)], columns[held])
+        shift, blocks = np.eye(len(held) + 1), []
+        shift[0, 1:] = -own.moments.mean
+        at_mean = (
+            np.full(len(own.at_mean), np.nan) if own.at_mean_errors is None else own.at_mean_errors
+        )
+        for error, errors, whole in zip(at_mean, own.errors, fit.slope_covariances, strict=True):
+            slopes = correlation(projection @ whole @ projection.T) * np.outer(errors, errors)
+            blocks.append(shift @ block_diag(0, slopes) @ shift.T)
+            blocks[-1][0, 0] += error**2
+        return dataclasses.replace(
+            fit,
+            terms=(INTERCEPT, *(result.terms[j] for j in held)),
+            values=np.column_stack([own.intercept, own.slopes]),
+            blocks=np.array(blocks),
+            df=fit.least_df[:, None],
+            moments=(own.moments.mean, columns[np.ix_(held, held)]),
+        )
+
+
+class PlanState(Message, frozen=True, kw_only=True):
+    """Everything that a `FederatedQuantileRegressor` knows once it is fitted."""
+
+    KIND: ClassVar[str] = "quantile-model"
+
+    models: tuple[ModelState, ...]
+    refusals: dict[str, str]  # the models that could not be fitted, with the reason
+    releases: tuple[Release, ...]
+    left_out: dict[str, str]  # sites that took no part in any model, with the reason
+    own_notes: tuple[Note, ...]  # those that are not of one model
+    picked: bool = False  # whether its one model was taken out of a plan
+
+    def __post_init__(self) -> None:
+        names = [*(model.name for model in self.models), *self.refusals]
+        require(bool(self.models), "there is no model")
+        require(len(set(names)) == len(names), "a model is listed twice")
 
     @property
-    def extents(self) -> dict[str, Extent]:
-        """The mean and spread of each of those columns, or of each level's indicator."""
-        if self.formula is not None:
-            names, mean, spread = Design(self.columns).terms, self.formula.mean, self.formula.spread
-        else:
-            names, mean = self.result.terms, self.result.column_mean
-            spread = self.result.column_covariance.diagonal() ** 0.5
-        return dict(zip(names, map(Extent, mean, spread), strict=True))
+    def study(self) -> Study | None:
+        return self.models[0].study
+
+    @property
+    def notes(self) -> tuple[Note, ...]:
+        refused = {
+            name: [Note(f"It is not fitted. {reason}", "InferenceWarning")]
+            for name, reason in self.refusals.items()
+        }
+        fitted = {model.name: model.notes for model in self.models}
+        return (
+            *(self.models[0].notes if self.is_single else by_model(refused | fitted)),
+            *self.own_notes,
+        )
+
+    @property
+    def is_single(self) -> bool:
+        """Whether it is of a study that lists no models, or is one model picked from a plan."""
+        return self.picked or not self.models[0].name
+
+    def only(self, name: object) -> "PlanState":
+        """The model of this name alone."""
+        by_name = {model.name: model for model in self.models}
+        if isinstance(name, str) and name in self.refusals:
+            raise NotIdentifiedError(f"Model {name!r} is not fitted. {self.refusals[name]}")
+        if not isinstance(name, str) or name not in by_name:
+            raise InputError(f"There is no model {name!r}. The models are {quoted(by_name, 50)}.")
+        model = by_name[name]
+        return PlanState(
+            models=(model,),
+            refusals={},
+            releases=model.releases,
+            left_out=model.left_out,
+            own_notes=(),
+            picked=True,
+        )

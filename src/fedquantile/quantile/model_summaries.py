@@ -1,4 +1,4 @@
-"""One model's part of each site's summary, as a summary whose columns are the model's terms."""
+"""One model's part of each site's summary, in the terms of all sites' levels."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,28 +7,29 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from fedquantile.data.design import ABSENT, Design
-from fedquantile.data.formula.parsing import Formula, parse_formula
-from fedquantile.data.formula.recoding import FurtherTerms, further_terms
-from fedquantile.data.formula.terms import FormulaTerms, effect_name
-from fedquantile.data.names import column_key
-from fedquantile.data.study import Column, Study
+from fedquantile.disclosure.messages.moments import Moments
+from fedquantile.disclosure.messages.planned import ModelPart
+from fedquantile.disclosure.messages.summary import Summary
+from fedquantile.disclosure.screen import RowCounts
 from fedquantile.errors import SummaryError, naming, quoted
-from fedquantile.quantile.ensemble.align import common_columns
+from fedquantile.quantile.ensemble.align import SiteFit, common_columns
 from fedquantile.quantile.model import ModelFormula, Release
-from fedquantile.release.messages.moments import Moments
-from fedquantile.release.messages.planned import ModelPart
-from fedquantile.release.messages.summary import PARTS, Summary
-from fedquantile.release.screen import RowCounts
+from fedquantile.study.column import Column
+from fedquantile.study.formula import Formula, parse_formula
+from fedquantile.study.names import column_key
+from fedquantile.study.plan import effect_name, main_effects
+from fedquantile.study.study import Study
+from fedquantile.tables.design import ABSENT, Design
+from fedquantile.tables.terms import FormulaTerms, FurtherTerms, further_terms
 
 
 class ModelSummaries(NamedTuple):
     """What one model is fitted from. Its `columns` are those of the summaries, in common."""
 
-    summaries: list[Summary]
+    summaries: list[SiteFit]
     columns: tuple[Column, ...]
     releases: tuple[Release, ...]
-    formula: ModelFormula | None = None
+    formula: ModelFormula
 
 
 def model_summaries(
@@ -49,8 +50,7 @@ def model_summaries(
         _check(summary, parts[summary.site], formula, is_open)
     columns = common_columns({site: p.columns for site, p in parts.items()}, study, order)
     releases = tuple(_release(summary, parts[summary.site]) for summary in found)
-    if formula is None:
-        return ModelSummaries([_view(s, parts[s.site]) for s in found], columns, releases)
+    formula = formula or main_effects(column.name for column in columns)
     views, further = [], {}
     for summary in found:
         part = parts[summary.site]
@@ -61,7 +61,7 @@ def model_summaries(
     common = FormulaTerms(formula, columns)
     held = {column_key(column.name) for view in views for column in view.columns}
     terms = tuple(column for column in common.term_columns if column_key(column.name) in held)
-    return ModelSummaries(views, terms, releases, _described(common, found))
+    return ModelSummaries(views, terms, releases, _described(common, text, found))
 
 
 def lacking_curved_terms(found: Sequence[Summary], name: str, text: str) -> dict[str, str]:
@@ -115,15 +115,10 @@ def _meaning(formula: Formula | None, held: Sequence[Column] | None) -> object:
     return part if held is None else (part.outcome, set(part.effects))
 
 
-def _view(summary: Summary, part: ModelPart, further: FurtherTerms | None = None) -> Summary:
-    return replace(
-        summary,
-        **dict.fromkeys(PARTS) | {"quantile": part.quantile},
-        models={},
-        rows=_counts(summary, part),
-        columns=part.terms + (further.columns if further else ()),
-        moments=_extended(part.moments, further) if further else part.moments,
-    )
+def _view(summary: Summary, part: ModelPart, further: FurtherTerms) -> SiteFit:
+    columns, moments = part.terms + further.columns, _extended(part.moments, further)
+    rows = _counts(summary, part)
+    return SiteFit(summary.site, rows, summary.policy, columns, moments, part.quantile)
 
 
 def _counts(summary: Summary, part: ModelPart) -> RowCounts:
@@ -154,7 +149,7 @@ def _release(summary: Summary, part: ModelPart) -> Release:
     )
 
 
-def _described(terms: FormulaTerms, found: Sequence[Summary]) -> ModelFormula:
+def _described(terms: FormulaTerms, text: str, found: Sequence[Summary]) -> ModelFormula:
     """With each column's mean and spread over all rows of the sites that release it."""
     design = Design(terms.columns)
     weight, total, squares = np.zeros((3, len(design.terms)))
@@ -166,4 +161,4 @@ def _described(terms: FormulaTerms, found: Sequence[Summary]) -> ModelFormula:
         squares[held] += rows * (moments.variance + np.square(moments.mean))[positions[held]]
     mean = total / np.maximum(weight, 1)
     spread = np.sqrt(np.maximum(squares / np.maximum(weight, 1) - np.square(mean), 0))
-    return ModelFormula(terms.formula.text, tuple(terms.columns), mean, spread)
+    return ModelFormula(text and terms.formula.text, tuple(terms.columns), mean, spread)

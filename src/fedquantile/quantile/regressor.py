@@ -2,27 +2,21 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import compress
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 from sklearn.base import RegressorMixin
 
 from fedquantile.arrays import Floats
-from fedquantile.data.design import Design
-from fedquantile.data.study import Study, as_probabilities, as_study
-from fedquantile.data.subgroups import column_names, estimator_formula, formula_rows, with_outcome
-from fedquantile.data.vectors import as_outcome, as_weights
-from fedquantile.errors import DataWarning, InputError, quoted
+from fedquantile.errors import InputError, quoted
 from fedquantile.estimator import require_step
 from fedquantile.files import FilePath
-from fedquantile.notes import Note, warn, warn_of
+from fedquantile.notes import Note, warn_of
 from fedquantile.quantile import coefficients as tables
-from fedquantile.quantile.bands import Planes
-from fedquantile.quantile.base import QuantileEstimator, transform_notes
+from fedquantile.quantile.base import QuantileEstimator
 from fedquantile.quantile.censored import one_table as censored
 from fedquantile.quantile.complete_cases import CompleteCases, complete_cases
+from fedquantile.quantile.fit import Fit, notes_of
 from fedquantile.quantile.inference import (
     BOOTSTRAP_DRAWS,
     ErrorMethod,
@@ -37,6 +31,13 @@ from fedquantile.quantile.small_samples import (
     without_unsupported,
 )
 from fedquantile.quantile.solver.certificate import check_loss
+from fedquantile.study.column import as_probabilities
+from fedquantile.study.plan import main_effects
+from fedquantile.study.study import Study, as_study
+from fedquantile.tables.arguments import as_outcome, as_weights
+from fedquantile.tables.design import Design
+from fedquantile.tables.models import column_names, estimator_formula, formula_rows, with_outcome
+from fedquantile.tables.terms import FormulaTerms
 
 _METHODS = {
     "auto": "ker (Powell's kernel sandwich)",
@@ -185,53 +186,20 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
         elif hasattr(self, "feature_names_in_"):
             del self.feature_names_in_
         notes = [Note(text, "DataWarning") for text in _left_out(rows, study)]
-        notes += [Note(censored.ASSUMPTION)] * (rows.event is not None)
-        caveats = _caveats(rows, self._fit, self.standard_errors)
-        notes += [Note(text, "InferenceWarning") for text in caveats]
-        self._warnings = tuple(note.text for note in notes)
+        notes += notes_of(self._fit)
+        if self.standard_errors in ("ker", "nid", "iid"):
+            notes += [
+                Note(
+                    f"Few rows lie beyond quantile {tau}, and standard_errors="
+                    f"{self.standard_errors!r} assumes many. The default does not.",
+                    "InferenceWarning",
+                )
+                for tau in quantiles
+                if has_thin_tail(rows.matrix.n_rows, rows.matrix.size, tau)
+            ]
+        self.notes_ = tuple(note.text for note in notes)
         warn_of(notes)
         return self
-
-    def predict(self, X: Any) -> Floats:
-        """The fitted quantiles of new rows.
-
-        Parameters
-        ----------
-        X : DataFrame or array of shape (n_rows, n_columns)
-            The explanatory columns, as a pandas or polars frame or an array.
-
-        Returns
-        -------
-        array of shape (n_rows,) or (n_rows, n_quantiles)
-            Where the planes cross, a row's values are sorted into the order of their quantiles. A
-            row with an empty cell or an unseen level gets NaN, with a warning.
-        """
-        fitted = self._planes(X).predict()
-        return fitted if self.coef_.ndim == 2 else fitted[:, 0]
-
-    def predict_band(
-        self, X: Any, site: None = None, confidence_level: float = 0.95
-    ) -> pd.DataFrame:
-        """The fitted quantiles of new rows, with confidence limits for each.
-
-        Parameters
-        ----------
-        X : DataFrame or array of shape (n_rows, n_columns)
-            The explanatory columns, as a pandas or polars frame or an array.
-        site : None
-            A fit on one table has no sites.
-        confidence_level : float, default=0.95
-            Of the limits.
-
-        Returns
-        -------
-        DataFrame
-            Columns row (its position in `X`), quantile, estimate, lower and upper.
-        """
-        if site is not None:
-            raise InputError("A fit on one table has no sites. Leave out site=.")
-        planes, fit = self._planes(X), self._fit
-        return planes.band(fit.covariances, fit.least_df, confidence_level)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of a constant's check loss that the model saves, averaged over quantiles.
@@ -256,8 +224,8 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
         if self.n_events_ is not None:
             raise InputError("The check loss of censored times is not known, so there is no score.")
         outcome, weights = as_outcome(y, len(fitted)), as_weights(sample_weight, len(fitted))
-        formula = self._formula.formula if self._formula else None
-        if formula and formula.outcome and formula.outcome.arithmetic:
+        formula = self._fit.formula.formula
+        if formula.outcome and formula.outcome.arithmetic:
             outcome = with_outcome(formula_rows(X, y, formula, self._study), formula).y
         residuals = outcome - fitted.reshape(len(outcome), -1).T
         if unscored := np.count_nonzero(np.isnan(residuals[0])):
@@ -274,12 +242,26 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
         tags.input_tags.allow_nan = tags.input_tags.string = True
         return tags
 
-    def _estimates(self) -> tables.Estimates:
+    def _estimates(self) -> Fit:
         require_step(self, "_fit", "fit(X, y)")
         return self._fit
 
-    def _notes(self) -> tuple[str, ...]:
-        return (*transform_notes(self._formula.formula if self._formula else None), *self._warnings)
+    def _is_listed(self) -> bool:
+        return self._listed
+
+    def _fit_for(self, X: Any, site: str | None) -> Fit:
+        fit = self._estimates()
+        if site is not None:
+            raise InputError("A fit on one table has no sites. Leave out site=.")
+        shape: Any = (
+            () if hasattr(X, "columns") or hasattr(X, "toarray") else np.shape(np.asarray(X))
+        )
+        if len(shape) == 2 and shape[1] != self.n_features_in_:
+            raise InputError(
+                f"X has {shape[1]} features, but {type(self).__name__} is expecting "
+                f"{self.n_features_in_} features as input. Pass a frame to match by name."
+            )
+        return fit
 
     def _title(self) -> str:
         events = "" if self.n_events_ is None else f" with {self.n_events_:,} events"
@@ -306,42 +288,28 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
         if rows.groups is not None:
             method += f", clustered in {rows.groups.max() + 1:,} groups"
         df = np.minimum(fit.df, max(df, 1))
-        self._fit = tables.Estimates(
-            quantiles, (tables.INTERCEPT, *names), fit.values, fit.covariance, method, df
+        self._fit = Fit(
+            quantiles=quantiles,
+            terms=(tables.INTERCEPT, *names),
+            values=fit.values,
+            covariance=fit.covariance,
+            method=method,
+            df=df,
+            formula=rows.formula
+            or FormulaTerms(main_effects(c.name for c in rows.columns), rows.columns),
+            extents=rows.extents,
+            study=self._study,
+            rows=rows.counts.used,
+            events=self.n_events_,
+            given=rows.given,
         )
-        self._columns, self._given, self._formula = rows.columns, rows.given, rows.formula
-        self._extents = rows.extents
-        pick = slice(None) if np.ndim(self.quantile) else 0
-        self.intercept_ = solution.intercept[pick]
-        self.coef_ = solution.coef[pick]
-        self.coef_covariance_ = self._fit.slope_covariances[pick]
-        self.loss_ = solution.loss[pick]
-        self.optimality_gap_ = np.array([proof.gap for proof in solution.certificates])[pick]
-        self.terms_ = names
-        self.standard_errors_ = method
+        self._listed = np.ndim(self.quantile) > 0
+        self.loss_ = self._by_quantile(solution.loss)
+        self.optimality_gap_ = self._by_quantile(
+            np.array([one.gap for one in solution.certificates])
+        )
         self.n_rows_, self.n_left_out_ = rows.counts.used, rows.counts.left_out
         self.n_features_in_ = len(rows.given)
-
-    def _planes(self, X: Any) -> Planes:
-        fit = self._estimates()
-        if not hasattr(X, "columns") and hasattr(X, "__array__"):
-            X = np.asanyarray(X)
-        shape = np.shape(X) if isinstance(X, np.ndarray | list) else ()
-        if len(shape) == 2 and shape[1] != self.n_features_in_:
-            raise InputError(
-                f"X has {shape[1]} features, but {type(self).__name__} is expecting "
-                f"{self.n_features_in_} features as input. Pass a frame to match by name."
-            )
-        design = Design(self._columns, reference=True)
-        how: dict[str, Any] = {"remedy": "Add them.", "study": self._study, "fitted": self._extents}
-        if terms := self._formula:
-            matrix = design.encode(terms.table(terms.read(X, self._given, **how)))
-        else:
-            matrix = design.encode(design.read(X, self._given, **how).table)
-        if gaps := design.describe_gaps(matrix):
-            warn(DataWarning, f"{gaps}, so their predictions are NaN.")
-        outcome = self._formula.formula.outcome if self._formula else None
-        return Planes(fit.quantiles, matrix, fit.values, outcome)
 
 
 def _left_out(rows: CompleteCases, study: Study | None) -> Iterator[str]:
@@ -379,36 +347,3 @@ def _fitted(
     if groups is not None:
         fit = allowing_for_few_groups(fit, matrix, groups)
     return without_unsupported(fit)
-
-
-def _caveats(rows: CompleteCases, fit: tables.Estimates, method: ErrorMethod) -> Iterator[str]:
-    """At each quantile, why a figure is not given, or what the chosen method assumes."""
-    for tau, values, errors in zip(fit.quantiles, fit.values, fit.std_errors, strict=True):
-        if np.isnan(values).any():
-            yield (
-                f"At quantile {tau} the events do not determine "
-                f"{quoted(compress(fit.terms, np.isnan(values)))} (NaN): a rare level has none "
-                "left, so its rows do not count. Merge it with another."
-            )
-        elif np.isnan(errors).all() and has_thin_tail(rows.matrix, tau):
-            yield (
-                f"Too few rows for quantile {tau} to have standard errors (NaN). Use more rows, "
-                "fewer columns or a less extreme quantile."
-            )
-        elif np.isnan(errors).all():
-            yield (
-                f"At quantile {tau} the residuals are tied or all zero, so they have no density "
-                "and the standard errors are undefined (NaN)."
-            )
-        elif np.isnan(errors).any():
-            yield (
-                f"At quantile {tau}, too few rows or groups inform "
-                f"{quoted(compress(fit.terms, np.isnan(errors)))}, whose standard errors are "
-                "therefore not given (NaN). Merge rare levels, or transform columns with far "
-                "outliers."
-            )
-        elif method in ("ker", "nid", "iid") and has_thin_tail(rows.matrix, tau):
-            yield (
-                f"Few rows lie beyond quantile {tau}, and standard_errors={method!r} assumes many. "
-                "The default does not."
-            )

@@ -9,23 +9,23 @@ import numpy as np
 import pandas as pd
 
 from fedquantile.arrays import Floats
-from fedquantile.data.formula.parsing import Formula, has_dot
-from fedquantile.data.names import column_key
-from fedquantile.data.study import Missing, Study, as_probabilities, require_missing
-from fedquantile.data.subgroups import estimator_formula
+from fedquantile.disclosure.policy import Policy
+from fedquantile.disclosure.screen import site_name
 from fedquantile.errors import InputError, quoted
 from fedquantile.quantile.ensemble.align import Aligned, AlignedSite
 from fedquantile.quantile.linear import COLLINEAR, correlation, symmetric
 from fedquantile.quantile.model import GivenWeight, RoundsMethod
-from fedquantile.release.messages.quantile import QuantilePart
-from fedquantile.release.policy import Policy
-from fedquantile.release.screen import site_name
+from fedquantile.study.column import as_probabilities
+from fedquantile.study.formula import Formula, has_dot
+from fedquantile.study.names import column_key
+from fedquantile.study.plan import ONLY_MODEL, Model, main_effects
+from fedquantile.study.study import Missing, Study, require_missing
+from fedquantile.tables.models import estimator_formula
 
 NAMED_WEIGHTS = ("optimal", "rows", "identity")
 NO_CENSORED_ROUNDS = (
     "Censored times are fitted in one round only. Leave out the method, or --request."
 )
-_DEFAULT_QUANTILES = (0.1, 0.5, 0.9)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,20 +108,16 @@ class ModelSettings:
             else formula
         )
 
-    def for_model(self, name: str) -> "ModelSettings":
-        """With that model's own quantiles, if the study lists any and none were given."""
-        own = {model.name: model.quantiles for model in self.study.models} if self.study else {}
-        return (
-            replace(self, quantile=own[name]) if self.quantile is None and own.get(name) else self
-        )
-
-    def quantiles(self, part: QuantilePart | None = None) -> Sequence[float]:
-        """Those given, else the study's, else those of a summary's `part`, else the default."""
-        if self.quantile is not None:
-            return as_probabilities(self.quantile, "quantile")
-        if self.study is not None:
-            return self.study.quantiles
-        return _DEFAULT_QUANTILES if part is None else part.asked
+    def plan(self, names: Sequence[str] = ()) -> list[Model]:
+        """The models to fit. Without a formula or a study, one is on all these columns."""
+        if (formula := self.parsed_formula) is not None or self.study is None:
+            only = Model(ONLY_MODEL, formula or main_effects(names), formula is not None)
+            models = [only._replace(quantiles=self.study.quantiles) if self.study else only]
+        else:
+            models = list(self.study.plan)
+        if self.quantile is None:
+            return models
+        return [m._replace(quantiles=as_probabilities(self.quantile, "quantile")) for m in models]
 
 
 def given_covariance(covariance: Any, aligned: Aligned) -> Floats | None:

@@ -1,7 +1,7 @@
 import pytest
 
-from fedquantile.data.reading.files import read_table
-from fedquantile.data.reading.raw import ReadOptions
+from fedquantile.tables.readers.cells import ReadOptions
+from fedquantile.tables.readers.files import read_table
 
 
 @pytest.fixture

@@ -7,11 +7,11 @@ import pandas as pd
 import pytest
 
 from fedquantile import Column, InputError
-from fedquantile.data.reading.files import read_table
-from fedquantile.data.reading.frames import typed_frame
-from fedquantile.data.reading.numbers import column_numbers
-from fedquantile.data.reading.raw import ReadOptions
 from fedquantile.errors import MissingExtraError
+from fedquantile.tables.numbers import column_numbers
+from fedquantile.tables.readers.cells import ReadOptions
+from fedquantile.tables.readers.files import read_table
+from fedquantile.tables.typing import typed_frame
 
 FRAME = pd.DataFrame(
     {
@@ -55,7 +55,7 @@ def saved(request, tmp_path):
 @pytest.mark.parametrize("decimal", [None, ","])
 def test_stored_numbers_are_never_ambiguous(saved, decimal):
     raw = read_table(saved, expect=["dose"], options=ReadOptions(decimal=decimal))
-    frame = typed_frame(raw, COLUMNS, text=["id"])
+    frame = typed_frame(raw, [*COLUMNS, Column("id", "categorical", ("?",))])
     np.testing.assert_array_equal(frame[["dose", "tiny"]], FRAME[["dose", "tiny"]])
     assert frame["smoker"].tolist() == ["yes", "no", "yes"]
     assert frame["region"].cat.codes.tolist() == [1, -1, 0]
@@ -81,7 +81,7 @@ def test_the_sheet_is_the_one_with_the_columns_or_must_be_named(tmp_path):
     workbook(path, notes=notes, empty=[], data=table)
     assert list(read_table(path, expect=["cost"]).columns[0]) == ["30", "40"]
     workbook(path, first=table, second=[*table, [50, 3]])
-    with pytest.raises(InputError, match=r"'first', 'second'.*--sheet"):
+    with pytest.raises(InputError, match=r"'first', 'second'.*sheet="):
         read_table(path, expect=["cost"])
     assert read_table(path, options=ReadOptions(sheet="Second")).n_rows == 3
     with pytest.raises(InputError, match="no sheet 'third'"):

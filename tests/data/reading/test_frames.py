@@ -4,8 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedquantile import Column, InputError, Study
-from fedquantile.data.reading.frames import typed_frame
 from fedquantile.notes import recorded
+from fedquantile.tables.rows import table_rows
+from fedquantile.tables.typing import typed_frame
 
 
 @pytest.fixture
@@ -61,7 +62,7 @@ def test_a_reading_that_rests_on_other_columns_is_remarked(
 @pytest.mark.parametrize(
     ("cells", "settings", "message"),
     [
-        (["5", "1.234"], {}, r"line 3.*'1.234'.*--decimal \. to read it as 1.234.* as 1234"),
+        (["5", "1.234"], {}, r"line 3.*'1.234'.*decimal='\.' to read it as 1.234.* as 1234"),
         (["1,234", "5"], {"separator": ","}, "ambiguous"),
         (["1.234", "987"], {"separator": ","}, "ambiguous"),
         (["1.234", "1.345"], {"beside": "31.01.2024"}, "ambiguous"),
@@ -116,15 +117,11 @@ def test_none_is_missing_where_the_file_writes_it_among_numbers(read):
     assert frame["pain"].isna().tolist() == [True, False]
 
 
-def test_absent_columns_are_left_out_and_extra_ones_are_required(read):
-    study = Study(outcome="y", columns=[Column("Age"), Column("height")], id="id", weight="w")
-    raw = read("ID,age,site,Guess,other\n01,30,007,1.5,x\n1,40,007,2.5,y\n")
-    frame = typed_frame(raw, study, numeric=["guess"], text=["site"])
-    assert list(frame) == ["Age", "id", "guess", "site"]
-    assert frame["id"].tolist() == ["01", "1"] and frame["site"].tolist() == ["007", "007"]
-    np.testing.assert_array_equal(frame["guess"], [1.5, 2.5])
-    with pytest.raises(InputError, match="no column 'hospital'"):
-        typed_frame(raw, study, text=["hospital"])
+def test_absent_columns_are_left_out_and_ids_stay_as_typed(read):
+    study = Study(outcome="y", columns=[Column("Age"), Column("height")], id="id")
+    rows = table_rows(read("ID,age,y,Guess\n01,30,7,1.5\n1,40,8,2.5\n"), study, "guess")
+    assert rows.table.names == ("Age",) and rows.ids.tolist() == ["01", "1"]
+    np.testing.assert_array_equal(rows.predicted.values, [1.5, 2.5])
 
 
 @given(

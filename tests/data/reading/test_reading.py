@@ -12,10 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedquantile import Column, DataWarning, InputError, Study, summarize
-from fedquantile.data.reading.files import read_table
-from fedquantile.data.reading.frames import typed_frame
-from fedquantile.data.reading.raw import ReadOptions
 from fedquantile.notes import recorded
+from fedquantile.tables.readers.cells import ReadOptions
+from fedquantile.tables.readers.files import read_table
+from fedquantile.tables.typing import column_levels, typed_frame
 
 STUDY = Study(
     outcome="cost",
@@ -74,12 +74,12 @@ VARIANTS = {
 
 
 def assert_clean(raw):
-    frame = typed_frame(raw, STUDY)
+    frame = typed_frame(raw, [STUDY.outcome_column, *STUDY.columns])
     assert frame["cost"].tolist() == [1234.5, -87.25, 15000]
     np.testing.assert_array_equal(frame["body mass"], [22.5, np.nan, 31.125])
     assert frame["town"].tolist() == ["Zürich", "Köln", "Köln"]
     assert frame["smoker"].tolist() == ["yes", "no", "no"]
-    assert frame["id"].tolist() == ["001", "002", "003"]
+    assert column_levels(raw, raw.require("id")).tolist() == ["001", "002", "003"]
 
 
 @pytest.mark.parametrize("known", [(), STUDY.names], ids=["outcome", "study"])
@@ -135,7 +135,7 @@ def test_totals_with_no_label_are_skipped_but_a_level_named_total_is_not(read):
         (CLEAN.replace("1234.5", '"1234.5'), "line 2: a quotation mark"),
         ("x\tcost\n1\t5\t6\n2\t7\t8\n", "row.names = FALSE"),
         ("COST,Cost\n1,5\n", "2 different columns named"),
-        (CLEAN.encode("utf-16") + b"\x00\xd8a\x00", "not (a table of|utf-16) text.*--enc"),
+        (CLEAN.encode("utf-16") + b"\x00\xd8a\x00", "not (a table of|utf-16) text.*encoding="),
         (gzip.compress(CLEAN.encode())[:-12], "damaged gzip"),
         (b"\xd0\xcf\x11\xe0 and so on", "old .* workbook"),
         (b"PK\x03\x04 and so on", "not an .xlsx workbook"),
@@ -156,7 +156,7 @@ def test_options_decide(read):
     ]
     assert_clean(read(CLEAN.replace(",", ":"), separator=":"))
     assert read("a,b\nc,d\n1,2\n", header_line=2).header == ("c", "d")
-    with pytest.raises(InputError, match="--sheet does not apply"):
+    with pytest.raises(InputError, match="sheet= does not apply"):
         read(CLEAN, sheet="data")
     with pytest.raises(InputError, match="no row at line 9"):
         read(CLEAN, header_line=9)
@@ -166,7 +166,7 @@ def test_options_decide(read):
     "option", [{"separator": ";;"}, {"decimal": "x"}, {"encoding": "hex"}, {"header_line": 0}]
 )
 def test_impossible_options_are_refused(option):
-    with pytest.raises(InputError, match="--"):
+    with pytest.raises(InputError, match="="):
         ReadOptions(**option)
 
 
@@ -241,7 +241,7 @@ def test_a_damaged_file_is_read_or_refused_but_never_crashes(read, edits):
         data = data[:start] + new + data[start + length :]
     try:
         with warnings.catch_warnings(action="ignore", category=DataWarning):
-            frame = typed_frame(read(data, expect=["cost"]), STUDY)
+            frame = typed_frame(read(data, expect=["cost"]), [STUDY.outcome_column, *STUDY.columns])
     except InputError as error:
         assert "table.csv" in str(error) and "\n" not in str(error)
     else:
@@ -254,7 +254,7 @@ def test_python_is_advised_of_arguments_that_summarize_takes(tmp_path):
     rows = pd.DataFrame({"age": rng.integers(20, 90, 80), "cost": rng.integers(1000, 9999, 80)})
     path, same = tmp_path / "t.csv", {"site": "north", "only": "coefficients"}
     rows.assign(cost=rows.cost / 1000).to_csv(path, sep=";", float_format="%.3f", index=False)
-    with pytest.raises(InputError, match=r'Give decimal="\." to read .* or decimal="," to read'):
+    with pytest.raises(InputError, match=r"Give decimal=.\.. to read .* or decimal=.,. to read"):
         summarize(study, path, **same)
     assert summarize(study, path, decimal=",", **same) == summarize(study, rows, **same)
     with pytest.raises(InputError, match=r"no row at line 99 \(header_line=\)"):

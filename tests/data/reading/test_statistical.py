@@ -10,11 +10,11 @@ import pyreadstat
 import pytest
 
 from fedquantile import Column, InputError
-from fedquantile.data.mapping import as_mapping
-from fedquantile.data.reading.files import read_table
-from fedquantile.data.reading.frames import typed_frame
-from fedquantile.data.reading.kinds import column_kind
-from fedquantile.data.reading.raw import ReadOptions
+from fedquantile.steps.draft.kinds import column_kind
+from fedquantile.study.mapping import as_mapping
+from fedquantile.tables.readers.cells import ReadOptions
+from fedquantile.tables.readers.files import read_table
+from fedquantile.tables.typing import typed_frame
 
 WRITERS = {
     "dta": pyreadstat.write_dta,

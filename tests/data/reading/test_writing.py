@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedquantile import InputError
-from fedquantile.data.reading.raw import Cells, RawTable, ReadOptions
-from fedquantile.data.writing import as_text, write_frame, write_table
+from fedquantile.tables.readers.cells import Cells, RawTable, ReadOptions
+from fedquantile.tables.writing import as_text, write_frame, write_table
 
 
 def rows_of(path):

@@ -8,9 +8,9 @@ import numpy as np
 from fedquantile.arrays import Floats
 from fedquantile.conformal.neural.fitted import Generator, fixed_noise, standard_scores
 from fedquantile.conformal.neural.network import adam, batch, energy_gradient, initial_weights
+from fedquantile.disclosure.messages.networks import GENERATOR_UNITS, noise_inputs
+from fedquantile.disclosure.rules import winsorised
 from fedquantile.errors import InputError
-from fedquantile.release.messages.networks import GENERATOR_UNITS, noise_inputs
-from fedquantile.release.rules import winsorised
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,11 +8,16 @@ from scipy.special import ndtri
 from fedquantile.arrays import Floats
 from fedquantile.conformal.neural.network import outputs
 from fedquantile.conformal.protocols import BorrowedScores, ScoreFeatures
-from fedquantile.data.design import Design
-from fedquantile.data.table import Table
+from fedquantile.disclosure.message import Message, require
+from fedquantile.disclosure.messages.networks import (
+    RATIO_UNITS,
+    Scaling,
+    expect_weights,
+    network_size,
+)
 from fedquantile.errors import InputError
-from fedquantile.release.message import Message, require
-from fedquantile.release.messages.networks import RATIO_UNITS, Scaling, expect_weights, network_size
+from fedquantile.tables.design import Design
+from fedquantile.tables.table import Table
 
 NOISE_DRAWS = 500
 MAX_FEATURE = 5.0  # in spreads

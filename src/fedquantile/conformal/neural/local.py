@@ -2,6 +2,8 @@
 
 from typing import Any, Self
 
+import numpy as np
+
 from fedquantile.arrays import Floats
 from fedquantile.conformal.estimator import ConformalEstimator
 from fedquantile.conformal.neural.server import LOCAL_STEPS, ROUNDS, train_networks
@@ -9,13 +11,13 @@ from fedquantile.conformal.neural.site import network_answerer, require_networks
 from fedquantile.conformal.protocols import BorrowedScores, ScoreFeatures
 from fedquantile.conformal.settings import settings_of
 from fedquantile.conformal.source import site_scores
-from fedquantile.data.names import column_key
-from fedquantile.data.rows import Rows
+from fedquantile.disclosure.federation import Answerer, LocalFederation
+from fedquantile.disclosure.policy import Policy
+from fedquantile.disclosure.screen import site_name
+from fedquantile.disclosure.site import Door
 from fedquantile.errors import InputError
-from fedquantile.release.door import Door
-from fedquantile.release.federation import Answerer, LocalFederation
-from fedquantile.release.policy import Policy
-from fedquantile.release.screen import site_name
+from fedquantile.study.names import column_key
+from fedquantile.tables.rows import make_rows
 
 
 class FederatedNetworks:
@@ -103,7 +105,11 @@ class FederatedNetworks:
         policy: Policy | None,
     ) -> BorrowedScores:
         """Run the rounds for the target `site`. The target's `fit` calls this."""
-        door = Door(Rows(table=rows.table, y=scores), site=site, policy=policy)
+        door = Door(
+            make_rows(np.empty((len(scores), 0)), scores, table=rows.table),
+            site=site,
+            policy=policy,
+        )
         # A source of the target's name may hold its calibration rows.
         sites = {k: v for k, v in self._sites.items() if column_key(k) != column_key(site)}
         sites[site] = network_answerer(door, door.data.y, score)

@@ -15,11 +15,8 @@ from fedquantile.conformal.neural.fitted import (
     fixed_noise,
 )
 from fedquantile.conformal.neural.network import initial_weights
-from fedquantile.data.design import union_columns
-from fedquantile.errors import InputError, SourceWarning, SummaryError, quoted
-from fedquantile.notes import warn
-from fedquantile.release.federation import Federation
-from fedquantile.release.messages.networks import (
+from fedquantile.disclosure.federation import Federation
+from fedquantile.disclosure.messages.networks import (
     GENERATOR_UNITS,
     MAX_LOCAL_STEPS,
     RATIO_UNITS,
@@ -32,6 +29,9 @@ from fedquantile.release.messages.networks import (
     Update,
     noise_inputs,
 )
+from fedquantile.errors import InputError, SourceWarning, SummaryError, quoted
+from fedquantile.notes import warn
+from fedquantile.tables.design import union_columns
 
 ROUNDS = 20
 LOCAL_STEPS = 10

@@ -17,11 +17,9 @@ from fedquantile.arrays import Floats
 from fedquantile.conformal.neural.engression import centre_and_spread, noisy_gradient
 from fedquantile.conformal.neural.fitted import standard_scores, standard_terms
 from fedquantile.conformal.neural.network import adam, batch, logistic_gradient
-from fedquantile.data.design import Design
-from fedquantile.release.door import Door, Steps
-from fedquantile.release.federation import Answerer
-from fedquantile.release.messages.moments import moments_of
-from fedquantile.release.messages.networks import (
+from fedquantile.disclosure.federation import Answerer
+from fedquantile.disclosure.messages.moments import moments_of
+from fedquantile.disclosure.messages.networks import (
     Profile,
     ProfileRequest,
     Progress,
@@ -30,8 +28,10 @@ from fedquantile.release.messages.networks import (
     TrainRequest,
     Update,
 )
-from fedquantile.release.policy import require_opt_in
-from fedquantile.release.screen import ScreenedRows
+from fedquantile.disclosure.policy import require_opt_in
+from fedquantile.disclosure.screen import ScreenedRows
+from fedquantile.disclosure.site import Door, Steps
+from fedquantile.tables.design import Design
 
 GENERATOR_RATE = 0.008
 RATIO_RATE = 0.01

@@ -7,17 +7,17 @@ import numpy as np
 from msgspec.structs import replace
 
 from fedquantile.arrays import Floats
+from fedquantile.disclosure.messages.quantile import QuantilePart
 from fedquantile.errors import NotIdentifiedError, quoted
-from fedquantile.notes import Note
+from fedquantile.notes import Note, option
 from fedquantile.quantile.censored.one_table import highest, listed
 from fedquantile.quantile.diagnostics import estimates
+from fedquantile.quantile.ensemble.align import SiteFit
 from fedquantile.quantile.joint import linked_quantiles
 from fedquantile.quantile.linear import correlation
 from fedquantile.quantile.model import ModelState, Result, SiteResult
-from fedquantile.release.messages.quantile import QuantilePart
-from fedquantile.release.messages.summary import Summary
 
-Ensemble = Callable[[Sequence[Summary], Sequence[float]], Result]
+Ensemble = Callable[[Sequence[SiteFit], Sequence[float]], Result]
 
 _BY_QUANTILE = ["at_mean", "at_mean_errors", "slopes", "errors", "own_slopes", "own_errors"]
 _BY_QUANTILE += ["misfit", "misfit_without", "shift"]
@@ -28,7 +28,7 @@ def reaching_none(parts: Mapping[str, QuantilePart], quantiles: Sequence[float])
     reach = max(part.reach for part in parts.values())
     if beyond := [quantile for quantile in quantiles if quantile > reach]:
         fitted = sorted({q for part in parts.values() for q in part.quantiles.tolist()})
-        remedy = f"These summaries serve for {listed(fitted)} (quantile=, or --quantile)."
+        remedy = f"These summaries serve for {listed(fitted)} ({option('quantile')})."
         raise NotIdentifiedError(
             f"No site's follow-up reaches quantile {listed(beyond)}. {highest(reach)} "
             + (remedy if fitted else "Have the sites summarize again for lower quantiles.")
@@ -41,7 +41,7 @@ def reaching_none(parts: Mapping[str, QuantilePart], quantiles: Sequence[float])
 
 
 def where_reached(
-    ensemble: Ensemble, summaries: Sequence[Summary], quantiles: Sequence[float]
+    ensemble: Ensemble, summaries: Sequence[SiteFit], quantiles: Sequence[float]
 ) -> Result:
     """The ensemble at each quantile of the sites that reach it. Every site reaches the lowest."""
     sites = {q: [one for one in summaries if _reach(one) >= q] for q in sorted(quantiles)}
@@ -93,7 +93,7 @@ def where_reached(
     )
 
 
-def follow_up_notes(state: ModelState, summaries: Sequence[Summary]) -> Iterator[Note]:
+def follow_up_notes(state: ModelState, summaries: Sequence[SiteFit]) -> Iterator[Note]:
     """What a fit of censored times assumes, and which sites it lacks at which quantiles."""
     if not state.censored:
         return
@@ -104,14 +104,9 @@ def follow_up_notes(state: ModelState, summaries: Sequence[Summary]) -> Iterator
                 "follow-up does not reach so far. The intercept there is that of the other sites.",
                 "DataWarning",
             )
-    yield Note(
-        "The times are censored. Each site's fit assumes that, given the columns which it holds, "
-        "censoring tells nothing of the time, and that every lower quantile is linear in the terms."
-    )
 
 
-def _reach(summary: Summary) -> float:
-    assert summary.quantile is not None
+def _reach(summary: SiteFit) -> float:
     return summary.quantile.reach
 
 

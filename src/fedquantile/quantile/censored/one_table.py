@@ -16,10 +16,6 @@ from fedquantile.quantile.solver.exact import Solution
 from fedquantile.quantile.solver.matrix import SolverMatrix
 
 METHOD = "Portnoy's censored fit, by the delta method along its path"
-ASSUMPTION = (
-    "The times are censored. The fit assumes that, given the columns, censoring tells nothing of "
-    "the time, and that every lower quantile is linear in the terms too."
-)
 _FEWEST_EVENTS = 5  # beyond a fit, behind each coefficient
 
 

@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 from scipy.linalg import null_space
 
 from fedquantile.arrays import Bools, Floats
-from fedquantile.data.events import kaplan_meier
-from fedquantile.data.limits import MAX_JOINT_COEFFICIENTS, require_at_most
 from fedquantile.errors import NotIdentifiedError, SolverError
 from fedquantile.quantile.density import effective_rows
 from fedquantile.quantile.solver.exact import solve
+from fedquantile.study.limits import MAX_JOINT_COEFFICIENTS, require_at_most
+from fedquantile.tables.events import kaplan_meier
 
 STEP = 0.025  # of arcsin √τ, in which a quantile's sampling error is the same everywhere
 _FAR = 30.0  # ranges of the outcome

@@ -9,7 +9,10 @@ from msgspec.structs import replace as replace_fields
 from scipy.linalg import block_diag, solve_triangular
 
 from fedquantile.arrays import Bools, Floats
-from fedquantile.data.design import Design
+from fedquantile.disclosure import rules
+from fedquantile.disclosure.messages.quantile import FollowUp, QuantilePart
+from fedquantile.disclosure.policy import parameter_budget
+from fedquantile.disclosure.screen import ScreenedRows
 from fedquantile.errors import PolicyError
 from fedquantile.quantile.censored.errors import PathErrors, path_errors
 from fedquantile.quantile.censored.path import PathFit, Times, fit_path, last_quantile
@@ -17,10 +20,7 @@ from fedquantile.quantile.ensemble import site_fit
 from fedquantile.quantile.ensemble.site_scores import independent_rows
 from fedquantile.quantile.ensemble.smoothing import outcome_step
 from fedquantile.quantile.rounds.blur import noise_scales, secret_draws
-from fedquantile.release import rules
-from fedquantile.release.messages.quantile import FollowUp, QuantilePart
-from fedquantile.release.policy import parameter_budget
-from fedquantile.release.screen import ScreenedRows
+from fedquantile.tables.design import Design
 
 _BLUR = 0.5  # as the width of an uncensored site's kernel, with a row's leverage for the mean one
 _UNKNOWN = 5.0  # in sparsities, the standard error of the fit at a level whose events have run out
@@ -36,8 +36,8 @@ def censored_part(data: ScreenedRows, quantiles: Sequence[float]) -> QuantilePar
         part = site_fit.quantile_part(replace(data, event=None), quantiles)
         return replace_fields(part, follow_up=FollowUp(tuple(quantiles), 1.0))
     n = len(data)
-    weights = np.ones(n) if data.weights is None else data.weights / data.weights.mean()
-    groups = None if data.n_units == n else data.groups
+    weights = data.weights / data.weights.mean()
+    groups = None if data.n_people == n else data.groups
     design = site_fit.whitened_design(data, weights / n)
     size = len(design.root)
     to_white = solve_triangular(design.root, np.eye(size), lower=True).T
@@ -75,11 +75,11 @@ def censored_part(data: ScreenedRows, quantiles: Sequence[float]) -> QuantilePar
         spread=np.array([one.spread for one in errors.densities]),
         tied=np.array([(fit.above == 0.5).sum() > 2 * size + 0.02 * n for fit in path.fits], bool),
         kernel_trust=np.zeros(count),
-        kernel_rows=data.n_units,
+        kernel_rows=data.n_people,
         scores=site_fit.in_units(covariance, to_scores) if count else None,
         imputation=_added(data, planes, covariance, to_white) if others and count else UNSET,
-        weighted=data.weights is not None,
-        clusters=None if groups is None else data.n_units,
+        weighted=data.weighted,
+        clusters=None if groups is None else data.n_people,
         independent_rows=independent_rows(design.white, weights / n, groups),
         follow_up=FollowUp(tuple(quantiles), reach),
     )

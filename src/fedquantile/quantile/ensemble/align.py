@@ -12,17 +12,31 @@ from msgspec.structs import replace
 from scipy.linalg import block_diag
 
 from fedquantile.arrays import Floats, Ints
-from fedquantile.data.design import ABSENT, Design, union_columns
-from fedquantile.data.imputation import COMPLETIONS
-from fedquantile.data.names import column_key
-from fedquantile.data.study import Column, Study
+from fedquantile.disclosure.messages.moments import Moments
+from fedquantile.disclosure.messages.quantile import QuantilePart
+from fedquantile.disclosure.policy import Policy
+from fedquantile.disclosure.screen import RowCounts
 from fedquantile.errors import SummaryError
 from fedquantile.quantile.ensemble.covariance import Block, standardised, within_site_variances
 from fedquantile.quantile.ensemble.shrinkage import shrunk_sparsity
 from fedquantile.quantile.ensemble.smoothing import smoothed_score_covariance
 from fedquantile.quantile.linear import inverse, solve_definite, symmetric, whitener
-from fedquantile.release.messages.quantile import QuantilePart
-from fedquantile.release.messages.summary import Summary
+from fedquantile.study.column import Column
+from fedquantile.study.names import column_key
+from fedquantile.study.study import Study
+from fedquantile.tables.design import ABSENT, Design, union_columns
+from fedquantile.tables.imputation import COMPLETIONS
+
+
+class SiteFit(NamedTuple):
+    """A site's fit of one model. Its `columns` are the model's terms."""
+
+    site: str
+    rows: RowCounts
+    policy: Policy
+    columns: tuple[Column, ...]
+    moments: Moments
+    quantile: QuantilePart
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +80,19 @@ class AlignedSite:
         """That of each of the `fits`."""
         return np.array([self._sandwich(bread, q) for q, bread in enumerate(self.bread)])
 
+    @cached_property
+    def own_slopes(self) -> tuple[Floats, Floats]:
+        """Of the held terms, with errors that are infinite unless it estimates the term alone."""
+        involved = np.abs(self.combinations) > 1e-8
+        rows, places = np.nonzero(involved & (involved.sum(axis=1) == 1)[:, None])
+        factor, shape = self.combinations[rows, places], (len(self.fits), len(self.held))
+        slopes, errors = np.zeros(shape), np.full(shape, np.inf)
+        slopes[:, places] = self.fits[:, 1 + rows] / factor
+        errors[:, places] = np.sqrt(np.einsum("qii->qi", self.covariances))[:, 1 + rows] / abs(
+            factor
+        )
+        return slopes, errors
+
     def kernel_covariance(self, q: int) -> Floats:
         """The same by Powell's sandwich: noisier, but it assumes less."""
         return self._sandwich(self.bread[q] if self.kernel is None else inverse(self.kernel[q]), q)
@@ -100,13 +127,13 @@ class Aligned(NamedTuple):
 
 
 def align(
-    summaries: Sequence[Summary],
+    summaries: Sequence[SiteFit],
     quantiles: Sequence[float],
     columns: tuple[Column, ...],
     *,
     further: bool = True,
 ) -> Aligned:
-    """Express summaries that have a quantile part in the terms of `occurring_columns`.
+    """Express summaries that have a quantile part in the terms of `columns`.
 
     With `further`, if sites lack columns, any other quantiles that all have follow those asked
     for. They help to restore the differences between quantiles.
@@ -116,7 +143,7 @@ def align(
     by_columns = {own: _coding(Design(own), design) for own in {one.columns for one in summaries}}
     codings, wanted = [by_columns[one.columns] for one in summaries], np.arange(len(quantiles))
     if further and any(len(held) < size for held, _ in codings):
-        lists = (set(one.quantile.quantiles.tolist()) for one in summaries if one.quantile)
+        lists = (set(one.quantile.quantiles.tolist()) for one in summaries)
         shared = sorted(set.intersection(*lists))
         quantiles = [
             *quantiles,
@@ -143,13 +170,6 @@ def align(
     sampling = ["sampling weights"] * any(part.weighted for part in parts)
     sampling += ["clusters within sites"] * any(part.clusters for part in parts)
     return Aligned(columns, varying, spread[varying], sites, sampling, np.array(quantiles), wanted)
-
-
-def occurring_columns(
-    summaries: Sequence[Summary], study: Study | None = None, order: Sequence[str] = ()
-) -> tuple[Column, ...]:
-    """`common_columns` of summaries."""
-    return common_columns({summary.site: summary.columns for summary in summaries}, study, order)
 
 
 def common_columns(
@@ -196,9 +216,8 @@ def position_of(quantile: float, part: QuantilePart) -> int | None:
     return int(matches[0]) if len(matches) else None
 
 
-def _at_quantiles(summary: Summary, quantiles: Sequence[float]) -> QuantilePart:
+def _at_quantiles(summary: SiteFit, quantiles: Sequence[float]) -> QuantilePart:
     part = summary.quantile
-    assert part is not None
     found = [position_of(quantile, part) for quantile in quantiles]
     if found == list(range(len(part.quantiles))):
         return part
@@ -226,13 +245,13 @@ def _coding(own: Design, common: Design) -> tuple[Ints, Floats]:
     return held, np.equal.outer(own.positions_in(common), held).astype(float)
 
 
-def _covariance(summary: Summary) -> Floats:
+def _covariance(summary: SiteFit) -> Floats:
     if summary.moments.covariance is None:
         raise _inconsistent(summary)
     return summary.moments.covariance
 
 
-def _inconsistent(summary: Summary) -> SummaryError:
+def _inconsistent(summary: SiteFit) -> SummaryError:
     return SummaryError(
         f"In the summary of site {summary.site!r} the fit and the moments do not agree. "
         "Ask for it to be written again."
@@ -240,7 +259,7 @@ def _inconsistent(summary: Summary) -> SummaryError:
 
 
 def _site(
-    summary: Summary, part: QuantilePart, block: Block, coding: Floats, sparsity: Floats
+    summary: SiteFit, part: QuantilePart, block: Block, coding: Floats, sparsity: Floats
 ) -> AlignedSite:
     covariance = _covariance(summary)
     own = np.sqrt(np.diag(covariance)[part.terms])

@@ -7,6 +7,7 @@ import numpy as np
 
 from fedquantile.arrays import Floats, Ints
 from fedquantile.errors import NotIdentifiedError
+from fedquantile.notes import option
 from fedquantile.quantile.ensemble import estimate as ensemble
 from fedquantile.quantile.ensemble import heterogeneity, misfit
 from fedquantile.quantile.ensemble.align import Aligned
@@ -68,7 +69,8 @@ def combine(aligned: Aligned, options: Options) -> Result:
         raise NotIdentifiedError(
             "The summaries do not determine the slopes: the columns are too nearly collinear, or "
             "the sites' covariances contradict each other. Remove a column that others nearly "
-            "determine, check the units, or supply covariance=."
+            "determine, check the units, or supply "
+            f"{option('covariance')}."
         ) from None
 
 
@@ -81,7 +83,7 @@ def _at_quantile(projection: Projection, q: int, quantile: float, options: Optio
     p_value = misfit.misfit_p_value(projection, q, found.statistic)
     random = pooled = None
     if options.random_effects:
-        random = heterogeneity.random_slopes(projection, slopes, covariances)
+        random = heterogeneity.random_slopes(projection, q, best)
     if options.weights is not None:
         estimate = ensemble.weighted(projection, Evidence(slopes, options.weights))
     elif random is not None:
@@ -255,14 +257,8 @@ def _site_result(
         at.own + (at.map @ covariance * at.map).sum(axis=1)
         for at, covariance in zip(at_site, covariances, strict=True)
     ]
-    # The site alone estimates a term's slope if one of its combinations is that term only.
-    involved = np.abs(site.combinations) > 1e-8
-    rows, places = np.nonzero(involved & (involved.sum(axis=1) == 1)[:, None])
-    factor = site.combinations[rows, places]
-    own, errors = np.zeros((len(fits), len(scale))), np.full((len(fits), len(scale)), np.inf)
-    own[:, places] = site.fits[:, 1 + rows] / factor
+    own, errors = site.own_slopes
     spreads = np.sqrt(np.einsum("qii->qi", site.covariances))
-    errors[:, places] = spreads[:, 1 + rows] / np.abs(factor)
     wanted = combined.wanted
     fits = [fits[q] for q in wanted]
     shifts = [fit.shifts[m] for fit in fits]

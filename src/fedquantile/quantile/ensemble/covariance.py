@@ -8,6 +8,7 @@ import numpy as np
 
 from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.errors import NotIdentifiedError
+from fedquantile.notes import option
 from fedquantile.quantile.linear import (
     COLLINEAR,
     conjugate_gradients,
@@ -163,7 +164,7 @@ def maximise(blocks: list[Block], size: int) -> Floats:
             return root @ root.T
     raise NotIdentifiedError(
         "The sites' covariances contradict each other too much to be joined. Check the columns' "
-        "units, or supply covariance=."
+        f"units, or supply {option('covariance')}."
     )
 
 

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fedquantile.arrays import Bools, Floats
+from fedquantile.quantile.between_sites import between_variance
 from fedquantile.quantile.ensemble.align import AlignedSite
 from fedquantile.quantile.ensemble.covariance import pair_counts
-from fedquantile.quantile.ensemble.estimate import Estimate, normal_matrix
+from fedquantile.quantile.ensemble.estimate import Estimate
 from fedquantile.quantile.ensemble.projection import Projection
 from fedquantile.quantile.linear import correlation, inverse
 from fedquantile.quantile.model import SiteMoments
@@ -31,32 +32,16 @@ def widened(projection: Projection, covariances: Sequence[Floats], between: Floa
     return [inverse(covariance + design * between @ design.T) for covariance, design in pairs]
 
 
-def random_slopes(
-    projection: Projection, slopes: Sequence[Floats], covariances: Sequence[Floats]
-) -> RandomSlopes:
-    """The diagonal of Ψ by restricted maximum likelihood: Fisher scoring, kept non-negative."""
-    between = np.zeros(projection.size)
-    for _ in range(50):
-        weights = widened(projection, covariances, between)
-        weighted = [t.T @ w for t, w in zip(projection.designs, weights, strict=True)]
-        shares = np.array([one @ t for one, t in zip(weighted, projection.designs, strict=True)])
-        sums = np.array([one @ b for one, b in zip(weighted, slopes, strict=True)])
-        covariance = inverse(normal_matrix(projection, weighted))
-        pulls = sums - shares @ (covariance @ sums.sum(axis=0))
-        left = shares - shares @ covariance @ shares
-        expected = np.einsum("mii->mi", left)
-        score = np.square(pulls).sum(axis=0) - expected.sum(axis=0)
-        fisher = (left * shares).sum(axis=0)
-        # A slope that only one site estimates has no variance over sites to be seen.
-        visible = expected.sum(axis=0) > 1e-6 * np.einsum("mii->i", shares)
-        free = np.flatnonzero(visible & ((between > 0) | (score > 0)))
-        unit = np.sqrt(np.diag(fisher)[free])
-        damped = correlation(fisher[np.ix_(free, free)]) + 0.01 * np.eye(len(free))
-        step = np.linalg.solve(damped, score[free] / unit)
-        between[free] = np.maximum(between[free] + step / unit, between[free] / 10)
-        if np.abs(step).max(initial=0) < 1e-3:
-            break
-    return RandomSlopes(between, pulls / np.sqrt(np.maximum(expected, 1e-300)) * visible)
+def random_slopes(projection: Projection, q: int, common: Floats) -> RandomSlopes:
+    """From each site's gap to what the `common` slopes lead one to expect of it."""
+    gaps = np.zeros((len(projection.sites), projection.size))
+    variances = np.full(gaps.shape, np.inf)
+    for m, site in enumerate(projection.sites):
+        slopes, errors = site.own_slopes
+        gaps[m, site.held] = slopes[q] - projection.maps[m] @ common
+        variances[m, site.held] = np.square(errors[q])
+    between = between_variance(gaps, variances)
+    return RandomSlopes(between, gaps / np.sqrt(variances + between))
 
 
 def dispensable(projection: Projection) -> Bools:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedquantile.errors import quoted
+from fedquantile.notes import option
 from fedquantile.quantile.ensemble.align import Aligned
 from fedquantile.quantile.ensemble.projection import Projection
 
@@ -27,8 +28,9 @@ def refusal(aligned: Aligned, projection: Projection, independent: bool) -> str 
         return (
             f"No site holds these pairs together, with both varying: {pairs}. Their covariance is "
             "unknown, so the coefficients on all columns are not identified. "
-            "Supply covariance=, or declare conditional_independence=True if each pair is "
-            f"unrelated given the other columns. {_WHAT_REMAINS}"
+            f"Supply {option('covariance')}, or declare "
+            f"{option('conditional_independence', True)} if each pair is unrelated given the "
+            f"other columns. {_WHAT_REMAINS}"
         )
     return None
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedquantile.arrays import Floats
-from fedquantile.release.messages.quantile import QuantilePart
+from fedquantile.disclosure.messages.quantile import QuantilePart
+from fedquantile.quantile.between_sites import shrunk
 
 # The variance of the logarithm of each estimate, times the rows behind it.
 _SPARSITY_NOISE = 1.2
@@ -32,17 +33,3 @@ def _root_mean_square(logarithms: Floats, noise: Floats) -> Floats:
     # The logarithm of an unbiased estimate is low by half its variance.
     mean, variance = shrunk(logarithms + noise / 2, noise)
     return np.exp(mean + variance)
-
-
-def shrunk(values: Floats, noise: Floats) -> tuple[Floats, Floats]:
-    """Posterior means and variances in each column, with DerSimonian and Laird's prior variance."""
-    if len(values) == 1:
-        return values, np.zeros_like(values)
-    weights = 1 / noise
-    total = weights.sum(axis=0)
-    misfit = (weights * np.square(values - (weights * values).sum(axis=0) / total)).sum(axis=0)
-    spare = np.maximum(total - (weights**2).sum(axis=0) / total, 1e-12 * total)
-    between = np.maximum(misfit - len(values) + 1, 0) / spare
-    centre = np.average(values, axis=0, weights=1 / (noise + between))
-    own = between / (between + noise)
-    return centre + own * (values - centre), own * noise

@@ -9,9 +9,11 @@ from scipy.linalg import block_diag, solve_triangular
 from scipy.special import ndtri
 
 from fedquantile.arrays import Floats, Ints
-from fedquantile.data.design import Design
-from fedquantile.data.limits import MAX_JOINT_COEFFICIENTS, require_at_most
+from fedquantile.disclosure.messages.quantile import QuantilePart
+from fedquantile.disclosure.policy import parameter_budget, require_opt_in
+from fedquantile.disclosure.screen import ScreenedRows
 from fedquantile.errors import InputError, PolicyError, SolverError
+from fedquantile.notes import option
 from fedquantile.quantile.density import hall_sheather, normal_density
 from fedquantile.quantile.ensemble.site_density import (
     Kernel,
@@ -30,9 +32,8 @@ from fedquantile.quantile.ensemble.smoothing import (
 )
 from fedquantile.quantile.linear import correlation, independent_terms, symmetric
 from fedquantile.quantile.solver.exact import solve
-from fedquantile.release.messages.quantile import QuantilePart
-from fedquantile.release.policy import parameter_budget, require_opt_in
-from fedquantile.release.screen import ScreenedRows
+from fedquantile.study.limits import MAX_JOINT_COEFFICIENTS, require_at_most
+from fedquantile.tables.design import Design
 
 _STEP_WIDTH = 0.35  # of the outcome's step
 
@@ -58,7 +59,7 @@ def quantile_part(data: ScreenedRows, quantiles: Sequence[float]) -> QuantilePar
     """
     assert data.event is None
     n, taus = data.table.n_rows, np.array(quantiles, dtype=float)
-    shares = np.full(n, 1 / n) if data.weights is None else data.weights / data.weights.sum()
+    shares = data.weights / data.weights.sum()
     groups = None if data.groups is None or data.groups.max() + 1 == n else data.groups
     design = whitened_design(data, shares)
     size, rows = len(design.root), 1 / np.square(shares).sum()
@@ -110,10 +111,10 @@ def quantile_part(data: ScreenedRows, quantiles: Sequence[float]) -> QuantilePar
         density=None if scale is None else in_units(density, design.root),
         kernel=in_units(kernel, design.root) if any(one.trust for one in kernels) else None,
         kernel_trust=np.array([one.trust for one in kernels]),
-        kernel_rows=int(min(data.n_units, *(one.rows for one in kernels))),
+        kernel_rows=int(min(data.n_people, *(one.rows for one in kernels))),
         scores=scores,
         imputation=UNSET if added is None else added,
-        weighted=data.weights is not None,
+        weighted=data.weighted,
         clusters=None if groups is None else int(groups.max()) + 1,
         independent_rows=independent_rows(design.white, shares, groups),
     )
@@ -207,7 +208,7 @@ def _over_completions(
 
 def few_imputed(data: ScreenedRows) -> bool:
     """Whether the rows with an imputed cell are those of fewer than `min_leaf` people."""
-    return (data.released_counts.imputed or 0) < data.policy.min_leaf * len(data) / data.n_units
+    return (data.released_counts.imputed or 0) < data.policy.min_leaf * len(data) / data.n_people
 
 
 def imputation_variances(data: ScreenedRows, planes: Floats, usual: Floats) -> Floats:
@@ -246,9 +247,9 @@ def whitened_design(data: ScreenedRows, shares: Floats) -> Whitened:
 def require_support(data: ScreenedRows, parameters: int, groups: Ints | None) -> None:
     site, n, policy = data.site, data.table.n_rows, data.policy
     listed = len(Design(data.table.columns, reference=True).terms) + 1
-    if listed > parameter_budget(policy, data.n_units):
+    if listed > parameter_budget(policy, data.n_people):
         raise PolicyError(
-            f"Site {site!r} has {data.n_units} {'usable rows' if groups is None else 'people'} "
+            f"Site {site!r} has {data.n_people} {'usable rows' if groups is None else 'people'} "
             f"for {listed} coefficients, and its policy allows {policy.max_parameters_per_row} "
             "for each (max_parameters_per_row). Use fewer columns or levels there, or join it to "
             "another site."
@@ -270,7 +271,7 @@ def require_support(data: ScreenedRows, parameters: int, groups: Ints | None) ->
         raise PolicyError(
             f"Site {site!r} has {groups.max() + 1} groups, and standard errors need at least "
             f"{max(policy.min_cell, 3)} (3, or min_cell). Groups are clusters within a site; if "
-            "each site is one cluster, use random_effects=True instead."
+            f"each site is one cluster, use {option('random_effects', True)} instead."
         )
 
 
@@ -335,6 +336,6 @@ def _kernel(
             return nothing
     bandwidth = 2 * window * fit.sparsity.value
     kernel = powell(design.white, shares, fit.errors, inverse_scale, bandwidth, counted)
-    people = int(min(kernel.rows, data.n_units))
+    people = int(min(kernel.rows, data.n_people))
     supported = size <= min(parameter_budget(data.policy, people), kernel.rows / 4)
     return kernel if supported else nothing

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fedquantile.arrays import Floats, Ints
+from fedquantile.disclosure.screen import ScreenedRows
 from fedquantile.quantile.linear import correlation
-from fedquantile.release.screen import ScreenedRows
 
 # In standard deviations. The first two move the slopes; the matrices only scale steps and errors.
 OUTCOME_BLUR, GRADIENT_BLUR, MATRIX_BLUR = 0.008, 0.05, 0.25
@@ -38,7 +38,7 @@ def secret_draws(data: ScreenedRows) -> tuple[np.random.Generator, Ints]:
 
 def blurred(data: ScreenedRows, centred: Floats) -> Blurred:
     rng, place = secret_draws(data)
-    scales = noise_scales(data.y, centred) * max(OUTCOME_BLUR, _SMALL_SITE_BLUR / data.n_units)
+    scales = noise_scales(data.y, centred) * max(OUTCOME_BLUR, _SMALL_SITE_BLUR / data.n_people)
     y = data.y + scales * rng.standard_normal(len(place))[place]
     covariance = centred.T @ centred / len(place)
     values, vectors = np.linalg.eigh(correlation(covariance))

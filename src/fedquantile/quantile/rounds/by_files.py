@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
+from fedquantile.disclosure.messages.sums import RoundAnswer
 from fedquantile.errors import SummaryError, quoted
 from fedquantile.quantile.rounds.server import RoundsServer
-from fedquantile.release.messages.sums import RoundAnswer
 
 
 def replay(

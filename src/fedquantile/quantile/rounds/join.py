@@ -8,15 +8,14 @@ from msgspec.structs import replace
 from scipy.linalg import block_diag
 
 from fedquantile.arrays import Floats, Ints
-from fedquantile.data.design import Design
-from fedquantile.data.study import Column
-from fedquantile.quantile.ensemble.align import AlignedSite, align
+from fedquantile.quantile.ensemble.align import AlignedSite, SiteFit, align
 from fedquantile.quantile.ensemble.combine import Options, combine
 from fedquantile.quantile.ensemble.covariance import merge_patterns
 from fedquantile.quantile.linear import correlation, inverse, solve_definite, submatrix
 from fedquantile.quantile.model import ModelState, Result
 from fedquantile.quantile.rounds.search import PooledFit
-from fedquantile.release.messages.summary import Summary
+from fedquantile.study.column import Column
+from fedquantile.tables.design import Design
 
 
 def term_places(result: Result, held: Ints, columns: Sequence[Column]) -> Ints:
@@ -25,7 +24,7 @@ def term_places(result: Result, held: Ints, columns: Sequence[Column]) -> Ints:
     return whole.positions_in(Design(columns, reference=True))[result.varying[held]]
 
 
-def joined(start: ModelState, fits: Sequence[PooledFit], summaries: Sequence[Summary]) -> Result:
+def joined(start: ModelState, fits: Sequence[PooledFit], summaries: Sequence[SiteFit]) -> Result:
     """The ensemble of the pooled `fits` and of the other sites. Diagnostics stay as they were."""
     first = start.result
     aligned = align(summaries, first.quantiles.tolist(), first.columns, further=False)

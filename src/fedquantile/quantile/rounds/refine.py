@@ -7,24 +7,24 @@ from itertools import compress
 import numpy as np
 from msgspec.structs import replace
 
-from fedquantile.data.design import Design
+from fedquantile.disclosure.messages.sums import Query, SummaryMark
 from fedquantile.errors import NotIdentifiedError, quoted
 from fedquantile.notes import Note
 from fedquantile.quantile.caveats import notes_on
 from fedquantile.quantile.density import hall_sheather
+from fedquantile.quantile.ensemble.align import SiteFit
 from fedquantile.quantile.joint import JointCovariance
 from fedquantile.quantile.model import ModelState, Result, RoundsMethod, SiteResult
 from fedquantile.quantile.rounds.join import joined, term_places
 from fedquantile.quantile.rounds.search import PooledFit, Search
-from fedquantile.release.messages.summary import Summary
-from fedquantile.release.messages.sums import Query, SummaryMark
+from fedquantile.tables.design import Design
 
 
 class Refinement:
     """One model's rounds: a search for each set of sites that hold the same columns."""
 
     def __init__(
-        self, start: ModelState, summaries: Sequence[Summary], method: RoundsMethod
+        self, start: ModelState, summaries: Sequence[SiteFit], method: RoundsMethod
     ) -> None:
         if start.result.refusal is not None:
             raise NotIdentifiedError(start.result.refusal)
@@ -89,7 +89,7 @@ class Refinement:
                 [4 * min(hall_sheather(rows, t), t / 2, (1 - t) / 2) for t in result.quantiles]
             ),
             smoothed=self._method == "iterative",
-            levels=self._start.formula.columns if self._start.formula else (),
+            levels=self._start.formula.columns if self._start.formula.text else (),
         )
 
 

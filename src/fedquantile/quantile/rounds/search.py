@@ -11,8 +11,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from fedquantile.arrays import Bools, Floats, Ints
+from fedquantile.disclosure.messages.sums import Query, Sums
 from fedquantile.quantile.linear import correlation, independent_terms, inverse
-from fedquantile.release.messages.sums import Query, Sums
 
 # In standard errors, the longest last step, which is taken without asking again. The first step's
 # curvature is untested, so it must be shorter.

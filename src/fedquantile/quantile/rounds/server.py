@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from fedquantile.disclosure.federation import Federation
+from fedquantile.disclosure.messages.sums import Query, RoundAnswer, RoundRequest, Sums
 from fedquantile.errors import NotIdentifiedError, SummaryError, quoted
 from fedquantile.quantile.rounds.search import Search
-from fedquantile.release.federation import Federation
-from fedquantile.release.messages.sums import Query, RoundAnswer, RoundRequest, Sums
 
 _START_AGAIN = "To start the rounds again, combine the summaries alone."
 

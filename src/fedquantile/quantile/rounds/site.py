@@ -8,16 +8,8 @@ from msgspec.structs import replace
 from scipy.sparse import csr_array
 
 from fedquantile.arrays import Floats, Ints
-from fedquantile.data.design import Design
-from fedquantile.data.names import column_key
-from fedquantile.data.plan import ONLY_MODEL
-from fedquantile.errors import InputError, PolicyError, SummaryError, quoted
-from fedquantile.quantile.ensemble.site_fit import few_imputed
-from fedquantile.quantile.rounds.blur import MATRIX_BLUR, blurred
-from fedquantile.quantile.rounds.windows import Jitter, Residuals, Window
-from fedquantile.release.door import Door, Steps
-from fedquantile.release.messages.moments import moments_of
-from fedquantile.release.messages.sums import (
+from fedquantile.disclosure.messages.moments import moments_of
+from fedquantile.disclosure.messages.sums import (
     MAX_MATRIX_CELLS,
     Query,
     RoundAnswer,
@@ -25,8 +17,15 @@ from fedquantile.release.messages.sums import (
     SummaryMark,
     Sums,
 )
-from fedquantile.release.policy import parameter_budget, require_opt_in
-from fedquantile.release.screen import ScreenedRows
+from fedquantile.disclosure.policy import parameter_budget, require_opt_in
+from fedquantile.disclosure.screen import ScreenedRows
+from fedquantile.disclosure.site import Door, Steps
+from fedquantile.errors import InputError, PolicyError, SummaryError, quoted
+from fedquantile.quantile.ensemble.site_fit import few_imputed
+from fedquantile.quantile.rounds.blur import MATRIX_BLUR, blurred
+from fedquantile.quantile.rounds.windows import Jitter, Residuals, Window
+from fedquantile.study.names import column_key
+from fedquantile.tables.design import Design
 
 _MOST_PEOPLE_SHARE = 0.9  # no window can count on more of a site's effective people
 
@@ -85,7 +84,7 @@ def site_sums(data: ScreenedRows, query: Query) -> Sums:
         )
     return Sums(
         query=replace(query, sites={data.site: mark}),
-        people=data.n_units,
+        people=data.n_people,
         weight=rows.unit * len(data),
         loss=rows.unit * np.transpose([fit.loss for fit in fits]),
         gradient=rows.unit * np.stack([fit.gradient for fit in fits], axis=1),
@@ -126,8 +125,8 @@ class _QueriedRows:
         self._data, self._query, self._fewest = data, query, fewest
         designs = _designs(data, query)
         self._copies = copies = len(designs)
-        self.unit = 1.0 if data.weights is None else float(data.weights.mean())
-        weights = np.ones(len(data)) if data.weights is None else data.weights / self.unit
+        self.unit = float(data.weights.mean())
+        weights = data.weights / self.unit
         weights = np.tile(weights, copies) / copies
         # About the first row, so that a constant column's sums are exactly zero.
         shifted = np.vstack(designs) - designs[0][0]
@@ -142,10 +141,10 @@ class _QueriedRows:
         if query.smoothed:
             self._y = np.tile(noise.y, copies)
             self._for_gradient = self.centred + np.tile(noise.for_gradient, (copies, 1))
-        self._units: Ints = np.tile(data.units, copies)
+        self._units: Ints = np.tile(data.people, copies)
         jitter = Jitter(noise.width, step=0.0 if (data.y % 1).any() else 1.0)
         self.residuals = Residuals(
-            weights, None if len(weights) == data.n_units else self._units, jitter
+            weights, None if len(weights) == data.n_people else self._units, jitter
         )
         self._people = self.residuals.people(weights)
         self._require_people()
@@ -180,7 +179,7 @@ class _QueriedRows:
     def score_covariance(self, signs: Floats, near_mean: Floats) -> Floats | None:
         """From each person's summed scores. None if the rows are independent and weigh the same."""
         data = self._data
-        if data.n_units == len(data) and np.ptp(self.residuals.weights) == 0:
+        if data.n_people == len(data) and np.ptp(self.residuals.weights) == 0:
             return None
         if (near_mean.size + len(near_mean)) ** 2 > MAX_MATRIX_CELLS:
             raise InputError(
@@ -188,11 +187,13 @@ class _QueriedRows:
                 "Use fewer quantiles or columns."
             )
         # Each completion apart, since what lies between them is counted on its own.
-        people = self._units + data.n_units * np.arange(self._copies).repeat(len(data))
+        people = self._units + data.n_people * np.arange(self._copies).repeat(len(data))
         scores = self._summed(people, self.for_matrices, signs, near_mean).reshape(
             -1, near_mean.size + len(near_mean)
         )
-        covariance: Floats = scores.T @ scores * (data.n_units / (data.n_units - 1) / self._copies)
+        covariance: Floats = (
+            scores.T @ scores * (data.n_people / (data.n_people - 1) / self._copies)
+        )
         return covariance
 
     def scores_by_completion(self, signs: Floats, near_mean: Floats) -> Floats | None:
@@ -226,9 +227,9 @@ class _QueriedRows:
 
     def _require_people(self) -> None:
         data = self._data
-        if self._parameters > parameter_budget(data.policy, data.n_units):
+        if self._parameters > parameter_budget(data.policy, data.n_people):
             raise PolicyError(
-                f"Site {data.site!r} has {data.n_units} people, too few for {self._parameters} "
+                f"Site {data.site!r} has {data.n_people} people, too few for {self._parameters} "
                 "coefficients (max_parameters_per_row). Leave out columns, or join it to another."
             )
         if _MOST_PEOPLE_SHARE * self._people < self._fewest:
@@ -294,8 +295,6 @@ def sums_steps(door: Door) -> Steps:
     """How a door answers a request for sums."""
 
     def step(data: ScreenedRows, request: RoundRequest) -> RoundAnswer:
-        if not door.has_models:
-            return site_answer({ONLY_MODEL: data}, request)
         if not door.models.rows:
             raise PolicyError(f"Site {data.site!r} can fit none of the models, so answers nothing.")
         levels = {name: query.levels for name, query in request.queries_to(data.site).items()}

@@ -9,7 +9,7 @@ from fedquantile.arrays import Floats
 from fedquantile.errors import InputError
 from fedquantile.quantile.solver.certificate import Certificate
 from fedquantile.quantile.solver.matrix import SolverMatrix
-from fedquantile.quantile.solver.reduction import Fit, Problem
+from fedquantile.quantile.solver.reduction import PlaneFit, Problem
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def solve_design(
     design: SolverMatrix,
     y: Floats,
     quantiles: Sequence[float] | Floats,
-    on_fit: Callable[[int, Fit], None] | None = None,
+    on_fit: Callable[[int, PlaneFit], None] | None = None,
 ) -> Solution:
     """`solve` on a prepared design. `on_fit` sees each quantile's position and its residuals."""
     taus = [float(tau) for tau in quantiles]

@@ -1,4 +1,4 @@
-"""A primal-dual interior-point method (Portnoy and Koenker 1997; Mehrotra's corrector)."""
+"""Exact solvers for small problems: an interior point method, and the simplex if it stalls."""
 
 import math
 from typing import NamedTuple
@@ -14,6 +14,8 @@ _TRY_VERTEX = 3e-3  # of the starting complementarity
 _CONVERGED = 1e-13
 _FEASIBLE = 1e-12  # of the rows' summed sizes
 _STRICTLY_INSIDE = 1e-8
+_FAR = 1e7  # in units of `scale`; beyond it only a residual's sign matters
+_TOLERANCES = {"primal_feasibility_tolerance": 1e-10, "dual_feasibility_tolerance": 1e-10}
 
 
 class Optimum(NamedTuple):
@@ -174,3 +176,20 @@ def _least(values: Floats) -> float:
 
 def _greatest(values: Floats) -> float:
     return float(values.item(values.argmax()))
+
+
+def simplex(Z: Floats, r: Floats, tau: float, linear: Floats, scale: float) -> Optimum:
+    """A corner of the optima of the problem that `interior_point` solves."""
+    from scipy.optimize import linprog
+
+    found = linprog(
+        -(r / scale).clip(-_FAR, _FAR),
+        A_eq=Z,
+        b_eq=-linear,
+        bounds=(tau - 1, tau),
+        method="highs-ds",
+        options={"presolve": False, **_TOLERANCES},
+    )
+    if not found.success:
+        return Optimum(np.zeros(len(Z)), None, found.nit)
+    return Optimum(-scale * found.eqlin.marginals, found.x, found.nit)

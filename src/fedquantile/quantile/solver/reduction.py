@@ -15,17 +15,16 @@ from fedquantile.quantile.solver.certificate import (
     Sides,
     check_loss,
 )
-from fedquantile.quantile.solver.interior import interior_point
+from fedquantile.quantile.solver.interior import interior_point, simplex
 from fedquantile.quantile.solver.matrix import SolverMatrix
 from fedquantile.quantile.solver.pilot import Band, Known, Pilot, robust_start
-from fedquantile.quantile.solver.simplex import simplex
 
 # Below either, finding a band costs more than it saves.
 _DIRECT_CELLS = 7000
 _DIRECT_ROWS_PER_PARAMETER = 20
 
 
-class Fit(NamedTuple):
+class PlaneFit(NamedTuple):
     """One quantile's optimum, on the design's own coordinates and weights."""
 
     plane: Floats
@@ -48,11 +47,11 @@ class Problem:
         self._spread = float(spread or np.abs(self.y).mean())
         self._sides = Sides(design)
 
-    def fit(self, tau: float) -> Fit:
+    def fit(self, tau: float) -> PlaneFit:
         """The certified optimum, or a `SolverError`."""
         design = self.design
         if self._spread == 0:
-            fit = Fit(np.zeros(design.size), self.y.copy(), 0.0, Certificate(0.0, 0.0), 0.0)
+            fit = PlaneFit(np.zeros(design.size), self.y.copy(), 0.0, Certificate(0.0, 0.0), 0.0)
         elif design.n_rows <= max(
             _DIRECT_CELLS / (design.size + 2), _DIRECT_ROWS_PER_PARAMETER * design.size
         ):
@@ -74,7 +73,7 @@ class Problem:
     def _all_rows(self) -> Floats:
         return self.design.rows(slice(None))
 
-    def _perfect_fit(self, tau: float) -> Fit | None:
+    def _perfect_fit(self, tau: float) -> PlaneFit | None:
         """If a plane passes through all rows, a dual of zero proves it, and there is no band."""
         plane = self._pilot.perfect_plane()
         if plane is None:
@@ -82,7 +81,7 @@ class Problem:
         fit = self._judged(tau, plane, Dual(np.zeros(self.design.n_rows), 0.0), None)
         return fit if fit.certificate.holds else None
 
-    def _fit_all_rows(self, tau: float) -> Fit:
+    def _fit_all_rows(self, tau: float) -> PlaneFit:
         design, Z, weights = self.design, self._all_rows, self.design.weights
         weighted = Z if weights is None else Z * weights
         fence = 20 * self._spread
@@ -106,7 +105,7 @@ class Problem:
             "Look for weights or values of extreme size."
         )
 
-    def _fit_band(self, tau: float, band: Band) -> Fit:
+    def _fit_band(self, tau: float, band: Band) -> PlaneFit:
         """Solve with the other rows held to their sides, and take in those that object."""
         design, sides = self.design, self._sides
         plane, index, width = band
@@ -149,7 +148,7 @@ class Problem:
         crossed[index] = False
         return crossed.nonzero()[0]
 
-    def _judged(self, tau: float, plane: Floats, dual: Dual | None, index: Ints | None) -> Fit:
+    def _judged(self, tau: float, plane: Floats, dual: Dual | None, index: Ints | None) -> PlaneFit:
         """The plane's loss and certificate, from the residuals of all rows computed afresh.
 
         The dual is the given one on the rows of `index`, and τ − [below] on the others.
@@ -157,7 +156,7 @@ class Problem:
         design, weights = self.design, self.design.weights
         residuals = design.residuals(self.y, plane)
         if dual is None:
-            return Fit(plane, residuals, np.inf, Certificate(np.inf, np.inf), 0.0)
+            return PlaneFit(plane, residuals, np.inf, Certificate(np.inf, np.inf), 0.0)
         scaled = residuals if weights is None else residuals * weights
         loss = check_loss(scaled, tau)
         solved = scaled if index is None else scaled[index]
@@ -168,4 +167,4 @@ class Problem:
         relative = gap / (loss + design.n_rows * rounding / GAP_TOLERANCE)
         certificate = Certificate(float(relative), dual.imbalance / design.n_rows)
         noise = 1e3 * rounding + 8e-16 * abs(self._level) + 1e-11 * self._spread
-        return Fit(plane, residuals, loss, certificate, noise)
+        return PlaneFit(plane, residuals, loss, certificate, noise)

@@ -1,0 +1,1 @@
+"""The models that sites lend, and what a target builds from them."""

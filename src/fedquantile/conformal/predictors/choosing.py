@@ -1,0 +1,210 @@
+"""Choosing a regression's `Prior`, from the sources and from the target's pilot rows.
+
+The pilot rows enter the layer's fit, but never calibrate. With too few of them to choose by,
+everything comes from the sources.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from fedquantile.arrays import Bools, Floats, Ints
+from fedquantile.conformal.predictors.fixed_point import GRID
+from fedquantile.conformal.predictors.layer import fit_ridge
+from fedquantile.conformal.predictors.link import choose_link, forward, standardising
+from fedquantile.conformal.predictors.losses import Huber
+from fedquantile.conformal.predictors.prior import Features, Prior, averaged, layer_terms
+from fedquantile.conformal.predictors.site_models import (
+    fit_models,
+    fit_scale,
+    make_sample,
+    skew_of,
+    with_input,
+    with_scale_inputs,
+)
+from fedquantile.conformal.predictors.smooth import Sample
+from fedquantile.conformal.predictors.sources import Source, SourceModel, weights_of
+from fedquantile.conformal.predictors.terms import Terms, encoded, fit_terms
+from fedquantile.disclosure.messages.conformal import MAX_SKEW, ConformalPart
+from fedquantile.disclosure.messages.models import Link
+from fedquantile.disclosure.rules import winsorised
+from fedquantile.study.column import Column
+from fedquantile.tables.design import Design
+from fedquantile.tables.table import Table
+
+# The fewest pilot rows with which to choose anything; to fit models; and to prefer their own link.
+FEWEST_TO_CHOOSE, FEWEST_FOR_MODELS, _FEWEST_FOR_LINK = 5, 30, 100
+
+# Prior variances of the layer's coefficients: of a slope on a prediction of the outcome; of all the
+# sources' differences together; and of all the columns that some source has, or that none has.
+SLOPE_VARIANCE = 0.1
+SOURCE_VARIANCE = 0.3
+COLUMN_VARIANCES = 0.1, 0.3
+# Averaged over sites, models of the errors overstate how these vary at another site.
+SCALE_SLOPE, _SCORE_SLOPE = 0.8, 0.6
+_FIXED = 1e12  # a precision that holds a coefficient at zero
+
+
+class PilotRows(NamedTuple):
+    """The rows by which choices are made."""
+
+    table: Table
+    y: Floats
+    units: Ints
+    columns: tuple[Column, ...]
+    seed: int
+
+
+class Form(NamedTuple):
+    """What is modelled, and which of its parts may vary from row to row."""
+
+    outcome: bool = True  # the outcome itself; or else a score around some predictor
+    located: bool = True
+    scaled: bool = True
+    borrows_scale: bool = True
+    magnitude: bool = False  # a score that is the size of an error, and has no location at all
+
+
+class FittedPrior(NamedTuple):
+    prior: Prior
+    rows: Features  # of the pilot rows, from models that did not see them
+    misfit: bool  # the pilot rows' errors are much larger than the sources expect
+
+
+def fit_prior(pilot: PilotRows, sources: Sequence[Source], form: Form) -> FittedPrior:
+    y, n, rng = pilot.y, len(pilot.y), np.random.default_rng(pilot.seed)
+    terms = fit_terms(pilot.table, pilot.columns, sources)
+    X, probes = encoded(pilot.table, terms.columns), _probes(terms)
+    link = _link(terms.filled(X), y, sources, form)
+    z, weights, rows = forward(link, y), weights_of(sources), np.hstack([X, probes])
+    models = tuple(SourceModel.of(source, terms.columns) for source in sources)
+    both = averaged((one.location_and_scale(rows, link) for one in models), weights, rows.shape[1])
+    said, probed = both.take(slice(n)), both.take(slice(n, None))
+    slope = (1.0 if form.outcome else _SCORE_SLOPE) * bool(sources) * form.located
+    left, chooses = z - slope * said.mean, n >= FEWEST_TO_CHOOSE or not sources
+    level = float(winsorised(left, 1).mean()) if chooses and not form.magnitude else 0.0
+    left -= level
+    # A mean of n absolute errors, each over its expected size, has a spread of about 0.75 / √n.
+    expected = np.exp(np.clip(said.log_scale, -30, 30))
+    misfit = bool(sources) and bool(np.mean(np.abs(left) / expected) > 1 + 1.5 / np.sqrt(n))
+
+    sample = make_sample(terms.filled(X), pilot.units, rng) if n >= FEWEST_FOR_MODELS else None
+    smooth = trees = None
+    own: list[Floats] = []
+    if sample is not None and form.located:
+        smooth, trees, held_out = fit_models(
+            with_input(sample, said.mean), left[None], Huber(), rng
+        )
+        own, left = list(held_out[:, 0]), left - held_out[:, 0].mean(axis=0)
+    usual = float(probed.log_scale.mean())
+    measured = not sources or sample is not None or (misfit and chooses)
+    size = float(max(np.abs(left).mean(), 1e-9) if measured else np.exp(np.clip(usual, -20, 20)))
+    scale_slope = SCALE_SLOPE * bool(sources) * form.scaled * form.borrows_scale
+    known = np.zeros(terms.size, bool)
+    for model in () if misfit else models:
+        known[model.positions[model.positions >= 0]] = True
+    prior = Prior(
+        terms=terms,
+        link=link,
+        sources=models,
+        weights=weights,
+        slope=slope,
+        level=level,
+        smooth=smooth,
+        trees=trees,
+        scale_slope=scale_slope,
+        scale_level=-scale_slope * usual,
+        scale=None,
+        gaps=np.zeros(len(X)),
+        size=size,
+        precision=_precision(known[: layer_terms(terms)], len(own), weights, size, form),
+        skew=float(np.clip(weights @ [model.skew for model in models], -MAX_SKEW, MAX_SKEW)),
+    )
+    logs = prior.scale_level + prior.scale_slope * said.log_scale
+    if n >= FEWEST_TO_CHOOSE:
+        prior, logs = _refined(prior, prior.assemble(X, said, own, logs), y, logs, sample, form)
+    if form.located:
+        prior = replace(prior, gaps=_gaps(prior.offset_of(probes, probed), terms, size))
+    return FittedPrior(prior, prior.assemble(X, said, own, logs), misfit)
+
+
+def _refined(
+    prior: Prior, rows: Features, y: Floats, logs: Floats, sample: Sample | None, form: Form
+) -> tuple[Prior, Floats]:
+    """With the columns' variance, the scale and the skew that the pilot rows suggest.
+
+    `logs` are their log scales, and so is the second result.
+    """
+    residuals, scale = prior.residuals(rows, y), None
+    precision = _column_precision(prior, rows, residuals) if form.located else prior.precision
+    errors = fit_ridge(rows, residuals, precision).held_out() * rows.scale
+    errors /= np.abs(errors).mean() + 1e-300
+    if sample is not None and form.scaled:
+        scale, held_out = fit_scale(with_scale_inputs(sample, rows.offset), errors, logs[None])
+        logs = logs + held_out[0]
+    share = len(y) / (len(y) + (300 if prior.sources else 30))
+    skew = prior.skew + share * (skew_of(errors * np.exp(-logs)) - prior.skew)
+    return replace(prior, precision=precision, scale=scale, skew=skew), logs
+
+
+def _link(X: Floats, y: Floats, sources: Sequence[Source], form: Form) -> Link:
+    parts = [source.part for source in sources]
+    if form.outcome:
+        links = [part.link for part in parts if not isinstance(part, ConformalPart) and part.link]
+        if links and len(y) < _FEWEST_FOR_LINK:
+            links.sort(key=lambda link: (link.bend or np.inf, link.spread))
+            return links[(len(links) - 1) // 2]
+        return choose_link(X, y, winsorised(y, 1))
+    if len(y) < FEWEST_TO_CHOOSE and parts:
+        sizes = [part.size for part in parts if isinstance(part, ConformalPart)]
+        return Link(0.0, float(np.clip(np.median(sizes), 1e-80, 1e80)))
+    pulled = winsorised(y, 1)
+    return standardising(np.append(pulled, -pulled) if form.magnitude else pulled)
+
+
+def _probes(terms: Terms) -> Floats:
+    """The centre, moved one spread up each term in turn, and then down; and the centre itself."""
+    moves = np.diag(terms.spread)
+    return terms.centre[:, None] + np.hstack([moves, -moves, np.zeros((len(moves), 1))])
+
+
+def _precision(known: Bools, own: int, weights: Floats, size: float, form: Form) -> Floats:
+    """In the order of the features. Some source has the `known` terms."""
+    noise = (1.25 * size) ** 2
+    shared, new = COLUMN_VARIANCES
+    columns = np.where(known, shared / max(len(known), 1), new / max((~known).sum(), 1))
+    # Between the errors' variance, which suits sources that are right, and the outcome's, 1.
+    variances = [columns * np.sqrt(noise), np.full(own, SLOPE_VARIANCE)]
+    if len(weights):
+        variances += [np.array([SLOPE_VARIANCE, *SOURCE_VARIANCE * weights, SOURCE_VARIANCE])]
+    precision = noise / (np.concatenate(variances) * form.located + noise / _FIXED)
+    return np.append(_FIXED * form.magnitude, np.maximum(precision, 1e-3))
+
+
+def _column_precision(prior: Prior, rows: Features, residuals: Floats) -> Floats:
+    """The precisions, with the columns' moved by the pilot rows' marginal likelihood."""
+    design, values = rows.steps / GRID / rows.scale, residuals / rows.scale
+    logs = np.arange(-2.0, 13, 2)
+    moved = np.zeros(len(design))
+    moved[1 : 1 + layer_terms(prior.terms)] = 1
+    precisions = prior.precision * np.exp(-logs[:, None] * moved)
+    matrices = design @ design.T + precisions[:, None] * np.eye(len(design))
+    pull, total = design @ values, values @ values
+    left = np.maximum(total - np.linalg.solve(matrices, pull) @ pull, 1e-12 * total + 1e-300)
+    evidence = np.log(precisions[:, 1:]).sum(axis=1) - np.linalg.slogdet(matrices)[1]
+    evidence = (evidence - (len(values) - 1) * np.log(left)) / 2 - np.abs(logs) / 1.5
+    best = np.average(logs, weights=np.exp(evidence - evidence.max()))
+    precision: Floats = prior.precision * np.exp(-best * moved)
+    return precision
+
+
+def _gaps(probed: Floats, terms: Terms, size: float) -> Floats:
+    """For each column, at its first term: the variance of its effect, over that of the errors."""
+    up, down = probed[:-1].reshape(2, -1)
+    effects, gaps = np.square((up - down) / 2 / (1.25 * size)), np.zeros(len(terms.centre))
+    for place in Design(terms.columns).places:
+        if place.start not in terms.flagged:
+            gaps[place.start] = min(effects[place].mean(), 1e6)
+    return gaps

@@ -1,0 +1,120 @@
+"""Class probabilities: the sources' odds, corrected by the target's own models and class counts.
+
+Only the counts come from the calibration rows, so full conformal prediction needs no row later.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fedquantile.arrays import Floats
+from fedquantile.conformal.predictors.choosing import FEWEST_FOR_MODELS, FEWEST_TO_CHOOSE, PilotRows
+from fedquantile.conformal.predictors.losses import Softmax, log_shares, softmax
+from fedquantile.conformal.predictors.site_models import fit_models, make_sample, predict_models
+from fedquantile.conformal.predictors.sources import MOST_SOURCES, Source, SourceModel, weights_of
+from fedquantile.conformal.predictors.terms import Terms, encoded, fit_terms
+from fedquantile.disclosure.message import Message, require
+from fedquantile.disclosure.messages.models import Smooth, Trees, check_model, expect_within
+from fedquantile.tables.table import Table
+
+_PRIOR_COUNT = 5.0  # the sources' class shares count as this many rows
+_FEWEST_FOR_TREES = 200
+_SLOPE = 1.1  # on the sources' log odds, which they have shrunk
+
+
+class ClassModel(Message, kw_only=True):
+    """p(class | x) is proportional to exp(log_odds(x)) times the class's count."""
+
+    terms: Terms
+    sources: tuple[SourceModel, ...]
+    weights: Floats  # (sources, classes)
+    smooth: Smooth | None
+    trees: Trees | None
+    intercept: Floats
+    counts: Floats  # of the target's rows, plus a few that follow the sources' shares
+
+    def __post_init__(self) -> None:
+        outputs = len(expect_within(self, "intercept", (None,), 1e6))
+        require(bool((self.expect("counts", (outputs,)) > 0).all()), "a count is not positive")
+        require(len(self.sources) <= MOST_SOURCES, "it has too many sources")
+        expect_within(self, "weights", (len(self.sources), outputs), 10)
+        for source in self.sources:
+            fits = (source.positions < len(self.terms.centre)).all() and (
+                source.classes < outputs
+            ).all()
+            require(bool(fits) and source.outcome is not None, "a source's models do not fit")
+        for model in (self.smooth, self.trees):
+            check_model(model, "site's own", self.terms.size, outputs)
+
+    def log_odds(self, table: Table) -> Floats:
+        """(classes, rows), before the counts."""
+        X = encoded(table, self.terms.columns)
+        scores = self.intercept[:, None] + _borrowed(self.sources, self.weights, X)
+        own = [model for model in (self.smooth, self.trees) if model is not None]
+        for values in predict_models(own, self.terms.filled(X), self.terms.unflagged(X)):
+            scores += values / len(own)
+        return scores
+
+
+def probabilities(log_odds: Floats, counts: Floats) -> Floats:
+    """(rows, classes), for (classes, 1) counts or (classes, rows)."""
+    return np.exp(log_shares(log_odds + np.log(counts))).T
+
+
+class FittedClasses(NamedTuple):
+    model: ClassModel
+    log_odds: Floats  # of the pilot rows, from models that did not see them
+
+
+def fit_classes(
+    pilot: PilotRows, sources: Sequence[Source], classes: Sequence[str]
+) -> FittedClasses:
+    """The pilot's `y` are positions in `classes`."""
+    n, outputs, rng, loss = len(pilot.y), len(classes), np.random.default_rng(pilot.seed), Softmax()
+    y = (pilot.y == np.arange(outputs)[:, None]).astype(float)
+    terms = fit_terms(pilot.table, pilot.columns, sources)
+    X = encoded(pilot.table, terms.columns)
+    models = [SourceModel.of(source, terms.columns, classes) for source in sources]
+    shares = np.zeros((len(sources), outputs))
+    for row, model in zip(shares, models, strict=True):
+        assert model.outcome is not None
+        row[model.classes[model.classes >= 0]] = np.exp(model.outcome.constant[model.classes >= 0])
+    usual = (shares.sum(axis=0) + 0.1 / outputs) / (shares.sum() + 0.1)
+    counts = y.sum(axis=1) + _PRIOR_COUNT * usual
+    # A source speaks for a class as far as it has seen it.
+    by_class = weights_of(sources)[:, None] * np.sqrt(shares)
+    by_class *= _SLOPE / np.maximum(by_class.sum(axis=0), 1e-9)
+    scores, smooth, trees = _borrowed(models, by_class, X), None, None
+    if n >= (FEWEST_FOR_MODELS if sources else FEWEST_TO_CHOOSE):
+        sample = make_sample(terms.filled(X), pilot.units, rng)
+        fitted = fit_models(sample, y, loss, rng, offset=scores, trees=n >= _FEWEST_FOR_TREES)
+        smooth, trees, scores = fitted.smooth, fitted.trees, scores + fitted.held_out.mean(axis=0)
+    intercept = _levelled(scores, counts) if n >= FEWEST_TO_CHOOSE else np.zeros(outputs)
+    fitted_model = ClassModel(
+        terms=terms,
+        sources=tuple(models),
+        weights=by_class,
+        smooth=smooth,
+        trees=trees,
+        intercept=intercept,
+        counts=counts,
+    )
+    return FittedClasses(fitted_model, intercept[:, None] + scores)
+
+
+def _borrowed(sources: Sequence[SourceModel], weights: Floats, X: Floats) -> Floats:
+    total = np.zeros((weights.shape[1], X.shape[1]))
+    for source, by_class in zip(sources, weights, strict=True):
+        total += by_class[:, None] * source.log_ratios(X, len(total))
+    return total
+
+
+def _levelled(scores: Floats, counts: Floats) -> Floats:
+    """The intercepts at which the rows' mean probabilities follow `counts`."""
+    intercept = np.log(counts)
+    for _ in range(8):
+        expected = softmax(scores + intercept[:, None]).mean(axis=1)
+        intercept += np.log(counts / counts.sum() / (expected + 1e-12))
+    shifts: Floats = intercept - np.log(counts)
+    return shifts

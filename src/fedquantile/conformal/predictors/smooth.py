@@ -1,0 +1,200 @@
+"""Additive models: a line and a broken line for each term, by ridge regression.
+
+Each line and each curve has its own prior variance, which MacKay's updates fit to the rows.
+"""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from fedquantile.arrays import Bools, Floats, Ints
+from fedquantile.conformal.predictors.cuts import knots
+from fedquantile.conformal.predictors.fixed_point import GRID, on_grid, product
+from fedquantile.conformal.predictors.losses import LogScale, Loss
+from fedquantile.disclosure.messages.conformal import KNOTS, Additive
+from fedquantile.disclosure.messages.models import MAX_COEFFICIENT, Basis, Smooth
+from fedquantile.quantile.linear import whitener
+
+INDICATOR_SPREAD = 0.5  # whatever its share, so that rare levels shrink most
+_MOST_RAMPS = 200
+_KNOTS, _SCALE_KNOTS = 10, 8
+_UPDATES = 6
+# The first guess at the variance of all the lines together, and of all the curves.
+_VARIANCES, _SCALE_VARIANCES = (1.0, 1.8), (0.05, 0.3)
+_RELEASED_FREEDOM = 0.33  # for each person
+
+
+class Sample(NamedTuple):
+    """The rows that a model learns from, and the limits on it. Each person has a weight of 1."""
+
+    X: Floats  # (terms, rows), with no empty cell
+    weights: Floats
+    people: Ints  # the position of one row of each
+    folds: Bools
+    min_leaf: int  # the fewest people behind a knot, a threshold or a leaf
+    budget: float  # the most degrees of freedom
+    released: bool  # the model leaves the site
+
+
+class SmoothFit(NamedTuple):
+    model: Smooth
+    held_out: Floats
+
+
+def predict_smooth(model: Smooth, X: Floats) -> Floats:
+    """The (outputs, rows) scores of X (terms, rows)."""
+    return model.intercept[:, None] + product(model.coefficients.T, steps(model.basis, X))
+
+
+def predict_additive(model: Additive, inputs: Floats) -> Floats:
+    """A tabulated model at standardised (inputs, rows)."""
+    total = np.full(inputs.shape[1], model.constant)
+    for j in np.flatnonzero(model.effects.any(axis=1)):
+        total += np.interp(inputs[j], KNOTS, model.effects[j])
+    return total
+
+
+def tabulated(model: Smooth, centre: Floats, spread: Floats) -> Additive:
+    """The model as a table of each term's effect, from 3 spreads below its centre to 3 above."""
+    basis, terms = model.basis, len(centre)
+    features = steps(basis, centre[:, None] + spread[:, None] * KNOTS) / GRID
+    effects = np.zeros((terms, len(KNOTS)))
+    np.add.at(effects, _owners(basis), model.coefficients * features)
+    middle = effects[:, len(KNOTS) // 2]
+    return Additive(float(model.intercept[0] + middle.sum()), effects - middle[:, None])
+
+
+def steps(basis: Basis, X: Floats) -> Floats:
+    """The (lines and ramps, rows) features, in whole steps of the grid."""
+    terms = len(X)
+    result = np.empty((terms + len(basis.ramp_terms), X.shape[1]))
+    result[:terms] = on_grid((X - basis.centre[:, None]) / basis.spread[:, None])
+    if len(basis.ramp_terms):
+        rising = np.take(X, basis.ramp_terms, axis=0, out=result[terms:], mode="clip")
+        rising -= basis.ramp_starts[:, None]
+        rising *= (GRID / (basis.ramp_ends - basis.ramp_starts))[:, None]
+        np.rint(np.clip(rising, 0, GRID, out=rising), out=rising)
+    return result
+
+
+def centre_and_spread(X: Floats) -> tuple[Floats, Floats]:
+    """Of each term's known cells."""
+    known = ~np.isnan(X)
+    count = np.maximum(known.sum(axis=1), 1)
+    centre = np.where(known, X, 0).sum(axis=1) / count
+    spread = np.sqrt(np.square(np.where(known, X - centre[:, None], 0)).sum(axis=1) / count)
+    flat = spread <= np.maximum(1e-14 * np.abs(centre), 1e-140)
+    spread = np.where(flat, np.maximum(np.abs(centre), 1), spread)
+    return centre, np.where(((X == 0) | (X == 1) | ~known).all(axis=1), INDICATOR_SPREAD, spread)
+
+
+def fit_smooth(sample: Sample, y: Floats, loss: Loss, offset: Floats | float = 0.0) -> SmoothFit:
+    """The model of what `offset` leaves of y (outputs, rows), and its out-of-fold scores."""
+    weights, of_scale = sample.weights, isinstance(loss, LogScale)
+    basis = _basis(sample, _SCALE_KNOTS if of_scale else _KNOTS)
+    F = steps(basis, sample.X) / GRID
+    means = F @ weights / weights.sum()
+    F -= means[:, None]
+    gram, owners = (F * weights) @ F.T, _owners(basis)
+    curved = (np.arange(len(F)) >= len(sample.X)).astype(np.int64)
+    parts = np.unique(2 * owners + curved, return_inverse=True)[1]
+    # A curve is a random walk whose whole variance does not depend on its number of ramps.
+    shares = 1 / np.bincount(parts)[parts] / max(len(sample.X), 1)
+    usual = np.array(_SCALE_VARIANCES if of_scale else _VARIANCES)
+    variances = usual[curved] * shares
+    constant = loss.constant(y, weights) - np.mean(offset + 0 * y, axis=1, keepdims=True)
+    coefficients = np.zeros((len(F), len(y)))
+    freedom, known = max(len(y) - 1, 1), np.zeros(len(F))
+    budget = min(sample.budget, _RELEASED_FREEDOM * weights.sum()) if sample.released else np.inf
+    for update in range(_UPDATES + 1):
+        slope, curvature = loss.newton(y, offset + constant + coefficients.T @ F)
+        noise = 1.0
+        if len(y) == 1:
+            noise = float(np.square(slope[0]) @ weights / weights.sum()) + 1e-12
+            noise /= max(1 - known.sum() / weights.sum(), 0.3)
+            noise = max(noise, 1.0) if of_scale else noise
+        mass = curvature @ weights / weights.sum()
+        allowed = (budget / freedom - 1) * len(y)
+        values, vectors = _spectrum(gram / noise, variances, mass, allowed)
+        shrink = _within(np.outer(values, mass), allowed)
+        values, vectors, variances = values * shrink, vectors * np.sqrt(shrink), variances * shrink
+        # Classes take damped steps, since one curvature stands for all of a class's rows.
+        bound = mass if len(y) == 1 else np.minimum(0.5, 3 * mass + 0.02)
+        for _ in range(1 if len(y) == 1 else 4):
+            constant = constant + (slope @ weights / weights.sum() / bound)[:, None]
+            pull = F @ (slope * weights).T / noise - coefficients / variances[:, None]
+            coefficients += vectors @ (vectors.T @ pull / (1 + np.outer(values, bound)))
+            slope = loss.newton(y, offset + constant + coefficients.T @ F)[0]
+        left = (np.square(vectors) @ (1 / (1 + np.outer(values, mass)))) / variances[:, None]
+        known = (1 - left).sum(axis=1)
+        if update < _UPDATES:
+            squares = np.square(coefficients).sum(axis=1) / shares
+            family = _averaged(squares, known, curved, usual[curved])
+            variances = np.maximum(_averaged(squares, known, parts, family) * shares, 1e-12)
+    scores = constant + coefficients.T @ F
+    held_out = np.empty_like(scores)
+    for fold in sample.folds:
+        # One Newton step away from the fold's rows.
+        part, kept = F[:, fold] * weights[fold], weights[~fold].sum()
+        values, vectors = _spectrum((gram - part @ F[:, fold].T) / noise, variances, mass)
+        step = vectors @ (
+            vectors.T @ (part @ slope[:, fold].T) / noise / (1 + np.outer(values, mass))
+        )
+        level = slope[:, fold] @ weights[fold] / (kept * mass + 0.5)
+        held_out[:, fold] = scores[:, fold] - step.T @ F[:, fold] - level[:, None]
+    intercept = constant[:, 0] - means @ coefficients
+    bounded = (np.clip(one, -MAX_COEFFICIENT, MAX_COEFFICIENT) for one in (intercept, coefficients))
+    spent = max(freedom * (1 + float(known.sum()) / len(y)), 0.0)
+    return SmoothFit(Smooth(basis, next(bounded), next(bounded), spent), held_out)
+
+
+def _basis(sample: Sample, most: int) -> Basis:
+    X = sample.X[:, sample.people]
+    numeric = np.flatnonzero(~((X == 0) | (X == 1)).all(axis=1))
+    most = min(most, 1 + _MOST_RAMPS // max(len(numeric), 1))
+    found = {j: k for j in numeric if most > 2 and len(k := knots(X[j], most, sample.min_leaf)) > 2}
+    nothing, none = np.zeros(0), np.zeros(0, np.int64)
+    return Basis(
+        *centre_and_spread(sample.X),
+        ramp_terms=np.concatenate([none, *(np.full(len(k) - 1, j) for j, k in found.items())]),
+        ramp_starts=np.concatenate([nothing, *(k[:-1] for k in found.values())]),
+        ramp_ends=np.concatenate([nothing, *(k[1:] for k in found.values())]),
+        frequencies=none.reshape(0, len(X)),
+        phases=nothing,
+    )
+
+
+def _owners(basis: Basis) -> Ints:
+    """The term of each line and ramp."""
+    return np.concatenate([np.arange(len(basis.centre)), basis.ramp_terms])
+
+
+def _spectrum(
+    gram: Floats, variances: Floats, curvatures: Floats, budget: float = np.inf
+) -> tuple[Floats, Floats]:
+    """λ and V such that the posterior's covariance, at curvature c, is V diag(1 / (1 + cλ)) Vᵀ."""
+    root = np.sqrt(variances)
+    scaled = gram * np.outer(root, root)
+    if len(curvatures) == 1:
+        # One curvature needs only Cholesky's factor, unless the fit must shrink to its budget.
+        with suppress(np.linalg.LinAlgError):
+            half = whitener(curvatures[0] * scaled + np.eye(len(root)))
+            if len(root) - np.square(half).sum() <= budget:
+                return np.zeros(len(root)), root[:, None] * half.T
+    values, vectors = np.linalg.eigh(scaled)
+    return np.maximum(values, 0), root[:, None] * vectors
+
+
+def _within(values: Floats, budget: float) -> float:
+    """The factor on the prior's variances that keeps the degrees of freedom within the budget."""
+    factor = 1.0
+    while factor > 1e-30 and (1 - 1 / (1 + factor * values)).sum() > max(budget, 1e-6):
+        factor *= 0.8
+    return factor
+
+
+def _averaged(squares: Floats, known: Floats, parts: Ints, usual: Floats) -> Floats:
+    """Each part's variance from its coefficients, with `usual` counting as one more of them."""
+    total, count = (np.bincount(parts, values)[parts] for values in (squares, known))
+    return (total + usual) / (np.maximum(count, 0) + 1)

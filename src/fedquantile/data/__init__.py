@@ -1,1 +1,0 @@
-"""The study, a site's rows, the design matrix, and splits of the rows."""

@@ -1,1 +1,0 @@
-"""Formulas: their text, their functions of one column, and the terms that they give."""

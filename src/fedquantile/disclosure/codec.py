@@ -1,0 +1,250 @@
+"""Messages to readable JSON and back. Whatever is decoded is untrusted."""
+
+import hashlib
+import math
+import re
+from typing import Any, TypeVar, get_args, get_origin
+
+import msgspec
+import numpy as np
+
+from fedquantile._version import __version__
+from fedquantile.disclosure.message import InvalidMessage, Message
+from fedquantile.errors import SummaryError
+from fedquantile.files import FilePath, read_bytes, write_atomic
+from fedquantile.legacy import files as legacy
+
+M = TypeVar("M", bound=Message)
+
+FORMAT_VERSION = 3
+MAX_BYTES = 256 * 2**20
+MAX_SUMMARY_BYTES = 64 * 2**20
+MAX_DEPTH = 24
+
+_PREFIX = "fedquantile."
+_STRINGS = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_LONG_WHOLE = re.compile(rb"(?<=[\[,:])-?\d{17,300}(?=[\],}])")
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_CELL_TYPES: dict[str, set[type]] = {"f": {float, int}, "i": {int}, "b": {bool}}
+_INFINITIES = {"inf": np.inf, "-inf": -np.inf}
+
+
+class FileHeader(msgspec.Struct):
+    """What any release can read of any file, so as to say why it refuses the rest."""
+
+    format: str
+    format_version: int
+    software: str = ""
+
+
+class _Envelope(FileHeader, kw_only=True, forbid_unknown_fields=True):
+    checksum: str
+    body: dict[str, Any]
+
+
+def encode(message: Message) -> bytes:
+    """The message in its envelope, with one array or value to a line."""
+    body = to_body(message)
+    envelope = {
+        "format": _PREFIX + message.KIND,
+        "format_version": FORMAT_VERSION,
+        "software": __version__,
+        "checksum": checksum(body),
+        "body": body,
+    }
+    return _lines(envelope, b"\n") + b"\n"
+
+
+def decode(data: bytes, cls: type[M], *, source: str = "the message") -> M:
+    """The message that `data` holds, or a `SummaryError` that names `source` and the cause."""
+    kind = kind_of(data, source=source)
+    if kind != cls.KIND:
+        raise SummaryError(f"{source} holds a {kind!r}, where a {cls.KIND!r} is needed.")
+    try:
+        envelope = msgspec.json.decode(_without_mark(data), type=_Envelope)
+        body, old = envelope.body, envelope.format_version < FORMAT_VERSION
+        if not (
+            legacy.is_intact(body, envelope.checksum, _without_mark(data))
+            if old
+            else checksum(body) == envelope.checksum
+        ):
+            raise SummaryError(
+                f"{source} does not match its checksum: it was edited or damaged. "
+                "Ask for the file as it was written."
+            )
+        if old:
+            body = legacy.current_body(envelope.format.removeprefix(_PREFIX), body)
+        message = _to_message(body, cls)
+    except (msgspec.DecodeError, ValueError, OverflowError, LookupError, TypeError) as error:
+        if type(error) is SummaryError:
+            raise
+        raise SummaryError(
+            f"{source} is not a valid {kind}: {ascii(str(error))[1:-1][:300]}. "
+            "Ask for it to be written again."
+        ) from None
+    if hasattr(message, "__dict__"):
+        # Later formats add fields, so an older file's checksum cannot be computed again.
+        vars(message)["checksum"] = envelope.checksum
+    return message
+
+
+def header_of(data: bytes, *, source: str = "the message") -> FileHeader:
+    """Check the limits and the format version, and return the envelope's header."""
+    if len(data) > MAX_BYTES:
+        raise SummaryError(f"{source} is over the limit of {MAX_BYTES:,} bytes.")
+    if _depth(data) > MAX_DEPTH:
+        raise SummaryError(f"{source} is nested deeper than the limit of {MAX_DEPTH} levels.")
+    foreign = SummaryError(f"{source} is not a file that fedquantile wrote. Check the path.")
+    try:
+        header = msgspec.json.decode(_without_mark(data), type=FileHeader)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        if _PREFIX.encode() not in data[:200] and data.strip():
+            raise foreign from None
+        raise SummaryError(f"{source} is cut off or damaged. Ask for it again.") from None
+    if not header.format.startswith(_PREFIX) or header.format_version < 1:
+        raise foreign
+    if header.format_version > FORMAT_VERSION:
+        raise SummaryError(
+            f"{source} has format version {header.format_version}, newer than this release reads "
+            f"({FORMAT_VERSION}). Upgrade fedquantile."
+        )
+    if header.format == _PREFIX + "summary" and len(data) > MAX_SUMMARY_BYTES:
+        raise SummaryError(f"{source} is over a summary's limit of {MAX_SUMMARY_BYTES:,} bytes.")
+    return header
+
+
+def kind_of(data: bytes, *, source: str = "the message") -> str:
+    """The `KIND` of the message that `data` holds."""
+    return legacy.current_kind(header_of(data, source=source).format.removeprefix(_PREFIX))
+
+
+def save(message: Message, path: FilePath, *, private: bool = False) -> None:
+    """Write the message, unless its file could not be opened again."""
+    data = encode(message)
+    decode(data, type(message), source=f"What would be written to {path}")
+    write_atomic(path, data, private=private)
+
+
+def load(path: FilePath, cls: type[M]) -> M:
+    return decode(read_bytes(path, MAX_BYTES), cls, source=str(path))
+
+
+def through_bytes(message: M) -> M:
+    """The message as its receiver would have it."""
+    return decode(encode(message), type(message))
+
+
+def to_body(message: Message) -> Any:
+    """The message as plain dictionaries and lists."""
+    return _as_json_has_it(msgspec.to_builtins(message, enc_hook=_to_plain))
+
+
+def checksum(body: Any) -> str:
+    """SHA-256 of the body as compact JSON with sorted keys, and with 1.0 written as 1.
+
+    So it survives the layout and the spelling of numbers that another JSON tool would give it.
+    """
+    text = _LONG_WHOLE.sub(
+        lambda found: msgspec.json.encode(float(found[0])),
+        msgspec.json.encode(body, order="sorted"),
+    )
+    for end in b",]}":
+        text = text.replace(b".0%c" % end, b"%c" % end)
+    return hashlib.sha256(text).hexdigest()
+
+
+def digest(message: Message) -> str:
+    """The checksum that the message's file carries."""
+    return getattr(message, "__dict__", {}).get("checksum") or checksum(to_body(message))
+
+
+def json_schema(cls: type[Message]) -> dict[str, Any]:
+    """The JSON Schema of a file that holds a `cls`. Shapes and ranges are checked in code."""
+    array = {"$ref": "#/$defs/array"}
+    (body,), definitions = msgspec.json.schema_components([cls], schema_hook=lambda _: array)
+    cells = [{"type": ["number", "boolean"]}, {"enum": list(_INFINITIES)}, array]
+    definitions["array"] = {"type": "array", "items": {"anyOf": cells}}
+    properties = {
+        "format": {"const": _PREFIX + cls.KIND},
+        "format_version": {"const": FORMAT_VERSION},
+        "software": {"type": "string"},
+        "checksum": {"type": "string", "pattern": "^[0-9a-f]{64}$"},
+        "body": body,
+    }
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "type": "object",
+        "properties": properties,
+        "required": list(properties),
+        "additionalProperties": False,
+        "$defs": definitions,
+    }
+
+
+def _to_message(body: Any, cls: type[M]) -> M:
+    with np.errstate(all="ignore"):
+        return msgspec.convert(body, cls, dec_hook=_to_array)
+
+
+def _to_plain(value: Any) -> Any:
+    if not isinstance(value, np.ndarray | np.generic):
+        raise TypeError(f"A message cannot hold a {type(value).__name__}")
+    if value.dtype.kind == "f":
+        value = np.add(value, 0.0)  # some JSON tools drop the sign of a zero
+    if isinstance(value, np.ndarray) and value.dtype.kind == "f" and np.isinf(value).any():
+        # JSON has no infinity.
+        return np.where(np.isinf(value), value.astype(str), value.astype(object)).tolist()
+    return value.tolist()
+
+
+def _as_json_has_it(value: Any) -> Any:
+    """With null for a lone number that is not finite. Arrays, which are lists, have none."""
+    if isinstance(value, dict):
+        return {key: _as_json_has_it(item) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return tuple(map(_as_json_has_it, value))
+    if isinstance(value, float):
+        return value + 0.0 if math.isfinite(value) else None
+    return value
+
+
+def _to_array(annotation: Any, value: Any) -> Any:
+    if get_origin(annotation) is not np.ndarray or not isinstance(value, list):
+        raise InvalidMessage("expected an array")
+    dtype = np.dtype(get_args(get_args(annotation)[1])[0])
+    # Objects first: NumPy would otherwise widen every cell to the longest stray text.
+    cells = np.array(value, dtype=object)
+    found = set(map(type, cells.flat))
+    if dtype.kind == "f" and str in found:
+        cells.flat[:] = [_INFINITIES.get(c, c) if isinstance(c, str) else c for c in cells.flat]
+        found = set(map(type, cells.flat))
+    if not found <= _CELL_TYPES[dtype.kind]:
+        raise InvalidMessage(f"expected a rectangular array of {dtype.name}")
+    return cells.astype(dtype)
+
+
+def _lines(value: Any, newline: bytes) -> bytes:
+    inner = newline + b"  "
+    if isinstance(value, dict) and value:
+        rows = [msgspec.json.encode(k) + b": " + _lines(v, inner) for k, v in value.items()]
+        return b"{" + inner + (b"," + inner).join(rows) + newline + b"}"
+    if isinstance(value, list | tuple) and value and isinstance(value[0], dict):
+        rows = [_lines(item, inner) for item in value]
+        return b"[" + inner + (b"," + inner).join(rows) + newline + b"]"
+    return msgspec.json.encode(value)
+
+
+def _without_mark(data: bytes) -> bytes:
+    return data.removeprefix(b"\xef\xbb\xbf")
+
+
+def _depth(data: bytes) -> int:
+    brackets = np.frombuffer(_STRINGS.sub(b"", data).translate(None, _NOT_BRACKETS), np.uint8)
+    depth = 0
+    for start in range(0, len(brackets), 2**20):
+        # In ASCII, bit 1 is set in the opening brackets and clear in the closing ones.
+        running = depth + np.cumsum((brackets[start : start + 2**20] & 2).astype(np.int64) - 1)
+        if running.max() > MAX_DEPTH:
+            return int(running.max())
+        depth = int(running[-1])
+    return depth

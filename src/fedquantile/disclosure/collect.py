@@ -1,0 +1,178 @@
+"""The receiver's checks on a set of summaries."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+from msgspec import UNSET
+
+from fedquantile.disclosure import codec
+from fedquantile.disclosure.messages.summary import Summary
+from fedquantile.errors import InputError, SummaryError, quoted
+from fedquantile.files import FilePath
+from fedquantile.study.names import column_key
+from fedquantile.study.study import Study, Task
+from fedquantile.tables.checks.units import Extent, is_indicator, refuse_other_units
+from fedquantile.tables.design import Design
+
+SummaryLike: TypeAlias = Summary | FilePath
+
+MAX_SITES = 10_000
+_MODELS = ("conformal", "predictor")
+
+
+def collect(
+    summaries: Iterable[SummaryLike],
+    *,
+    study: Study | None = None,
+    part: str | None = None,
+    task: Task | None = None,
+    check_units: bool = True,
+) -> list[Summary]:
+    """Load summaries and refuse any that do not belong together. `part` is one that all need."""
+    if isinstance(summaries, Summary | str | os.PathLike) or not isinstance(summaries, Iterable):
+        raise InputError("Give a list of summaries or of their paths, even if there is only one.")
+    given = list(summaries.values() if isinstance(summaries, dict) else summaries)
+    if len(given) > MAX_SITES:
+        raise SummaryError(f"{len(given):,} summaries are over the limit of {MAX_SITES:,} sites.")
+    found: dict[str, tuple[str, Summary]] = {}
+    by_moments: dict[bytes, list[tuple[str, Summary]]] = defaultdict(list)
+    prints = (study.fingerprint, study.base_fingerprint) if study else None
+    for position, item in enumerate(given):
+        source, summary = _open(item, position)
+        if summary.site in found:
+            raise SummaryError(
+                f"{source} and {found[summary.site][0]} are both from site {summary.site!r}, "
+                "whose rows would count twice. Keep one."
+            )
+        alike = by_moments[_moments_key(summary)]
+        for twin, other in alike:
+            if not _outcomes_differ(summary, other):
+                raise SummaryError(f"{source} and {twin} summarize the same rows twice. Keep one.")
+        alike.append((source, summary))
+        if study and prints:
+            _check_study(source, summary, study, prints)
+        elif found:
+            _check_same_study(source, summary, *next(iter(found.values())))
+        if task is not None and summary.task != task:
+            raise SummaryError(f"{source} is for {summary.task}, not {task}. Leave it out.")
+        if part and not getattr(summary, part):
+            raise SummaryError(
+                f"{source} has no {'quantile' if part == 'models' else part} part. Leave it out, "
+                f"or have site {summary.site!r} write it again with {_WRITERS[part]} or the "
+                "summarize command."
+            )
+        found[summary.site] = source, summary
+    result = [summary for _, summary in found.values()]
+    if check_units and study is None:
+        _refuse_other_spellings(result)
+    if check_units and not (study and study.units_agree):
+        extents = {summary.site: summary_extents(summary, study) for summary in result}
+        refuse_other_units(extents, {summary.site: summary.rows.units for summary in result})
+    return result
+
+
+def is_of_study(summary: Summary, fingerprint: str | None, base: str | None) -> bool:
+    """Whether it was written for that study, or for one that differs only in further levels."""
+    return summary.study == fingerprint or (base is not None and summary.study_base == base)
+
+
+def outcome_name(study: Study | None) -> str:
+    """The outcome's key among `summary_extents`."""
+    return column_key(study.outcome) if study else "the outcome"
+
+
+def summary_extents(summary: Summary, study: Study | None) -> dict[str, Extent]:
+    """The mean and spread of the outcome and of each quantity that varies at the site."""
+    moments, extents = summary.moments, {}
+    if moments.outcome_mean is not None and moments.outcome_spread:
+        extents[outcome_name(study)] = Extent(moments.outcome_mean, moments.outcome_spread)
+    for column, place in Design(summary.columns).by_column:
+        extent = Extent(moments.mean[place.start], np.sqrt(moments.variance[place.start]))
+        if not column.levels and extent.spread > 0 and not is_indicator(extent):
+            extents[column_key(column.name)] = extent
+    return extents
+
+
+def _refuse_other_spellings(summaries: Sequence[Summary]) -> None:
+    spellings: dict[tuple[str, str], dict[str, set[str]]] = defaultdict(dict)
+    for summary in summaries:
+        for column in summary.columns:
+            for level in column.levels:
+                alike = spellings[column_key(column.name), column_key(level)]
+                alike.setdefault(level, set()).add(summary.site)
+    for (name, _), sites in spellings.items():
+        if len(sites) > 1 and not set.intersection(*sites.values()):
+            where = "; ".join(
+                f"{level!r} at {quoted(sorted(at), 3)}" for level, at in sites.items()
+            )
+            raise InputError(
+                f"The sites spell a level of {name!r} differently: {where}. Agree on one spelling, "
+                "or list the levels in a study."
+            )
+
+
+_WRITERS = {
+    "models": "FederatedQuantileRegressor.summarize",
+    "conformal": "a conformal estimator's summarize",
+    "predictor": "a conformal estimator's summarize, given no model of the user's,",
+}
+
+
+def _open(item: SummaryLike, position: int) -> tuple[str, Summary]:
+    if isinstance(item, Summary):
+        return f"summary {position + 1} (site {item.site!r})", item
+    if not isinstance(item, str | os.PathLike):
+        raise InputError(f"Expected a Summary or a path, but got a {type(item).__name__}.")
+    return str(item), codec.load(item, Summary)
+
+
+def _moments_key(summary: Summary) -> bytes:
+    """Equal for the same rows under two site names."""
+    moments = summary.moments
+    if moments.outcome_mean is None and not summary.columns:
+        return summary.site.encode()
+    head = repr((summary.rows.used, moments.outcome_mean, moments.outcome_spread)).encode()
+    return head + moments.mean.tobytes() + moments.variance.tobytes()
+
+
+def _outcomes_differ(one: Summary, other: Summary) -> bool:
+    """Whether the fits show other outcomes. Balanced trials have equal moments on other rows."""
+    if one.task == "classification":
+        return any(getattr(one, f) != getattr(other, f) for f in ("classes", *_MODELS))
+    if not (shared := [name for name in one.models if name in other.models]):
+        return False
+    first, second = one.models[shared[0]].quantile, other.models[shared[0]].quantile
+    _, here, there = np.intersect1d(first.quantiles, second.quantiles, return_indices=True)
+    return not np.array_equal(first.slopes[here], second.slopes[there])
+
+
+def _check_same_study(source: str, summary: Summary, first_source: str, first: Summary) -> None:
+    if not summary.study and (summary.rows.events is UNSET) != (first.rows.events is UNSET):
+        raise SummaryError(
+            f"Of {source} and {first_source}, only one was written with an event. Have every site "
+            "give event=, even where no time is censored."
+        )
+    if not is_of_study(summary, first.study, first.study_base):
+        raise SummaryError(
+            f"{source} and {first_source} are from different studies. "
+            "Have every site summarize with the same study file."
+        )
+
+
+def _check_study(source: str, summary: Summary, study: Study, prints: tuple[str, str]) -> None:
+    if not is_of_study(summary, *prints):
+        origin = "for another study, or another version of it" if summary.study else "with no study"
+        raise SummaryError(
+            f"{source} was written {origin}. Have site {summary.site!r} summarize again with "
+            "this study file."
+        )
+    listed = {column_key(column.name): column for column in study.columns}
+    for column in summary.columns:
+        agreed = listed.get(column_key(column.name))
+        if not agreed or agreed.type != column.type or set(column.levels) - set(agreed.levels):
+            raise SummaryError(f"{source}: column {column.name!r} is not as the study has it.")
+    if summary.task != study.task or set(summary.classes) - set(study.classes):
+        raise SummaryError(f"{source}: the task or classes are not as the study has them.")

@@ -1,0 +1,1 @@
+"""The parts of the files that leave a site."""

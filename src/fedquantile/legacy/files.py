@@ -1,0 +1,156 @@
+"""The bodies of earlier formats' files, rearranged as the current format has them."""
+
+import hashlib
+import re
+from typing import Any
+
+import msgspec
+import numpy as np
+
+Body = dict[str, Any]
+
+# The fields that held whole numbers. A JSON tool may have written any other's 1.0 as 1.
+_WHOLE = frozenset(
+    [
+        "cells",
+        "class_units",
+        "classes",
+        "clusters",
+        "counts",
+        "cut_terms",
+        "dimensions",
+        "empty",
+        "events",
+        "fewest",
+        "fewest_rows",
+        "flagged",
+        "frequencies",
+        "groups",
+        "held",
+        "imputed",
+        "imputed_cells",
+        "incomplete",
+        "kernel_rows",
+        "labels",
+        "leaves",
+        "max_answers",
+        "min_cell",
+        "min_leaf",
+        "min_rows",
+        "misfit_df",
+        "most_rounds",
+        "n_terms",
+        "near_people",
+        "no_outcome",
+        "nodes",
+        "number",
+        "numbers",
+        "people",
+        "positions",
+        "ramp_terms",
+        "rare",
+        "rounds",
+        "rows",
+        "seed",
+        "smallest_cell",
+        "starts",
+        "terms",
+        "units",
+        "used",
+        "varying",
+        "widths",
+        "zero_weight",
+    ]
+)
+
+
+def is_intact(body: Body, checksum: str, data: bytes) -> bool:
+    """Whether the body has its checksum, which told 1.0 from 1."""
+    if _checksum(body) == checksum:
+        return True
+    signed = msgspec.json.decode(re.sub(rb"(?<=[\[,:\s])-0(?=[\],\s}])", b"-0.0", data))["body"]
+    return any(
+        _checksum(_with_floats(signed, False, _WHOLE - set(floats))) == checksum
+        for floats in ((), ("counts",), ("labels",), ("counts", "labels"))
+    )
+
+
+def current_kind(kind: str) -> str:
+    return "quantile-model" if kind == "quantile-plan" else kind
+
+
+def current_body(kind: str, body: Body) -> Body:
+    """The body of a file of this `kind`, as it was written."""
+    if kind == "summary":
+        return _summary(body)
+    if kind == "quantile-plan":
+        return body | {"models": list(map(_model, body["models"]))}
+    if kind == "quantile-model":
+        shared = {name: body[name] for name in ("releases", "left_out")}
+        picked = bool(body.get("name"))
+        return {
+            "models": [_model(body)],
+            "refusals": {},
+            "own_notes": [],
+            "picked": picked,
+        } | shared
+    return body
+
+
+def _summary(body: Body) -> Body:
+    """A fit on all columns stood beside the models, and is now one of them."""
+    if (fit := body.pop("quantile", None)) is not None:
+        shared = {name: body[name] for name in ("rows", "columns", "moments")}
+        body["models"] = {
+            "main": {"formula": "", "terms": body["columns"], "quantile": fit} | shared
+        }
+    return body
+
+
+def _model(body: Body) -> Body:
+    """A model on all columns had no formula, and its columns' moments were its terms'."""
+    if body.get("formula") is not None:
+        return body
+    result = body["result"]
+    sizes = [len(column.get("levels", ())) for column in result["columns"]]
+    places = np.cumsum([0, *(size - 1 if size else 1 for size in sizes)])
+    moments = np.zeros((2, places[-1]))
+    moments[:, result["varying"]] = (
+        result["column_mean"],
+        np.diag(result["column_covariance"]) ** 0.5,
+    )
+    parts = []
+    for size, own in zip(sizes, np.split(moments, places[1:-1], axis=1), strict=True):
+        share = np.clip(1 - own[0].sum(), 0, 1)
+        parts += [np.array([[share], [(share * (1 - share)) ** 0.5]])] * bool(size) + [own]
+    mean, spread = np.hstack(parts).tolist()
+    return body | {
+        "formula": {"text": "", "columns": result["columns"], "mean": mean, "spread": spread}
+    }
+
+
+def _checksum(body: Any) -> str:
+    try:
+        return hashlib.sha256(msgspec.msgpack.encode(body, order="sorted")).hexdigest()
+    except OverflowError:  # 1e20, written out in full
+        return ""
+
+
+def _with_floats(value: Any, whole: bool, names: frozenset[str], field: str = "") -> Any:
+    if isinstance(value, dict):
+        # Counts by level have the levels for keys, and an answer's `imputed` is an array of floats.
+        return {
+            key: _with_floats(
+                item,
+                (field == "counts" or key in names)
+                and not (key == "imputed" and isinstance(item, list)),
+                names,
+                key,
+            )
+            for key, item in value.items()
+        }
+    if field == "items" and value and isinstance(value[0], str):
+        return [*value[:4], _with_floats(value[4], False, names), *value[5:]]
+    if isinstance(value, list):
+        return [_with_floats(item, whole, names, field) for item in value]
+    return float(value) if type(value) is int and not whole else value

@@ -1,1 +1,0 @@
-"""The only way out of a site: the policy, the screen, the messages and their log."""

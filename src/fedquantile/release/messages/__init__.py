@@ -1,1 +1,0 @@
-"""Everything that may leave a site, as frozen and validated records."""

@@ -1,0 +1,1 @@
+"""A study's steps, as the commands and the live transport call them."""

@@ -1,0 +1,1 @@
+"""Attacks on a summary of the site's own rows."""

@@ -1,0 +1,133 @@
+"""The audit of a site's own rows, which stand in for the population that they came from.
+
+Each draw is a bootstrap sample, summarized as the site would do it. A row that is drawn once is a
+member, and a row that is not drawn is an outsider, so both are real rows of the same site.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace as replace_fields
+from threadpoolctl import threadpool_limits
+
+from fedquantile.arrays import Bools, Floats, Ints
+from fedquantile.disclosure.gaps import gaps_by_row
+from fedquantile.disclosure.messages.summary import Summary
+from fedquantile.disclosure.policy import Policy
+from fedquantile.disclosure.site import Door
+from fedquantile.errors import InputError
+from fedquantile.notes import recorded
+from fedquantile.steps.audit import attacks
+from fedquantile.steps.audit.attacks import Share
+from fedquantile.steps.audit.readings import LEAST_SQUARES, Reading, least_squares, read_summary
+from fedquantile.steps.summarizing import study_summary
+from fedquantile.tables.rows import Rows
+from fedquantile.tables.splits import at_most
+
+MOST_ROWS = 2000  # a summary of more reveals less of each
+_ROWS_IN_ALL = 24_000  # of the draws together, which sets their number
+_FEWEST_DRAWS, _MOST_DRAWS = 14, 100
+_FEWEST_CANDIDATES = 10
+
+
+class Finding(NamedTuple):
+    """What one part reveals. A share is None where it cannot be measured, or has no meaning."""
+
+    part: str
+    read_off: float | None
+    recognised: Share | None
+
+
+@dataclass(frozen=True)
+class Audit:
+    """The findings on `rows` of the site's rows, least squares last."""
+
+    summary: Summary
+    rows: int
+    draws: int
+    findings: list[Finding]
+
+
+class _Draw(NamedTuple):
+    reading: Reading
+    members: Bools
+    absent: Bools
+
+
+@threadpool_limits.wrap(limits=1)  # on a busy machine, a second thread makes small fits much slower
+def audit(
+    given: Rows,
+    *,
+    policy: Policy,
+    site: str = "site",
+    only: str | None = None,
+    seed: int = 0,
+    progress: Callable[[str, float], None] = lambda what, fraction: None,
+) -> Audit:
+    """Measure what a summary of these rows would reveal. Nothing is written or logged."""
+    progress("Summarizing", 0)
+    door = Door(given, site=site, policy=policy)
+    summary, data = study_summary(door, seed=seed, only=only), door.data
+    rows = replace(given, table=given.table.select(data.table.names)).take(data.positions)
+    real = read_summary(summary, rows) | {LEAST_SQUARES: least_squares(data, rows)}
+    people = at_most(rows.n_people, seed, max(MOST_ROWS * rows.n_people // len(rows), 20))
+    sampled = np.flatnonzero(np.isin(rows.people, people))
+    some = rows.take(sampled)
+    count = int(np.clip(_ROWS_IN_ALL // len(some), _FEWEST_DRAWS, _MOST_DRAWS))
+    # The site has passed the rule on its size, which a sample of it need not.
+    policy = replace_fields(policy, min_rows=min(policy.min_rows, some.n_people // 2 + 1))
+    rng, drawn = np.random.default_rng(seed), defaultdict(list)
+    for done in range(count):
+        progress(f"Attacking summary {done + 1} of {count}", (done + 1) / (count + 1))
+        times = rng.multinomial(some.n_people, np.full(some.n_people, 1 / some.n_people))
+        for part, draw in _draw(some, times, policy, only, seed + done).items():
+            drawn[part].append(draw)
+    findings = [
+        _finding(part, one, rows.y, drawn[part], sampled, some) for part, one in real.items()
+    ]
+    return Audit(summary, len(some), count, findings)
+
+
+def _draw(rows: Rows, times: Ints, policy: Policy, only: str | None, seed: int) -> dict[str, _Draw]:
+    """The readings of a summary that has each person so many `times`; none if it is refused."""
+    each = times[rows.people]
+    chosen = np.repeat(np.arange(len(rows)), each)
+    sample = rows.take(chosen)
+    if rows.groups is not None:
+        copy = np.arange(len(chosen)) - np.repeat(np.cumsum(each) - each, each)
+        labels = copy * rows.n_people + rows.groups[chosen]
+        groups = np.unique(labels, return_inverse=True)[1]
+        sample = replace(sample, ids=groups.astype(str), people=groups)
+    with recorded():
+        try:
+            door = Door(sample, site="draw", policy=policy)
+            summary = study_summary(door, seed=seed, only=only)
+        except InputError:
+            return {}
+    members = np.bincount(chosen[door.data.positions], minlength=len(rows)) == 1
+    readings = read_summary(summary, rows) | {LEAST_SQUARES: least_squares(door.data, rows)}
+    return {part: _Draw(reading, members, each == 0) for part, reading in readings.items()}
+
+
+def _finding(
+    part: str, real: Reading, y: Floats, draws: list[_Draw], sampled: Ints, some: Rows
+) -> Finding:
+    """Outcomes are read off the site's real summary, and members recognised in the draws."""
+    members = np.array([one.members for one in draws], bool).reshape(-1, len(some))
+    absent = np.array([one.absent for one in draws], bool).reshape(-1, len(some))
+    read_off = recognised = None
+    if real.distance is not None:
+        distances = np.array([one.reading.distance for one in draws]).reshape(-1, len(some))
+        found = attacks.on_outcome(real.distance, y)
+        chance = attacks.chance_of(attacks.on_outcome(distances, y), absent)
+        read_off = max(float(found.mean() - chance.mean()), 0)
+    # The attacker knows a whole row, so people who have none are no candidates.
+    whole = (np.bincount(some.people, gaps_by_row(some.table) == 0) > 0)[some.people]
+    if len(draws) >= _FEWEST_DRAWS // 2 and whole.sum() >= _FEWEST_CANDIDATES:
+        readings = [one.reading for one in draws]
+        found_by = attacks.recognised(readings, members & whole, absent & whole, some.groups)
+        recognised = max(found_by.values())
+    return Finding(part, read_off, recognised)

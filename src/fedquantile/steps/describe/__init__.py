@@ -1,0 +1,1 @@
+"""Table 1 and the flow of rows."""

@@ -1,0 +1,1 @@
+"""Drafting a study from one site's table."""

@@ -1,0 +1,1 @@
+"""What the sites agree on: the study, its plan and formulas; and a site's mapping to it."""

@@ -1,0 +1,1 @@
+"""Checks that refuse cells which would give a wrong result."""

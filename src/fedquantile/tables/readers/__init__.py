@@ -1,0 +1,1 @@
+"""Readers of each kind of file, which all end in a `RawTable`."""

@@ -1,0 +1,47 @@
+"""A step at each site of one table, in several processes, with the same bits as in one."""
+
+from collections.abc import Callable, Iterator, Mapping
+from numbers import Integral
+from typing import Any, TypeVar
+
+from joblib import Parallel, delayed, effective_n_jobs, parallel_config
+from threadpoolctl import threadpool_limits
+
+from fedquantile.arrays import Ints
+from fedquantile.errors import InputError, PolicyError
+from fedquantile.notes import Note, at_commands, either, is_at_commands, recorded
+from fedquantile.tables.rows import Rows
+
+T = TypeVar("T")
+
+
+def each_site(
+    step: Callable[..., T], rows: Rows, sites: Mapping[str, Ints], n_jobs: Any, *more: Any
+) -> Iterator[tuple[str, T | PolicyError, list[Note]]]:
+    """Each site's name, its `step(its rows, its name, *more)` or its refusal, and its notes."""
+    if n_jobs is not None and (not isinstance(n_jobs, Integral) or n_jobs == 0):
+        raise InputError(
+            f"{either('n_jobs', '--n-jobs')} must be a number of processes, or -1 for all; got "
+            f"{n_jobs!r}."
+        )
+    tasks = (
+        delayed(_at_site)(is_at_commands(), step, rows.take(at), site, *more)
+        for site, at in sites.items()
+    )
+    # One BLAS thread in either case, so that sums are taken in the same order.
+    with threadpool_limits(1), parallel_config("loky", inner_max_num_threads=1):
+        jobs = min(int(effective_n_jobs(n_jobs)), len(sites))
+        # `more` may be every site's summary, and is sent once for each batch.
+        yield from Parallel(jobs, batch_size=len(sites) // (5 * jobs) + 1, return_as="generator")(
+            tasks
+        )
+
+
+def _at_site(
+    commands: bool, step: Callable[..., T], rows: Rows, site: str, *more: Any
+) -> tuple[str, T | PolicyError, list[Note]]:
+    with at_commands(commands), recorded() as notes:
+        try:
+            return site, step(rows, site, *more), notes
+        except PolicyError as error:
+            return site, error, notes

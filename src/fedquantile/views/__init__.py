@@ -1,0 +1,1 @@
+"""Results for people: in the terminal, in print, as plots and as a page."""

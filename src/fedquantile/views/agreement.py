@@ -1,0 +1,114 @@
+"""The report's words, tables and pictures on whether the sites agree."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import pandas as pd
+
+from fedquantile.errors import quoted
+from fedquantile.quantile.combined import whole_state
+from fedquantile.quantile.federated import FederatedQuantileRegressor
+from fedquantile.views.blocks import Block, Fold, Gallery, Grid, Text, picture
+from fedquantile.views.model_plots import draw_forest
+from fedquantile.views.rounding import p_value
+from fedquantile.views.style import height_for
+
+_LEVEL = 0.95
+_MOST_SITES = 60
+_MOST_OPEN_ROWS = 60
+
+
+def findings(model: FederatedQuantileRegressor) -> Iterator[Block]:
+    """What a reader must know before using any coefficient."""
+    kinds = {note.warning for note in whole_state(model).notes}
+    if "HeterogeneityWarning" in kinds:
+        yield Text(
+            "They differ by enough to matter. The intervals describe these sites together, and "
+            "may not hold for others. See the warnings.",
+            "The sites are not all alike.",
+        )
+
+
+def blocks(model: FederatedQuantileRegressor, slopes: pd.DataFrame) -> Iterator[Block]:
+    """The forest plots of these rows of `coef_table`, which are of one quantile, and the tests."""
+    sites = model.site_slopes()
+    largest = model.site_table().nlargest(_MOST_SITES, "rows")["site"]
+    sites = sites[sites["site"].isin(largest) & (sites["quantile"] == slopes["quantile"].iloc[0])]
+    between = model.heterogeneity(_LEVEL).set_index(["quantile", "term"])
+    text = (
+        "Slopes at each site alone, with 95% intervals, and combined. I² is the share of their "
+        "variation that chance does not explain, and the last bar is where a new site's would lie."
+    )
+    if not sites["all_columns"].all():
+        text += (
+            " A site that lacks columns estimates another quantity: compare its hollow marker with "
+            "the tick, which is what the combined model expects without those columns."
+        )
+    if len(largest) < len(model.sites_):
+        text += f" These are the {len(largest)} largest sites."
+    yield Text(text)
+    yield Gallery(
+        [
+            picture(
+                partial(
+                    draw_forest,
+                    sites=sites[sites["term"] == row.term],
+                    combined=row,
+                    between=between.loc[row["quantile"], row.term],
+                    level=_LEVEL,
+                ),
+                f"Each site's slope of {row.term}",
+                height_for(int((sites["term"] == row.term).sum()) + 3),
+            )
+            for _, row in slopes.iterrows()
+        ]
+    )
+    fit = model.lack_of_fit().dropna()
+    if len(fit):
+        shares = model.lack_of_fit(by_site=True).sort_values("share").groupby("quantile").last()
+        rows = [
+            [
+                f"{row.quantile:g}",
+                f"{row.statistic:.1f}",
+                row.df,
+                p_value(row.p_value),
+                f"{shares['site'][row.quantile]} ({shares['share'][row.quantile]:.0%})",
+            ]
+            for row in fit.itertuples()
+        ]
+        yield Text("The lack-of-fit test asks whether all sites share one set of slopes.")
+        yield Grid(
+            ["Quantile", "Statistic", "df", "p", "Site with the largest share"], "nffft", rows
+        )
+    yield from _diagnostics(model)
+
+
+def _diagnostics(model: FederatedQuantileRegressor) -> Iterator[Block]:
+    without = model.leave_one_site_out()
+    known = without[without["shift_in_errors"].notna()]
+    largest = known.loc[known["shift_in_errors"].abs().groupby(known["site"]).idxmax()]
+    largest = largest.sort_values("shift_in_errors", key=np.abs, ascending=False)
+    rows = [
+        [
+            row.site,
+            row.term,
+            f"{row.quantile:g}",
+            f"{row.shift:+.2g}",
+            f"{row.shift_in_errors:+.1f}",
+        ]
+        for row in largest.head(_MOST_SITES).itertuples()
+    ]
+    header = ["Without", "Slope that moves most", "Quantile", "Shift", "In standard errors"]
+    parts: list[Block] = [Grid(header, "nnfff", rows)] if rows else []
+    if needed := list(without.loc[~without["identified"], "site"].unique()):
+        parts.append(Text(f"Without {quoted(needed)}, the slopes are not determined."))
+    yield Fold("Leaving out one site", parts)
+    unusual = model.moment_check().query("unusual").head(_MOST_OPEN_ROWS)
+    if len(unusual):
+        rows = [
+            [row.site, row.term, f"{row.spread_ratio:.2f}", f"{row.correlation_gap:.2f}"]
+            for row in unusual.itertuples()
+        ]
+        header = ["Site", "Term", "Spread, against all sites'", "Largest gap in a correlation"]
+        yield Fold("Columns that vary unlike elsewhere", [Grid(header, "nnff", rows)])

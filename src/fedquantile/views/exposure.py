@@ -1,0 +1,101 @@
+"""The report's words and table on the exposure."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedquantile.quantile.model import ModelState
+from fedquantile.steps.effects import exposure_effects, exposure_of
+from fedquantile.views.blocks import Block, Bullets, Grid, Heading, Text
+from fedquantile.views.rounding import p_value, rounded, span
+from fedquantile.views.wording import centile, is_ratio, middle, outcome_name, subgroup
+
+_MOST_FINDINGS = 10
+_MOST_QUANTILES = 5
+
+
+def effects_table(states: Sequence[ModelState]) -> pd.DataFrame:
+    """`exposure_effects` of all models, with the model, the exposure and the measure.
+
+    For the logarithm of an outcome, the estimate and its limits are ratios.
+    """
+    tables = []
+    for state in states:
+        if (column := exposure_of(state)) and len(table := exposure_effects(state, column)):
+            if is_ratio(state):
+                limits = ["estimate", "lower", "upper"]
+                table[limits] = np.exp(table[limits])
+                table["std_error"] *= table["estimate"]
+            names = {
+                "model": state.name,
+                "exposure": column.label or column.name,
+                "outcome": outcome_name(state, transformed=not is_ratio(state)),
+                "measure": "ratio" if is_ratio(state) else "difference",
+            }
+            tables.append(pd.DataFrame(names, table.index).join(table))
+    return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
+
+
+def findings(states: Sequence[ModelState], effects: pd.DataFrame) -> Iterator[Block]:
+    """Each exposure's effect in each model, in the plan's order, at the middle quantile."""
+    by_name = {state.name: state for state in states}
+    for exposure, table in effects.groupby("exposure", sort=False):
+        central = table["quantile"] == table.groupby("model")["quantile"].transform(middle)
+        lines = [_sentence(by_name[row.model], row) for row in table[central].itertuples()]
+        more = " The first ones are:" if len(lines) > _MOST_FINDINGS else ""
+        yield Text(f"Effects are given with their 95% intervals.{more}", f"{exposure}.")
+        yield Bullets(lines[:_MOST_FINDINGS])
+
+
+def _sentence(state: ModelState, row: Any) -> str:
+    unit = f" {state.outcome.unit}" if state.outcome and state.outcome.unit else ""
+    unit = unit if row.outcome == outcome_name(state) else ""
+    size = rounded(row.estimate, row.std_error)
+    change = (
+        f"is {size} times as {'long' if state.censored else 'high'}"
+        if row.measure == "ratio"
+        else f"differs by {size}{unit}"
+    )
+    among = "; ".join(filter(None, [subgroup(state), row.among]))
+    p = "< 0.001" if row.p_value < 0.001 else f"= {p_value(row.p_value)}"
+    return (
+        f"Model {state.name!r}{f' ({among})' if among else ''}: for {row.comparison}, the "
+        f"{centile(row.quantile)} of {row.outcome} {change} "
+        f"({span(row.lower, row.upper, row.std_error)}; p {p})."
+    )
+
+
+def blocks(effects: pd.DataFrame) -> Iterator[Block]:
+    for exposure, table in effects.groupby("exposure", sort=False):
+        quantiles = shown_quantiles(table["quantile"])
+        rows = []
+        for (model, measure, outcome), own in table.groupby(
+            ["model", "measure", "outcome"], sort=False
+        ):
+            rows.append(
+                [f"Model {model!r}: {measure} {'of' if measure == 'ratio' else 'in'} {outcome}"]
+            )
+            for (comparison, among), part in own.groupby(["comparison", "among"], sort=False):
+                cells = {row.quantile: with_interval(row) for row in part.itertuples()}
+                compared = comparison + f", for {among}" * bool(among)
+                rows.append([compared, *(cells.get(q, "") for q in quantiles)])
+        header = ["Comparison", *(centile(q).capitalize() for q in quantiles)]
+        yield Heading(str(exposure))
+        yield Grid(header, "n".ljust(len(header), "f"), rows)
+
+
+def shown_quantiles(quantiles: Any) -> list[float]:
+    """All, or as many as a table has room for: the outermost, the middle and some between."""
+    every = sorted(set(quantiles))
+    centre = every.index(middle(every))
+    half = _MOST_QUANTILES // 2 + 1
+    spaced = np.r_[np.linspace(0, centre, half), np.linspace(centre, len(every) - 1, half)]
+    picked = sorted(set(spaced.round().astype(int)))
+    return every if len(every) <= _MOST_QUANTILES else [every[j] for j in picked]
+
+
+def with_interval(row: Any) -> str:
+    """A row of `coef_table`, such as `0.62 (0.40 to 0.84)`."""
+    return f"{rounded(row.estimate, row.std_error)} ({span(row.lower, row.upper, row.std_error)})"

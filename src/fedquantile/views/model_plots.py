@@ -1,0 +1,169 @@
+"""Drawing a quantile regression and its sites, from their tables."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from scipy.special import ndtri
+
+from fedquantile.disclosure.messages.summary import Summary
+from fedquantile.study.names import column_key
+from fedquantile.views.rounding import percent
+from fedquantile.views.style import (
+    BLUE,
+    FILLED,
+    GREY,
+    HOLLOW,
+    INK,
+    ORANGE,
+    PALE,
+    WIDTH,
+    as_label,
+    axes,
+    height_for,
+    legend,
+    name_rows,
+    point_ranges,
+)
+
+_STATES: dict[str, dict[str, Any]] = {
+    "held": {"marker": "s", "color": BLUE, "label": "held"},
+    "absent": {"marker": ".", "color": GREY, "label": "not held", "markersize": 3},
+    "constant": {"marker": "_", "color": INK, "label": "one value"},
+    "sparse": {"marker": "o", "color": GREY, "markerfacecolor": "white", "label": "mostly empty"},
+    "withheld": {"marker": "x", "color": ORANGE, "label": "withheld", "markeredgewidth": 1.6},
+}
+
+
+def draw_coefficients(
+    ax: Axes | None,
+    table: pd.DataFrame,
+    level: float,
+    other: pd.DataFrame | None = None,
+    other_name: str = "",
+) -> Axes:
+    """One term's rows of a `coef_table`, and perhaps the same term's in another fit."""
+    ax = axes(ax, 2.6)
+    table = table.sort_values("quantile")
+    x = table["quantile"].to_numpy()
+    band = f"{percent(level)} interval"
+    if len(x) > 1:
+        ax.fill_between(x, table["lower"], table["upper"], color=PALE, linewidth=0, label=band)
+    if len(x) <= 5:
+        ax.vlines(x, table["lower"], table["upper"], color=BLUE, linewidth=1)
+        ax.set_xticks(x, [f"{quantile:g}" for quantile in x])
+    ax.plot(x, table["estimate"], markersize=4.5, label="estimate", zorder=3, **FILLED)
+    if other is not None and len(other):
+        other = other.sort_values("quantile")
+        style: dict[str, Any] = HOLLOW | {
+            "color": ORANGE,
+            "linestyle": "--",
+            "linewidth": 1.1,
+            "markersize": 4.5,
+        }
+        ax.plot(other["quantile"], other["estimate"], label=other_name, **style)
+    # Zero is shown unless it would squeeze the band to a line, as for most intercepts.
+    low, high = table["lower"].min(), table["upper"].max()
+    if low - 3 * (high - low) < 0 < high + 3 * (high - low):
+        ax.axhline(0, color=INK, linewidth=0.7, linestyle=":")
+    # Censored times may reach only low quantiles.
+    top = min(2 * table["quantile"].max(), 1)
+    ax.set(xlim=(0, top), xlabel="Quantile", ylabel=as_label(table["term"].iloc[0]))
+    legend(ax, 3)
+    return ax
+
+
+def draw_forest(
+    ax: Axes | None, sites: pd.DataFrame, combined: Any, between: Any, level: float
+) -> Axes:
+    """One term's and quantile's rows of `site_slopes`, `coef_table` and `heterogeneity`."""
+    sites = sites[sites["own_estimate"].notna()]
+    ax = axes(ax, height_for(len(sites) + 4))
+    rows, full = np.arange(len(sites)), sites["all_columns"].to_numpy(bool)
+    own, half = sites["own_estimate"], ndtri((1 + level) / 2) * sites["own_std_error"]
+    ax.axvspan(combined.lower, combined.upper, color=PALE, linewidth=0, zorder=1)
+    ax.axvline(combined.estimate, color=BLUE, linewidth=0.8, zorder=2)
+    kinds = (full, FILLED, "site, all columns"), (~full, HOLLOW, "site, fewer columns")
+    for chosen, style, label in kinds:
+        if chosen.any():
+            ranges = own[chosen], (own - half)[chosen], (own + half)[chosen]
+            point_ranges(ax, rows[chosen], *ranges, label=label, **style)
+    if not full.all():
+        # Without some columns a slope is another quantity, and this is what to compare it with.
+        marks: dict[str, Any] = {"color": ORANGE, "markersize": 9, "markeredgewidth": 1.6}
+        ax.plot(sites["estimate"][~full], rows[~full], "|", label="expected", zorder=5, **marks)
+    x = [combined.lower, combined.estimate, combined.upper, combined.estimate]
+    ax.fill(x, len(sites) + np.array([0, -0.33, 0, 0.33]), color=INK, zorder=4)
+    low, high = ax.get_xlim()
+    names = [*sites["site"], "Combined"]
+    if np.isfinite(between.new_site_lower):
+        names.append("A new site")
+        # With few sites this interval would squeeze the rest to a line, so an arrow cuts it off.
+        ends = np.array([between.new_site_lower, between.new_site_upper])
+        shown = ends.clip(low - (high - low) / 3, high + (high - low) / 3)
+        ax.hlines(len(sites) + 1, *shown, color=INK, linewidth=2, zorder=4)
+        for end, cut, arrow in zip(shown, shown != ends, "<>", strict=True):
+            ax.plot(end, len(sites) + 1, arrow if cut else "|", color=INK, markersize=6, zorder=4)
+        low, high = ax.get_xlim()
+    if low < 0 < high:
+        ax.axvline(0, color=INK, linewidth=0.7, linestyle=":")
+    name_rows(ax, names)
+    ax.get_yticklabels()[len(sites)].set_fontweight("bold")
+    ax.locator_params(axis="x", nbins=5)
+    title = f"{as_label(combined.term)} at quantile {combined['quantile']:g}"
+    if np.isfinite(between.spread):
+        spread = np.format_float_positional(between.spread, 2, fractional=False, trim="-")
+        title += f"\nI² = {between.i_squared:.0%}, spread between sites {spread}"
+    ax.set_xlabel(title)
+    if len(sites):
+        legend(ax, 3)
+    return ax
+
+
+def draw_column_map(ax: Axes | None, states: pd.DataFrame) -> Axes:
+    """Sites by columns, as `column_map` gives them."""
+    ax = axes(ax, *map_size(states))
+    cells = states.to_numpy()
+    inches = np.array(ax.bbox.size) / ax.figure.dpi / np.maximum(cells.shape[::-1], 1)
+    size = float(np.clip(0.7 * 72 * inches.min(), 2, 8))
+    for state, style in _STATES.items():
+        rows, columns = np.nonzero(cells == state)
+        if len(rows):
+            ax.plot(columns, rows, linestyle="none", **{"markersize": size, **style})
+    name_rows(ax, list(states.index))
+    names = [as_label(name, 20) for name in states.columns]
+    upright = len(names) > 12
+    ax.set_xticks(
+        range(len(names)),
+        names,
+        rotation=90 if upright else 40,
+        ha="right",
+        va="center" if upright else "top",
+        rotation_mode="anchor",
+        fontsize=float(np.clip(0.9 * 72 * inches[0], 4, 9)),
+    )
+    ax.set_xlim(-0.6, len(names) - 0.4)
+    ax.tick_params(length=0)
+    ax.spines["bottom"].set_visible(False)
+    legend(ax, 4)
+    return ax
+
+
+def map_size(states: pd.DataFrame) -> tuple[float, float]:
+    """The height and width, in inches, at which every name of a column map is readable."""
+    longest = min(max((len(str(name)) for name in states.columns), default=0), 20)
+    return height_for(len(states)) + 0.05 * longest, max(WIDTH, 1.8 + 0.17 * states.shape[1])
+
+
+def column_states(summaries: Sequence[Summary]) -> pd.DataFrame:
+    """What `column_map` gives for a combined model, from the summaries alone."""
+    names: dict[str, str] = {}
+    rows = []
+    for summary in summaries:
+        states = dict.fromkeys((column.name for column in summary.columns), "held")
+        states |= dict.fromkeys(summary.sparse, "sparse")
+        states |= dict.fromkeys(summary.withheld, "withheld")
+        rows.append({names.setdefault(column_key(name), name): states[name] for name in states})
+    return pd.DataFrame(rows, index=[summary.site for summary in summaries]).fillna("absent")

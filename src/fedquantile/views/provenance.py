@@ -1,0 +1,230 @@
+"""The report's sections on sites, assumptions, warnings, releases and versions."""
+
+import hashlib
+import platform
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+
+from fedquantile._version import __version__
+from fedquantile.conformal.fitted import predictor_state
+from fedquantile.disclosure import sheet
+from fedquantile.disclosure.collect import is_of_study
+from fedquantile.disclosure.policy import Policy
+from fedquantile.errors import InputError, quoted
+from fedquantile.files import FilePath
+from fedquantile.quantile.combined import model_state, whole_state
+from fedquantile.quantile.model import Release
+from fedquantile.views.blocks import (
+    Block,
+    Bullets,
+    Fold,
+    Gallery,
+    Grid,
+    Heading,
+    Text,
+    counted,
+    picture,
+)
+from fedquantile.views.material import Material, site_of
+from fedquantile.views.model_plots import column_states, draw_column_map, map_size
+
+_MOST_SITES = 60
+_MOST_COLUMNS = 60
+_LIBRARIES = ("numpy", "scipy", "pandas", "scikit-learn")
+_COEFFICIENTS = (
+    "Intervals and p-values are large-sample approximations. They assume that each quantile of "
+    "the outcome is linear in the columns, and that sites are independent of one another.",
+    "An empty cell is imputed, or its row is left out. Imputing is harmless only if no cell is "
+    "empty on account of its own value, and leaving out only if none is on account of the outcome.",
+    "Slopes are associations. They are causal effects only if the study's design makes them so.",
+)
+_PREDICTIONS = (
+    "Promised: on average over a site's new rows, the interval or label set holds the true outcome "
+    "at least as often as its level says. This needs no model to be right, only that new rows are "
+    "like the site's calibration rows (exchangeable with them).",
+    "A useless, wrong or stale source can make intervals wider and sets larger. It cannot lower "
+    "coverage, since each site calibrates on its own rows.",
+    "Not promised: the same coverage for one person or a subgroup, at another site, or after the "
+    "population changes.",
+)
+_APPROXIMATE = (
+    "Expected in large samples: the bounds hold the true time about as often as their level says, "
+    "if censoring tells nothing of the time and follows Cox's model in the columns."
+)
+
+
+def sites(material: Material) -> Iterator[Block]:
+    """Who took part, with which rows and columns."""
+    model, run = material.model, material.run
+    if not material.releases:
+        return
+    if model is not None and not model.models_ and len(model.sites_) == len(material.releases):
+        states = model.column_map()
+    else:
+        states = column_states(material.summaries) if material.summaries else None
+    if states is not None and states.size and (states == "held").all(axis=None):
+        yield Text("Every site holds every column.")
+    elif states is not None and states.size:
+        shown = states.iloc[:_MOST_SITES, :_MOST_COLUMNS]
+        draw = partial(draw_column_map, states=shown)
+        yield Gallery([picture(draw, "Which site holds which column", *map_size(shown))])
+        if shown.size < states.size:
+            text = f"These are the first {len(shown)} sites and {shown.shape[1]} columns."
+            yield Text(text, small=True)
+    names = dict.fromkeys(name for release in material.releases for name in release.columns)
+    rows = [
+        [
+            release.site,
+            f"{release.rows.used:,}",
+            release.rows.reasons(),
+            ", ".join(name for name in names if name not in release.columns),
+        ]
+        for release in material.releases
+    ]
+    yield Grid(["Site", "Rows used", "Rows left out", "Columns that it lacks"], "nftt", rows)
+    if absent := material.absent:
+        yield Grid(["Site left out", "Why"], "nt", list(absent.items()))
+    left_out = [(one.name, *pair) for one in material.states for pair in one.left_out.items()]
+    if partly := [row for row in left_out if row[1] not in absent]:
+        yield Grid(["Model", "Site left out of it", "Why"], "nnt", partly)
+    if run is not None and run.left_out:
+        grid = Grid(["Column", "Why"], "nt", list(run.left_out.items()))
+        yield Fold(f"{counted(len(run.left_out), 'column')} of the table not in the study", [grid])
+    if run is not None and run.site_notes:
+        yield Fold(
+            f"{counted(len(run.site_notes), 'note')} on single sites", [Bullets(run.site_notes)]
+        )
+
+
+def assumptions(material: Material) -> Iterator[Block]:
+    if (model := material.model) is not None:
+        state = model_state(material.models[0])
+        common = "All sites are taken to share one set of slopes, each with its own intercept."
+        own = [note.text for note in whole_state(model).notes if note.warning is None]
+        yield Heading("Coefficients")
+        yield Bullets([*([common] if state.result.between_sites is None else []), *own])
+        yield Bullets(_COEFFICIENTS)
+    if material.predictors:
+        yield Heading("Predictions")
+        approximate = any(getattr(one, "censoring", "any") != "any" for one in material.predictors)
+        yield Bullets((_APPROXIMATE, *_PREDICTIONS[1:]) if approximate else _PREDICTIONS)
+        exact = Bullets([predictor.guarantee_ for predictor in material.predictors])
+        yield Fold("Each site's guarantee, exactly", [exact])
+
+
+def warnings_of(material: Material) -> list[str]:
+    """Every warning that the material carries, each once, those on the coefficients first."""
+    notes = whole_state(material.model).notes if material.model else ()
+    found = [note.text for note in notes if note.warning is not None]
+    if material.run is not None:
+        return list(dict.fromkeys([*found, *material.run.warnings]))
+    raised_at = defaultdict(list)
+    for predictor in material.predictors:
+        for note in predictor.notes_:
+            raised_at[note].append(site_of(predictor))
+    found += [f"Personalizing {quoted(at, 3)}: {note}" for note, at in raised_at.items()]
+    for release in material.releases:
+        if release.withheld:
+            found.append(f"Site {release.site!r} withheld {quoted(release.withheld)}.")
+        if weaker := sheet.loosened(release.policy):
+            found.append(f"Site {release.site!r} used a looser policy: {', '.join(weaker)}.")
+    return list(dict.fromkeys([*_mismatches(material), *found]))
+
+
+def _mismatches(material: Material) -> Iterator[str]:
+    studies = [(summary.study, summary.study_base) for summary in material.summaries]
+    if material.study:
+        studies.insert(0, (material.study.fingerprint, material.study.base_fingerprint))
+    alike = all(is_of_study(summary, *studies[0]) for summary in material.summaries)
+    outcomes = {predictor.outcome_ for predictor in material.predictors} | {material.outcome}
+    if not alike or len(outcomes - {None}) > 1:
+        yield "These files are from different studies, so their results do not belong together."
+    checksums = defaultdict(set)
+    for release in material.releases:
+        checksums[release.site].add(release.checksum)
+    for predictor in material.predictors:
+        for source, checksum in predictor.source_hashes_.items():
+            checksums[source].add(checksum)
+    if several := [site for site in checksums if len(checksums[site]) > 1]:
+        yield f"These files rest on more than one summary of {quoted(several)}. One may be stale."
+
+
+def releases(material: Material) -> Iterator[Block]:
+    if not material.releases:
+        return
+    yield Text(f"A summary holds counts, moments and fitted models. {sheet.NOT_PRIVATE}")
+    rows = [
+        [
+            release.site,
+            _policy_name(release.policy),
+            ", ".join(release.parts),
+            f"{sum(item.numbers for item in release.items):,}",
+            f"{min(item.fewest_rows for item in release.items):,}" if release.items else "",
+            ", ".join(release.withheld),
+        ]
+        for release in material.releases
+    ]
+    header = ["Site", "Policy", "Parts", "Numbers", "Fewest rows behind one", "Withheld"]
+    yield Grid(header, "nnnffn", rows)
+    if exact := [r.site for r in material.releases if sheet.order_statistics(r.items)]:
+        yield Text(f"The summary of {quoted(exact)} {sheet.THROUGH_ROWS}")
+    inferable = sheet.inferable([item for one in material.releases for item in one.items])
+    yield Fold("What can still be inferred from a summary", [Bullets(inferable)])
+    sheets: list[Block] = [
+        Fold(f"The summary of {release.site}, field by field", _fields(material, release))
+        for release in material.releases[:_MOST_SITES]
+    ]
+    yield Fold("Each site's summary", sheets)
+    if further := max((model_state(model).rounds - 1 for model in material.models), default=0):
+        yield Text(f"Sites also sent sums in {counted(further, 'further round')}.")
+
+
+def _policy_name(policy: Policy) -> str:
+    return {Policy(): "default", Policy.strict(): "strict"}.get(policy, "its own")
+
+
+def _fields(material: Material, release: Release) -> list[Block]:
+    rows = [[i.field, i.meaning, f"{i.numbers:,}", f"{i.fewest_rows:,}"] for i in release.items]
+    parts: list[Block] = [Grid(["Field", "What it is", "Numbers", "Fewest rows"], "ttff", rows)]
+    if (summary := material.given.get(release.checksum)) is not None:
+        parts.append(Grid(["Rule", "Found", "Result"], "ttn", sheet.rules(summary)))
+    return parts
+
+
+def versions(material: Material, files: Sequence[FilePath]) -> Iterator[Block]:
+    software = [f"fedquantile {__version__}", f"Python {platform.python_version()}"]
+    software += [f"{name} {version(name)}" for name in _LIBRARIES]
+    facts = [["Report written with", ", ".join(software)]]
+    studies = [material.study.fingerprint] if material.study else []
+    studies += [summary.study for summary in material.summaries if summary.study]
+    facts += [["Study fingerprint", fingerprint] for fingerprint in dict.fromkeys(studies)]
+    if material.model is not None:
+        state = max(map(model_state, material.models), key=lambda one: one.rounds)
+        method = f"{state.method}, {counted(state.rounds, 'round')}, {state.weights} weights"
+        facts.append(["Coefficients", method])
+    settings = (
+        f"{state.method}, {state.score} score, seed {state.seed}"
+        for state in (predictor_state(predictor) for predictor in material.predictors)
+    )
+    facts += [["Predictions", setting] for setting in dict.fromkeys(settings)]
+    yield Grid([], "nt", facts)
+    if files:
+        rows = [[Path(file).name, _sha256(file)] for file in files]
+        yield Fold("SHA-256 of each file", [Grid([], "nh", rows)])
+    checksums = {(release.site, release.checksum) for release in material.releases}
+    checksums |= {pair for one in material.predictors for pair in one.source_hashes_.items()}
+    if checksums:
+        yield Fold("Checksum of each summary's content", [Grid([], "nh", sorted(checksums))])
+
+
+def _sha256(path: FilePath) -> str:
+    try:
+        if not Path(path).is_file():
+            return "not a plain file, and so not hashed"
+        with open(path, "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None

@@ -1,0 +1,247 @@
+"""The report's words, tables and pictures on the combined quantile regression."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import pandas as pd
+
+from fedquantile.errors import FedQuantileError, InputError
+from fedquantile.quantile.coefficients import INTERCEPT
+from fedquantile.quantile.combined import model_state
+from fedquantile.quantile.federated import FederatedQuantileRegressor
+from fedquantile.quantile.model import ModelState
+from fedquantile.steps.chart import chart
+from fedquantile.steps.effects import exposure_of, joint_tests, terms_of_effect
+from fedquantile.steps.pooled_fit import pooled_part
+from fedquantile.steps.typical import TypicalRows
+from fedquantile.study.plan import effect_name
+from fedquantile.views import agreement, exposure, side_by_side, times
+from fedquantile.views.blocks import Block, Fold, Gallery, Grid, Heading, Text, counted, picture
+from fedquantile.views.centile_plots import draw_centiles
+from fedquantile.views.material import Material
+from fedquantile.views.model_plots import draw_coefficients
+from fedquantile.views.rounding import p_value, rounded, span, with_error
+from fedquantile.views.wording import centile, effect_label, listed, middle, outcome_name, subgroup
+
+_LEVEL = 0.95
+_MOST_PANELS = 12
+_MOST_FORESTS = 2
+_MOST_FINDINGS = 5
+_MOST_OPEN_ROWS = 60
+
+
+def findings(material: Material) -> Iterator[Block]:
+    """The exposure's effects or, where the study names none, the first slopes."""
+    if (whole := material.model) is None:
+        return
+    if not material.states:
+        yield Text(whole.notes_[0], "There are no coefficients.")
+        return
+    if len(material.effects):
+        yield from exposure.findings(material.states, material.effects)
+    else:
+        yield from (_finding(one) for one in material.models[:_MOST_FINDINGS] if one.identified_)
+    yield from agreement.findings(whole)
+
+
+def _finding(model: FederatedQuantileRegressor) -> Text:
+    state, slopes = model_state(model), _middle_slopes(model)
+    name = f"Model {state.name}. " if state.name else ""
+    text = ""
+    if len(slopes):
+        examples = [f"{r.term}: {exposure.with_interval(r)}" for r in slopes.head(3).itertuples()]
+        which = "first" if len(slopes) > 3 else "slopes"
+        text = f"The {which}, with their intervals, are {'; '.join(examples)}. "
+    if splines := [
+        effect_label(state, e) for e in state.formula.terms.effects if e[0].knots and len(e) == 1
+    ]:
+        text += f"The curves of {listed(splines)} are drawn below. "
+    if (tests := _equal_slopes(model)) is not None:
+        p = tests["p_value"].iloc[0]
+        verdict = "The slopes differ" if p < 0.05 else "There is no clear sign that slopes differ"
+        text += f"{verdict} between quantiles (p {'< 0.001' if p < 0.001 else f'= {p_value(p)}'})."
+    if splines:
+        return Text(text, name.strip())
+    clear = int(((slopes["lower"] > 0) | (slopes["upper"] < 0)).sum())
+    return Text(
+        text,
+        f"{name}At quantile {middle(model.quantiles_):g}, {clear} of "
+        f"{counted(len(slopes), 'slope')} {'has' if clear == 1 else 'have'} a 95% interval that "
+        "excludes zero.",
+    )
+
+
+def blocks(material: Material) -> Iterator[Block]:
+    if not material.states:
+        return
+    outcomes = {outcome_name(state, transformed=True) for state in material.states}
+    outcome = outcomes.pop() if len(outcomes) == 1 else "the outcome"
+    yield Text(
+        f"A slope is the change in that quantile of {outcome} for one "
+        "unit more of its column, or for a level against the reference level, with the other "
+        "columns fixed. Each site has its own intercept."
+    )
+    yield from times.reading(material.states)
+    if len(material.effects):
+        yield from exposure.blocks(material.effects)
+    if len(material.states) > 1:
+        yield from side_by_side.blocks(material.states)
+    for model in material.models:
+        if model.identified_:
+            pooled = pooled_part(material.run.pooled if material.run else None, model)
+            yield from _model(model, pooled, alone=len(material.states) == 1)
+
+
+def _model(
+    model: FederatedQuantileRegressor, pooled: pd.DataFrame | None, *, alone: bool
+) -> Iterator[Block]:
+    """One model. Unless it is `alone`, what the side-by-side table has is folded away."""
+    state, slopes = model_state(model), _middle_slopes(model)
+    if state.name:
+        rows = counted(sum(release.rows.used for release in state.releases), "row")
+        formula = state.formula.text or "All columns"
+        where = f", where {subgroup(state)}" if subgroup(state) else ""
+        yield Heading(f"Model {state.name}")
+        yield Text(
+            f"{formula}. {rows} at {counted(len(state.releases), 'site')}{where}.", small=True
+        )
+    yield from _curves(model)
+    yield from _joint_tests(state)
+    details = list(_details(model, slopes, pooled))
+    yield from details if alone else [Fold("Its coefficients at every quantile", details)]
+    if len(model.sites_) > 1 and len(slopes):
+        parts = list(agreement.blocks(model, slopes.head(_MOST_FORESTS)))
+        title = "Do the sites agree?"
+        yield from [Heading(title), *parts] if alone else [Fold(title, parts)]
+
+
+def _curves(model: FederatedQuantileRegressor) -> Iterator[Block]:
+    """The fitted quantiles along each spline, for each level of a column that it interacts with."""
+    state = model_state(model)
+    rows, effects = TypicalRows.of(state), state.formula.terms.effects
+    for name in dict.fromkeys(v.column for effect in effects for v in effect if v.knots):
+        partners = (v.column for e in effects if any(v.column == name for v in e) for v in e)
+        by = next(
+            (n for n in partners if 0 < len(rows.groups(rows.column(n, ""))) <= _MOST_PANELS), None
+        )
+        try:
+            found = chart(model, name, by=by)
+        except InputError as error:
+            yield Text(f"There is no curve of {name}. {error}")
+            continue
+        draw, about = partial(draw_centiles, chart=found), f"Fitted quantiles along {name}"
+        yield Gallery(
+            [picture(partial(draw, group=g), about, 3.2) for g in found.curves["group"].unique()]
+        )
+        yield Text(found.caption, small=True)
+
+
+def _joint_tests(state: ModelState) -> Iterator[Block]:
+    if not len(tests := joint_tests(state)):
+        return
+    quantiles = exposure.shown_quantiles(tests["quantile"])
+    labels = {effect_name(e): effect_label(state, e) for e in state.formula.terms.effects}
+    rows = []
+    for (effect, test), part in tests.groupby(["effect", "test"], sort=False):
+        p = dict(zip(part["quantile"], map(p_value, part["p_value"]), strict=True))
+        count = part["df"].max()
+        rows.append(
+            [labels[effect], test, "" if pd.isna(count) else f"{count:.0f}", *map(p.get, quantiles)]
+        )
+    header = ["Joint test", "Against", "df", *(f"p, {centile(q)}" for q in quantiles)]
+    yield Grid(header, "nn".ljust(len(header), "f"), rows)
+
+
+def _details(
+    model: FederatedQuantileRegressor, slopes: pd.DataFrame, pooled: pd.DataFrame | None
+) -> Iterator[Block]:
+    table = model.coef_table(_LEVEL).drop(columns="model", errors="ignore")
+    table = table[table["term"].isin([INTERCEPT, *slopes["term"]])]
+    shown = slopes["term"].head(_MOST_PANELS)
+    if len(model.quantiles_) > 1 and len(shown):
+        yield Gallery(
+            [
+                picture(
+                    partial(
+                        draw_coefficients,
+                        table=table[table["term"] == term],
+                        level=_LEVEL,
+                        other=None if pooled is None else pooled[pooled["term"] == term],
+                        other_name="pooled",
+                    ),
+                    f"The slope of {term} over the quantiles",
+                    2.15,
+                    3.2,
+                )
+                for term in shown
+            ]
+        )
+        if len(shown) < len(slopes):
+            yield Text(f"These are the first {len(shown)} slopes; the table has all.", small=True)
+    grid = _coefficients(table, pooled)
+    yield grid if len(table) <= _MOST_OPEN_ROWS else Fold(f"All {len(table)} coefficients", [grid])
+    yield Text(_footnote(model_state(model), pooled), small=True)
+    if (tests := _equal_slopes(model)) is not None:
+        shown_tests = tests[~tests["term"].isin(set(model.terms_) - set(slopes["term"]))]
+        rows = [
+            [r.term, f"{r.statistic:.2f}", r.df, p_value(r.p_value)]
+            for r in shown_tests.itertuples()
+        ]
+        grid = Grid(["Term", "F", "df", "p"], "nfff", rows)
+        yield Fold("Tests of equal slopes at all quantiles", [grid])
+
+
+def _middle_slopes(model: FederatedQuantileRegressor) -> pd.DataFrame:
+    """The slopes nearest the median, the exposure's first. A spline's mean nothing singly."""
+    state, table = model_state(model), model.coef_table(_LEVEL)
+    leading = exposure_of(state)
+    effects = [e for e in state.formula.terms.effects if not any(v.knots for v in e)]
+    effects.sort(key=lambda e: not leading or leading.name not in (v.column for v in e))
+    terms = [term for effect in effects for term in terms_of_effect(state, effect)]
+    table = table[table["quantile"] == middle(model.quantiles_)]
+    return table.set_index("term", drop=False).loc[terms].reset_index(drop=True)
+
+
+def _equal_slopes(model: FederatedQuantileRegressor) -> pd.DataFrame | None:
+    try:
+        return model.equal_slopes_test()
+    except FedQuantileError:  # one quantile, or too few sites for the joint test
+        return None
+
+
+def _coefficients(table: pd.DataFrame, pooled: pd.DataFrame | None) -> Grid:
+    beside = {} if pooled is None else pooled.set_index(["quantile", "term"]).to_dict("index")
+    rows = []
+    for term, part in table.groupby("term", sort=False):
+        for position, row in enumerate(part.itertuples()):
+            cells = [
+                "" if position else term,
+                f"{row.quantile:g}",
+                rounded(row.estimate, row.std_error),
+                span(row.lower, row.upper, row.std_error),
+                rounded(row.std_error, row.std_error),
+                p_value(row.p_value),
+            ]
+            if beside:
+                other = beside.get((row.quantile, term))
+                cells.append(with_error(other["estimate"], other["std_error"]) if other else "")
+            rows.append(cells)
+    header = ["Term", "Quantile", "Estimate", "95% interval", "Std. error", "p"]
+    header += ["Pooled ± error"] if beside else []
+    return Grid(header, "n".ljust(len(header), "f"), rows)
+
+
+def _footnote(state: ModelState, pooled: pd.DataFrame | None) -> str:
+    parts = [f"Standard errors: {state.result.errors}."]
+    parts.append("Intervals and p-values are not adjusted for the number of terms.")
+    if pooled is not None:
+        parts.append(
+            f"The pooled fit, which only a simulation can show, has {pooled['rows'].iloc[0]:,} "
+            "complete rows together and an intercept for each site."
+        )
+    columns = state.columns
+    if references := [f"{c.name}: {c.levels[0]}" for c in columns if c.levels]:
+        parts.append(f"Reference levels are {'; '.join(references)}.")
+    if units := [f"{c.name}: {c.unit}" for c in columns if c.unit]:
+        parts.append(f"Units are {'; '.join(units)}.")
+    return " ".join(parts)

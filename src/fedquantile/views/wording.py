@@ -1,0 +1,70 @@
+"""A model's outcome, terms and quantiles, in a paper's words."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
+
+from fedquantile.quantile.model import ModelState
+from fedquantile.study.column import subgroup_text
+from fedquantile.study.formula import Effect
+from fedquantile.study.variables import Step, Variable
+
+TIMES = " \N{MULTIPLICATION SIGN} "
+
+
+def middle(quantiles: Sequence[float]) -> float:
+    """The one nearest the median."""
+    return min(quantiles, key=lambda quantile: abs(quantile - 0.5))
+
+
+def centile(quantile: float) -> str:
+    """Such as `median` and `3rd centile`."""
+    number = f"{quantile * 100:.6g}"
+    ending = {"1": "st", "2": "nd", "3": "rd"}.get(number[-1], "th")
+    ending = "th" if number[-2:-1] == "1" or "." in number else ending
+    return "median" if quantile == 0.5 else f"{number}{ending} centile"
+
+
+def listed(words: Sequence[str]) -> str:
+    """Such as `a, b and c`."""
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def outcome_name(state: ModelState, *, transformed: bool = False) -> str:
+    name = (state.outcome.label or state.outcome.name) if state.outcome else "the outcome"
+    variable = state.formula.terms.formula.outcome
+    return replace(variable, column=name).name if transformed and variable else name
+
+
+def is_ratio(state: ModelState) -> bool:
+    """Whether the outcome is a logarithm, so that an effect multiplies its quantiles."""
+    variable = state.formula.terms.formula.outcome
+    return variable is not None and variable.steps == (Step("log"),)
+
+
+def subgroup(state: ModelState) -> str:
+    """Empty for a model of all rows."""
+    if state.study is None or state.planned is None:
+        return ""
+    return subgroup_text(state.planned.where, state.study.columns)
+
+
+def effect_label(state: ModelState, effect: Effect) -> str:
+    return TIMES.join(_label(state, variable) for variable in effect)
+
+
+def term_labels(state: ModelState, effect: Effect) -> dict[str, str]:
+    """For each term that an effect with no spline may have."""
+    columns, parts = {column.name: column for column in state.columns}, []
+    for variable in effect:
+        column, label = columns[variable.column], _label(state, variable)
+        unit = f" ({column.unit})" if column.unit and effect == (Variable(column.name),) else ""
+        levels = [(f"{variable.name}[{lv}]", f"{label}: {lv}") for lv in column.levels]
+        parts.append(levels or [(variable.name, label + unit)])
+    pairs = (tuple(zip(*one, strict=True)) for one in product(*parts))
+    return {":".join(names): TIMES.join(labels) for names, labels in pairs}
+
+
+def _label(state: ModelState, variable: Variable) -> str:
+    label = next(c.label or c.name for c in state.columns if c.name == variable.column)
+    return replace(variable, column=label, knots=()).name + " (spline)" * bool(variable.knots)

@@ -1,1 +1,0 @@
-"""A study's steps, as the command line and the live transport call them."""
