@@ -1,7 +1,4 @@
-"""Coefficients on real sites, against the pooled fit with an intercept for each site.
-
-The first release runs this module too, so it opens with public names of the library only.
-"""
+"""Coefficients on real sites, against the pooled fit with an intercept for each site."""
 
 import warnings
 import zlib
@@ -16,7 +13,6 @@ import pandas as pd
 
 import fedquantile as fq
 from benchmarks import harness
-from benchmarks.first_release import FirstRelease
 from benchmarks.real_tables import REGRESSIONS, sited_table
 
 QUANTILES = [0.1, 0.5, 0.9]
@@ -101,7 +97,6 @@ METHODS: dict[str, Callable[[Draw], dict]] = {
     "by files": by_files,
     "three exchanges": partial(by_files, most=3),
 }
-FIRST_RELEASE = "first release"
 
 
 def attempt(method: str, table: str, folder: Path, repeat: int, variant: str) -> dict | None:
@@ -140,14 +135,12 @@ def measures(found: list[dict | None], exact: list[dict], smooth: list[dict]) ->
 
 
 def run(arguments: Namespace) -> None:
-    first_release, folder = FirstRelease(), str(arguments.data.resolve())
+    folder = str(arguments.data.resolve())
     repeats = range(2 if arguments.quick else arguments.repeats)
 
     def results(method: str, table: str, variant: str) -> list:
         store = harness.Store(arguments.out, f"real-sites-{method.replace(' ', '-')}")
         compute = partial(attempt, method)
-        if method == FIRST_RELEASE:
-            compute = partial(first_release.call, "benchmarks.real_sites", "attempt", "one round")
         return [
             store.get([table, variant, r], partial(compute, table, folder, r, variant))
             for r in repeats
@@ -168,7 +161,7 @@ def run(arguments: Namespace) -> None:
 
 if __name__ == "__main__":
     parser = harness.parser(__doc__)
-    methods = [FIRST_RELEASE, *METHODS]
+    methods = list(METHODS)
     parser.add_argument("--methods", nargs="+", choices=methods, default=methods)
     parser.add_argument("--tables", nargs="+", choices=REGRESSIONS, default=REGRESSIONS)
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS)

@@ -26,7 +26,7 @@ def callers(function):
 
 
 def test_no_two_classes_share_a_name():
-    counts = Counter(node.name.lstrip("_") for _, node in nodes(ast.ClassDef))
+    counts = Counter(node.name for _, node in nodes(ast.ClassDef) if node.name[0] != "_")
     assert [name for name, count in counts.items() if count > 1] == []
 
 

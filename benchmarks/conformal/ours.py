@@ -7,7 +7,7 @@ import numpy as np
 import fedquantile as fq
 from benchmarks.protocols import Draw, Rows
 from fedquantile.conformal.neural.engression import Engression
-from fedquantile.conformal.neural.local import FederatedNetworks
+from fedquantile.conformal.neural.server import FederatedNetworks
 
 LEVEL = 0.9
 OPTED_IN = fq.Policy(allow_networks=True, allow_order_statistics=True)

@@ -13,7 +13,7 @@ from benchmarks.disclosure.answers import read_answers
 from benchmarks.first_release import FirstRelease
 from fedquantile.disclosure import codec
 from fedquantile.disclosure.messages.summary import Summary
-from fedquantile.disclosure.site import Door
+from fedquantile.disclosure.site import Site
 from fedquantile.steps.audit import attacks
 from fedquantile.steps.audit.readings import LEAST_SQUARES, least_squares, read_summary
 from fedquantile.tables.rows import table_rows
@@ -50,7 +50,7 @@ def case(release, name, size, draws, folder, stores):
         if text is None:
             continue
         missing = "drop" if release == "first" else "auto"
-        data = Door(rows.take(chosen), site="a", policy="default", missing=missing).data
+        data = Site(rows.take(chosen), site="a", policy="default", missing=missing).data
         members, absent = np.zeros(len(rows), bool), np.ones(len(rows), bool)
         members[chosen[data.positions]], absent[chosen] = True, False
         if rows.event is not None:

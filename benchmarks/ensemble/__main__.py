@@ -6,11 +6,10 @@ from threadpoolctl import threadpool_limits
 
 import fedquantile as fq
 from benchmarks import harness
-from benchmarks.ensemble import assumptions, paper, real, released, stability
+from benchmarks.ensemble import assumptions, paper, real, stability
 
 PARTS = {
     "paper": paper.simulations,
-    "released": released.run,
     "columns": paper.other_columns,
     "california": real.california,
     "stability": stability.run,

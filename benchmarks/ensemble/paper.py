@@ -10,7 +10,7 @@ import fedquantile as fq
 from benchmarks.ensemble import figures
 from benchmarks.ensemble.design import NOISES, Design, Tables, repeated
 from benchmarks.harness import Store, markdown, mean_and_error
-from fedquantile.baselines.naive import naive_local
+from fedquantile.baselines.unweighted import naive_local
 from fedquantile.disclosure import codec
 
 QUANTILES = (0.2, 0.5, 0.8)

@@ -1,1 +1,1 @@
-"""Predictions at small real targets, against the first release and other libraries."""
+"""Predictions at small real targets, against other libraries."""

@@ -1,4 +1,4 @@
-"""Predictions at small real targets: against version 0.1, going alone, MAPIE and crepes."""
+"""Predictions at small real targets: against going alone, MAPIE and crepes."""
 
 import warnings
 from argparse import Namespace
@@ -9,7 +9,6 @@ import numpy as np
 
 import fedquantile as fq
 from benchmarks import harness
-from benchmarks.first_release import FirstRelease
 from benchmarks.harness import Store, markdown, paired_ratio
 from benchmarks.real_tables import REGRESSIONS
 from benchmarks.small_targets import draws
@@ -25,24 +24,17 @@ class Runs:
     def __init__(self, arguments: Namespace) -> None:
         self.data, self.repeats = str(arguments.data), 4 if arguments.quick else 36
         self.store = Store(arguments.out, "small-targets")
-        self.first = partial(FirstRelease().call, draws.__name__)
-        self._old = Store(arguments.out, "small-targets-0.1")
 
     def ours(self, table: str, size: int, sources: str = "real", measure: str = "score") -> list:
         keys = [(table, size, repeat, sources) for repeat in self._repeats(size)]
         found = [self.store.get(key, partial(draws.one_repeat, *key, self.data)) for key in keys]
         return [one[measure] for one in found]
 
-    def old(self, table: str, size: int) -> list[float]:
-        keys = [(table, size, repeat, "real") for repeat in self._repeats(size)]
-        compute = partial(self.first, "one_repeat")
-        return [self._old.get(key, partial(compute, *key, self.data))["score"] for key in keys]
-
     def peers(self, table: str, size: int) -> dict[str, list[float]]:
         from benchmarks.small_targets.peers import peers
 
         keys = [(table, size, repeat) for repeat in range(self.repeats // 2)]
-        found = [self._old.get((*key, "peers"), partial(peers, *key, self.data)) for key in keys]
+        found = [self.store.get((*key, "peers"), partial(peers, *key, self.data)) for key in keys]
         return {name: [one[name]["score"] for one in found] for name in found[0]}
 
     def _repeats(self, size: int) -> range:
@@ -62,15 +54,9 @@ def overall(ratios: list[tuple[float, float] | None]) -> tuple[float, float] | N
     return mean, mean * np.linalg.norm(errors / values) / len(values)
 
 
-def against_old(runs: Runs) -> str:
+def coverage(runs: Runs) -> str:
     able = {(t, n) for t in TABLES for n in SIZES if draws.targets(t, n, runs.data)}
-    ratios = {key: paired_ratio(runs.ours(*key), runs.old(*key)) for key in sorted(able)}
     rows = []
-    for kind, tables in KINDS.items():
-        rows += [[t, *(figure(ratios.get((t, n))) for n in SIZES)] for t in tables]
-        rows += [
-            [f"**{kind}**", *(figure(overall([ratios.get((t, n)) for t in tables])) for n in SIZES)]
-        ]
 
     def pooled(measure: str, tables: tuple[str, ...], size: int) -> list[float]:
         return [x for t in tables if (t, size) in able for x in runs.ours(t, size, measure=measure)]
@@ -153,21 +139,11 @@ def parts(runs: Runs) -> str:
     return markdown(["without", "mean", "most", "where"], rows)
 
 
-def speed(runs: Runs) -> str:
-    ratios = [
-        np.divide(runs.first("seconds", table, runs.data), draws.seconds(table, runs.data))
-        for table in ("stroke", "electricity", "bike")
-    ]
-    mean = np.exp(np.log(ratios).mean(axis=0))
-    return markdown(["times as fast: fitting", "predicting"], [[f"{x:.1f}" for x in mean]])
-
-
 PARTS = {
-    "old": against_old,
+    "coverage": coverage,
     "peers": against_peers,
     "bad": bad_sources,
     "ablation": parts,
-    "speed": speed,
 }
 
 

@@ -1,4 +1,4 @@
-"""The draws, and the library on them. Only public names are used, so the first release runs it."""
+"""The draws, and the library on them."""
 
 import time
 import warnings

@@ -1,4 +1,4 @@
-"""Whole commands, start-up included, beside those of the first release on the same files."""
+"""Whole commands, start-up included."""
 
 import shutil
 import subprocess
@@ -13,7 +13,6 @@ import numpy as np
 from joblib.externals.loky import get_reusable_executor
 
 import fedquantile as fq
-from benchmarks import first_release
 from benchmarks.harness import Store, markdown
 from benchmarks.speed.clock import command_cost, environment, timed
 from benchmarks.speed.tables import study, table
@@ -21,19 +20,16 @@ from benchmarks.speed.tables import study, table
 MOST_REPEATS, MOST_SECONDS = 3, 30  # of one case
 
 
-class Release:
-    """One release's commands, in a folder of their own."""
+class Commands:
+    """The commands, in a folder of their own."""
 
-    def __init__(self, folder: Path, first: bool) -> None:
+    def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._python = first_release.python() if first else sys.executable
         self._environment = environment() | {"FEDQUANTILE_HOME": str(folder / "home")}
-        if first:
-            self._environment.pop("PYTHONPATH", None)
 
     def run(self, line: str) -> dict[str, float]:
         shutil.rmtree(self.folder / "home", ignore_errors=True)
-        command = [self._python, "-m", "fedquantile", *line.split()]
+        command = [sys.executable, "-m", "fedquantile", *line.split()]
         return command_cost(command, self._environment, self.folder)
 
     def cost(self, line: str) -> dict[str, float]:
@@ -44,10 +40,9 @@ class Release:
         return {key: float(np.median([run[key] for run in runs])) for key in runs[0]}
 
     def summaries(self, sites: int, rows: int, whole: bool) -> str:
-        command = [self._python, "-m", "benchmarks.speed.tables", self.folder, sites, rows]
+        command = [sys.executable, "-m", "benchmarks.speed.tables", self.folder, sites, rows]
         command.append(int(whole))
-        where = {"cwd": first_release.ROOT, "env": self._environment}
-        subprocess.run(list(map(str, command)), check=True, **where)
+        subprocess.run(list(map(str, command)), check=True, env=self._environment)
         return " ".join(f"s{k}.json" for k in range(sites))
 
     def write(self, name: str, rows: int, columns: int, seed: int = 0, **more) -> None:
@@ -55,35 +50,35 @@ class Release:
         (self.folder / "study.toml").write_text(study(columns))
 
 
-def summarize(release: Release, rows: int, columns: int) -> dict:
-    release.write("t.csv", rows, columns)
-    return release.cost("summarize study.toml t.csv --site a -o a.json")
+def summarize(commands: Commands, rows: int, columns: int) -> dict:
+    commands.write("t.csv", rows, columns)
+    return commands.cost("summarize study.toml t.csv --site a -o a.json")
 
 
-def run(release: Release, sites: int, jobs: int) -> dict:
-    release.write("t.csv", 100 * sites, 10, site=[f"s{j // 100}" for j in range(100 * sites)])
-    return release.cost(f"run t.csv --outcome y --site-column site --n-jobs {jobs} -o out")
+def run(commands: Commands, sites: int, jobs: int) -> dict:
+    commands.write("t.csv", 100 * sites, 10, site=[f"s{j // 100}" for j in range(100 * sites)])
+    return commands.cost(f"run t.csv --outcome y --site-column site --n-jobs {jobs} -o out")
 
 
-def predict(release: Release, rows: int) -> dict:
+def predict(commands: Commands, rows: int) -> dict:
     """By a site of 500 rows that borrows from four others."""
     for k in range(5):
-        release.write("t.csv", 500, 10, k)
-        release.run(f"summarize study.toml t.csv --site s{k} -o s{k}.json")
+        commands.write("t.csv", 500, 10, k)
+        commands.run(f"summarize study.toml t.csv --site s{k} -o s{k}.json")
     sources = " ".join(f"s{k}.json" for k in range(4))
-    release.run(f"personalize study.toml t.csv {sources} --site s4 -o p.json")
-    release.write("new.csv", rows, 10)
-    return release.cost("predict p.json new.csv -o out.csv")
+    commands.run(f"personalize study.toml t.csv {sources} --site s4 -o p.json")
+    commands.write("new.csv", rows, 10)
+    return commands.cost("predict p.json new.csv -o out.csv")
 
 
-def combine(release: Release, sites: int, rows: int, quantiles: int, whole: bool = False) -> dict:
+def combine(commands: Commands, sites: int, rows: int, quantiles: int, whole: bool = False) -> dict:
     taus = [round((j + 1) / (quantiles + 1), 4) for j in range(quantiles)]
-    (release.folder / "study.toml").write_text(study(20, taus))
-    cost = release.cost(f"combine study.toml {release.summaries(sites, rows, whole)} -o m.json")
-    return cost | {"file": (release.folder / "m.json").stat().st_size / 1e6}
+    (commands.folder / "study.toml").write_text(study(20, taus))
+    cost = commands.cost(f"combine study.toml {commands.summaries(sites, rows, whole)} -o m.json")
+    return cost | {"file": (commands.folder / "m.json").stat().st_size / 1e6}
 
 
-def fit(_: Release, sites: int, jobs: int) -> dict:
+def fit(_: Commands, sites: int, jobs: int) -> dict:
     """From Python, with the workers' start."""
     X, times = table(10_000 * sites, 20, 0), []
     y, model = X.pop("y"), fq.FederatedQuantileRegressor([0.1, 0.5, 0.9], n_jobs=jobs)
@@ -110,26 +105,19 @@ class CommandTables:
     def commands(self) -> Iterator[str]:
         large, sites, new, many = (n // self._divisor for n in (54_000, 40, 1_000_000, 1_000))
         cases = [
-            ("`summarize`, 300 x 10", True, summarize, 300, 10),
-            (f"`summarize`, {large:,} x 20", True, summarize, large, 20),
-            (f"`run`, {sites} sites of 100 x 10", True, run, sites, 1),
-            (f"`run`, {10 * sites} sites", False, run, 10 * sites, 1),
-            (f"`predict`, {new:,} x 10", True, predict, new),
-            (f"`combine`, {many:,} sites of 20 columns", True, combine, many, 300, 3),
-            (f"`combine`, {10 * many:,} whole summaries", False, combine, 10 * many, 300, 3, True),
+            ("`summarize`, 300 x 10", summarize, 300, 10),
+            (f"`summarize`, {large:,} x 20", summarize, large, 20),
+            (f"`run`, {sites} sites of 100 x 10", run, sites, 1),
+            (f"`run`, {10 * sites} sites", run, 10 * sites, 1),
+            (f"`predict`, {new:,} x 10", predict, new),
+            (f"`combine`, {many:,} sites of 20 columns", combine, many, 300, 3),
+            (f"`combine`, {10 * many:,} whole summaries", combine, 10 * many, 300, 3, True),
         ]
-        lines = []
-        for name, both, *case in cases:
-            now = self._get(False, *case)
-            line = [name, f"{now['cpu']:.3g}", f"{now['megabytes']:,.0f}", "–", "–", "–"]
-            if both:
-                first = self._get(True, *case)
-                ratio = first["cpu"] / now["cpu"]
-                line[3:] = f"{first['cpu']:.3g}", f"{first['megabytes']:,.0f}", f"{ratio:.1f}"
-            lines.append(line)
-        yield markdown(["command", "CPU s", "MB", "0.1: CPU s", "0.1: MB", "times as fast"], lines)
+        costs = {name: self._get(*case) for name, *case in cases}
+        lines = [[name, f"{c['cpu']:.3g}", f"{c['megabytes']:,.0f}"] for name, c in costs.items()]
+        yield markdown(["command", "CPU s", "MB"], lines)
         boosting = self._store.get(["lightgbm", large], partial(lightgbm_seconds, large, 20))
-        fits = self._get(False, summarize, large, 20)["cpu"] / boosting
+        fits = self._get(summarize, large, 20)["cpu"] / boosting
         yield f"The larger `summarize` costs {fits:.1f} default LightGBM fits."
 
     def jobs(self) -> Iterator[str]:
@@ -141,20 +129,19 @@ class CommandTables:
         ]
         lines = []
         for name, *case in cases:
-            one, two = (self._get(False, *case, jobs)["elapsed"] for jobs in (1, 2))
+            one, two = (self._get(*case, jobs)["elapsed"] for jobs in (1, 2))
             lines.append([name, f"{one:.3g}", f"{two:.3g}", f"{one / two:.2f}"])
         yield markdown(["work", "elapsed s", "with two processes", "times as fast"], lines)
 
     def files(self) -> Iterator[str]:
         lines = []
         for count in (9, 33, 99)[: 3 if self._divisor == 1 else 1]:
-            sizes = (self._get(first, combine, 3, 2000, count)["file"] for first in (False, True))
-            lines.append([count, *(f"{size:.3g}" for size in sizes)])
-        yield markdown(["quantiles of 20 columns", "model's file, MB", "0.1"], lines)
+            lines.append([count, f"{self._get(combine, 3, 2000, count)['file']:.3g}"])
+        yield markdown(["quantiles of 20 columns", "model's file, MB"], lines)
 
-    def _get(self, first: bool, work: Callable, *arguments) -> dict:
+    def _get(self, work: Callable, *arguments) -> dict:
         def measure() -> dict:
             with tempfile.TemporaryDirectory() as folder:
-                return work(Release(Path(folder), first), *arguments)
+                return work(Commands(Path(folder)), *arguments)
 
-        return self._store.get(["0.1" if first else "now", work.__name__, *arguments], measure)
+        return self._store.get([work.__name__, *arguments], measure)

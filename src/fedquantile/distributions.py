@@ -6,7 +6,7 @@ passed to `fit` as `sources`.
 
 from fedquantile.conformal.kernel import NadarayaWatson
 from fedquantile.conformal.neural.engression import Engression
-from fedquantile.conformal.neural.local import FederatedNetworks
+from fedquantile.conformal.neural.server import FederatedNetworks
 from fedquantile.conformal.protocols import (
     ConditionalDistribution,
     FittedDistribution,

@@ -10,7 +10,7 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import fedquantile as fq
 from fedquantile import metrics
-from fedquantile.baselines.quantile_ranks import choose_ranks
+from fedquantile.baselines.thresholds import choose_ranks
 from fedquantile.baselines.unweighted import FedCP, FedCPQQ
 from fedquantile.baselines.weighted import CPhet, CPlab
 

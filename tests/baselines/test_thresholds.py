@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import multivariate_normal
 
-from fedquantile.baselines import sketches as pooled
-from fedquantile.baselines.density_ratio import fit_density, fit_density_ratio, weights
-from fedquantile.baselines.quantile_ranks import choose_ranks, rank_coverages
+from fedquantile.baselines import thresholds as pooled
+from fedquantile.baselines.thresholds import choose_ranks, rank_coverages
+from fedquantile.baselines.weighted import fit_density, fit_density_ratio, weights
 from fedquantile.tables.typing import as_table
 
 SCORES = st.lists(st.floats(-1e40, 1e40, allow_subnormal=False), min_size=1, max_size=30)

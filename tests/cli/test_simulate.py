@@ -9,7 +9,7 @@ import pytest
 import fedquantile as fq
 from fedquantile.steps.demo import demo_plan
 from fedquantile.steps.holdout import holdout_table
-from fedquantile.steps.run_files import file_names, write_folder
+from fedquantile.steps.run import file_names, write_folder
 from fedquantile.tables.design import Design
 
 RUN = "run all.csv --outcome cost --site-column hospital --exclude model --exclude high"

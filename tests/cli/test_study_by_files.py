@@ -46,7 +46,7 @@ def test_a_regression_study_from_start_to_end(cli, study):
     assert (out.cost <= out["quantile_0.9"]).mean() == pytest.approx(0.9, abs=0.07)
 
     told = cli(f"personalize study.toml east.csv {SUMMARIES} --site east -o east-p.json").out
-    assert "Did borrowing help?" in told
+    assert "Borrowing " in told
     said = cli("predict east-p.json new.csv -o out.csv").out
     typed, out = pd.read_csv("new.csv", dtype=str), pd.read_csv("out.csv")
     pd.testing.assert_frame_equal(pd.read_csv("out.csv", dtype=str)[typed.columns], typed)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fedquantile as fq
-from fedquantile.conformal.censored import CensoringModel, time_coverage, time_limits
+from fedquantile.conformal.censored import CensoringModel, Times, time_coverage
 from fedquantile.errors import StepError
 from fedquantile.tables.typing import as_table
 
@@ -53,7 +53,7 @@ def test_whichever_row_is_the_new_one_few_enough_may_be_missed(values, kinds, sh
     highs = np.select([kinds == "event", kinds == "censored"], [lows, np.inf], -np.inf)
     for j in range(30):
         others = np.delete(lows, j), np.delete(highs, j), np.arange(29)
-        ((low, high),) = time_limits(*others, share, [0.7], None)
+        low, high = Times(horizon=np.zeros(1), share=share, censored=True).ends(*others, 0.7, None)
         missed += lows[j] < low or highs[j] > high
     assert missed <= 9 and (share or missed == 9)
 

@@ -4,16 +4,16 @@ from hypothesis import strategies as st
 from scipy import stats
 from scipy.special import expit, logit
 
-from fedquantile.conformal.aggregate import aggregate, tilt
 from fedquantile.conformal.curves import (
     PROBABILITIES,
     Curve,
+    aggregate,
     curve_of_table,
     curve_through,
     tabulate,
+    tilt,
 )
-from fedquantile.conformal.rules import IntervalRule
-from fedquantile.conformal.scores import INTERVAL_SCORES
+from fedquantile.conformal.scores import INTERVAL_SCORES, IntervalRule
 from fedquantile.tables.rows import Predictions
 
 SCALES = np.array([0.5, 1.0, 3.0])

@@ -55,7 +55,7 @@ def refitted(prior, X, y):
 def test_the_limits_are_where_a_refit_changes_its_verdict(sources, n, outside):
     (X, y), new = draw(0, n), draw(9, 4)[0]
     cp = Regressor().fit_conformalize(X, y, sources=sources["own"], site="t")
-    prior, order = predictor_state(cp).layer.prior, pilot_order(n, 0)
+    prior, order = predictor_state(cp).predictor.prior, pilot_order(n, 0)
     shift = tails_of(outside, 0.9, prior, None).shift
     assert cp.n_calibration_ == 10 * outside - 1 and shift != 0
 

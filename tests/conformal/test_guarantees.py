@@ -166,5 +166,5 @@ def test_centiles_keep_the_bounds_and_a_missing_outcome_has_none():
     assert (quantiles.min(), quantiles.max()) == (0, 9)
     np.testing.assert_array_equal(cp.predict_cdf(X[:3], [-1, np.nan, 9]), [0, np.nan, 1])
     cp.set_params(conformity_score="absolute").fit_conformalize(X, np.clip(y, 0, 9))
-    with pytest.raises(fq.FedQuantileError, match="has one tail"):
+    with pytest.raises(fq.FedQuantileError, match="no predictive distribution"):
         cp.predict_quantiles(X, 0.5)

@@ -3,7 +3,7 @@ import pytest
 
 import fedquantile as fq
 from fedquantile.conformal.neural.engression import Engression
-from fedquantile.conformal.neural.local import FederatedNetworks
+from fedquantile.conformal.neural.server import FederatedNetworks
 
 X = np.random.default_rng(0).standard_normal((40, 2))
 ROWS = {"X": X, "y": X[:, 0], "predictions": X[:, 1]}

@@ -109,4 +109,4 @@ def test_a_tampered_predictor_is_refused_or_gives_ordered_bounds(files, data):
         bounds = cp.predict_interval(X, predictions=X[:, 0])[1]
     except fq.FedQuantileError:
         return
-    assert (bounds[:, 0] <= bounds[:, 1]).all() and "guarantee" in repr(cp)
+    assert (bounds[:, 0] <= bounds[:, 1]).all() and "Guarantee" in repr(cp)

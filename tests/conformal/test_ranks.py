@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedquantile.conformal.ranks import conformal_rank, group_thresholds, rows_needed, thresholds
+from fedquantile.conformal.ranks import conformal_rank, rows_needed, threshold
 
 
 @pytest.mark.parametrize(
@@ -25,7 +25,8 @@ def test_rank_is_the_integer_ceiling(per_mille, n):
 
 
 def test_threshold_is_an_order_statistic_or_infinite():
-    assert thresholds(np.arange(9.0)[::-1], [0.5, 0.9, 0.95]).tolist() == [4, 8, np.inf]
+    found = [threshold(np.arange(9.0)[::-1], np.arange(9), level) for level in (0.5, 0.9, 0.95)]
+    assert found == [4, 8, np.inf]
 
 
 @given(st.lists(st.integers(1, 7), min_size=1, max_size=25), st.integers(1, 99))
@@ -37,4 +38,4 @@ def test_group_threshold_is_the_least_value_with_enough_mass(sizes, per_cent):
         return sum(Fraction(1, sizes[g] * (len(sizes) + 1)) for g in groups[values <= limit])
 
     enough = [value for value in values if mass(value) >= Fraction(per_cent, 100)]
-    assert group_thresholds(values, groups, [per_cent / 100])[0] == min(enough, default=np.inf)
+    assert threshold(values, groups, per_cent / 100) == min(enough, default=np.inf)

@@ -359,7 +359,7 @@ def test_files_hold_no_rows_unless_they_say_so(sources, tmp_path):
     assert not leaked(0)
     with pytest.warns(fq.DisclosureWarning, match="holds the fitting rows"):
         calibrated(distribution=NadarayaWatson()).save(path)
-    assert leaked(0) and "holds the fitting rows" in repr(fq.load(path))
+    assert leaked(0) and "HOLDS ROWS" in repr(fq.load(path))
 
 
 def test_a_summary_keeps_the_policy_and_hides_an_outlier():
@@ -411,7 +411,7 @@ def test_bad_arguments_are_refused(settings, arguments, message):
 def test_printing_keeps_names_as_text():
     cp = calibrated([summary_of(1, "<b>south\x1b[31m")])
     assert (
-        "score_weight" in repr(cp)
+        "In the spread" in repr(cp)
         and f"/{cp.n_calibration_ + 1}" in repr(cp)
         and "\x1b" not in repr(cp)
     )

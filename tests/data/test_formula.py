@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import fedquantile as fq
 from fedquantile.errors import InputError
 from fedquantile.study.formula import parse_formula
-from fedquantile.tables.terms import FormulaTerms
+from fedquantile.tables.models import FormulaTerms
 from fedquantile.tables.typing import as_table
 
 SPLINE = "ns(age, knots=[40, 60], boundary=[18, 90])"

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 import fedquantile as fq
 from fedquantile.errors import InputError, NotIdentifiedError, SourceWarning
 from fedquantile.flower.coordinator import Coordinator, Plan
-from fedquantile.flower.errors import LiveError, QuorumError
+from fedquantile.flower.environment import LiveError, QuorumError
 from fedquantile.flower.parcel import Absence, seal, unseal
 from fedquantile.quantile.combined import model_state
 from tests.flower.consortium import SITES, STUDY, logged, table

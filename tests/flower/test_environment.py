@@ -6,8 +6,9 @@ from importlib import metadata
 import pytest
 
 from fedquantile.errors import MissingExtraError
-from fedquantile.flower import environment, proxy
-from fedquantile.flower.errors import LiveError
+from fedquantile.flower import environment
+from fedquantile.flower import processes as proxy
+from fedquantile.flower.environment import LiveError
 
 SHOW = """
 import os, sys

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from fedquantile.flower.errors import LiveError
+from fedquantile.flower.environment import LiveError
 from fedquantile.flower.processes import Server
 from tests.flower.watching import processes_naming, until
 

@@ -8,7 +8,7 @@ from fedquantile.disclosure import codec
 from fedquantile.disclosure.messages.networks import Profile, ProfileRequest
 from fedquantile.disclosure.messages.sums import Query, RoundAnswer, RoundRequest, SummaryMark
 from fedquantile.errors import InputError, MissingExtraError
-from fedquantile.flower.errors import LiveError
+from fedquantile.flower.environment import LiveError
 from fedquantile.flower.parcel import Absence, Parcel, Sealed, seal, unseal
 from fedquantile.flower.site_work import SiteWork
 from fedquantile.study.plan import ONLY_MODEL

@@ -11,15 +11,14 @@ from scipy.stats import norm
 import fedquantile as fq
 from fedquantile import metrics
 from fedquantile.conformal.neural.engression import Engression
-from fedquantile.conformal.neural.fitted import TrainedNetworks
-from fedquantile.conformal.neural.local import FederatedNetworks
-from fedquantile.conformal.neural.server import train_networks
+from fedquantile.conformal.neural.network import TrainedNetworks
+from fedquantile.conformal.neural.server import FederatedNetworks, train_networks
 from fedquantile.conformal.neural.site import network_answerer
 from fedquantile.conformal.protocols import ScoreFeatures
 from fedquantile.disclosure import codec
 from fedquantile.disclosure.federation import LocalFederation
 from fedquantile.disclosure.messages.networks import ProfileRequest, TrainReply, TrainRequest
-from fedquantile.disclosure.site import Door
+from fedquantile.disclosure.site import Site
 from fedquantile.tables.rows import make_rows
 from fedquantile.tables.typing import as_table
 
@@ -27,7 +26,7 @@ OPEN = fq.Policy(allow_networks=True)
 
 
 def steps(site, X, scores, policy=OPEN, score="signed"):
-    return network_answerer(Door(make_rows(X, scores), site=site, policy=policy), scores, score)
+    return network_answerer(Site(make_rows(X, scores), site=site, policy=policy), scores, score)
 
 
 def gaussian(rng, n, x_mean=0.0, shift=0.0):

@@ -2,10 +2,9 @@ import numpy as np
 import pytest
 from sklearn.ensemble import GradientBoostingRegressor
 
-from fedquantile.conformal.predictors.boosting import boost
 from fedquantile.conformal.predictors.losses import Huber
 from fedquantile.conformal.predictors.site_models import make_sample
-from fedquantile.conformal.predictors.trees import predict_trees
+from fedquantile.conformal.predictors.trees import boost, predict_trees
 
 
 def rows(n, rng):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fedquantile.conformal.predictors.link import backward, choose_link, forward, stretch
+from fedquantile.conformal.predictors.losses import backward, choose_link, forward, stretch
 from fedquantile.disclosure.rules import winsorised
 
 

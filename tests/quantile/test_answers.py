@@ -8,7 +8,7 @@ from scipy import integrate, optimize
 import fedquantile as fq
 from fedquantile.disclosure.messages.moments import moments_of
 from fedquantile.disclosure.messages.sums import Query, SummaryMark
-from fedquantile.disclosure.site import Door
+from fedquantile.disclosure.site import Site
 from fedquantile.quantile.rounds import blur, site
 from fedquantile.quantile.rounds.site import site_sums
 from fedquantile.quantile.rounds.windows import Jitter
@@ -22,7 +22,7 @@ def gaussian(n, columns=3):
 
 
 def screened(X, y, policy="default", **roles):
-    return Door(make_rows(X, y, **roles), site="s", policy=policy).data
+    return Site(make_rows(X, y, **roles), site="s", policy=policy).data
 
 
 def query(data, slopes=1.0, quantile=0.5, **changes):
@@ -132,7 +132,7 @@ def test_the_site_refuses_what_its_policy_forbids():
 def test_the_completions_of_a_few_rows_do_not_leave(gaps):
     X, y = gaussian(200)
     X[:gaps, 0] = np.nan
-    data = Door(make_rows(X, y), site="s", policy="default", missing="impute").data
+    data = Site(make_rows(X, y), site="s", policy="default", missing="impute").data
     sums = site_sums(data, query(data))
     assert (sums.imputed is None) == (gaps == 2)
     assert 0.2 < sums.sign_covariance[0, 0] < 0.26

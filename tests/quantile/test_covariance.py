@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedquantile.quantile.ensemble.covariance import (
-    Block,
+    HeldCovariance,
     linear_relations,
     loosened,
     maximise,
@@ -16,7 +16,7 @@ from fedquantile.quantile.ensemble.covariance import (
 
 
 def block(covariance, held, rows=1e7):
-    return Block(np.array(held), covariance[np.ix_(held, held)], rows)
+    return HeldCovariance(np.array(held), covariance[np.ix_(held, held)], rows)
 
 
 def likelihood_covariance(blocks, size):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from sklearn.base import clone
 
 import fedquantile as fq
-from fedquantile.baselines.naive import naive_local, naive_osfl
+from fedquantile.baselines.unweighted import naive_local, naive_osfl
 from tests.quantile.federations import (
     COVARIANCE,
     NAMES,

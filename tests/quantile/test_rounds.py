@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 import fedquantile as fq
-from fedquantile.disclosure.site import Door
+from fedquantile.disclosure.site import Site
 from fedquantile.quantile.combined import model_state
 from fedquantile.quantile.federated import restore_model
 from fedquantile.quantile.model import PlanState
@@ -59,7 +59,7 @@ class Stepped:
 
     def __init__(self, X, y, site, start=None):
         self.sites = {
-            str(k): Door(make_rows(X[site == k], y[site == k]), site=str(k), policy=OPEN).data
+            str(k): Site(make_rows(X[site == k], y[site == k]), site=str(k), policy=OPEN).data
             for k in np.unique(site)
         }
         model = fq.FederatedQuantileRegressor(QUANTILES)

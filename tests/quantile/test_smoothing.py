@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from scipy import optimize, stats
 
 import fedquantile as fq
-from fedquantile.baselines.naive import naive_local
+from fedquantile.baselines.unweighted import naive_local
 from fedquantile.quantile.ensemble import smoothing
 from tests.quantile.federations import SLOPES, fitted, rows, z_scores
 

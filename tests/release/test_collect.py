@@ -4,7 +4,7 @@ import pytest
 
 import fedquantile as fq
 from fedquantile.disclosure.collect import MAX_SITES, collect
-from fedquantile.disclosure.site import Door
+from fedquantile.disclosure.site import Site
 from fedquantile.tables.rows import make_rows
 
 STUDY = fq.Study(outcome="y", columns=[fq.Column("height"), fq.Column("flag")])
@@ -16,7 +16,7 @@ def summary(site, seed, study=None, height=lambda h: h, outcome=1.0, share=0.5, 
         {"height": height(rng.normal(170, 9, 300)), "flag": rng.random(300) < share, **more}
     )
     y = outcome * rng.normal(10, 2, 300)
-    return Door(make_rows(X, y, study=study), site=site, policy="default").summarize()
+    return Site(make_rows(X, y, study=study), site=site, policy="default").summarize()
 
 
 def test_the_same_summary_twice_is_refused_under_any_name(tmp_path):

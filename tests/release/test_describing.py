@@ -11,7 +11,7 @@ from scipy.optimize import linprog
 import fedquantile as fq
 from fedquantile.disclosure.describing import description_of
 from fedquantile.disclosure.message import InvalidMessage
-from fedquantile.disclosure.site import Door
+from fedquantile.disclosure.site import Site
 from fedquantile.tables.rows import table_rows
 
 
@@ -25,7 +25,7 @@ def described(frame, *exposures, policy="default", **roles):
     models = {name: {"exposure": name} for name in exposures}
     study = fq.Study(outcome="y", columns=columns, models=models, missing="impute", **roles)
     with warnings.catch_warnings(action="ignore", category=fq.FedQuantileWarning):
-        return description_of(Door(table_rows(frame, study), site="a", policy=policy).data)
+        return description_of(Site(table_rows(frame, study), site="a", policy=policy).data)
 
 
 def trial(n=60, seed=0, **columns):

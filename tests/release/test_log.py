@@ -10,7 +10,7 @@ import pytest
 
 import fedquantile as fq
 from fedquantile.disclosure.log import default_path
-from fedquantile.disclosure.site import Door
+from fedquantile.disclosure.site import Site
 from fedquantile.notes import recorded
 from fedquantile.tables.rows import make_rows
 from fedquantile.tables.typing import as_table
@@ -25,7 +25,7 @@ def logging_door(frame, site="n", outcome="y", groups=None, **more):
     X = frame.drop(columns=outcome)
     study = fq.Study(outcome=outcome, columns=as_table(X).columns, **more)
     rows = make_rows(X, frame[outcome], study=study, task=study.task, groups=groups)
-    door = Door(rows, site=site, policy="default")
+    door = Site(rows, site=site, policy="default")
     door.keep_log(default_path())
     return door
 

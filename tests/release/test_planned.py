@@ -11,7 +11,7 @@ from scipy.linalg import orth
 
 import fedquantile as fq
 from fedquantile.disclosure.overlap import rows_to_drop
-from fedquantile.disclosure.site import Door
+from fedquantile.disclosure.site import Site
 from fedquantile.notes import recorded
 from fedquantile.tables.design import Design
 from fedquantile.tables.rows import table_rows
@@ -36,7 +36,7 @@ def patients(n=200, seed=0):
 
 def door(rows, *, id=None, missing="auto", **models):
     study = fq.Study(outcome="y", columns=COLUMNS, models=models, id=id, missing=missing)
-    return Door(table_rows(rows, study), site="s", policy="default")
+    return Site(table_rows(rows, study), site="s", policy="default")
 
 
 def row_sets(door):

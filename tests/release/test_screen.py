@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import fedquantile as fq
 from fedquantile.disclosure.messages.moments import moments_of
 from fedquantile.disclosure.policy import as_policy
-from fedquantile.disclosure.site import Door
+from fedquantile.disclosure.site import Site
 from fedquantile.tables.rows import make_rows
 
 
@@ -19,7 +19,7 @@ def rows(n=60, **columns):
 
 
 def screened(X, y, policy="default", study=None, missing="auto", **more):
-    return Door(
+    return Site(
         make_rows(X, y, study=study, site="north", **more),
         site="north",
         policy=policy,
@@ -213,7 +213,7 @@ def test_no_small_count_of_rows_left_out_is_released(policy, shown):
     X, y = rows(ward=["a"] * 58 + ["c"] * 2)
     X.loc[:4, "age"], y[10] = np.nan, np.nan
     with pytest.warns(fq.DataWarning, match="1 with no outcome.*2 with a rare level"):
-        counts = Door(make_rows(X, y), site="north", policy=policy, missing="drop").summarize().rows
+        counts = Site(make_rows(X, y), site="north", policy=policy, missing="drop").summarize().rows
     assert (counts.no_outcome, counts.rare) == (0, 0)
     assert counts.left_out == counts.incomplete <= shown
 

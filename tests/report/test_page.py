@@ -10,7 +10,7 @@ from msgspec.structs import replace as replace_fields
 
 import fedquantile as fq
 from fedquantile.views.page import write_report
-from fedquantile.views.rounding import rounded
+from fedquantile.wording import rounded
 from tests.report.runs import FORMULA, IMAGE, SCRIPT, small_run
 
 

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from fedquantile.views.rounding import p_value, percent, with_error
+from fedquantile.wording import p_value, percent, with_error
 
 
 @pytest.mark.parametrize(

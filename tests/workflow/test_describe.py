@@ -8,9 +8,7 @@ from msgspec.structs import replace
 
 import fedquantile as fq
 from fedquantile.cli.main import run_command
-from fedquantile.steps.describe.flow import flow_of_rows
-from fedquantile.steps.describe.pooling import descriptive_statistics
-from fedquantile.steps.describe.table import table_notes, table_one
+from fedquantile.steps.table_one import descriptive_statistics, flow_of_rows, table_notes, table_one
 
 OLD = Path(__file__).parents[1] / "formats" / "v1"
 COLUMNS = [

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fedquantile as fq
-from fedquantile.steps.draft.knots import suggested_knots
+from fedquantile.steps.draft.advice import suggested_knots
 
 
 @given(

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from fedquantile.arrays import Bools, Floats
-from fedquantile.baselines.sketches import SKETCH_SCORES
+from fedquantile.baselines.thresholds import SKETCH_SCORES
 from fedquantile.conformal.outcomes import (
     Classification,
     OutcomeKind,
@@ -20,13 +20,12 @@ from fedquantile.conformal.outcomes import (
     new_rows,
     source_rows,
     user_predictions,
-    what_predicts,
 )
 from fedquantile.conformal.scores import Absolute
 from fedquantile.disclosure import codec
 from fedquantile.disclosure.messages.scores import ScoreSummary
 from fedquantile.disclosure.screen import site_name
-from fedquantile.disclosure.site import Door
+from fedquantile.disclosure.site import Site
 from fedquantile.errors import CalibrationWarning, InputError, SummaryError, quoted
 from fedquantile.estimator import KeepsEstimator, NotFittedError
 from fedquantile.notes import warn
@@ -75,11 +74,8 @@ class ScoreBaseline(KeepsEstimator):
 
         Parameters
         ----------
-        X : DataFrame or array of shape (n_rows, n_columns)
-            The explanatory columns, as a pandas or polars frame or an array.
-        predictions : array-like of shape (n_rows,) or (n_rows, k), optional
-            A model's predictions for these rows, in place of an `estimator`: points, quantiles or
-            class probabilities.
+        X, predictions
+            As in `fit`.
 
         Returns
         -------
@@ -104,11 +100,8 @@ class ScoreBaseline(KeepsEstimator):
 
         Parameters
         ----------
-        X : DataFrame or array of shape (n_rows, n_columns)
-            The explanatory columns, as a pandas or polars frame or an array.
-        predictions : array-like of shape (n_rows,) or (n_rows, k), optional
-            A model's predictions for these rows, in place of an `estimator`: points, quantiles or
-            class probabilities.
+        X, predictions
+            As in `fit`.
 
         Returns
         -------
@@ -159,18 +152,18 @@ class ScoreBaseline(KeepsEstimator):
         score = SKETCH_SCORES[name]()
         return choose_classes(score, rows, classes=self.classes, estimator=self.estimator), rows
 
-    def _door(self, rows: Rows, site: Any) -> Door:
+    def _door(self, rows: Rows, site: Any) -> Site:
         # Without the other columns, so that no score is dropped on account of an empty cell.
         table = self._modelled(rows.table)
         rows = replace(rows, table=table, study=rows.study if table.columns else None)
-        return Door(rows, site=site, policy=self.policy, missing="drop")
+        return Site(rows, site=site, policy=self.policy, missing="drop")
 
-    def _scored(self, X: Any, y: Any, site: Any, predictions: Any) -> tuple[Door, Floats]:
+    def _scored(self, X: Any, y: Any, site: Any, predictions: Any) -> tuple[Site, Floats]:
         kind, rows = self._rows(X, y, predictions)
         door = self._door(rows, site)
         return door, _scores(kind, source_rows(kind, door.data))
 
-    def _summary(self, door: Door, **parts: Any) -> ScoreSummary:
+    def _summary(self, door: Site, **parts: Any) -> ScoreSummary:
         study = as_study(self.study)
         return door.summarize_scores(
             study=study.fingerprint if study else None,
@@ -198,7 +191,11 @@ class ScoreBaseline(KeepsEstimator):
         fitted = BaselineState(
             site=None if site is None else site_name(site),
             kind=kind,
-            uses=what_predicts(self.estimator, rows),
+            uses="estimator"
+            if self.estimator is not None
+            else "own"
+            if rows.predictions is None
+            else "predictions",
             levels=as_probabilities(level, "confidence_level"),
             study=study,
             sources=self._open(sources, site),

@@ -1,13 +1,14 @@
-"""The commands that give the coefficients: at the coordinator, and at a site in a further round."""
+"""The commands that give the coefficients and Table 1, and that by which a site answers."""
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from fedquantile.cli import options as o
-from fedquantile.cli.outputs import check_outputs
+from fedquantile.cli.options import check_outputs
+from fedquantile.document import Heading, Text
 
 Files = Annotated[
     list[Path], Argument(metavar="FILE", help="The sites' summaries, and all their answers so far.")
@@ -79,15 +80,11 @@ def answer(
     study_file: o.StudyFile,
     data: o.Data,
     request: Annotated[Path, Argument(help="The request that combine wrote.")],
-    site: o.Site,
+    site: o.SiteName,
     output: o.Output,
     policy: o.Policy = "default",
     log: o.Log = None,
-    separator: o.Separator = None,
-    decimal: o.Decimal = None,
-    encoding: o.Encoding = None,
-    sheet: o.Sheet = None,
-    header_line: o.HeaderLine = None,
+    reading: Any = o.reading,
     mapping: o.Mapping = None,
 ) -> None:
     """Write a site's answer to a request, from the rows of its summary."""
@@ -96,8 +93,8 @@ def answer(
     from fedquantile.disclosure import log as release_log
     from fedquantile.disclosure.messages.sums import RoundAnswer, RoundRequest
     from fedquantile.disclosure.policy import as_policy
-    from fedquantile.disclosure.site import Door
-    from fedquantile.steps import answering
+    from fedquantile.disclosure.site import Site
+    from fedquantile.steps import summarizing as answering
     from fedquantile.steps.reading import read_rows
     from fedquantile.study.study import Study
 
@@ -109,11 +106,11 @@ def answer(
         as_policy(policy),
         codec.load(request, RoundRequest),
     )
-    options = o.read_options(separator, decimal, encoding, sheet, header_line, mapping)
+    options = o.read_options(reading, mapping)
     with progress_bar(after_seconds=1) as advance:
         rows = read_rows(data, study, options=options, progress=advance)
         advance("Computing the sums", 0.2)
-        door = Door(rows, site=site, policy=rules)
+        door = Site(rows, site=site, policy=rules)
         door.keep_log(log or release_log.default_path())
         content = answering.answer(door, codec.encode(asked))
     door.write(content, output, **answering.cap(door, content))
@@ -138,3 +135,51 @@ def _holds_request(path: Path) -> bool:
         if codec.kind_of(content) == RoundRequest.KIND:
             return True
     raise InputError(f"--request would replace {path}, which is not a request. Name another file.")
+
+
+def describe(
+    study_file: o.StudyFile,
+    summaries: Annotated[
+        list[Path], Argument(metavar="SUMMARY", help="The sites' summaries: one or more.")
+    ],
+    output: Annotated[Path, Option("--output", "-o", help="Table 1 as CSV, with every site.")],
+    numbers: Annotated[
+        Path | None, Option(help="Also write its figures as CSV, one to a line.")
+    ] = None,
+    flow: Annotated[Path | None, Option(help="Also write the flow of rows as CSV.")] = None,
+    refused: o.Refused = None,
+) -> None:
+    """Describe the rows: Table 1, overall, by exposure and by site, and their flow."""
+    from fedquantile.cli.terminal import say, show
+    from fedquantile.disclosure.collect import collect
+    from fedquantile.files import all_or_nothing
+    from fedquantile.steps.table_one import (
+        descriptive_statistics,
+        flow_grid,
+        flow_note,
+        flow_of_rows,
+        table_grid,
+        table_notes,
+        table_one,
+    )
+    from fedquantile.study.study import Study
+    from fedquantile.tables.writing import check_table_name, write_frame
+
+    paths = [path for path in (output, numbers, flow) if path is not None]
+    check_outputs(paths, [study_file, *summaries])
+    for path in paths:
+        check_table_name(path)
+    study = Study.load(study_file)
+    found = collect(summaries, study=study)
+    table = table_one(study, found)
+    passage = flow_of_rows(found, dict.fromkeys(refused or (), ""))
+    with all_or_nothing(paths):
+        write_frame(output, table)
+        if numbers is not None:
+            write_frame(numbers, descriptive_statistics(study, found))
+        if flow is not None:
+            write_frame(flow, passage)
+    show(Heading("The flow of rows"), flow_grid(passage), Text(flow_note(found)))
+    show(Heading("Table 1"), table_grid(table.iloc[:, : -len(found)]))
+    show(map(Text, table_notes(study, found)))
+    say(f"Wrote {', '.join(map(str, paths))}. The file has each site's figures too.")

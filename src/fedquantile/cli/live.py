@@ -3,12 +3,13 @@
 from contextlib import closing
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option, Typer
 
 from fedquantile.cli import options as o
-from fedquantile.cli.outputs import check_folder, check_outputs
+from fedquantile.cli.options import check_folder, check_outputs
+from fedquantile.document import Grid, Heading
 from fedquantile.errors import InputError
 
 if TYPE_CHECKING:
@@ -80,12 +81,13 @@ def setup(
 
 
 @app.command()
+@o.with_groups
 def site(
     study_file: Annotated[
         Path, Argument(metavar="STUDY", help="The one study that this site approves.")
     ],
     data: o.Data,
-    site: o.Site,
+    site: o.SiteName,
     keys: Keys,
     output: Annotated[Path, Option("--output", "-o", help="Where to write its predictor.")],
     policy: o.Policy = "default",
@@ -102,11 +104,7 @@ def site(
     log: o.Log = None,
     seed: o.Seed = 0,
     mapping: o.Mapping = None,
-    separator: o.Separator = None,
-    decimal: o.Decimal = None,
-    encoding: o.Encoding = None,
-    sheet: o.Sheet = None,
-    header_line: o.HeaderLine = None,
+    reading: Any = o.reading,
 ) -> None:
     """Take part in one study: release a summary, answer rounds, and write this site's predictor."""
     from fedquantile.cli.terminal import say
@@ -131,7 +129,7 @@ def site(
     check_outputs([log], inputs)
     check_outputs([output], [*inputs, log or release_log.default_path()])
     say(f"Site {own.card.site!r} approves the study with fingerprint {study.fingerprint}.")
-    options = o.read_options(separator, decimal, encoding, sheet, header_line, mapping)
+    options = o.read_options(reading, mapping)
     work = SiteWork(
         study,
         read_rows(data, study, predictions=predictions, options=options),
@@ -229,15 +227,15 @@ def coordinate(
 
 def _show_result(coordinator: "Coordinator", confidence_level: float) -> None:
     from fedquantile.cli.results import show_model
-    from fedquantile.cli.terminal import complain, heading, show_table
+    from fedquantile.cli.terminal import complain, show
 
     if coordinator.model is not None:
         show_model(coordinator.model, confidence_level)
-    heading("Who took part")
+    show(Heading("Who took part"))
     rows = []
     for name, stages in coordinator.participation().groupby("site", sort=False):
         missed = stages[~stages["took_part"]]
         rows.append([name, ", ".join(stages["stage"][stages["took_part"]][1:]) or "nothing"])
         if len(missed):
             complain("warning", f"Site {name!r} {missed['reason'].iloc[0]}.")
-    show_table(["site", "in"], rows, left=2)
+    show(Grid(["site", "in"], "nn", rows))

@@ -12,19 +12,13 @@ import typer
 import typer.core
 
 from fedquantile._version import __version__
-from fedquantile.cli import (
-    audit,
-    chart,
-    coefficients,
-    describe,
-    live,
-    monitor,
-    predictions,
-    release,
-    report,
-    simulate,
-    study,
-)
+from fedquantile.cli import coefficients, live, predictions, release, simulate, study
+from fedquantile.cli import coefficients as describe
+from fedquantile.cli import pages as chart
+from fedquantile.cli import pages as report
+from fedquantile.cli import predictions as monitor
+from fedquantile.cli import release as audit
+from fedquantile.cli.options import with_groups
 from fedquantile.errors import FedQuantileError
 
 # Plain help, and imports inside the commands: both keep `--help` quick.
@@ -53,7 +47,7 @@ for command in (
     chart.chart,
     report.report,
 ):
-    app.command()(command)
+    app.command()(with_groups(command))
 app.add_typer(live.app, name="live", rich_help_panel=None)
 
 

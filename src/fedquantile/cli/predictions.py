@@ -2,13 +2,19 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from fedquantile.cli import options as o
-from fedquantile.cli.outputs import check_outputs
-from fedquantile.errors import InputError
+from fedquantile.cli.options import check_outputs
+from fedquantile.document import Grid
+from fedquantile.errors import InputError, quoted
+
+if TYPE_CHECKING:
+    from fedquantile.steps.monitoring import DriftTest
+
+COVERAGE_FELL, COLUMNS_DRIFTED = 3, 4
 
 
 class Censoring(StrEnum):
@@ -19,7 +25,7 @@ class Censoring(StrEnum):
 def personalize(
     study_file: o.StudyFile,
     data: o.Data,
-    site: o.Site,
+    site: o.SiteName,
     output: o.Output,
     summaries: Annotated[
         list[Path] | None,
@@ -42,17 +48,13 @@ def personalize(
         Option(help="What to assume of it. 'independent' gives higher, approximate lower bounds."),
     ] = Censoring.any,
     seed: o.Seed = 0,
-    separator: o.Separator = None,
-    decimal: o.Decimal = None,
-    encoding: o.Encoding = None,
-    sheet: o.Sheet = None,
-    header_line: o.HeaderLine = None,
+    reading: Any = o.reading,
     mapping: o.Mapping = None,
 ) -> None:
     """Fit and calibrate a site's own predictor, borrowing from the summaries."""
     from fedquantile.cli import results
     from fedquantile.cli.terminal import progress_bar, say
-    from fedquantile.conformal.private import rows_path
+    from fedquantile.conformal.state import rows_path
     from fedquantile.steps import personalizing
     from fedquantile.steps.reading import read_rows
     from fedquantile.study.study import Study
@@ -62,7 +64,7 @@ def personalize(
     study = Study.load(study_file)
     if censoring is not Censoring.any and not study.event:
         raise InputError("The study names no event, so no time is censored. Omit --censoring.")
-    options = o.read_options(separator, decimal, encoding, sheet, header_line, mapping)
+    options = o.read_options(reading, mapping)
     with progress_bar(after_seconds=1) as advance:
         rows = read_rows(
             data, study, predictions=predictions, weighted=False, options=options, progress=advance
@@ -83,7 +85,7 @@ def personalize(
     results.show_predictor(predictor)
     say(f"Wrote {output}. It is for this site's own use.")
     if Path(private := rows_path(output)).exists():
-        say(f"{private} HOLDS ROWS. Keep it beside the predictor, and never send it.", "bold")
+        say(lead=f"{private} HOLDS ROWS. Keep it beside the predictor, and never send it.")
 
 
 def predict(
@@ -93,7 +95,7 @@ def predict(
     site: Annotated[
         str | None, Option(help="With a combined model: use this site's columns and intercept.")
     ] = None,
-    model: o.Model = None,
+    model: o.ModelName = None,
     predictions: o.Predictions = None,
     quantiles: Annotated[
         list[str] | None,
@@ -102,17 +104,13 @@ def predict(
     centile: Annotated[
         bool, Option("--centile", help="With a predictor: add each outcome's centile, from 0 to 1.")
     ] = False,
-    separator: o.Separator = None,
-    decimal: o.Decimal = None,
-    encoding: o.Encoding = None,
-    sheet: o.Sheet = None,
-    header_line: o.HeaderLine = None,
+    reading: Any = o.reading,
     mapping: o.Mapping = None,
 ) -> None:
     """Write every row of a table again, with its interval, label set or quantiles."""
     from fedquantile.cli import results
+    from fedquantile.cli.results import show_time_coverage
     from fedquantile.cli.terminal import progress_bar, say
-    from fedquantile.cli.times import show_time_coverage
     from fedquantile.quantile.federated import pick_model
     from fedquantile.steps.loading import load
     from fedquantile.steps.predict import predict_table
@@ -121,7 +119,7 @@ def predict(
     check_outputs([output], [file, data, mapping])
     check_table_name(output)
     fitted = pick_model(load(file), model)
-    options = o.read_options(separator, decimal, encoding, sheet, header_line, mapping)
+    options = o.read_options(reading, mapping)
     with progress_bar(after_seconds=1) as advance:
         predicted = predict_table(
             fitted,
@@ -143,3 +141,69 @@ def predict(
         if not of_quantiles:
             say("The bounds are on the true time, and the prediction is of the observed one.")
     say(f"Wrote {predicted.raw.n_rows:,} rows to {output}.")
+
+
+def monitor(
+    file: Annotated[Path, Argument(help="The output of personalize.")],
+    data: Annotated[Path, Argument(help="All rows since calibration, the oldest first.")],
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="A plot (.png, .svg or .pdf).")
+    ] = None,
+    predictions: o.Predictions = None,
+    reading: Any = o.reading,
+    mapping: o.Mapping = None,
+) -> None:
+    """Test new rows. Exit with 3 if coverage has fallen, or else 4 if a column has drifted."""
+    from fedquantile.cli.results import show_time_coverage
+    from fedquantile.cli.terminal import say
+    from fedquantile.files import write_atomic
+    from fedquantile.steps import monitoring
+    from fedquantile.steps.loading import load
+
+    check_outputs([output], [file, data, mapping])
+    if output is not None and output.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise InputError(f"Cannot write {output}: the plot is a .png, .svg or .pdf file.")
+    options = o.read_options(reading, mapping)
+    found = monitoring.monitor(load(file), data, predictions=predictions, options=options)
+    fell, drifted = ([c.name for c in one if c.alarm] for one in (found.coverage, found.columns))
+    if found.coverage:
+        _show("confidence level", found.coverage)
+        show_time_coverage(found.times, quantiles=False)
+        say(lead="Coverage HAS FALLEN." if fell else "There is no sign that coverage has fallen.")
+    if found.columns:
+        _show("column", found.columns)
+        say(
+            lead=f"DRIFTED: {quoted(drifted, 30)}." if drifted else "No column has clearly drifted."
+        )
+    say()
+    if fell or drifted:
+        say("Look for a change in how the rows are recorded, or personalize again on recent rows.")
+    say(
+        f"{found.rows:,} rows were tested. If nothing changes, the chance of ever raising an alarm "
+        "is at most 5%, however often this is run on the growing table."
+    )
+    if output is not None:
+        from fedquantile.views.prediction_plots import monitor_image
+
+        write_atomic(output, monitor_image(found, output.suffix.lower()[1:]))
+        say(f"Wrote {output}.")
+    if fell or drifted:
+        raise Exit(COVERAGE_FELL if fell else COLUMNS_DRIFTED)
+
+
+def _show(what: str, checks: list["DriftTest"]) -> None:
+    from fedquantile.cli.terminal import say, show
+
+    rows = [
+        [
+            one.name,
+            one.event,
+            f"{one.counted.sum():,}",
+            f"{one.share:.1%}" if one.counted.any() else "",
+            "{:.0%} to {:.0%}".format(*one.allowed),
+            f"at row {one.alarm:,}" if one.alarm else "",
+        ]
+        for one in checks
+    ]
+    say()
+    show(Grid([what, "share that is", "rows", "found", "expected", "alarm"], "nn", rows))

@@ -8,16 +8,22 @@ import numpy as np
 import pandas as pd
 
 from fedquantile.arrays import Bools
-from fedquantile.cli.terminal import heading, say, show_table
-from fedquantile.cli.times import show_held_out_times
+from fedquantile.cli.terminal import say, show
+from fedquantile.conformal.censored import TimeCoverage
+from fedquantile.conformal.fitted import predictor_state
+from fedquantile.conformal.text import overview
 from fedquantile.disclosure.messages.summary import Summary
+from fedquantile.document import Grid, Heading
 from fedquantile.errors import StepError
 from fedquantile.metrics import binomial_interval
+from fedquantile.quantile.coefficients import coefficient_grid
 from fedquantile.quantile.combined import model_state, whole_state
 from fedquantile.quantile.federated import each_model
 from fedquantile.steps.pooled_fit import pooled_part
+from fedquantile.steps.run import RunResult, held_out_tables
+from fedquantile.study.column import subgroup_text
 from fedquantile.study.study import Study
-from fedquantile.views.rounding import p_value, span, with_error
+from fedquantile.wording import centile, with_error
 
 if TYPE_CHECKING:
     from fedquantile.steps.run import RunResult
@@ -32,28 +38,16 @@ def show_run(result: "RunResult") -> None:
     _show_map(result.study, result.summaries)
     if result.model is not None:
         show_model(result.model, 0.95, result.pooled)
-    show_holdouts(result)
-
-
-def show_holdouts(result: "RunResult") -> None:
-    sets = result.study.task == "classification"
-    for level, overall in result.overall.groupby("confidence_level"):
-        what = "Bounds on the time" if result.study.event else "Prediction intervals"
-        heading(f"{'Label sets' if sets else what} at {level}, on held-out rows")
-        by_site = result.holdout[result.holdout["confidence_level"] == level]
-        table = pd.concat([by_site.head(2 * _MOST_SITES), overall.assign(site=None)])
-        if result.study.event:
-            show_held_out_times(table)
-        else:
-            _show_holdout(table, sets)
-    say(result.tried)
+    show(held_out_tables(result))
 
 
 def show_model(model: Any, level: float, pooled: pd.DataFrame | None = None) -> None:
     """The coefficients of each model, beside the pooled ones if there are any."""
     for one in each_model(model):
         if one.identified_:
-            _show_coefficients(one, level, pooled_part(pooled, one))
+            name = model_state(one).name
+            grid = coefficient_grid(one.coef_table(level), level, pooled_part(pooled, one))
+            show(Heading(f"Model {name!r}" if name else "Coefficients"), grid)
     say()
     say(f"Standard errors: {model.coef_table(level).attrs['standard_errors']}.")
     if pooled is not None:
@@ -63,42 +57,12 @@ def show_model(model: Any, level: float, pooled: pd.DataFrame | None = None) -> 
             say(f"Note: {note.text}")
 
 
-def _show_coefficients(model: Any, level: float, pooled: pd.DataFrame | None) -> None:
-    table, name = model.coef_table(level), model_state(model).name
-    beside = {} if pooled is None else pooled.set_index(["quantile", "term"]).to_dict("index")
-    for quantile, part in table.groupby("quantile", sort=False):
-        heading(f"{f'Model {name!r}' if name else 'Coefficients'} at quantile {quantile}")
-        header = ["term", "estimate ± error", f"{level * 100:g}% interval", "p"]
-        rows = []
-        for row in part.itertuples():
-            interval, p = span(row.lower, row.upper, row.std_error), p_value(row.p_value)
-            rows.append([row.term, with_error(row.estimate, row.std_error), interval, p])
-            if other := beside.get((quantile, row.term)):
-                rows[-1].append(with_error(other["estimate"], other["std_error"]))
-        show_table([*header, *(["pooled ± error"] if beside else [])], rows)
-
-
 def show_predictor(predictor: Any) -> None:
-    """Its rows, who helped, and its guarantee."""
-    say(f"{predictor.n_fit_:,} rows fitted it, and {predictor.n_calibration_:,} calibrated it.")
-    weights = predictor.source_weights_
-    if len(weights):
+    """Its rows, its guarantee, and who helped."""
+    show(overview(predictor_state(predictor), has_rows=True))
+    if len(predictor.source_weights_):
         with suppress(StepError):
-            found = predictor.borrowing_report()
-            heading("Did borrowing help?")
-            say(
-                f"The {found.measure} (lower is better) is {found.alone:.4g} alone and "
-                f"{found.borrowing:.4g} with borrowing: a gain of "
-                f"{with_error(found.gain, found.std_error)}, by cross-validation."
-            )
-        heading("Weights of the sources")
-        rows = [
-            [row.source, row.note, f"{row.predictor_weight:.2f}", f"{row.score_weight:.2f}"]
-            for row in weights.head(_MOST_SITES).itertuples()
-        ]
-        show_table(["source", "note", "in the predictor", "in the spread"], rows, left=2)
-    say()
-    say(predictor.guarantee_)
+            show(predictor.borrowing_report().blocks())
 
 
 def show_coverage(covered: Mapping[float, Bools], *, quantiles: bool) -> None:
@@ -116,7 +80,7 @@ def show_coverage(covered: Mapping[float, Bools], *, quantiles: bool) -> None:
 
 
 def _show_map(study: Study, summaries: Sequence[Summary]) -> None:
-    heading("Columns by site")
+    show(Heading("Columns by site"))
     shown = summaries[:_MOST_SITES]
     marks = [
         dict.fromkeys((column.name for column in one.columns), "x")
@@ -132,7 +96,7 @@ def _show_map(study: Study, summaries: Sequence[Summary]) -> None:
     else:
         header, cells = names, [[mark.get(name, ".") for name in names] for mark in marks]
     rows = [[one.site, f"{one.rows.used:,}", *row] for one, row in zip(shown, cells, strict=True)]
-    show_table(["site", "rows", *header], rows)
+    show(Grid(["site", "rows", *header], "n", rows))
     more = f" The report has all {len(summaries)} sites." if len(shown) < len(summaries) else ""
     say(f"x held   . not held   w withheld by the policy   e too many empty cells{more}")
 
@@ -141,27 +105,50 @@ def _in_tens(marks: Sequence[str]) -> str:
     return " ".join("".join(marks[start : start + 10]) for start in range(0, len(marks), 10))
 
 
-def _show_holdout(table: pd.DataFrame, sets: bool) -> None:
-    """A line for each site, of which `table` has two: alone, and then borrowing."""
-    rows = []
-    for alone, row in zip(table[::2].itertuples(), table[1::2].itertuples(), strict=True):
-        share = 100 / alone.score if alone.score else np.nan
-        rows.append(
-            [
-                "All sites" if pd.isna(row.site) else row.site,
-                f"{row.rows:,}",
-                f"{alone.coverage:.2f}, {row.coverage:.2f}",
-                f"{row.expected_lower:.2f}-{row.expected_upper:.2f}".replace("nan-nan", ""),
-                f"{alone.size:#.3g}, {row.size:#.3g}".replace("inf", "unbounded"),
-                with_error(row.gain * share, row.gain_error * share),
-            ]
+def show_time_coverage(found: Mapping[float, TimeCoverage], *, quantiles: bool) -> None:
+    for level, (surely, possibly, estimate) in found.items():
+        what = f"of quantile {level} (at or below)" if quantiles else f"at {level}"
+        weighted = (
+            "The follow-up is too short to tell more"
+            if np.isnan(estimate)
+            else f"It is about {estimate:.3f} if, given the columns, censoring is independent"
         )
-    size = "set size" if sets else "width"
-    show_table(["site", "rows", "coverage", "expected", size, "gain (%)"], rows)
-    measure = "set size" if sets else "the interval score (width, plus a penalty for misses)"
-    chance = " With borrowing, chance puts about 95% of coverages in the expected range."
-    chance *= bool(table["expected_lower"].notna().any())
+        text = f"Coverage {what}: from {surely.mean():.3f} to {possibly.mean():.3f}"
+        open_rows = np.count_nonzero(possibly & ~surely)
+        say(f"{text} of {len(surely):,} rows, as censoring leaves {open_rows:,} open. {weighted}.")
+
+
+def show_demo(result: RunResult) -> None:
+    assert result.model is not None and result.pooled is not None
+    study, (exposure,) = result.study, result.study.exposures
+    say()
+    say(result.simulated)
+    show(Heading(f"An analysis plan, from one file for each of {len(result.summaries)} sites"))
+    for model in study.models:
+        where = subgroup_text(model.where, study.columns)
+        say(f"{model.name}: {model.formula}{f', where {where}' if where else ''}")
+    keys = ["model", "quantile", "term"]
+    both = result.model.coef_table().merge(result.pooled, on=keys, suffixes=("", "_pooled"))
+    show(Heading(f"The slope of {exposure} from the summaries, and from the pooled rows"))
+    own = both[both["term"] == exposure]
+    lines = [
+        [name, *cells]
+        for model, part in own.groupby("model", sort=False)
+        for name, cells in ((model, _slopes(part, "")), ("  pooled", _slopes(part, "_pooled")))
+    ]
+    show(Grid(["model", *map(centile, study.quantiles)], "n", lines))
+    distance = (both["estimate"] - both["estimate_pooled"]).abs() / both["std_error_pooled"]
     say(
-        f"Each pair of figures is alone, then borrowing. The gain is the fall in {measure}, ± one "
-        f"standard error for this split of the rows.{chance}"
+        f"Half of all {len(both)} slopes lie within {distance.median():.1f} standard errors of the "
+        f"pooled ones, and all within {distance.max():.1f}."
     )
+    show(held_out_tables(result))
+    say()
+    say(
+        f"The report has Table 1, the curve of the spline, a paragraph of methods and the "
+        f"{len(result.warnings)} warnings that these real rows raise."
+    )
+
+
+def _slopes(part: pd.DataFrame, suffix: str) -> list[str]:
+    return list(map(with_error, part[f"estimate{suffix}"], part[f"std_error{suffix}"]))

@@ -4,11 +4,13 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
-from fedquantile.cli.terminal import heading, say, show_table
+from fedquantile.cli.terminal import say, show
 from fedquantile.disclosure import codec, sheet
 from fedquantile.disclosure.messages.scores import ScoreSummary
 from fedquantile.disclosure.messages.summary import Summary, contents
+from fedquantile.disclosure.messages.sums import Query, RoundAnswer, RoundRequest
 from fedquantile.disclosure.overlap import fewest_differing
+from fedquantile.document import Grid, Heading
 from fedquantile.errors import DisclosureWarning, quoted
 from fedquantile.files import read_bytes
 from fedquantile.notes import warn
@@ -33,18 +35,18 @@ def show_file(path: Path) -> None:
 
 def show_sheet(summary: Summary, content: bytes, title: str) -> None:
     """The steward's page on a summary, whose file is or would be `content`."""
-    say(f"{title}: a summary from site {summary.site!r}", "bold")
+    say(lead=f"{title}: a summary from site {summary.site!r}")
     show_identity(content)
     say(f"Study fingerprint: {summary.study or 'none'}")
     show_holdings(summary)
     items = [item for item in contents(summary) if item.numbers]
     exposed = sheet.order_statistics(items)
-    heading("What it holds" if exposed else "What it holds (no rows)")
+    show(Heading("What it holds" if exposed else "What it holds (no rows)"))
     rows = [[i.field, i.meaning, f"{i.numbers:,}", f"{i.fewest_rows:,}"] for i in items]
     rows.append(
         ["all", "", f"{sum(i.numbers for i in items):,}", f"{min(i.fewest_rows for i in items):,}"]
     )
-    show_table(["field", "what it is", "numbers", "fewest rows"], rows, left=2)
+    show(Grid(["field", "what it is", "numbers", "fewest rows"], "nn", rows))
     if exposed:
         remedy = (
             "The site's policy allows that (allow_order_statistics)."
@@ -53,8 +55,8 @@ def show_sheet(summary: Summary, content: bytes, title: str) -> None:
             "see 'Summaries of format 1' on the manual's privacy page."
         )
         _alarm("This summary", remedy)
-    heading("The site's policy")
-    show_table(["rule", "found", "result"], sheet.rules(summary), left=3)
+    show(Heading("The site's policy"))
+    show(Grid(["rule", "found", "result"], "nnn", sheet.rules(summary)))
     say(
         f"The rules on a dominant {'row' if summary.rows.units == summary.rows.used else 'person'}"
         f" need the rows, so a file cannot show them. {len(summary.withheld)} column(s) withheld. "
@@ -66,8 +68,8 @@ def show_sheet(summary: Summary, content: bytes, title: str) -> None:
             f"least {fewest_differing(summary.policy)} people."
         )
     if loosened := sheet.loosened(summary.policy):
-        say(f"LOOSER than the default policy: {', '.join(loosened)}.", "bold")
-    heading(sheet.NOT_PRIVATE)
+        say(lead=f"LOOSER than the default policy: {', '.join(loosened)}.")
+    show(Heading(sheet.NOT_PRIVATE))
     say("What can still be inferred:")
     for line in sheet.inferable(items):
         say(f"- {line}")
@@ -106,7 +108,7 @@ def show_holdings(summary: Summary, study: Study | None = None) -> None:
 
 def _alarm(subject: str, remedy: str) -> None:
     """On the sheet, which may be printed and filed, and as a warning too."""
-    say(f"{subject} {sheet.THROUGH_ROWS} {remedy}", "bold")
+    say(lead=f"{subject} {sheet.THROUGH_ROWS} {remedy}")
     warn(DisclosureWarning, f"{subject} passes through rows, whose outcomes can be read off.")
 
 
@@ -123,7 +125,7 @@ def _show_models(state: Any, source: str) -> None:
         if len(models) > 1
         else "a combined quantile regression"
     )
-    say(f"{source}: {what} ({models[0].method})", "bold")
+    say(lead=f"{source}: {what} ({models[0].method})")
     say(f"Study fingerprint: {state.study.fingerprint if state.study else 'none'}")
     for model in models:
         say(f"Terms{f' of {model.name!r}' if model.name else ''}: {quoted(model.result.terms, 30)}")
@@ -133,7 +135,7 @@ def _show_models(state: Any, source: str) -> None:
         "what these sites released:"
     )
     rows = [[r.site, r.checksum[:16], f"{r.rows.used:,}", len(r.columns)] for r in state.releases]
-    show_table(["site", "summary's checksum", "rows", "columns"], rows, left=2)
+    show(Grid(["site", "summary's checksum", "rows", "columns"], "nn", rows))
     if exact := [r.site for r in state.releases if sheet.order_statistics(r.items)]:
         _alarm(
             f"The fit that it keeps of {quoted(exact)}",
@@ -146,12 +148,68 @@ def _show_models(state: Any, source: str) -> None:
 
 
 def _show_scores(summary: ScoreSummary, source: str) -> None:
-    say(f"{source}: site {summary.site!r}'s release to the baseline {summary.method}", "bold")
+    say(lead=f"{source}: site {summary.site!r}'s release to the baseline {summary.method}")
     say(f"Study fingerprint: {summary.study or 'none'}")
     say(f"Rows: {summary.rows:,}")
     if summary.sketch is not None:
         count = len(summary.sketch.scores)
-        say(f"It HOLDS SINGLE ROWS' FIGURES: {count:,} of the {summary.score} scores.", "bold")
+        say(lead=f"It HOLDS SINGLE ROWS' FIGURES: {count:,} of the {summary.score} scores.")
     if summary.density is not None:
         names = quoted((column.name for column in summary.density.columns), 30)
         say(f"It holds the means and covariance of {names} and the outcome, or by class.")
+
+
+def show_round(path: Path) -> bool:
+    """Show the file if it is a request or an answer, and return whether it was."""
+    content, source = read_bytes(path, codec.MAX_BYTES), str(path)
+    kind = codec.kind_of(content, source=source)
+    if kind == RoundRequest.KIND:
+        _show_request(codec.decode(content, RoundRequest, source=source), content, source)
+    elif kind == RoundAnswer.KIND:
+        _show_answer(codec.decode(content, RoundAnswer, source=source), content, source)
+    return kind in (RoundRequest.KIND, RoundAnswer.KIND)
+
+
+def _show_request(request: RoundRequest, content: bytes, source: str) -> None:
+    say(lead=f"{source}: request {request.number} of a coordinator")
+    show_identity(content)
+    say(f"Study fingerprint: {request.study or 'none'}")
+    for model, queries in request.models.items():
+        for query in queries:
+            show(Heading(f"Model {model!r}: asked of {quoted(query.sites, 30)}"))
+            _show_query(query)
+    say()
+    say(
+        "It holds slopes from what the sites have released, and a mark of each one's summary. It "
+        "asks how well those slopes fit a site's rows. It runs nothing, and cannot loosen a "
+        "policy. Each set of slopes counts towards the site's max_answers."
+    )
+
+
+def _show_answer(answer: RoundAnswer, content: bytes, source: str) -> None:
+    say(lead=f"{source}: the answer of site {answer.site!r} to request {answer.number}")
+    show_identity(content)
+    say(f"Study fingerprint: {answer.study or 'none'}")
+    for model, sums in answer.models.items():
+        show(Heading(f"Model {model!r}: {sums.rows:,} rows of {sums.people:,} people"))
+        _show_query(sums.query)
+        rows = [
+            [i.field, i.meaning, f"{i.numbers:,}", f"{i.fewest_rows:,}"] for i in sums.contents()
+        ]
+        show(Grid(["field", "what it is", "numbers", "fewest people"], "nn", rows))
+    show(Heading(sheet.NOT_PRIVATE))
+    if not sheet.order_statistics([i for sums in answer.models.values() for i in sums.contents()]):
+        say(
+            "No number is one row's value. The sums are of rows with a little secret noise, the "
+            "same in every answer, so all answers together give no exact value either. A "
+            "coordinator who forges requests could learn rough values of someone in a rare level."
+        )
+    else:
+        say(lead="Its sums are UNSMOOTHED: an intercept is one row's residual.")
+
+
+def _show_query(query: Query) -> None:
+    say(f"Columns: {quoted((column.name for column in query.columns), 30)}")
+    say(f"Quantiles: {', '.join(f'{quantile:g}' for quantile in query.quantiles)}")
+    kind = "smoothed" if query.smoothed else "UNSMOOTHED, which needs allow_unsmoothed_rounds"
+    say(f"Sets of slopes at each: {len(query.points)}. The sums are {kind}.")

@@ -4,24 +4,23 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from fedquantile.cli import options as o
-from fedquantile.cli.outputs import check_folder
+from fedquantile.cli.options import check_folder
 from fedquantile.errors import InputError
 
 if TYPE_CHECKING:
-    from fedquantile.steps.run import RunPlan, RunResult
-    from fedquantile.steps.run_files import Writers
+    from fedquantile.steps.run import RunPlan, RunResult, Writers
 
 Folder = Annotated[Path, Option("--output", "-o", help="The folder to write.")]
 
 
 def demo(output: Folder = Path("fedquantile-demo"), n_jobs: o.Jobs = -1) -> None:
     """Do the whole job on real wage data, with nine US regions as sites."""
-    from fedquantile.cli.demo_results import show_demo
+    from fedquantile.cli.results import show_demo
     from fedquantile.steps.demo import demo_plan
     from fedquantile.tables.writing import write_frame
 
@@ -58,25 +57,20 @@ def run(
     seed: o.Seed = 0,
     n_jobs: o.Jobs = 1,
     mapping: o.Mapping = None,
-    separator: o.Separator = None,
-    decimal: o.Decimal = None,
-    encoding: o.Encoding = None,
-    sheet: o.Sheet = None,
-    header_line: o.HeaderLine = None,
+    reading: Any = o.reading,
 ) -> None:
     """Do the whole job on one table, whose sites are simulated."""
     from fedquantile.cli.drafting import draft, read_for_draft, show_draft
     from fedquantile.cli.results import show_run
     from fedquantile.disclosure.policy import as_policy
     from fedquantile.steps.reading import prediction_names, sites_of
-    from fedquantile.steps.run import RunPlan
-    from fedquantile.steps.run_files import FIXED_NAMES
+    from fedquantile.steps.run import FIXED_NAMES, RunPlan
     from fedquantile.tables.rows import table_rows
 
     check_folder(output, FIXED_NAMES, [data, covariance, mapping, o.policy_file(policy)])
     rules = as_policy(policy)
     model = o.model_settings(random_effects, conditional_independence, covariance)
-    options = o.read_options(separator, decimal, encoding, sheet, header_line, mapping)
+    options = o.read_options(reading, mapping)
     raw = read_for_draft(data, [outcome, site_column], options, chosen=bool(include or exclude))
     drafted = draft(
         raw,
@@ -122,14 +116,13 @@ def _carry_out(
     folder: Path,
     more: "Writers",
     inputs: list[Path],
-    show: Callable[["RunResult"], None],
+    show_result: Callable[["RunResult"], None],
     *,
     warn: bool = True,
 ) -> None:
     from fedquantile.cli.terminal import progress_bar, say
     from fedquantile.notes import recorded
-    from fedquantile.steps.run import run_study
-    from fedquantile.steps.run_files import run_writers, write_folder
+    from fedquantile.steps.run import run_study, run_writers, write_folder
     from fedquantile.views.page import write_report
 
     with progress_bar() as advance:
@@ -143,7 +136,7 @@ def _carry_out(
             write_report(aside / "report.html", run=result, files=files)
 
         write_folder(folder, writers, report)
-    show(result)
+    show_result(result)
     say()
     if warn and result.site_notes:
         say("The report says which rows and cells each site left out or imputed, and why.")

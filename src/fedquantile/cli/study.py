@@ -1,12 +1,12 @@
 """The command that drafts a study."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 from fedquantile.cli import options as o
-from fedquantile.cli.outputs import check_outputs, keep_copy
+from fedquantile.cli.options import check_outputs, keep_copy
 
 
 def init(
@@ -29,11 +29,7 @@ def init(
     task: o.Task = None,
     policy: o.Policy = "default",
     mapping: o.Mapping = None,
-    separator: o.Separator = None,
-    decimal: o.Decimal = None,
-    encoding: o.Encoding = None,
-    sheet: o.Sheet = None,
-    header_line: o.HeaderLine = None,
+    reading: Any = o.reading,
 ) -> None:
     """Draft the study that all sites share, from one site's table."""
     from fedquantile.cli.drafting import draft, read_for_draft, show_draft
@@ -42,7 +38,7 @@ def init(
     from fedquantile.study.study import study_file
 
     check_outputs([output], [data, mapping, o.policy_file(policy)])
-    options = o.read_options(separator, decimal, encoding, sheet, header_line, mapping)
+    options = o.read_options(reading, mapping)
     drafted = draft(
         read_for_draft(data, [outcome], options, chosen=bool(include or exclude)),
         outcome=outcome,

@@ -3,47 +3,32 @@
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
 
-from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
-from rich.table import Table
-from rich.text import Text
 
+from fedquantile.document import Block, Text, to_console
 from fedquantile.errors import FedQuantileWarning, printable
 from fedquantile.notes import Note, at_commands, listening
 
 _PIPED_WIDTH = 120
 
 
-def say(text: object = "", style: str = "") -> None:
+def show(*parts: Block | Iterable[Block]) -> None:
+    for part in parts:
+        to_console(part if isinstance(part, Iterable) else [part], _console())
+
+
+def say(text: str = "", lead: str = "") -> None:
     """One paragraph on standard output."""
-    console = _console()
-    console.print(Text(printable(text), style=style), soft_wrap=not console.is_terminal)
-
-
-def heading(text: object) -> None:
-    say()
-    say(text, "bold")
+    show(Text(text, lead))
 
 
 def complain(label: str, text: object) -> None:
     """One line on standard error."""
     print(f"{label}: {printable(' '.join(str(text).splitlines()))}", file=sys.stderr)
-
-
-def show_table(header: Sequence[object], rows: Iterable[Sequence[object]], left: int = 1) -> None:
-    """A table whose first `left` columns are text, and the rest figures."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for position, name in enumerate(header):
-        justify: Any = "left" if position < left else "right"
-        table.add_column(Text(printable(name)), justify=justify, overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
-    _console().print(table)
 
 
 @contextmanager
@@ -78,15 +63,15 @@ def warnings_as_lines() -> Iterator[None]:
     """Print each distinct warning or remark once, as one line without a source location."""
     seen = set()
 
-    def show(note: Note) -> None:
+    def tell(note: Note) -> None:
         if note.text not in seen:
             seen.add(note.text)
             complain("warning" if note.warning else "note", note.text)
 
     # Other libraries, and other threads, raise Python's warnings.
-    with at_commands(), listening(show), warnings.catch_warnings():
+    with at_commands(), listening(tell), warnings.catch_warnings():
         warnings.simplefilter("always", FedQuantileWarning)
-        warnings.showwarning = lambda message, *_, **__: show(Note(str(message), "Warning"))
+        warnings.showwarning = lambda message, *_, **__: tell(Note(str(message), "Warning"))
         yield
 
 

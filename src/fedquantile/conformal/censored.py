@@ -5,15 +5,24 @@ holds for it holds for the true time, whatever the censoring. An upper bound is 
 like those that were hardly ever censored, and a censored row among them counts as a miss.
 """
 
-from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
 
 from fedquantile.arrays import Bools, Floats, Ints
-from fedquantile.conformal.ranks import as_fraction, group_thresholds, thresholds
-from fedquantile.conformal.state import UpperBounds
+from fedquantile.conformal.calibrators import (
+    Batch,
+    CalibrationSample,
+    FoundLimits,
+    GroupLimits,
+    Residuals,
+)
+from fedquantile.conformal.predictors.ridge import Ridge
+from fedquantile.conformal.ranks import as_fraction, threshold
+from fedquantile.conformal.scores import IntervalRule
+from fedquantile.disclosure.message import require
+from fedquantile.errors import InputError
 from fedquantile.tables.design import Design
 from fedquantile.tables.table import Table
 
@@ -24,46 +33,80 @@ _MOST_TERMS = 200
 _STEPS = 8
 
 
-def upper_bounds(points: Floats, event: Bools, confidence_level: float) -> UpperBounds:
-    """From the fitting rows' held-out `points`: up to which of them few enough are censored."""
-    order, tail = np.argsort(points, kind="stable"), (1 - confidence_level) / 2
-    count, points = np.arange(1, len(points) + 1), points[order]
-    allowed = (np.cumsum(~event[order]) <= count * tail / 2) & (
-        count * tail >= _FEWEST_RANKS - 1e-9
-    )
-    allowed &= np.diff(points, append=np.inf) > 0
-    rows = int(count[allowed].max(initial=0))
-    # Halfway between two rows' predictions, so that it is neither.
-    horizon = (np.append(-np.inf, points)[rows] + np.append(points, np.inf)[rows]) / 2
-    return UpperBounds(np.array([horizon]), rows / len(points), censored=not event.all())
+class Times(Residuals, tag=True, kw_only=True):
+    """Bounds on a time to an event. The fitting rows suggested which rows get an upper one."""
 
+    horizon: Floats  # one number: the greatest prediction of such a row
+    share: float  # of the fitting rows
+    censored: bool  # whether any fitting row was
 
-def time_limits(
-    lows: Floats,
-    highs: Floats,
-    groups: Ints,
-    share: float,
-    confidence_levels: Sequence[float],
-    assurance: float | None,
-) -> Floats:
-    """(levels, 2) limits on the calibration rows' least and greatest possible standard values.
+    def __post_init__(self) -> None:
+        self.expect("horizon", (1,), finite=False)
+        require(0 <= self.share <= 1, "a share is out of range")
 
-    The `share` of rows that get an upper bound leave half of their misses to it.
-    """
-    limits = []
-    # With two tails, each may fail to reach its level half as often.
-    each = (1 + assurance) / 2 if assurance and share else assurance
-    codes = np.unique(groups, return_inverse=True)[1]
-    for level in confidence_levels:
-        missed = 1 - as_fraction(level)
-        late = missed * Fraction(share).limit_denominator(1000) / 2
-        limits.append(
-            [
-                -_threshold(-lows, codes, 1 - missed + late, each),
-                _threshold(highs, codes, 1 - late, each) if late else np.inf,
-            ]
+    @classmethod
+    def of(cls, errors: Ridge | None, points: Floats, event: Bools, level: float) -> "Times":
+        """From the fitting rows' held-out `points`: up to which of them few enough are censored."""
+        order, tail = np.argsort(points, kind="stable"), (1 - level) / 2
+        count, points = np.arange(1, len(points) + 1), points[order]
+        allowed = np.cumsum(~event[order]) <= count * tail / 2
+        allowed &= (count * tail >= _FEWEST_RANKS - 1e-9) & (np.diff(points, append=np.inf) > 0)
+        rows = int(count[allowed].max(initial=0))
+        # Halfway between two rows' predictions, so that it is neither.
+        horizon = (np.append(-np.inf, points)[rows] + np.append(points, np.inf)[rows]) / 2
+        return cls(
+            errors, horizon=np.array([horizon]), share=rows / len(points), censored=not event.all()
         )
-    return np.array(limits)
+
+    def limits(self, sample: CalibrationSample) -> FoundLimits:
+        rows, rule = sample.rows, sample.rule
+        assert rows.event is not None
+        if not self.censored and rows.event.all():
+            return super().limits(sample)
+        values = self._residuals(sample)
+        bounded = sample.joined(lambda batch: rule.point(batch.predicted)) <= self.horizon
+        lows = np.where(rule.nonnegative & (rows.y < 0), -np.inf, values)
+        highs = np.where(bounded, np.where(rows.event, values, np.inf), -np.inf)
+        limits = [
+            np.array(
+                [
+                    self.ends(lows[at], highs[at], rows.people[at], level, sample.assurance)
+                    for level in sample.levels
+                ]
+            )
+            for at in sample.groups
+        ]
+        if sample.censoring == "independent":
+            if rows.n_people < len(rows):
+                raise InputError("censoring='independent' takes no groups of rows. Leave it out.")
+            followed = CensoringModel(rows.table, rows.y, rows.event).followed(rows.y)
+            weights = rows.event / followed.clip(LEAST_FOLLOWED)
+            for at, pairs in zip(sample.groups, limits, strict=True):
+                for level, pair in zip(sample.levels, pairs, strict=True):
+                    missed = (1 - level) * (1 - self.share / 2)
+                    pair[0] = max(pair[0], weighted_lower(lows[at], weights[at], missed))
+        return FoundLimits(limits, 0.0 if rule.nonnegative else -np.inf, censoring=sample.censoring)
+
+    def regions(self, batch: Batch, rule: IntervalRule, group: GroupLimits) -> Floats:
+        bounds = super().regions(batch, rule, group)
+        if group.censored:
+            bounds[rule.point(batch.predicted) > self.horizon, 1] = rule.bounds[1]
+            bounds = np.maximum(bounds, group.floors)
+        return bounds
+
+    def ends(
+        self, lows: Floats, highs: Floats, people: Ints, level: float, assurance: float | None
+    ) -> list[float]:
+        """Limits on the rows' least and greatest possible residuals.
+
+        The rows that get an upper bound leave half of their misses to it.
+        """
+        # With two tails, each may fail to reach its level half as often.
+        each = (1 + assurance) / 2 if assurance and self.share else assurance
+        missed = 1 - as_fraction(level)
+        late = missed * Fraction(self.share).limit_denominator(1000) / 2
+        upper = threshold(highs, people, 1 - late, each) if late else np.inf
+        return [-threshold(-lows, people, 1 - missed + late, each), upper]
 
 
 def weighted_lower(values: Floats, weights: Floats, missed: float) -> float:
@@ -74,12 +117,6 @@ def weighted_lower(values: Floats, weights: Floats, missed: float) -> float:
     order = np.argsort(values, kind="stable")
     fits = (np.cumsum(weights[order]) <= missed * (len(values) + 1) + 1e-9) & (weights[order] > 0)
     return float(min(values[order][fits].max(initial=-np.inf), np.median(values)))
-
-
-def _threshold(values: Floats, groups: Ints, level: Fraction, assurance: float | None) -> float:
-    if groups.max(initial=-1) + 1 < len(groups):
-        return float(group_thresholds(values, groups, [level])[0])
-    return float(thresholds(values, [float(level)], assurance)[0])
 
 
 class CensoringModel:

@@ -70,7 +70,7 @@ class PersonalizedConformalClassifier(ConformalEstimator):
     n_fit_, n_calibration_ : int
         The rows that fitted, and those that calibrated. In full conformal prediction most do both.
     distribution_ : object
-        The fitted form of `distribution`; None for the default.
+        The fitted modelled of `distribution`; None for the default.
     notes_ : tuple of str
         The warnings that fitting and calibration raised.
 
@@ -124,11 +124,8 @@ class PersonalizedConformalClassifier(ConformalEstimator):
 
         Parameters
         ----------
-        X : DataFrame or array of shape (n_rows, n_columns)
-            The explanatory columns, as a pandas or polars frame or an array.
-        predictions : array-like of shape (n_rows,) or (n_rows, k), optional
-            A model's predictions for these rows, in place of an `estimator`: points, quantiles or
-            class probabilities.
+        X, predictions
+            As in `fit`.
 
         Returns
         -------
@@ -146,11 +143,8 @@ class PersonalizedConformalClassifier(ConformalEstimator):
 
         Parameters
         ----------
-        X : DataFrame or array of shape (n_rows, n_columns)
-            The explanatory columns, as a pandas or polars frame or an array.
-        predictions : array-like of shape (n_rows,) or (n_rows, k), optional
-            A model's predictions for these rows, in place of an `estimator`: points, quantiles or
-            class probabilities.
+        X, predictions
+            As in `fit`.
 
         Returns
         -------
@@ -167,11 +161,8 @@ class PersonalizedConformalClassifier(ConformalEstimator):
 
         Parameters
         ----------
-        X : DataFrame or array of shape (n_rows, n_columns)
-            The explanatory columns, as a pandas or polars frame or an array.
-        predictions : array-like of shape (n_rows,) or (n_rows, k), optional
-            A model's predictions for these rows, in place of an `estimator`: points, quantiles or
-            class probabilities.
+        X, predictions
+            As in `fit`.
 
         Returns
         -------

@@ -7,10 +7,11 @@ from msgspec.structs import replace
 
 from fedquantile.arrays import Ints
 from fedquantile.conformal.calibration import calibrate
+from fedquantile.conformal.censored import Times
 from fedquantile.conformal.drift import references
 from fedquantile.conformal.fitted import FittedConformal
-from fedquantile.conformal.fitting import Fitting, fit_target, open_sources
-from fedquantile.conformal.learning import Models
+from fedquantile.conformal.fitting import fit_target, open_sources
+from fedquantile.conformal.learning import Fitting
 from fedquantile.conformal.outcomes import calibration_rows, warn_of_unlisted
 from fedquantile.conformal.protocols import TrainedSources
 from fedquantile.conformal.reuse import check_groups, check_rows
@@ -18,7 +19,7 @@ from fedquantile.conformal.settings import Settings, settings_of
 from fedquantile.conformal.source import prediction_parts
 from fedquantile.disclosure.messages.summary import Summary
 from fedquantile.disclosure.screen import site_name
-from fedquantile.disclosure.site import Door, Log
+from fedquantile.disclosure.site import Log, Site
 from fedquantile.errors import DataWarning, InputError
 from fedquantile.notes import recorded, warn, warn_of
 from fedquantile.tables.rows import Rows
@@ -47,21 +48,10 @@ class ConformalEstimator(FittedConformal):
 
         Parameters
         ----------
-        X : DataFrame or array of shape (n_rows, n_columns)
-            The explanatory columns, as a pandas or polars frame or an array.
-        y : array-like of shape (n_rows,)
-            The outcome.
+        X, y, predictions, groups, event
+            As in `fit`.
         site : str
             The site's name.
-        predictions : array-like of shape (n_rows,) or (n_rows, k), optional
-            A model's predictions for these rows, in place of an `estimator`: points, quantiles or
-            class probabilities.
-        groups : array-like of shape (n_rows,), optional
-            Labels of rows that belong together, such as one patient's. By default the study's id
-            column of `X`, if it names one. False says that all rows are independent.
-        event : array-like of shape (n_rows,), optional
-            If `y` is a time to an event: 1 where it was observed, and 0 where it is censored. By
-            default the study's event column of `X`, if it names one. False says that none is.
         log : path or True, optional
             The site's release log, or True for the commands' own. The summary is checked against
             it, and entered in it as released.
@@ -73,7 +63,7 @@ class ConformalEstimator(FittedConformal):
         """
         settings = settings_of(self)
         rows = settings.rows(X, y, predictions, groups, event, site_name(site))
-        door = Door(rows, site=site, policy=settings.policy)
+        door = Site(rows, site=site, policy=settings.policy)
         return door.summarize(**prediction_parts(settings, door.data), log=log)
 
     def fit(
@@ -132,19 +122,8 @@ class ConformalEstimator(FittedConformal):
 
         Parameters
         ----------
-        X : DataFrame or array of shape (n_rows, n_columns)
-            The explanatory columns, as a pandas or polars frame or an array.
-        y : array-like of shape (n_rows,)
-            The outcome.
-        predictions : array-like of shape (n_rows,) or (n_rows, k), optional
-            A model's predictions for these rows, in place of an `estimator`: points, quantiles or
-            class probabilities.
-        groups : array-like of shape (n_rows,), optional
-            Labels of rows that belong together, such as one patient's. By default the study's id
-            column of `X`, if it names one. False says that all rows are independent.
-        event : array-like of shape (n_rows,), optional
-            If `y` is a time to an event: 1 where it was observed, and 0 where it is censored. By
-            default the study's event column of `X`, if it names one. False says that none is.
+        X, y, predictions, groups, event
+            As in `fit`.
 
         Returns
         -------
@@ -155,7 +134,7 @@ class ConformalEstimator(FittedConformal):
         self._keep(calibration=None)
         self._keep_rows(None)
         rows = predictor.read(X, y, predictions, groups=groups, event=event, study=settings.study)
-        if (rows.event is None) != (predictor.state.upper_bounds is None):
+        if (rows.event is not None) != isinstance(predictor.state.calibrator, Times):
             raise InputError("Give event= to both fit and conformalize, or to neither.")
         self._calibrate(settings, rows)
         return self
@@ -181,23 +160,10 @@ class ConformalEstimator(FittedConformal):
 
         Parameters
         ----------
-        X : DataFrame or array of shape (n_rows, n_columns)
-            The explanatory columns, as a pandas or polars frame or an array.
-        y : array-like of shape (n_rows,)
-            The outcome.
-        sources : list of Summary or of paths, optional
-            The other sites' summaries. None means alone.
+        X, y, sources, predictions, groups, event
+            As in `fit`.
         site : str, optional
             The target's name. It is required with `sources`, so that its own summary is dropped.
-        predictions : array-like of shape (n_rows,) or (n_rows, k), optional
-            A model's predictions for these rows, in place of an `estimator`: points, quantiles or
-            class probabilities.
-        groups : array-like of shape (n_rows,), optional
-            Labels of rows that belong together, such as one patient's. By default the study's id
-            column of `X`, if it names one. False says that all rows are independent.
-        event : array-like of shape (n_rows,), optional
-            If `y` is a time to an event: 1 where it was observed, and 0 where it is censored. By
-            default the study's event column of `X`, if it names one. False says that none is.
         calibration_share : float, optional
             The share of the rows (or groups) that only calibrate. Where a split is needed anyway,
             it is about a third for the library's predictor and else half: at most 2,000, at least
@@ -218,8 +184,8 @@ class ConformalEstimator(FittedConformal):
             known = np.flatnonzero(rows.has_outcome)
             order = known[pilot_order(len(known), settings.seed)]
             learnt = self._fit(settings, rows, order, sources, site, full=True)
-            rest = learnt.rows.take(slice(learnt.models.pilot, None))
-            self._calibrate(settings, rest, every=rows, models=learnt.models)
+            rest = learnt.given.take(slice(learnt.pilot, None))
+            self._calibrate(settings, rest, every=rows, fitting=learnt)
         else:
             split = settings.split(rows, calibration_share)
             self._fit(settings, rows, split.fitting, sources, site)
@@ -258,7 +224,7 @@ class ConformalEstimator(FittedConformal):
         given: Rows,
         *,
         every: Rows | None = None,
-        models: Models | None = None,
+        fitting: Fitting | None = None,
     ) -> None:
         """Without `every` row that was given, the user chose these, and some may have fitted."""
         self._keep(
@@ -268,12 +234,12 @@ class ConformalEstimator(FittedConformal):
         )
         predictor, seen = self._needs("fit", "conformalize"), self._seen
         with recorded() as notes:
-            rows = warn_of_unlisted(given) if models else calibration_rows(predictor.kind, given)
+            rows = warn_of_unlisted(given) if fitting else calibration_rows(predictor.kind, given)
             if every is None:
                 check_groups(seen, predictor.state.grouped, rows.ids)
                 if seen is not None and not (settings.learns_nothing(rows)):
                     check_rows(seen, rows)
-            calibration, private = calibrate(predictor, settings, rows, models)
+            calibration, private = calibrate(predictor, settings, rows, fitting)
         usual = rows if every is None else every
         usual = (
             usual

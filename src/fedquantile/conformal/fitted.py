@@ -1,5 +1,6 @@
 """What a fitted conformal estimator shows of itself, and how it is saved and loaded."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -7,20 +8,18 @@ import pandas as pd
 from msgspec.structs import replace as replace_fields
 
 from fedquantile.conformal.comparison import BorrowingReport, compare
-from fedquantile.conformal.fitting import MIN_FITTING_ROWS, Fitting
+from fedquantile.conformal.fitting import MIN_FITTING_ROWS
 from fedquantile.conformal.full import CalibrationRows
-from fedquantile.conformal.kernel import KernelDistribution
-from fedquantile.conformal.localizer import LayerDistribution
+from fedquantile.conformal.learning import Fitting
 from fedquantile.conformal.outcomes import conformed
 from fedquantile.conformal.predicting import FittedPredictor
-from fedquantile.conformal.private import save_predictor
 from fedquantile.conformal.reuse import Seen
-from fedquantile.conformal.state import PredictorState, SavedLocalizer
-from fedquantile.conformal.text import as_html, as_text, guarantee, overview, weights_table
+from fedquantile.conformal.state import PredictorState, save_predictor
+from fedquantile.conformal.text import guarantee, overview, weights_blocks, weights_table
+from fedquantile.document import Block, Text, to_notebook, to_text
 from fedquantile.errors import DisclosureWarning, StepError
 from fedquantile.estimator import KeepsEstimator, NotFittedError
 from fedquantile.files import FilePath
-from fedquantile.legacy.score_model import AveragedSources
 from fedquantile.notes import warn
 from fedquantile.study.column import Column
 from fedquantile.tables.arguments import as_outcome
@@ -93,10 +92,9 @@ class FittedConformal(KeepsEstimator):
 
     @property
     def distribution_(self) -> Any:
-        """The fitted form of `distribution`; None for the default."""
-        localizer = self._needs("fit", "using distribution_").localizer
-        own = localizer.own if localizer else None
-        return None if isinstance(own, LayerDistribution | AveragedSources) else own
+        """The fitted modelled of `distribution`; None for the default."""
+        localizer = self._needs("fit", "using distribution_").state.calibrator.localizer
+        return None if localizer is None or localizer.is_default else localizer.own
 
     def borrowing_report(self) -> BorrowingReport:
         """Did borrowing help? The interval score, or set size, alone and with the sources.
@@ -119,9 +117,10 @@ class FittedConformal(KeepsEstimator):
                 "There is no borrowing report. It needs fitting rows, and summaries as sources; "
                 "with a distribution other than the default, ask for it before saving."
             )
-        timed = bool(state.upper_bounds and state.upper_bounds.censored)
         return BorrowingReport(
-            measure="set size" if state.labels else f"interval score{' of observed times' * timed}",
+            measure="set size"
+            if state.labels
+            else f"interval score{' of observed times' * state.censored}",
             confidence_level=found.confidence_level,
             rows=found.rows,
             alone=found.alone,
@@ -144,22 +143,16 @@ class FittedConformal(KeepsEstimator):
             The file.
         """
         predictor = self._needs("fit", "save")
-        localizer = predictor.localizer
-        saved = SavedLocalizer.of(localizer) if localizer else None
         if self._fitting and self.distribution_ is None and self.n_fit_ >= MIN_FITTING_ROWS:
             self.borrowing_report()
-        if self._holds_rows:
+        if predictor.state.holds_rows:
             text = "The kernel distribution holds the fitting rows. Keep this file at the site."
             warn(DisclosureWarning, text)
-        save_predictor(replace_fields(self._state, localizer=saved), predictor.private, path)
+        save_predictor(self._state, predictor.private, path)
 
     @property
     def _state(self) -> PredictorState:
         return self._needs("fit", "reading its results").state
-
-    @property
-    def _holds_rows(self) -> bool:
-        return isinstance(self.distribution_, KernelDistribution)
 
     def _needs(self, step: str, wanted: str) -> FittedPredictor:
         predictor = self._predictor
@@ -202,16 +195,17 @@ class FittedConformal(KeepsEstimator):
     def __repr__(self, N_CHAR_MAX: int = 700) -> str:
         if self._predictor is None:
             return str(super().__repr__(N_CHAR_MAX))
-        return as_text(
-            *overview(type(self).__name__, self._state, self._holds_rows, self.guarantee_)
-        )
+        return to_text(self._blocks())
 
     def _repr_html_(self) -> str:
         if self._predictor is None:
             return str(self._repr_html_inner())
-        return as_html(
-            *overview(type(self).__name__, self._state, self._holds_rows, self.guarantee_)
-        )
+        return to_notebook(self._blocks())
+
+    def _blocks(self) -> Iterator[Block]:
+        yield from overview(self._state, self._needs("fit", "showing it").private is not None)
+        yield from weights_blocks(self.source_weights_)
+        yield from (Text(note, "Warning.") for note in self.notes_)
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
         return {"text/plain": repr(self), "text/html": self._repr_html_()}

@@ -5,25 +5,24 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace as replace_fields
 
 from fedquantile.arrays import Ints
-from fedquantile.conformal.cells import column_for
-from fedquantile.conformal.censored import upper_bounds
+from fedquantile.conformal.calibrators import Residuals
 from fedquantile.conformal.kernel import NadarayaWatson
-from fedquantile.conformal.learning import Models, learn_errors, learn_localizer, learn_predictor
-from fedquantile.conformal.localizer import score_features
+from fedquantile.conformal.learning import Fitting
 from fedquantile.conformal.neural.engression import Engression
-from fedquantile.conformal.outcomes import OutcomeKind, conformed, what_predicts
-from fedquantile.conformal.predicting import FittedPredictor
+from fedquantile.conformal.outcomes import OutcomeKind, conformed
+from fedquantile.conformal.predicting import FittedPredictor, column_for
 from fedquantile.conformal.predictors.choosing import FEWEST_TO_CHOOSE
-from fedquantile.conformal.predictors.screen import Objection, know_columns, objections, seem_alike
+from fedquantile.conformal.predictors.sources import Objection, know_columns, objections, seem_alike
 from fedquantile.conformal.predictors.terms import known_columns
 from fedquantile.conformal.protocols import TrainedSources
 from fedquantile.conformal.ranks import pilot_size
 from fedquantile.conformal.reuse import Seen
-from fedquantile.conformal.rules import Rule
+from fedquantile.conformal.scores import Rule
 from fedquantile.conformal.settings import Settings
-from fedquantile.conformal.state import IntervalState, SetState, SourceRecord, UpperBounds
+from fedquantile.conformal.state import IntervalState, SetState, SourceRecord
 from fedquantile.disclosure.codec import digest
 from fedquantile.disclosure.collect import collect
 from fedquantile.disclosure.messages.summary import Summary
@@ -56,22 +55,6 @@ class Sources:
     trained: TrainedSources | None = None
 
 
-@dataclass(frozen=True)
-class Fitting:
-    """The fitting rows and what was learnt from them. It stays in memory and is never saved."""
-
-    settings: Settings
-    rule: Rule
-    rows: Rows
-    full: bool
-    models: Models
-    usable: Sequence[Summary]  # of the score's distribution
-    refused: dict[str, Objection]
-
-    def alone(self) -> "Fitting":
-        return _learn(self.settings, self.rule, self.rows, Sources(None), self.full)
-
-
 def fit_target(
     settings: Settings, sources: Sources, every: Rows, fitting: Ints, *, full: bool
 ) -> tuple[FittedPredictor, Fitting, Seen]:
@@ -94,7 +77,7 @@ def fit_target(
             f"There are {len(rows)} fitting rows with an outcome, and at least "
             f"{MIN_FITTING_ROWS} are needed. Add rows."
         )
-    uses, study = what_predicts(settings.estimator, rows), settings.study
+    study = settings.study
     listed = study.columns if study else [c for s in sources.others for c in s.columns]
     # These say only how new rows are read. The models have their own, from the pilot rows.
     table = rows.table if len(rows) else every.table
@@ -105,24 +88,25 @@ def fit_target(
         by = None
     # The mean of a cell or two would be a row's value.
     filled = [n for j, n in enumerate(table.names) if (~table.empty_cells(j)).sum() > 2]
-    if settings.method == "split" and uses != "own":
+    if settings.method == "split" and rows.predictions is not None:
         columns = tuple(column for column in columns if column.name == by)
     rows = replace(rows, table=rows.table.select(column.name for column in columns))
     chosen = learning_rows(max(len(rows), 1), rows.groups, np.random.default_rng(settings.seed))
     sample = rows if chosen.all() else rows.take(chosen)
-    learnt = _learn(settings, kind.rule(sample.y), sample, sources, full)
-    models, distribution = learnt.models, settings.distribution
+    learnt = learn(settings, kind.rule(sample.y), sample, sources, full)
+    distribution = settings.distribution
     if full and not kind.ordered:
-        models.lone_classes = _lone_classes(kind, rows, elsewhere)
+        learnt.lone_classes = _lone_classes(kind, rows, elsewhere)
     levels = {column.name: set(column.levels) for column in columns}
-    reads_layer = settings.reads_layer(sources.trained is not None)
+    nonnegative = learnt.rule.nonnegative
+    if isinstance(learnt.calibrator, Residuals):
+        nonnegative = bool(sample.y[: learnt.pilot].min() >= 0)
     state = (SetState if kind.labels else IntervalState)(
         site=sources.site,
         study=study.fingerprint if study else None,
         outcome=study.outcome if study else None,
         method=settings.method,
         score=settings.score_name,
-        uses=uses,
         confidence_levels=settings.confidence_levels,
         seed=settings.seed,
         given=given.table.given,
@@ -131,36 +115,23 @@ def fit_target(
         labels=kind.labels,
         ordered_labels=kind.ordered,
         bounds=np.array(kind.bounds, dtype=float),
-        nonnegative=bool(sample.y[: models.pilot].min() >= 0)
-        if reads_layer
-        else learnt.rule.nonnegative,
+        nonnegative=nonnegative,
         rows=len(rows),
         grouped=rows.ids is not None,
-        sources=_records(sources, learnt.refused, models),
+        sources=_records(sources, learnt),
         notes=(),
-        layer=models.predictor.layer if models.predictor else None,
-        class_model=models.classes,
-        error_layer=models.errors.layer if models.errors else None,
-        reads_layer=reads_layer,
+        predictor=learnt.predictor,
+        calibrator=learnt.calibrator,
         coverage_by=settings.coverage_by,
         assurance=settings.assurance,
         policy=settings.policy,
         whole_study=study,
         extents=extents_of(table.select(filled)),
-        upper_bounds=_upper_bounds(settings, learnt),
         kernel_settings=distribution if type(distribution) is NadarayaWatson else None,
         network_settings=distribution if type(distribution) is Engression else None,
     )
-    predictor = FittedPredictor(state, kind, learnt.rule, models.localizer, settings.estimator)
+    predictor = FittedPredictor(state, settings.score, settings.estimator)
     return predictor, learnt, Seen.of(rows, columns)
-
-
-def _upper_bounds(settings: Settings, learnt: Fitting) -> UpperBounds | None:
-    rows = learnt.models.rows
-    if rows.event is None:
-        return None
-    points = np.asarray(learnt.rule.point(rows.predicted), float)
-    return upper_bounds(points, rows.event, max(settings.confidence_levels))
 
 
 def _labelled(rows: Rows) -> Rows:
@@ -178,8 +149,11 @@ def _lone_classes(kind: OutcomeKind, rows: Rows, elsewhere: set[str]) -> tuple[i
     )
 
 
-def _learn(settings: Settings, rule: Rule, rows: Rows, sources: Sources, full: bool) -> Fitting:
-    """With `full`, a small pilot is kept if the sources pass on it. No later row has a say."""
+def learn(settings: Settings, rule: Rule, rows: Rows, sources: Sources, full: bool) -> Fitting:
+    """Choose everything on the pilot rows only, so that the other rows stay exchangeable.
+
+    The pilot is small if the sources fit it, and else large enough for the target's own models.
+    """
     if not full:
         return _learn_on(settings, rule, rows, sources, len(rows), full)
     small, large = _pilot_sizes(settings, len(rows))
@@ -188,7 +162,7 @@ def _learn(settings: Settings, rule: Rule, rows: Rows, sources: Sources, full: b
     alike = usable and (rows.classes or small >= FEWEST_TO_CHOOSE or seem_alike(usable, pilot.y))
     if alike and know_columns(usable, pilot.table, settings.study):
         learnt = _learn_on(settings, rule, rows, sources, small, full)
-        if rows.classes or not learnt.models.last_layer.misfit:
+        if learnt.regression is None or not learnt.regression.misfit:
             return learnt
     return _learn_on(settings, rule, rows, sources, large, full)
 
@@ -214,27 +188,23 @@ def _candidates(settings: Settings, rows: Rows, sources: Sources) -> Sequence[Su
 def _learn_on(
     settings: Settings, rule: Rule, rows: Rows, sources: Sources, pilot: int, full: bool
 ) -> Fitting:
-    own, networks = rows.predictions is None, sources.trained is not None
-    summaries = _candidates(settings, rows, sources)
-    usable, refused = _screened(settings, rule, rows.take(slice(pilot)), summaries)
-    models = learn_predictor(settings, rows, pilot, usable) if own else Models(rows, pilot)
-    if settings.needs_localizer(rows, networks):
-        if own:
-            # The errors of useless models say nothing about the target's.
-            summaries = _candidates(settings, models.rows, sources)
-            kept = [one for one in summaries if one.site not in refused or not one.predictor]
-            usable, more = _screened(settings, rule, models.rows, kept)
-            refused |= more
-        models.localizer, models.score_weights = learn_localizer(
-            settings, rule, models.rows, usable
-        )
-        if networks:
-            _train(settings, rule, models, sources)
-    elif settings.reads_layer() and (not own or settings.method == "split"):
-        learn_errors(settings, rule, models, () if own else usable)
-    elif settings.method == "split":
-        models.score_weights = {}
-    return Fitting(settings, rule, rows, full, models, usable, refused)
+    learnt, summaries = (
+        Fitting(settings, rule, rows, pilot, full),
+        _candidates(settings, rows, sources),
+    )
+    learnt.usable, learnt.refused = _screened(settings, rule, rows.take(slice(pilot)), summaries)
+    learnt.learn_predictor()
+    approach = settings.approach(rows, sources.trained is not None)
+    if approach == "localized" and rows.predictions is None:
+        # The errors of useless models say nothing about the target's.
+        summaries = _candidates(settings, learnt.rows, sources)
+        kept = [one for one in summaries if one.site not in learnt.refused or not one.predictor]
+        learnt.usable, more = _screened(settings, rule, learnt.rows, kept)
+        learnt.refused |= more
+    learnt.learn_calibrator(approach)
+    if sources.trained is not None:
+        _train(learnt, sources)
+    return learnt
 
 
 def _screened(
@@ -278,28 +248,31 @@ def open_sources(sources: Any, site: Any, settings: Settings) -> Sources:
     return Sources(site, others, own)
 
 
-def _train(settings: Settings, rule: Rule, models: Models, sources: Sources) -> None:
-    """Add the sources' networks to the localizer."""
-    rows, localizer = models.rows, models.localizer
+def _train(learnt: Fitting, sources: Sources) -> None:
+    """Add the sources' networks to the score's distribution."""
+    settings, rule, rows, localizer = (
+        learnt.settings,
+        learnt.rule,
+        learnt.rows,
+        learnt.calibrator.localizer,
+    )
     assert localizer is not None and sources.trained is not None and sources.site is not None
-    derived = rule.derived(rows.predicted)
+    features = localizer.features(rows.table, rule.derived(rows.predicted))
     borrowed = sources.trained.lend(
-        score_features(localizer.inputs, rows.table, derived),
+        features,
         rule.scores(rows.y, rows.predicted),
         site=sources.site,
         score=settings.score_name,
         seed=settings.seed,
         policy=settings.policy,
     )
-    models.localizer = replace(localizer, borrowed=borrowed)
-    models.score_weights = models.localizer.source_shares(rows.table, derived)
+    localizer, learnt.score_weights = localizer.borrowing(borrowed, features)
+    learnt.calibrator = replace_fields(learnt.calibrator, localizer=localizer)
 
 
-def _records(
-    sources: Sources, refused: dict[str, Objection], models: Models
-) -> tuple[SourceRecord, ...]:
+def _records(sources: Sources, learnt: Fitting) -> tuple[SourceRecord, ...]:
     """Each source's weights, with one warning for all those that were set aside."""
-    weights, shares = models.predictor_weights, dict(models.score_weights)
+    weights, shares, refused = learnt.predictor_weights, dict(learnt.score_weights), learnt.refused
     suspect = {site: why.reason for site, why in refused.items() if why.grave}
     unused = {site: why.reason for site, why in refused.items()}
     if suspect:

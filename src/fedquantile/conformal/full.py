@@ -1,4 +1,5 @@
-"""Full conformal prediction for a ridge regression, in closed form (Vovk, Gammerman and Shafer).
+"""Full conformal prediction for a ridge regression, in closed modelled (Vovk, Gammerman and
+Shafer).
 
 Let t be a new row's studentised residual. If that row joined the fit, calibration row i's would be
 
@@ -8,15 +9,17 @@ for its error eᵢ, one less its leverage aᵢ, and the new row's variance infla
 q = √(aᵢ + η²) + η, the two are equal at t = eᵢ / q. Split conformal is the case aᵢ = q = 1.
 """
 
+from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 from scipy.special import ndtri
 
 from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.conformal.predictors.fixed_point import precise_product
-from fedquantile.conformal.predictors.layer import inflation
-from fedquantile.conformal.predictors.prior import Features, Prior
+from fedquantile.conformal.predictors.ridge import Features, Prior, inflation
+from fedquantile.conformal.ranks import ranks_outside
 from fedquantile.disclosure.message import Message, require
 
 NOTICE = "THIS FILE HOLDS ROWS OF DATA. Keep it at the site; the predictor works without it."
@@ -55,7 +58,19 @@ def tails_of(outside: int, level: float, prior: Prior, negative: Bools | None) -
     return Tails(outside, outside, float(shift), lone, floor)
 
 
-def passing(errors: Floats, spare: Floats, qs: list[Floats], tails: Tails) -> tuple[Floats, Floats]:
+def tails_at(
+    levels: Sequence[float],
+    people: int,
+    assurance: float | None,
+    prior: Prior,
+    negative: Bools | None,
+) -> list[Tails]:
+    return [tails_of(ranks_outside(one, people, assurance), one, prior, negative) for one in levels]
+
+
+def passing(
+    errors: Floats, variances: Floats, qs: list[Floats], tails: Tails
+) -> tuple[Floats, Floats]:
     """(..., calibration rows): the t below which, and above which, the new row is the stranger.
 
     With two `qs` the results hold for any q between them.
@@ -63,8 +78,8 @@ def passing(errors: Floats, spare: Floats, qs: list[Floats], tails: Tails) -> tu
     low, high = _ends([errors / q for q in qs])
     if tails.shift is not None:
         # The row's mirror image in the shift: a sum of two terms that are each monotone in q.
-        first = _ends([tails.shift * (q * q / spare + 1) for q in qs])
-        second = _ends([q * (-errors / spare) for q in qs])
+        first = _ends([tails.shift * (q * q / variances + 1) for q in qs])
+        second = _ends([q * (-errors / variances) for q in qs])
         low, high = np.minimum(low, first[0] + second[0]), np.maximum(high, first[1] + second[1])
     if tails.lone.any():
         low = np.where(tails.lone, -np.inf, low)
@@ -80,12 +95,14 @@ def ranked(low: Floats, high: Floats, tails: Tails) -> Floats:
     return np.stack([lower, np.partition(high, -tails.above)[..., -tails.above]])
 
 
-def limits_without_rows(errors: Floats, spare: Floats, tails: Tails) -> Floats:
+def limits_without_rows(errors: Floats, variances: Floats, tails: Tails) -> Floats:
     """(2, REACHES): limits that hold the exact ones, since η² ≤ (1 − aᵢ)(1 − 1/v).
 
     They are rounded outward, so that none is a row's own value.
     """
-    limits = ranked(*passing(errors, spare, _q_range(spare, REACHES[:, None]), tails), tails)
+    limits = ranked(
+        *passing(errors, variances, _q_range(variances, REACHES[:, None]), tails), tails
+    )
     fraction, exponent = np.frexp(np.maximum(limits * [[-1], [1]], 0))
     rounded: Floats = np.ldexp(np.ceil(fraction * 128) / 128, exponent) * [[-1], [1]]
     return rounded
@@ -98,42 +115,54 @@ class CalibrationRows(Message, dict=True):
 
     notice: str
     root: Floats  # C = rootᵀ · root
-    pulls: Floats  # (rows, features): Cfᵢ
+    influence: Floats  # (rows, features): Cfᵢ
     errors: Floats
-    spare: Floats
+    variances: Floats
     cells: Ints  # each row's group under `coverage_by`
     negative: Bools
 
     def __post_init__(self) -> None:
-        rows, features = self.expect("pulls", (None, None)).shape
+        rows, features = self.expect("influence", (None, None)).shape
         self.expect("root", (features, features))
-        for name in ("errors", "spare", "cells", "negative"):
+        for name in ("errors", "variances", "cells", "negative"):
             self.expect(name, (rows,))
-        require(bool(((self.spare > 0) & (self.spare <= 1)).all()), "a leverage is out of range")
+        require(
+            bool(((self.variances > 0) & (self.variances <= 1)).all()), "a leverage is out of range"
+        )
 
-    def limits(self, new: Features, cell: int, by_level: list[Tails]) -> Floats:
+    def of_group(self, group: int) -> "CalibrationRows":
+        at = self.cells == group
+        by_row = ("influence", "errors", "variances", "cells", "negative")
+        return replace(self, **{name: getattr(self, name)[at] for name in by_row})
+
+    def limits(self, new: Features, by_level: list[Tails]) -> Floats:
         """(levels, 2, new rows): limits on the residual over the row's scale."""
         root = np.sqrt(inflation(self.root, new))
         reach = np.sqrt(1 - 1 / root.max(initial=1) ** 2)
         limits = np.empty((len(by_level), 2, len(root)))
         for level, tails in enumerate(by_level):
-            rows = np.flatnonzero(self.cells == cell)
-            kept = self._contenders(rows, reach, tails)
-            rows, tails = rows[kept], tails._replace(lone=tails.lone[kept[: len(tails.lone)]])
-            errors, spare, step = self.errors[rows], self.spare[rows], _CELLS // (len(rows) + 1) + 1
+            rows = self._contenders(reach, tails)
+            tails = tails._replace(lone=tails.lone[rows[: len(tails.lone)]])
+            errors, variances, step = (
+                self.errors[rows],
+                self.variances[rows],
+                _CELLS // (int(rows.sum()) + 1) + 1,
+            )
             for start in range(0, len(root), step):
                 some = slice(start, start + step)
-                eta = np.ascontiguousarray(precise_product(self.pulls[rows], new.steps[:, some]).T)
+                eta = np.ascontiguousarray(
+                    precise_product(self.influence[rows], new.steps[:, some]).T
+                )
                 eta /= (new.scale[some] * root[some])[:, None]
-                q = np.sqrt(spare + eta * eta) + eta
-                limits[level, :, some] = ranked(*passing(errors, spare, [q], tails), tails)
+                q = np.sqrt(variances + eta * eta) + eta
+                limits[level, :, some] = ranked(*passing(errors, variances, [q], tails), tails)
         return limits * root
 
-    def _contenders(self, rows: Ints, reach: float, tails: Tails) -> Bools:
+    def _contenders(self, reach: float, tails: Tails) -> Bools:
         """The rows that can be among the most extreme. Leaving the rest out changes no bit."""
-        errors, spare = self.errors[rows], self.spare[rows]
-        qs = _q_range(spare, reach * 1.000001)
-        low, high = passing(errors, spare, qs, tails)
+        errors, variances = self.errors, self.variances
+        qs = _q_range(variances, reach * 1.000001)
+        low, high = passing(errors, variances, qs, tails)
         # Whatever q is, the ends are at least as far out as the row's own passing point.
         least, most = _ends([errors / q for q in qs])
         inner = ranked(most, least, tails)
@@ -141,10 +170,10 @@ class CalibrationRows(Message, dict=True):
         return kept
 
 
-def _q_range(spare: Floats, reach: Floats | float) -> list[Floats]:
-    eta = np.sqrt(1 - spare) * reach
-    largest = np.sqrt(spare + eta * eta) + eta
-    return [spare / largest, largest]
+def _q_range(variances: Floats, reach: Floats | float) -> list[Floats]:
+    eta = np.sqrt(1 - variances) * reach
+    largest = np.sqrt(variances + eta * eta) + eta
+    return [variances / largest, largest]
 
 
 def _ends(values: list[Floats]) -> tuple[Floats, Floats]:

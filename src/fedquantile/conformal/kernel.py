@@ -13,7 +13,7 @@ _CHOOSING_ROWS = 500
 _BANDWIDTHS = 2.0 ** np.arange(-4, 2.5, 0.5)  # times the root of the number of features
 
 
-class KernelDistribution(Message):
+class KernelDistribution(Message, tag=True):
     """The fitting rows themselves, in order of their scores."""
 
     features: Floats

@@ -1,6 +1,6 @@
 """The models that a target fits, for each method, score and kind of predictor.
 
-The first rows are the pilot, by which everything is chosen. Any others enter only a layer's
+The first rows are the pilot, by which everything is chosen. Any others enter only a regression's
 coefficients or the class counts, and so may calibrate as well.
 """
 
@@ -13,14 +13,27 @@ import numpy as np
 from msgspec.structs import replace as replace_fields
 
 from fedquantile.arrays import Floats
+from fedquantile.conformal.calibrators import Batch, CalibrationSample, Residuals, Scores, Sets
+from fedquantile.conformal.censored import Times
 from fedquantile.conformal.curves import LOGITS, curve_of_table, tabulate
-from fedquantile.conformal.localizer import LayerDistribution, Localizer, score_features
-from fedquantile.conformal.predictors.choosing import Form, PilotRows, fit_prior
-from fedquantile.conformal.predictors.class_model import ClassModel, fit_classes, probabilities
-from fedquantile.conformal.predictors.layer import Layer, Placed, RidgeFit, fit_ridge, make_layer
-from fedquantile.conformal.predictors.lending import error_size
-from fedquantile.conformal.predictors.prior import Features
+from fedquantile.conformal.localizer import Localizer, RidgeDistribution
+from fedquantile.conformal.outcomes import UsersModel
+from fedquantile.conformal.predictors.choosing import Modelled, PilotRows, fit_prior
+from fedquantile.conformal.predictors.class_model import (
+    ClassOdds,
+    fit_classes,
+    probabilities,
+)
+from fedquantile.conformal.predictors.ridge import (
+    Features,
+    Ridge,
+    RidgeAtRows,
+    RidgeFit,
+    fit_ridge,
+    make_ridge,
+)
 from fedquantile.conformal.predictors.sources import (
+    Objection,
     Source,
     derived_column,
     outcome_source,
@@ -28,9 +41,11 @@ from fedquantile.conformal.predictors.sources import (
     weights_of,
 )
 from fedquantile.conformal.predictors.terms import fit_terms, known_columns, with_numbers
-from fedquantile.conformal.protocols import BorrowedScores
-from fedquantile.conformal.rules import Rule
-from fedquantile.conformal.settings import Settings
+from fedquantile.conformal.protocols import Borrowed
+from fedquantile.conformal.scores import Rule
+from fedquantile.conformal.settings import Approach, Settings
+from fedquantile.conformal.source import error_size
+from fedquantile.conformal.state import Calibrator, Predictor
 from fedquantile.disclosure.messages.summary import Summary
 from fedquantile.errors import InputError
 from fedquantile.study.column import Column
@@ -38,69 +53,112 @@ from fedquantile.tables.rows import Predictions, Rows
 from fedquantile.tables.splits import make_folds
 
 
-class LayerFit(NamedTuple):
-    """A layer with its rows. It stays in memory."""
+class RidgeWithRows(NamedTuple):
+    """A regression with the rows that it was fitted to."""
 
-    layer: Layer
+    ridge: Ridge
     rows: Features
-    ridge: RidgeFit
+    fit: RidgeFit
     held_out: Floats  # each row's error over its scale, from a fit without it
     weights: dict[str, float]  # of the sources
     misfit: bool  # of the sources, on the pilot rows
 
-    def placed(self, base: Floats | float = 0.0) -> Placed:
+    def at_rows(self, base: Floats | float = 0.0) -> RidgeAtRows:
         """At its own rows, each as a fit without it would have it."""
-        placed, scale = self.layer.placed(self.rows, base), self.rows.scale
-        fitted = placed.fitted + (self.ridge.errors - self.held_out) * scale
-        return placed._replace(fitted=fitted, unit=scale)
+        at_rows, scale = self.ridge.at_features(self.rows, base), self.rows.scale
+        fitted = at_rows.fitted + (self.fit.errors - self.held_out) * scale
+        return at_rows._replace(fitted=fitted, unit=scale)
 
 
 @dataclass
-class Models:
-    """What was learnt. `rows` have predictions from fits without them."""
+class Fitting:
+    """The fitting rows and what was learnt from them. It stays in memory and is never saved."""
 
-    rows: Rows
+    settings: Settings
+    rule: Rule
+    given: Rows
     pilot: int
-    predictor: LayerFit | None = None
-    classes: ClassModel | None = None
-    log_odds: Floats | None = None  # of `classes`, at the rows
-    errors: LayerFit | None = None  # a layer of the signed errors of a fixed predictor
-    localizer: Localizer | None = None
+    full: bool
+    rows: Rows = field(init=False)  # with predictions from fits without them
+    predictor: Predictor = field(init=False)
+    calibrator: Calibrator = field(init=False)
+    regression: RidgeWithRows | None = None  # the last one that was fitted
+    odds: ClassOdds | None = None  # of the library's classifier
+    usable: Sequence[Summary] = ()  # the sources of the score's distribution
+    refused: dict[str, Objection] = field(default_factory=dict)
     predictor_weights: dict[str, float] = field(default_factory=dict)
     score_weights: dict[str, float] = field(default_factory=dict)
     lone_classes: tuple[int, ...] = ()  # that are known from one calibration row alone
 
-    @property
-    def last_layer(self) -> LayerFit:
-        fit = self.errors or self.predictor
-        assert fit is not None
-        return fit
+    def learn_predictor(self) -> None:
+        """The library's own, unless the rows have a user's predictions."""
+        settings, rows = self.settings, self.given
+        if rows.predictions is not None:
+            self.predictor = UsersModel(
+                "predictions" if settings.estimator is None else "estimator"
+            )
+            self.rows = rows
+            return
+        sources = [outcome_source(summary) for summary in self.usable]
+        if rows.classes:
+            self._learn_classes(sources)
+            return
+        borrows = settings.method == "pfcp"
+        fit = _fit_ridge(settings, rows, self.pilot, sources, Modelled(borrows_scale=borrows))
+        self.regression, self.predictor = fit, fit.ridge
+        self.rows = replace(rows, predictions=fit.at_rows().predictions)
+        slope = fit.ridge.prior.slope + fit.ridge.coefficients[-len(sources) - 2] if sources else 0
+        self.predictor_weights = {
+            s: w * float(np.clip(slope, 0, 1)) for s, w in fit.weights.items()
+        }
+        self.score_weights = fit.weights if borrows else {}
 
+    def learn_calibrator(self, approach: Approach) -> None:
+        settings, rule, rows = self.settings, self.rule, self.rows
+        users = isinstance(self.predictor, UsersModel)
+        if approach != "residuals":
+            localizer, self.score_weights = None, {}
+            if approach == "localized":
+                localizer, self.score_weights = learn_localizer(settings, rule, rows, self.usable)
+            likeliest_first = settings.method != "split"
+            self.calibrator = (
+                Sets(localizer, likeliest_first) if rows.classes else Scores(localizer)
+            )
+            return
+        errors = None
+        if users or settings.method == "split":
+            fit = _score_ridge(settings, rule, rows, self.pilot, self.usable if users else ())
+            self.regression, self.score_weights, errors = fit, fit.weights, fit.ridge
+        if rows.event is None:
+            self.calibrator = Residuals(errors)
+        else:
+            points = np.asarray(rule.point(rows.predicted), float)
+            self.calibrator = Times.of(errors, points, rows.event, max(settings.confidence_levels))
 
-def learn_predictor(
-    settings: Settings, rows: Rows, pilot: int, usable: Sequence[Summary]
-) -> Models:
-    """The library's own predictor."""
-    sources = [outcome_source(summary) for summary in usable]
-    if rows.classes:
-        return _learn_classes(settings, rows, pilot, sources)
-    borrows = settings.method == "pfcp"
-    fit = _fit_layer(settings, rows, pilot, sources, Form(borrows_scale=borrows))
-    prior = fit.layer.prior
-    slope = prior.slope + fit.layer.coefficients[-len(prior.sources) - 2] if sources else 0.0
-    return Models(
-        replace(rows, predictions=fit.placed().predictions),
-        pilot,
-        predictor=fit,
-        predictor_weights=_scaled(fit.weights, slope),
-        score_weights=fit.weights if borrows else {},
-    )
+    def after_pilot(self, sample: CalibrationSample) -> CalibrationSample:
+        """The sample of the rows after the pilot, as the fit has them."""
+        own, fit = slice(self.pilot, None), None
+        odds = self.odds and self.odds._replace(log_odds=self.odds.log_odds[:, own])
+        if self.regression is not None:
+            fit = self.regression.fit
+            fit = fit._replace(whitened=fit.whitened[:, own], errors=fit.errors[own])
+        batch = Batch(sample.rows, self.rows.predicted.take(own), odds)
+        return replace(
+            sample, batches=lambda: [batch], own_fit=fit, full=True, lone_classes=self.lone_classes
+        )
 
-
-def learn_errors(settings: Settings, rule: Rule, models: Models, usable: Sequence[Summary]) -> None:
-    """A layer of the signed errors of the rows' predictions."""
-    models.errors = _score_layer(settings, rule, models.rows, models.pilot, usable)
-    models.score_weights = models.errors.weights
+    def _learn_classes(self, sources: Sequence[Source]) -> None:
+        rows, pilot = self.given, self.pilot
+        model, odds = fit_classes(
+            _pilot(self.settings, rows, pilot, sources), sources, rows.classes
+        )
+        own = (rows.y == np.arange(len(rows.classes))[:, None]).astype(float)
+        if pilot < len(rows):
+            odds = np.hstack([odds, model.at(rows.take(slice(pilot, None))).log_odds])
+            model = replace_fields(model, counts=model.counts + own[:, pilot:].sum(axis=1))
+        held_out = Predictions(probabilities(odds, np.maximum(model.counts[:, None] - own, 1e-9)))
+        self.rows, self.predictor = replace(rows, predictions=held_out), model
+        self.odds, self.predictor_weights = ClassOdds(odds, model.counts), _shares(sources)
 
 
 def learn_localizer(
@@ -110,72 +168,64 @@ def learn_localizer(
     predicted = rows.predicted
     derived, scores = rule.derived(predicted), rule.scores(rows.y, predicted)
     terms = fit_terms(rows.table, known_columns(rows.table, rows.table, ()), ())
-    unit = error_size(scores, rule.form_around(predicted))
+    unit = error_size(scores, rule.modelled_around(predicted))
     unit = unit if unit > max(1e-12 * np.abs(scores).max(), 1e-90) else 1.0
     borrowed = None
     if usable or settings.distribution is None:
-        fit = _score_layer(settings, rule, rows, len(rows), usable)
+        fit = _score_ridge(settings, rule, rows, len(rows), usable)
         standard = curve_of_table(tabulate(fit.held_out), 1).inverse(LOGITS[:, None])[:, 0]
-        default = LayerDistribution(fit.layer, standard)
+        default = RidgeDistribution(fit.ridge, standard)
         if settings.distribution is None:
-            return Localizer(terms, unit, default), fit.weights
-        borrowed = BorrowedScores(default, None, fit.weights)
-    features = score_features(terms, rows.table, derived).features
+            return Localizer(inputs=terms, unit=unit, own=default), fit.weights
+        borrowed = Borrowed(default, None, fit.weights)
+    features = terms.score_inputs(rows.table, derived)[:, : terms.n_terms]
     own = deepcopy(settings.distribution).fit(features.copy(), scores.copy())
     if not hasattr(own, "quantiles"):
         raise InputError("distribution.fit must return an object with a quantiles method.")
-    localizer = Localizer(terms, unit, own, borrowed)
-    return localizer, localizer.source_shares(rows.table, derived)
+    localizer = Localizer(inputs=terms, unit=unit, own=own)
+    if borrowed is None:
+        return localizer, {}
+    return localizer.borrowing(borrowed, localizer.features(rows.table, derived))
 
 
-def _score_layer(
+def _score_ridge(
     settings: Settings, rule: Rule, rows: Rows, pilot: int, usable: Sequence[Summary]
-) -> LayerFit:
+) -> RidgeWithRows:
     predicted = rows.predicted
-    form, derived = rule.form_around(predicted), rule.derived(predicted)
+    modelled, derived = rule.modelled_around(predicted), rule.derived(predicted)
     table = with_numbers(rows.table, derived)
     if settings.method == "split":
-        form, table, derived = form._replace(located=False, scaled=False), table.select(()), {}
+        modelled, table, derived = (
+            modelled._replace(located=False, scaled=False),
+            table.select(()),
+            {},
+        )
     scored = replace(rows, table=table, y=rule.scores(rows.y, predicted))
     sources = [score_source(summary) for summary in usable]
-    return _fit_layer(settings, scored, pilot, sources, form, tuple(map(derived_column, derived)))
+    return _fit_ridge(
+        settings, scored, pilot, sources, modelled, tuple(map(derived_column, derived))
+    )
 
 
-def _fit_layer(
+def _fit_ridge(
     settings: Settings,
     rows: Rows,
     pilot: int,
     sources: Sequence[Source],
-    form: Form,
+    modelled: Modelled,
     derived: tuple[Column, ...] = (),
-) -> LayerFit:
+) -> RidgeWithRows:
     prior, features, misfit = fit_prior(
-        _pilot(settings, rows, pilot, sources, derived), sources, form
+        _pilot(settings, rows, pilot, sources, derived), sources, modelled
     )
     if pilot < len(rows):
         features = features.joined(prior.features(rows.table.take(slice(pilot, None))))
-    ridge = fit_ridge(features, prior.residuals(features, rows.y), prior.precision)
+    fit = fit_ridge(features, prior.residuals(features, rows.y), prior.precision)
     folds = None
     if rows.n_people < len(rows):
         folds = make_folds(len(rows), rows.groups, np.random.default_rng(settings.seed), 10)
-    return LayerFit(
-        make_layer(prior, ridge), features, ridge, ridge.held_out(folds), _shares(sources), misfit
-    )
-
-
-def _learn_classes(settings: Settings, rows: Rows, pilot: int, sources: Sequence[Source]) -> Models:
-    model, odds = fit_classes(_pilot(settings, rows, pilot, sources), sources, rows.classes)
-    own = (rows.y == np.arange(len(rows.classes))[:, None]).astype(float)
-    if pilot < len(rows):
-        odds = np.hstack([odds, model.log_odds(rows.table.take(slice(pilot, None)))])
-        model = replace_fields(model, counts=model.counts + own[:, pilot:].sum(axis=1))
-    held_out = Predictions(probabilities(odds, np.maximum(model.counts[:, None] - own, 1e-9)))
-    return Models(
-        replace(rows, predictions=held_out),
-        pilot,
-        classes=model,
-        log_odds=odds,
-        predictor_weights=_shares(sources),
+    return RidgeWithRows(
+        make_ridge(prior, fit), features, fit, fit.held_out(folds), _shares(sources), misfit
     )
 
 
@@ -195,7 +245,3 @@ def _pilot(
 
 def _shares(sources: Sequence[Source]) -> dict[str, float]:
     return {one.site: float(w) for one, w in zip(sources, weights_of(sources), strict=True)}
-
-
-def _scaled(weights: dict[str, float], slope: float) -> dict[str, float]:
-    return {site: weight * float(np.clip(slope, 0, 1)) for site, weight in weights.items()}

@@ -8,19 +8,18 @@ import numpy as np
 import pandas as pd
 
 from fedquantile.arrays import Floats, Ints
-from fedquantile.conformal.rules import IntervalRule, SetRule
-from fedquantile.conformal.scores import Quantile, Signed
+from fedquantile.conformal.scores import IntervalRule, Quantile, SetRule, Signed
+from fedquantile.disclosure.message import Message
 from fedquantile.disclosure.screen import ScreenedRows
 from fedquantile.errors import CalibrationWarning, InputError, quoted
 from fedquantile.notes import warn
 from fedquantile.study.names import level_text, match_levels, sorted_levels
 from fedquantile.study.study import Task
 from fedquantile.tables.readers.frames import to_pandas
-from fedquantile.tables.rows import Predictions, Rows, make_rows
+from fedquantile.tables.rows import Predicted, Predictions, Rows, make_rows
 
 Uses: TypeAlias = Literal["estimator", "predictions", "own"]
 Label: TypeAlias = str | bool | int | float
-
 _LARGEST = 1e45
 _SUM_TOLERANCE = 0.02  # probabilities in files are often rounded
 _ROWS_FOR_FLOOR = 20
@@ -206,13 +205,6 @@ def new_rows(
     return make_rows(X, y, task=kind.task, predictions=given, weighted=False, **roles)
 
 
-def what_predicts(estimator: Any, rows: Rows) -> Uses:
-    """Where the point predictions come from."""
-    if estimator is not None:
-        return "estimator"
-    return "own" if rows.predictions is None else "predictions"
-
-
 def choose_classes(
     score: Any, rows: Rows, *, classes: Any, estimator: Any, others: Iterable[str] = ()
 ) -> Classification:
@@ -289,3 +281,12 @@ def _moderate(values: Floats, name: str) -> Floats:
     if huge := np.count_nonzero(np.abs(values) > _LARGEST):
         raise InputError(f"{name} has {huge} values beyond {_LARGEST}. Rescale or correct them.")
     return values
+
+
+class UsersModel(Message, tag=True):
+    """It is not saved: its predictions come with the rows."""
+
+    uses: Literal["estimator", "predictions"]
+
+    def at(self, rows: Rows) -> Predicted:
+        return Predicted(rows.predicted)

@@ -6,7 +6,7 @@ dependence on the other rows of a batch. The coverage guarantee needs nothing el
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from fedquantile.arrays import Floats
 from fedquantile.disclosure.policy import Policy
@@ -73,27 +73,12 @@ class ConditionalDistribution(Protocol):
         """
 
 
-class Mixture(Protocol):
-    """The distribution of the sources' scores at the target's rows."""
-
-    def quantiles(self, rows: ScoreFeatures, probabilities: Floats) -> Floats:
-        """The (n, m) quantiles at m rising probabilities."""
-
-
-class DensityRatio(Protocol):
-    """The target's joint density of features and score over the sources'."""
-
-    def log_ratio(self, rows: ScoreFeatures, scores: Floats, probabilities: Floats) -> Floats:
-        """Its (n, m) logarithm at `scores`, the mixture's quantiles at the m `probabilities`."""
-
-
-class BorrowedScores(NamedTuple):
+class Borrowed(NamedTuple):
     """What the sources contribute to the tilted aggregate."""
 
-    mixture: Mixture
-    ratio: DensityRatio | None  # None for a mixture that was fitted to the target already
+    mixture: Any  # the distribution of their scores
+    ratio: Any  # of the target's joint density to theirs; None if the mixture fits the target
     shares: dict[str, float]  # each source's share of the mixture
-    weight: float = 1.0  # of the tilted part against the target's own; the paper's is 1
 
 
 @runtime_checkable
@@ -109,7 +94,7 @@ class TrainedSources(Protocol):
         score: str,
         seed: int,
         policy: Policy | None,
-    ) -> BorrowedScores:
+    ) -> Borrowed:
         """The parts for the target `site`, given its fitting rows and their scores.
 
         `score` names the kind of score, and `policy` is the target's. No part may rest on the

@@ -24,7 +24,7 @@ def as_fraction(confidence_level: float | Fraction) -> Fraction:
     return simple if 0 < simple < 1 and abs(simple - exact) < 1e-15 else exact
 
 
-def conformal_rank(confidence_level: float, n: int) -> int:
+def conformal_rank(confidence_level: float | Fraction, n: int) -> int:
     """⌈level · (n + 1)⌉, which exceeds n when the rows are too few.
 
     >>> conformal_rank(0.9, 9), conformal_rank(0.07, 99), conformal_rank(0.9, 8)
@@ -33,7 +33,9 @@ def conformal_rank(confidence_level: float, n: int) -> int:
     return math.ceil(as_fraction(confidence_level) * (n + 1))
 
 
-def ranks_outside(confidence_level: float, n: int, assurance: float | None = None) -> int:
+def ranks_outside(
+    confidence_level: float | Fraction, n: int, assurance: float | None = None
+) -> int:
     """How many of the n + 1 ranks of a new row may be left out.
 
     With `assurance`, the coverage of this one calibration, which has a beta law, reaches the level
@@ -45,7 +47,9 @@ def ranks_outside(confidence_level: float, n: int, assurance: float | None = Non
     most = n + 1 - conformal_rank(confidence_level, n)
     if assurance is None or not most:
         return most
-    return int(np.count_nonzero(bdtr(np.arange(most), n, 1 - confidence_level) <= 1 - assurance))
+    return int(
+        np.count_nonzero(bdtr(np.arange(most), n, 1 - float(confidence_level)) <= 1 - assurance)
+    )
 
 
 def rows_needed(confidence_level: float, assurance: float | None = None) -> int:
@@ -93,26 +97,20 @@ def _least_wasteful(sizes: Sequence[int], aim: int, level: float, assurance: flo
     return min(sizes, key=waste)
 
 
-def thresholds(
-    values: Floats, confidence_levels: Sequence[float], assurance: float | None = None
-) -> Floats:
-    """For each level, the value of conformal rank; infinity where that exceeds their number."""
-    ordered = np.append(np.sort(values), np.inf)
-    return ordered[[-1 - ranks_outside(one, len(values), assurance) for one in confidence_levels]]
+def threshold(
+    values: Floats, people: Ints, level: float | Fraction, assurance: float | None = None
+) -> float:
+    """The value of conformal rank; infinity where that exceeds the number of people.
 
-
-def group_thresholds(
-    values: Floats, groups: Ints, confidence_levels: Sequence[float | Fraction]
-) -> Floats:
-    """Thresholds for a row of a new group (hierarchical conformal; Lee, Barber and Willett).
-
-    Each of the K groups has mass 1/(K + 1), shared by its rows, and infinity has the rest.
-    `groups` are 0, ..., K − 1. With one row to a group, these are `thresholds`.
+    With several rows to a person it is that for a row of a new person (hierarchical conformal; Lee,
+    Barber and Willett): each of the K has mass 1/(K + 1), shared by their rows.
     """
-    sizes = np.bincount(groups)
-    whole = math.lcm(*np.unique(sizes).tolist())
+    _, codes, sizes = np.unique(people, return_inverse=True, return_counts=True)
     order = np.argsort(values)
+    ordered = np.append(values[order], np.inf)
+    if len(sizes) == len(values):
+        return float(ordered[-1 - ranks_outside(level, len(values), assurance)])
     # Python's integers, since the common denominator can exceed 64 bits.
-    masses = list(accumulate(whole // size for size in sizes[groups[order]].tolist()))
-    needed = [as_fraction(level) * (len(sizes) + 1) * whole for level in confidence_levels]
-    return np.append(values[order], np.inf)[[bisect_left(masses, mass) for mass in needed]]
+    whole = math.lcm(*np.unique(sizes).tolist())
+    masses = list(accumulate(whole // size for size in sizes[codes[order]].tolist()))
+    return float(ordered[bisect_left(masses, as_fraction(level) * (len(sizes) + 1) * whole)])

@@ -76,7 +76,7 @@ class PersonalizedConformalRegressor(ConformalEstimator):
     n_fit_, n_calibration_ : int
         The rows that fitted, and those that calibrated. In full conformal prediction most do both.
     distribution_ : object
-        The fitted form of `distribution`; None for the default.
+        The fitted modelled of `distribution`; None for the default.
     notes_ : tuple of str
         The warnings that fitting and calibration raised.
 
@@ -128,11 +128,8 @@ class PersonalizedConformalRegressor(ConformalEstimator):
 
         Parameters
         ----------
-        X : DataFrame or array of shape (n_rows, n_columns)
-            The explanatory columns, as a pandas or polars frame or an array.
-        predictions : array-like of shape (n_rows,) or (n_rows, k), optional
-            A model's predictions for these rows, in place of an `estimator`: points, quantiles or
-            class probabilities.
+        X, predictions
+            As in `fit`.
 
         Returns
         -------
@@ -140,7 +137,7 @@ class PersonalizedConformalRegressor(ConformalEstimator):
             The predictions.
         """
         predictor, new = self._new(X, predictions, "predict")
-        if (upper := predictor.state.upper_bounds) and upper.censored and self.uses_ == "own":
+        if predictor.state.censored and self.uses_ == "own":
             raise StepError(
                 "Censored times have bounds, but no point prediction. Call predict_interval, or "
                 "fit their quantiles with FederatedQuantileRegressor."
@@ -157,11 +154,8 @@ class PersonalizedConformalRegressor(ConformalEstimator):
 
         Parameters
         ----------
-        X : DataFrame or array of shape (n_rows, n_columns)
-            The explanatory columns, as a pandas or polars frame or an array.
-        predictions : array-like of shape (n_rows,) or (n_rows, k), optional
-            A model's predictions for these rows, in place of an `estimator`: points, quantiles or
-            class probabilities.
+        X, predictions
+            As in `fit`.
 
         Returns
         -------
@@ -182,13 +176,10 @@ class PersonalizedConformalRegressor(ConformalEstimator):
 
         Parameters
         ----------
-        X : DataFrame or array of shape (n_rows, n_columns)
-            The explanatory columns, as a pandas or polars frame or an array.
+        X, predictions
+            As in `fit`.
         quantiles : float or list of float
             Probabilities, strictly between 0 and 1.
-        predictions : array-like of shape (n_rows,) or (n_rows, k), optional
-            A model's predictions for these rows, in place of an `estimator`: points, quantiles or
-            class probabilities.
 
         Returns
         -------
@@ -206,13 +197,8 @@ class PersonalizedConformalRegressor(ConformalEstimator):
 
         Parameters
         ----------
-        X : DataFrame or array of shape (n_rows, n_columns)
-            The explanatory columns, as a pandas or polars frame or an array.
-        y : array-like of shape (n_rows,)
-            The outcome.
-        predictions : array-like of shape (n_rows,) or (n_rows, k), optional
-            A model's predictions for these rows, in place of an `estimator`: points, quantiles or
-            class probabilities.
+        X, y, predictions
+            As in `fit`.
 
         Returns
         -------

@@ -3,17 +3,16 @@
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
+from msgspec.structs import replace
+
+from fedquantile.conformal.calibrators import Scores
 from fedquantile.conformal.classifier import PersonalizedConformalClassifier
-from fedquantile.conformal.kernel import NadarayaWatson
-from fedquantile.conformal.neural.engression import Engression
-from fedquantile.conformal.outcomes import Classification, OutcomeKind, Regression
+from fedquantile.conformal.localizer import UsersDistribution
 from fedquantile.conformal.predicting import FittedPredictor
-from fedquantile.conformal.private import load_rows
 from fedquantile.conformal.protocols import ConditionalDistribution
 from fedquantile.conformal.regressor import PersonalizedConformalRegressor
-from fedquantile.conformal.rules import IntervalRule, Rule, SetRule
 from fedquantile.conformal.settings import CUSTOM, as_score
-from fedquantile.conformal.state import PredictorState
+from fedquantile.conformal.state import PredictorState, load_rows
 from fedquantile.errors import InputError, SummaryError, quoted
 
 Personalized: TypeAlias = PersonalizedConformalRegressor | PersonalizedConformalClassifier
@@ -29,12 +28,15 @@ def restore_predictor(state: PredictorState, source: str, own: Mapping[str, Any]
         raise (InputError if own else SummaryError)(f"{source}: {error}") from None
     if name != state.score:
         raise InputError(f"{source} was calibrated with the score {state.score!r}, not {name!r}.")
+    users = own.get("distribution")
     settings: dict[str, Any] = {
         "estimator": own.get("estimator"),
         "confidence_level": list(state.confidence_levels),
         "method": state.method,
         "conformity_score": given_score,
-        "distribution": _distribution(state, own.get("distribution")),
+        "distribution": state.kernel_settings
+        or state.network_settings
+        or (users if isinstance(users, ConditionalDistribution) else None),
         "random_state": state.seed,
         "study": state.whole_study,
         "policy": state.policy,
@@ -42,42 +44,29 @@ def restore_predictor(state: PredictorState, source: str, own: Mapping[str, Any]
         "assurance": state.assurance,
     }
     restored: Personalized
-    kind: OutcomeKind
-    rule: Rule
     if state.labels:
         restored = PersonalizedConformalClassifier(classes=list(state.labels), **settings)
-        kind, rule = Classification(score, state.labels, state.ordered_labels), SetRule(score)
     else:
         bounds = float(state.bounds[0]), float(state.bounds[1])
         censoring = (state.calibration and state.calibration.censoring) or "any"
         restored = PersonalizedConformalRegressor(bounds=bounds, censoring=censoring, **settings)
-        kind, rule = Regression(score, bounds), IntervalRule(score, bounds, state.nonnegative)
-    localizer = (
-        state.localizer.restore(own.get("distribution"), source) if state.localizer else None
-    )
-    plain = state.method == "split" and not rule.two_sided
-    if localizer is None and not (plain or state.reads_layer or state.class_model):
+    if localizer := state.calibrator.localizer:
+        localizer = localizer.with_users(own.get("distribution"), source)
+        state = replace(state, calibrator=replace(state.calibrator, localizer=localizer))
+    elif isinstance(state.calibrator, Scores) and state.score in ("signed", "outcome"):
         raise SummaryError(f"{source} lacks its score's distribution. Have it saved again.")
     private = load_rows(state, source)
-    restored._predictor = FittedPredictor(state, kind, rule, localizer, restored.estimator, private)
+    restored._predictor = FittedPredictor(state, score, restored.estimator, private)
     return restored
-
-
-def _distribution(state: PredictorState, own: Any) -> Any:
-    """The `distribution` argument. Format 1 shows which it was, but not its settings."""
-    saved = state.localizer
-    if saved is not None and saved.kernel is not None:
-        return state.kernel_settings or NadarayaWatson()
-    if saved is not None and saved.generator is not None:
-        return state.network_settings or Engression()
-    return own if isinstance(own, ConditionalDistribution) else None
 
 
 def _check_own_objects(state: PredictorState, source: str, own: Mapping[str, Any]) -> None:
     needed = {
         "estimator": state.uses == "estimator",
         "conformity_score": state.score.startswith(CUSTOM),
-        "distribution": state.localizer is not None and state.localizer.probe is not None,
+        "distribution": isinstance(
+            getattr(state.calibrator.localizer, "own", None), UsersDistribution
+        ),
     }
     if absent := [f"{name}=..." for name in needed if needed[name] and own.get(name) is None]:
         raise InputError(

@@ -3,15 +3,16 @@
 import numbers
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
+from fedquantile.conformal.calibrators import Censoring
 from fedquantile.conformal.outcomes import OutcomeKind, Regression, choose_classes, user_predictions
 from fedquantile.conformal.protocols import ConditionalDistribution, IntervalScore, SetScore
 from fedquantile.conformal.ranks import calibration_size
 from fedquantile.conformal.scores import INTERVAL_SCORES, SET_SCORES
-from fedquantile.conformal.state import Censoring, Method
+from fedquantile.conformal.state import Method
 from fedquantile.disclosure.policy import Policy, as_policy
 from fedquantile.errors import InputError, quoted
 from fedquantile.study.column import as_bounds, as_probabilities
@@ -19,6 +20,8 @@ from fedquantile.study.study import Study, Task, as_study
 from fedquantile.tables.rows import Rows, make_rows
 from fedquantile.tables.splits import CALIBRATION, Split, split_rows
 
+# A regression's residuals, a score's place in its distribution, or the score itself.
+Approach: TypeAlias = Literal["residuals", "localized", "plain"]
 CUSTOM = "custom "
 _MOST_FULL_CLASSES = 100  # each needs its own pass over the rows
 _FEWEST_FULL_ROWS = 10
@@ -47,22 +50,20 @@ class Settings:
     def by_class(self) -> bool:
         return self.task == "classification" and self.coverage_by == "class"
 
-    def reads_layer(self, networks: bool = False) -> bool:
-        """Whether intervals come straight from a layer's residuals, with no whole distribution."""
-        return self.score_name == "signed" and self.distribution is None and not networks
-
-    def needs_localizer(self, rows: Rows, networks: bool = False) -> bool:
-        """The library's class probabilities have used the columns already, and need none."""
+    def approach(self, rows: Rows, networks: bool = False) -> Approach:
+        """What is calibrated. The library's class probabilities have used the columns already."""
+        own_distribution = self.distribution is not None or networks
+        if self.score_name == "signed" and not own_distribution:
+            return "residuals"
         if self.task == "classification" and rows.predictions is None:
-            return self.distribution is not None or networks
-        plain = self.method == "split" and self.score_name != "outcome"
-        return not plain and not self.reads_layer(networks)
+            return "localized" if own_distribution else "plain"
+        return "plain" if self.method == "split" and self.score_name != "outcome" else "localized"
 
     def every_row_fits(self, rows: Rows, networks: bool = False) -> bool:
         """Whether `fit_conformalize` is full conformal prediction, and not a split."""
         known = rows.take(rows.has_outcome)
         few = _FEWEST_FULL_ROWS <= known.n_people == len(known) <= MOST_FULL_ROWS
-        exact = self.method != "split" and not self.needs_localizer(rows, networks)
+        exact = self.method != "split" and self.approach(rows, networks) != "localized"
         exact &= known.event is None or bool(known.event.all())
         return few and exact and self.assurance is None and len(rows.classes) <= _MOST_FULL_CLASSES
 
@@ -73,7 +74,7 @@ class Settings:
         given = user_predictions(self.estimator, X, predictions, self.task)
         roles = {"groups": groups, "event": event, "predictions": given, "site": site}
         rows = make_rows(X, y, study=self.study, task=self.task, weighted=site is not None, **roles)
-        if rows.event is not None and not self.reads_layer():
+        if rows.event is not None and self.approach(rows) != "residuals":
             raise InputError(
                 "Censored times need conformity_score='signed', and take no distribution."
             )

@@ -1,34 +1,40 @@
 """A fitted conformal predictor as a message, which is what `save` writes."""
 
-from typing import Any, ClassVar, Literal, TypeAlias
+import os
+from contextlib import suppress
+from typing import ClassVar, Literal, TypeAlias
 
 import numpy as np
+from msgspec.structs import replace
 
 from fedquantile.arrays import Floats, Ints
-from fedquantile.conformal.curves import PROBABILITIES, TABLE_NODES
+from fedquantile.conformal.calibrators import Censoring, Residuals, Scores, Sets
+from fedquantile.conformal.censored import Times
+from fedquantile.conformal.curves import TABLE_NODES
 from fedquantile.conformal.drift import Reference
-from fedquantile.conformal.full import REACHES
+from fedquantile.conformal.full import CalibrationRows
 from fedquantile.conformal.kernel import KernelDistribution, NadarayaWatson
-from fedquantile.conformal.localizer import LayerDistribution, Localizer
 from fedquantile.conformal.neural.engression import Engression
-from fedquantile.conformal.neural.fitted import Generator, GeneratorMixture, RatioNetwork
-from fedquantile.conformal.outcomes import Label, Uses
+from fedquantile.conformal.outcomes import Label, UsersModel, Uses
 from fedquantile.conformal.predictors.class_model import ClassModel
-from fedquantile.conformal.predictors.layer import Layer
-from fedquantile.conformal.predictors.terms import Terms
-from fedquantile.conformal.protocols import BorrowedScores
+from fedquantile.conformal.predictors.ridge import Ridge
+from fedquantile.disclosure import codec
 from fedquantile.disclosure.message import Message, require
-from fedquantile.disclosure.messages.conformal import LocationScale
 from fedquantile.disclosure.policy import Policy
-from fedquantile.errors import InputError
-from fedquantile.legacy.score_model import AveragedSources, ClassifierRatio, ScoreInputs
+from fedquantile.errors import CalibrationWarning, FedQuantileError
+from fedquantile.files import FilePath, all_or_nothing
 from fedquantile.legacy.stack import Stack
+from fedquantile.notes import remark, warn
 from fedquantile.study.column import Column
 from fedquantile.study.study import Study
 from fedquantile.tables.checks.units import Extent
 
 Method: TypeAlias = Literal["pfcp", "glcp", "split"]
-Censoring: TypeAlias = Literal["any", "independent"]
+# Each has `at(rows)`, whose result has the rows' `predictions`.
+Predictor: TypeAlias = UsersModel | Ridge | ClassModel | Stack
+Calibrator: TypeAlias = Residuals | Times | Scores | Sets
+# Not .json, so that a pattern that gathers predictors to send leaves it out.
+SUFFIX = ".private-rows"
 
 
 class SourceRecord(Message):
@@ -52,24 +58,12 @@ class Comparison(Message):
     std_error: float  # of their difference
 
 
-class UpperBounds(Message):
-    """Of a time to an event: which rows get an upper bound, as the fitting rows suggested."""
-
-    horizon: Floats  # one number: the greatest prediction of such a row
-    share: float  # of the fitting rows
-    censored: bool  # whether any of those was
-
-    def __post_init__(self) -> None:
-        self.expect("horizon", (1,), finite=False)
-        require(0 <= self.share <= 1, "a share is out of range")
-
-
 class Cell(Message, kw_only=True):
     """The calibration of one group under `coverage_by`, or of all rows."""
 
     level: str | None  # of the column; None for all rows, or for those where it is empty
     units: int  # the rows, or groups of rows, that calibrated it
-    # (confidence levels, ...): a threshold on V; one for each class; or a layer's two limits on
+    # (confidence levels, ...): a threshold on V; one for each class; or two limits on
     # t, which in full conformal prediction are tabulated at `REACHES`.
     limits: Floats
     floors: Floats  # the least outcome at each confidence level
@@ -85,7 +79,6 @@ class Cell(Message, kw_only=True):
 class Calibration(Message, kw_only=True, omit_defaults=True):
     """The limits that the calibration rows set."""
 
-    thresholds: Floats | None = None  # format 1 has these in place of `cells`
     rows: int
     groups: int | None  # only where some group has several rows
     notes: tuple[str, ...]
@@ -102,13 +95,11 @@ class Calibration(Message, kw_only=True, omit_defaults=True):
 
     def __post_init__(self) -> None:
         _check_table(self)
-        if self.thresholds is not None:
-            self.expect("thresholds", (None,), finite=False)
         if self.class_units is not None:
             require(bool((self.expect("class_units", (None,)) >= 0).all()), "a count is negative")
         require(self.rows >= 1 and (self.groups is None or self.groups >= 1), "no calibration rows")
         whole = self.by is None or self.class_units is not None
-        require(not whole or len(self.every_cell) == 1, "the calibration is incomplete")
+        require(not whole or len(self.cells) == 1, "the calibration is incomplete")
         require(self.assurance is None or 0 < self.assurance < 1, "assurance is out of range")
 
     @property
@@ -116,114 +107,15 @@ class Calibration(Message, kw_only=True, omit_defaults=True):
         """The column by which coverage is guaranteed."""
         return self.by if self.class_units is None else None
 
-    @property
-    def every_cell(self) -> tuple[Cell, ...]:
-        if self.thresholds is None:
-            return self.cells
-        floors = np.full(len(self.thresholds), -np.inf)
-        units, limits = self.groups or self.rows, self.thresholds[:, None]
-        return (Cell(level=None, units=units, limits=limits, floors=floors),)
-
-
-class SavedLocalizer(Message, kw_only=True, omit_defaults=True):
-    """One of `layer`, `own`, `kernel`, `generator` and `probe`, and at most one mixture."""
-
-    terms: Terms | None = None
-    unit: float
-    layer: LayerDistribution | None = None
-    kernel: KernelDistribution | None = None
-    generator: Generator | None = None
-    probe: Floats | None = None  # of a user's distribution, by which to know it again
-    layer_mixture: LayerDistribution | None = None
-    network_mixture: GeneratorMixture | None = None
-    network_ratio: RatioNetwork | None = None
-    # Format 1 alone has these.
-    inputs: ScoreInputs | None = None
-    own: LocationScale | None = None
-    averaged: AveragedSources | None = None
-    classifier: ClassifierRatio | None = None
-    weight: float = 1.0
-
-    def __post_init__(self) -> None:
-        own = _count(self.layer, self.own, self.kernel, self.generator, self.probe)
-        mixtures = _count(self.averaged, self.network_mixture)
-        complete = own == _count(self.terms, self.inputs) == 1
-        complete &= mixtures == _count(self.classifier, self.network_ratio)
-        complete &= mixtures + _count(self.layer_mixture) <= 1
-        require(complete, "the score's distribution is incomplete")
-        require(0 < self.unit < 1e100 and 0 <= self.weight < 1e12, "a weight is out of range")
-        models = (self.own, self.averaged.model if self.averaged else None)
-        tables = [model.location for model in models if model is not None]
-        tables += [self.classifier.in_x] if self.classifier else []
-        fits = all(self.inputs and len(t.effects) == len(self.inputs.centre) for t in tables)
-        fits &= self.kernel is None or self.kernel.features.shape[1] == self._inputs.n_terms
-        require(fits, "the score's distribution does not match the columns")
-        if self.probe is not None:
-            self.expect("probe", (3, len(PROBABILITIES)))
-
-    @property
-    def _inputs(self) -> Terms | ScoreInputs:
-        inputs = self.terms or self.inputs
-        assert inputs is not None
-        return inputs
-
-    @classmethod
-    def of(cls, localizer: Localizer) -> "SavedLocalizer":
-        own, inputs = localizer.own, localizer.inputs
-        parts: dict[str, Any] = {_FIELDS[type(inputs)]: inputs}
-        if isinstance(own, AveragedSources):
-            parts["own"] = own.model
-        elif isinstance(own, LayerDistribution):
-            parts["layer"] = own
-        elif type(own) in _FIELDS:
-            parts[_FIELDS[type(own)]] = own
-        else:
-            parts["probe"] = _probe(own, inputs.n_terms)
-        if localizer.borrowed is not None:
-            parts["weight"] = float(localizer.borrowed.weight)
-            for part in localizer.borrowed[:2]:
-                if type(part) in _FIELDS:
-                    parts[_FIELDS[type(part)]] = part
-                elif part is not None:
-                    raise InputError(
-                        f"A {type(part).__name__} is not one of the library's mixtures or ratios, "
-                        "so this predictor cannot be saved. Fit it with summaries as sources."
-                    )
-        return cls(unit=localizer.unit, **parts)
-
-    def restore(self, distribution: Any, source: str) -> Localizer:
-        """The localizer, with the user's fitted `distribution` if it had one."""
-        if self.probe is not None and not self._recognises(distribution):
-            raise InputError(
-                f"{source} was calibrated with a distribution of your own, which is not saved. "
-                "Pass that fitted object, the predictor's distribution_, as distribution=."
-            )
-        mixture = self.layer_mixture or self.averaged or self.network_mixture
-        ratio = self.classifier or self.network_ratio
-        borrowed = BorrowedScores(mixture, ratio, {}, self.weight) if mixture else None
-        own = AveragedSources(self.own) if self.own else self.layer or self.kernel or self.generator
-        return Localizer(self._inputs, self.unit, own or distribution, borrowed)
-
-    def _recognises(self, distribution: Any) -> bool:
-        try:
-            probe = _probe(distribution, self._inputs.n_terms)
-        except (AttributeError, ValueError):
-            return False
-        assert self.probe is not None
-        return probe.shape == self.probe.shape and np.allclose(
-            probe, self.probe, 1e-6, 1e-9 * self.unit
-        )
-
 
 class PredictorState(Message, kw_only=True):
-    """All that a predictor knows. It holds no rows, unless its localizer has a `kernel`."""
+    """All that a predictor knows. It holds no rows, but for a kernel distribution's."""
 
     site: str | None
     study: str | None  # the fingerprint
     outcome: str | None
     method: Method
     score: str
-    uses: Uses
     confidence_levels: tuple[float, ...]
     seed: int
     given: tuple[str, ...]  # every column of the fitting rows, by which an array's are named
@@ -237,54 +129,65 @@ class PredictorState(Message, kw_only=True):
     grouped: bool
     sources: tuple[SourceRecord, ...]
     notes: tuple[str, ...]
-    layer: Layer | None = None  # the library's own predictor of a number
-    class_model: ClassModel | None = None
-    stack: Stack | None = None  # either, in format 1
-    error_layer: Layer | None = None  # of the signed errors of any predictor
-    reads_layer: bool = False  # intervals come straight from a layer's residuals
-    localizer: SavedLocalizer | None = None
+    predictor: Predictor
+    calibrator: Calibrator
     comparison: Comparison | None = None
     calibration: Calibration | None = None
-    # The estimator's other settings. Format 1 has none of these.
+    extents: dict[str, Extent] | None = None  # of the fitting rows, to which new ones are compared
+    # The estimator's other settings.
     policy: Policy | None = None
     whole_study: Study | None = None
     kernel_settings: NadarayaWatson | None = None
     network_settings: Engression | None = None
     coverage_by: str | None = None
     assurance: float | None = None
-    extents: dict[str, Extent] | None = None  # of the fitting rows, to which new ones are compared
-    upper_bounds: UpperBounds | None = None  # if the outcome is a time to an event
 
     def __post_init__(self) -> None:
         low, high = self.expect("bounds", (2,), finite=False)
-        levels = self.confidence_levels
+        levels, classes = self.confidence_levels, len(self.labels)
         require(low < high and bool(levels) and all(0 < x < 1 for x in levels), "a bad range")
-        own = _count(self.layer, self.class_model, self.stack)
-        require(own == (self.uses == "own"), "the predictor is missing")
-        require(len(self.labels) > 1 if type(self) is SetState else not self.labels, "bad classes")
-        outputs = len(self.class_model.counts) if self.class_model else len(self.labels)
-        layers = _count(self.layer, self.error_layer)
-        require(outputs == len(self.labels) and not (outputs and layers), "a model's task is wrong")
-        require(layers > 0 if self.reads_layer else not self.error_layer, "a layer is missing")
-        if self.calibration is not None:
-            self._check(self.calibration)
-
-    def _check(self, calibration: Calibration) -> None:
-        width = len(self.labels) or 1
-        if self.reads_layer:
-            width = 2 * len(REACHES) if calibration.full else 2
-        shape = (len(self.confidence_levels), 1 if calibration.thresholds is not None else width)
-        fits = all(cell.limits.shape == shape for cell in calibration.every_cell)
-        fits &= calibration.thresholds is None or not self.reads_layer
-        fits &= not calibration.full or self.reads_layer or self.class_model is not None
-        timed = self.reads_layer and self.upper_bounds is not None and not calibration.full
-        fits &= calibration.censoring is None or timed
-        require(fits, "the thresholds do not match the confidence levels")
-        counted = calibration.class_units is None or len(calibration.class_units) == len(
-            self.labels
+        sets, counted = isinstance(self.calibrator, Sets), isinstance(self.predictor, ClassModel)
+        require(sets == (type(self) is SetState) == (classes > 1), "the classes are wrong")
+        fits = len(getattr(self.predictor, "counts", self.labels)) == classes
+        fits &= not (sets and isinstance(self.predictor, Ridge))
+        require(
+            fits and isinstance(self.calibrator, Residuals) == (self.ridge is not None),
+            "a model's task is wrong",
         )
-        known = calibration.column in (None, *(column.name for column in self.columns))
-        require(counted and known, "the calibration's groups are not known")
+        if (found := self.calibration) is None:
+            return
+        shapes = [(len(levels), width) for width in self.calibrator.widths(classes)]
+        fits = all(cell.limits.shape in shapes for cell in found.cells)
+        fits &= not found.full or counted or self.ridge is not None
+        fits &= found.censoring is None or isinstance(self.calibrator, Times)
+        require(fits, "the thresholds do not match the confidence levels")
+        known = found.column in (None, *(column.name for column in self.columns))
+        known &= found.class_units is None or len(found.class_units) == classes
+        require(known, "the calibration's groups are not known")
+
+    @property
+    def uses(self) -> Uses:
+        """Where the point predictions come from."""
+        return self.predictor.uses if isinstance(self.predictor, UsersModel) else "own"
+
+    @property
+    def ridge(self) -> Ridge | None:
+        """The regression whose residuals give the intervals, if one does."""
+        if not isinstance(self.calibrator, Residuals):
+            return None
+        return self.calibrator.errors or (
+            self.predictor if isinstance(self.predictor, Ridge) else None
+        )
+
+    @property
+    def censored(self) -> bool:
+        """Whether some fitting row's time was."""
+        return isinstance(self.calibrator, Times) and self.calibrator.censored
+
+    @property
+    def holds_rows(self) -> bool:
+        localizer = self.calibrator.localizer
+        return localizer is not None and isinstance(localizer.own, KernelDistribution)
 
 
 class IntervalState(PredictorState):
@@ -295,29 +198,51 @@ class SetState(PredictorState):
     KIND: ClassVar[str] = "set-predictor"
 
 
-_FIELDS: dict[type, str] = {
-    Terms: "terms",
-    ScoreInputs: "inputs",
-    LayerDistribution: "layer_mixture",
-    KernelDistribution: "kernel",
-    Generator: "generator",
-    AveragedSources: "averaged",
-    ClassifierRatio: "classifier",
-    GeneratorMixture: "network_mixture",
-    RatioNetwork: "network_ratio",
-}
-
-
 def _check_table(holder: Cell | Calibration) -> None:
     if holder.table is not None:
         rising = (np.diff(holder.expect("table", (2, TABLE_NODES))) >= 0).all()
         require(bool(rising), "a distribution does not rise")
 
 
-def _count(*parts: object) -> int:
-    return sum(part is not None for part in parts)
+def rows_path(predictor: FilePath) -> str:
+    return os.fspath(predictor) + SUFFIX
 
 
-def _probe(distribution: Any, terms: int) -> Floats:
-    features = np.outer([-0.5, 0.0, 0.5], np.ones(terms))
-    return np.asarray(distribution.quantiles(features, PROBABILITIES.copy()), dtype=float)
+def save_predictor(state: PredictorState, rows: CalibrationRows | None, path: FilePath) -> None:
+    """Write both files or neither. With no rows, remove those of the predictor that was there."""
+    if localizer := state.calibrator.localizer:
+        state = replace(state, calibrator=replace(state.calibrator, localizer=localizer.for_file()))
+    with all_or_nothing([path, rows_path(path)]):
+        if rows is not None and state.calibration is not None:
+            named = replace(state.calibration, private_rows=codec.checksum(codec.to_body(rows)))
+            state = replace(state, calibration=named)
+        codec.save(state, path)
+        if rows is not None:
+            codec.save(rows, rows_path(path), private=True)
+            return
+        with suppress(FedQuantileError, OSError):
+            codec.load(rows_path(path), CalibrationRows)
+            os.remove(rows_path(path))
+
+
+def load_rows(state: PredictorState, predictor: FilePath) -> CalibrationRows | None:
+    """The rows that the predictor names by their checksum, if they are there."""
+    calibration, path = state.calibration, rows_path(predictor)
+    if calibration is None or calibration.private_rows is None:
+        return None
+    result = "The intervals are slightly wider without it, and still guaranteed."
+    if not os.path.exists(path):
+        remark(f"There is no {path}. {result}")
+        return None
+    try:
+        rows = codec.load(path, CalibrationRows)
+    except FedQuantileError as error:
+        warn(CalibrationWarning, f"{error} {result}")
+        return None
+    counts = [int((rows.cells == j).sum()) for j in range(len(calibration.cells))]
+    fits = state.ridge is not None and state.ridge.root.shape == rows.root.shape
+    fits &= counts == [cell.units for cell in calibration.cells]
+    if not fits or codec.digest(rows) != calibration.private_rows:
+        warn(CalibrationWarning, f"{path} belongs to another predictor, and is not used. {result}")
+        return None
+    return rows

@@ -1,16 +1,18 @@
 """What a conformal predictor says about itself."""
 
-import html
-import textwrap
+from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
 
+from fedquantile.conformal.censored import Times
 from fedquantile.conformal.ranks import conformal_rank
 from fedquantile.conformal.state import PredictorState
-from fedquantile.errors import printable
+from fedquantile.document import Block, Grid, Heading, Text
+from fedquantile.errors import quoted
+from fedquantile.wording import counted, rounded
 
-_MAX_SOURCES = 12
+_MOST_SOURCES = 15
 _PREDICTORS = {
     "estimator": "the given estimator",
     "predictions": "given predictions",
@@ -66,8 +68,8 @@ def guarantee(state: PredictorState, has_rows: bool) -> str:
 
 
 def _of_times(state: PredictorState, kind: str, row: str, condition: str, rows: str) -> str:
-    assert state.calibration is not None and state.upper_bounds is not None
-    levels, share = ", ".join(map(str, state.confidence_levels)), state.upper_bounds.share
+    assert state.calibration is not None and isinstance(state.calibrator, Times)
+    levels, share = ", ".join(map(str, state.confidence_levels)), state.calibrator.share
     promise = f"at least {levels}, if {condition}. That assumes nothing about the censoring"
     if state.calibration.censoring == "independent":
         kind = kind.replace("finite-sample", "large-sample").replace("Finite", "Large")
@@ -95,57 +97,51 @@ def weights_table(state: PredictorState) -> pd.DataFrame:
     return table.astype({"rows": "Int64", "predictor_weight": float, "score_weight": float})
 
 
-def overview(
-    name: str, state: PredictorState, holds_rows: bool, promise: str
-) -> tuple[str, dict[str, str], pd.DataFrame]:
-    """The title, facts and table that a fitted predictor prints."""
+def verdict(gain: float, error: float) -> str:
+    if not abs(gain) > 2 * error:
+        return "made no clear difference"
+    return "helped" if gain > 0 else "did worse"
+
+
+def change(measure: str, alone: float, gain: float, error: float) -> str:
+    text = (
+        f"the {measure} (lower is better) is {rounded(alone, error)} alone and "
+        f"{rounded(alone - gain, error)} with borrowing"
+    )
+    if alone > 0 and np.isfinite(error):
+        text += f": a change of {-gain / alone:+.1%}, standard error {error / alone:.1%}"
+    return text + "."
+
+
+def overview(state: PredictorState, has_rows: bool) -> Iterator[Block]:
+    """What a fitted predictor shows of itself, wherever it is shown."""
     calibration = state.calibration
     facts = {
-        "method": f"{state.method}, with the {state.score} score",
-        "predictor": _PREDICTORS[state.uses],
-        "rows": f"{state.rows} fitting, {calibration.rows if calibration else 'no'} calibration",
+        "Method": f"{state.method}, with the {state.score} score",
+        "Predictor": _PREDICTORS[state.uses],
+        "Rows": f"{state.rows:,} fitting, {f'{calibration.rows:,}' if calibration else 'no'} "
+        "calibration",
+        "Columns": quoted((column.name for column in state.columns), 30),
+        "Classes": ", ".join(map(repr, state.labels)),
+        "Bounds": "{:g} to {:g}".format(*state.bounds) * bool(np.isfinite(state.bounds).any()),
+        "Disclosure": "The kernel distribution HOLDS ROWS: the fitting rows." * state.holds_rows,
     }
-    if state.labels:
-        facts["classes"] = ", ".join(repr(label) for label in state.labels)
-    if np.isfinite(state.bounds).any():
-        facts["bounds"] = f"{state.bounds[0]:g} to {state.bounds[1]:g}"
-    if holds_rows:
-        facts["disclosure"] = "The kernel distribution holds the fitting rows."
-    facts["guarantee"] = promise
-    notes = state.notes + (calibration.notes if calibration else ())
-    facts |= {f"warning {j + 1}": note for j, note in enumerate(notes)}
-    title = name if state.site is None else f"{name} for site {state.site!r}"
-    return title, facts, weights_table(state)
+    what = "Label sets" if state.labels else "Prediction intervals"
+    yield Heading(what if state.site is None else f"{what} for site {state.site!r}")
+    yield Grid([], "nt", [pair for pair in facts.items() if pair[1]])
+    yield Text(guarantee(state, has_rows), "Guarantee.")
 
 
-def as_text(title: str, facts: dict[str, str], table: pd.DataFrame) -> str:
-    width = max(map(len, facts)) + 4
-    lines = [title]
-    for key, value in facts.items():
-        label = f"  {key}".ljust(width)
-        lines += textwrap.wrap(
-            printable(value), 96, initial_indent=label, subsequent_indent=" " * width
-        )
-    if len(table):
-        shown = _shown(table)
-        figures = shown.drop(columns="note").to_string(index=False).splitlines()
-        notes = ["note" if any(shown["note"]) else "", *shown["note"]]
-        lines += ["", *(f"  {a}  {b}".rstrip() for a, b in zip(figures, notes, strict=True))]
-    return "\n".join(lines)
-
-
-def as_html(title: str, facts: dict[str, str], table: pd.DataFrame) -> str:
-    cell = '<td style="text-align:left;max-width:48em">{}</td>'
-    rows = "".join(
-        f"<tr><th>{html.escape(key)}</th>{cell.format(html.escape(value))}</tr>"
-        for key, value in facts.items()
+def weights_blocks(weights: pd.DataFrame) -> Iterator[Block]:
+    """Of a `weights_table`."""
+    if not len(weights):
+        return
+    rows = [
+        [row.source, f"{row.predictor_weight:.0%}", f"{row.score_weight:.0%}", row.note]
+        for row in weights.head(_MOST_SOURCES).itertuples()
+    ]
+    yield Grid(["Source", "In the prediction", "In the spread", ""], "nfft", rows)
+    more = f" {counted(len(weights) - len(rows), 'lighter source')} not shown." * (
+        len(rows) < len(weights)
     )
-    sources = _shown(table).to_html(index=False, border=0) if len(table) else ""
-    return f"<div><p><b>{html.escape(title)}</b></p><table>{rows}</table>{sources}</div>"
-
-
-def _shown(table: pd.DataFrame) -> pd.DataFrame:
-    shown = table.head(_MAX_SOURCES).round(3).map(lambda x: "" if pd.isna(x) else printable(x))
-    if more := len(table) - len(shown):
-        shown.loc[len(shown)] = [f"and {more} more", "", "", "", ""]
-    return shown
+    yield Text(f"The site's own rows have the rest of each weight.{more}", small=True)

@@ -29,11 +29,19 @@ from fedquantile.study.formula import Effect, Formula
 from fedquantile.study.plan import Model, effect_name
 from fedquantile.study.variables import Variable
 from fedquantile.tables.design import Design
-from fedquantile.tables.models import LacksColumn, in_subgroup, outcome_cells, with_outcome
+from fedquantile.tables.models import (
+    FormulaTerms,
+    LacksColumn,
+    further_terms,
+    in_subgroup,
+    modelled,
+    outcome_cells,
+    with_outcome,
+    within_domains,
+)
 from fedquantile.tables.rows import Rows
 from fedquantile.tables.splits import random_order
 from fedquantile.tables.table import Table
-from fedquantile.tables.terms import FormulaTerms, further_terms, modelled, within_domains
 
 Screen: TypeAlias = Callable[[Rows], ScreenedRows]  # the door's own, which imputes nothing
 

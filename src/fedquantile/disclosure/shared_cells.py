@@ -7,8 +7,8 @@ import numpy as np
 from fedquantile.disclosure.screen import ScreenedRows
 from fedquantile.study.names import match_levels
 from fedquantile.tables.design import Design
+from fedquantile.tables.models import FormulaTerms, within_domains
 from fedquantile.tables.table import Table, recode
-from fedquantile.tables.terms import FormulaTerms, within_domains
 
 
 class SharedCells:

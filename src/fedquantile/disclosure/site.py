@@ -34,7 +34,7 @@ Log: TypeAlias = FilePath | bool | None  # True is the commands' own log
 M = TypeVar("M", bound=Message)
 
 
-class Door:
+class Site:
     """A site's rows behind its policy. All that leaves is computed from `data` and `models`."""
 
     def __init__(

@@ -17,13 +17,13 @@ from fedquantile.disclosure.collect import collect
 from fedquantile.disclosure.messages.summary import Summary
 from fedquantile.errors import InputError, NotIdentifiedError, SummaryError, quoted
 from fedquantile.files import write_atomic
-from fedquantile.flower.errors import LiveError
+from fedquantile.flower.environment import LiveError
 from fedquantile.flower.federation import Session, Stage, only_message
 from fedquantile.flower.parcel import Absence, described
 from fedquantile.quantile.combined import whole_state
 from fedquantile.quantile.federated import FederatedQuantileRegressor, each_model, restore_model
 from fedquantile.steps import combining
-from fedquantile.steps.run_files import file_names, write_folder
+from fedquantile.steps.run import file_names, write_folder
 from fedquantile.study.column import as_probabilities
 from fedquantile.study.study import Study
 from fedquantile.tables.writing import write_frame

@@ -1,10 +1,10 @@
-"""The settings under which Flower contacts no hosted service and installs nothing."""
+"""The settings under which Flower contacts no hosted service, and why a live study stops."""
 
 import os
 from importlib import metadata
 from pathlib import Path
 
-from fedquantile.errors import InputError, MissingExtraError
+from fedquantile.errors import FedQuantileError, InputError, MissingExtraError
 from fedquantile.files import write_atomic
 
 FLOWER_RELEASE = "1.42"
@@ -54,3 +54,11 @@ def prepare(keys: Path) -> Path:
     switch_off_services()
     os.environ["FLWR_HOME"] = str(home)
     return home
+
+
+class LiveError(FedQuantileError):
+    """A process, a connection or the other side failed."""
+
+
+class QuorumError(LiveError):
+    """Too few sites remain."""

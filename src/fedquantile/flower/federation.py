@@ -9,7 +9,7 @@ from fedquantile.disclosure import codec
 from fedquantile.disclosure.message import Message
 from fedquantile.errors import InputError, SummaryError
 from fedquantile.flower.certificates import PrivateKey
-from fedquantile.flower.errors import QuorumError
+from fedquantile.flower.environment import QuorumError
 from fedquantile.flower.keys import Card
 from fedquantile.flower.parcel import Absence, Parcel, Sealed, Step, described, seal, unseal
 

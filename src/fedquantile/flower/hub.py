@@ -9,7 +9,7 @@ from typing import Any
 import httpx
 
 from fedquantile.flower import engine
-from fedquantile.flower.errors import LiveError
+from fedquantile.flower.environment import LiveError
 from fedquantile.flower.keys import (
     AUTHORITY,
     SERVER_CERTIFICATE,
@@ -19,8 +19,14 @@ from fedquantile.flower.keys import (
     join_address,
 )
 from fedquantile.flower.parcel import Absence, Sealed
-from fedquantile.flower.processes import POLL_SECONDS, Server, flower_command, free_port
-from fedquantile.flower.proxy import find_nginx, start_proxy
+from fedquantile.flower.processes import (
+    POLL_SECONDS,
+    Server,
+    find_nginx,
+    flower_command,
+    free_port,
+    start_proxy,
+)
 
 # Flower starts no run without an app. This one holds no code, and its components are labels:
 # both ends run what they have installed.

@@ -9,7 +9,7 @@ from typing import Any
 import httpx
 
 from fedquantile.flower import engine
-from fedquantile.flower.errors import LiveError
+from fedquantile.flower.environment import LiveError
 from fedquantile.flower.keys import AUTHORITY, SITE_KEY, SiteKeys
 from fedquantile.flower.parcel import Sealed
 from fedquantile.flower.processes import POLL_SECONDS, Server, flower_command, free_port

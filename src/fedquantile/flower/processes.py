@@ -1,19 +1,22 @@
 """The servers that a command starts, none of which outlives it."""
 
+import os
+import shutil
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
+from importlib import resources
 from pathlib import Path
 from typing import TypeVar
 
+from fedquantile.disclosure import codec
+from fedquantile.files import write_atomic
 from fedquantile.flower import guard
-from fedquantile.flower.environment import LOOPBACK
-from fedquantile.flower.errors import LiveError
+from fedquantile.flower.environment import LOOPBACK, LiveError
 
 T = TypeVar("T")
-
 POLL_SECONDS = 0.25
 START_SECONDS = 300
 
@@ -71,3 +74,29 @@ def flower_command(program: str) -> list[str]:
 def free_port() -> int:
     with socket.create_server((LOOPBACK, 0)) as probe:
         return int(probe.getsockname()[1])
+
+
+def find_nginx() -> str:
+    # Debian puts it in a folder that is on root's path only.
+    path = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/sbin", "/usr/local/sbin"])
+    nginx = shutil.which("nginx", path=path)
+    if nginx is None:
+        raise LiveError(
+            "The coordinator needs nginx, which keeps sites away from Flower's control API. "
+            "Install it, as with: apt-get install nginx"
+        )
+    return nginx
+
+
+def start_proxy(nginx: str, home: Path, *, listen: str, superlink: str) -> Server:
+    """Start nginx, as this user and apart from any other nginx on the machine."""
+    text = resources.files(__package__).joinpath("nginx.conf").read_text(encoding="utf-8")
+    # The margin is for the envelope around the largest message.
+    values = {"listen": listen, "superlink": superlink, "max_bytes": codec.MAX_BYTES + 2**20}
+    for name, value in values.items():
+        text = text.replace(f"{{{{{name}}}}}", str(value))
+    configuration = home / "nginx.conf"
+    write_atomic(configuration, text.encode())
+    (home / "nginx.pid").unlink(missing_ok=True)
+    command = [nginx, "-e", "stderr", "-p", str(home), "-c", str(configuration)]
+    return Server(f"The proxy (nginx on {listen})", command, home / "nginx.log")

@@ -6,11 +6,11 @@ from contextlib import suppress
 from fedquantile.disclosure import codec
 from fedquantile.disclosure.messages.sums import RoundAnswer
 from fedquantile.errors import FedQuantileError, MissingExtraError, PolicyError, SummaryError
-from fedquantile.flower.errors import LiveError
+from fedquantile.flower.environment import LiveError
 from fedquantile.flower.keys import SiteKeys
 from fedquantile.flower.parcel import Absence, Parcel, Sealed, seal, unseal
 from fedquantile.flower.site_work import SiteWork
-from fedquantile.steps import answering
+from fedquantile.steps import summarizing as answering
 
 
 class _Refusal(FedQuantileError):

@@ -7,7 +7,7 @@ from typing import Any
 
 from fedquantile.conformal.neural import site as networks
 from fedquantile.conformal.neural.engression import Engression
-from fedquantile.conformal.neural.fitted import TrainedNetworks
+from fedquantile.conformal.neural.network import TrainedNetworks
 from fedquantile.conformal.restore import Personalized
 from fedquantile.conformal.settings import settings_of
 from fedquantile.conformal.source import site_scores
@@ -16,8 +16,9 @@ from fedquantile.disclosure.federation import Answerer
 from fedquantile.disclosure.messages.summary import Summary
 from fedquantile.disclosure.messages.sums import RoundRequest
 from fedquantile.disclosure.policy import Policy
-from fedquantile.disclosure.site import Door
-from fedquantile.steps import answering, personalizing, summarizing
+from fedquantile.disclosure.site import Site
+from fedquantile.steps import personalizing, summarizing
+from fedquantile.steps import summarizing as answering
 from fedquantile.study.study import Study
 from fedquantile.tables.rows import Rows
 
@@ -38,7 +39,7 @@ class SiteWork:
     ) -> None:
         self.study = study
         self.output = output
-        self.door = Door(rows, site=site, policy=policy)
+        self.door = Site(rows, site=site, policy=policy)
         self.predictor: Personalized | None = None
         self._rows = rows
         self._seed = seed
@@ -85,9 +86,9 @@ class SiteWork:
     def _as_target(self) -> Answerer:
         """On the fitting rows only: networks that saw calibration rows would void the guarantee."""
         rows, data = self._rows.take(self.split.fitting), self.door.data
-        return self._answerer(Door(rows, site=data.site, policy=data.policy))
+        return self._answerer(Site(rows, site=data.site, policy=data.policy))
 
-    def _answerer(self, door: Door) -> Answerer:
+    def _answerer(self, door: Site) -> Answerer:
         scores = site_scores(self._neural, door.data)
         return networks.network_answerer(door, scores, self._neural.score_name)
 

@@ -10,58 +10,14 @@ import numpy as np
 Body = dict[str, Any]
 
 # The fields that held whole numbers. A JSON tool may have written any other's 1.0 as 1.
-_WHOLE = frozenset(
-    [
-        "cells",
-        "class_units",
-        "classes",
-        "clusters",
-        "counts",
-        "cut_terms",
-        "dimensions",
-        "empty",
-        "events",
-        "fewest",
-        "fewest_rows",
-        "flagged",
-        "frequencies",
-        "groups",
-        "held",
-        "imputed",
-        "imputed_cells",
-        "incomplete",
-        "kernel_rows",
-        "labels",
-        "leaves",
-        "max_answers",
-        "min_cell",
-        "min_leaf",
-        "min_rows",
-        "misfit_df",
-        "most_rounds",
-        "n_terms",
-        "near_people",
-        "no_outcome",
-        "nodes",
-        "number",
-        "numbers",
-        "people",
-        "positions",
-        "ramp_terms",
-        "rare",
-        "rounds",
-        "rows",
-        "seed",
-        "smallest_cell",
-        "starts",
-        "terms",
-        "units",
-        "used",
-        "varying",
-        "widths",
-        "zero_weight",
-    ]
-)
+_WHOLE_NAMES = """
+cells class_units classes clusters counts cut_terms dimensions empty events fewest fewest_rows
+flagged frequencies groups held imputed imputed_cells incomplete kernel_rows labels leaves
+max_answers min_cell min_leaf min_rows misfit_df most_rounds n_terms near_people no_outcome nodes
+number numbers people positions ramp_terms rare rounds rows seed smallest_cell starts terms units
+used varying widths zero_weight
+"""
+_WHOLE = frozenset(_WHOLE_NAMES.split())
 
 
 def is_intact(body: Body, checksum: str, data: bytes) -> bool:
@@ -83,6 +39,10 @@ def current_body(kind: str, body: Body) -> Body:
     """The body of a file of this `kind`, as it was written."""
     if kind == "summary":
         return _summary(body)
+    if kind.endswith("-predictor"):
+        return _predictor(body)
+    if kind == "private-rows":
+        return _renamed(body, pulls="influence", spare="variances")
     if kind == "quantile-plan":
         return body | {"models": list(map(_model, body["models"]))}
     if kind == "quantile-model":
@@ -127,6 +87,87 @@ def _model(body: Body) -> Body:
     return body | {
         "formula": {"text": "", "columns": result["columns"], "mean": mean, "spread": spread}
     }
+
+
+def _predictor(body: Body) -> Body:
+    """Flags and optional fields said which predictor and calibrator it had."""
+    names = "uses layer class_model stack error_layer reads_layer localizer upper_bounds"
+    old = {name: body.pop(name, None) for name in names.split()}
+    kinds = {"layer": "Ridge", "class_model": "ClassModel", "stack": "Stack"}
+    body["predictor"] = _one_of(old, kinds) or {"type": "UsersModel", "uses": old["uses"]}
+    localizer = old["localizer"] and _localizer(old["localizer"])
+    if old["reads_layer"]:
+        timed = old["upper_bounds"] or {}
+        calibrator = {
+            "type": "Times" if timed else "Residuals",
+            "errors": old["error_layer"],
+            **timed,
+        }
+    elif body["labels"]:
+        calibrator = {
+            "type": "Sets",
+            "localizer": localizer,
+            "likeliest_first": body["method"] != "split",
+        }
+    else:
+        calibrator = {"type": "Scores", "localizer": localizer}
+    for part, settings in (("kernel", "kernel_settings"), ("generator", "network_settings")):
+        if (old["localizer"] or {}).get(part) and not body.get(settings):
+            body[settings] = {}
+    calibration = body.get("calibration") or {}
+    if (thresholds := calibration.pop("thresholds", None)) is not None:
+        units = calibration["groups"] or calibration["rows"]
+        floors, limits = ["-inf"] * len(thresholds), [[one] for one in thresholds]
+        calibration["cells"] = [{"level": None, "units": units, "limits": limits, "floors": floors}]
+    for cell in calibration.get("cells", ()) if old["stack"] else ():
+        # Its cosines depend on the processor, and tied rows must stay covered.
+        cell["limits"] = [
+            [x if isinstance(x, str) else x + 3e-6 * (abs(x) + bool(localizer)) for x in row]
+            for row in cell["limits"]
+        ]
+    return body | {"calibrator": calibrator}
+
+
+def _localizer(old: Body) -> Body:
+    old = old | {
+        "own": old.get("own") and {"model": old["own"]},
+        "probe": old.get("probe") and {"probe": old["probe"]},
+        **{
+            name: old.get(name) and _renamed(old[name], layer="ridge")
+            for name in ("layer", "layer_mixture")
+        },
+    }
+    own = {
+        "layer": "RidgeDistribution",
+        "own": "AveragedSources",
+        "kernel": "KernelDistribution",
+        "generator": "Generator",
+        "probe": "UsersDistribution",
+    }
+    mixtures = {
+        "layer_mixture": "RidgeDistribution",
+        "averaged": "AveragedSources",
+        "network_mixture": "GeneratorMixture",
+    }
+    return {
+        "inputs": _one_of(old, {"terms": "Terms", "inputs": "ScoreInputs"}),
+        "unit": old["unit"],
+        "own": _one_of(old, own),
+        "mixture": _one_of(old, mixtures),
+        "ratio": _one_of(old, {"classifier": "ClassifierRatio", "network_ratio": "RatioNetwork"}),
+        "weight": old.get("weight", 1.0),
+    }
+
+
+def _one_of(old: Body, kinds: dict[str, str]) -> Body | None:
+    """The field that is set, tagged with its kind."""
+    return next(
+        ({"type": kind, **old[name]} for name, kind in kinds.items() if old.get(name)), None
+    )
+
+
+def _renamed(body: Body, **names: str) -> Body:
+    return {names.get(name, name): value for name, value in body.items()}
 
 
 def _checksum(body: Any) -> str:

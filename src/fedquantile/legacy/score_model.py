@@ -1,7 +1,7 @@
 """The score's distribution in format 1: location, scale and shape, and a classifier's ratio."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from msgspec import field
@@ -26,7 +26,7 @@ _MAX_LOG_RATIO_IN_X = 1.0
 _MAX_NORMAL_SCORE = 2.5
 
 
-class ScoreInputs(Message, kw_only=True):
+class ScoreInputs(Message, kw_only=True, tag=True):
     """The standardisation of the terms of `columns`, then of the `derived` inputs."""
 
     columns: tuple[Column, ...]
@@ -47,7 +47,7 @@ class ScoreInputs(Message, kw_only=True):
     def n_terms(self) -> int:
         return len(self.centre) - len(self.derived)
 
-    def standard(self, table: Table, derived: Mapping[str, Floats]) -> Floats:
+    def score_inputs(self, table: Table, derived: Mapping[str, Floats]) -> Floats:
         """(rows, inputs), clipped. An empty cell, or an unseen level, becomes the centre."""
         given = [derived[name] for name in self.derived[:-1]]
         values = np.vstack([Design(self.columns).encode(table).T, *given, np.zeros(table.n_rows)])
@@ -60,10 +60,11 @@ class ScoreInputs(Message, kw_only=True):
         return values.T
 
 
-class AveragedSources(Message):
+class AveragedSources(Message, tag=True):
     """A location, a log scale and a shape, at rows whose `inputs` are those of `ScoreInputs`."""
 
     model: LocationScale
+    reads_table: ClassVar[bool] = True
 
     def quantiles(self, rows: Any, probabilities: Floats) -> Floats:
         model, shape, z = self.model, self.model.shape, ndtri(probabilities)
@@ -76,7 +77,7 @@ class AveragedSources(Message):
         return (predict_additive(model.location, rows.inputs.T) + law[:, None] * scale).T
 
 
-class ClassifierRatio(Message):
+class ClassifierRatio(Message, tag=True):
     """log r = a bounded additive part in x + Σ_k (a_k + b_k · u) · He_k(normal score).
 
     u is the first derived input.

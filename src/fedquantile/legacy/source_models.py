@@ -6,8 +6,7 @@ import numpy as np
 
 from fedquantile.arrays import Floats, Ints
 from fedquantile.conformal.predictors.fixed_point import GRID, on_grid, product, row_sums
-from fedquantile.conformal.predictors.link import backward, forward, stretch
-from fedquantile.conformal.predictors.losses import log_shares
+from fedquantile.conformal.predictors.losses import backward, forward, log_shares, stretch
 from fedquantile.conformal.predictors.smooth import steps
 from fedquantile.conformal.predictors.trees import predict_trees
 from fedquantile.disclosure.message import Message, require

@@ -6,8 +6,7 @@ import numpy as np
 
 from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.conformal.predictors.fixed_point import on_grid, product, row_sums
-from fedquantile.conformal.predictors.link import backward, stretch
-from fedquantile.conformal.predictors.losses import log_shares
+from fedquantile.conformal.predictors.losses import backward, log_shares, stretch
 from fedquantile.disclosure.message import Message, require
 from fedquantile.disclosure.messages.models import (
     MAX_COEFFICIENT,
@@ -30,13 +29,12 @@ from fedquantile.legacy.source_models import (
 )
 from fedquantile.study.column import Column
 from fedquantile.tables.design import Design
-from fedquantile.tables.rows import Predictions
+from fedquantile.tables.rows import Predicted, Predictions, Rows
 from fedquantile.tables.table import Table
 
 MOST_SOURCES = 20
 _MOST_OWN = 8
 _MOST_TERMS = MAX_INPUTS // 2 - 1
-_CHUNK_ROWS = 2048
 _SCALE_REACH = 3.0  # log scales stay this near to the typical one
 _LARGEST = 1e45
 _FAR = 5.0  # in spreads from the mean
@@ -142,7 +140,7 @@ class Credit(Message):
         require(0 <= self.share <= 1.000001, "a source's share is out of range")
 
 
-class Stack(Message):
+class Stack(Message, tag=True):
     """A fitted predictor. A regression has a `link` and a `scale`; a classification has neither."""
 
     inputs: PredictorInputs
@@ -171,20 +169,15 @@ class Stack(Message):
     def outputs(self) -> int:
         return len(self.point.intercept)
 
-    def predict(self, table: Table) -> Predictions:
+    def at(self, rows: Rows) -> Predicted:
         """A row's result has the same bits alone and in any batch."""
-        rows = table.n_rows
-        point = np.empty((rows, self.outputs) if self.link is None else rows)
-        scale = None if self.link is None else np.empty(rows)
-        for start in range(0, rows, _CHUNK_ROWS):
-            chunk = slice(start, start + _CHUNK_ROWS)
-            matrix = matrix_of(self.inputs, table.take(chunk) if rows > _CHUNK_ROWS else table)
-            point[chunk] = outcomes(point_scores(self.point, matrix.X, self.link), self.link)
-            if scale is not None and self.scale is not None and self.link is not None:
-                logs = self._log_scale(self.scale, self.link, matrix.X, point[chunk])
-                scale[chunk] = widened(self.scale, self.inputs, matrix, logs)
-                scale[chunk] *= stretch(self.link, point[chunk])
-        return Predictions(point, scale)
+        matrix = matrix_of(self.inputs, rows.table)
+        point = outcomes(point_scores(self.point, matrix.X, self.link), self.link)
+        if self.scale is None or self.link is None:
+            return Predicted(Predictions(point))
+        logs = self._log_scale(self.scale, self.link, matrix.X, point)
+        scale = widened(self.scale, self.inputs, matrix, logs) * stretch(self.link, point)
+        return Predicted(Predictions(point, scale))
 
     def _log_scale(self, scale: Scale, link: Link, X: Floats, point: Floats) -> Floats:
         logs = scale.intercept + sources_log_scale(

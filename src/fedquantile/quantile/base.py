@@ -1,17 +1,19 @@
 """What both quantile estimators offer once fitted: the table, the tests and their printed form."""
 
-import html
 from abc import ABCMeta, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import pandas as pd
 from sklearn.base import BaseEstimator
 
 from fedquantile.arrays import Floats
-from fedquantile.errors import NotIdentifiedError, printable
+from fedquantile.document import Block, Heading, Text, to_notebook, to_text
+from fedquantile.errors import NotIdentifiedError
 from fedquantile.estimator import NotFittedError
 from fedquantile.quantile import coefficients
+from fedquantile.quantile.coefficients import coefficient_grid
 from fedquantile.quantile.fit import Fit
 
 
@@ -157,21 +159,25 @@ class QuantileEstimator(BaseEstimator, metaclass=ABCMeta):
     def _by_quantile(self, values: Floats) -> Any:
         return values if self._is_listed() else values[0]
 
+    def _blocks(self) -> Iterator[Block]:
+        yield Heading(self._title())
+        with suppress(NotIdentifiedError):
+            estimates = self._estimates()
+            yield coefficient_grid(coefficients.coef_table(estimates), 0.95)
+            yield Text(f"Standard errors: {estimates.method}.")
+        yield from map(Text, self.notes_)
+
     def __str__(self) -> str:
         try:
-            return coefficients.as_text(self._estimates(), self._title(), self.notes_)
+            return to_text(self._blocks())
         except NotFittedError:
             return repr(self)
-        except NotIdentifiedError:
-            return "\n".join(map(printable, [self._title(), "", *self.notes_]))
 
     def _repr_html_inner(self) -> str:
         try:
-            return coefficients.as_html(self._estimates(), self._title(), self.notes_)
+            return to_notebook(self._blocks())
         except NotFittedError:
             return str(super()._repr_html_inner())
-        except NotIdentifiedError:
-            return f'<pre style="white-space: pre-wrap">{html.escape(str(self))}</pre>'
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
         return {"text/plain": str(self), "text/html": self._repr_html_inner()}

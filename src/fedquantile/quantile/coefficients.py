@@ -1,6 +1,5 @@
 """The table of coefficients and the Wald tests, for any estimate with a covariance."""
 
-import html
 import math
 import numbers
 import re
@@ -13,9 +12,11 @@ import pandas as pd
 from scipy import special
 
 from fedquantile.arrays import Floats
-from fedquantile.errors import InputError, NotIdentifiedError, printable, quoted
+from fedquantile.document import Grid
+from fedquantile.errors import InputError, NotIdentifiedError, quoted
 from fedquantile.quantile.joint import linked_quantiles
 from fedquantile.study.column import as_probability
+from fedquantile.wording import p_value, percent, span, with_error
 
 INTERCEPT = "Intercept"
 
@@ -131,34 +132,6 @@ def equal_slopes_test(
     return table
 
 
-def as_text(estimates: Estimates, title: str, notes: Iterable[str] = ()) -> str:
-    """The 95% table for a terminal: a block for each quantile."""
-    table = _formatted(estimates)
-    table["term"] = table["term"].map(printable)
-    widths = [max(len(name), table[name].str.len().max()) for name in table.columns]
-
-    def line(cells: Sequence[str]) -> str:
-        figures = (cell.rjust(width) for cell, width in zip(cells[2:], widths[2:], strict=True))
-        return "  ".join(["", cells[1].ljust(widths[1]), *figures])
-
-    lines = [printable(title)]
-    for quantile, block in table.groupby("quantile", sort=False):
-        lines += ["", f"quantile {quantile}", line(list(table.columns))]
-        lines += map(line, block.to_numpy().tolist())
-    return "\n".join([*lines, "", *map(printable, _footnotes(estimates, notes))])
-
-
-def as_html(estimates: Estimates, title: str, notes: Iterable[str] = ()) -> str:
-    """The 95% table for a notebook."""
-    with pd.option_context("display.max_colwidth", None):
-        table = _formatted(estimates).to_html(index=False, border=0)
-    footnotes = "<br>".join(map(html.escape, _footnotes(estimates, notes)))
-    return (
-        f'<div class="tex2jax_ignore mathjax_ignore"><p><strong>{html.escape(title)}</strong></p>'
-        f"{table}<p>{footnotes}</p></div>"
-    )
-
-
 def _at(estimates: Estimates, kept: list[int], covariance: Floats) -> Estimates:
     """Only some quantiles, which have this covariance."""
     df = np.broadcast_to(estimates.df, estimates.values.shape)[kept]
@@ -171,19 +144,6 @@ def _at(estimates: Estimates, kept: list[int], covariance: Floats) -> Estimates:
 def _named(table: pd.DataFrame, estimates: Estimates) -> pd.DataFrame:
     table.attrs["standard_errors"] = estimates.method
     return table
-
-
-def _formatted(estimates: Estimates) -> pd.DataFrame:
-    table = coef_table(estimates)
-    table["quantile"] = table["quantile"].map("{:g}".format)
-    for name in ("estimate", "std_error", "lower", "upper"):
-        table[name] = table[name].map("{:#.5g}".format).str.removesuffix(".")
-    table["p_value"] = table["p_value"].map(lambda p: "<0.0001" if p < 1e-4 else f"{p:.4f}")
-    return table
-
-
-def _footnotes(estimates: Estimates, notes: Iterable[str]) -> list[str]:
-    return [f"95% intervals. Standard errors: {estimates.method}.", *notes]
 
 
 def _contrasts(terms: Sequence[str], hypotheses: Any) -> Floats:
@@ -253,3 +213,24 @@ def _f_test(estimates: Estimates, contrasts: Any, wanted: Floats | float) -> dic
         else special.fdtrc(count, df, statistic)
     )
     return {"statistic": statistic, "df": count, "df_denominator": df, "p_value": float(p)}
+
+
+def coefficient_grid(table: pd.DataFrame, level: float, pooled: pd.DataFrame | None = None) -> Grid:
+    """A `coef_table` as it is shown everywhere, beside the `pooled` fit's if there is one."""
+    beside = {} if pooled is None else pooled.set_index(["quantile", "term"]).to_dict("index")
+    rows = []
+    for term, part in table.groupby("term", sort=False):
+        for position, row in enumerate(part.itertuples()):
+            cells = [
+                "" if position else term,
+                f"{row.quantile:g}",
+                with_error(row.estimate, row.std_error),
+                span(row.lower, row.upper, row.std_error),
+                p_value(row.p_value),
+            ]
+            if beside:
+                other = beside.get((row.quantile, term))
+                cells.append(with_error(other["estimate"], other["std_error"]) if other else "")
+            rows.append(cells)
+    header = ["Term", "Quantile", "Estimate ± error", f"{percent(level)} interval", "p"]
+    return Grid(header + ["Pooled ± error"] * bool(beside), "n", rows)

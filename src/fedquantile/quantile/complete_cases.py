@@ -22,10 +22,9 @@ from fedquantile.tables.checks.cells import refuse_codes_in
 from fedquantile.tables.checks.conformance import refuse_gaps_by_design
 from fedquantile.tables.checks.units import Extent, extents_of
 from fedquantile.tables.design import Design
-from fedquantile.tables.models import formula_rows, with_outcome
+from fedquantile.tables.models import FormulaTerms, formula_rows, modelled, with_outcome
 from fedquantile.tables.rows import make_rows
 from fedquantile.tables.table import Table
-from fedquantile.tables.terms import FormulaTerms, modelled
 
 
 class CompleteCases(NamedTuple):

@@ -13,7 +13,7 @@ from fedquantile.quantile.model import ModelState, PlanState, Result
 from fedquantile.study.names import column_key
 from fedquantile.study.plan import effect_name, main_effects
 from fedquantile.tables.design import Design
-from fedquantile.tables.terms import FormulaTerms
+from fedquantile.tables.models import FormulaTerms
 
 
 def estimates(result: Result) -> Estimates:

@@ -12,10 +12,10 @@ from fedquantile.disclosure.collect import SummaryLike
 from fedquantile.disclosure.federation import LocalFederation
 from fedquantile.disclosure.messages.summary import Summary
 from fedquantile.disclosure.policy import Policy, as_policy
-from fedquantile.disclosure.site import Door, Log
-from fedquantile.errors import InputError, PolicyError, quoted
+from fedquantile.disclosure.site import Log, Site
+from fedquantile.errors import InputError, quoted
 from fedquantile.files import FilePath
-from fedquantile.notes import Note, warn_of
+from fedquantile.notes import warn_of
 from fedquantile.quantile.combination import fit_summaries
 from fedquantile.quantile.combined import CombinedModel
 from fedquantile.quantile.model import ModelState, PlanState, RoundsMethod
@@ -27,7 +27,7 @@ from fedquantile.study.study import Missing, Study, as_study
 from fedquantile.tables.arguments import rows_by_site
 from fedquantile.tables.models import column_names, estimator_formula, formula_rows
 from fedquantile.tables.rows import Rows, make_rows
-from fedquantile.tables.sites import each_site
+from fedquantile.tables.sites import refusal_notes, summarize_sites
 
 
 class FederatedQuantileRegressor(CombinedModel):
@@ -150,21 +150,10 @@ class FederatedQuantileRegressor(CombinedModel):
 
         Parameters
         ----------
-        X : DataFrame or array of shape (n_rows, n_columns)
-            The explanatory columns, as a pandas or polars frame or an array.
-        y : array-like of shape (n_rows,)
-            The outcome.
+        X, y, sample_weight, groups, event
+            As in `fit`.
         site : str
             The site's name.
-        sample_weight : array-like of shape (n_rows,), optional
-            Sampling weights, whose scale does not matter. By default the study's weight column of
-            `X`, if it names one.
-        groups : array-like of shape (n_rows,), optional
-            Labels of rows that belong together, such as one patient's. By default the study's id
-            column of `X`, if it names one. False says that all rows are independent.
-        event : array-like of shape (n_rows,), optional
-            If `y` is a time to an event: 1 where it was observed, and 0 where it is censored. By
-            default the study's event column of `X`, if it names one. False says that none is.
         log : path or True, optional
             The site's release log, or True for the commands' own. The summary is checked against
             it, and entered in it as released.
@@ -241,33 +230,18 @@ class FederatedQuantileRegressor(CombinedModel):
         if not len(rows):
             raise InputError("X has no rows.")
         by_site = rows_by_site(sites, len(rows))
-        summaries, doors, left_out, notes = [], {}, {}, []
-        for site, outcome, raised in each_site(_summarize, rows, by_site, self.n_jobs, settings):
-            if isinstance(outcome, PolicyError):
-                left_out[site] = str(outcome)
-                notes.append(
-                    Note(
-                        f"Site {site!r} is left out. {outcome}",
-                        "DisclosureWarning",
-                        site,
-                        "refused",
-                    )
-                )
-                continue
-            summary, doors[site] = outcome
-            summaries.append(summary)
-            notes += raised
-        if not summaries:
-            raise PolicyError(f"No site can take part. {next(iter(left_out.values()))}")
+        results, left_out, notes = summarize_sites(_summarize, rows, by_site, self.n_jobs, settings)
         answerers = {
-            site: partial(door.answer, sums_steps(door)) for site, door in doors.items() if door
+            site: partial(door.answer, sums_steps(door))
+            for site, (_, door) in results.items()
+            if door
         }
         return self._fit(
             settings,
-            summaries,
+            [summary for summary, _ in results.values()],
             federation=LocalFederation(answerers),
             left_out=left_out,
-            earlier=notes,
+            earlier=[*refusal_notes(left_out), *notes],
             order=rows.table.names,
         )
 
@@ -351,11 +325,11 @@ def _rows(X: Any, y: Any, settings: ModelSettings, **more: Any) -> Rows:
 
 def _summarize(
     rows: Rows, site: str, settings: ModelSettings, log: Log = None
-) -> tuple[Summary, Door | None]:
+) -> tuple[Summary, Site | None]:
     """A site's summary, and its door if further rounds will need it."""
     if formula := settings.parsed_formula:
         rows = dataclasses.replace(rows, table=rows.table.select(formula.columns))
     plan = settings.plan(rows.table.names)
-    door = Door(rows, site=site, policy=settings.policy, missing=settings.missing, plan=plan)
+    door = Site(rows, site=site, policy=settings.policy, missing=settings.missing, plan=plan)
     summary = door.summarize(**coefficient_parts(door), log=log)
     return summary, None if settings.method == "one-shot" else door

@@ -18,7 +18,7 @@ from fedquantile.study.column import as_probability
 from fedquantile.study.study import Study
 from fedquantile.tables.checks.units import Extent
 from fedquantile.tables.design import Design
-from fedquantile.tables.terms import FormulaTerms
+from fedquantile.tables.models import FormulaTerms
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -28,7 +28,7 @@ from fedquantile.study.study import Missing, Study
 from fedquantile.study.variables import Call, LeftSide
 from fedquantile.tables.checks.units import Extent
 from fedquantile.tables.design import Design
-from fedquantile.tables.terms import FormulaTerms
+from fedquantile.tables.models import FormulaTerms
 
 RoundsMethod: TypeAlias = Literal["one-shot", "iterative", "exact"]
 

@@ -20,7 +20,7 @@ from fedquantile.study.names import column_key
 from fedquantile.study.plan import effect_name, main_effects
 from fedquantile.study.study import Study
 from fedquantile.tables.design import ABSENT, Design
-from fedquantile.tables.terms import FormulaTerms, FurtherTerms, further_terms
+from fedquantile.tables.models import FormulaTerms, FurtherTerms, further_terms
 
 
 class ModelSummaries(NamedTuple):

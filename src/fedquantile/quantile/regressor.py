@@ -36,8 +36,13 @@ from fedquantile.study.plan import main_effects
 from fedquantile.study.study import Study, as_study
 from fedquantile.tables.arguments import as_outcome, as_weights
 from fedquantile.tables.design import Design
-from fedquantile.tables.models import column_names, estimator_formula, formula_rows, with_outcome
-from fedquantile.tables.terms import FormulaTerms
+from fedquantile.tables.models import (
+    FormulaTerms,
+    column_names,
+    estimator_formula,
+    formula_rows,
+    with_outcome,
+)
 
 _METHODS = {
     "auto": "ker (Powell's kernel sandwich)",
@@ -208,12 +213,8 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
 
         Parameters
         ----------
-        X : DataFrame or array of shape (n_rows, n_columns)
-            The explanatory columns, as a pandas or polars frame or an array.
-        y : array-like of shape (n_rows,)
-            The outcome.
-        sample_weight : array-like of shape (n_rows,), optional
-            Sampling weights, whose scale does not matter.
+        X, y, sample_weight
+            As in `fit`.
 
         Returns
         -------

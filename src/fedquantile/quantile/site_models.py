@@ -5,7 +5,7 @@ from typing import Any
 
 from fedquantile.disclosure.messages.quantile import MAX_QUANTILES, QuantilePart
 from fedquantile.disclosure.screen import ScreenedRows
-from fedquantile.disclosure.site import Door
+from fedquantile.disclosure.site import Site
 from fedquantile.errors import DataWarning, DisclosureWarning, InputError, PolicyError, SolverError
 from fedquantile.notes import warn
 from fedquantile.quantile.censored.site import censored_part
@@ -20,7 +20,7 @@ def site_part(data: ScreenedRows, quantiles: Sequence[float]) -> QuantilePart:
     return (quantile_part if data.event is None else censored_part)(data, quantiles)
 
 
-def coefficient_parts(door: Door) -> dict[str, Any]:
+def coefficient_parts(door: Site) -> dict[str, Any]:
     """The door's arguments for a summary with coefficients, or a refusal if there are none."""
     quantiles = {model.name: model.quantiles for model in door.plan}
     fits: dict[str, QuantilePart] = {}

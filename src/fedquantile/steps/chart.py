@@ -13,7 +13,7 @@ from fedquantile.errors import InputError, quoted
 from fedquantile.notes import recorded
 from fedquantile.quantile.combined import model_state
 from fedquantile.quantile.federated import FederatedQuantileRegressor
-from fedquantile.steps.typical import TypicalRows
+from fedquantile.steps.effects import TypicalRows
 from fedquantile.study.column import Column, as_probabilities
 from fedquantile.study.names import column_key, level_text
 

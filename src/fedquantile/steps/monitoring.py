@@ -8,9 +8,9 @@ import pandas as pd
 
 from fedquantile.arrays import Bools, Floats
 from fedquantile.conformal import drift
-from fedquantile.conformal.cells import cells_of
 from fedquantile.conformal.censored import TimeCoverage
 from fedquantile.conformal.fitted import FittedConformal, predictor_state
+from fedquantile.conformal.predicting import cells_of
 from fedquantile.conformal.ranks import ranks_outside
 from fedquantile.conformal.state import Calibration, PredictorState
 from fedquantile.errors import InputError
@@ -23,7 +23,7 @@ from fedquantile.tables.readers.cells import RawTable
 from fedquantile.tables.table import Table
 
 
-class Watch(NamedTuple):
+class DriftTest(NamedTuple):
     """One test, row by row. It raises an alarm where its `evidence` first reaches 1."""
 
     name: str
@@ -45,8 +45,8 @@ class Watch(NamedTuple):
 
 class Monitored(NamedTuple):
     rows: int
-    coverage: list[Watch]
-    columns: list[Watch]  # each column's strongest
+    coverage: list[DriftTest]
+    columns: list[DriftTest]  # each column's strongest
     times: dict[float, TimeCoverage]  # if they are censored
 
 
@@ -94,9 +94,9 @@ def _coverage(
     predicted: PredictedTable,
     table: Table,
     first: Bools,
-) -> Iterator[Watch]:
+) -> Iterator[DriftTest]:
     """At each confidence level, in each group that has a guarantee of its own."""
-    known, cells = predicted.outcome.notna().to_numpy(), calibration.every_cell
+    known, cells = predicted.outcome.notna().to_numpy(), calibration.cells
     if calibration.class_units is not None:
         labels = [level_text(label) for label in state.labels]
         codes = np.array(match_levels(map(str, predicted.outcome), labels))
@@ -119,12 +119,12 @@ def _coverage(
             bound = drift.most_misses(int(units), outside, share)
             evidence = drift.log_evidence(~covered, counted, bound) / -np.log(share)
             what = "not shown missed" if predicted.times else "covered"
-            yield Watch(
+            yield DriftTest(
                 f"{level}{name}", what, covered & counted, counted, (1 - bound, 1), evidence
             )
 
 
-def _column(reference: drift.Reference, table: Table, first: Bools, columns: int) -> Watch:
+def _column(reference: drift.Reference, table: Table, first: Bools, columns: int) -> DriftTest:
     """The event that raised an alarm first, or else came nearest to it."""
     events = drift.events_of(table, reference.column, reference.cuts, reference.levels)
     needed, checks = -np.log(drift.SHARE / columns / reference.bounds.size), []
@@ -138,6 +138,6 @@ def _column(reference: drift.Reference, table: Table, first: Bools, columns: int
         )
         evidence = np.maximum(more, fewer) / needed
         checks.append(
-            Watch(reference.column, name, happened & counted, counted, (low, high), evidence)
+            DriftTest(reference.column, name, happened & counted, counted, (low, high), evidence)
         )
     return min(checks, key=lambda one: (one.alarm or np.inf, -one.evidence.max(initial=0)))

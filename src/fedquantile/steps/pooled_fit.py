@@ -13,10 +13,9 @@ from fedquantile.quantile.combined import model_state
 from fedquantile.quantile.federated import FederatedQuantileRegressor, each_model
 from fedquantile.quantile.regressor import QuantileRegressor
 from fedquantile.tables.design import Design
-from fedquantile.tables.models import in_subgroup, with_outcome
+from fedquantile.tables.models import in_subgroup, modelled, with_outcome
 from fedquantile.tables.rows import Rows
 from fedquantile.tables.table import Table
-from fedquantile.tables.terms import modelled
 
 _MAX_SITES = 300
 _MAX_CELLS = 10**8

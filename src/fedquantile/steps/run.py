@@ -1,38 +1,49 @@
 """A whole study on one table, its sites simulated: the same steps as a real one, in a loop."""
 
+import os
+import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import pandas as pd
 
 from fedquantile.arrays import Ints
 from fedquantile.conformal.restore import Personalized
 from fedquantile.disclosure.messages.summary import Summary
 from fedquantile.disclosure.policy import Policy
-from fedquantile.disclosure.site import Door
+from fedquantile.disclosure.site import Site
+from fedquantile.document import Block, Grid, Heading, Text
 from fedquantile.errors import (
     DataWarning,
-    DisclosureWarning,
     FedQuantileError,
     InputError,
-    PolicyError,
     StepError,
     quoted,
 )
+from fedquantile.files import all_or_nothing, aside, write_atomic
 from fedquantile.notes import Note, gathered, recorded, remark, warn, warn_of
 from fedquantile.quantile.federated import FederatedQuantileRegressor
 from fedquantile.steps import combining, personalizing, summarizing
 from fedquantile.steps.holdout import held_out_rows, holdout_table
 from fedquantile.steps.pooled_fit import pooled_table
-from fedquantile.study.study import Study
+from fedquantile.study.study import Study, study_file
 from fedquantile.tables.readers.cells import Progress
 from fedquantile.tables.rows import Rows
-from fedquantile.tables.sites import each_site
+from fedquantile.tables.sites import each_site, refusal_notes, summarize_sites
+from fedquantile.tables.writing import write_frame
+from fedquantile.wording import percent, with_error
 
 _SUMMARY_SHARE = 0.25  # of the progress bar
+Writers: TypeAlias = Mapping[str, Callable[[Path], None]]  # by path within the folder
+FIXED_NAMES = ("study.toml", "model.json", "coefficients.csv", "holdout.csv", "report.html")
+SITE_FOLDERS = ("summaries", "predictors")
+_MOST_SITES = 60
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,21 +142,19 @@ def run_study(plan: RunPlan, progress: Progress) -> RunResult:
 def _summarize_all(
     plan: RunPlan, progress: Progress, site_notes: list[Note]
 ) -> tuple[list[Summary], dict[str, str]]:
-    summaries, refused = [], {}
-    results = each_site(_summarize, plan.rows, plan.sites, plan.n_jobs, plan.policy, plan.seed)
-    for done, (site, outcome, notes) in enumerate(results, start=1):
-        progress(f"Summarized {site}", _SUMMARY_SHARE * done / len(plan.sites))
-        site_notes += notes
-        if isinstance(outcome, Summary):
-            summaries.append(outcome)
-        else:
-            refused[site] = str(outcome)
-    if not summaries:
-        raise PolicyError(f"No site can take part. {next(iter(refused.values()))}")
-    if refused:
-        which = f"There is no summary of {quoted(refused, 40)}."
-        warn(DisclosureWarning, f"{which} {next(iter(refused.values()))}")
-    return summaries, refused
+    shares = iter(np.linspace(0, _SUMMARY_SHARE, len(plan.sites) + 1)[1:])
+    results, refused, notes = summarize_sites(
+        _summarize,
+        plan.rows,
+        plan.sites,
+        plan.n_jobs,
+        plan.policy,
+        plan.seed,
+        done=lambda site: progress(f"Summarized {site}", next(shares)),
+    )
+    site_notes += notes
+    warn_of(refusal_notes(refused))
+    return list(results.values()), refused
 
 
 def _personalize_all(
@@ -175,7 +184,7 @@ def _personalize_all(
 
 
 def _summarize(rows: Rows, site: str, policy: Policy, seed: int) -> Summary:
-    return summarizing.study_summary(Door(rows, site=site, policy=policy), seed=seed)
+    return summarizing.study_summary(Site(rows, site=site, policy=policy), seed=seed)
 
 
 def _personalize(
@@ -211,3 +220,114 @@ def _warn_of_shared_ids(plan: RunPlan) -> None:
             f"{shared} ids occur at more than one site, and count as different people there. If "
             "they are the same people, keep each at one site: the guarantees need separate sites.",
         )
+
+
+def file_names(sites: Iterable[str]) -> dict[str, str]:
+    """A file name for each site, safe and distinct on any file system."""
+    sites = list(sites)
+    digits = len(str(len(sites)))
+    slugs = (re.sub(r"[^a-z0-9]+", "-", site.lower()).strip("-")[:40] or "site" for site in sites)
+    return {
+        s: f"{n:0{digits}}-{slug}.json"
+        for n, (s, slug) in enumerate(zip(sites, slugs, strict=True), 1)
+    }
+
+
+def run_writers(result: RunResult, sites: Iterable[str]) -> Writers:
+    """How to write each of a run's files but the report."""
+    names = file_names(sites)
+    writers: dict[str, Callable[[Path], None]] = {
+        "study.toml": partial(
+            write_atomic, data=study_file(result.study, result.left_out, result.advice)
+        ),
+        "holdout.csv": partial(write_frame, frame=result.holdout),
+    }
+    if result.model is not None:
+        writers["model.json"] = result.model.save
+        writers["coefficients.csv"] = partial(write_frame, frame=result.model.coef_table())
+    writers |= {f"summaries/{names[one.site]}": one.save for one in result.summaries}
+    return writers | {f"predictors/{names[s]}": one.save for s, one in result.predictors.items()}
+
+
+def write_folder(folder: Path, writers: Writers, last: Callable[[Path], None]) -> None:
+    """Write all files aside, call `last` on that place, and only then move them into `folder`."""
+    made = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with aside(folder) as place:
+            place.mkdir()
+            for name, write in writers.items():
+                (place / name).parent.mkdir(exist_ok=True)
+                write(place / name)
+            last(place)
+            names = [path.relative_to(place) for path in place.rglob("*") if path.is_file()]
+            with all_or_nothing(folder / relative for relative in names):
+                for relative in names:
+                    _move(place / relative, folder / relative)
+    finally:
+        if made and not any(folder.iterdir()):
+            folder.rmdir()
+    present = [folder / name for name in FIXED_NAMES if (folder / name).exists()]
+    present += [path for name in SITE_FOLDERS for path in sorted((folder / name).glob("*.json*"))]
+    if stale := [path for path in present if path.relative_to(folder) not in names]:
+        text = f"These files are not from this run, and are left as they were: {quoted(stale)}."
+        warn(DataWarning, text)
+
+
+def _move(written: Path, final: Path) -> None:
+    try:
+        final.parent.mkdir(exist_ok=True)
+        os.replace(written, final)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {final}: {error.strerror}. If another program has it open, close it. "
+            "No result was changed."
+        ) from None
+
+
+def held_out_tables(run: RunResult) -> Iterator[Block]:
+    what = (
+        "Label sets"
+        if run.study.classes
+        else "Bounds on the time"
+        if run.study.event
+        else "Prediction intervals"
+    )
+    for level in run.study.confidence_levels:
+        yield Heading(f"{what} at {percent(level)}, on held-out rows")
+        yield from held_out_table(run, level, _MOST_SITES)
+    yield Text(run.tried)
+
+
+def held_out_table(run: RunResult, level: float, most: int | None = None) -> Iterator[Block]:
+    """A line for each of the `most` first sites, and one for all."""
+    sites, overall = (t[t["confidence_level"] == level] for t in (run.holdout, run.overall))
+    table = pd.concat([sites[: most and 2 * most], overall.assign(site="All sites")])
+    timed, sets, rows = bool(run.study.event), bool(run.study.classes), []
+    for alone, row in zip(table[::2].itertuples(), table[1::2].itertuples(), strict=True):
+        cells = [row.site, f"{row.rows:,}", f"{alone.coverage:.2f}, {row.coverage:.2f}"]
+        if timed:
+            cells.append(f"{alone.coverage_at_most:.2f}, {row.coverage_at_most:.2f}")
+            cells += [f"{alone.median_lower:.4g}, {row.median_lower:.4g}", f"{row.with_upper:.0%}"]
+        else:
+            cells.append(
+                f"{row.expected_lower:.2f}-{row.expected_upper:.2f}".replace("nan-nan", "")
+            )
+            cells.append(f"{alone.size:#.3g}, {row.size:#.3g}".replace("inf", "unbounded"))
+        share = 100 / alone.score if alone.score else np.nan
+        rows.append([*cells, with_error(row.gain * share, row.gain_error * share)])
+    header = ["Coverage", "Expected", "Set size" if sets else "Width"]
+    measure = "set size" if sets else "the interval score (width, plus a penalty for misses)"
+    remark = "With borrowing, chance puts about 95% of coverages in the expected range."
+    if timed:
+        header = ["Surely held", "At most", "Median lower bound", "With an upper bound"]
+        measure = "the lower bounds' check loss"
+        remark = "A time that is censored before its lower bound may or may not be held."
+    elif table["expected_lower"].isna().all():
+        remark = ""
+    yield Grid(["Site", "Rows", *header, "Gain (%)"], "n", rows)
+    yield Text(
+        f"Each pair of figures is alone, then borrowing. The gain is the fall in {measure}, ± one "
+        f"standard error for this split of the rows. {remark}",
+        small=True,
+    )

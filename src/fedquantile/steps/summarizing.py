@@ -1,4 +1,4 @@
-"""A site's summary for a whole study."""
+"""A site's summary for a whole study, and its answers."""
 
 import os
 from collections.abc import Mapping
@@ -7,11 +7,13 @@ from typing import Any
 
 from fedquantile.conformal.settings import study_settings
 from fedquantile.conformal.source import prediction_parts
+from fedquantile.disclosure import codec
 from fedquantile.disclosure.describing import description_of
 from fedquantile.disclosure.messages.summary import Summary
+from fedquantile.disclosure.messages.sums import RoundAnswer, RoundRequest
 from fedquantile.disclosure.policy import Policy
 from fedquantile.disclosure.screen import site_name
-from fedquantile.disclosure.site import Door, Log
+from fedquantile.disclosure.site import Log, Site
 from fedquantile.errors import (
     DataWarning,
     DisclosureWarning,
@@ -20,6 +22,7 @@ from fedquantile.errors import (
 )
 from fedquantile.files import FilePath
 from fedquantile.notes import warn
+from fedquantile.quantile.rounds.site import sums_steps
 from fedquantile.quantile.site_models import coefficient_parts
 from fedquantile.steps.reading import read_rows
 from fedquantile.study.mapping import as_mapping
@@ -113,12 +116,12 @@ def summarize(
         raw = mapped(raw_table(table), own) if own else table
         rows = table_rows(raw, agreed, predictions, site=site_name(site))
     return study_summary(
-        Door(rows, site=site, policy=policy), seed=random_state, only=only, log=log
+        Site(rows, site=site, policy=policy), seed=random_state, only=only, log=log
     )
 
 
 def study_summary(
-    door: Door, *, seed: int = 0, only: str | None = None, log: Log = None
+    door: Site, *, seed: int = 0, only: str | None = None, log: Log = None
 ) -> Summary:
     """Every part that the study needs, less a quantile regression that the rows cannot carry."""
     data = door.data
@@ -138,7 +141,7 @@ def study_summary(
     return door.summarize(**parts, **fits, description=description, log=log)
 
 
-def _coefficient_parts(study: Study, door: Door) -> dict[str, Any]:
+def _coefficient_parts(study: Study, door: Site) -> dict[str, Any]:
     if study.task != "regression":
         return {}
     if study.models and not door.models.rows:
@@ -154,3 +157,24 @@ def _coefficient_parts(study: Study, door: Door) -> dict[str, Any]:
             topic="no quantile part",
         )
         return {}
+
+
+def answer(door: Site, request: bytes) -> bytes:
+    """The answer, which may leave once the door has logged it under its `cap`."""
+    data, asked = door.data, codec.decode(request, RoundRequest, source="The request")
+    assert data.study is not None
+    # Each further quantile would be further points, which the cap does not count.
+    planned = {model.name: {*model.quantiles} for model in door.plan}
+    queries = asked.queries_to(data.site).items()
+    listed = all({*one.quantiles} <= planned.get(name, set()) for name, one in queries)
+    if asked.study == data.study.fingerprint and not listed:
+        raise PolicyError(
+            f"The request asks site {data.site!r} about quantiles that the study does not list."
+        )
+    return door.answer(sums_steps(door), request)
+
+
+def cap(door: Site, content: bytes) -> dict[str, Any]:
+    """The door's arguments for logging an answer: each of its points counts."""
+    points = codec.decode(content, RoundAnswer).points
+    return {"count": points, "most": door.data.policy.max_answers}

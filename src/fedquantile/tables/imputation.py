@@ -18,7 +18,7 @@ from fedquantile.study.formula import Formula
 from fedquantile.study.limits import LARGEST_VALUE
 from fedquantile.study.names import column_key
 from fedquantile.tables.design import Design, fill_cells
-from fedquantile.tables.models import LacksColumn, with_outcome
+from fedquantile.tables.models import FormulaTerms, LacksColumn, with_outcome
 from fedquantile.tables.outcome_density import (
     OutcomeDensity,
     TimeDensity,
@@ -28,7 +28,6 @@ from fedquantile.tables.outcome_density import (
 )
 from fedquantile.tables.rows import Rows
 from fedquantile.tables.table import Table
-from fedquantile.tables.terms import FormulaTerms
 
 COMPLETIONS = 10
 _DONORS = 15

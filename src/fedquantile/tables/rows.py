@@ -425,3 +425,9 @@ def _label_type(raw: RawTable, given: Any) -> type:
     seen = list(y.dropna().unique()) or ([y.dtype.type(0)] if y.dtype.kind in "biuf" else [""])
     kinds = {bool: (bool, np.bool_), int: (numbers.Integral,), float: (numbers.Real,)}
     return next((t for t, kind in kinds.items() if all(isinstance(x, kind) for x in seen)), str)
+
+
+class Predicted(NamedTuple):
+    """What a predictor says of some rows, where it has nothing but the predictions to say."""
+
+    predictions: Predictions

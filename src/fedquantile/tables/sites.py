@@ -45,3 +45,32 @@ def _at_site(
             return site, step(rows, site, *more), notes
         except PolicyError as error:
             return site, error, notes
+
+
+def summarize_sites(
+    step: Callable[..., T],
+    rows: Rows,
+    sites: Mapping[str, Ints],
+    n_jobs: Any,
+    *more: Any,
+    done: Callable[[str], None] = lambda site: None,
+) -> tuple[dict[str, T], dict[str, str], list[Note]]:
+    """Each site's result, why any other has none, and all their notes."""
+    results, refused, notes = {}, {}, []
+    for site, outcome, raised in each_site(step, rows, sites, n_jobs, *more):
+        done(site)
+        notes += raised
+        if isinstance(outcome, PolicyError):
+            refused[site] = str(outcome)
+        else:
+            results[site] = outcome
+    if not results:
+        raise PolicyError(f"No site can take part. {next(iter(refused.values()))}")
+    return results, refused, notes
+
+
+def refusal_notes(refused: Mapping[str, str]) -> list[Note]:
+    return [
+        Note(f"Site {site!r} is left out. {why}", "DisclosureWarning", site, "refused")
+        for site, why in refused.items()
+    ]

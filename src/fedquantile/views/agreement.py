@@ -6,13 +6,13 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
+from fedquantile.document import Block, Fold, Gallery, Grid, Text
 from fedquantile.errors import quoted
 from fedquantile.quantile.combined import whole_state
 from fedquantile.quantile.federated import FederatedQuantileRegressor
-from fedquantile.views.blocks import Block, Fold, Gallery, Grid, Text, picture
 from fedquantile.views.model_plots import draw_forest
-from fedquantile.views.rounding import p_value
-from fedquantile.views.style import height_for
+from fedquantile.views.style import height_for, picture
+from fedquantile.wording import p_value
 
 _LEVEL = 0.95
 _MOST_SITES = 60

@@ -4,41 +4,39 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from fedquantile.steps.describe.flow import flow_note, flow_of_rows
-from fedquantile.steps.describe.table import table_notes, table_one
-from fedquantile.views.blocks import Block, Fold, Grid, Text
-from fedquantile.views.material import Material
+from fedquantile.document import Block, Fold, Text
+from fedquantile.steps.table_one import (
+    flow_grid,
+    flow_note,
+    flow_of_rows,
+    table_grid,
+    table_notes,
+    table_one,
+)
+from fedquantile.views.inputs import ReportInputs
 
 
-def tables(material: Material) -> dict[str, pd.DataFrame]:
+def tables(inputs: ReportInputs) -> dict[str, pd.DataFrame]:
     """Table 1 and the flow; neither without the study and its summaries."""
-    if material.study is None or not (found := material.described):
+    if inputs.study is None or not (found := inputs.described):
         return {}
-    sent = {summary.site for summary in material.summaries}
-    refused = {site: reason for site, reason in material.absent.items() if site not in sent}
-    return {"table1": table_one(material.study, found), "flow": flow_of_rows(found, refused)}
+    sent = {summary.site for summary in inputs.summaries}
+    refused = {site: reason for site, reason in inputs.absent.items() if site not in sent}
+    return {"table1": table_one(inputs.study, found), "flow": flow_of_rows(found, refused)}
 
 
-def blocks(material: Material, frames: dict[str, pd.DataFrame]) -> Iterator[Block]:
-    if material.study is None:
+def blocks(inputs: ReportInputs, frames: dict[str, pd.DataFrame]) -> Iterator[Block]:
+    if inputs.study is None:
         return
-    if not (found := material.described):
+    if not (found := inputs.described):
         yield Text("For Table 1, give the summaries of all the model's sites to the report too.")
         return
-    table = frames["table1"].copy()
-    table.iloc[table.iloc[:, 0].duplicated(), 0] = ""
-    yield _grid(table.iloc[:, : -len(found)])
-    yield Text(" ".join(table_notes(material.study, found)), small=True)
+    table = frames["table1"]
+    yield table_grid(table.iloc[:, : -len(found)])
+    yield Text(" ".join(table_notes(inputs.study, found)), small=True)
     by_site = table.iloc[:, [0, 1, *range(-len(found), 0)]]
-    yield Fold("Table 1 by site", [_grid(by_site)])
-    flow = frames["flow"]
-    cells = flow.to_numpy(object, na_value="")
-    rows = [[c if isinstance(c, str) else f"{c:,}" for c in row] for row in cells]
-    grid = Grid(list(flow.columns), "n".ljust(flow.shape[1] - 1, "f") + "t", rows)
+    yield Fold("Table 1 by site", [table_grid(by_site)])
+    grid = flow_grid(frames["flow"])
     yield Fold(
         "The flow of rows, from read to analysed", [grid, Text(flow_note(found), small=True)]
     )
-
-
-def _grid(table: pd.DataFrame) -> Grid:
-    return Grid(list(table.columns), "nn".ljust(table.shape[1], "f"), table.to_numpy().tolist())

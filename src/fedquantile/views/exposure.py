@@ -1,4 +1,4 @@
-"""The report's words and table on the exposure."""
+"""The report's words and tables on the exposure, and on the models side by side."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -6,14 +6,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fedquantile.document import Block, Bullets, Fold, Grid, Heading, Text
+from fedquantile.quantile.coefficients import coef_table
+from fedquantile.quantile.diagnostics import estimates
 from fedquantile.quantile.model import ModelState
-from fedquantile.steps.effects import exposure_effects, exposure_of
-from fedquantile.views.blocks import Block, Bullets, Grid, Heading, Text
-from fedquantile.views.rounding import p_value, rounded, span
-from fedquantile.views.wording import centile, is_ratio, middle, outcome_name, subgroup
+from fedquantile.steps.effects import exposure_effects, exposure_of, terms_of_effect
+from fedquantile.views.wording import effect_label, is_ratio, outcome_name, subgroup, term_labels
+from fedquantile.wording import centile, middle, p_value, rounded, span
 
 _MOST_FINDINGS = 10
 _MOST_QUANTILES = 5
+_MOST_ACROSS = 5
 
 
 def effects_table(states: Sequence[ModelState]) -> pd.DataFrame:
@@ -83,7 +86,7 @@ def blocks(effects: pd.DataFrame) -> Iterator[Block]:
                 rows.append([compared, *(cells.get(q, "") for q in quantiles)])
         header = ["Comparison", *(centile(q).capitalize() for q in quantiles)]
         yield Heading(str(exposure))
-        yield Grid(header, "n".ljust(len(header), "f"), rows)
+        yield Grid(header, "n", rows)
 
 
 def shown_quantiles(quantiles: Any) -> list[float]:
@@ -99,3 +102,53 @@ def shown_quantiles(quantiles: Any) -> list[float]:
 def with_interval(row: Any) -> str:
     """A row of `coef_table`, such as `0.62 (0.40 to 0.84)`."""
     return f"{rounded(row.estimate, row.std_error)} ({span(row.lower, row.upper, row.std_error)})"
+
+
+def side_by_side(states: Sequence[ModelState]) -> Iterator[Block]:
+    quantiles = shown_quantiles(q for state in states for q in state.result.quantiles.tolist())
+    yield Heading("The models side by side")
+    for quantile in sorted(quantiles, key=lambda q: q != middle(quantiles)):
+        fitted = [state for state in states if quantile in state.result.quantiles]
+        starts = range(0, len(fitted), _MOST_ACROSS)
+        grids: list[Block] = [
+            _grid(fitted[start : start + _MOST_ACROSS], quantile) for start in starts
+        ]
+        title = f"Slopes of the {centile(quantile)}, with 95% intervals"
+        yield from (
+            [Text(f"{title}."), *grids] if quantile == middle(quantiles) else [Fold(title, grids)]
+        )
+    yield Text(
+        "Where a column is in an interaction, its own slope is that at the other column's "
+        "reference level, or at zero. Splines are drawn under each model.",
+        small=True,
+    )
+
+
+def _grid(states: Sequence[ModelState], quantile: float) -> Grid:
+    # By term, since two columns may have one label. The exposure leads, and interactions follow.
+    lines: dict[str, tuple[tuple[int, bool], str, dict[str, str]]] = {}
+    for state in states:
+        table = coef_table(estimates(state.result))
+        slopes = {row.term: row for row in table[table["quantile"] == quantile].itertuples()}
+        exposure = exposure_of(state)
+        for effect in state.formula.terms.effects:
+            terms = terms_of_effect(state, effect)
+            if any(variable.knots for variable in effect):
+                label = effect_label(state, effect)
+                cells = [(label, label, "see the curves")] if terms else []
+            else:
+                labels = term_labels(state, effect)
+                cells = [(term, labels[term], with_interval(slopes[term])) for term in terms]
+            rank = len(effect), not exposure or exposure.name not in (v.column for v in effect)
+            for key, label, text in cells:
+                lines.setdefault(key, (rank, label, {}))[2][state.name] = text
+    ordered = sorted(lines.values(), key=lambda line: line[0])
+    rows = [[label, *(found.get(one.name, "") for one in states)] for _, label, found in ordered]
+    facts = {
+        "Outcome": [outcome_name(state, transformed=True) for state in states],
+        "Subgroup": [subgroup(state) for state in states],
+        "Rows": [f"{sum(one.rows.used for one in state.releases):,}" for state in states],
+        "Sites": [str(len(state.releases)) for state in states],
+    }
+    rows += [[name, *cells] for name, cells in facts.items() if any(cells)]
+    return Grid(["Term", *(state.name for state in states)], "n" + "f" * len(states), rows)

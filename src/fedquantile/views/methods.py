@@ -4,28 +4,29 @@ from collections.abc import Iterator, Sequence
 
 from fedquantile._version import __version__
 from fedquantile.disclosure.sheet import order_statistics
+from fedquantile.document import Block, Text
 from fedquantile.quantile.model import ModelState
 from fedquantile.study.names import level_text
 from fedquantile.views import times
-from fedquantile.views.blocks import Block, Text, counted
-from fedquantile.views.material import Material
-from fedquantile.views.wording import centile, effect_label, listed, outcome_name, subgroup
+from fedquantile.views.inputs import ReportInputs
+from fedquantile.views.wording import effect_label, outcome_name, subgroup
+from fedquantile.wording import centile, counted, listed
 
 
-def blocks(material: Material) -> Iterator[Block]:
-    if states := material.states:
-        yield Text(" ".join([*_design(material), *map(_model, states), *_estimation(states)]))
+def blocks(inputs: ReportInputs) -> Iterator[Block]:
+    if states := inputs.states:
+        yield Text(" ".join([*_design(inputs), *map(_model, states), *_estimation(states)]))
 
 
-def _design(material: Material) -> Iterator[str]:
-    sites = len({release.site for state in material.states for release in state.releases})
+def _design(inputs: ReportInputs) -> Iterator[str]:
+    sites = len({release.site for state in inputs.states for release in state.releases})
     yield (
         f"We used quantile regression across {counted(sites, 'site')} without pooling their rows "
         f"(fedquantile {__version__})."
     )
-    if absent := material.absent:
+    if absent := inputs.absent:
         yield f"{counted(len(absent), 'further site')} could not take part."
-    releases = [release for state in material.states for release in state.releases]
+    releases = [release for state in inputs.states for release in state.releases]
     fit = "fit" if any(order_statistics(one.items) for one in releases) else "smoothed fit"
     yield (
         f"Each site released the means and covariances of its variables and its own {fit}, with "

@@ -3,22 +3,22 @@
 from collections.abc import Iterator, Sequence
 from importlib.resources import files as package_files
 from pathlib import Path
+from string import Template
 
-import jinja2
 import pandas as pd
-from markupsafe import Markup
 
 from fedquantile.conformal.restore import Personalized
 from fedquantile.disclosure.messages.summary import Summary
-from fedquantile.errors import InputError, printable
+from fedquantile.document import Block, Bullets, Text, escaped, to_html
+from fedquantile.errors import InputError
 from fedquantile.files import FilePath, all_or_nothing, write_atomic
 from fedquantile.quantile.federated import FederatedQuantileRegressor
 from fedquantile.steps.effects import joint_tests
 from fedquantile.steps.run import RunResult
 from fedquantile.tables.writing import write_frame
 from fedquantile.views import baseline, methods, predictions, provenance, regression
-from fedquantile.views.blocks import Block, Bullets, Section, Text, counted
-from fedquantile.views.material import Material
+from fedquantile.views.inputs import ReportInputs
+from fedquantile.wording import counted
 
 _TABLES = ("table1", "flow", "exposure", "coefficients", "joint-tests")
 
@@ -41,9 +41,9 @@ def write_report(
         raise InputError("A report is on a run, or else on a model, predictors or summaries.")
     if run is not None:
         model, predictors, summaries = run.model, list(run.predictors.values()), run.summaries
-    material = Material(model, predictors, summaries, run, refused)
-    tables, folder = baseline.tables(material) | _result_tables(material), tables_folder(path)
-    page = _html(material, tables, files)
+    inputs = ReportInputs(model, predictors, summaries, run, refused)
+    tables, folder = baseline.tables(inputs) | _result_tables(inputs), tables_folder(path)
+    page = _html(inputs, tables, files)
     with all_or_nothing([Path(path), *table_files(path)]):
         write_atomic(path, page.encode())
         if tables:
@@ -64,76 +64,78 @@ def table_files(report: FilePath) -> list[Path]:
     return [tables_folder(report) / f"{name}.csv" for name in _TABLES]
 
 
-def _result_tables(material: Material) -> dict[str, pd.DataFrame]:
-    if material.model is None or not material.states:
+def _result_tables(inputs: ReportInputs) -> dict[str, pd.DataFrame]:
+    if inputs.model is None or not inputs.states:
         return {}
-    tests = pd.concat(
-        {state.name: joint_tests(state) for state in material.states}, names=["model"]
-    )
+    tests = pd.concat({state.name: joint_tests(state) for state in inputs.states}, names=["model"])
     tables = {
-        "coefficients": material.model.coef_table(),
-        "exposure": material.effects,
-        "joint-tests": tests.reset_index("model", drop=not material.model.models_),
+        "coefficients": inputs.model.coef_table(),
+        "exposure": inputs.effects,
+        "joint-tests": tests.reset_index("model", drop=not inputs.model.models_),
     }
     return {name: table for name, table in tables.items() if len(table)}
 
 
-def _html(material: Material, tables: dict[str, pd.DataFrame], files: Sequence[FilePath]) -> str:
-    caveats = provenance.warnings_of(material)
+def _html(inputs: ReportInputs, tables: dict[str, pd.DataFrame], files: Sequence[FilePath]) -> str:
+    caveats = provenance.warnings_of(inputs)
     parts = {
-        "found": ("What was found", _findings(material, len(caveats))),
-        "baseline": ("Table 1: the rows", baseline.blocks(material, tables)),
-        "coefficients": ("Coefficients", regression.blocks(material)),
-        "methods": ("Methods, for a manuscript", methods.blocks(material)),
-        "predictions": ("Predictions", predictions.blocks(material)),
-        "sites": ("Sites and columns", provenance.sites(material)),
-        "guarantees": ("Guarantees and assumptions", provenance.assumptions(material)),
+        "found": ("What was found", _findings(inputs, len(caveats))),
+        "baseline": ("Table 1: the rows", baseline.blocks(inputs, tables)),
+        "coefficients": ("Coefficients", regression.blocks(inputs)),
+        "methods": ("Methods, for a manuscript", methods.blocks(inputs)),
+        "predictions": ("Predictions", predictions.blocks(inputs)),
+        "sites": ("Sites and columns", provenance.sites(inputs)),
+        "guarantees": ("Guarantees and assumptions", provenance.assumptions(inputs)),
         "warnings": ("Warnings", iter([Bullets(caveats) if caveats else Text("There were none.")])),
-        "released": ("What each site released", provenance.releases(material)),
-        "versions": ("Versions and hashes", provenance.versions(material, files)),
+        "released": ("What each site released", provenance.releases(inputs)),
+        "versions": ("Versions and hashes", provenance.versions(inputs, files)),
     }
-    sections = [Section(anchor, title, list(blocks)) for anchor, (title, blocks) in parts.items()]
-    environment = jinja2.Environment(
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=lambda value: value if isinstance(value, Markup) else printable(value),
+    shown = {
+        anchor: (title, body)
+        for anchor, (title, blocks) in parts.items()
+        if (body := to_html(blocks))
+    }
+    sections = [
+        f'<section id="{anchor}">\n<h2>{title}</h2>\n{body}\n</section>'
+        for anchor, (title, body) in shown.items()
+    ]
+    links = " ".join(
+        f'<a href="#{anchor}">{title}</a>' for anchor, (title, _) in list(shown.items())[1:]
     )
-    environment.filters["kind"] = lambda block: type(block).__name__
-    folder, study = package_files("fedquantile.views"), material.study
-    return environment.from_string((folder / "page.html").read_text("utf-8")).render(
-        title=(study and study.name) or f"Study of {material.outcome or 'several sites'}",
-        subtitle=_subtitle(material),
-        sections=[section for section in sections if section.blocks],
-        style=Markup((folder / "page.css").read_text("utf-8")),
+    sections.insert(1, f'<nav aria-label="Contents">{links}</nav>')
+    folder, study = package_files("fedquantile.views"), inputs.study
+    return Template((folder / "page.html").read_text("utf-8")).substitute(
+        title=escaped((study and study.name) or f"Study of {inputs.outcome or 'several sites'}"),
+        subtitle=escaped(_subtitle(inputs)),
+        sections="\n".join(sections),
+        style=(folder / "page.css").read_text("utf-8"),
     )
 
 
-def _subtitle(material: Material) -> str:
+def _subtitle(inputs: ReportInputs) -> str:
     parts = []
-    if material.outcome:
-        unit = material.study and material.study.outcome_unit
-        name = (material.study and material.study.outcome_label) or material.outcome
-        event = material.study and material.study.event
+    if inputs.outcome:
+        unit = inputs.study and inputs.study.outcome_unit
+        name = (inputs.study and inputs.study.outcome_label) or inputs.outcome
+        event = inputs.study and inputs.study.event
         name += f" ({unit})" * bool(unit) + f", the time to {event!r}" * bool(event)
         parts.append(f"Outcome: {name}")
-    if sizes := {release.site: release.rows.used for release in material.releases}:
+    if sizes := {release.site: release.rows.used for release in inputs.releases}:
         parts += [counted(len(sizes), "site"), f"{counted(sum(sizes.values()), 'row')} summarized"]
-    if material.predictors and material.run is None:
-        parts.append(counted(len(material.predictors), "predictor"))
+    if inputs.predictors and inputs.run is None:
+        parts.append(counted(len(inputs.predictors), "predictor"))
     return " · ".join(parts)
 
 
-def _findings(material: Material, warnings: int) -> Iterator[Block]:
-    yield from regression.findings(material)
-    yield from predictions.findings(material)
-    if material.model is None and not material.predictors:
+def _findings(inputs: ReportInputs, warnings: int) -> Iterator[Block]:
+    yield from regression.findings(inputs)
+    yield from predictions.findings(inputs)
+    if inputs.model is None and not inputs.predictors:
         yield Text(
             "Combine them for coefficients, or personalize a site for predictions.",
             "These are the sites' summaries, and no results yet.",
         )
     if warnings:
         yield Text("See the list below.", f"{counted(warnings, 'warning')}.")
-    if material.run is not None:
-        yield Text(material.run.simulated, small=True)
+    if inputs.run is not None:
+        yield Text(inputs.run.simulated, small=True)

@@ -9,12 +9,13 @@ import numpy as np
 import pandas as pd
 
 from fedquantile.conformal.restore import Personalized
+from fedquantile.conformal.text import change, verdict, weights_blocks
+from fedquantile.document import Block, Fold, Gallery, Grid, Heading, Text
 from fedquantile.errors import StepError, quoted
 from fedquantile.steps.holdout import holdout_table
-from fedquantile.steps.run import RunResult
+from fedquantile.steps.run import RunResult, held_out_table, held_out_tables
 from fedquantile.views import times
-from fedquantile.views.blocks import Block, Fold, Gallery, Grid, Heading, Text, counted, picture
-from fedquantile.views.material import Material, site_of
+from fedquantile.views.inputs import ReportInputs, site_of
 from fedquantile.views.prediction_plots import (
     MOST_SOURCES,
     draw_borrowing,
@@ -22,12 +23,11 @@ from fedquantile.views.prediction_plots import (
     draw_grouped_intervals,
     draw_source_weights,
 )
-from fedquantile.views.rounding import percent, rounded, with_error
-from fedquantile.views.style import height_for
+from fedquantile.views.style import height_for, picture
+from fedquantile.wording import counted, percent, rounded, with_error
 
 _ALL = "All sites"
 _MOST_SITES = 60
-_MOST_LISTED = 15
 _MOST_GROUPS = 10
 _SCORE = (
     "The interval score is the width plus a penalty for each outcome outside the interval; lower "
@@ -35,19 +35,19 @@ _SCORE = (
 )
 
 
-def findings(material: Material) -> Iterator[Block]:
+def findings(inputs: ReportInputs) -> Iterator[Block]:
     """Whether borrowing helped, and whether coverage held."""
-    if material.run is not None and material.run.study.event:
-        yield from times.findings(material.run)
-    elif material.run is not None:
-        yield from _run_findings(material.run)
-    elif material.predictors:
-        yield _predictors_finding(material.predictors)
+    if inputs.run is not None and inputs.run.study.event:
+        yield from times.findings(inputs.run)
+    elif inputs.run is not None:
+        yield from _run_findings(inputs.run)
+    elif inputs.predictors:
+        yield _predictors_finding(inputs.predictors)
 
 
-def blocks(material: Material) -> Iterator[Block]:
-    if (run := material.run) is not None and run.study.event:
-        yield from times.held_out(run)
+def blocks(inputs: ReportInputs) -> Iterator[Block]:
+    if (run := inputs.run) is not None and run.study.event:
+        yield from held_out_tables(run)
     elif run is not None:
         yield Text(
             f"{run.tried} That was done alone, and with the other sites' summaries. Error "
@@ -62,24 +62,8 @@ def blocks(material: Material) -> Iterator[Block]:
         for position, level in enumerate(run.study.confidence_levels):
             yield Heading(f"On held-out rows, at {percent(level)}")
             yield from _held_out(run, level, examples=position == 0)
-    if material.predictors:
-        yield from _predictors(material.predictors, with_picture=run is None)
-
-
-def _verdict(gain: float, error: float) -> str:
-    if not abs(gain) > 2 * error:
-        return "made no clear difference"
-    return "helped" if gain > 0 else "did worse"
-
-
-def _change(measure: str, alone: float, gain: float, error: float) -> str:
-    text = (
-        f"the {measure} (lower is better) is {rounded(alone, error)} alone and "
-        f"{rounded(alone - gain, error)} with borrowing"
-    )
-    if alone > 0 and np.isfinite(error):
-        text += f": a change of {-gain / alone:+.1%}, standard error {error / alone:.1%}"
-    return text + "."
+    if inputs.predictors:
+        yield from _predictors(inputs.predictors, with_picture=run is None)
 
 
 def _at_level(table: pd.DataFrame, level: float) -> pd.DataFrame:
@@ -100,15 +84,15 @@ def _run_findings(run: RunResult) -> Iterator[Block]:
         alone, both = (row for _, row in holdout_table(bounded, by_site=False).iterrows())
         sites = _at_level(run.holdout, level)
         sites = sites[(sites["method"] == "borrowing") & ~sites["site"].isin(unbounded)]
-        verdicts = list(map(_verdict, sites["gain"], sites["gain_error"]))
+        verdicts = list(map(verdict, sites["gain"], sites["gain_error"]))
         measure = "mean set size" if sets else "interval score"
         yield Text(
-            f"Over all sites {_change(measure, alone.score, both.gain, both.gain_error)} Taken "
+            f"Over all sites {change(measure, alone.score, both.gain, both.gain_error)} Taken "
             f"singly, {verdicts.count('helped') or 'none'} of the {counted(len(sites), 'site')} "
             f"clearly gained and {verdicts.count('did worse') or 'none'} clearly lost. "
             f"{run.tried} These errors hold for this split of the rows; another split may differ "
             "by more.",
-            f"Borrowing {_verdict(both.gain, both.gain_error)} on held-out rows.",
+            f"Borrowing {verdict(both.gain, both.gain_error)} on held-out rows.",
         )
     if unbounded:
         yield Text(
@@ -165,10 +149,10 @@ def _predictors_finding(predictors: Sequence[Personalized]) -> Text:
     if len(table) == 1:
         row = table.iloc[0]
         return Text(
-            f"{basis}, {_change(row.measure, row.alone, row.gain, row.error)}",
-            f"Borrowing {_verdict(row.gain, row.error)} at {row.site}.",
+            f"{basis}, {change(row.measure, row.alone, row.gain, row.error)}",
+            f"Borrowing {verdict(row.gain, row.error)} at {row.site}.",
         )
-    verdicts = list(map(_verdict, table["gain"], table["error"]))
+    verdicts = list(map(verdict, table["gain"], table["error"]))
     return Text(
         f"{basis}, it did worse at {verdicts.count('did worse')}, and made no clear difference "
         f"at {verdicts.count('made no clear difference')}.",
@@ -221,31 +205,11 @@ def _held_out(run: RunResult, level: float, *, examples: bool) -> Iterator[Block
     )
     if len(largest) < rows["site"].nunique():
         yield Text(f"These are the {len(largest)} largest sites; the table has all.", small=True)
-    yield _held_out_grid(means["alone"], means["borrowing"], sets)
+    yield from held_out_table(run, level)
     if examples and not sets:
         policy, borrowing = run.summaries[0].policy, rows[rows["method"] == "borrowing"]
         fewest = max(policy.min_rows, policy.min_cell)
         yield from _by_prediction(borrowing, run.study.outcome, fewest)
-
-
-def _held_out_grid(alone: pd.DataFrame, borrowing: pd.DataFrame, sets: bool) -> Grid:
-    header = ["Site (rows)", "", "Coverage (95% interval)", "Expected"]
-    header += ["Set size", "Gain"] if sets else ["Width", "Interval score", "Gain in score"]
-    rows = []
-    for pair in zip(alone.itertuples(), borrowing.itertuples(), strict=True):
-        for first, row in zip((True, False), pair, strict=True):
-            rows.append(
-                [
-                    f"{row.Index} ({row.rows:,})" if first else "",
-                    row.method,
-                    f"{row.coverage:.1%} ({_shares(row.coverage_lower, row.coverage_upper)})",
-                    _shares(row.expected_lower, row.expected_upper) if first else "",
-                    with_error(row.size, row.size_error),
-                    *([] if sets else [with_error(row.score, row.score_error)]),
-                    "" if first else with_error(row.gain, row.gain_error),
-                ]
-            )
-    return Grid(header, "nn".ljust(len(header), "f"), rows)
 
 
 def _by_prediction(rows: pd.DataFrame, outcome: str, fewest: int) -> Iterator[Block]:
@@ -290,7 +254,7 @@ def _predictors(predictors: Sequence[Personalized], *, with_picture: bool) -> It
         yield from _mean_weights([table for table in weights if len(table)])
     for one, table in list(zip(predictors, weights, strict=True))[:_MOST_SITES]:
         if len(table):
-            yield _sources(site_of(one), table)
+            yield Fold(f"The sources of {site_of(one)}", list(weights_blocks(table)))
 
 
 def _mean_weights(weights: Sequence[pd.DataFrame]) -> Iterator[Block]:
@@ -304,15 +268,3 @@ def _mean_weights(weights: Sequence[pd.DataFrame]) -> Iterator[Block]:
     height = height_for(min(len(means), MOST_SOURCES), 2)
     draw = partial(draw_source_weights, weights=means)
     yield Gallery([picture(draw, "The weights of the sources", height)])
-
-
-def _sources(site: str, weights: pd.DataFrame) -> Fold:
-    rows = [
-        [row.source, f"{row.predictor_weight:.0%}", f"{row.score_weight:.0%}", row.note]
-        for row in weights.head(_MOST_LISTED).itertuples()
-    ]
-    text = "The site's own rows have the rest of each weight."
-    if len(rows) < len(weights):
-        text += f" {counted(len(weights) - len(rows), 'lighter source')} not shown."
-    grid = Grid(["Source", "In the prediction", "In the spread", ""], "nfft", rows)
-    return Fold(f"The sources of {site}", [grid, Text(text, small=True)])

@@ -13,23 +13,15 @@ from fedquantile.conformal.fitted import predictor_state
 from fedquantile.disclosure import sheet
 from fedquantile.disclosure.collect import is_of_study
 from fedquantile.disclosure.policy import Policy
+from fedquantile.document import Block, Bullets, Fold, Gallery, Grid, Heading, Text
 from fedquantile.errors import InputError, quoted
 from fedquantile.files import FilePath
 from fedquantile.quantile.combined import model_state, whole_state
 from fedquantile.quantile.model import Release
-from fedquantile.views.blocks import (
-    Block,
-    Bullets,
-    Fold,
-    Gallery,
-    Grid,
-    Heading,
-    Text,
-    counted,
-    picture,
-)
-from fedquantile.views.material import Material, site_of
+from fedquantile.views.inputs import ReportInputs, site_of
 from fedquantile.views.model_plots import column_states, draw_column_map, map_size
+from fedquantile.views.style import picture
+from fedquantile.wording import counted
 
 _MOST_SITES = 60
 _MOST_COLUMNS = 60
@@ -56,15 +48,15 @@ _APPROXIMATE = (
 )
 
 
-def sites(material: Material) -> Iterator[Block]:
+def sites(inputs: ReportInputs) -> Iterator[Block]:
     """Who took part, with which rows and columns."""
-    model, run = material.model, material.run
-    if not material.releases:
+    model, run = inputs.model, inputs.run
+    if not inputs.releases:
         return
-    if model is not None and not model.models_ and len(model.sites_) == len(material.releases):
+    if model is not None and not model.models_ and len(model.sites_) == len(inputs.releases):
         states = model.column_map()
     else:
-        states = column_states(material.summaries) if material.summaries else None
+        states = column_states(inputs.summaries) if inputs.summaries else None
     if states is not None and states.size and (states == "held").all(axis=None):
         yield Text("Every site holds every column.")
     elif states is not None and states.size:
@@ -74,7 +66,7 @@ def sites(material: Material) -> Iterator[Block]:
         if shown.size < states.size:
             text = f"These are the first {len(shown)} sites and {shown.shape[1]} columns."
             yield Text(text, small=True)
-    names = dict.fromkeys(name for release in material.releases for name in release.columns)
+    names = dict.fromkeys(name for release in inputs.releases for name in release.columns)
     rows = [
         [
             release.site,
@@ -82,12 +74,12 @@ def sites(material: Material) -> Iterator[Block]:
             release.rows.reasons(),
             ", ".join(name for name in names if name not in release.columns),
         ]
-        for release in material.releases
+        for release in inputs.releases
     ]
     yield Grid(["Site", "Rows used", "Rows left out", "Columns that it lacks"], "nftt", rows)
-    if absent := material.absent:
+    if absent := inputs.absent:
         yield Grid(["Site left out", "Why"], "nt", list(absent.items()))
-    left_out = [(one.name, *pair) for one in material.states for pair in one.left_out.items()]
+    left_out = [(one.name, *pair) for one in inputs.states for pair in one.left_out.items()]
     if partly := [row for row in left_out if row[1] not in absent]:
         yield Grid(["Model", "Site left out of it", "Why"], "nnt", partly)
     if run is not None and run.left_out:
@@ -99,61 +91,61 @@ def sites(material: Material) -> Iterator[Block]:
         )
 
 
-def assumptions(material: Material) -> Iterator[Block]:
-    if (model := material.model) is not None:
-        state = model_state(material.models[0])
+def assumptions(inputs: ReportInputs) -> Iterator[Block]:
+    if (model := inputs.model) is not None:
+        state = model_state(inputs.models[0])
         common = "All sites are taken to share one set of slopes, each with its own intercept."
         own = [note.text for note in whole_state(model).notes if note.warning is None]
         yield Heading("Coefficients")
         yield Bullets([*([common] if state.result.between_sites is None else []), *own])
         yield Bullets(_COEFFICIENTS)
-    if material.predictors:
+    if inputs.predictors:
         yield Heading("Predictions")
-        approximate = any(getattr(one, "censoring", "any") != "any" for one in material.predictors)
+        approximate = any(getattr(one, "censoring", "any") != "any" for one in inputs.predictors)
         yield Bullets((_APPROXIMATE, *_PREDICTIONS[1:]) if approximate else _PREDICTIONS)
-        exact = Bullets([predictor.guarantee_ for predictor in material.predictors])
+        exact = Bullets([predictor.guarantee_ for predictor in inputs.predictors])
         yield Fold("Each site's guarantee, exactly", [exact])
 
 
-def warnings_of(material: Material) -> list[str]:
-    """Every warning that the material carries, each once, those on the coefficients first."""
-    notes = whole_state(material.model).notes if material.model else ()
+def warnings_of(inputs: ReportInputs) -> list[str]:
+    """Every warning that the inputs carries, each once, those on the coefficients first."""
+    notes = whole_state(inputs.model).notes if inputs.model else ()
     found = [note.text for note in notes if note.warning is not None]
-    if material.run is not None:
-        return list(dict.fromkeys([*found, *material.run.warnings]))
+    if inputs.run is not None:
+        return list(dict.fromkeys([*found, *inputs.run.warnings]))
     raised_at = defaultdict(list)
-    for predictor in material.predictors:
+    for predictor in inputs.predictors:
         for note in predictor.notes_:
             raised_at[note].append(site_of(predictor))
     found += [f"Personalizing {quoted(at, 3)}: {note}" for note, at in raised_at.items()]
-    for release in material.releases:
+    for release in inputs.releases:
         if release.withheld:
             found.append(f"Site {release.site!r} withheld {quoted(release.withheld)}.")
         if weaker := sheet.loosened(release.policy):
             found.append(f"Site {release.site!r} used a looser policy: {', '.join(weaker)}.")
-    return list(dict.fromkeys([*_mismatches(material), *found]))
+    return list(dict.fromkeys([*_mismatches(inputs), *found]))
 
 
-def _mismatches(material: Material) -> Iterator[str]:
-    studies = [(summary.study, summary.study_base) for summary in material.summaries]
-    if material.study:
-        studies.insert(0, (material.study.fingerprint, material.study.base_fingerprint))
-    alike = all(is_of_study(summary, *studies[0]) for summary in material.summaries)
-    outcomes = {predictor.outcome_ for predictor in material.predictors} | {material.outcome}
+def _mismatches(inputs: ReportInputs) -> Iterator[str]:
+    studies = [(summary.study, summary.study_base) for summary in inputs.summaries]
+    if inputs.study:
+        studies.insert(0, (inputs.study.fingerprint, inputs.study.base_fingerprint))
+    alike = all(is_of_study(summary, *studies[0]) for summary in inputs.summaries)
+    outcomes = {predictor.outcome_ for predictor in inputs.predictors} | {inputs.outcome}
     if not alike or len(outcomes - {None}) > 1:
         yield "These files are from different studies, so their results do not belong together."
     checksums = defaultdict(set)
-    for release in material.releases:
+    for release in inputs.releases:
         checksums[release.site].add(release.checksum)
-    for predictor in material.predictors:
+    for predictor in inputs.predictors:
         for source, checksum in predictor.source_hashes_.items():
             checksums[source].add(checksum)
     if several := [site for site in checksums if len(checksums[site]) > 1]:
         yield f"These files rest on more than one summary of {quoted(several)}. One may be stale."
 
 
-def releases(material: Material) -> Iterator[Block]:
-    if not material.releases:
+def releases(inputs: ReportInputs) -> Iterator[Block]:
+    if not inputs.releases:
         return
     yield Text(f"A summary holds counts, moments and fitted models. {sheet.NOT_PRIVATE}")
     rows = [
@@ -165,20 +157,20 @@ def releases(material: Material) -> Iterator[Block]:
             f"{min(item.fewest_rows for item in release.items):,}" if release.items else "",
             ", ".join(release.withheld),
         ]
-        for release in material.releases
+        for release in inputs.releases
     ]
     header = ["Site", "Policy", "Parts", "Numbers", "Fewest rows behind one", "Withheld"]
     yield Grid(header, "nnnffn", rows)
-    if exact := [r.site for r in material.releases if sheet.order_statistics(r.items)]:
+    if exact := [r.site for r in inputs.releases if sheet.order_statistics(r.items)]:
         yield Text(f"The summary of {quoted(exact)} {sheet.THROUGH_ROWS}")
-    inferable = sheet.inferable([item for one in material.releases for item in one.items])
+    inferable = sheet.inferable([item for one in inputs.releases for item in one.items])
     yield Fold("What can still be inferred from a summary", [Bullets(inferable)])
     sheets: list[Block] = [
-        Fold(f"The summary of {release.site}, field by field", _fields(material, release))
-        for release in material.releases[:_MOST_SITES]
+        Fold(f"The summary of {release.site}, field by field", _fields(inputs, release))
+        for release in inputs.releases[:_MOST_SITES]
     ]
     yield Fold("Each site's summary", sheets)
-    if further := max((model_state(model).rounds - 1 for model in material.models), default=0):
+    if further := max((model_state(model).rounds - 1 for model in inputs.models), default=0):
         yield Text(f"Sites also sent sums in {counted(further, 'further round')}.")
 
 
@@ -186,36 +178,36 @@ def _policy_name(policy: Policy) -> str:
     return {Policy(): "default", Policy.strict(): "strict"}.get(policy, "its own")
 
 
-def _fields(material: Material, release: Release) -> list[Block]:
+def _fields(inputs: ReportInputs, release: Release) -> list[Block]:
     rows = [[i.field, i.meaning, f"{i.numbers:,}", f"{i.fewest_rows:,}"] for i in release.items]
     parts: list[Block] = [Grid(["Field", "What it is", "Numbers", "Fewest rows"], "ttff", rows)]
-    if (summary := material.given.get(release.checksum)) is not None:
+    if (summary := inputs.given.get(release.checksum)) is not None:
         parts.append(Grid(["Rule", "Found", "Result"], "ttn", sheet.rules(summary)))
     return parts
 
 
-def versions(material: Material, files: Sequence[FilePath]) -> Iterator[Block]:
+def versions(inputs: ReportInputs, files: Sequence[FilePath]) -> Iterator[Block]:
     software = [f"fedquantile {__version__}", f"Python {platform.python_version()}"]
     software += [f"{name} {version(name)}" for name in _LIBRARIES]
     facts = [["Report written with", ", ".join(software)]]
-    studies = [material.study.fingerprint] if material.study else []
-    studies += [summary.study for summary in material.summaries if summary.study]
+    studies = [inputs.study.fingerprint] if inputs.study else []
+    studies += [summary.study for summary in inputs.summaries if summary.study]
     facts += [["Study fingerprint", fingerprint] for fingerprint in dict.fromkeys(studies)]
-    if material.model is not None:
-        state = max(map(model_state, material.models), key=lambda one: one.rounds)
+    if inputs.model is not None:
+        state = max(map(model_state, inputs.models), key=lambda one: one.rounds)
         method = f"{state.method}, {counted(state.rounds, 'round')}, {state.weights} weights"
         facts.append(["Coefficients", method])
     settings = (
         f"{state.method}, {state.score} score, seed {state.seed}"
-        for state in (predictor_state(predictor) for predictor in material.predictors)
+        for state in (predictor_state(predictor) for predictor in inputs.predictors)
     )
     facts += [["Predictions", setting] for setting in dict.fromkeys(settings)]
     yield Grid([], "nt", facts)
     if files:
         rows = [[Path(file).name, _sha256(file)] for file in files]
         yield Fold("SHA-256 of each file", [Grid([], "nh", rows)])
-    checksums = {(release.site, release.checksum) for release in material.releases}
-    checksums |= {pair for one in material.predictors for pair in one.source_hashes_.items()}
+    checksums = {(release.site, release.checksum) for release in inputs.releases}
+    checksums |= {pair for one in inputs.predictors for pair in one.source_hashes_.items()}
     if checksums:
         yield Fold("Checksum of each summary's content", [Grid([], "nh", sorted(checksums))])
 

@@ -5,23 +5,22 @@ from functools import partial
 
 import pandas as pd
 
+from fedquantile.document import Block, Fold, Gallery, Grid, Heading, Text
 from fedquantile.errors import FedQuantileError, InputError
-from fedquantile.quantile.coefficients import INTERCEPT
+from fedquantile.quantile.coefficients import INTERCEPT, coefficient_grid
 from fedquantile.quantile.combined import model_state
 from fedquantile.quantile.federated import FederatedQuantileRegressor
 from fedquantile.quantile.model import ModelState
 from fedquantile.steps.chart import chart
-from fedquantile.steps.effects import exposure_of, joint_tests, terms_of_effect
+from fedquantile.steps.effects import TypicalRows, exposure_of, joint_tests, terms_of_effect
 from fedquantile.steps.pooled_fit import pooled_part
-from fedquantile.steps.typical import TypicalRows
 from fedquantile.study.plan import effect_name
-from fedquantile.views import agreement, exposure, side_by_side, times
-from fedquantile.views.blocks import Block, Fold, Gallery, Grid, Heading, Text, counted, picture
-from fedquantile.views.centile_plots import draw_centiles
-from fedquantile.views.material import Material
-from fedquantile.views.model_plots import draw_coefficients
-from fedquantile.views.rounding import p_value, rounded, span, with_error
-from fedquantile.views.wording import centile, effect_label, listed, middle, outcome_name, subgroup
+from fedquantile.views import agreement, exposure, times
+from fedquantile.views.inputs import ReportInputs
+from fedquantile.views.model_plots import draw_centiles, draw_coefficients
+from fedquantile.views.style import picture
+from fedquantile.views.wording import effect_label, outcome_name, subgroup
+from fedquantile.wording import centile, counted, listed, middle, p_value
 
 _LEVEL = 0.95
 _MOST_PANELS = 12
@@ -30,17 +29,17 @@ _MOST_FINDINGS = 5
 _MOST_OPEN_ROWS = 60
 
 
-def findings(material: Material) -> Iterator[Block]:
+def findings(inputs: ReportInputs) -> Iterator[Block]:
     """The exposure's effects or, where the study names none, the first slopes."""
-    if (whole := material.model) is None:
+    if (whole := inputs.model) is None:
         return
-    if not material.states:
+    if not inputs.states:
         yield Text(whole.notes_[0], "There are no coefficients.")
         return
-    if len(material.effects):
-        yield from exposure.findings(material.states, material.effects)
+    if len(inputs.effects):
+        yield from exposure.findings(inputs.states, inputs.effects)
     else:
-        yield from (_finding(one) for one in material.models[:_MOST_FINDINGS] if one.identified_)
+        yield from (_finding(one) for one in inputs.models[:_MOST_FINDINGS] if one.identified_)
     yield from agreement.findings(whole)
 
 
@@ -71,25 +70,25 @@ def _finding(model: FederatedQuantileRegressor) -> Text:
     )
 
 
-def blocks(material: Material) -> Iterator[Block]:
-    if not material.states:
+def blocks(inputs: ReportInputs) -> Iterator[Block]:
+    if not inputs.states:
         return
-    outcomes = {outcome_name(state, transformed=True) for state in material.states}
+    outcomes = {outcome_name(state, transformed=True) for state in inputs.states}
     outcome = outcomes.pop() if len(outcomes) == 1 else "the outcome"
     yield Text(
         f"A slope is the change in that quantile of {outcome} for one "
         "unit more of its column, or for a level against the reference level, with the other "
         "columns fixed. Each site has its own intercept."
     )
-    yield from times.reading(material.states)
-    if len(material.effects):
-        yield from exposure.blocks(material.effects)
-    if len(material.states) > 1:
-        yield from side_by_side.blocks(material.states)
-    for model in material.models:
+    yield from times.reading(inputs.states)
+    if len(inputs.effects):
+        yield from exposure.blocks(inputs.effects)
+    if len(inputs.states) > 1:
+        yield from exposure.side_by_side(inputs.states)
+    for model in inputs.models:
         if model.identified_:
-            pooled = pooled_part(material.run.pooled if material.run else None, model)
-            yield from _model(model, pooled, alone=len(material.states) == 1)
+            pooled = pooled_part(inputs.run.pooled if inputs.run else None, model)
+            yield from _model(model, pooled, alone=len(inputs.states) == 1)
 
 
 def _model(
@@ -149,7 +148,7 @@ def _joint_tests(state: ModelState) -> Iterator[Block]:
             [labels[effect], test, "" if pd.isna(count) else f"{count:.0f}", *map(p.get, quantiles)]
         )
     header = ["Joint test", "Against", "df", *(f"p, {centile(q)}" for q in quantiles)]
-    yield Grid(header, "nn".ljust(len(header), "f"), rows)
+    yield Grid(header, "nn", rows)
 
 
 def _details(
@@ -178,7 +177,7 @@ def _details(
         )
         if len(shown) < len(slopes):
             yield Text(f"These are the first {len(shown)} slopes; the table has all.", small=True)
-    grid = _coefficients(table, pooled)
+    grid = coefficient_grid(table, _LEVEL, pooled)
     yield grid if len(table) <= _MOST_OPEN_ROWS else Fold(f"All {len(table)} coefficients", [grid])
     yield Text(_footnote(model_state(model), pooled), small=True)
     if (tests := _equal_slopes(model)) is not None:
@@ -207,28 +206,6 @@ def _equal_slopes(model: FederatedQuantileRegressor) -> pd.DataFrame | None:
         return model.equal_slopes_test()
     except FedQuantileError:  # one quantile, or too few sites for the joint test
         return None
-
-
-def _coefficients(table: pd.DataFrame, pooled: pd.DataFrame | None) -> Grid:
-    beside = {} if pooled is None else pooled.set_index(["quantile", "term"]).to_dict("index")
-    rows = []
-    for term, part in table.groupby("term", sort=False):
-        for position, row in enumerate(part.itertuples()):
-            cells = [
-                "" if position else term,
-                f"{row.quantile:g}",
-                rounded(row.estimate, row.std_error),
-                span(row.lower, row.upper, row.std_error),
-                rounded(row.std_error, row.std_error),
-                p_value(row.p_value),
-            ]
-            if beside:
-                other = beside.get((row.quantile, term))
-                cells.append(with_error(other["estimate"], other["std_error"]) if other else "")
-            rows.append(cells)
-    header = ["Term", "Quantile", "Estimate", "95% interval", "Std. error", "p"]
-    header += ["Pooled ± error"] if beside else []
-    return Grid(header, "n".ljust(len(header), "f"), rows)
 
 
 def _footnote(state: ModelState, pooled: pd.DataFrame | None) -> str:

@@ -2,13 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-import pandas as pd
-
+from fedquantile.document import Block, Text
 from fedquantile.quantile.model import ModelState
 from fedquantile.steps.run import RunResult
-from fedquantile.views.blocks import Block, Grid, Heading, Text, counted
-from fedquantile.views.rounding import percent, with_error
-from fedquantile.views.wording import centile
+from fedquantile.wording import centile, percent
 
 
 def reading(states: Sequence[ModelState]) -> Iterator[Block]:
@@ -42,28 +39,3 @@ def findings(run: RunResult) -> Iterator[Block]:
             f"The {percent(row.confidence_level)} bounds surely held {row.coverage:.1%} of "
             f"{row.rows:,} held-out times.",
         )
-
-
-def held_out(run: RunResult) -> Iterator[Block]:
-    yield Text(
-        f"{run.tried} A time that is censored before its lower bound may or may not be held, so "
-        "coverage lies between two figures. The gain is the fall in the lower bounds' check loss "
-        "from borrowing, ± one standard error."
-    )
-    header = ["Site", "", "Surely held (95% interval)", "At most", "Median lower bound"]
-    table = pd.concat([run.holdout, run.overall.assign(site="All sites")])
-    for level in run.study.confidence_levels:
-        rows = [
-            [
-                f"{row.site} ({counted(row.rows, 'row')})" if row.method == "alone" else "",
-                row.method,
-                f"{row.coverage:.1%} ({100 * row.coverage_lower:.1f} to {row.coverage_upper:.1%})",
-                f"{row.coverage_at_most:.1%}",
-                f"{row.median_lower:.3g}",
-                f"{row.with_upper:.0%}",
-                "" if row.method == "alone" else with_error(row.gain, row.gain_error),
-            ]
-            for row in table[table["confidence_level"] == level].itertuples()
-        ]
-        yield Heading(f"Bounds on held-out times, at {percent(level)}")
-        yield Grid([*header, "With an upper bound", "Gain"], "nnfffff", rows)

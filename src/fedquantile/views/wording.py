@@ -1,6 +1,5 @@
 """A model's outcome, terms and quantiles, in a paper's words."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
 
@@ -10,24 +9,6 @@ from fedquantile.study.formula import Effect
 from fedquantile.study.variables import Step, Variable
 
 TIMES = " \N{MULTIPLICATION SIGN} "
-
-
-def middle(quantiles: Sequence[float]) -> float:
-    """The one nearest the median."""
-    return min(quantiles, key=lambda quantile: abs(quantile - 0.5))
-
-
-def centile(quantile: float) -> str:
-    """Such as `median` and `3rd centile`."""
-    number = f"{quantile * 100:.6g}"
-    ending = {"1": "st", "2": "nd", "3": "rd"}.get(number[-1], "th")
-    ending = "th" if number[-2:-1] == "1" or "." in number else ending
-    return "median" if quantile == 0.5 else f"{number}{ending} centile"
-
-
-def listed(words: Sequence[str]) -> str:
-    """Such as `a, b and c`."""
-    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
 def outcome_name(state: ModelState, *, transformed: bool = False) -> str:

@@ -6,8 +6,15 @@ from numbers import Integral, Real
 import numpy as np
 
 from fedquantile.arrays import Floats
-from fedquantile.conformal.neural.fitted import Generator, fixed_noise, standard_scores
-from fedquantile.conformal.neural.network import adam, batch, energy_gradient, initial_weights
+from fedquantile.conformal.neural.network import (
+    Generator,
+    adam,
+    batch,
+    energy_gradient,
+    fixed_noise,
+    initial_weights,
+    standard_scores,
+)
 from fedquantile.disclosure.messages.networks import GENERATOR_UNITS, noise_inputs
 from fedquantile.disclosure.rules import winsorised
 from fedquantile.errors import InputError

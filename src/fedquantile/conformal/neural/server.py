@@ -2,20 +2,27 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from typing import Any, Self
 
 import numpy as np
 from msgspec.structs import replace
 
+from fedquantile.arrays import Floats
+from fedquantile.conformal.estimator import ConformalEstimator
 from fedquantile.conformal.neural.engression import require_whole
-from fedquantile.conformal.neural.fitted import (
+from fedquantile.conformal.neural.network import (
     Generator,
     GeneratorMixture,
     RatioNetwork,
     TrainedNetworks,
     fixed_noise,
+    initial_weights,
 )
-from fedquantile.conformal.neural.network import initial_weights
-from fedquantile.disclosure.federation import Federation
+from fedquantile.conformal.neural.site import network_answerer, require_networks
+from fedquantile.conformal.protocols import Borrowed, ScoreFeatures
+from fedquantile.conformal.settings import settings_of
+from fedquantile.conformal.source import site_scores
+from fedquantile.disclosure.federation import Answerer, Federation, LocalFederation
 from fedquantile.disclosure.messages.networks import (
     GENERATOR_UNITS,
     MAX_LOCAL_STEPS,
@@ -29,13 +36,18 @@ from fedquantile.disclosure.messages.networks import (
     Update,
     noise_inputs,
 )
+from fedquantile.disclosure.policy import Policy
+from fedquantile.disclosure.screen import site_name
+from fedquantile.disclosure.site import Site
 from fedquantile.errors import InputError, SourceWarning, SummaryError, quoted
 from fedquantile.notes import warn
+from fedquantile.study.names import column_key
 from fedquantile.tables.design import union_columns
+from fedquantile.tables.rows import make_rows
 
 ROUNDS = 20
-LOCAL_STEPS = 10
-_GENERATOR_FACTOR = 6  # its steps for each of the classifier's; with fewer it lends little
+LOCAL_STEPS = 60
+_CAUTIOUS_STEPS = 10  # on the classifier, and on a generator of unlike sources, which drift apart
 MIN_ROUNDS = 3
 RATIO_PENALTY = 2.0  # divided by the smaller class's rows, it is the weight decay
 MAX_SPREAD_FACTOR = 10.0  # between a source's scores and the target's
@@ -63,7 +75,7 @@ def train_networks(
     generator = Progress(initial_weights(n_terms + noise_inputs(n_terms), GENERATOR_UNITS, rng))
     ratio = Progress(initial_weights(n_terms + 1, RATIO_UNITS, rng))
     decay = RATIO_PENALTY / min(profiles[target].rows, sum(p.rows for p in sources.values()))
-    generator_steps = local_steps * (_GENERATOR_FACTOR if _are_alike(sources) else 1)
+    few = min(int(local_steps), _CAUTIOUS_STEPS)
     taken: Counter[str] = Counter()
     for number in range(1, rounds):
         pace = min(1.0, 2 * (rounds - number) / rounds)
@@ -72,8 +84,8 @@ def train_networks(
             scaling,
             generator,
             ratio,
-            int(local_steps),
-            int(min(generator_steps, MAX_LOCAL_STEPS)),
+            few,
+            int(local_steps) if _are_alike(sources) else few,
             float(pace),
             decay,
             int(seed),
@@ -159,3 +171,106 @@ def _averaged(
         weights += shares[site] * update.weights
         gradient += shares[site] * update.gradient
     return Progress(weights.round(6), Update(progress.weights, gradient.round(6)))
+
+
+class FederatedNetworks:
+    """Sources for PFCP as its paper configures it. Pass this to `fit` as `sources`.
+
+    `fit` then trains the sources' engression and the density ratio's classifier through encoded
+    messages. Every site, the target too, releases weights and gradients, so each needs a policy
+    with `allow_networks`.
+
+    Parameters
+    ----------
+    rounds : int, default=20
+        Of federated training.
+    local_steps : int, default=60
+        That each source takes on the generator in a round. The classifier gets at most 10, and so
+        does the generator if the sources' scores lie far apart.
+
+    Examples
+    --------
+    ::
+
+        cp = PersonalizedConformalRegressor(
+            conformity_score="absolute", distribution=Engression(),
+            policy=Policy(allow_networks=True),
+        )
+        sources = FederatedNetworks().add(cp, X_south, y_south, site="south")
+        cp.fit(X, y, sources=sources, site="north").conformalize(X_cal, y_cal)
+    """
+
+    def __init__(self, *, rounds: int = ROUNDS, local_steps: int = LOCAL_STEPS) -> None:
+        self.rounds = rounds
+        self.local_steps = local_steps
+        self._sites: dict[str, Answerer] = {}
+
+    def add(
+        self, cp: Any, X: Any, y: Any, *, site: str, predictions: Any = None, groups: Any = None
+    ) -> Self:
+        """Add a source, with the arguments of its `summarize`.
+
+        Parameters
+        ----------
+        cp : PersonalizedConformalRegressor or PersonalizedConformalClassifier
+            That site's estimator, which gives its predictor, score, study and policy.
+        X : DataFrame or array of shape (n_rows, n_columns)
+            The explanatory columns, as a pandas or polars frame or an array.
+        y : array-like of shape (n_rows,)
+            The outcome.
+        site : str
+            The site's name.
+        predictions : array-like of shape (n_rows,) or (n_rows, k), optional
+            A model's predictions for these rows, in place of an `estimator`: points, quantiles or
+            class probabilities.
+        groups : array-like of shape (n_rows,), optional
+            Labels of rows that belong together, such as one patient's. By default the study's id
+            column of `X`, if it names one. False says that all rows are independent.
+
+        Returns
+        -------
+        self
+            These sources.
+        """
+        if not isinstance(cp, ConformalEstimator):
+            raise InputError("cp must be a PersonalizedConformalRegressor or Classifier.")
+        settings = settings_of(cp)
+        rows = settings.rows(X, y, predictions, groups, None, site_name(site))
+        if rows.event is not None:
+            raise InputError("The networks take no censored times. Exchange summaries instead.")
+        door = Site(rows, site=site, policy=settings.policy)
+        data = door.data
+        if data.site in self._sites:
+            raise InputError(f"Site {data.site!r} was added already. Give each site its own name.")
+        require_networks(data)
+        scores = site_scores(settings, data)
+        self._sites[data.site] = network_answerer(door, scores, settings.score_name)
+        return self
+
+    def lend(
+        self,
+        rows: ScoreFeatures,
+        scores: Floats,
+        *,
+        site: str,
+        score: str,
+        seed: int,
+        policy: Policy | None,
+    ) -> Borrowed:
+        """Run the rounds for the target `site`. The target's `fit` calls this."""
+        door = Site(
+            make_rows(np.empty((len(scores), 0)), scores, table=rows.table),
+            site=site,
+            policy=policy,
+        )
+        # A source of the target's name may hold its calibration rows.
+        sites = {k: v for k, v in self._sites.items() if column_key(k) != column_key(site)}
+        sites[site] = network_answerer(door, door.data.y, score)
+        trained = train_networks(
+            LocalFederation(sites),
+            target=site,
+            rounds=self.rounds,
+            local_steps=self.local_steps,
+            seed=seed,
+        )
+        return trained.lend(rows, scores, site=site, score=score)

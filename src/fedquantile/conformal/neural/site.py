@@ -15,8 +15,13 @@ import numpy as np
 
 from fedquantile.arrays import Floats
 from fedquantile.conformal.neural.engression import centre_and_spread, noisy_gradient
-from fedquantile.conformal.neural.fitted import standard_scores, standard_terms
-from fedquantile.conformal.neural.network import adam, batch, logistic_gradient
+from fedquantile.conformal.neural.network import (
+    adam,
+    batch,
+    logistic_gradient,
+    standard_scores,
+    standard_terms,
+)
 from fedquantile.disclosure.federation import Answerer
 from fedquantile.disclosure.messages.moments import moments_of
 from fedquantile.disclosure.messages.networks import (
@@ -30,7 +35,7 @@ from fedquantile.disclosure.messages.networks import (
 )
 from fedquantile.disclosure.policy import require_opt_in
 from fedquantile.disclosure.screen import ScreenedRows
-from fedquantile.disclosure.site import Door, Steps
+from fedquantile.disclosure.site import Site, Steps
 from fedquantile.tables.design import Design
 
 GENERATOR_RATE = 0.008
@@ -41,7 +46,7 @@ _DECIMALS = 6
 Gradient = Callable[[Floats, np.random.Generator, Any], Floats]
 
 
-def network_answerer(door: Door, scores: Floats, score: str) -> Answerer:
+def network_answerer(door: Site, scores: Floats, score: str) -> Answerer:
     """A site's end of the rounds, given its screened rows' (n,) scores and the kind of score.
 
     The target's door must hold only its fitting rows.

@@ -11,11 +11,14 @@ import numpy as np
 from msgspec.structs import replace
 
 from fedquantile.arrays import Bools, Floats, Ints
-from fedquantile.conformal.predictors.fixed_point import GRID
-from fedquantile.conformal.predictors.layer import fit_ridge
-from fedquantile.conformal.predictors.link import choose_link, forward, standardising
-from fedquantile.conformal.predictors.losses import Huber
-from fedquantile.conformal.predictors.prior import Features, Prior, averaged, layer_terms
+from fedquantile.conformal.predictors.losses import Huber, choose_link, forward, standardising
+from fedquantile.conformal.predictors.ridge import (
+    Features,
+    Prior,
+    averaged,
+    direct_terms,
+    fit_ridge,
+)
 from fedquantile.conformal.predictors.site_models import (
     fit_models,
     fit_scale,
@@ -57,7 +60,7 @@ class PilotRows(NamedTuple):
     seed: int
 
 
-class Form(NamedTuple):
+class Modelled(NamedTuple):
     """What is modelled, and which of its parts may vary from row to row."""
 
     outcome: bool = True  # the outcome itself; or else a score around some predictor
@@ -73,18 +76,18 @@ class FittedPrior(NamedTuple):
     misfit: bool  # the pilot rows' errors are much larger than the sources expect
 
 
-def fit_prior(pilot: PilotRows, sources: Sequence[Source], form: Form) -> FittedPrior:
+def fit_prior(pilot: PilotRows, sources: Sequence[Source], modelled: Modelled) -> FittedPrior:
     y, n, rng = pilot.y, len(pilot.y), np.random.default_rng(pilot.seed)
     terms = fit_terms(pilot.table, pilot.columns, sources)
     X, probes = encoded(pilot.table, terms.columns), _probes(terms)
-    link = _link(terms.filled(X), y, sources, form)
+    link = _link(terms.filled(X), y, sources, modelled)
     z, weights, rows = forward(link, y), weights_of(sources), np.hstack([X, probes])
     models = tuple(SourceModel.of(source, terms.columns) for source in sources)
     both = averaged((one.location_and_scale(rows, link) for one in models), weights, rows.shape[1])
     said, probed = both.take(slice(n)), both.take(slice(n, None))
-    slope = (1.0 if form.outcome else _SCORE_SLOPE) * bool(sources) * form.located
+    slope = (1.0 if modelled.outcome else _SCORE_SLOPE) * bool(sources) * modelled.located
     left, chooses = z - slope * said.mean, n >= FEWEST_TO_CHOOSE or not sources
-    level = float(winsorised(left, 1).mean()) if chooses and not form.magnitude else 0.0
+    level = float(winsorised(left, 1).mean()) if chooses and not modelled.magnitude else 0.0
     left -= level
     # A mean of n absolute errors, each over its expected size, has a spread of about 0.75 / √n.
     expected = np.exp(np.clip(said.log_scale, -30, 30))
@@ -93,7 +96,7 @@ def fit_prior(pilot: PilotRows, sources: Sequence[Source], form: Form) -> Fitted
     sample = make_sample(terms.filled(X), pilot.units, rng) if n >= FEWEST_FOR_MODELS else None
     smooth = trees = None
     own: list[Floats] = []
-    if sample is not None and form.located:
+    if sample is not None and modelled.located:
         smooth, trees, held_out = fit_models(
             with_input(sample, said.mean), left[None], Huber(), rng
         )
@@ -101,7 +104,7 @@ def fit_prior(pilot: PilotRows, sources: Sequence[Source], form: Form) -> Fitted
     usual = float(probed.log_scale.mean())
     measured = not sources or sample is not None or (misfit and chooses)
     size = float(max(np.abs(left).mean(), 1e-9) if measured else np.exp(np.clip(usual, -20, 20)))
-    scale_slope = SCALE_SLOPE * bool(sources) * form.scaled * form.borrows_scale
+    scale_slope = SCALE_SLOPE * bool(sources) * modelled.scaled * modelled.borrows_scale
     known = np.zeros(terms.size, bool)
     for model in () if misfit else models:
         known[model.positions[model.positions >= 0]] = True
@@ -119,39 +122,38 @@ def fit_prior(pilot: PilotRows, sources: Sequence[Source], form: Form) -> Fitted
         scale=None,
         gaps=np.zeros(len(X)),
         size=size,
-        precision=_precision(known[: layer_terms(terms)], len(own), weights, size, form),
+        precision=_precision(known[: direct_terms(terms)], len(own), weights, size, modelled),
         skew=float(np.clip(weights @ [model.skew for model in models], -MAX_SKEW, MAX_SKEW)),
     )
     logs = prior.scale_level + prior.scale_slope * said.log_scale
     if n >= FEWEST_TO_CHOOSE:
-        prior, logs = _refined(prior, prior.assemble(X, said, own, logs), y, logs, sample, form)
-    if form.located:
+        prior, logs = _refined(prior, prior.assemble(X, said, own, logs), y, logs, sample, modelled)
+    if modelled.located:
         prior = replace(prior, gaps=_gaps(prior.offset_of(probes, probed), terms, size))
     return FittedPrior(prior, prior.assemble(X, said, own, logs), misfit)
 
 
 def _refined(
-    prior: Prior, rows: Features, y: Floats, logs: Floats, sample: Sample | None, form: Form
+    prior: Prior, rows: Features, y: Floats, logs: Floats, sample: Sample | None, modelled: Modelled
 ) -> tuple[Prior, Floats]:
-    """With the columns' variance, the scale and the skew that the pilot rows suggest.
+    """With the scale and the skew that the pilot rows suggest.
 
     `logs` are their log scales, and so is the second result.
     """
     residuals, scale = prior.residuals(rows, y), None
-    precision = _column_precision(prior, rows, residuals) if form.located else prior.precision
-    errors = fit_ridge(rows, residuals, precision).held_out() * rows.scale
+    errors = fit_ridge(rows, residuals, prior.precision).held_out() * rows.scale
     errors /= np.abs(errors).mean() + 1e-300
-    if sample is not None and form.scaled:
+    if sample is not None and modelled.scaled:
         scale, held_out = fit_scale(with_scale_inputs(sample, rows.offset), errors, logs[None])
         logs = logs + held_out[0]
     share = len(y) / (len(y) + (300 if prior.sources else 30))
     skew = prior.skew + share * (skew_of(errors * np.exp(-logs)) - prior.skew)
-    return replace(prior, precision=precision, scale=scale, skew=skew), logs
+    return replace(prior, scale=scale, skew=skew), logs
 
 
-def _link(X: Floats, y: Floats, sources: Sequence[Source], form: Form) -> Link:
+def _link(X: Floats, y: Floats, sources: Sequence[Source], modelled: Modelled) -> Link:
     parts = [source.part for source in sources]
-    if form.outcome:
+    if modelled.outcome:
         links = [part.link for part in parts if not isinstance(part, ConformalPart) and part.link]
         if links and len(y) < _FEWEST_FOR_LINK:
             links.sort(key=lambda link: (link.bend or np.inf, link.spread))
@@ -161,7 +163,7 @@ def _link(X: Floats, y: Floats, sources: Sequence[Source], form: Form) -> Link:
         sizes = [part.size for part in parts if isinstance(part, ConformalPart)]
         return Link(0.0, float(np.clip(np.median(sizes), 1e-80, 1e80)))
     pulled = winsorised(y, 1)
-    return standardising(np.append(pulled, -pulled) if form.magnitude else pulled)
+    return standardising(np.append(pulled, -pulled) if modelled.magnitude else pulled)
 
 
 def _probes(terms: Terms) -> Floats:
@@ -170,7 +172,7 @@ def _probes(terms: Terms) -> Floats:
     return terms.centre[:, None] + np.hstack([moves, -moves, np.zeros((len(moves), 1))])
 
 
-def _precision(known: Bools, own: int, weights: Floats, size: float, form: Form) -> Floats:
+def _precision(known: Bools, own: int, weights: Floats, size: float, modelled: Modelled) -> Floats:
     """In the order of the features. Some source has the `known` terms."""
     noise = (1.25 * size) ** 2
     shared, new = COLUMN_VARIANCES
@@ -179,25 +181,8 @@ def _precision(known: Bools, own: int, weights: Floats, size: float, form: Form)
     variances = [columns * np.sqrt(noise), np.full(own, SLOPE_VARIANCE)]
     if len(weights):
         variances += [np.array([SLOPE_VARIANCE, *SOURCE_VARIANCE * weights, SOURCE_VARIANCE])]
-    precision = noise / (np.concatenate(variances) * form.located + noise / _FIXED)
-    return np.append(_FIXED * form.magnitude, np.maximum(precision, 1e-3))
-
-
-def _column_precision(prior: Prior, rows: Features, residuals: Floats) -> Floats:
-    """The precisions, with the columns' moved by the pilot rows' marginal likelihood."""
-    design, values = rows.steps / GRID / rows.scale, residuals / rows.scale
-    logs = np.arange(-2.0, 13, 2)
-    moved = np.zeros(len(design))
-    moved[1 : 1 + layer_terms(prior.terms)] = 1
-    precisions = prior.precision * np.exp(-logs[:, None] * moved)
-    matrices = design @ design.T + precisions[:, None] * np.eye(len(design))
-    pull, total = design @ values, values @ values
-    left = np.maximum(total - np.linalg.solve(matrices, pull) @ pull, 1e-12 * total + 1e-300)
-    evidence = np.log(precisions[:, 1:]).sum(axis=1) - np.linalg.slogdet(matrices)[1]
-    evidence = (evidence - (len(values) - 1) * np.log(left)) / 2 - np.abs(logs) / 1.5
-    best = np.average(logs, weights=np.exp(evidence - evidence.max()))
-    precision: Floats = prior.precision * np.exp(-best * moved)
-    return precision
+    precision = noise / (np.concatenate(variances) * modelled.located + noise / _FIXED)
+    return np.append(_FIXED * modelled.magnitude, np.maximum(precision, 1e-3))
 
 
 def _gaps(probed: Floats, terms: Terms, size: float) -> Floats:

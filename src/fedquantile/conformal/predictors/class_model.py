@@ -16,14 +16,29 @@ from fedquantile.conformal.predictors.sources import MOST_SOURCES, Source, Sourc
 from fedquantile.conformal.predictors.terms import Terms, encoded, fit_terms
 from fedquantile.disclosure.message import Message, require
 from fedquantile.disclosure.messages.models import Smooth, Trees, check_model, expect_within
-from fedquantile.tables.table import Table
+from fedquantile.tables.rows import Predictions, Rows
 
 _PRIOR_COUNT = 5.0  # the sources' class shares count as this many rows
 _FEWEST_FOR_TREES = 200
 _SLOPE = 1.1  # on the sources' log odds, which they have shrunk
 
 
-class ClassModel(Message, kw_only=True):
+class ClassOdds(NamedTuple):
+    """A `ClassModel` at some rows."""
+
+    log_odds: Floats  # (classes, rows), before the counts
+    counts: Floats
+
+    @property
+    def predictions(self) -> Predictions:
+        return Predictions(probabilities(self.log_odds, self.counts[:, None]))
+
+    def with_one_more(self, candidate: int) -> "ClassOdds":
+        """With one more row of this class in the counts."""
+        return self._replace(counts=self.counts + (np.arange(len(self.counts)) == candidate))
+
+
+class ClassModel(Message, kw_only=True, tag=True):
     """p(class | x) is proportional to exp(log_odds(x)) times the class's count."""
 
     terms: Terms
@@ -47,14 +62,13 @@ class ClassModel(Message, kw_only=True):
         for model in (self.smooth, self.trees):
             check_model(model, "site's own", self.terms.size, outputs)
 
-    def log_odds(self, table: Table) -> Floats:
-        """(classes, rows), before the counts."""
-        X = encoded(table, self.terms.columns)
+    def at(self, rows: Rows) -> ClassOdds:
+        X = encoded(rows.table, self.terms.columns)
         scores = self.intercept[:, None] + _borrowed(self.sources, self.weights, X)
         own = [model for model in (self.smooth, self.trees) if model is not None]
         for values in predict_models(own, self.terms.filled(X), self.terms.unflagged(X)):
             scores += values / len(own)
-        return scores
+        return ClassOdds(scores, self.counts)
 
 
 def probabilities(log_odds: Floats, counts: Floats) -> Floats:

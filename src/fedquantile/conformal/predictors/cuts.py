@@ -1,4 +1,4 @@
-"""Knots and thresholds that follow a column's values without being any one of them."""
+"""Knots and thresholds that are no row's value."""
 
 import numpy as np
 

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from fedquantile.arrays import Bools, Floats, Ints
-from fedquantile.conformal.predictors.boosting import boost
 from fedquantile.conformal.predictors.fixed_point import GRID, on_grid
 from fedquantile.conformal.predictors.losses import LogScale, Loss
 from fedquantile.conformal.predictors.smooth import (
@@ -17,7 +16,7 @@ from fedquantile.conformal.predictors.smooth import (
     fit_smooth,
     predict_smooth,
 )
-from fedquantile.conformal.predictors.trees import predict_trees
+from fedquantile.conformal.predictors.trees import boost, predict_trees
 from fedquantile.disclosure.messages.models import LentModel, Smooth, Trees
 from fedquantile.tables.splits import make_folds
 

@@ -123,8 +123,8 @@ def fit_smooth(sample: Sample, y: Floats, loss: Loss, offset: Floats | float = 0
         bound = mass if len(y) == 1 else np.minimum(0.5, 3 * mass + 0.02)
         for _ in range(1 if len(y) == 1 else 4):
             constant = constant + (slope @ weights / weights.sum() / bound)[:, None]
-            pull = F @ (slope * weights).T / noise - coefficients / variances[:, None]
-            coefficients += vectors @ (vectors.T @ pull / (1 + np.outer(values, bound)))
+            projected = F @ (slope * weights).T / noise - coefficients / variances[:, None]
+            coefficients += vectors @ (vectors.T @ projected / (1 + np.outer(values, bound)))
             slope = loss.newton(y, offset + constant + coefficients.T @ F)[0]
         left = (np.square(vectors) @ (1 / (1 + np.outer(values, mass)))) / variances[:, None]
         known = (1 - left).sum(axis=1)

@@ -21,9 +21,10 @@ _MOST_LEVELS = 200
 _FEWEST_CELLS = 3
 _ENOUGH_CELLS = 30
 _LARGEST = 1e45
+_FEATURE_REACH = 3.0  # in spreads
 
 
-class Terms(Message):
+class Terms(Message, tag=True):
     """The terms of `columns`, then a flag for each term in `flagged`, set where it is empty."""
 
     columns: tuple[Column, ...]
@@ -57,6 +58,10 @@ class Terms(Message):
         for place in Design(self.columns).places:
             empty[place] &= place.start not in self.flagged
         return empty
+
+    def score_inputs(self, table: Table, derived: Mapping[str, Floats]) -> Floats:
+        """(rows, inputs) of a score's distribution."""
+        return self.standard(self.filled(encoded(table, self.columns)), _FEATURE_REACH).T
 
     def standard(self, filled: Floats, reach: float) -> Floats:
         """A `filled` matrix in spreads from the centre, at most `reach`."""

@@ -14,7 +14,7 @@ from scipy.sparse import csr_array
 from scipy.special import ndtri
 
 from fedquantile.arrays import Floats, Ints
-from fedquantile.quantile.censored.path import STEP, Path, PathFit, Times, angle_of
+from fedquantile.quantile.censored.path import STEP, CensoredRows, Path, PathFit, angle_of
 from fedquantile.quantile.density import effective_rows, hall_sheather, normal_density
 from fedquantile.quantile.linear import inverse, symmetric, whitener
 
@@ -37,7 +37,7 @@ class PathErrors(NamedTuple):
     densities: list[PathDensity]
 
 
-def path_errors(times: Times, path: Path, groups: Ints | None) -> PathErrors:
+def path_errors(times: CensoredRows, path: Path, groups: Ints | None) -> PathErrors:
     """The errors of `path.fits`. `groups` are codes from 0."""
     white, _, _, weights = times
     n, size = white.shape
@@ -66,7 +66,7 @@ def path_errors(times: Times, path: Path, groups: Ints | None) -> PathErrors:
     return PathErrors(covariance, [densities[q] for q in range(len(place))])
 
 
-def _scores(times: Times, fit: PathFit) -> Floats:
+def _scores(times: CensoredRows, fit: PathFit) -> Floats:
     """Each row's score over 1 − τ, but for a constant."""
     return np.where(times.event, fit.above.astype(float) / (1 - fit.quantile), fit.carried)
 
@@ -88,7 +88,7 @@ def _inverse(matrix: Floats, fit: PathFit) -> Floats:
     )
 
 
-def _density(times: Times, grid: list[PathFit], fit: PathFit) -> PathDensity:
+def _density(times: CensoredRows, grid: list[PathFit], fit: PathFit) -> PathDensity:
     """B is that of one density for all rows above the fit, as far as the kernel does not belie it.
 
     The kernel's matrix rests on few events, and would be a noisy weight for a small site. The one
@@ -120,7 +120,7 @@ def _density(times: Times, grid: list[PathFit], fit: PathFit) -> PathDensity:
     )
 
 
-def _kernel(times: Times, fit: PathFit, count: float) -> Floats:
+def _kernel(times: CensoredRows, fit: PathFit, count: float) -> Floats:
     """Each row's weight times Powell's kernel, which is as wide as `count` events lie near."""
     white, y, event, weights = times
     residuals, on_plane = y - white @ fit.plane, fit.above == 0.5

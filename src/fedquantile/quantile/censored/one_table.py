@@ -9,7 +9,12 @@ from scipy.linalg import block_diag
 from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.errors import NotIdentifiedError, quoted
 from fedquantile.quantile.censored.errors import path_errors
-from fedquantile.quantile.censored.path import Times, fit_path, free_directions, last_quantile
+from fedquantile.quantile.censored.path import (
+    CensoredRows,
+    fit_path,
+    free_directions,
+    last_quantile,
+)
 from fedquantile.quantile.inference import Inference
 from fedquantile.quantile.solver.certificate import Certificate
 from fedquantile.quantile.solver.exact import Solution
@@ -29,7 +34,7 @@ def censored_fit(
 ) -> Inference:
     """Portnoy's estimate at each quantile, or a refusal of those that are not reached."""
     weights = np.ones(len(y)) if design.weights is None else design.weights
-    times = Times(design.rows(slice(None)).T, y, event, weights)
+    times = CensoredRows(design.rows(slice(None)).T, y, event, weights)
     to_columns = design.to_columns()
     if not event.any():
         raise NotIdentifiedError("No row has the event, so no quantile of the time is known.")

@@ -27,7 +27,7 @@ _MOST_ROWS_FOR_ONE = 50  # for whom a row that is still followed may stand
 _MOST_UNFITTED = 0.1  # of the rows
 
 
-class Times(NamedTuple):
+class CensoredRows(NamedTuple):
     """The rows. `white` is the design with its intercept first, and has unit weighted moments."""
 
     white: Floats
@@ -66,7 +66,7 @@ def last_quantile(y: Floats, event: Bools, weights: Floats) -> float:
     return float(1 - surviving[np.logical_and.accumulate(steady)][-1])
 
 
-def fit_path(times: Times, quantiles: Sequence[float], fitted: Bools, end: float) -> Path:
+def fit_path(times: CensoredRows, quantiles: Sequence[float], fitted: Bools, end: float) -> Path:
     """Follow the grid to the quantile `end`, or as far as the events fix the plane.
 
     Rows that are not `fitted` are treated as those of a level without events.
@@ -116,7 +116,7 @@ def angle_of(quantile: float) -> float:
     return math.asin(math.sqrt(quantile))
 
 
-def _next_fit(times: Times, last: PathFit, tau: float) -> PathFit | None:
+def _next_fit(times: CensoredRows, last: PathFit, tau: float) -> PathFit | None:
     """The fit at `tau`, from the one before it; None if the events do not fix it."""
     while np.average(~last.fitted, weights=times.weights) <= _MOST_UNFITTED:
         try:
@@ -132,7 +132,7 @@ def _next_fit(times: Times, last: PathFit, tau: float) -> PathFit | None:
     return None
 
 
-def _solved(times: Times, last: PathFit, tau: float) -> PathFit:
+def _solved(times: CensoredRows, last: PathFit, tau: float) -> PathFit:
     white, y, event, weights = times
     fitted, unknown = last.fitted, last.unknown
     # By the trapezoid rule, half of this step's growth in a hangs on the new fit itself.

@@ -15,7 +15,7 @@ from fedquantile.disclosure.policy import parameter_budget
 from fedquantile.disclosure.screen import ScreenedRows
 from fedquantile.errors import PolicyError
 from fedquantile.quantile.censored.errors import PathErrors, path_errors
-from fedquantile.quantile.censored.path import PathFit, Times, fit_path, last_quantile
+from fedquantile.quantile.censored.path import CensoredRows, PathFit, fit_path, last_quantile
 from fedquantile.quantile.ensemble import site_fit
 from fedquantile.quantile.ensemble.site_scores import independent_rows
 from fedquantile.quantile.ensemble.smoothing import outcome_step
@@ -46,7 +46,7 @@ def censored_part(data: ScreenedRows, quantiles: Sequence[float]) -> QuantilePar
     y, blur = data.y, 0.0
     if not data.policy.allow_order_statistics:
         y, blur = _blurred(data, data.event, design.white)
-    times, fitted = Times(design.white, y, data.event, weights), _in_levels_with_events(data)
+    times, fitted = CensoredRows(design.white, y, data.event, weights), _in_levels_with_events(data)
     end = last_quantile(data.y, data.event, weights)
     path = fit_path(times, quantiles, fitted, end)
     whole = Design(data.table.columns)

@@ -17,7 +17,11 @@ from fedquantile.disclosure.messages.quantile import QuantilePart
 from fedquantile.disclosure.policy import Policy
 from fedquantile.disclosure.screen import RowCounts
 from fedquantile.errors import SummaryError
-from fedquantile.quantile.ensemble.covariance import Block, standardised, within_site_variances
+from fedquantile.quantile.ensemble.covariance import (
+    HeldCovariance,
+    standardised,
+    within_site_variances,
+)
 from fedquantile.quantile.ensemble.shrinkage import shrunk_sparsity
 from fedquantile.quantile.ensemble.smoothing import smoothed_score_covariance
 from fedquantile.quantile.linear import inverse, solve_definite, symmetric, whitener
@@ -49,7 +53,7 @@ class AlignedSite:
 
     name: str
     rows: int
-    block: Block
+    block: HeldCovariance
     mean: Floats
     terms: tuple[str, ...]  # the site's own, of which it has slopes
     units: Floats  # their spreads at the site, by which those slopes are multiplied
@@ -151,7 +155,9 @@ def align(
         ]
     parts = [_at_quantiles(summary, quantiles) for summary in summaries]
     blocks = [
-        Block(held, coding.T @ _covariance(summary) @ coding, max(part.independent_rows - 1, 1))
+        HeldCovariance(
+            held, coding.T @ _covariance(summary) @ coding, max(part.independent_rows - 1, 1)
+        )
         for summary, part, (held, coding) in zip(summaries, parts, codings, strict=True)
     ]
     spread = np.sqrt(within_site_variances(blocks, size))
@@ -259,7 +265,7 @@ def _inconsistent(summary: SiteFit) -> SummaryError:
 
 
 def _site(
-    summary: SiteFit, part: QuantilePart, block: Block, coding: Floats, sparsity: Floats
+    summary: SiteFit, part: QuantilePart, block: HeldCovariance, coding: Floats, sparsity: Floats
 ) -> AlignedSite:
     covariance = _covariance(summary)
     own = np.sqrt(np.diag(covariance)[part.terms])

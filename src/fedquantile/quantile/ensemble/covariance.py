@@ -24,7 +24,7 @@ _MAX_STEPS = 300
 _RELATION_VARIANCE = 1e-6
 
 
-class Block(NamedTuple):
+class HeldCovariance(NamedTuple):
     """The covariance of the terms at positions `held` (ascending), from `rows` rows."""
 
     held: Ints
@@ -32,9 +32,9 @@ class Block(NamedTuple):
     rows: float
 
 
-def merge_patterns(blocks: Iterable[Block]) -> list[Block]:
+def merge_patterns(blocks: Iterable[HeldCovariance]) -> list[HeldCovariance]:
     """One block for each distinct set of held terms. The likelihood is unchanged."""
-    by_pattern: dict[bytes, list[Block]] = {}
+    by_pattern: dict[bytes, list[HeldCovariance]] = {}
     for block in blocks:
         if len(block.held):
             by_pattern.setdefault(block.held.tobytes(), []).append(block)
@@ -42,11 +42,11 @@ def merge_patterns(blocks: Iterable[Block]) -> list[Block]:
     for same in by_pattern.values():
         rows = sum(block.rows for block in same)
         mean = sum(block.rows / rows * block.covariance for block in same)
-        merged.append(Block(same[0].held, np.asarray(mean), rows))
+        merged.append(HeldCovariance(same[0].held, np.asarray(mean), rows))
     return merged
 
 
-def within_site_variances(blocks: Iterable[Block], size: int) -> Floats:
+def within_site_variances(blocks: Iterable[HeldCovariance], size: int) -> Floats:
     """Each term's variance within the sites that hold it; zero if none does."""
     squares, rows = np.zeros(size), np.zeros(size)
     for block in blocks:
@@ -56,7 +56,7 @@ def within_site_variances(blocks: Iterable[Block], size: int) -> Floats:
     return result
 
 
-def pair_counts(block: Block, size: int) -> tuple[Bools, Bools]:
+def pair_counts(block: HeldCovariance, size: int) -> tuple[Bools, Bools]:
     """The pairs that vary together in a block, and those whose covariance its projection needs."""
     held, varies = np.zeros((2, size), dtype=bool)
     held[block.held] = True
@@ -65,7 +65,7 @@ def pair_counts(block: Block, size: int) -> tuple[Bools, Bools]:
     return np.outer(varies, varies), needed | needed.T
 
 
-def unseen_pairs(blocks: Iterable[Block], size: int) -> Bools:
+def unseen_pairs(blocks: Iterable[HeldCovariance], size: int) -> Bools:
     """A symmetric mask of the pairs whose covariance some site needs and no site has seen."""
     seen, needed = np.zeros((2, size, size), dtype=bool)
     for block in blocks:
@@ -76,7 +76,7 @@ def unseen_pairs(blocks: Iterable[Block], size: int) -> Bools:
     return unseen
 
 
-def linear_relations(blocks: Sequence[Block], size: int) -> Floats:
+def linear_relations(blocks: Sequence[HeldCovariance], size: int) -> Floats:
     """Orthonormal rows w such that wᵀx is constant at every site that holds all its terms.
 
     Each term must vary somewhere, and the terms should be on comparable scales.
@@ -101,15 +101,15 @@ def linear_relations(blocks: Sequence[Block], size: int) -> Floats:
     return rows[values > 1e-3]
 
 
-def standardised(block: Block, spread: Floats) -> Block:
+def standardised(block: HeldCovariance, spread: Floats) -> HeldCovariance:
     """The block in units of `spread`, its terms renumbered among those of positive spread."""
     kept = spread[block.held] > 0
     held = block.held[kept]
     covariance = block.covariance[np.ix_(kept, kept)] / np.outer(spread[held], spread[held])
-    return Block((np.cumsum(spread > 0) - 1)[held], covariance, block.rows)
+    return HeldCovariance((np.cumsum(spread > 0) - 1)[held], covariance, block.rows)
 
 
-def _restricted(block: Block, support: Ints) -> Floats:
+def _restricted(block: HeldCovariance, support: Ints) -> Floats:
     places = np.searchsorted(block.held, support)
     return block.rows * submatrix(block.covariance, places)
 
@@ -123,7 +123,7 @@ def _null_space(scatter: Floats) -> Floats:
     return basis
 
 
-def loosened(blocks: list[Block], relations: Floats) -> list[Block]:
+def loosened(blocks: list[HeldCovariance], relations: Floats) -> list[HeldCovariance]:
     """Give linear relations a little variance: the likelihood has no maximum otherwise."""
     if not len(relations):
         return blocks
@@ -131,7 +131,7 @@ def loosened(blocks: list[Block], relations: Floats) -> list[Block]:
     return [b._replace(covariance=b.covariance + submatrix(extra, b.held)) for b in blocks]
 
 
-def barrier_rows(blocks: Sequence[Block], size: int) -> float:
+def barrier_rows(blocks: Sequence[HeldCovariance], size: int) -> float:
     """The weight of log det Σ, in rows. It must stay below every block's.
 
     Sampling pulls the least eigenvalues towards zero, the more so the more terms there are, and
@@ -140,7 +140,7 @@ def barrier_rows(blocks: Sequence[Block], size: int) -> float:
     return min(max(1.0, size / 5), min(block.rows for block in blocks) / 2)
 
 
-def maximise(blocks: list[Block], size: int) -> Floats:
+def maximise(blocks: list[HeldCovariance], size: int) -> Floats:
     """The Gaussian maximum-likelihood covariance, from merged, standardised and loosened blocks.
 
     It minimises Σₘ nₘ (log det Σₘₘ + tr Σₘₘ⁻¹Sₘ) − ν log det Σ. The last, small term keeps
@@ -168,7 +168,7 @@ def maximise(blocks: list[Block], size: int) -> Floats:
     )
 
 
-def _objective(blocks: list[Block], root: Floats, barrier: float) -> float:
+def _objective(blocks: list[HeldCovariance], root: Floats, barrier: float) -> float:
     covariance = root @ root.T
     total = -barrier * 2 * np.linalg.slogdet(root).logabsdet
     for block in blocks:
@@ -178,7 +178,7 @@ def _objective(blocks: list[Block], root: Floats, barrier: float) -> float:
     return float(total)
 
 
-def _whitened(blocks: list[Block], root: Floats) -> tuple[Floats, Floats]:
+def _whitened(blocks: list[HeldCovariance], root: Floats) -> tuple[Floats, Floats]:
     """FᵀKF and FᵀKSKF for each block, where Σ = FFᵀ and K is Σₘₘ⁻¹ padded with zeros."""
     projectors, scatters = np.empty((2, len(blocks), *root.shape))
     for m, block in enumerate(blocks):
@@ -218,7 +218,7 @@ def _newton_step(
 
 
 def _line_search(
-    blocks: list[Block], root: Floats, step: Floats, barrier: float, value: float
+    blocks: list[HeldCovariance], root: Floats, step: Floats, barrier: float, value: float
 ) -> tuple[Floats, float, float]:
     """The root of F(I + t·step)Fᵀ for the longest t that gains, its objective, and the gain."""
     values, vectors = np.linalg.eigh(symmetric(step))

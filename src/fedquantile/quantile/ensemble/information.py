@@ -11,7 +11,7 @@ import numpy as np
 from scipy.linalg import cho_factor, cho_solve, solve_triangular
 
 from fedquantile.arrays import Bools, Floats
-from fedquantile.quantile.ensemble.covariance import Block, barrier_rows
+from fedquantile.quantile.ensemble.covariance import HeldCovariance, barrier_rows
 from fedquantile.quantile.linear import (
     conjugate_gradients,
     inverse,
@@ -54,7 +54,9 @@ class Information:
     Pairs in `independent` keep a zero in Σ⁻¹, which has no error.
     """
 
-    def __init__(self, blocks: list[Block], covariance: Floats, independent: Bools) -> None:
+    def __init__(
+        self, blocks: list[HeldCovariance], covariance: Floats, independent: Bools
+    ) -> None:
         self._free = ~independent
         self._matrices: dict[bool, Any] = {}
         precision = inverse(covariance)
@@ -152,7 +154,7 @@ def _signs(shape: tuple[int, ...]) -> Floats:
     return signs
 
 
-def _lacking(block: Block, root: Floats, precision: Floats) -> Floats:
+def _lacking(block: HeldCovariance, root: Floats, precision: Floats) -> Floats:
     """U such that Kₘ = FᵀΣ⁻¹F − UUᵀ, with a column for each term that the block lacks."""
     lacks = np.delete(np.arange(len(root)), block.held)
     return (whitener(submatrix(precision, lacks)) @ (precision[lacks] @ root)).T

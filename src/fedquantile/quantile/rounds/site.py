@@ -19,11 +19,11 @@ from fedquantile.disclosure.messages.sums import (
 )
 from fedquantile.disclosure.policy import parameter_budget, require_opt_in
 from fedquantile.disclosure.screen import ScreenedRows
-from fedquantile.disclosure.site import Door, Steps
+from fedquantile.disclosure.site import Site, Steps
 from fedquantile.errors import InputError, PolicyError, SummaryError, quoted
 from fedquantile.quantile.ensemble.site_fit import few_imputed
 from fedquantile.quantile.rounds.blur import MATRIX_BLUR, blurred
-from fedquantile.quantile.rounds.windows import Jitter, Residuals, Window
+from fedquantile.quantile.rounds.windows import Jitter, RoundResiduals, Window
 from fedquantile.study.names import column_key
 from fedquantile.tables.design import Design
 
@@ -143,7 +143,7 @@ class _QueriedRows:
             self._for_gradient = self.centred + np.tile(noise.for_gradient, (copies, 1))
         self._units: Ints = np.tile(data.people, copies)
         jitter = Jitter(noise.width, step=0.0 if (data.y % 1).any() else 1.0)
-        self.residuals = Residuals(
+        self.residuals = RoundResiduals(
             weights, None if len(weights) == data.n_people else self._units, jitter
         )
         self._people = self.residuals.people(weights)
@@ -291,7 +291,7 @@ def _moments(X: Floats, weights: Floats) -> tuple[Floats, Floats]:
     return mean, centred.T @ centred / max(1 - shares.dot(shares), 0.1)
 
 
-def sums_steps(door: Door) -> Steps:
+def sums_steps(door: Site) -> Steps:
     """How a door answers a request for sums."""
 
     def step(data: ScreenedRows, request: RoundRequest) -> RoundAnswer:

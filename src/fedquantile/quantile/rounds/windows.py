@@ -54,7 +54,7 @@ class Window(NamedTuple):
     people: float  # the effective number under the kernel
 
 
-class Residuals(NamedTuple):
+class RoundResiduals(NamedTuple):
     """What is the same at every point and quantile: the rows' weights, people and least jitter."""
 
     weights: Floats

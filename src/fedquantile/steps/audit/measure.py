@@ -17,7 +17,7 @@ from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.disclosure.gaps import gaps_by_row
 from fedquantile.disclosure.messages.summary import Summary
 from fedquantile.disclosure.policy import Policy
-from fedquantile.disclosure.site import Door
+from fedquantile.disclosure.site import Site
 from fedquantile.errors import InputError
 from fedquantile.notes import recorded
 from fedquantile.steps.audit import attacks
@@ -69,7 +69,7 @@ def audit(
 ) -> Audit:
     """Measure what a summary of these rows would reveal. Nothing is written or logged."""
     progress("Summarizing", 0)
-    door = Door(given, site=site, policy=policy)
+    door = Site(given, site=site, policy=policy)
     summary, data = study_summary(door, seed=seed, only=only), door.data
     rows = replace(given, table=given.table.select(data.table.names)).take(data.positions)
     real = read_summary(summary, rows) | {LEAST_SQUARES: least_squares(data, rows)}
@@ -103,7 +103,7 @@ def _draw(rows: Rows, times: Ints, policy: Policy, only: str | None, seed: int) 
         sample = replace(sample, ids=groups.astype(str), people=groups)
     with recorded():
         try:
-            door = Door(sample, site="draw", policy=policy)
+            door = Site(sample, site="draw", policy=policy)
             summary = study_summary(door, seed=seed, only=only)
         except InputError:
             return {}

@@ -9,17 +9,16 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from fedquantile.arrays import Bools, Floats
-from fedquantile.conformal.released import released_outputs
+from fedquantile.conformal.source import released_outputs
 from fedquantile.disclosure.messages.description import Described
 from fedquantile.disclosure.messages.moments import Moments
 from fedquantile.disclosure.messages.quantile import QuantilePart
 from fedquantile.disclosure.messages.summary import Summary
 from fedquantile.study.names import match_levels
 from fedquantile.tables.design import Design
-from fedquantile.tables.models import in_subgroup, with_outcome
+from fedquantile.tables.models import FormulaTerms, in_subgroup, with_outcome, within_domains
 from fedquantile.tables.rows import Rows
 from fedquantile.tables.table import recode
-from fedquantile.tables.terms import FormulaTerms, within_domains
 
 MOMENTS, COEFFICIENTS, PREDICTIONS = "moments", "coefficients", "predictions"
 DESCRIPTION, LEAST_SQUARES = "Table 1", "least squares"

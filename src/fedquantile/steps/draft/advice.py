@@ -1,4 +1,4 @@
-"""What a draft cannot know from the cells: whose rows repeat, codes, and doubtful numbers."""
+"""What a draft cannot know from the cells: whose rows repeat, codes, events and knots."""
 
 import math
 import re
@@ -10,12 +10,18 @@ import numpy as np
 import pandas as pd
 from msgspec.structs import replace
 
-from fedquantile.arrays import Ints
-from fedquantile.errors import InputError
+from fedquantile.arrays import Floats, Ints
+from fedquantile.disclosure.policy import Policy
+from fedquantile.disclosure.rules import coded_columns
+from fedquantile.disclosure.site import Site
+from fedquantile.errors import FedQuantileError, InputError, quoted
+from fedquantile.notes import recorded
 from fedquantile.study.column import Column, with_codes
-from fedquantile.study.names import MissingCode, is_code, level_text
+from fedquantile.study.formula import Formula
+from fedquantile.study.names import MissingCode, is_code, level_text, plain_spelling, sorted_levels
 from fedquantile.study.study import Study
-from fedquantile.tables.checks.cells import USUAL_CODES, doubt_of, unexplained_codes
+from fedquantile.study.variables import Variable
+from fedquantile.tables.checks.cells import USUAL_CODES, doubt_of, suspect_codes, unexplained_codes
 from fedquantile.tables.checks.identifiers import (
     FEW_VALUES,
     clusters_the_outcome,
@@ -24,14 +30,30 @@ from fedquantile.tables.checks.identifiers import (
     named_as,
     repeats,
 )
+from fedquantile.tables.events import (
+    as_events,
+    event_levels,
+    is_likely_event,
+    kaplan_meier,
+    may_be_event,
+)
 from fedquantile.tables.numbers import is_number, looks_numeric
 from fedquantile.tables.readers.cells import RawTable
+from fedquantile.tables.rows import Rows
+from fedquantile.tables.splits import random_order
 from fedquantile.tables.table import without_codes
 from fedquantile.tables.typing import column_levels
 
 NONE = "false"  # as an option's value: there is no id, no event or no missing code
 _NO_ID = re.compile(r"^-?\d*[.,]\d*[1-9]|^\d{1,4}[-/.]\d\d?[-/.]\d")  # a fraction or a date
 _SITE = re.compile(r"hosp|site|cent(re|er)|clinic")
+_QUANTILES = (0.01, 0.05, 0.1, 0.25, 0.5, 0.75)
+_MOST_VALUES = 10
+_MOST_SITES, _MOST_ROWS = 7, 3000  # at which, and on which, the fit is tried
+_MOST_WITHOUT_EVENTS = 0.1  # of the rows; with more, a fit reaches no quantile
+# Harrell's placements for a restricted cubic spline. The outer two are the boundary.
+_FOUR, _THREE = (0.05, 0.35, 0.65, 0.95), (0.1, 0.5, 0.9)
+_PEOPLE_FOR_FOUR = 100
 
 
 def found_id(
@@ -171,3 +193,139 @@ def advice_on(study: Study, values: Mapping[str, Any]) -> dict[str, list[str]]:
             comment = f"These may be {doubt.what}. If so, {doubt.remedy}."
             advice[column.name] += [comment, *doubt.lines]
     return dict(advice)
+
+
+def event_settings(
+    raw: RawTable, position: int, observed: Sequence[str], y: Floats
+) -> tuple[dict[str, Any], Any]:
+    """The study's settings for this event column, and its cells."""
+    name, cells = raw.name(position), event_levels(raw, position)
+    values = sorted_levels(map(plain_spelling, cells.categories))
+    censored = [value for value in values if observed and not is_code(value, observed)]
+    if observed and (not 0 < len(censored) < len(values) or len(values) > _MOST_VALUES):
+        raise InputError(
+            f"{raw.source}: column {name!r} has the values {quoted(values)}. --event-observed must "
+            "list those that mean an event, and leave a few that mean a censored time."
+        )
+    where = f"{raw.source}: column {name!r}"
+    event = as_events(cells, raw.n_rows, where, column=name, observed=observed, censored=censored)
+    known = ~np.isnan(event) & ~np.isnan(y)
+    if not event[known].any():
+        raise InputError(f"{where} shows no event in any row with a time. Check --event.")
+    return {"event": name, "event_observed": [*observed], "event_censored": censored}, cells
+
+
+def require_no_event(raw: RawTable, outcome: str, positions: Iterable[int]) -> None:
+    """Refuse a time beside a likely event column, since each censored time would be an event."""
+    likely = [
+        name
+        for position in positions
+        if may_be_event(name := raw.name(position), outcome)
+        and is_likely_event(name, pd.Series(event_levels(raw, position)), outcome)
+    ]
+    if not likely:
+        return
+    flag = f"--event {likely[0]}" if len(likely) == 1 else "--event and the one that ends this time"
+    raise InputError(
+        f"The outcome {outcome!r} looks like a time, and {quoted(likely)} like its event. If some "
+        f"times are censored, give {flag}. If none is, give --event {NONE}."
+    )
+
+
+def without_events(rows: Rows, policy: Policy) -> dict[str, str]:
+    """The columns with large levels that have hardly any event, such as a reason for leaving."""
+    if rows.event is None:
+        return {}
+    rows, found = rows.take(rows.usable), {}
+    assert rows.event is not None
+    for name, codes in coded_columns(rows.table).items():
+        known = ~rows.table.select([name]).empty_cells(0)
+        few = np.bincount(codes[known], rows.event[known]) < policy.min_cell
+        if few[codes[known]].mean() > _MOST_WITHOUT_EVENTS:
+            found[name] = f"many rows are in its levels with fewer than {policy.min_cell} events"
+    return found
+
+
+def reached_quantiles(rows: Rows, sites: Sequence[Ints], policy: Policy) -> tuple[float, ...]:
+    """Quantiles well within the follow-up, which the fit reaches in all arms at most sites."""
+    from fedquantile.quantile.site_models import site_part
+
+    used = rows.take(rows.usable)
+    assert used.event is not None
+    times, surviving = kaplan_meier(used.y, used.event)
+    share = 1 - surviving[times.searchsorted(np.quantile(used.y, 0.95, method="lower"))]
+    reaches = []
+    for site in sorted(sites, key=len, reverse=True)[:_MOST_SITES]:
+        some = site[np.sort(random_order(len(site))[:_MOST_ROWS])]
+        try:
+            with recorded():
+                data = Site(rows.take(some), site="draft", policy=policy).data
+                reaches.append(site_part(data, _QUANTILES[:1]).reach)
+        except FedQuantileError:
+            continue  # its own summary will say why
+    enough = sorted(reach for reach in reaches if reach >= _QUANTILES[0])
+    if reaches and not enough:
+        raise InputError(
+            "The events are too few for any quantile of a model on all these columns. Choose "
+            "fewer with --include, or give --quantile if other sites have more events."
+        )
+    reach = enough[(len(enough) - 1) // 2] if enough else 1.0
+    if used.event.mean() > 0.95 and reach >= 0.9:
+        return (0.1, 0.5, 0.9)
+    reached = [quantile for quantile in _QUANTILES if quantile <= min(0.8 * share, reach)]
+    return tuple(reached[len(reached) > 1 :][-3:]) or _QUANTILES[:1]
+
+
+def suggested_spline(name: str, values: Floats, people: Ints, policy: Policy) -> str:
+    """A formula's term for a spline of this column."""
+    known = ~np.isnan(values) & ~np.isin(values, suspect_codes(values))
+    if knots := suggested_knots(values[known], people[known], policy):
+        return Formula(None, ((Variable(name, knots=knots),),)).text
+    raise InputError(
+        f"Column {name!r} has too few rows or different values for knots that pass the policy. "
+        "Leave it out of --knots, or draft at a larger site."
+    )
+
+
+def suggested_knots(values: Floats, people: Ints, policy: Policy) -> tuple[float, ...]:
+    """Round numbers near set quantiles, boundary included; none if the values are too few.
+
+    Enough people lie between any two, and beyond the boundary. A knot is the value of nobody, or
+    of at least `min_cell` people.
+    """
+    count, least = len(np.unique(people)), max(policy.min_cell, policy.min_leaf)
+    if count < 4 * least:
+        return ()
+
+    def heads(rows: np.ndarray) -> int:
+        return len(np.unique(people[rows]))
+
+    edge = min(1.5 * least / count, 0.25)
+    for shares in (_FOUR, _THREE)[count < _PEOPLE_FOR_FOUR :]:
+        aims = np.quantile(values, np.clip(shares, edge, 1 - edge))
+        gaps = np.diff(aims, prepend=-np.inf, append=np.inf)
+        knots = [-math.inf]
+        for aim, gap in zip(aims, np.minimum(gaps[:-1], gaps[1:]), strict=True):
+            passing = (
+                knot
+                for knot in _round_numbers(aim, gap)
+                if not 0 < heads(values == knot) < policy.min_cell
+                and heads((values > knots[-1]) & (values <= knot)) >= least
+                and heads(values > knot) >= least
+            )
+            if (knot := next(passing, None)) is not None:
+                knots.append(knot)
+        if len(knots) > len(shares):
+            return tuple(knots[1:])
+    return ()
+
+
+def _round_numbers(aim: float, gap: float) -> list[float]:
+    """Those near `aim`, nearest first, in steps of 1, 2 or 5 that are a fraction of `gap`."""
+    if not gap > 0:
+        return []
+    power = math.floor(math.log10(gap / 3))
+    digit = max(digit for digit in (1, 2, 5) if digit == 1 or digit * 10.0**power <= gap / 3)
+    middle = round(aim / (digit * 10.0**power))
+    near = (float(f"{digit * multiple}e{power}") for multiple in range(middle - 2, middle + 3))
+    return sorted(near, key=lambda number: abs(number - aim))

@@ -19,21 +19,24 @@ from fedquantile.notes import recorded
 from fedquantile.steps.draft.advice import (
     NONE,
     advice_on,
+    event_settings,
     found_id,
     given_codes,
     listed_codes,
-    with_settled_codes,
-)
-from fedquantile.steps.draft.event import (
-    event_settings,
     reached_quantiles,
     require_no_event,
+    suggested_spline,
+    with_settled_codes,
     without_events,
 )
-from fedquantile.steps.draft.kinds import Kind, column_kind, level_counts, numbers_or_levels
-from fedquantile.steps.draft.knots import suggested_spline
+from fedquantile.steps.draft.kinds import (
+    Kind,
+    column_kind,
+    level_counts,
+    numbers_or_levels,
+    redundant_columns,
+)
 from fedquantile.steps.draft.only_if import conditional_questions
-from fedquantile.steps.draft.redundancy import redundant_columns
 from fedquantile.study.column import Column, conditional_columns, with_codes
 from fedquantile.study.limits import MAX_DRAFT_COLUMNS, MAX_TERMS, require_at_most
 from fedquantile.study.names import column_key

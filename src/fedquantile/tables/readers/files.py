@@ -29,7 +29,6 @@ from fedquantile.tables.readers.cells import (
     mapped,
     missing_column,
 )
-from fedquantile.tables.readers.excel import excel_rows
 from fedquantile.tables.readers.text import (
     HeadedRecords,
     Header,
@@ -37,7 +36,12 @@ from fedquantile.tables.readers.text import (
     is_blank,
     trimmed_width,
 )
-from fedquantile.tables.readers.typed_files import parquet_table, program_of, statistical_table
+from fedquantile.tables.readers.typed_files import (
+    excel_rows,
+    parquet_table,
+    program_of,
+    statistical_table,
+)
 
 _BLOCK_CELLS = 40_000  # cells that are separate strings at one time
 _BLOCK_BYTES = 2**20

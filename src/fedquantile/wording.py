@@ -1,6 +1,7 @@
-"""Figures with no more digits than their errors support."""
+"""Numbers and lists in words, with no more digits than their errors support."""
 
 import math
+from collections.abc import Sequence
 
 
 def with_error(value: float, error: float) -> str:
@@ -35,3 +36,26 @@ def p_value(p: float) -> str:
 def percent(level: float) -> str:
     """A confidence level, such as `90%`."""
     return f"{level * 100:.6g}%"
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as `1 site` and `3,010 rows`."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def middle(quantiles: Sequence[float]) -> float:
+    """The one nearest the median."""
+    return min(quantiles, key=lambda quantile: abs(quantile - 0.5))
+
+
+def centile(quantile: float) -> str:
+    """Such as `median` and `3rd centile`."""
+    number = f"{quantile * 100:.6g}"
+    ending = {"1": "st", "2": "nd", "3": "rd"}.get(number[-1], "th")
+    ending = "th" if number[-2:-1] == "1" or "." in number else ending
+    return "median" if quantile == 0.5 else f"{number}{ending} centile"
+
+
+def listed(words: Sequence[str]) -> str:
+    """Such as `a, b and c`."""
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))

@@ -1,25 +1,32 @@
-"""The fixed function of a row on which a `Layer` is fitted: its features, offset and scale."""
+"""A ridge regression on features that are settled before the calibration rows are seen.
 
+Given that `Prior` it treats all rows alike, so that each can both fit and calibrate.
+"""
+
+import zlib
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from fedquantile.arrays import Bools, Floats, Ints
-from fedquantile.conformal.predictors.fixed_point import on_grid
-from fedquantile.conformal.predictors.link import forward, inverse
+from fedquantile.conformal.predictors.fixed_point import GRID, on_grid, precise_product
+from fedquantile.conformal.predictors.losses import forward, inverse, stretch
 from fedquantile.conformal.predictors.site_models import predict_models, predict_scale
 from fedquantile.conformal.predictors.sources import MOST_SOURCES, SourceModel
 from fedquantile.conformal.predictors.terms import Terms, encoded
 from fedquantile.disclosure.message import Message, require
 from fedquantile.disclosure.messages.conformal import MAX_SKEW
 from fedquantile.disclosure.messages.models import Link, Smooth, Trees, check_model, expect_within
+from fedquantile.tables.rows import Predictions, Rows
 from fedquantile.tables.table import Table
 
-MOST_LAYER_TERMS = 100  # with more, only the site's own models read the columns
+MOST_DIRECT_TERMS = 100  # with more, only the site's own models read the columns
 _TERM_REACH = 5.0  # in spreads
 _SCALE_REACH = 2.5  # of its logarithm
 _COMPRESSION = 10.0  # in mean absolute errors
+_BLUR = 0.05
+_LARGEST = 1e45
 
 
 class Features(NamedTuple):
@@ -91,7 +98,7 @@ class Prior(Message, kw_only=True):
         for model in self.own:
             check_model(model, "site's own", size + 1, 1)
         check_model(self.scale, "scale", size + 2, 1)
-        features = 1 + layer_terms(self.terms) + len(self.own) + (count + 2 if count else 0)
+        features = 1 + direct_terms(self.terms) + len(self.own) + (count + 2 if count else 0)
         for name, length in (("gaps", len(self.terms.centre)), ("precision", features)):
             require(bool((self.expect(name, (length,)) >= 0).all()), f"{name} is negative")
         numbers = (self.slope, self.level, self.scale_slope, self.scale_level)
@@ -133,7 +140,7 @@ class Prior(Message, kw_only=True):
     ) -> Features:
         """The features, given the values of the site's own models and the log scale."""
         borrowed = [said.mean, *said.contrasts] if self.sources else []
-        terms = self.terms.standard(self.terms.filled(X), _TERM_REACH)[: layer_terms(self.terms)]
+        terms = self.terms.standard(self.terms.filled(X), _TERM_REACH)[: direct_terms(self.terms)]
         steps = on_grid(np.vstack([np.ones(X.shape[1]), terms, *own, *borrowed]))
         variance = np.exp(2 * np.clip(logs, -_SCALE_REACH, _SCALE_REACH))
         for j in np.flatnonzero(self.gaps):
@@ -158,6 +165,127 @@ class Prior(Message, kw_only=True):
         return inverse(self.link, rows.offset + residuals)
 
 
-def layer_terms(terms: Terms) -> int:
+def direct_terms(terms: Terms) -> int:
     """How many of the layer's features are the terms themselves."""
-    return terms.size if terms.size <= MOST_LAYER_TERMS else 0
+    return terms.size if terms.size <= MOST_DIRECT_TERMS else 0
+
+
+class RidgeFit(NamedTuple):
+    """With f a row's features over its scale, its leverage is |root · f|²."""
+
+    coefficients: Floats
+    root: Floats
+    whitened: Floats  # (features, rows): root · f
+    errors: Floats  # over the rows' scales
+
+    @property
+    def variances(self) -> Floats:
+        """Of each row's residual, over that of its error: one less its leverage."""
+        variances: Floats = np.maximum(1 - np.square(self.whitened).sum(axis=0), 1e-12)
+        return variances
+
+    def held_out(self, folds: Bools | None = None) -> Floats:
+        """The errors of fits without each row, or without its fold."""
+        if folds is None:
+            return self.errors / self.variances
+        errors = self.errors.copy()
+        for fold in folds:
+            part = self.whitened[:, fold]
+            left = (1 + 1e-12) * np.eye(len(part)) - part @ part.T
+            errors[fold] += np.linalg.solve(left, part @ errors[fold]) @ part
+        return errors
+
+
+def fit_ridge(rows: Features, residuals: Floats, precision: Floats) -> RidgeFit:
+    design, values = rows.steps / GRID / rows.scale, residuals / rows.scale
+    # By QR, since the normal equations would lose digits on which tied rows depend.
+    upper = np.linalg.qr(np.vstack([design.T, np.diag(np.sqrt(precision))]), mode="r")
+    root = np.linalg.inv(upper).T
+    whitened = root @ design
+    projected = whitened @ values
+    return RidgeFit(projected @ root, root, whitened, values - projected @ whitened)
+
+
+class Ridge(Message, tag=True):
+    """A fitted regression, without its rows."""
+
+    prior: Prior
+    coefficients: Floats
+    root: Floats  # blurred, so that it overstates every leverage a little
+    noise: float  # the mean absolute error at a scale of 1
+
+    def __post_init__(self) -> None:
+        size = len(self.prior.precision)
+        expect_within(self, "coefficients", (size,), 1e15)
+        expect_within(self, "root", (size, size), 1e15)
+        require(1e-15 < self.noise < 1e15, "the noise is out of range")
+
+    def at(self, rows: Rows) -> "RidgeAtRows":
+        return self.at_features(self.prior.features(rows.table))
+
+    def at_features(self, rows: Features, base: Floats | float = 0.0) -> "RidgeAtRows":
+        """With a `base`, the regression is of the outcome less that."""
+        fitted = precise_product(self.coefficients[None], rows.steps)[0]
+        return RidgeAtRows(
+            self, rows, fitted, rows.scale * np.sqrt(inflation(self.root, rows)), base
+        )
+
+
+class RidgeAtRows(NamedTuple):
+    """The regression at some rows: it maps their outcomes to studentised residuals, t."""
+
+    ridge: Ridge
+    rows: Features
+    fitted: Floats
+    unit: Floats  # the residual at t = 1
+    base: Floats | float
+
+    @property
+    def predictions(self) -> Predictions:
+        """The outcome at t = 0, and the error to expect."""
+        point = np.clip(self.outcomes(0.0), -_LARGEST, _LARGEST)
+        error = self.ridge.noise * self.rows.scale * stretch(self.ridge.prior.link, point)
+        return Predictions(point, error)
+
+    def studentised(self, y: Floats) -> Floats:
+        return (self.ridge.prior.residuals(self.rows, y - self.base) - self.fitted) / self.unit
+
+    def outcomes(self, t: Floats | float) -> Floats:
+        """For (..., rows) values of t."""
+        return self.base + self.ridge.prior.outcomes(self.rows, self.fitted + t * self.unit)
+
+    def outward(self, t: Floats) -> Floats:
+        """The outcomes at (..., 2, rows) limits, moved out by more than rounding can move them in.
+
+        A new row that ties with a calibration row is then covered, on any processor.
+        """
+        sides, link = np.array([[-1.0], [1.0]]), self.ridge.prior.link
+        slack = (
+            1e-8 * (np.abs(t) + self.ridge.noise) + 1e-12 * (1 + np.abs(self.fitted)) / self.unit
+        )
+        y = self.outcomes(t + sides * slack)
+        reach = np.abs(y) + np.abs(self.base) + (0 if link.bend else abs(link.centre))
+        moved: Floats = y + sides * 1e-14 * np.where(np.isinf(y), 0, reach)
+        return moved
+
+
+def make_ridge(prior: Prior, fit: RidgeFit) -> Ridge:
+    noise = float(np.clip(np.abs(fit.errors / np.sqrt(fit.variances)).mean(), 1e-14, 1e14))
+    return Ridge(prior, fit.coefficients, _blurred_root(fit), noise)
+
+
+def inflation(root: Floats, rows: Features) -> Floats:
+    """The variance of a new row's residual, over that of its error."""
+    total = np.zeros(len(rows.scale))
+    for values in precise_product(root, rows.steps):
+        total += values * values
+    return 1 + total / np.square(rows.scale)
+
+
+def _blurred_root(fit: RidgeFit) -> Floats:
+    """The features' exact cross-products could give a row away. The noise is seeded by the rows."""
+    size = len(fit.root)
+    rng = np.random.default_rng(zlib.crc32(np.argsort(fit.errors, kind="stable").tobytes()))
+    mixing = np.eye(size) + _BLUR * rng.normal(size=(size, size)) / np.sqrt(size)
+    blurred: Floats = mixing @ fit.root * (1.001 / np.linalg.svd(mixing, compute_uv=False)[-1])
+    return blurred

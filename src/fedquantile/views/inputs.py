@@ -18,7 +18,7 @@ from fedquantile.views.exposure import effects_table
 
 
 @dataclass(frozen=True)
-class Material:
+class ReportInputs:
     model: FederatedQuantileRegressor | None
     predictors: Sequence[Personalized]
     summaries: Sequence[Summary]
