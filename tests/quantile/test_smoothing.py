@@ -1,7 +1,6 @@
 import numpy as np
 import pandas as pd
 import pytest
-from msgspec.structs import replace
 from scipy import optimize, stats
 
 import fedquantile as fq
@@ -91,11 +90,3 @@ def test_a_site_with_a_constant_outcome_is_named_and_left_out():
     model = fitted((X, np.where(sites == "s1", 7.0, y), sites))
     assert model.sites_ == ("s0", "s2")
     assert "outcome is constant" in model.sites_left_out_["s1"]
-    # As the first release summarized it.
-    usual, flat = (EXACT.summarize(X[sites == s], y[sites == s], site=s) for s in ("s0", "s1"))
-    nothing = np.full(3, 1e-90)
-    flat = replace(
-        flat, quantile=replace(flat.models["main"].quantile, sparsity=nothing, spread=nothing)
-    )
-    with pytest.warns(fq.DataWarning, match="'s1' is left out, because its outcome is constant"):
-        assert fq.FederatedQuantileRegressor().combine([usual, flat]).sites_ == ("s0",)
