@@ -8,7 +8,6 @@ import pandas as pd
 
 from fedquantile.document import Block, Bullets, Fold, Grid, Heading, Text
 from fedquantile.quantile.coefficients import coef_table
-from fedquantile.quantile.diagnostics import estimates
 from fedquantile.quantile.model import ModelState
 from fedquantile.steps.effects import exposure_effects, exposure_of, terms_of_effect
 from fedquantile.views.wording import effect_label, is_ratio, outcome_name, subgroup, term_labels
@@ -128,7 +127,7 @@ def _grid(states: Sequence[ModelState], quantile: float) -> Grid:
     # By term, since two columns may have one label. The exposure leads, and interactions follow.
     lines: dict[str, tuple[tuple[int, bool], str, dict[str, str]]] = {}
     for state in states:
-        table = coef_table(estimates(state.result))
+        table = coef_table(state.result.coefficients)
         slopes = {row.term: row for row in table[table["quantile"] == quantile].itertuples()}
         exposure = exposure_of(state)
         for effect in state.formula.terms.effects:

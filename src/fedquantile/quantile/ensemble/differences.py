@@ -111,8 +111,9 @@ def _noise(projection: Projection, quantiles: Floats, slopes: Floats, covariance
     sites = [projection.sites[m] for m in projection.lacking]
     scores = ndtri(quantiles) - ndtri(quantiles).mean()
     scores /= scores @ scores
+    linkage = correlation(score_covariance(quantiles))
     scales = np.array([scores @ site.fits[:, 0] for site in sites])
-    variances = np.array([site.variance_at_mean(scores) for site in sites])
+    variances = np.array([site.variance_at_mean(scores, linkage) for site in sites])
     rows = np.array([site.rows for site in sites])
     added, mean, whole = np.empty(len(sites)), np.zeros_like(covariance), projection.covariance
     squares = np.outer(slopes, slopes) - covariance

@@ -12,7 +12,7 @@ from fedquantile.arrays import Bools, Floats
 from fedquantile.conformal.source import released_outputs
 from fedquantile.disclosure.messages.description import Described
 from fedquantile.disclosure.messages.moments import Moments
-from fedquantile.disclosure.messages.quantile import QuantilePart
+from fedquantile.disclosure.messages.quantile import FitPart
 from fedquantile.disclosure.messages.summary import Summary
 from fedquantile.study.names import match_levels
 from fedquantile.tables.design import Design
@@ -85,7 +85,7 @@ class _ReleasedFit(NamedTuple):
     """The summary's own moments and fit, or one model's, with the candidates that are in it."""
 
     moments: Moments
-    part: QuantilePart | None
+    part: FitPart | None
     inside: Bools
     terms: Floats
     y: Floats

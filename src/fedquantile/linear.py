@@ -1,10 +1,8 @@
-"""Linear algebra on symmetric matrices that the ensemble's files share."""
+"""Linear algebra on symmetric matrices."""
 
 from collections.abc import Callable
-
 import numpy as np
 from scipy.linalg import lapack
-
 from fedquantile.arrays import Floats, Ints
 
 # A term is collinear with others if they leave less than this share of its variance.
@@ -86,3 +84,42 @@ def conjugate_gradients(
         size, previous = np.vdot(residual, scaled), size
         direction = scaled + size / previous * direction
     return solution
+
+
+def scatter(terms: Floats, weights: Floats) -> Floats:
+    """The weighted covariance, which is exactly zero for a constant term."""
+    centred = terms - terms[0]
+    centred -= np.average(centred, axis=0, weights=weights)
+    covariance: Floats = centred.T * weights @ centred / weights.sum()
+    return covariance
+
+
+def whitened(terms: Floats, weights: Floats) -> tuple[Floats, Floats]:
+    """(1, the centred terms) with unit weighted moments, and the lower root that undoes that."""
+    covariance, root = scatter(terms, weights), np.eye(terms.shape[1] + 1)
+    spread = np.sqrt(covariance.diagonal())
+    root[1:, 1:] = spread[:, None] * np.linalg.cholesky(correlation(covariance))
+    white = np.ones((len(terms), len(root)), order="F")
+    centred = (terms - np.average(terms, axis=0, weights=weights)) / spread
+    white[:, 1:] = centred @ whitener(correlation(covariance)).T
+    return white, root
+
+
+def packed(matrices: Floats) -> Floats:
+    """The lower triangle of each symmetric matrix, row by row."""
+    return matrices[(..., *np.tril_indices(matrices.shape[-1]))]
+
+
+def unpacked(triangles: Floats) -> Floats:
+    size = math.isqrt(2 * triangles.shape[-1])
+    rows, columns = np.tril_indices(size)
+    matrices = np.zeros((*triangles.shape[:-1], size, size))
+    matrices[..., rows, columns] = matrices[..., columns, rows] = triangles
+    return matrices
+
+
+def power(matrices: Floats, exponent: float, least: float = 0.0) -> Floats:
+    """Of each symmetric matrix, with its eigenvalues raised to `least` first."""
+    values, vectors = np.linalg.eigh(symmetric(matrices))
+    result: Floats = vectors * np.maximum(values, least)[..., None, :] ** exponent @ np.swapaxes(vectors, -1, -2)
+    return result
