@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from fedquantile.disclosure.messages.sums import RoundAnswer, RoundRequest
 from typer.main import get_command
 
 import fedquantile as fq
@@ -16,7 +17,6 @@ from fedquantile.cli.main import app
 from fedquantile.conformal import state as conformal_state
 from fedquantile.disclosure import codec
 from fedquantile.disclosure.messages.summary import Summary
-from fedquantile.disclosure.messages.sums import RoundAnswer, RoundRequest
 from fedquantile.quantile.model import PlanState
 
 SAVED = (

@@ -1,8 +1,11 @@
 """Linear algebra on symmetric matrices."""
 
+import math
 from collections.abc import Callable
+
 import numpy as np
 from scipy.linalg import lapack
+
 from fedquantile.arrays import Floats, Ints
 
 # A term is collinear with others if they leave less than this share of its variance.
@@ -121,5 +124,7 @@ def unpacked(triangles: Floats) -> Floats:
 def power(matrices: Floats, exponent: float, least: float = 0.0) -> Floats:
     """Of each symmetric matrix, with its eigenvalues raised to `least` first."""
     values, vectors = np.linalg.eigh(symmetric(matrices))
-    result: Floats = vectors * np.maximum(values, least)[..., None, :] ** exponent @ np.swapaxes(vectors, -1, -2)
+    result: Floats = (
+        vectors * np.maximum(values, least)[..., None, :] ** exponent @ np.swapaxes(vectors, -1, -2)
+    )
     return result

@@ -2,11 +2,12 @@ import hashlib
 
 import numpy as np
 import pytest
+from fedquantile.disclosure.messages.sums import RoundAnswer, RoundRequest, SummaryMark
 
 from fedquantile import Policy, Study, Summary, summarize
 from fedquantile.disclosure import codec
 from fedquantile.disclosure.messages.networks import Profile, ProfileRequest
-from fedquantile.disclosure.messages.sums import Query, RoundAnswer, RoundRequest, SummaryMark
+from fedquantile.disclosure.messages.totals import Query
 from fedquantile.errors import InputError, MissingExtraError
 from fedquantile.flower.environment import LiveError
 from fedquantile.flower.parcel import Absence, Parcel, Sealed, seal, unseal

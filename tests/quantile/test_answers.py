@@ -2,16 +2,18 @@
 
 import numpy as np
 import pytest
+from fedquantile.disclosure.messages.sums import SummaryMark
+from fedquantile.quantile.rounds import blur
+from fedquantile.quantile.rounds.site import site_sums
+from fedquantile.quantile.rounds.windows import Jitter
 from msgspec.structs import replace
 from scipy import integrate, optimize
 
 import fedquantile as fq
-from fedquantile.disclosure.messages.moments import moments_of
-from fedquantile.disclosure.messages.sums import Query, SummaryMark
+from fedquantile.cli.live import site
+from fedquantile.disclosure.describing import moments_of
+from fedquantile.disclosure.messages.totals import Query
 from fedquantile.disclosure.site import Site
-from fedquantile.quantile.rounds import blur, site
-from fedquantile.quantile.rounds.site import site_sums
-from fedquantile.quantile.rounds.windows import Jitter
 from fedquantile.tables.rows import make_rows
 
 

@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
+from fedquantile.quantile.ensemble.site_density import noise_scale
 from scipy import stats
 from sklearn.base import clone
 
 import fedquantile as fq
-from fedquantile.quantile.ensemble.site_density import noise_scale, sparsity
+from fedquantile.quantile.density import sparsity
 from tests.quantile.federations import SLOPES, rows, with_fit
 
 MODEL = fq.FederatedQuantileRegressor([0.1, 0.5])

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fedquantile as fq
-from fedquantile.disclosure.messages.moments import moments_of
+from fedquantile.disclosure.describing import moments_of
 from fedquantile.disclosure.policy import as_policy
 from fedquantile.disclosure.site import Site
 from fedquantile.tables.rows import make_rows

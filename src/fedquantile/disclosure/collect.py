@@ -79,7 +79,9 @@ def collect(
 def _has_part(summary: Summary, part: str) -> bool:
     if part == "models":
         return bool(summary.models or summary.models_left_out)
-    return getattr(summary, part) is not None or (summary.task == "classification" and not summary.classes)
+    return getattr(summary, part) is not None or (
+        summary.task == "classification" and not summary.classes
+    )
 
 
 def is_of_study(summary: Summary, fingerprint: str | None, base: str | None) -> bool:

@@ -1,7 +1,19 @@
 """A site's noisy figures: its columns' moments, and its part of Table 1."""
 
+from typing import Any
+
+import numpy as np
+
+from fedquantile.arrays import Bools, Floats
+from fedquantile.disclosure.messages.description import EVENT_LEVELS, Described, Description, Group
+from fedquantile.disclosure.messages.fits import Moments, OutcomeScale
 from fedquantile.disclosure.noise import rounded
-from fedquantile.disclosure.rules import common_levels
+from fedquantile.disclosure.rules import count_people
+from fedquantile.disclosure.screen import ScreenedRows
+from fedquantile.errors import InputError
+from fedquantile.study.column import Column
+from fedquantile.study.limits import LARGEST_VALUE
+from fedquantile.tables.design import Design
 
 MAX_EXPOSURE_LEVELS = 12
 _QUARTILES = np.array([0.25, 0.5, 0.75])
@@ -76,7 +88,11 @@ def description_of(data: ScreenedRows) -> Description:
         if data.study and column.name in data.study.exposures:
             split = exposure_groups(data, column)
             if column.levels or np.any([*split.values()], axis=0).all():
-                groups += [_group(data, at, column.name, level) for level, at in split.items() if data.shown(at)]
+                groups += [
+                    _group(data, at, column.name, level)
+                    for level, at in split.items()
+                    if data.shown(at)
+                ]
     return Description(tuple(groups))
 
 
@@ -92,11 +108,25 @@ def _group(data: ScreenedRows, at: Bools, exposure: str = "", level: str = "") -
     if data.event is not None:
         event = _described(data, data.event.astype(np.int64), EVENT_LEVELS, at, none, outcome=True)
     people = min(data.noise.count(count_people(at, data.groups), 1), rows)
-    return Group(exposure=exposure, level=level, rows=rows, people=people, outcome=outcome, columns=columns, event=event)
+    return Group(
+        exposure=exposure,
+        level=level,
+        rows=rows,
+        people=people,
+        outcome=outcome,
+        columns=columns,
+        event=event,
+    )
 
 
 def _described(
-    data: ScreenedRows, values: Any, levels: tuple[str, ...], group: Bools, empty: Bools, *, outcome: bool = False
+    data: ScreenedRows,
+    values: Any,
+    levels: tuple[str, ...],
+    group: Bools,
+    empty: Bools,
+    *,
+    outcome: bool = False,
 ) -> Described:
     at, fewest = group & ~empty, data.policy.min_cell
     if not data.shown(at):
@@ -110,14 +140,18 @@ def _described(
         # One class alone would be nearly everyone's.
         fields["counts"] = counts = {} if outcome and len(counts) < 2 else counts
         if data.weighted:
-            fields["weights"] = {lv: float(f"{weights @ (values[at] == levels.index(lv)):.2g}") for lv in counts}
+            fields["weights"] = {
+                lv: float(f"{weights @ (values[at] == levels.index(lv)):.2g}") for lv in counts
+            }
         return Described(**fields)
     mean, spread = data.moments(values, at)
     # All but a few share one value, which may be said of a column but not of the outcome.
     if spread or not outcome:
         fields |= {"mean": mean, "spread": spread}
     if spread and count_people(at, data.groups) >= 3 * fewest and len(np.unique(values[at])) > 2:
-        fields["centiles"] = _quartiles(values[at], weights, fewest / count_people(at, data.groups), spread)
+        fields["centiles"] = _quartiles(
+            values[at], weights, fewest / count_people(at, data.groups), spread
+        )
     return Described(**fields)
 
 

@@ -1,18 +1,33 @@
 """A site's own record of what it released. It stays at the site, and refuses what is too much.
 
-Each version of the rows gets fresh noise, so many versions could be averaged. The log knows the same
-people again by histograms of their hashed values, whatever the study, the site or a column is called.
+Each version of the rows gets fresh noise, so many versions could be averaged. The log knows the
+same people again by histograms of their hashed values, whatever the study, the site or a column is
+called.
 """
 
 import hashlib
 import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
-from fedquantile.disclosure import codec
 from datetime import UTC, datetime
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any, TypeAlias
+
+import msgspec
+import numpy as np
 from filelock import FileLock, Timeout
 from msgspec import Meta
 from scipy.special import chdtr
+
+from fedquantile._version import __version__
+from fedquantile.disclosure import codec
+from fedquantile.disclosure.noise import cell_hashes, home, scrambled
+from fedquantile.disclosure.screen import ScreenedRows
+from fedquantile.errors import DisclosureWarning, InputError, PolicyError
+from fedquantile.files import FilePath, all_or_nothing, write_atomic
+from fedquantile.notes import warn
+from fedquantile.tables.rows import Rows
 
 _WAIT_SECONDS = 120
 _BUCKETS = 128
@@ -54,7 +69,8 @@ def sketch_of(rows: Rows) -> dict[str, list[int]]:
 def mostly_the_same(one: Mapping[str, list[int]], other: Mapping[str, list[int]]) -> bool:
     """Whether most columns of two tables agree far better than two samples' would.
 
-    Between tables that share a part ρ of their people, χ² is about 1 − ρ times its degrees of freedom.
+    Between tables that share a part ρ of their people, χ² is about 1 − ρ times its degrees of
+    freedom.
     """
     if not one or not other or one == other:
         return bool(one and other)
@@ -70,7 +86,9 @@ def mostly_the_same(one: Mapping[str, list[int]], other: Mapping[str, list[int]]
     if not alike.any():
         return False
     # Choosing the best of the other's columns makes a likeness so much less surprising.
-    chance = chdtr(df[best][alike].sum(), statistic[best][alike].sum()) * float(len(other)) ** min(alike.sum(), 50)
+    chance = chdtr(df[best][alike].sum(), statistic[best][alike].sum()) * float(len(other)) ** min(
+        alike.sum(), 50
+    )
     return bool(chance < _COINCIDENCE)
 
 
@@ -90,14 +108,21 @@ class ReleaseLog:
         except (FileNotFoundError, NotADirectoryError):
             return []
         except OSError as error:
-            raise InputError(f"Cannot read the release log {self.path}: {error.strerror}.") from None
+            raise InputError(
+                f"Cannot read the release log {self.path}: {error.strerror}."
+            ) from None
         damaged = 0
         for line in set(lines) - self._seen.keys():
             entry = _parsed(line)
             damaged += entry is None
-            self._seen[line] = entry if entry and mostly_the_same(self._sketch, entry.sketch) else None
+            self._seen[line] = (
+                entry if entry and mostly_the_same(self._sketch, entry.sketch) else None
+            )
         if damaged:
-            warn(DisclosureWarning, f"{damaged} line(s) of {self.path} are damaged, so those releases are not counted.")
+            warn(
+                DisclosureWarning,
+                f"{damaged} line(s) of {self.path} are damaged, so those releases are not counted.",
+            )
         return [entry for line in lines if (entry := self._seen[line])]
 
     def used(self, setting: str) -> set[str]:
@@ -106,7 +131,10 @@ class ReleaseLog:
 
     def write(self, content: bytes, path: FilePath, **facts: Any) -> None:
         """Log a message and write its file: both, or neither."""
-        with all_or_nothing([path]), self.releasing(codec.kind_of(content), content, str(path), **facts):
+        with (
+            all_or_nothing([path]),
+            self.releasing(codec.kind_of(content), content, str(path), **facts),
+        ):
             write_atomic(path, content)
 
     def record(self, content: bytes, to: str, kind: str | None = None, **facts: Any) -> None:
@@ -115,7 +143,9 @@ class ReleaseLog:
             pass
 
     @contextmanager
-    def releasing(self, kind: str, content: bytes, to: str, *, exact: str = "", **facts: Any) -> Iterator[None]:
+    def releasing(
+        self, kind: str, content: bytes, to: str, *, exact: str = "", **facts: Any
+    ) -> Iterator[None]:
         """Check and append under one lock. A failure or an interrupt takes the entry back."""
         entry = Entry(
             time=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -157,8 +187,8 @@ class ReleaseLog:
         if len(used) >= most:
             raise PolicyError(
                 f"The log of site {self._site!r} shows {len(used)} different releases about mostly "
-                f"these people, and its policy allows {most} ({setting}), since their noise could be "
-                "averaged away. Nothing was released. The steward may raise that setting."
+                f"these people, and its policy allows {most} ({setting}), since their noise "
+                "could be averaged away. Nothing was released. The steward may raise that setting."
             )
 
     @contextmanager

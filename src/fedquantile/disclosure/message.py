@@ -6,6 +6,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import force_setattr
 
+from fedquantile.arrays import Floats
 from fedquantile.errors import SummaryError
 
 # Far above any measurement, and low enough that products of a few such numbers stay finite.
@@ -83,7 +84,6 @@ def check_covariance(matrices: Floats, field: str) -> Floats:
     except np.linalg.LinAlgError:
         raise InvalidMessage(f"{field} is not semi-definite") from None
     return matrices
-
 
 
 def require(condition: bool, fault: str) -> None:

@@ -11,7 +11,16 @@ import secrets
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
 from scipy.sparse import csc_array
+
+from fedquantile.arrays import Floats, Ints
+from fedquantile.errors import InputError
+from fedquantile.files import write_atomic
+from fedquantile.tables.rows import Rows
 
 _KEY_BYTES = 32
 _MIXERS = (np.uint64(0x9E3779B97F4A7C15), np.uint64(0xBF58476D1CE4E5B9))
@@ -36,11 +45,17 @@ def site_key() -> bytes:
                     write_atomic(path, secrets.token_hex(_KEY_BYTES).encode(), private=True)
         key = bytes.fromhex(path.read_text("ascii"))
     except OSError as error:
-        raise InputError(f"Cannot use the site's key, {path}: {error.strerror}. Set FEDQUANTILE_HOME to a folder of your own.") from None
+        raise InputError(
+            f"Cannot use the site's key, {path}: {error.strerror}. Set FEDQUANTILE_HOME to a "
+            "folder of your own."
+        ) from None
     except ValueError:
         key = b""
     if len(key) != _KEY_BYTES:
-        raise InputError(f"The site's key, {path}, is damaged. Restore it from a copy, or delete it and summarize again.")
+        raise InputError(
+            f"The site's key, {path}, is damaged. Restore it from a copy, or delete it and "
+            "summarize again."
+        )
     return key
 
 
@@ -72,7 +87,9 @@ class Noise:
         if not self.size:
             return np.ones(len(people))
         variance = self.size**2
-        return self.generator("weights").gamma(1 / variance, variance, people.max(initial=0) + 1)[people]
+        return self.generator("weights").gamma(1 / variance, variance, people.max(initial=0) + 1)[
+            people
+        ]
 
     def count(self, count: int, fewest: int) -> int:
         """Rounded at random to fives; 0 if it is, or then looks, smaller than `fewest`."""
@@ -110,7 +127,9 @@ class Noise:
             places = rng.integers(int(mixtures), size=rows * each)
             mixing = csc_array((entries, places, np.arange(rows + 1) * each), (int(mixtures), rows))
             flat = np.moveaxis(vectors, -2, 0)
-            vectors = np.moveaxis((mixing @ flat.reshape(rows, -1)).reshape(-1, *flat.shape[1:]), 0, -2)
+            vectors = np.moveaxis(
+                (mixing @ flat.reshape(rows, -1)).reshape(-1, *flat.shape[1:]), 0, -2
+            )
         products: Floats = np.swapaxes(vectors, -1, -2) @ vectors
         return products
 
@@ -142,7 +161,9 @@ def canonical_order(rows: Rows) -> tuple[Ints, bytes]:
     people = np.zeros(rows.n_people, np.uint64)
     np.add.at(people, rows.people, each)
     order = np.lexsort([each, rows.people * (rows.ids is not None), people[rows.people]])
-    return order, hashlib.sha256(people[rows.people][order].tobytes() + each[order].tobytes()).digest()
+    return order, hashlib.sha256(
+        people[rows.people][order].tobytes() + each[order].tobytes()
+    ).digest()
 
 
 def scrambled(bits: Any) -> Any:

@@ -1,8 +1,35 @@
 """The rows of each model of a plan, and which of its terms a site may release."""
 
 from dataclasses import replace
-from fedquantile.disclosure.rules import common_levels
+
+import numpy as np
 from msgspec.structs import replace as replace_fields
+
+from fedquantile.arrays import Bools, Floats, Ints
+from fedquantile.disclosure.rules import (
+    capped_weights,
+    coded_columns,
+    common_levels,
+    people_by_code,
+    usual_value,
+)
+from fedquantile.disclosure.screen import MIN_COMPLETE_SHARE, RowCounts, ScreenedRows, gaps_by_row
+from fedquantile.errors import InputError, PolicyError
+from fedquantile.linear import correlation, independent_terms, scatter, whitened
+from fedquantile.study.formula import Effect, Formula
+from fedquantile.study.names import match_levels
+from fedquantile.study.plan import Model
+from fedquantile.tables.arguments import as_groups
+from fedquantile.tables.design import Design
+from fedquantile.tables.models import (
+    FormulaTerms,
+    in_subgroup,
+    modelled,
+    with_outcome,
+    within_domains,
+)
+from fedquantile.tables.rows import Rows
+from fedquantile.tables.table import Table
 
 # Of the people's mean leverage, the most that one keeps. Twice that marks a cell of a few.
 _LEVERAGE, _LEAST_CAP = 3.0, 0.1
@@ -27,9 +54,14 @@ def model_rows(given: Rows, base: ScreenedRows, model: Model) -> ScreenedRows:
     rows.y[chosen] = y
     # Imputed from other rows, a column that the subgroup hardly has would only seem complete.
     gaps = [observed.empty_cells(j) for j in range(len(observed.columns))]
-    for empty in [empty for empty in gaps if empty[chosen].sum() > (1 - MIN_COMPLETE_SHARE) * chosen.sum()]:
+    for empty in [
+        empty for empty in gaps if empty[chosen].sum() > (1 - MIN_COMPLETE_SHARE) * chosen.sum()
+    ]:
         chosen &= ~empty
-    first, *further = (within_domains(formula, _filled(observed, base.positions, table)) for table in (base.table, *base.completions))
+    first, *further = (
+        within_domains(formula, _filled(observed, base.positions, table))
+        for table in (base.table, *base.completions)
+    )
     chosen &= gaps_by_row(first) == 0
     same = np.array_equal(np.flatnonzero(chosen), base.positions)
     noise = base.noise if same else base.noise.of(np.packbits(chosen).tobytes())
@@ -59,13 +91,17 @@ def _filled(observed: Table, positions: Ints, cells: Table) -> Table:
 
 def _or_else(table: Table, other: Table) -> Table:
     """A value that a model cannot take gives way to the first imputation's."""
-    values = (np.where(table.empty_cells(j), other.values[j], own) for j, own in enumerate(table.values))
+    values = (
+        np.where(table.empty_cells(j), other.values[j], own) for j, own in enumerate(table.values)
+    )
     return replace(table, values=tuple(values))
 
 
 def _rows_of(table: Table, chosen: Bools) -> Table:
     """Unlike `take`, this keeps every column and level."""
-    return replace(table, values=tuple(values[chosen] for values in table.values), n_rows=int(chosen.sum()))
+    return replace(
+        table, values=tuple(values[chosen] for values in table.values), n_rows=int(chosen.sum())
+    )
 
 
 class ReleasedTerms:
@@ -96,17 +132,25 @@ class ReleasedTerms:
         self._whole, self._common = FormulaTerms(formula, whole), common
         self._design = Design(self._whole.term_columns, reference=True)
         if len(self._design.terms) + 1 > budget:
-            raise PolicyError("its rows, or events, are too few for so many terms (max_parameters_per_row)")
+            raise PolicyError(
+                "its rows, or events, are too few for so many terms (max_parameters_per_row)"
+            )
         self.matrix = self.encode(data.table)
         self._hidden = {column.name for column in whole} - common.keys() | self._in_small_cells()
-        while (column := self._settle()) is not None:
-            self._hidden.add(column)
+        while (name := self._settle()) is not None:
+            self._hidden.add(name)
 
     @property
     def adjusted(self) -> tuple[str, ...]:
         """The columns that are fitted, but of which some or all slopes are not released."""
-        rare = {c.name for c in self._whole.columns if c.name in self._common and c.levels != self._common[c.name].levels}
-        varying = {name for name in self._usual if np.ptp(self._data.table.select([name]).values[0])}
+        rare = {
+            c.name
+            for c in self._whole.columns
+            if c.name in self._common and c.levels != self._common[c.name].levels
+        }
+        varying = {
+            name for name in self._usual if np.ptp(self._data.table.select([name]).values[0])
+        }
         return tuple(c.name for c in self._whole.columns if c.name in self._hidden | rare | varying)
 
     @property
@@ -117,7 +161,9 @@ class ReleasedTerms:
             if column.name in self._usual:
                 unusual |= values != self._usual[column.name]
             elif column.levels and column.name in self._common:
-                unusual |= ~np.isin(values, match_levels(self._common[column.name].levels, column.levels))
+                unusual |= ~np.isin(
+                    values, match_levels(self._common[column.name].levels, column.levels)
+                )
         return unusual
 
     def encode(self, table: Table) -> Floats:
@@ -133,7 +179,9 @@ class ReleasedTerms:
             if column.name in self._usual:
                 values[j] = np.full(table.n_rows, self._usual[column.name])
             elif column.levels:
-                values[j] = np.where(values[j] < len(self._common[column.name].levels), values[j], 0)
+                values[j] = np.where(
+                    values[j] < len(self._common[column.name].levels), values[j], 0
+                )
         matrix = self.encode(replace(table, values=tuple(values)))
         centre: Floats = matrix[0] + np.average(matrix - matrix[0], axis=0, weights=weights)
         return centre
@@ -162,7 +210,10 @@ class ReleasedTerms:
         """Choose the terms and weights. Returns a column that must be hidden first, if any."""
         data, effects = self._data, self._whole.effects
         # A slope means another thing beside a hidden interaction, so it is hidden too.
-        while more := {v.column for e in effects if self._hidden & {v.column for v in e} for v in e} - self._hidden:
+        while (
+            more := {v.column for e in effects if self._hidden & {v.column for v in e} for v in e}
+            - self._hidden
+        ):
             self._hidden |= more
         self.columns = tuple(c for name, c in self._common.items() if name not in self._hidden)
         self.released = FormulaTerms(self._formula, self.columns)
@@ -171,23 +222,36 @@ class ReleasedTerms:
         owners = self._owners()
         shown = [j for j in self.places if not {v.column for v in owners[j]} & self._usual.keys()]
         order = np.array([*(j for j in range(len(owners)) if j not in shown), *shown], np.int64)
-        self.order = order[independent_terms(correlation(scatter(self.matrix[:, order], self.weights)))]
+        self.order = order[
+            independent_terms(correlation(scatter(self.matrix[:, order], self.weights)))
+        ]
         self.hidden = int(np.count_nonzero(~np.isin(self.order, shown)))
         self.shown = np.isin(self.places, shown)
         if not data.noise.size or self.hidden == len(self.order):
             return None
         white, root = whitened(self.matrix[:, self.order], data.weights)
         own = white[:, np.r_[0, 1 + self.hidden : white.shape[1]]]
-        cap = min(max(_LEVERAGE * own.shape[1] / data.n_people, _LEAST_CAP), 2 / 3 * data.policy.max_row_share)
-        self.weights, leverage = capped_weights(own, data.weights / data.weights.mean(), data.people, cap)
+        cap = min(
+            max(_LEVERAGE * own.shape[1] / data.n_people, _LEAST_CAP),
+            2 / 3 * data.policy.max_row_share,
+        )
+        self.weights, leverage = capped_weights(
+            own, data.weights / data.weights.mean(), data.people, cap
+        )
         if leverage.max() < min(2 * cap, data.policy.max_row_share):
             return None
         terms = white[data.people == leverage.argmax(), 1 + self.hidden :]
-        sizes = np.square(terms @ np.linalg.inv(root[1 + self.hidden :, 1 + self.hidden :])).sum(axis=0)
+        sizes = np.square(terms @ np.linalg.inv(root[1 + self.hidden :, 1 + self.hidden :])).sum(
+            axis=0
+        )
         spreads = np.square(root[1 + self.hidden :, 1 + self.hidden :]).sum(axis=1)
         return owners[self.order[self.hidden + (sizes * spreads).argmax()]][0].column
 
     def _owners(self) -> list[Effect]:
         """The effect of each term."""
         effect_of = {name: one for one in self._whole.effects for name in self._whole.names_of(one)}
-        return [effect_of[c.name] for c, place in self._design.by_column for _ in range(place.start, place.stop)]
+        return [
+            effect_of[c.name]
+            for c, place in self._design.by_column
+            for _ in range(place.start, place.stop)
+        ]

@@ -3,21 +3,14 @@
 The rules count people: `groups` gives each row's, or is None.
 """
 
-from collections import Counter
-from collections.abc import Callable, Iterator
-from itertools import combinations
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 
 from fedquantile.arrays import Bools, Floats, Ints
-from fedquantile.disclosure.policy import Policy
-from fedquantile.study.limits import MAX_TERMS
-from fedquantile.tables.design import Design
+from fedquantile.disclosure.noise import rounded
 from fedquantile.tables.table import Table
 
-
-from fedquantile.disclosure.noise import rounded
 _CAPPING_STEPS = 6
 _MOST_IN_MOMENTS = 0.4  # leverage in a mean and a spread
 
@@ -46,10 +39,12 @@ def coded_columns(table: Table) -> dict[str, Ints]:
     return coded
 
 
-def common_levels(codes: Ints, levels: Sequence[str], groups: Ints | None, min_cell: int) -> tuple[str, ...]:
+def common_levels(
+    codes: Ints, levels: Sequence[str], groups: Ints | None, min_cell: int
+) -> tuple[str, ...]:
     """Those of at least `min_cell` people."""
     people = people_by_code(codes + 1, groups)[1:]
-    return tuple(levels[j] for j in np.flatnonzero(people >= min_cell))
+    return tuple(levels[j] for j in np.flatnonzero(people >= min_cell).tolist())
 
 
 def usual_value(values: Floats, min_cell: int, groups: Ints | None = None) -> float | None:
@@ -61,7 +56,9 @@ def usual_value(values: Floats, min_cell: int, groups: Ints | None = None) -> fl
     return float(commonest) if count_people(values != commonest, groups) < min_cell else None
 
 
-def capped_weights(terms: Floats, weights: Floats, people: Ints, cap: float) -> tuple[Floats, Floats]:
+def capped_weights(
+    terms: Floats, weights: Floats, people: Ints, cap: float
+) -> tuple[Floats, Floats]:
     """The weights with anyone whose leverage is over `cap` weighted down, and each one's leverage.
 
     That tames an outlier, but not the people of a small cell, who keep their leverage.
@@ -78,7 +75,9 @@ def capped_weights(terms: Floats, weights: Floats, people: Ints, cap: float) -> 
     return weights, leverage
 
 
-def noisy_moments(values: Floats, weights: Floats, secret: Floats, people: Ints, min_cell: int) -> tuple[float, float]:
+def noisy_moments(
+    values: Floats, weights: Floats, secret: Floats, people: Ints, min_cell: int
+) -> tuple[float, float]:
     """A mean and a spread, under the `secret` weights, in which no one has much of a say."""
     if (usual := usual_value(values, min_cell, people)) is not None:
         return usual, 0.0

@@ -2,35 +2,34 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
-from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from msgspec import UNSET, UnsetType
 from msgspec.structs import replace as replace_fields
 
-from fedquantile.arrays import Bools, Ints
+from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.disclosure.message import Message, require
-from fedquantile.disclosure.policy import Policy, parameter_budget
+from fedquantile.disclosure.noise import Noise, canonical_order, derived
+from fedquantile.disclosure.policy import Policy
+from fedquantile.disclosure.rules import common_levels, count_people, noisy_moments, usual_value
 from fedquantile.errors import (
     DataWarning,
-    DisclosureWarning,
     InputError,
-    PolicyError,
-    naming,
     quoted,
 )
 from fedquantile.notes import warn
+from fedquantile.study.column import Column
 from fedquantile.study.formula import Formula
-from fedquantile.study.names import level_text
+from fedquantile.study.names import column_key, level_text
 from fedquantile.study.study import Missing
-from fedquantile.tables.checks.conformance import check_against_study, refuse_gaps_by_design
-from fedquantile.tables.design import Design
+from fedquantile.tables.arguments import as_groups
 from fedquantile.tables.imputation import COMPLETIONS, completions
-from fedquantile.disclosure.rules import common_levels
-from fedquantile.disclosure.noise import derived
 from fedquantile.tables.rows import Rows
 from fedquantile.tables.table import Table
+
 MAX_SITE_NAME = 200
 MIN_COMPLETE_SHARE = 0.5  # of a column's cells, or of the rows if the others are dropped
 FEW_ROWS = 0.05  # the share that is not worth imputing
@@ -79,7 +78,9 @@ class RowCounts(Message):
             "empty cells": self.incomplete,
             "a rare level or class": self.rare,
         }
-        shown = {why: count if count >= fewest else "a few" for why, count in counts.items() if count}
+        shown = {
+            why: count if count >= fewest else "a few" for why, count in counts.items() if count
+        }
         return ", ".join(f"{count} with {why}" for why, count in shown.items())
 
 
@@ -117,10 +118,11 @@ class ScreenedRows(Rows):
         used, imputed = self.noise.count(len(self), 1), self.shown(gaps > 0)
         # A person may have several of the rows that are left out, as of those that are used.
         fewest_rows = fewest * len(self) // self.n_people
-        out = (counts.no_outcome, counts.zero_weight, counts.incomplete)
         return RowCounts(
             used,
-            *(self.noise.count(count, fewest_rows) for count in out),
+            no_outcome=self.noise.count(counts.no_outcome, fewest_rows),
+            zero_weight=self.noise.count(counts.zero_weight, fewest_rows),
+            incomplete=self.noise.count(counts.incomplete, fewest_rows),
             people=UNSET if self.ids is None else min(self.noise.count(self.n_people, 1), used),
             imputed=imputed or UNSET,
             imputed_cells=self.noise.count(int(gaps.sum()), 1) if imputed else UNSET,
@@ -188,7 +190,13 @@ def with_noise(rows: Rows, key: bytes, policy: Policy) -> tuple[Rows, Noise]:
 
 
 def screen(
-    given: Rows, noise: Noise, *, site: str, policy: Policy, missing: Missing = "auto", formulas: Sequence[Formula] = ()
+    given: Rows,
+    noise: Noise,
+    *,
+    site: str,
+    policy: Policy,
+    missing: Missing = "auto",
+    formulas: Sequence[Formula] = (),
 ) -> ScreenedRows:
     """Apply the rule for empty cells, and warn of what it leaves out or fills.
 
@@ -200,10 +208,14 @@ def screen(
     kept, sparse = rows_and_sparse(given, np.flatnonzero(given.usable), missing)
     rows = given if len(kept) == len(given) else given.take(kept)
     observed = rows.table.select(name for name in rows.table.names if name not in sparse)
-    rows, further = replace(rows, table=observed), ()
+    rows = replace(rows, table=observed)
+    further: tuple[Table, ...] = ()
     if gaps_by_row(observed).any():
         drawn = completions(rows, formulas, noise.generator("imputation"))
-        rows, further = replace(rows, table=next(drawn)), tuple(islice(drawn, COMPLETIONS * bool(formulas)))
+        rows, further = (
+            replace(rows, table=next(drawn)),
+            tuple(islice(drawn, COMPLETIONS * bool(formulas))),
+        )
     data = ScreenedRows(
         **vars(rows.with_classes(rows.occurring_classes)),
         site=site,
@@ -255,14 +267,23 @@ def _report(data: ScreenedRows) -> None:
     if data.sparse:
         text = f"Site {site!r}: too many cells of {quoted(data.sparse)} are empty, so not held."
         warn(DataWarning, text, site=site, topic=f"sparse {data.sparse}")
+
     # These notes reach a rehearsal's report, so they keep to the policy too.
     def some(count: int) -> str:
         return f"{count:,}" if count >= data.policy.min_cell else "a few"
 
     if counts.left_out:
         reasons = counts.reasons(data.policy.min_cell)
-        warn(DataWarning, f"Site {site!r}: some rows are left out of its summary ({reasons}).", site=site, topic="rows left out")
+        warn(
+            DataWarning,
+            f"Site {site!r}: some rows are left out of its summary ({reasons}).",
+            site=site,
+            topic="rows left out",
+        )
     if imputed := np.count_nonzero(gaps_by_row(table)):
         names = quoted(name for j, name in enumerate(table.names) if table.empty_cells(j).any())
-        text = f"Site {site!r}: {some(imputed)} rows have an empty cell in {names}. They stay in, and those cells are imputed."
+        text = (
+            f"Site {site!r}: {some(int(imputed))} rows have an empty cell in {names}. They "
+            "stay in, and those cells are imputed."
+        )
         warn(DataWarning, text, site=site, topic="imputed")

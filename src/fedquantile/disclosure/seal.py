@@ -6,6 +6,11 @@ it and the other subtracts it. docs/sealing.md has the protocol.
 
 import base64
 import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeVar
+
+import msgspec
+import numpy as np
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
@@ -14,7 +19,11 @@ from cryptography.hazmat.primitives.ciphers.algorithms import ChaCha20
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from msgspec.structs import replace
+
+from fedquantile.arrays import Floats
 from fedquantile.disclosure import codec
+from fedquantile.disclosure.messages.totals import Answer, Member, SealedCounts
+from fedquantile.errors import InputError, SummaryError
 
 S = TypeVar("S", Member, Answer, SealedCounts)
 
@@ -39,7 +48,9 @@ class SiteKeys:
             message = replace(message, signing_key=self.signing_key, exchange_key=exchange)
         return replace(message, signature=self._signing.sign(_content(message)).hex())
 
-    def seal(self, site: str, numbers: Floats, roster: Sequence[Member], label: str, spoilt: int = 0) -> str:
+    def seal(
+        self, site: str, numbers: Floats, roster: Sequence[Member], label: str, spoilt: int = 0
+    ) -> str:
         """The numbers under the masks of `label`, which names the request and what they are.
 
         The last `spoilt` are replaced by random ones, so that not even their total can be read.
@@ -52,7 +63,9 @@ class SiteKeys:
         # The first number is the check word: in a true total it is zero.
         whole = (_OFFSET + round(number * _UNIT) for number in [0.0, *numbers.tolist()])
         plain = b"".join(one.to_bytes(_BYTES, "little") for one in whole)
-        total = int.from_bytes(plain[: len(plain) - spoilt * _BYTES] + self._random(label, spoilt * _BYTES), "little")
+        total = int.from_bytes(
+            plain[: len(plain) - spoilt * _BYTES] + self._random(label, spoilt * _BYTES), "little"
+        )
         for other in roster:
             if other.site != site:
                 mask = int.from_bytes(_stream(self._secret(other), label, len(plain)), "little")
@@ -68,7 +81,9 @@ class SiteKeys:
                 public = X25519PublicKey.from_public_bytes(bytes.fromhex(other.exchange_key))
                 self._shared[other.exchange_key] = self._exchange.exchange(public)
             except ValueError:
-                raise SummaryError(f"The key of site {other.site!r} is not valid. Ask for a new request.") from None
+                raise SummaryError(
+                    f"The key of site {other.site!r} is not valid. Ask for a new request."
+                ) from None
         return self._shared[other.exchange_key]
 
 
@@ -93,7 +108,9 @@ def opened(sealed: Sequence[str]) -> Floats:
         sizes.add(len(data))
     size, offset = max(sizes), len(sealed) * _OFFSET
     plain = (total % 256**size).to_bytes(size, "little")
-    whole = [int.from_bytes(plain[j : j + _BYTES], "little") - offset for j in range(0, size, _BYTES)]
+    whole = [
+        int.from_bytes(plain[j : j + _BYTES], "little") - offset for j in range(0, size, _BYTES)
+    ]
     if len(sizes) > 1 or whole[:1] != [0]:
         raise SummaryError(
             "The answers do not add up (their check word is wrong), so some site was sent another "
@@ -104,7 +121,9 @@ def opened(sealed: Sequence[str]) -> Floats:
 
 def roster_code(keys: Mapping[str, str]) -> str:
     """What the sites compare by another channel: a hash of each one's name and signing key."""
-    text = base64.b32encode(hashlib.sha256(msgspec.json.encode(sorted(keys.items()))).digest()).decode()
+    text = base64.b32encode(
+        hashlib.sha256(msgspec.json.encode(sorted(keys.items()))).digest()
+    ).decode()
     return "-".join(text[start : start + 5] for start in range(0, 25, 5))
 
 
@@ -119,4 +138,6 @@ def _stream(secret: bytes, label: str, size: int) -> bytes:
 
 def _content(message: S) -> bytes:
     unsigned = replace(message, signature="")
-    return f"fedquantile {type(message).__name__} {codec.checksum([codec.to_body(unsigned)])}".encode()
+    return (
+        f"fedquantile {type(message).__name__} {codec.checksum([codec.to_body(unsigned)])}".encode()
+    )

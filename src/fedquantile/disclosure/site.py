@@ -1,10 +1,37 @@
 """The one way out of a site. Python, the commands and Flower all release through it."""
 
 import os
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+import numpy as np
+from msgspec import UNSET
 from msgspec.structs import replace as replace_fields
+
 from fedquantile.disclosure import codec
-from fedquantile.disclosure.noise import derived
+from fedquantile.disclosure.describing import moments_of
+from fedquantile.disclosure.log import ReleaseLog, default_path
+from fedquantile.disclosure.message import Message
+from fedquantile.disclosure.messages.fits import Moments
+from fedquantile.disclosure.messages.scores import ScoreSummary
+from fedquantile.disclosure.messages.summary import Summary
+from fedquantile.disclosure.messages.totals import Member
+from fedquantile.disclosure.noise import derived, rehearsal_key, site_key
+from fedquantile.disclosure.planned import model_rows
+from fedquantile.disclosure.policy import Policy, as_policy, require_opt_in
+from fedquantile.disclosure.screen import RowCounts, ScreenedRows, screen, site_name, with_noise
+from fedquantile.errors import DisclosureWarning, InputError, PolicyError, SummaryError, naming
+from fedquantile.files import FilePath
+from fedquantile.notes import warn
+from fedquantile.study.limits import require_few_terms
+from fedquantile.study.plan import Model
+from fedquantile.study.study import Missing
+from fedquantile.tables.checks.conformance import check_against_study, refuse_gaps_by_design
+from fedquantile.tables.design import Design
+from fedquantile.tables.models import LacksColumn, in_subgroup, modelled, with_outcome
+from fedquantile.tables.rows import Rows
 
 # For each type of request that a site answers, its step on the screened rows.
 Steps: TypeAlias = Mapping[type[Message], Callable[[ScreenedRows, Any], Message]]
@@ -32,7 +59,9 @@ class Site:
         rehearsal: int | None = None,
     ) -> None:
         if policy is None:
-            text = "No policy is recorded, so the default one applies. If the site has another, call "
+            text = (
+                "No policy is recorded, so the default one applies. If the site has another, call "
+            )
             warn(DisclosureWarning, text + "set_params(policy=...) and summarize again.")
         self.name, self.policy, study = site_name(site), as_policy(policy) or Policy(), rows.study
         self.plan = (study.plan if study else ()) if plan is None else plan
@@ -45,19 +74,28 @@ class Site:
         with naming(f"Site {self.name!r}"):
             refuse_gaps_by_design(rows, allow_unasked="drop" in (missing, study and study.missing))
         self._key = site_key() if rehearsal is None else rehearsal_key(rehearsal)
-        self._given, noise = with_noise(rows, self._key, self.policy)
+        self.given, noise = with_noise(rows, self._key, self.policy)
         formulas = [model.formula for model in self.plan]
-        self.data = screen(self._given, noise, site=self.name, policy=self.policy, missing=missing, formulas=formulas)
+        self.data = screen(
+            self.given,
+            noise,
+            site=self.name,
+            policy=self.policy,
+            missing=missing,
+            formulas=formulas,
+        )
         self._unordered = rows
 
     @cached_property
     def models(self) -> dict[str, ScreenedRows | LacksColumn]:
         """The rows of each model of the plan, or what the site lacks for it."""
         found: dict[str, ScreenedRows | LacksColumn] = {}
-        named = bool(self._given.study and self._given.study.models)
+        named = bool(self.given.study and self.given.study.models)
         for model in self.plan:
             try:
-                with naming(f"Site {self.name!r}" + f", model {model.name!r}" * named, but=(LacksColumn,)):
+                with naming(
+                    f"Site {self.name!r}" + f", model {model.name!r}" * named, but=(LacksColumn,)
+                ):
                     found[model.name] = self._model_rows(model)
             except LacksColumn as error:
                 found[model.name] = error
@@ -65,11 +103,14 @@ class Site:
 
     def _model_rows(self, model: Model) -> ScreenedRows:
         try:
-            return model_rows(self._given, self.data, model)
+            return model_rows(self.given, self.data, model)
         except InputError:
             # Again in the table's own order, so that the refusal names its first faulty line.
             given = self._unordered
-            modelled(with_outcome(given, model.formula).take(in_subgroup(given.table, model.where)), model.formula)
+            modelled(
+                with_outcome(given, model.formula).take(in_subgroup(given.table, model.where)),
+                model.formula,
+            )
             raise
 
     @cached_property
@@ -82,14 +123,24 @@ class Site:
         from fedquantile.disclosure.seal import SiteKeys
 
         study = self.data.study.base_fingerprint if self.data.study else None
-        fixed = replace_fields(self.policy, max_releases=1, max_answers=1, allow_unsmoothed_rounds=False)
-        return SiteKeys(signing_secret(self._key, self.name), derived(self.data.noise.secret, "exchange", self.name, study, repr(fixed)))
+        fixed = replace_fields(
+            self.policy, max_releases=1, max_answers=1, allow_unsmoothed_rounds=False
+        )
+        return SiteKeys(
+            signing_secret(self._key, self.name),
+            derived(self.data.noise.secret, "exchange", self.name, study, repr(fixed)),
+        )
 
     @cached_property
     def member(self) -> Member:
         """The site as a roster lists it."""
         able = tuple(name for name, rows in self.models.items() if isinstance(rows, ScreenedRows))
-        member = Member(site=self.name, columns=self.data.table.names, models=able, min_cell=self.policy.min_cell)
+        member = Member(
+            site=self.name,
+            columns=self.data.table.names,
+            models=able,
+            min_cell=self.policy.min_cell,
+        )
         return member if self.rehearsal or self.data.study is None else self.keys.signed(member)
 
     def summarize(self, *, log: Log = None, **parts: Any) -> Summary:
@@ -98,7 +149,10 @@ class Site:
         columns = data.common_columns if figures else ()
         timed = UNSET if data.event is None else 0
         if not figures and not self.rehearsal:
-            text = f"The summary of site {self.name!r} holds no figure, because {data.too_few}. It takes part through sealed totals."
+            text = (
+                f"The summary of site {self.name!r} holds no figure, because "
+                f"{data.too_few}. It takes part through sealed totals."
+            )
             warn(DisclosureWarning, text, site=self.name, topic="no figures")
         summary = Summary(
             site=self.name,
@@ -109,12 +163,16 @@ class Site:
             columns=columns,
             classes=data.common_classes if figures else (),
             sparse=data.sparse,
-            withheld=tuple(n for n in data.table.names if figures and n not in {c.name for c in columns}),
+            withheld=tuple(
+                n for n in data.table.names if figures and n not in {c.name for c in columns}
+            ),
             policy=self.policy,
             noise=data.noise.size,
             rehearsal=self.rehearsal,
-            member=self.member if self.plan else None,
-            moments=moments_of(data) if figures else Moments(mean=np.zeros(0), variance=np.zeros(0), effective_rows=0),
+            member=self.member if self.plan and "models" in parts else None,
+            moments=moments_of(data)
+            if figures
+            else Moments(mean=np.zeros(0), variance=np.zeros(0), effective_rows=0),
             **parts,
         )
         return self._handed_over(summary, log, exact="figures" * (figures and not data.noise.size))
@@ -123,12 +181,17 @@ class Site:
         """The same for a baseline, whose summary holds figures of single rows."""
         require_opt_in(self.policy, "allow_order_statistics", self.name, "figures of single rows")
         self.require_figures()
-        return self._handed_over(ScoreSummary(site=self.name, rows=len(self.data), **fields), log, exact="figures")
+        return self._handed_over(
+            ScoreSummary(site=self.name, rows=len(self.data), **fields), log, exact="figures"
+        )
 
     def require_figures(self) -> None:
         """Refuse a release that sealed totals cannot stand in for, if the rows are too few."""
         if reason := self.data.too_few:
-            raise PolicyError(f"Site {self.name!r} releases no figure, because {reason}. Add rows, or join it to another site.")
+            raise PolicyError(
+                f"Site {self.name!r} releases no figure, because {reason}. Add rows, or join it "
+                "to another site."
+            )
 
     def _handed_over(self, message: M, log: Log, exact: str) -> M:
         """Saving the message logs it. If a log was named, it is logged at once, as if sent."""
@@ -136,7 +199,9 @@ class Site:
             raise InputError("log must be the path of the site's release log, or True.")
         message = codec.through_bytes(message)
         if not self.rehearsal:
-            own = ReleaseLog(self.data, Path(log)) if isinstance(log, str | os.PathLike) else self.log
+            own = (
+                ReleaseLog(self.data, Path(log)) if isinstance(log, str | os.PathLike) else self.log
+            )
             vars(message)["release"] = partial(own.write, exact=exact)
             if log:
                 own.record(codec.encode(message), "a Python program", exact=exact)
@@ -148,7 +213,9 @@ class Site:
         kind = codec.kind_of(request, source="The request")
         for cls, step in steps.items():
             if kind == cls.KIND:
-                return codec.encode(step(self.data, codec.decode(request, cls, source="The request")))
+                return codec.encode(
+                    step(self.data, codec.decode(request, cls, source="The request"))
+                )
         raise SummaryError(f"This site answers no request of kind {kind!r}.")
 
 

@@ -99,10 +99,15 @@ def doubt(state: ModelState, summaries: Sequence[SiteFit]) -> str:
     rows = np.array([one.rows.units for one in summaries])
     tail = 0.5 - np.abs(result.quantiles - 0.5).max()
     # A small fit's bias does not average away, while the standard errors fall with the sites.
-    if rows @ rows / rows.sum() * tail < max(5.0, len(rows) / 2, (len(result.terms) + 1) * len(rows) ** 0.5 / 2):
+    if rows @ rows / rows.sum() * tail < max(
+        5.0, len(rows) / 2, (len(result.terms) + 1) * len(rows) ** 0.5 / 2
+    ):
         return "the sites are too small for their own fits to be unbiased"
     if result.reweighting > _NOTABLE_SHIFT:
-        return f"the sites differ so much that their weights alone move a slope by {result.reweighting:.1f} standard errors"
+        return (
+            "the sites differ so much that their weights alone move a slope by "
+            f"{result.reweighting:.1f} standard errors"
+        )
     return ""
 
 
@@ -111,11 +116,16 @@ def advice(state: ModelState, summaries: Sequence[SiteFit]) -> Iterator[Note]:
     if state.result.refusal or state.result.between_sites is not None or state.weights != "optimal":
         return
     if reason := doubt(state, summaries):
-        yield Note(f"Sealed totals are advised ({by_totals()}), because {reason}.", "InferenceWarning")
+        yield Note(
+            f"Sealed totals are advised ({by_totals()}), because {reason}.", "InferenceWarning"
+        )
     elif len(summaries) > 1 and not state.censored:
         yield Note("One round is enough: the pooled fit is unlikely to differ materially.")
 
 
 def by_totals() -> str:
     """How to get the sealed totals."""
-    return either("fit(X, y, sites=) with method='auto', or the commands combine and answer", "combine, then answer")
+    return either(
+        "fit(X, y, sites=) with method='auto', or the commands combine and answer",
+        "combine, then answer",
+    )

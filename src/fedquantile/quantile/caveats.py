@@ -1,18 +1,18 @@
 """The assumptions and caveats that a combined model carries."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
-from msgspec import UNSET
 
+from fedquantile.disclosure.screen import RowCounts
 from fedquantile.errors import quoted
-from fedquantile.notes import Note, option
+from fedquantile.linear import correlation
+from fedquantile.notes import Note, either, option
 from fedquantile.quantile.agreement import advice, misfit_notes, moment_notes
 from fedquantile.quantile.ensemble.align import SiteFit
+from fedquantile.quantile.ensemble.combine import listed
 from fedquantile.quantile.ensemble.differences import median_weights
-from fedquantile.quantile.ensemble.identification import listed
 from fedquantile.quantile.fit import notes_of
-from fedquantile.quantile.linear import correlation
 from fedquantile.quantile.model import ModelState, Result
 from fedquantile.study.column import subgroup_text
 from fedquantile.study.plan import effect_name
@@ -45,14 +45,20 @@ def absences(reasons: Mapping[str, str], known: Collection[str]) -> Iterator[Not
     for site in (site for site in reasons if site not in known):
         sites.setdefault(reasons[site], []).append(site)
     for reason, names in sites.items():
-        yield Note(f"{'Each of the sites' if names[1:] else 'Site'} {quoted(names, 40)} is left out. {reason}", _DATA)
+        yield Note(
+            f"{'Each of the sites' if names[1:] else 'Site'} {quoted(names, 40)} is left out. "
+            f"{reason}",
+            _DATA,
+        )
 
 
 def unsettled(left: float, rounds: int) -> Iterator[Note]:
     if left:
         text = (
-            f"After {rounds} exchanges the slopes are still moving, by about {left:.2g} standard errors. "
-            f"These are the best so far. {either('Allow more with rounds=', 'Merge rare levels')}, or use less extreme quantiles."
+            f"After {rounds} exchanges the slopes are still moving, by about {left:.2g} standard "
+            "errors. These are the best so far. "
+            f"{either('Allow more with rounds=', 'Merge rare levels')}, or use less extreme "
+            "quantiles."
         )
         yield Note(text, _INFERENCE)
 
@@ -73,20 +79,28 @@ def _model_notes(state: ModelState) -> Iterator[Note]:
 def _absent_terms(state: ModelState, adjusted: Collection[str]) -> Iterator[Note]:
     result, terms = state.result, state.formula.terms
     found = {column.name: column for column in state.columns}
-    constant = [name for name in Design(result.columns, reference=True).terms if name not in result.terms]
+    constant = [
+        name for name in Design(result.columns, reference=True).terms if name not in result.terms
+    ]
     constant += [column.name for column in result.columns if len(column.levels) == 1]
     agreed = state.study.columns if state.study else ()
-    wanted = terms.formula.columns if state.formula.text else [c.name for c in agreed] or [*adjusted]
+    wanted = (
+        terms.formula.columns if state.formula.text else [c.name for c in agreed] or [*adjusted]
+    )
     hidden = [name for name in adjusted if name in constant or name not in found]
     if hidden:
-        text = f"No coefficient for {quoted(hidden, 20)}: no site has enough people to release it, though every slope is adjusted for it."
+        text = (
+            f"No coefficient for {quoted(hidden, 20)}: no site has enough people to "
+            "release it, though every slope is adjusted for it."
+        )
         yield Note(text, _INFERENCE)
     if constant := [name for name in constant if name not in hidden]:
         cause = "it does not vary, or too few people inform it."
         if state.site_intercepts:
             cause = (
-                "constant within every site, or nearly, so any effect is part of the site intercepts. "
-                f"For a column of the site itself, set {either('site_intercepts=False', 'site_intercepts = false in the study')}."
+                "constant within every site, or nearly, so any effect is part of the site "
+                "intercepts. For a column of the site itself, set "
+                f"{either('site_intercepts=False', 'site_intercepts = false in the study')}."
             )
         yield Note(f"No coefficient for {quoted(constant, 20)}: {cause}", _INFERENCE)
     for name in (name for name in wanted if name not in found and name not in adjusted):
@@ -96,8 +110,8 @@ def _absent_terms(state: ModelState, adjusted: Collection[str]) -> Iterator[Note
         levels = where.get(column.name, column.levels) if column.levels else ()
         if absent := [lv for lv in levels if lv not in found[column.name].levels]:
             text = (
-                f"Level {quoted(absent)} of {column.name!r} has too few people, or none, and has no "
-                f"coefficient. The reference level is {found[column.name].levels[0]!r}."
+                f"Level {quoted(absent)} of {column.name!r} has too few people, or none, and has "
+                f"no coefficient. The reference level is {found[column.name].levels[0]!r}."
             )
             yield Note(text, _DATA if absent[0] == levels[0] else None)
 
@@ -109,11 +123,18 @@ def _intercept(state: ModelState) -> Iterator[Note]:
         return
     which = " that hold all columns" * (count < len(result.sites))
     if not state.site_intercepts:
-        yield Note("All sites share one intercept, so the slopes also compare people at different sites.")
+        yield Note(
+            "All sites share one intercept, so the slopes also compare people at different sites."
+        )
     elif state.family == "logistic" and state.totals is not None:
-        yield Note("Each site has its own intercept. The Intercept is that of all sites' people together.")
+        yield Note(
+            "Each site has its own intercept. The Intercept is that of all sites' people together."
+        )
     else:
-        yield Note(f"Each site has its own intercept. The Intercept is their mean, weighted by rows, over the {count:,} sites{which}.")
+        yield Note(
+            "Each site has its own intercept. The Intercept is their mean, weighted by rows, "
+            f"over the {count:,} sites{which}."
+        )
 
 
 def _projection(state: ModelState, summaries: Sequence[SiteFit]) -> Iterator[Note]:
@@ -185,9 +206,10 @@ def _singularity(state: ModelState) -> Iterator[Note]:
 def _empty_cells(rows: RowCounts) -> Iterator[Note]:
     if rows.imputed:
         yield Note(
-            f"About {rows.imputed:,} rows had empty cells, which were imputed within their sites, and the "
-            "standard errors allow for it (Rubin's rules). This assumes that they are missing at random: "
-            "given the outcome and the other columns, a cell is not empty on account of its own value."
+            f"About {rows.imputed:,} rows had empty cells, which were imputed within their "
+            "sites, and the standard errors allow for it (Rubin's rules). This assumes that they "
+            "are missing at random: given the outcome and the other columns, a cell is not empty "
+            "on account of its own value."
         )
     if rows.incomplete:
         yield Note(
@@ -199,7 +221,10 @@ def _empty_cells(rows: RowCounts) -> Iterator[Note]:
 def _site_fits(state: ModelState, summaries: Sequence[SiteFit]) -> Iterator[Note]:
     """What the sites' fits assume."""
     if state.result.noise is not None and (most := state.result.noise[:, 1:].max()) > 0:
-        yield Note(f"Secret noise protects the sites' people. The standard errors allow for it, and it widens them by at most {(1 - min(most, 0.99)) ** -0.5 - 1:.0%}.")
+        yield Note(
+            "Secret noise protects the sites' people. The standard errors allow for it, and it "
+            f"widens them by at most {(1 - min(most, 0.99)) ** -0.5 - 1:.0%}."
+        )
     if state.totals is not None:
         if any(site.misfit_df for site in state.result.sites):
             yield Note("The checks of single sites rest on their summaries.")

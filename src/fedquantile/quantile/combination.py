@@ -1,10 +1,33 @@
 """All of a study's models: from the sites' summaries, through any sealed totals, to the result."""
 
 import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from itertools import chain
+from typing import TypeAlias
+
+from msgspec import UNSET
 from msgspec.structs import replace
+
+from fedquantile.disclosure.collect import SummaryLike, collect
+from fedquantile.disclosure.messages.summary import Summary, held_columns
 from fedquantile.disclosure.messages.totals import Member
-from fedquantile.quantile.totals.sums import Kind
+from fedquantile.errors import InputError, NotIdentifiedError, SummaryError, quoted
+from fedquantile.notes import Note, recorded
+from fedquantile.quantile.agreement import by_totals, doubt
+from fedquantile.quantile.caveats import absences, notes_on, unsettled
+from fedquantile.quantile.ensemble.align import SiteFit
+from fedquantile.quantile.model import ModelState, PlanState, Release
+from fedquantile.quantile.model_summaries import fit_model, fitted_columns, lacking_curved_terms
+from fedquantile.quantile.settings import ModelSettings
+from fedquantile.quantile.totals.exchanges import Absent, Exchange, Exchanges
+from fedquantile.quantile.totals.result import pooled_model
 from fedquantile.quantile.totals.search import Pooled
+from fedquantile.quantile.totals.sums import Kind
+from fedquantile.study.column import Column
+from fedquantile.study.formula import parse_formula
+from fedquantile.study.names import column_key
+from fedquantile.study.plan import ONLY_MODEL, Model, main_effects
 
 _Fitted: TypeAlias = tuple[ModelState, list[SiteFit]]
 
@@ -34,17 +57,33 @@ def fit_summaries(
     except Absent as absent:
         others = [one for one in combination.summaries if one.site not in absent.sites]
         if not others:
-            raise NotIdentifiedError(f"None of the sites {quoted(absent.sites)} answered. See their logs.") from None
-        lost = {**(left_out or {}), **dict.fromkeys(absent.sites, "It dropped out of the exchanges.")}
-        note = Note(f"Site {quoted(absent.sites)} dropped out of the exchanges, and is not in the result.", "SourceWarning")
-        return fit_summaries(settings, others, exchange=exchange, left_out=lost, earlier=[*earlier, note], columns=columns)
+            raise NotIdentifiedError(
+                f"None of the sites {quoted(absent.sites)} answered. See their logs."
+            ) from None
+        lost = {
+            **(left_out or {}),
+            **dict.fromkeys(absent.sites, "It dropped out of the exchanges."),
+        }
+        note = Note(
+            f"Site {quoted(absent.sites)} dropped out of the exchanges, and is not in the result.",
+            "SourceWarning",
+        )
+        return fit_summaries(
+            settings,
+            others,
+            exchange=exchange,
+            left_out=lost,
+            earlier=[*earlier, note],
+            columns=columns,
+        )
     return combination.state()
 
 
 class Combination:
     """The models after one round. In a plan, one that cannot be fitted leaves the others alone.
 
-    `left_out` and `earlier` come from the sites' steps. `columns` are the user's, if there is no study.
+    `left_out` and `earlier` come from the sites' steps. `columns` are the user's, if there is no
+    study.
     """
 
     def __init__(
@@ -55,7 +94,10 @@ class Combination:
         earlier: Sequence[Note] = (),
         columns: Sequence[Column] = (),
     ) -> None:
-        self._left_out, self._columns = dict(left_out), settings.study.columns if settings.study else columns
+        self._left_out, self._columns = (
+            dict(left_out),
+            settings.study.columns if settings.study else columns,
+        )
         self._order = [column.name for column in columns]
         with recorded() as received:
             found = collect(summaries, study=settings.study, part="models")
@@ -87,7 +129,9 @@ class Combination:
         """Whether the pooled fit is asked for, or one round leaves people out or is in doubt."""
         if not self._settings.may_pool or not self._poolable:
             return False
-        return self._settings.method != "auto" or any(self._in_doubt(model) for model in self._poolable)
+        return self._settings.method != "auto" or any(
+            self._in_doubt(model) for model in self._poolable
+        )
 
     def go_on_from(self, fits: dict[str, dict[tuple[str, ...], Pooled]], rounds: int) -> None:
         """Take the pooled fits of earlier exchanges as the result so far, and as the start of any more."""
@@ -96,8 +140,20 @@ class Combination:
     def start_totals(self, members: Mapping[str, Member] | None = None) -> Exchanges:
         """The exchanges that `state` will follow. `members` stand in for any that summaries lack."""
         roster = [(members or {}).get(one.site) or one.member for one in self.summaries]
-        starts = self._firsts | {m.name: self._joined(m, self._earlier[m.name]) for m in self.plan if m.name in self._earlier}
-        self._exchanges = Exchanges(self._settings, self.plan, self.summaries, [one for one in roster if one], self._columns, starts, self._poolable)
+        starts = self._firsts | {
+            m.name: self._joined(m, self._earlier[m.name])
+            for m in self.plan
+            if m.name in self._earlier
+        }
+        self._exchanges = Exchanges(
+            self._settings,
+            self.plan,
+            self.summaries,
+            [one for one in roster if one],
+            self._columns,
+            starts,
+            self._poolable,
+        )
         return self._exchanges
 
     def state(self, *, provisional: bool = False) -> PlanState:
@@ -106,24 +162,31 @@ class Combination:
         for model in self.plan:
             try:
                 state = self._model_state(model, provisional)
-                models[model.name] = replace(state, name=model.name * self._named, provisional=provisional)
+                models[model.name] = replace(
+                    state, name=model.name * self._named, provisional=provisional
+                )
             except InputError as error:
                 if not self._named or isinstance(error, SummaryError):
                     raise
                 refusals[model.name] = error
         if not models:
-            name, error = next(iter(refusals.items()))
-            raise type(error)(f"No model can be fitted. Model {name!r}: {error}")
+            name, first = next(iter(refusals.items()))
+            raise type(first)(f"No model can be fitted. Model {name!r}: {first}")
         reasons = {site: why for one in models.values() for site, why in one.left_out.items()}
         used = {release.site for one in models.values() for release in one.releases}
-        notes = [Note("These files are a rehearsal's: the sites were simulated, and their noise is from a seed.")]
+        notes = [
+            Note(
+                "These files are a rehearsal's: the sites were simulated, and their noise is "
+                "from a seed."
+            )
+        ]
         return PlanState(
             models=tuple(models.values()),
             refusals={name: str(error) for name, error in refusals.items()},
             releases=tuple(Release.of(one) for one in self.summaries if one.site in used),
             left_out={site: why for site, why in reasons.items() if site not in used},
             own_notes=(*self._notes, *notes * any(one.rehearsal for one in self.summaries)),
-            description=self._exchanges and self._exchanges.description,
+            description=self._exchanges.description if self._exchanges else None,
         )
 
     @property
@@ -136,39 +199,74 @@ class Combination:
 
     def _in_doubt(self, model: Model) -> bool:
         kind = self._kind(model)
-        if model.name in self._refusals or model.family != "quantile" or not kind.site_intercepts or kind.axis:
+        if (
+            model.name in self._refusals
+            or model.family != "quantile"
+            or not kind.site_intercepts
+            or kind.axis
+        ):
             return True
         state, fits = self._firsts[model.name]
-        return bool(any(model.name not in one.models for one in self._able(model)) or doubt(state, fits))
+        return bool(
+            any(model.name not in one.models for one in self._able(model)) or doubt(state, fits)
+        )
 
     def _able(self, model: Model) -> list[Summary]:
         """The summaries of the sites that hold what the model needs."""
-        return [one for one in self.summaries if one.member is None or model.name in one.member.models]
+        return [
+            one for one in self.summaries if one.member is None or model.name in one.member.models
+        ]
 
     def _model_state(self, model: Model, provisional: bool) -> ModelState:
         exchanges, name = self._exchanges, model.name
         if exchanges is not None and name in exchanges.refusals:
             raise exchanges.refusals[name]
         searches = exchanges.searches.get(name, []) if exchanges else []
-        sets = {tuple(one.sites): one.pooled for one in searches if one.pooled} or self._earlier.get(name)
+        sets = {
+            tuple(one.sites): one.pooled for one in searches if one.pooled
+        } or self._earlier.get(name)
         if not sets:
             if name in self._refusals:
                 raise self._refusals[name]
             state, fits = self._firsts[name]
-            return replace(state, notes=(*absences(state.left_out, self._left_out), *state.notes, *notes_on(state, fits, advise=not provisional)))
+            return replace(
+                state,
+                notes=(
+                    *absences(state.left_out, self._left_out),
+                    *state.notes,
+                    *notes_on(state, fits, advise=not provisional),
+                ),
+            )
         state, fits = self._joined(model, sets)
         left_out = exchanges.left_out[name] if exchanges and searches else {}
         rounds = 1 + self._earlier_rounds + (exchanges.answered if exchanges else 0)
         state = replace(state, rounds=rounds, left_out=self._left_out | left_out)
         if exchanges and searches and all(sizes := [exchanges.exact_rows(one) for one in searches]):
             rows, people = map(sum, zip(*filter(None, sizes), strict=True))
-            state = replace(state, totals=replace(state.rows, used=rows, people=people), exact_totals=True)
+            state = replace(
+                state, totals=replace(state.rows, used=rows, people=people), exact_totals=True
+            )
         left = 0 if provisional else max(one.left for one in sets.values())
-        return replace(state, notes=(*unsettled(left, rounds), *absences(left_out, {}), *notes_on(state, fits, advise=False)))
+        return replace(
+            state,
+            notes=(
+                *unsettled(left, rounds),
+                *absences(left_out, {}),
+                *notes_on(state, fits, advise=False),
+            ),
+        )
 
     def _joined(self, model: Model, sets: Mapping[tuple[str, ...], Pooled]) -> _Fitted:
         own = self._kind(model).site_intercepts
-        return pooled_model(self._settings, model, sets, self.summaries, self._firsts.get(model.name), self._order, site_intercepts=own)
+        return pooled_model(
+            self._settings,
+            model,
+            sets,
+            self.summaries,
+            self._firsts.get(model.name),
+            self._order,
+            site_intercepts=own,
+        )
 
     def _plan(self) -> list[Model]:
         """The models that the settings give, and otherwise those that the summaries hold."""
@@ -179,7 +277,10 @@ class Combination:
             texts = {n: part.formula for one in self.summaries for n, part in one.models.items()}
             texts = texts or {name: "" for one in self.summaries for name in one.models_left_out}
             every = main_effects(dict.fromkeys(chain(*map(held_columns, self.summaries))))
-            plan = [settings.applied(Model(name, parse_formula(text) if text else every, bool(text))) for name, text in texts.items()]
+            plan = [
+                settings.applied(Model(name, parse_formula(text) if text else every, bool(text)))
+                for name, text in texts.items()
+            ]
         if settings.quantile is not None or settings.study:
             return plan
         asked = {n: p.fit.asked for s in self.summaries[::-1] for n, p in s.models.items()}
@@ -193,26 +294,43 @@ class Combination:
         parts = {one.site: one.models[name] for one in found}
         held = {site: fitted_columns(part) for site, part in parts.items()}
         every = {column_key(column) for columns in held.values() for column in columns}
-        unreleased = every - {column_key(c.name) for part in parts.values() for c in part.columns if c.name not in part.adjusted}
+        unreleased = every - {
+            column_key(c.name)
+            for part in parts.values()
+            for c in part.columns
+            if c.name not in part.adjusted
+        }
         lacking = lacking_curved_terms(held, model.formula, unreleased)
         if model.family == "logistic":
-            lacking = {site: "It lacks a column, and a logistic model needs them all." for site, own in held.items() if len(own) < len(every)}
+            lacking = {
+                site: "It lacks a column, and a logistic model needs them all."
+                for site, own in held.items()
+                if len(own) < len(every)
+            }
         others = [summary for summary in found if summary.site not in lacking]
-        if lacking and others and {column_key(c) for one in others for c in held[one.site]} == every:
+        if (
+            lacking
+            and others
+            and {column_key(c) for one in others for c in held[one.site]} == every
+        ):
             with suppress(NotIdentifiedError):
                 state, fits = fit_model(self._settings, model, others, self._order)
                 if state.result.refusal is None:
                     return replace(state, left_out=self._left_out | absent | lacking), fits
         if lacking and model.family == "logistic":
-            raise NotIdentifiedError("No site holds all the columns of this logistic model. Leave some out.")
+            raise NotIdentifiedError(
+                "No site holds all the columns of this logistic model. Leave some out."
+            )
         state, fits = fit_model(self._settings, model, found, self._order)
         assumed = Note(
-            f"Site {quoted(lacking, 20)} lacks a spline, an interaction or a rare column, and the others alone do "
-            "not identify the model. The slopes assume that its people have the same means and "
-            "spreads of those columns as the other sites' do.",
+            f"Site {quoted(lacking, 20)} lacks a spline, an interaction or a rare column, and "
+            "the others alone do not identify the model. The slopes assume that its people have "
+            "the same means and spreads of those columns as the other sites' do.",
             "InferenceWarning",
         )
-        return replace(state, left_out=self._left_out | absent, notes=(assumed,) * bool(lacking)), fits
+        return replace(
+            state, left_out=self._left_out | absent, notes=(assumed,) * bool(lacking)
+        ), fits
 
     def _require_reach(self, model: Model, found: Sequence[Summary]) -> None:
         """The sites that happen to reach a quantile are those whose people died early."""
@@ -221,32 +339,47 @@ class Combination:
         if short := [site for site, highest in reach.items() if highest < max(model.quantiles)]:
             lower = f", or ask for at most {min(reach.values()):g}" * (min(reach.values()) > 0)
             raise NotIdentifiedError(
-                f"The follow-up at site {quoted(short)} does not reach quantile {max(model.quantiles):g}, and the other "
-                f"sites alone would give too early a time. Go on to sealed totals ({by_totals()}){lower}."
+                f"The follow-up at site {quoted(short)} does not reach quantile "
+                f"{max(model.quantiles):g}, and the other sites alone would give too early a "
+                f"time. Go on to sealed totals ({by_totals()}){lower}."
             )
 
     def _require_one_round(self, model: Model) -> None:
         study = self._settings.study
         if model.site_intercepts is False or (study and (study.strata or study.cluster)):
-            what = "One intercept for all sites" if model.site_intercepts is False else "A survey's design"
-            raise NotIdentifiedError(f"{what} needs sealed totals, which summaries alone do not give ({by_totals()}).")
+            what = (
+                "One intercept for all sites"
+                if model.site_intercepts is False
+                else "A survey's design"
+            )
+            raise NotIdentifiedError(
+                f"{what} needs sealed totals, which summaries alone do not give ({by_totals()})."
+            )
 
     def _without_model(self, model: Model) -> dict[str, str]:
         """The sites that left the model out, with the reason."""
         found, name = self.summaries, model.name
         reasons = {s.site: s.models_left_out.get(name) for s in found if name not in s.models}
-        if without := [one.site for one in found if one.rows.used and reasons.get(one.site, "") is None]:
+        if without := [
+            one.site for one in found if one.rows.used and reasons.get(one.site, "") is None
+        ]:
             raise SummaryError(
-                f"The summary of site {quoted(without)} was written without the formula {model.text!r}. "
-                "Have every site summarize with the same formula or study."
+                f"The summary of site {quoted(without)} was written without the formula "
+                f"{model.text!r}. Have every site summarize with the same formula or study."
             )
-        absent = {site: reason or "Its summary holds no figure." for site, reason in reasons.items()}
+        absent = {
+            site: reason or "Its summary holds no figure." for site, reason in reasons.items()
+        }
         if len(absent) == len(found):
             remedy = f" Go on to sealed totals ({by_totals()})." * bool(self._able(model))
-            raise NotIdentifiedError(f"No site can fit it alone. {' '.join(dict.fromkeys(absent.values()))}{remedy}")
+            raise NotIdentifiedError(
+                f"No site can fit it alone. {' '.join(dict.fromkeys(absent.values()))}{remedy}"
+            )
         return absent
 
     def _refuse(self, name: str, error: InputError) -> None:
-        if not isinstance(error, NotIdentifiedError) and (not self._named or isinstance(error, SummaryError)):
+        if not isinstance(error, NotIdentifiedError) and (
+            not self._named or isinstance(error, SummaryError)
+        ):
             raise error
         self._refusals[name] = error

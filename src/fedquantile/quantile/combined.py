@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fedquantile.arrays import Floats
 from fedquantile.disclosure import codec
 from fedquantile.errors import DataWarning, InputError, NotIdentifiedError, quoted
 from fedquantile.estimator import require_step
@@ -17,6 +18,8 @@ from fedquantile.quantile.diagnostics import heterogeneity
 from fedquantile.quantile.fit import Fit
 from fedquantile.quantile.model import ModelState, PlanState
 from fedquantile.study.column import as_probability
+from fedquantile.tables.arguments import as_outcome
+from fedquantile.tables.checks.identifiers import refuse_other_order
 
 
 class CombinedModel(QuantileEstimator):
@@ -94,7 +97,8 @@ class CombinedModel(QuantileEstimator):
         return table.drop(columns="model") if not self.models_ else table
 
     def predict_cdf(self, X: Any, y: Any, site: str | None = None) -> Floats:
-        """Each person's centile: the share of people with these columns whose outcome is no greater.
+        """Each person's centile: the share of people with these columns whose outcome is no
+        greater.
 
         Parameters
         ----------
@@ -108,7 +112,8 @@ class CombinedModel(QuantileEstimator):
         Returns
         -------
         array of shape (n_rows,)
-            From 0 to 1; NaN where `y` is missing. Beyond the outermost quantiles it is extrapolated.
+            From 0 to 1; NaN where `y` is missing. Beyond the outermost quantiles it is
+            extrapolated.
         """
         refuse_other_order(X, y=y)
         return self._fit_for(X, site).for_everyone().cdf(X, as_outcome(y, len(X)))
@@ -119,8 +124,8 @@ class CombinedModel(QuantileEstimator):
         Returns
         -------
         DataFrame
-            Each site's rounded rows (missing if it is too small to give them), rows left_out and reasons, rows with an imputed cell, columns, numbers
-            released, and checksum.
+            Each site's rounded rows (missing if it is too small to give them), rows left_out and
+            reasons, rows with an imputed cell, columns, numbers released, and checksum.
         """
         return tables.site_table(self._whole())
 
@@ -277,7 +282,10 @@ class CombinedModel(QuantileEstimator):
             return self._estimates()
         fit = self._fitted().fit_at(site)
         if np.isnan(fit.values[:, 0]).any():
-            warn(DataWarning, f"Where the intercept of site {site!r} is not known, its quantiles are NaN.")
+            warn(
+                DataWarning,
+                f"Where the intercept of site {site!r} is not known, its quantiles are NaN.",
+            )
         return fit
 
     def _whole(self) -> PlanState:

@@ -8,7 +8,6 @@ from scipy import special
 
 from fedquantile.errors import InputError, NotIdentifiedError
 from fedquantile.quantile.between_sites import meta_analysis
-from fedquantile.quantile.coefficients import INTERCEPT, Estimates, coef_table
 from fedquantile.quantile.model import ModelState, PlanState, Result
 from fedquantile.study.names import column_key
 from fedquantile.study.plan import effect_name, main_effects

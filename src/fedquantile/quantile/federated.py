@@ -3,13 +3,11 @@
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, Self
 
 import pandas as pd
 
 from fedquantile.disclosure.collect import SummaryLike
-from fedquantile.disclosure.federation import LocalFederation
 from fedquantile.disclosure.messages.summary import Summary
 from fedquantile.disclosure.policy import Policy, as_policy
 from fedquantile.disclosure.site import Log, Site
@@ -19,9 +17,9 @@ from fedquantile.notes import warn_of
 from fedquantile.quantile.combination import fit_summaries
 from fedquantile.quantile.combined import CombinedModel
 from fedquantile.quantile.model import ModelState, PlanState, RoundsMethod
-from fedquantile.quantile.rounds.site import sums_steps
 from fedquantile.quantile.settings import ModelSettings
-from fedquantile.quantile.site_models import coefficient_parts
+from fedquantile.quantile.site_fit import coefficient_parts
+from fedquantile.quantile.totals.exchanges import rehearsed
 from fedquantile.study.plan import require_columns
 from fedquantile.study.study import Missing, Study, as_study
 from fedquantile.tables.arguments import rows_by_site
@@ -239,7 +237,9 @@ class FederatedQuantileRegressor(CombinedModel):
         if not len(rows):
             raise InputError("X has no rows.")
         by_site = rows_by_site(sites, len(rows))
-        results, left_out, notes = summarize_sites(_rehearse, rows, by_site, self.n_jobs, settings, rows.table.names)
+        results, left_out, notes = summarize_sites(
+            _rehearse, rows, by_site, self.n_jobs, settings, rows.table.names
+        )
         return self._fit(
             settings,
             [summary for summary, _ in results.values()],
@@ -330,12 +330,27 @@ def _rows(X: Any, y: Any, settings: ModelSettings, **more: Any) -> Rows:
     return formula_rows(X, y, formula, settings.study, **more)
 
 
-def _site(rows: Rows, name: str, settings: ModelSettings, columns: Sequence[str], rehearsal: int | None = None) -> Site:
+def _site(
+    rows: Rows,
+    name: str,
+    settings: ModelSettings,
+    columns: Sequence[str],
+    rehearsal: int | None = None,
+) -> Site:
     if formula := settings.parsed_formula:
         rows = dataclasses.replace(rows, table=rows.table.select(formula.columns))
-    return Site(rows, site=name, policy=settings.policy, missing=settings.missing, plan=settings.plan(columns), rehearsal=rehearsal)
+    return Site(
+        rows,
+        site=name,
+        policy=settings.policy,
+        missing=settings.missing,
+        plan=settings.plan(columns),
+        rehearsal=rehearsal,
+    )
 
 
-def _rehearse(rows: Rows, name: str, settings: ModelSettings, columns: Sequence[str]) -> tuple[Summary, Site]:
+def _rehearse(
+    rows: Rows, name: str, settings: ModelSettings, columns: Sequence[str]
+) -> tuple[Summary, Site]:
     site = _site(rows, name, settings, columns, rehearsal=0)
     return site.summarize(**coefficient_parts(site)), site

@@ -10,11 +10,12 @@ import pandas as pd
 from scipy import special
 
 from fedquantile.arrays import Bools, Floats
-from fedquantile.errors import DataWarning, quoted
+from fedquantile.errors import DataWarning, InputError, quoted
 from fedquantile.notes import Note, option, warn
-from fedquantile.quantile.coefficients import Estimates
+from fedquantile.quantile.coefficients import Estimates, coef_table
 from fedquantile.quantile.inference import has_thin_tail
 from fedquantile.study.column import as_probability
+from fedquantile.study.plan import Family
 from fedquantile.study.study import Study
 from fedquantile.tables.checks.units import Extent
 from fedquantile.tables.design import Design
@@ -56,7 +57,10 @@ class Fit(Estimates):
     def cdf(self, X: Any, y: Floats) -> Floats:
         """Each outcome's centile. Its normal score is linear between the fitted quantiles, and beyond."""
         if self.family != "quantile" or len(self.quantiles) < 2:
-            raise InputError("A centile needs several fitted quantiles. Fit a list, such as [0.03, 0.1, 0.5, 0.9, 0.97].")
+            raise InputError(
+                "A centile needs several fitted quantiles. Fit a list, such as [0.03, 0.1, 0.5, "
+                "0.9, 0.97]."
+            )
         fitted, scores = np.sort(self._fitted(X)[1], axis=1), np.sort(special.ndtri(self.quantiles))
         if (outcome := self.formula.formula.outcome) is not None:
             y = outcome.transformed(np.where(outcome.outside_domain(y), np.nan, y))
@@ -161,14 +165,15 @@ def notes_of(fit: Fit) -> Iterator[Note]:
 def _why_not_given(fit: Fit, tau: float, no_value: Bools, no_error: Bools) -> str:
     if no_value.any() and fit.family == "logistic":
         return (
-            f"There is separation: with {quoted(compress(fit.terms, no_value))}, everyone or nearly "
-            "everyone has the same outcome, so no finite odds ratio can be given (NaN). Merge levels, "
-            "or leave the column out."
+            f"There is separation: with {quoted(compress(fit.terms, no_value))}, everyone or "
+            "nearly everyone has the same outcome, so no finite odds ratio can be given (NaN). "
+            "Merge levels, or leave the column out."
         )
     if no_value.any():
         return (
             f"At quantile {tau} the events do not determine {quoted(compress(fit.terms, no_value))}"
-            " (NaN): those rows have none left. Use a lower quantile, or merge a rare level with another."
+            " (NaN): those rows have none left. Use a lower quantile, or merge a rare level with "
+            "another."
         )
     if no_error.all() and has_thin_tail(fit.rows, len(fit.terms), tau):
         return (

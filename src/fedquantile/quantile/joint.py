@@ -1,11 +1,9 @@
 """The covariance of fits at many quantiles, in a size that grows in proportion to their number."""
 
-from typing import Self
-
 import numpy as np
 
 from fedquantile.arrays import Floats, Ints
-from fedquantile.quantile.linear import symmetric
+from fedquantile.linear import symmetric
 
 MOST_LINKED = 9
 

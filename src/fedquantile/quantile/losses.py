@@ -5,8 +5,14 @@ A loss gives each row's score, and a kernel from 0 to 1 that is its curvature ov
 that a fit lies on no row. Arrays are (..., quantiles, rows).
 """
 
-from fedquantile.linear import power
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 from scipy.special import expit, ndtr, ndtri
+
+from fedquantile.arrays import Bools, Floats
+from fedquantile.linear import power, solve_definite, symmetric
 
 _MAX_STEPS = 100
 _LEAST_CURVATURE = 0.1  # in any direction, of the mean over directions
@@ -165,7 +171,12 @@ class Curvature(NamedTuple):
         gains = power(np.diff(meats / np.square(rest)[:, None, None], axis=0, prepend=0), 1)
         bread = self._inverse(self.censored) * rest[:, None]
         later = np.flip(np.cumsum(np.flip(bread, 2), axis=2), 2)
-        return symmetric(sum(later[:, :, r] @ gains[r] @ later[:, :, r].transpose(0, 2, 1) for r in each))
+        return symmetric(
+            np.sum(
+                [later[:, :, r] @ gains[r] @ later[:, :, r].transpose(0, 2, 1) for r in each],
+                axis=0,
+            )
+        )
 
     def _inverse(self, censored: Floats) -> Floats:
         count, size, _ = self.own.shape

@@ -5,7 +5,6 @@ import math
 from typing import Any, ClassVar, Literal, TypeAlias
 
 import msgspec
-from fedquantile.wording import counted
 import numpy as np
 import pandas as pd
 from scipy.linalg import block_diag
@@ -13,23 +12,25 @@ from scipy.linalg import block_diag
 from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.disclosure.codec import digest
 from fedquantile.disclosure.message import Item, Message, require
-from fedquantile.disclosure.messages.summary import Summary, contents, parts_of
+from fedquantile.disclosure.messages.description import Description
+from fedquantile.disclosure.messages.summary import Summary, contents, held_columns, parts_of
 from fedquantile.disclosure.policy import Policy
 from fedquantile.disclosure.screen import RowCounts, site_name
-from fedquantile.errors import InputError, NotIdentifiedError, quoted
-from fedquantile.notes import Note, by_model, option
-from fedquantile.quantile.coefficients import INTERCEPT
+from fedquantile.errors import DataWarning, InputError, NotIdentifiedError, quoted
+from fedquantile.linear import correlation
+from fedquantile.notes import Note, by_model, option, warn
+from fedquantile.quantile.coefficients import INTERCEPT, Estimates
 from fedquantile.quantile.fit import Fit
 from fedquantile.quantile.joint import linked_quantiles
-from fedquantile.quantile.linear import correlation
 from fedquantile.study.column import Column, with_codes
 from fedquantile.study.formula import parse_formula
-from fedquantile.study.plan import PlannedModel, main_effects
+from fedquantile.study.plan import Family, PlannedModel, main_effects
 from fedquantile.study.study import Missing, Study
 from fedquantile.study.variables import Call, LeftSide
 from fedquantile.tables.checks.units import Extent
 from fedquantile.tables.design import Design
 from fedquantile.tables.models import FormulaTerms
+from fedquantile.wording import counted
 
 RoundsMethod: TypeAlias = Literal["auto", "one-shot", "iterative", "exact"]
 
@@ -317,19 +318,36 @@ class ModelState(Message, frozen=True, kw_only=True):
         if self.totals is not None:
             return self.totals
         each = [release.rows for release in self.releases]
-        fields = ("used", "no_outcome", "zero_weight", "incomplete", "rare", "imputed", "imputed_cells", "events")
-        return RowCounts(people=sum(one.units for one in each), **{name: sum(getattr(one, name) or 0 for one in each) for name in fields})
+        fields = (
+            "used",
+            "no_outcome",
+            "zero_weight",
+            "incomplete",
+            "rare",
+            "imputed",
+            "imputed_cells",
+            "events",
+        )
+        return RowCounts(
+            people=sum(one.units for one in each),
+            **{name: sum(getattr(one, name) or 0 for one in each) for name in fields},
+        )
 
     @property
     def counted_exactly(self) -> bool:
-        return self.exact_totals or (self.totals is None and not any(one.noise for one in self.releases))
+        return self.exact_totals or (
+            self.totals is None and not any(one.noise for one in self.releases)
+        )
 
     @property
     def rests_on(self) -> str:
         """Such as `about 1,190 rows at 80 sites`."""
         rows = self.rows
         people = f" of {rows.units:,} people" * (rows.units != rows.used)
-        return f"{'about ' * (not self.counted_exactly)}{counted(rows.used, 'row')}{people} at {counted(len(self.releases), 'site')}"
+        return (
+            f"{'about ' * (not self.counted_exactly)}{counted(rows.used, 'row')}{people} "
+            f"at {counted(len(self.releases), 'site')}"
+        )
 
     @property
     def planned(self) -> PlannedModel | None:
@@ -397,7 +415,10 @@ class ModelState(Message, frozen=True, kw_only=True):
             )
         held, columns = own.held, result.column_covariance
         if not own.reached.any() and len(held) == len(result.terms):
-            text = f"Site {name!r} is too small to release its own intercept, so these predictions are for all sites' people together."
+            text = (
+                f"Site {name!r} is too small to release its own intercept, so these "
+                "predictions are for all sites' people together."
+            )
             warn(DataWarning, text)
             return fit.for_everyone()
         # Its slopes take up those of the terms that it lacks, so they are correlated as these.

@@ -1,28 +1,37 @@
 """One model's part of each site's summary, in the terms of all sites' levels, and their ensemble."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple
+
 import numpy as np
 from msgspec.structs import replace
-from fedquantile.disclosure.messages.moments import Moments
-from fedquantile.disclosure.messages.planned import ModelPart
+
+from fedquantile.arrays import Floats
+from fedquantile.disclosure.messages.fits import ModelPart
 from fedquantile.disclosure.messages.summary import Summary
 from fedquantile.disclosure.screen import RowCounts
-from fedquantile.errors import SummaryError, naming, quoted
-from fedquantile.quantile.ensemble.align import SiteFit, common_columns
-from fedquantile.quantile.model import ModelFormula, Release
+from fedquantile.errors import InputError, NotIdentifiedError, SummaryError, naming, quoted
+from fedquantile.linear import unpacked
+from fedquantile.notes import option
+from fedquantile.quantile.coefficients import INTERCEPT
+from fedquantile.quantile.ensemble.align import SiteFit, align, common_columns
+from fedquantile.quantile.ensemble.combine import Options, combine
+from fedquantile.quantile.model import ModelFormula, ModelState, Release
+from fedquantile.quantile.settings import (
+    ModelSettings,
+    given_covariance,
+    given_weights,
+    saved_weights,
+)
 from fedquantile.study.column import Column
 from fedquantile.study.formula import Formula, parse_formula
 from fedquantile.study.names import column_key
-from fedquantile.study.plan import effect_name, main_effects
+from fedquantile.study.plan import Model, effect_name, main_effects
 from fedquantile.study.study import Study
 from fedquantile.tables.design import ABSENT, Design
 from fedquantile.tables.models import FormulaTerms, FurtherTerms, further_terms
-from msgspec.structs import replace
-from fedquantile.quantile.ensemble.combine import combine
-from fedquantile.quantile.ensemble.align import align
-
 
 
 class ModelSummaries(NamedTuple):
@@ -67,7 +76,9 @@ def model_summaries(
     return ModelSummaries(views, terms, releases, _described(common, text, found))
 
 
-def lacking_curved_terms(held: Mapping[str, Collection[str]], formula: Formula, unreleased: Collection[str] = ()) -> dict[str, str]:
+def lacking_curved_terms(
+    held: Mapping[str, Collection[str]], formula: Formula, unreleased: Collection[str] = ()
+) -> dict[str, str]:
     """The sites that lack a spline, polynomial or interaction which others hold, with the reason.
 
     Such a term's relation to the other terms changes with its columns' means and spreads, so the
@@ -77,9 +88,15 @@ def lacking_curved_terms(held: Mapping[str, Collection[str]], formula: Formula, 
     curved = {
         effect_name(effect): {column_key(v.column) for v in effect}
         for effect in formula.effects
-        if len(effect) > 1 or effect[0].knots or columns[key := column_key(effect[0].column)] > 1 or key in map(column_key, unreleased)
+        if len(effect) > 1
+        or effect[0].knots
+        or columns[key := column_key(effect[0].column)] > 1
+        or key in map(column_key, unreleased)
     }
-    own = {site: [name for name, needed in curved.items() if needed <= {*map(column_key, names)}] for site, names in held.items()}
+    own = {
+        site: [name for name, needed in curved.items() if needed <= {*map(column_key, names)}]
+        for site, names in held.items()
+    }
     anywhere = dict.fromkeys(chain(*own.values()))
     return {
         site: f"It lacks {quoted(lacks)}, for which other sites' rows cannot stand in."
@@ -98,7 +115,12 @@ def model_release(summary: Summary, name: str) -> Release:
     release = Release.of(summary)
     if (part := summary.models.get(name)) is None:
         return replace(release, rows=RowCounts(0))
-    return replace(release, rows=_counts(summary, part), columns=fitted_columns(part), withheld=release.withheld + part.withheld)
+    return replace(
+        release,
+        rows=_counts(summary, part),
+        columns=fitted_columns(part),
+        withheld=release.withheld + part.withheld,
+    )
 
 
 def _check(summary: Summary, part: ModelPart, formula: Formula | None, is_open: bool) -> None:
@@ -135,11 +157,18 @@ def _view(summary: Summary, part: ModelPart, further: FurtherTerms) -> SiteFit:
         covariance = slopes.T @ covariance @ slopes
         # A term that is constant at the site must have no variance at all.
         varies = covariance.diagonal() > 1e-12 * (variances @ np.square(slopes))
-        mean, covariance = np.append(mean, mean @ further.slopes + further.constants), covariance * np.outer(varies, varies)
-    return SiteFit(summary.site, _counts(summary, part), part.terms + further.columns, mean, covariance, part)
+        mean, covariance = (
+            np.append(mean, mean @ further.slopes + further.constants),
+            covariance * np.outer(varies, varies),
+        )
+    return SiteFit(
+        summary.site, _counts(summary, part), part.terms + further.columns, mean, covariance, part
+    )
 
 
-def _with_hidden_terms(views: list[SiteFit], common: FormulaTerms, terms: Sequence[Column]) -> list[SiteFit]:
+def _with_hidden_terms(
+    views: list[SiteFit], common: FormulaTerms, terms: Sequence[Column]
+) -> list[SiteFit]:
     """A site that is adjusted for a column holds its terms, as constants at the others' means."""
     if not any(view.part.adjusted for view in views):
         return views
@@ -150,13 +179,28 @@ def _with_hidden_terms(views: list[SiteFit], common: FormulaTerms, terms: Sequen
         total[places >= 0] += view.rows.used * view.mean[places[places >= 0]]
         rows += view.rows.used * (places != ABSENT)
     for view in views:
-        fitted, has = {*map(column_key, fitted_columns(view.part))}, {column_key(c.name) for c in view.columns}
+        fitted, has = (
+            {*map(column_key, fitted_columns(view.part))},
+            {column_key(c.name) for c in view.columns},
+        )
         effects = (e for e in common.effects if {column_key(v.column) for v in e} <= fitted)
-        names = {name for effect in effects for name in common.names_of(effect)} if view.part.adjusted else set()
-        hidden = [(c, at) for c, at in design.by_column if c.name in names and column_key(c.name) not in has]
+        names = (
+            {name for effect in effects for name in common.names_of(effect)}
+            if view.part.adjusted
+            else set()
+        )
+        hidden = [
+            (c, at)
+            for c, at in design.by_column
+            if c.name in names and column_key(c.name) not in has
+        ]
         mean = np.concatenate([view.mean, *(total[at] / rows[at] for _, at in hidden)])
         covariance = np.pad(view.covariance, (0, len(mean) - len(view.mean)))
-        result.append(view._replace(columns=(*view.columns, *(c for c, _ in hidden)), mean=mean, covariance=covariance))
+        result.append(
+            view._replace(
+                columns=(*view.columns, *(c for c, _ in hidden)), mean=mean, covariance=covariance
+            )
+        )
     return result
 
 
@@ -168,10 +212,14 @@ def _counts(summary: Summary, part: ModelPart) -> RowCounts:
 
 
 def _described(terms: FormulaTerms, text: str, found: Sequence[Summary]) -> ModelFormula:
-    return ModelFormula(text and terms.formula.text, tuple(terms.columns), *column_moments(terms.columns, found)[:2])
+    return ModelFormula(
+        text and terms.formula.text, tuple(terms.columns), *column_moments(terms.columns, found)[:2]
+    )
 
 
-def column_moments(columns: Sequence[Column], found: Sequence[Summary]) -> tuple[Floats, Floats, Floats]:
+def column_moments(
+    columns: Sequence[Column], found: Sequence[Summary]
+) -> tuple[Floats, Floats, Floats]:
     """Each column's and level's mean and spread over all rows of the sites that release it; and those rows."""
     design = Design(columns)
     weight, total, squares = np.zeros((3, len(design.terms)))
@@ -209,7 +257,8 @@ def fit_model(
         raise InputError(f"{option('random_effects', True)} needs at least two sites.")
     state = ModelState(
         study=settings.study,
-        listed=model.family == "quantile" and (settings.quantile is None or np.ndim(settings.quantile) > 0),
+        listed=model.family == "quantile"
+        and (settings.quantile is None or np.ndim(settings.quantile) > 0),
         method=settings.method,
         family=model.family,
         asked_site_intercepts=settings.site_intercepts,

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import pandas as pd
@@ -12,8 +12,8 @@ from fedquantile.arrays import Floats
 from fedquantile.disclosure.policy import Policy
 from fedquantile.disclosure.screen import site_name
 from fedquantile.errors import InputError, quoted
+from fedquantile.linear import COLLINEAR, correlation, symmetric
 from fedquantile.quantile.ensemble.align import Aligned, AlignedSite
-from fedquantile.quantile.linear import COLLINEAR, correlation, symmetric
 from fedquantile.quantile.model import GivenWeight, RoundsMethod
 from fedquantile.study.column import as_probabilities
 from fedquantile.study.formula import Formula, has_dot
@@ -45,12 +45,16 @@ class ModelSettings:
 
     def __post_init__(self) -> None:
         if self.method not in get_args(RoundsMethod):
-            raise InputError(f"method must be one of {quoted(get_args(RoundsMethod))}; got {self.method!r}.")
+            raise InputError(
+                f"method must be one of {quoted(get_args(RoundsMethod))}; got {self.method!r}."
+            )
         if not isinstance(self.site_intercepts, bool | None):
             raise InputError("site_intercepts must be True or False.")
         planned = {model.site_intercepts for model in self.study.plan} if self.study else set()
         if self.site_intercepts is not None and (not self.site_intercepts) in planned:
-            raise InputError(f"site_intercepts={self.site_intercepts} contradicts the study. Omit it.")
+            raise InputError(
+                f"site_intercepts={self.site_intercepts} contradicts the study. Omit it."
+            )
         if self.has_plan and self.formula is not None:
             raise InputError("The study has models, each with its formula. Leave out formula=.")
         require_missing(self.missing)
@@ -117,7 +121,11 @@ class ModelSettings:
         if (formula := self.parsed_formula) is not None or self.study is None:
             only = Model(ONLY_MODEL, formula or main_effects(names), formula is not None)
             study = self.study
-            models = [only._replace(quantiles=study.quantiles, site_intercepts=study.site_intercepts) if study else only]
+            models = [
+                only._replace(quantiles=study.quantiles, site_intercepts=study.site_intercepts)
+                if study
+                else only
+            ]
         else:
             models = list(self.study.plan)
         return [self.applied(model) for model in models]
@@ -126,7 +134,11 @@ class ModelSettings:
         """The model with the quantiles and the intercepts that these settings ask for."""
         if self.quantile is not None and model.family == "quantile":
             model = model._replace(quantiles=as_probabilities(self.quantile, "quantile"))
-        return model if self.site_intercepts is None else model._replace(site_intercepts=self.site_intercepts)
+        return (
+            model
+            if self.site_intercepts is None
+            else model._replace(site_intercepts=self.site_intercepts)
+        )
 
 
 def given_covariance(covariance: Any, aligned: Aligned) -> Floats | None:

@@ -1,10 +1,52 @@
 """A site's own fit of each model of the plan, for its summary."""
 
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.sparse import csr_array
 from scipy.special import ndtr, ndtri
-from fedquantile.linear import power, packed
-from fedquantile.disclosure.describing import outcome_step
-from fedquantile.quantile.losses import Loss
+
+from fedquantile.arrays import Floats
+from fedquantile.disclosure.describing import outcome_scale, outcome_step
+from fedquantile.disclosure.messages.fits import FitPart, ModelPart, with_references
+from fedquantile.disclosure.planned import ReleasedTerms
+from fedquantile.disclosure.policy import parameter_budget
+from fedquantile.disclosure.rules import count_people
+from fedquantile.disclosure.screen import ScreenedRows, gaps_by_row
+from fedquantile.disclosure.site import Site
+from fedquantile.errors import DataWarning, PolicyError, SolverError
+from fedquantile.linear import (
+    COLLINEAR,
+    correlation,
+    independent_terms,
+    packed,
+    power,
+    scatter,
+    whitened,
+)
+from fedquantile.notes import warn
+from fedquantile.quantile.censored.path import angle_of, last_quantile
+from fedquantile.quantile.density import normal_density, quantile_step
+from fedquantile.quantile.losses import (
+    STEP_WIDTH,
+    CheckLoss,
+    Curvature,
+    LogisticLoss,
+    Loss,
+    SquaredLoss,
+    censored_loss,
+    minimised,
+    path_to,
+    relative_width,
+    relative_window,
+    smoothed_loss,
+    steadied,
+)
 from fedquantile.quantile.solver.exact import solve
+from fedquantile.study.plan import Model
+from fedquantile.tables.design import Design
+from fedquantile.tables.models import LacksColumn
 
 _PATH_STEPS = 8
 _FEWEST_BEYOND = 1.0  # people beyond a quantile, or the fit would be the most extreme one's outcome
@@ -41,11 +83,18 @@ def coefficient_parts(site: Site) -> dict[str, Any]:
             except (PolicyError, SolverError) as error:
                 reasons[model.name] = f"Its summary has no fit, because {error}."
     for name, reason in reasons.items() if not (site.rehearsal or site.data.too_few) else ():
-        warn(DataWarning, f"Site {site.name!r}, model {name!r}: {reason}", site=site.name, topic=f"{name} {reason}")
+        warn(
+            DataWarning,
+            f"Site {site.name!r}, model {name!r}: {reason}",
+            site=site.name,
+            topic=f"{name} {reason}",
+        )
     return {"models": parts, "outcomes": outcomes, "models_left_out": reasons}
 
 
-def model_part(data: ScreenedRows, model: Model, spent: dict[bytes, set[str]], people: int) -> ModelPart:
+def model_part(
+    data: ScreenedRows, model: Model, spent: dict[bytes, set[str]], people: int
+) -> ModelPart:
     """One model's fit, or a `PolicyError` with the reason, which has no figure of the rows.
 
     `spent` has the terms that the site's `people` have given so far, for each set of rows.
@@ -60,11 +109,17 @@ def model_part(data: ScreenedRows, model: Model, spent: dict[bytes, set[str]], p
         raise PolicyError("no one is expected beyond the most extreme quantile")
     terms = ReleasedTerms(data, model.formula, parameter_budget(data.policy, informative))
     if terms.hidden == len(terms.order):
-        raise PolicyError("no slope rests on enough people (min_cell)" if terms.adjusted else "no column varies")
+        raise PolicyError(
+            "no slope rests on enough people (min_cell)" if terms.adjusted else "no column varies"
+        )
     own = spent[data.noise.secret] | {*Design(terms.released.term_columns, reference=True).terms}
     others = sum(len(names) for rows, names in spent.items() if rows != data.noise.secret)
-    if len(own) > parameter_budget(data.policy, data.n_people) or len(own) + others > _MOST_TERMS_IN_ALL * parameter_budget(data.policy, people):
-        raise PolicyError("the models together have too many terms for its rows (max_parameters_per_row)")
+    if len(own) > parameter_budget(data.policy, data.n_people) or len(
+        own
+    ) + others > _MOST_TERMS_IN_ALL * parameter_budget(data.policy, people):
+        raise PolicyError(
+            "the models together have too many terms for its rows (max_parameters_per_row)"
+        )
     part = _SiteFit(data, model, terms).part()
     spent[data.noise.secret] = own
     return part
@@ -80,7 +135,11 @@ class _SiteFit:
         if self._censored and terms.unusual.any():
             # A level with hardly an event has no finite quantile, and tells nothing of the others.
             weights = weights * ~terms.unusual
-            kept = independent_terms(correlation(scatter(terms.matrix[~terms.unusual][:, order], weights[~terms.unusual])))
+            kept = independent_terms(
+                correlation(
+                    scatter(terms.matrix[~terms.unusual][:, order], weights[~terms.unusual])
+                )
+            )
             order = order[kept]
         self._order, self._shares = order, weights / weights.sum()
         self._white, self._root = whitened(terms.matrix[:, order], self._shares)
@@ -102,14 +161,19 @@ class _SiteFit:
         elif data.completions:
             planes, added = self._over_completions(fits)
             covariances = covariances + added
-        planes = planes + (power(covariances, 0.5) @ noise.blur(planes.shape, "planes")[..., None])[..., 0]
+        planes = (
+            planes
+            + (power(covariances, 0.5) @ noise.blur(planes.shape, "planes")[..., None])[..., 0]
+        )
         mixtures = noise.mixtures(data.n_people, len(self._shown) + 1)
         centre, covariance = self._moments(mixtures)
         # From planes on the white terms to the fit at the centre and the released slopes.
         to_slopes = np.linalg.inv(self._root).T
         at_centre = np.append(1, (centre - self._mean)[self._order]) @ to_slopes
         release = np.vstack([at_centre, to_slopes[1 + self._shown]])
-        mean, covariance, places = with_references(terms.released.term_columns, centre[terms.places], covariance)
+        mean, covariance, places = with_references(
+            terms.released.term_columns, centre[terms.places], covariance
+        )
         kept = np.isin(fits.quantiles, model.quantiles) | (not self._censored)
         planes, size = planes[kept] @ release.T, len(release)
         fit = FitPart(
@@ -124,7 +188,14 @@ class _SiteFit:
             spread=float(f"{fits.spread:.3g}"),
             errors_rows=round(1 / (1 / mixtures + 1 / rows), 1),
             smoothed=smoothed,
-            tied=not smoothed and bool(((np.abs(data.y - fits.exact @ self._white.T) < 1e-9 * fits.spread).sum(axis=1) > size + max(size, 0.02 * len(data))).any()),
+            tied=not smoothed
+            and fits.exact is not None
+            and bool(
+                (
+                    (np.abs(data.y - fits.exact @ self._white.T) < 1e-9 * fits.spread).sum(axis=1)
+                    > size + max(size, 0.02 * len(data))
+                ).any()
+            ),
             weighted=data.weighted,
             clusters=None if data.n_people == len(data) else data.released_counts.units,
             reach=fits.reach,
@@ -148,7 +219,9 @@ class _SiteFit:
             spread = float(np.sqrt(scatter(y[:, None], shares)[0, 0]))
             loss: Loss = SquaredLoss(spread) if self._model.family == "linear" else LogisticLoss()
             plane = minimised(loss, white, y, shares, np.zeros(size))
-            if plane is None or (self._model.family == "logistic" and np.abs(white @ plane).max() > 15):
+            if plane is None or (
+                self._model.family == "logistic" and np.abs(white @ plane).max() > 15
+            ):
                 raise PolicyError("some columns separate the classes")
             return _Planes(half, plane[None], [loss], np.array([spread]), spread, even)
         # The median restores what missing columns take from the other quantiles.
@@ -169,7 +242,9 @@ class _SiteFit:
         for tau, start, own, at in zip(quantiles, exact, errors / relative, off, strict=True):
             reach = min(quantile_step(self._rows, tau), tau, 1 - tau) * 0.999
             ends = np.array([tau - reach, tau + reach])
-            local = np.diff(np.quantile(own[at], ends))[0] / (2 * reach) * normal_density(ndtri(tau))
+            local = (
+                np.diff(np.quantile(own[at], ends))[0] / (2 * reach) * normal_density(ndtri(tau))
+            )
             # The scale near the quantile suits a skewed law, and the overall one is steadier.
             scales.append(np.sqrt(np.clip(local, 0.1 * spread, 10 * spread) * spread))
             width = np.hypot(relative_width(self._rows, size) * scales[-1] * relative, step)
@@ -177,7 +252,9 @@ class _SiteFit:
             if (plane := minimised(losses[-1], white, y, shares, start)) is None:
                 raise SolverError("its columns are nearly collinear, or have extreme values")
             planes.append(plane)
-        return _Planes(quantiles, np.array(planes), [*losses], np.array(scales), spread, relative, exact)
+        return _Planes(
+            quantiles, np.array(planes), [*losses], np.array(scales), spread, relative, exact
+        )
 
     def _censored_planes(self) -> _Planes:
         """Along the path, as far as the follow-up reaches."""
@@ -185,9 +262,20 @@ class _SiteFit:
         assert data.event is not None
         y, event, used = data.y, data.event, shares > 0
         spread = float(np.sqrt(scatter(y[event & used, None], shares[event & used])[0, 0])) or 1.0
-        width = np.hypot(relative_width(self._rows, len(self._root)) * spread, STEP_WIDTH * outcome_step(y[event]))
+        width = np.hypot(
+            relative_width(self._rows, len(self._root)) * spread,
+            STEP_WIDTH * outcome_step(y[event]),
+        )
         # One standard error short of the end, which some samples would pass by luck alone.
-        end = np.sin(max(angle_of(last_quantile(y[used], event[used], shares[used])) - self._rows**-0.5, 0)) ** 2
+        end = (
+            np.sin(
+                max(
+                    angle_of(last_quantile(y[used], event[used], shares[used])) - self._rows**-0.5,
+                    0,
+                )
+            )
+            ** 2
+        )
         path, planes, losses = path_to(asked, _PATH_STEPS), [], []
         plane: Floats | None = np.eye(len(self._root))[0] * y[event].min()
         above = np.zeros((len(path), len(y)))
@@ -198,20 +286,37 @@ class _SiteFit:
                 break
             above[k] = ndtr((y - white @ plane) / width)
             # With no event on or above it in some direction, a plane could rise there at no cost.
-            if np.linalg.eigvalsh(white.T * (shares * event * above[k]) @ white)[0] * self._rows < 0.1:
+            if (
+                np.linalg.eigvalsh(white.T * (shares * event * above[k]) @ white)[0] * self._rows
+                < 0.1
+            ):
                 break
             planes.append(plane)
             losses.append(loss)
         reached = path[: len(planes)]
         if not np.isin(asked, reached).any():
             raise PolicyError("its follow-up reaches no quantile")
-        reach = float(reached[-1]) if len(reached) < len(path) else max(np.floor(20 * end) / 20, path[-1])
-        return _Planes(reached, np.array(planes), [*losses], np.full(len(planes), spread), spread, np.ones(len(y)), reach=float(reach))
+        reach = (
+            float(reached[-1])
+            if len(reached) < len(path)
+            else max(np.floor(20 * end) / 20, path[-1])
+        )
+        return _Planes(
+            reached,
+            np.array(planes),
+            [*losses],
+            np.full(len(planes), spread),
+            spread,
+            np.ones(len(y)),
+            reach=float(reach),
+        )
 
     def _covariances(self, fits: _Planes) -> tuple[Floats, Floats, Floats]:
         """Each plane's sandwich, its sparsity, and the rows behind that."""
         data, white, shares, size = self._data, self._white, self._shares, len(self._root)
-        events = data.event if self._censored and data.event is not None else np.ones(len(data), bool)
+        events = (
+            data.event if self._censored and data.event is not None else np.ones(len(data), bool)
+        )
         even = white.T * (shares / fits.relative) @ white
         root, half = power(even, 0.5), power(even, -0.5)
         own, censored, scores, densities, near = [], [], [], [], []
@@ -219,7 +324,9 @@ class _SiteFit:
             score, kernel = loss.at(data.y, white @ plane)
             kernel = shares * kernel * loss.height
             matrix = white.T * kernel @ white
-            reach = (white @ np.linalg.inv(matrix + 1e-9 * kernel.sum() * np.eye(size)) * white).sum(axis=1)
+            reach = (
+                white @ np.linalg.inv(matrix + 1e-9 * kernel.sum() * np.eye(size)) * white
+            ).sum(axis=1)
             # A row draws the plane towards itself, so its kernel counts as it would without that.
             others = np.maximum(1 - kernel * reach, 1e-12)
             held_out = white @ plane - shares * score * reach / others
@@ -239,13 +346,26 @@ class _SiteFit:
             scores.append(self._people @ (white * (shares * score)[:, None]))
         mixtures = data.noise.mixtures(data.n_people, len(self._shown) + 1)
         # The fit absorbs some of each person's summed score.
-        absorbed = (1 - size / len(data)) / np.sqrt((1 - size / data.n_people) / (1 - size / len(data)))
+        absorbed = (1 - size / len(data)) / np.sqrt(
+            (1 - size / data.n_people) / (1 - size / len(data))
+        )
         meats = data.noise.mixed(np.array(scores), mixtures, "scores") * absorbed
         if fits.exact is not None and not data.noise.size:
-            smoothed = [shares @ np.square(loss.at(data.y, white @ plane)[0]) for loss, plane in zip(fits.losses, fits.planes, strict=True)]
-            meats *= np.maximum(fits.quantiles * (1 - fits.quantiles) * (1 - size / len(data) / 2) / smoothed, 1)[:, None, None]
-        curvature = Curvature(np.array(own), fits.quantiles, np.array(censored) if self._censored else None)
-        return curvature.sandwich(meats), np.array([float(f"{1 / one:.3g}") for one in densities]), np.array(near)
+            smoothed = [
+                shares @ np.square(loss.at(data.y, white @ plane)[0])
+                for loss, plane in zip(fits.losses, fits.planes, strict=True)
+            ]
+            meats *= np.maximum(
+                fits.quantiles * (1 - fits.quantiles) * (1 - size / len(data) / 2) / smoothed, 1
+            )[:, None, None]
+        curvature = Curvature(
+            np.array(own), fits.quantiles, np.array(censored) if self._censored else None
+        )
+        return (
+            curvature.sandwich(meats),
+            np.array([float(f"{1 / one:.3g}") for one in densities]),
+            np.array(near),
+        )
 
     def _over_completions(self, fits: _Planes) -> tuple[Floats, Floats]:
         """Rubin's rules: the mean of the imputations' planes, and the covariance that they add."""
@@ -260,10 +380,16 @@ class _SiteFit:
         apart = (planes - planes.mean(axis=0)).transpose(1, 0, 2)
         # The imputations treat a person's rows as unrelated, and so differ too little.
         related = 2 * self._rows / self._independent_rows() - 1
-        added = apart.transpose(0, 2, 1) @ apart * (1 + 1 / len(planes)) / (len(planes) - 1) * related
+        added = (
+            apart.transpose(0, 2, 1) @ apart * (1 + 1 / len(planes)) / (len(planes) - 1) * related
+        )
         if count_people(gaps_by_row(data.observed) > 0, data.groups) < 2 * data.policy.min_cell:
             # That would be spanned by the few rows that differ, so only its size counts.
-            added = np.trace(added, axis1=1, axis2=2)[:, None, None] * np.eye(len(to_white)) / len(to_white)
+            added = (
+                np.trace(added, axis1=1, axis2=2)[:, None, None]
+                * np.eye(len(to_white))
+                / len(to_white)
+            )
         return planes.mean(axis=0), added
 
     def _moments(self, mixtures: float) -> tuple[Floats, Floats]:
@@ -273,10 +399,16 @@ class _SiteFit:
         loadings = (terms.matrix - self._mean)[:, terms.places].T * shares @ white
         # A term that follows from the hidden ones has nothing left but rounding.
         whole = scatter(terms.matrix[shares > 0][:, terms.places], shares[shares > 0]).diagonal()
-        loadings *= (terms.shown & (np.square(loadings).sum(axis=1) > COLLINEAR * whole) & (whole > 0))[:, None]
+        loadings *= (
+            terms.shown & (np.square(loadings).sum(axis=1) > COLLINEAR * whole) & (whole > 0)
+        )[:, None]
         centre = terms.centre(shares)
-        centre[terms.places] += loadings @ noise.blur((len(self._shown),), "centre") / np.sqrt(self._rows)
-        return centre, loadings @ noise.mixed(white * np.sqrt(shares)[:, None], mixtures, "terms") @ loadings.T
+        centre[terms.places] += (
+            loadings @ noise.blur((len(self._shown),), "centre") / np.sqrt(self._rows)
+        )
+        return centre, loadings @ noise.mixed(
+            white * np.sqrt(shares)[:, None], mixtures, "terms"
+        ) @ loadings.T
 
     def _independent_rows(self) -> float:
         """What the rows are worth for a covariance: Kish's count, less for terms alike in a person."""
@@ -298,4 +430,6 @@ def _scale_of_errors(white: Floats, errors: Floats, every: Floats) -> tuple[Floa
     slopes = (logs - logs.mean()) @ white[:, 1:] / len(logs)
     slopes *= max(1 - (len(slopes) + 2) * logs.var() / len(logs) / max(slopes @ slopes, 1e-300), 0)
     relative = sizes / np.exp(np.clip(white[:, 1:] @ slopes, -2, 2))
-    return np.exp(np.clip(every[:, 1:] @ slopes, -2, 2)), 1.25 * float(np.minimum(relative, 5 * usual).mean())
+    return np.exp(np.clip(every[:, 1:] @ slopes, -2, 2)), 1.25 * float(
+        np.minimum(relative, 5 * usual).mean()
+    )

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
-from fedquantile.disclosure.describing import outcome_step
 from scipy.linalg import block_diag
 
 from fedquantile.arrays import Bools, Floats, Ints
+from fedquantile.disclosure.describing import outcome_step
 from fedquantile.quantile.inference import Inference
 from fedquantile.quantile.solver.matrix import SolverMatrix
 

@@ -108,7 +108,7 @@ class _Model:
                 "in the study."
             )
         band = model.predict_band(X, self._site, level).sort_values(["row", "quantile"])
-        which = "the sites' mean intercept" if self._site is None else f"site {self._site!r}"
+        which = "all sites' people together" if self._site is None else f"site {self._site!r}"
         method = f"Fitted quantiles for {which}, with pointwise {level * 100:g}% confidence limits."
         return band[band["quantile"].isin(quantiles or model.quantiles_)], method
 

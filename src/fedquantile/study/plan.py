@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
 from math import prod
-from typing import Any, Literal, TypeAlias, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import msgspec
 
@@ -52,7 +52,9 @@ class Model(NamedTuple):
     written: bool  # whether the formula was given, or stands for all columns
     where: Mapping[str, Sequence[Any]] = {}
     exposure: str = ""
-    quantiles: tuple[float, ...] = DEFAULT_QUANTILES  # of another family, 0.5 stands for its one fit
+    quantiles: tuple[float, ...] = (
+        DEFAULT_QUANTILES  # of another family, 0.5 stands for its one fit
+    )
     family: Family = "quantile"
     site_intercepts: bool | None = None  # by default there are, unless times are censored
 

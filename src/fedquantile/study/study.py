@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 import msgspec
 from msgspec.structs import force_setattr, replace
 
-from fedquantile.errors import InputError, naming
+from fedquantile.errors import InputError, naming, quoted
 from fedquantile.files import FilePath, write_atomic
 from fedquantile.study.column import (
     Bound,
@@ -36,6 +36,7 @@ from fedquantile.study.plan import (
     DEFAULT_QUANTILES,
     ONLY_MODEL,
     Effects,
+    Family,
     Model,
     PlannedModel,
     checked_model,
@@ -163,10 +164,15 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
         if not isinstance(self.units_agree, bool):
             raise InputError(f"units_agree must be true or false; got {self.units_agree!r}.")
         if not isinstance(self.site_intercepts, bool | None):
-            raise InputError(f"site_intercepts must be true or false; got {self.site_intercepts!r}.")
+            raise InputError(
+                f"site_intercepts must be true or false; got {self.site_intercepts!r}."
+            )
         for column in self.columns:
             if unknown := column.level_labels.keys() - {*column.levels}:
-                raise InputError(f"Column {column.name!r} has a label for {quoted(unknown)}, which is not among its levels.")
+                raise InputError(
+                    f"Column {column.name!r} has a label for {quoted(unknown)}, which is not "
+                    "among its levels."
+                )
         force_setattr(self, "columns", tuple(map(self._with_checked_only_if, self.columns)))
         conditional_columns(self.columns)
         self._check_models()
@@ -266,7 +272,9 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
         models = self.models or (PlannedModel(ONLY_MODEL),) * (self.task == "regression")
         plan = (resolved(one, self.outcome, self.columns, self.quantiles) for one in models)
         usual = self.site_intercepts
-        return tuple(m._replace(site_intercepts=usual) if m.site_intercepts is None else m for m in plan)
+        return tuple(
+            m._replace(site_intercepts=usual) if m.site_intercepts is None else m for m in plan
+        )
 
     @property
     def design_columns(self) -> list[str]:
@@ -412,7 +420,8 @@ def fingerprint_of(study: Study, *, levels: bool) -> str:
         },
         "event": study.event
         and [column_key(study.event), sorted(study.event_observed), sorted(study.event_censored)],
-        "design": (study.strata or study.cluster) and [column_key(name or "") for name in (study.strata, study.cluster)],
+        "design": (study.strata or study.cluster)
+        and [column_key(name or "") for name in (study.strata, study.cluster)],
         "site_intercepts": study.site_intercepts is not None and [study.site_intercepts],
         "models": study.models and {one.name: _meaning(one, study) for one in study.plan},
     }

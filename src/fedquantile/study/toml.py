@@ -121,7 +121,11 @@ def study_text(
 def _outcome_settings(study: Mapping[str, Any]) -> list[str]:
     if study["task"] == "classification":
         classes = _setting("classes", study["classes"], "every class that any site has")
-        return [classes, *_if_given(study, "weight"), *_if_given(study, "quantiles") * bool(study["models"])]
+        return [
+            classes,
+            *_if_given(study, "weight"),
+            *_if_given(study, "quantiles") * bool(study["models"]),
+        ]
     bounds = study["bounds"] if any(map(math.isfinite, study["bounds"])) else None
     return [
         _setting("outcome_unit", study["outcome_unit"]),

@@ -5,7 +5,6 @@ and one is chosen by how likely it makes the row's outcome. That is the scheme o
 White and Carpenter (2015), with donors in place of a law for each column.
 """
 
-import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -36,7 +35,9 @@ _MOST_DIRECTIONS = 4  # in which a categorical column's donors are matched
 _FIRST_SWEEPS = 4
 
 
-def completions(rows: Rows, formulas: Sequence[Formula], rng: np.random.Generator) -> Iterator[Table]:
+def completions(
+    rows: Rows, formulas: Sequence[Formula], rng: np.random.Generator
+) -> Iterator[Table]:
     """The table with its cells filled, drawn afresh each time. Every row must be usable.
 
     The draws agree with the `formulas`: with their terms, and the scale of their outcomes.

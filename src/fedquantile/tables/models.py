@@ -101,7 +101,11 @@ def outcome_cells(rows: Rows, formula: Formula) -> dict[str, Floats]:
         else:
             table = others if others is not None and others.select([name]).columns else rows.table
             held = _held(table, name)
-            listed = next((c.levels for c in rows.study.columns if c.name == name), ()) if rows.study else ()
+            listed = (
+                next((c.levels for c in rows.study.columns if c.name == name), ())
+                if rows.study
+                else ()
+            )
             cells[name] = _as_number(held.values[0], held.columns[0].levels, listed)
     return cells
 

@@ -332,7 +332,8 @@ def _design(raw: RawTable, study: Study, ids: np.ndarray | None) -> dict[str, An
     def codes(name: str | None, otherwise: Ints) -> Ints:
         if name is None:
             return otherwise
-        return as_groups(as_ids(column_levels(raw, raw.require(name)), raw.n_rows, f"Column {name!r}"))
+        ids = as_ids(column_levels(raw, raw.require(name)), raw.n_rows, f"Column {name!r}")
+        return otherwise if ids is None else as_groups(ids)
 
     strata = codes(study.strata, np.zeros(raw.n_rows, np.int64))
     clusters = codes(study.cluster, np.arange(raw.n_rows) if ids is None else as_groups(ids))
@@ -392,7 +393,11 @@ def _check_cells(rows: Rows, outcome: Column) -> None:
     if rows.task == "classification":
         return
     plan = rows.study.plan if rows.study else ()
-    fitted = {model.formula.outcome.column for model in plan if model.formula.outcome and model.family != "logistic"}
+    fitted = {
+        model.formula.outcome.column
+        for model in plan
+        if model.formula.outcome and model.family != "logistic"
+    }
     if not plan or outcome.name in fitted or all(m.family != "logistic" for m in plan):
         _check_outcome(outcome, rows.y, declared=rows.study is not None)
     for column, values in zip(others.columns, others.values, strict=True) if others else ():

@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import field
 
 from fedquantile.arrays import Floats
-from fedquantile.disclosure.message import Item, Message, require
+from fedquantile.disclosure.message import Message, require
 from fedquantile.study.column import Column
 from fedquantile.tables.design import Design
 
@@ -85,4 +85,3 @@ class ConformalPart(Message, kw_only=True):
     def check(self, columns: Sequence[Column]) -> None:
         inputs = len(Design(columns).terms) + len(self.derived)
         require(len(self.centre) == inputs, "the conformal part does not match the columns")
-

@@ -1,10 +1,10 @@
 """The part of a summary from which Table 1 is made."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from msgspec import field
 
-from fedquantile.disclosure.message import MAX_MAGNITUDE, Item, Message, require
+from fedquantile.disclosure.message import MAX_MAGNITUDE, Message, require
 from fedquantile.study.column import Column
 
 MAX_CENTILES = 19
@@ -82,7 +82,5 @@ class Description(Message, omit_defaults=True):
     def check(self, columns: Sequence[Column]) -> None:
         levels = {column.name: set(column.levels) for column in columns}
         for group in self.groups:
-            known = all(
-                levels.get(n, set()) >= d.counts.keys() for n, d in group.columns.items()
-            )
+            known = all(levels.get(n, set()) >= d.counts.keys() for n, d in group.columns.items())
             require(known and group.exposure in ("", *levels), "it describes an unknown column")

@@ -1,6 +1,18 @@
 """The parts of a summary that describe a site's columns, and its fit of each model."""
 
-from fedquantile.study.limits import MAX_QUANTILES
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedquantile.arrays import Floats, Ints
+from fedquantile.disclosure.message import Message, check_covariance, require
+from fedquantile.disclosure.messages.networks import MAX_TERMS
+from fedquantile.disclosure.screen import RowCounts
+from fedquantile.linear import symmetric, unpacked
+from fedquantile.study.column import Column
+from fedquantile.study.limits import MAX_FORMULA_LENGTH, MAX_QUANTILES
+from fedquantile.tables.design import Design
+
 
 class Moments(Message, kw_only=True):
     """Of each column and level, under the sampling weights."""
@@ -15,7 +27,9 @@ class Moments(Message, kw_only=True):
     def __post_init__(self) -> None:
         size = len(self.expect("mean", (None,)))
         require(bool((self.expect("variance", (size,)) >= 0).all()), "a variance is negative")
-        require(0 <= self.effective_rows < 1e12 and 0 < self.weight < 1e100, "a weight is out of range")
+        require(
+            0 <= self.effective_rows < 1e12 and 0 < self.weight < 1e100, "a weight is out of range"
+        )
         require(
             (self.outcome_mean is None) == (self.outcome_spread is None)
             and abs(self.outcome_mean or 0) < 1e100
@@ -63,7 +77,9 @@ class FitPart(Message, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         quantiles = self.expect("quantiles", (None,))
         count, size = len(quantiles), len(self.expect("terms", (None,)))
-        require(0 < len(self.asked) <= MAX_QUANTILES >= count - 1, "there are no quantiles, or too many")
+        require(
+            0 < len(self.asked) <= MAX_QUANTILES >= count - 1, "there are no quantiles, or too many"
+        )
         inside = all(0 < quantile < 1 for quantile in (*quantiles, *self.asked))
         require(inside and len(set(quantiles)) == count, "a quantile is repeated or out of range")
         require(bool((np.diff(self.terms, prepend=-1) > 0).all()), "terms are not in order")
@@ -73,7 +89,9 @@ class FitPart(Message, frozen=True, kw_only=True):
         check_covariance(self.covariances, "errors")
         scales = np.append(self.expect("sparsity", (count,)), self.spread)
         require(bool(((scales > 1e-100) & (scales < 1e100)).all()), "a sparsity is not positive")
-        rows = np.append(self.expect("sparsity_rows", (count,)), [self.errors_rows, self.clusters or 1])
+        rows = np.append(
+            self.expect("sparsity_rows", (count,)), [self.errors_rows, self.clusters or 1]
+        )
         require(bool(((rows >= 1) & (rows < 1e12)).all()), "a count of rows is out of range")
         require(0 <= self.reach <= 1 and self.clusters != 1, "a figure of the fit is out of range")
 
@@ -92,7 +110,9 @@ class ModelPart(Message, frozen=True, kw_only=True):
     rows: RowCounts
     columns: tuple[Column, ...]
     terms: tuple[Column, ...]
-    adjusted: tuple[str, ...] = ()  # columns in the fit, of which some or all slopes are not released
+    adjusted: tuple[
+        str, ...
+    ] = ()  # columns in the fit, of which some or all slopes are not released
     withheld: tuple[str, ...] = ()  # columns and effects that are not in the fit
     mean: Floats  # of the terms, with every level's indicator
     covariance: Floats  # its lower triangle, given the terms that are not released
@@ -104,15 +124,26 @@ class ModelPart(Message, frozen=True, kw_only=True):
         names = Design(self.terms).terms
         require(len(set(names)) == len(names) <= MAX_TERMS, "a model's terms repeat, or are many")
         self.expect("mean", (len(names),))
-        check_covariance(unpacked(self.expect("covariance", (len(names) * (len(names) + 1) // 2,))), "covariance")
-        require(1 <= self.covariance_rows < 1e12 and self.rows.used > 0, "a count of rows is out of range")
+        check_covariance(
+            unpacked(self.expect("covariance", (len(names) * (len(names) + 1) // 2,))), "covariance"
+        )
+        require(
+            1 <= self.covariance_rows < 1e12 and self.rows.used > 0,
+            "a count of rows is out of range",
+        )
         require(bool((self.fit.terms < len(names)).all()), "the fit does not match the terms")
 
 
-def with_references(terms: Sequence[Column], mean: Floats, covariance: Floats) -> tuple[Floats, Floats, Ints]:
+def with_references(
+    terms: Sequence[Column], mean: Floats, covariance: Floats
+) -> tuple[Floats, Floats, Ints]:
     """From moments that lack each first level to those with it; and where the given terms lie."""
     whole, design = Design(terms), Design(terms, reference=True)
-    places, coding, first = design.positions_in(whole), np.zeros((len(whole.terms), len(mean))), np.zeros(len(whole.terms))
+    places, coding, first = (
+        design.positions_in(whole),
+        np.zeros((len(whole.terms), len(mean))),
+        np.zeros(len(whole.terms)),
+    )
     coding[places, np.arange(len(mean))] = 1
     for column, place, own in zip(terms, whole.places, design.places, strict=True):
         if column.levels:

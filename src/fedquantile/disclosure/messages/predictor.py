@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec import UNSET, UnsetType, field
 
 from fedquantile.arrays import Floats
-from fedquantile.disclosure.message import Item, Message, require
+from fedquantile.disclosure.message import Message, require
 from fedquantile.disclosure.messages.conformal import MAX_SKEW
 from fedquantile.disclosure.messages.models import (
     MAX_OUTPUTS,

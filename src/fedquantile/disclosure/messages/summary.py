@@ -1,5 +1,6 @@
 """The one file that a site releases."""
 
+from collections import Counter
 from typing import Any, ClassVar
 
 from msgspec import field
@@ -8,7 +9,9 @@ from fedquantile.disclosure import codec
 from fedquantile.disclosure.message import Item, Message, require
 from fedquantile.disclosure.messages.conformal import ConformalPart
 from fedquantile.disclosure.messages.description import Description
+from fedquantile.disclosure.messages.fits import ModelPart, Moments, OutcomeScale
 from fedquantile.disclosure.messages.predictor import PredictorPart
+from fedquantile.disclosure.messages.totals import Member
 from fedquantile.disclosure.policy import Policy
 from fedquantile.disclosure.screen import MAX_SITE_NAME, RowCounts
 from fedquantile.files import FilePath
@@ -87,7 +90,10 @@ class Summary(Message, kw_only=True, dict=True):
         require(len(self.moments.mean) == len(names), "the moments do not match the columns")
         require(len(set(self.classes)) == len(self.classes), "a class is listed twice")
         require(not self.classes or self.task == "classification", "classes belie the task")
-        require(0 <= self.noise <= 1 and (not self.member or self.member.site == self.site), "a bad member")
+        require(
+            0 <= self.noise <= 1 and (not self.member or self.member.site == self.site),
+            "a bad member",
+        )
         if self.predictor is not None:
             outputs = max(len(self.classes), 1)
             require(self.predictor.outputs == outputs, "the models do not match the classes")
@@ -102,7 +108,8 @@ class Summary(Message, kw_only=True, dict=True):
     def save(self, path: FilePath) -> None:
         """Write the summary as JSON; `fedquantile.load` reads it.
 
-        At the site that made it, this is a release: it is checked against the log, and entered there.
+        At the site that made it, this is a release: it is checked against the log, and entered
+        there.
 
         Parameters
         ----------
@@ -138,8 +145,14 @@ def contents(summary: Summary) -> list[Item]:
         counts["predictor.trees" if name == "trees" else "predictor"] += _numbers(value)
     for model in body["models"].values():
         counts["models.fit"] += _numbers(model["fit"])
-        counts["models.covariance"] += _numbers([model[name] for name in ("rows", "mean", "covariance")])
-    return [Item(name, meaning, counts[name]) for name, meaning in _MEANINGS.items() if counts[name] and summary.rows.used]
+        counts["models.covariance"] += _numbers(
+            [model[name] for name in ("rows", "mean", "covariance")]
+        )
+    return [
+        Item(name, meaning, counts[name])
+        for name, meaning in _MEANINGS.items()
+        if counts[name] and summary.rows.used
+    ]
 
 
 def _numbers(value: Any) -> int:

@@ -1,6 +1,15 @@
 """What is asked and answered in an exchange of sealed totals."""
 
+from typing import ClassVar
+
+import numpy as np
+
+from fedquantile.arrays import Floats
+from fedquantile.disclosure.message import Message, require
+from fedquantile.study.column import Column
 from fedquantile.study.limits import MAX_QUANTILES
+from fedquantile.tables.design import Design
+
 MAX_ROSTER = 2_000
 MAX_NUMBERS = 1_000_000  # in one answer
 
@@ -20,9 +29,9 @@ class Member(Message, kw_only=True, omit_defaults=True):
 class Query(Message, frozen=True, kw_only=True):
     """Asks the sites that hold just these columns of a model for its score and curvature.
 
-    A row's terms x count as z = (x − centre) · whitener, and a plane is an intercept and slopes in z.
-    Whatever is asked, a site weights down anyone whose squared length in z is over `bound`, and the
-    noise is set by that alone.
+    A row's terms x count as z = (x − centre) · whitener, and a plane is an intercept and slopes in
+    z. Whatever is asked, a site weights down anyone whose squared length in z is over `bound`, and
+    the noise is set by that alone.
     """
 
     model: str
@@ -45,14 +54,18 @@ class Query(Message, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         quantiles, size = self.expect("quantiles", (None,)), len(self.expect("centre", (None,)))
         rising = bool((np.diff(quantiles, prepend=0, append=1) > 0).all())
-        require(rising and 0 < len(quantiles) <= MAX_QUANTILES + 10, "the quantiles are out of range")
+        require(
+            rising and 0 < len(quantiles) <= MAX_QUANTILES + 10, "the quantiles are out of range"
+        )
         self.expect("whitener", (size, size))
         self.expect("planes", (len(quantiles), size + 1))
         self.expect("marginal", (len(quantiles),))
         terms = len(self.expect("column_centre", (len(Design(self.columns).terms),)))
         scales = [self.expect(name, (len(quantiles),)) for name in ("scales", "widths", "windows")]
         scales += [self.expect("column_spread", (terms,)), [self.spread, self.unit_weight]]
-        require(all(1e-90 < one < 1e90 for one in np.concatenate(scales)), "a scale is out of range")
+        require(
+            all(1e-90 < one < 1e90 for one in np.concatenate(scales)), "a scale is out of range"
+        )
         require(1 <= self.bound < 1e9 and 0 <= self.by_site < 1e15, "the bound is out of range")
 
 
@@ -64,7 +77,9 @@ class Question(Message, frozen=True, kw_only=True, omit_defaults=True):
     queries: tuple[Query, ...] = ()
     exact: bool = False  # with no noise
     count: bool = False  # whether each group of Table 1 is large enough
-    grids: dict[str, tuple[float, float]] | None = None  # for Table 1 itself: each number's centre and step
+    grids: dict[str, tuple[float, float]] | None = (
+        None  # for Table 1 itself: each number's centre and step
+    )
 
     def __post_init__(self) -> None:
         steps = [(abs(centre), step) for centre, step in (self.grids or {}).values()]
@@ -92,7 +107,9 @@ class Request(Message, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         names = [member.site for member in self.roster]
-        require(len(set(names)) == len(names) <= MAX_ROSTER, "the roster repeats a site, or is too long")
+        require(
+            len(set(names)) == len(names) <= MAX_ROSTER, "the roster repeats a site, or is too long"
+        )
         require(len(self.counts) in (0, len(names)), "the counts are not the roster's")
 
 

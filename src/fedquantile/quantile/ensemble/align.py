@@ -5,35 +5,27 @@ import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
+
 import numpy as np
-from fedquantile.linear import power
-from msgspec import UNSET
 from msgspec.structs import replace
 from scipy.linalg import block_diag
+
 from fedquantile.arrays import Floats, Ints
-from fedquantile.disclosure.messages.moments import Moments
-from fedquantile.disclosure.messages.quantile import FitPart
-from fedquantile.disclosure.policy import Policy
+from fedquantile.disclosure.messages.fits import FitPart, ModelPart
 from fedquantile.disclosure.screen import RowCounts
 from fedquantile.errors import SummaryError
+from fedquantile.linear import power, solve_definite
+from fedquantile.quantile.between_sites import shrunk
 from fedquantile.quantile.ensemble.covariance import (
     HeldCovariance,
     standardised,
     within_site_variances,
 )
-from fedquantile.quantile.ensemble.shrinkage import shrunk_sparsity
-from fedquantile.quantile.ensemble.smoothing import smoothed_score_covariance
-from fedquantile.quantile.linear import inverse, solve_definite, symmetric, whitener
+from fedquantile.quantile.losses import steadied
 from fedquantile.study.column import Column
 from fedquantile.study.names import column_key
 from fedquantile.study.study import Study
 from fedquantile.tables.design import ABSENT, Design, union_columns
-from fedquantile.tables.imputation import COMPLETIONS
-from collections.abc import Sequence
-import numpy as np
-from fedquantile.arrays import Floats
-from fedquantile.disclosure.messages.quantile import FitPart
-from fedquantile.quantile.between_sites import shrunk
 
 # The variance of the logarithm of each estimate, times the rows behind it.
 _SPARSITY_NOISE = 1.2
@@ -149,7 +141,9 @@ def align(
         ]
     parts = [_at_quantiles(summary, quantiles) for summary in summaries]
     blocks = [
-        HeldCovariance(held, coding.T @ one.covariance @ coding, max(one.part.covariance_rows - 1, 1))
+        HeldCovariance(
+            held, coding.T @ one.covariance @ coding, max(one.part.covariance_rows - 1, 1)
+        )
         for one, (held, coding) in zip(summaries, codings, strict=True)
     ]
     spread = np.sqrt(within_site_variances(blocks, size))
@@ -160,7 +154,14 @@ def align(
         scaled = coding[:, kept] / spread[held[kept]]
         try:
             sites.append(
-                _site(summary, parts[m], standardised(blocks[m], spread), scaled, sparsities[m], noises[m])
+                _site(
+                    summary,
+                    parts[m],
+                    standardised(blocks[m], spread),
+                    scaled,
+                    sparsities[m],
+                    noises[m],
+                )
             )
         except np.linalg.LinAlgError:
             raise _inconsistent(summary) from None
@@ -242,7 +243,12 @@ def _inconsistent(summary: SiteFit) -> SummaryError:
 
 
 def _site(
-    summary: SiteFit, part: FitPart, block: HeldCovariance, coding: Floats, sparsity: Floats, noise: float
+    summary: SiteFit,
+    part: FitPart,
+    block: HeldCovariance,
+    coding: Floats,
+    sparsity: Floats,
+    noise: float,
 ) -> AlignedSite:
     own = np.sqrt(np.diag(summary.covariance)[part.terms])
     if not own.all():
@@ -277,7 +283,9 @@ def _site(
 def _worth(part: FitPart) -> Floats:
     """The rows behind each quantile's covariance. In a tail, the few beyond the fit decide it."""
     variance = part.quantiles * (1 - part.quantiles)
-    worth: Floats = np.maximum(min(part.errors_rows, part.clusters or np.inf) * variance / (1 - 3 * variance), 1)
+    worth: Floats = np.maximum(
+        min(part.errors_rows, part.clusters or np.inf) * variance / (1 - 3 * variance), 1
+    )
     return worth
 
 
@@ -287,13 +295,17 @@ def _with_weights(sites: list[AlignedSite], parts: Sequence[FitPart]) -> list[Al
     So its shape is drawn to that under even noise, and its size to what the other sites suggest.
     """
     halves = [power(site.correlation, 0.5) for site in sites]
-    white = [half @ site.covariances[:, 1:, 1:] @ half for half, site in zip(halves, sites, strict=True)]
+    white = [
+        half @ site.covariances[:, 1:, 1:] @ half for half, site in zip(halves, sites, strict=True)
+    ]
     sizes = np.array([np.einsum("qii->q", one) / one.shape[1] for one in white])
     usual = np.array([np.square(site.sparsity) / site.rows for site in sites])
     worth = np.array([_worth(part) for part in parts])
     steady = usual * np.exp(shrunk(np.log(sizes / usual), 2 / worth)[0])
     result = []
-    for site, half, own, size, wanted, rows in zip(sites, halves, white, sizes, steady, worth, strict=True):
+    for site, half, own, size, wanted, rows in zip(
+        sites, halves, white, sizes, steady, worth, strict=True
+    ):
         shape = steadied(own / size[:, None, None], 2 * len(half) * (len(half) + 1) / rows)
         precisions = half @ np.linalg.inv(shape) @ half / wanted[:, None, None]
         result.append(dataclasses.replace(site, precisions=precisions))

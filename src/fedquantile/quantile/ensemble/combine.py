@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 from typing import NamedTuple
+
 import numpy as np
+
 from fedquantile.arrays import Floats, Ints
-from fedquantile.errors import NotIdentifiedError
+from fedquantile.errors import NotIdentifiedError, quoted
+from fedquantile.linear import correlation, inverse, symmetric
 from fedquantile.notes import option
 from fedquantile.quantile.ensemble import estimate as ensemble
 from fedquantile.quantile.ensemble import heterogeneity, misfit
@@ -12,19 +15,11 @@ from fedquantile.quantile.ensemble.align import Aligned
 from fedquantile.quantile.ensemble.differences import Restored, median_weights, restore
 from fedquantile.quantile.ensemble.estimate import Estimate, Evidence
 from fedquantile.quantile.ensemble.heterogeneity import RandomSlopes
-from fedquantile.quantile.ensemble.identification import refusal, unseen_pairs
-from fedquantile.quantile.ensemble.intercept import Anchor, anchor
 from fedquantile.quantile.ensemble.misfit import Misfit, Weighting
-from fedquantile.quantile.ensemble.projection import Projection
+from fedquantile.quantile.ensemble.projection import Anchor, Projection, anchor, marginal_shift
+from fedquantile.quantile.inference import score_covariance
 from fedquantile.quantile.joint import JointCovariance, linked_quantiles
-from fedquantile.quantile.linear import correlation, inverse, symmetric
 from fedquantile.quantile.model import Result, SiteResult
-from collections.abc import Sequence
-import numpy as np
-from fedquantile.errors import quoted
-from fedquantile.notes import option
-from fedquantile.quantile.ensemble.align import Aligned
-from fedquantile.quantile.ensemble.projection import Projection
 
 _MOST_PAIRS = 12
 _WHAT_REMAINS = "Each site's own model is identified: see predict(X, site=) and site_slopes()."
@@ -92,7 +87,9 @@ def _at_quantile(projection: Projection, q: int, quantile: float, options: Optio
     if options.weights is not None:
         estimate = ensemble.weighted(projection, Evidence(slopes, options.weights))
     elif random is not None:
-        weights = heterogeneity.widened(projection, [inverse(one) for one in evidence.weights], random.variances)
+        weights = heterogeneity.widened(
+            projection, [inverse(one) for one in evidence.weights], random.variances
+        )
         estimate = ensemble.optimal(projection, Evidence(slopes, weights))
     elif pooled := misfit.as_pooled(projection, q, quantile, evidence, p_value):
         estimate = ensemble.optimal(projection, Evidence(slopes, pooled.weights))

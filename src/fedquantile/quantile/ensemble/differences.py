@@ -12,9 +12,11 @@ import numpy as np
 from scipy.special import ndtri
 
 from fedquantile.arrays import Floats
+from fedquantile.linear import correlation
 from fedquantile.quantile.between_sites import shrunk
 from fedquantile.quantile.ensemble.estimate import Estimate
 from fedquantile.quantile.ensemble.projection import Projection
+from fedquantile.quantile.inference import score_covariance
 from fedquantile.quantile.joint import JointCovariance
 
 _LEAST_SHARE = 0.25  # of the differences that must survive, at two standard errors below

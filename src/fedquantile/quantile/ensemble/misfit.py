@@ -12,10 +12,10 @@ import numpy as np
 from scipy.special import fdtrc, ndtri
 
 from fedquantile.arrays import Floats
+from fedquantile.linear import inverse
 from fedquantile.quantile.density import normal_density
 from fedquantile.quantile.ensemble.estimate import Estimate, Evidence, normal_matrix, point_estimate
 from fedquantile.quantile.ensemble.projection import Projection
-from fedquantile.quantile.linear import inverse
 
 # Between these, the weights move from the inverse covariances to the pooled fit's.
 _MISFIT_SCORES = (2.0, 4.0)  # the test's p-value as a normal score

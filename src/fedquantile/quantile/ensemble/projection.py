@@ -2,8 +2,14 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple
+
 import numpy as np
+from scipy.special import ndtri
+
 from fedquantile.arrays import Bools, Floats
+from fedquantile.linear import inverse, solve_definite, submatrix
+from fedquantile.quantile.density import normal_density
 from fedquantile.quantile.ensemble.align import AlignedSite
 from fedquantile.quantile.ensemble.covariance import (
     linear_relations,
@@ -13,13 +19,7 @@ from fedquantile.quantile.ensemble.covariance import (
     unseen_pairs,
 )
 from fedquantile.quantile.ensemble.information import Information
-from fedquantile.quantile.linear import solve_definite, submatrix
-from typing import NamedTuple
-import numpy as np
-from fedquantile.arrays import Floats
-from fedquantile.quantile.ensemble.projection import Projection
-from fedquantile.quantile.linear import inverse
-
+from fedquantile.quantile.losses import CheckLoss, own_intercepts
 
 
 class Projection:
@@ -108,17 +108,25 @@ def anchor(projection: Projection) -> Anchor:
     return Anchor(shares, means, bool(complete.any()), mean, imputed.T @ error @ imputed)
 
 
-def marginal_shift(projection: Projection, base: Anchor, slopes: Floats, quantiles: Floats) -> Floats:
+def marginal_shift(
+    projection: Projection, base: Anchor, slopes: Floats, quantiles: Floats
+) -> Floats:
     """From the mean intercept to that of all sites' people together, whose spread is wider.
 
     Near each quantile, every site's errors are taken to be normal.
     """
     used = np.flatnonzero(base.shares)
-    sites, shares, scores = [projection.sites[m] for m in used.tolist()], base.shares[used], ndtri(quantiles)
+    sites, shares, scores = (
+        [projection.sites[m] for m in used.tolist()],
+        base.shares[used],
+        ndtri(quantiles),
+    )
     apart = np.array([site.fits[:, 0] for site in sites]) - base.means[used] @ slopes.T
     apart -= shares @ apart
     noise = (shares * (1 - shares)) @ [site.covariances[:, 0, 0] for site in sites]
     apart *= np.sqrt(np.clip(1 - noise / np.maximum(shares @ np.square(apart), 1e-300), 0, 1))
     scales = np.array([site.sparsity for site in sites]) * normal_density(scores)
     below = CheckLoss(quantiles[:, None] - 1, 1.0, scales.T)
-    return own_intercepts(below, (apart - scores * scales).T, np.zeros((len(quantiles), 1)), shares)[:, 0]
+    return own_intercepts(
+        below, (apart - scores * scales).T, np.zeros((len(quantiles), 1)), shares
+    )[:, 0]

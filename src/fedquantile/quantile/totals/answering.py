@@ -1,10 +1,43 @@
 """A site's answer to a request: its noisy sums, and the seal that it puts on them."""
 
-from fedquantile.disclosure import codec
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
 from msgspec.structs import replace
-from fedquantile.disclosure.messages.totals import Answer, Request, Member
-from fedquantile.quantile.totals.sums import blocks, Kind
-from fedquantile.quantile.totals.start import column_name, model_name, OUTCOME, WEIGHT
+
+from fedquantile.arrays import Floats, Ints
+from fedquantile.disclosure import codec
+from fedquantile.disclosure.messages.totals import (
+    MAX_NUMBERS,
+    Answer,
+    Member,
+    Query,
+    Request,
+    SealedCounts,
+)
+from fedquantile.disclosure.noise import home
+from fedquantile.disclosure.policy import require_opt_in
+from fedquantile.disclosure.rules import count_people
+from fedquantile.disclosure.screen import ScreenedRows
+from fedquantile.disclosure.site import Site
+from fedquantile.errors import InputError, PolicyError, SummaryError, quoted
+from fedquantile.quantile.totals.census import Census
+from fedquantile.quantile.totals.start import (
+    LOCATE_LARGEST,
+    LOCATE_SIZE,
+    OUTCOME,
+    WEIGHT,
+    characteristic,
+    column_name,
+    model_name,
+)
+from fedquantile.quantile.totals.sums import Kind, SiteSums, blocks
+from fedquantile.study.names import column_key
+from fedquantile.study.plan import Model
+from fedquantile.tables.design import Design
 
 # At the usual policy, the noise's standard deviation is half of a person's largest contribution.
 _NOISE = 1.5
@@ -25,15 +58,22 @@ def sets_of(plan: Sequence[Model], roster: Sequence[Member]) -> list[SiteSet]:
     for model in plan:
         wanted, alike = {*map(column_key, model.formula.columns)}, defaultdict(list)
         for member in (one for one in roster if model.name in one.models):
-            alike[frozenset(wanted.intersection(map(column_key, member.columns)))].append(member.site)
-        sets += [SiteSet(model, columns, tuple(sites)) for columns, sites in alike.items() if columns]
+            alike[frozenset(wanted.intersection(map(column_key, member.columns)))].append(
+                member.site
+            )
+        sets += [
+            SiteSet(model, columns, tuple(sites)) for columns, sites in alike.items() if columns
+        ]
     return sets
 
 
 def set_of(query: Query, sets: Sequence[SiteSet]) -> SiteSet:
     key = query.model, frozenset(column_key(column.name) for column in query.columns)
     if (found := next((one for one in sets if (one.model.name, one.columns) == key), None)) is None:
-        raise SummaryError("The request asks about a model, or a set of columns, that the study and its roster do not have.")
+        raise SummaryError(
+            "The request asks about a model, or a set of columns, that the study and its roster "
+            "do not have."
+        )
     return found
 
 
@@ -54,7 +94,9 @@ class Contribution:
         self._rng = site.data.noise.generator("answer", site.name, label)
         self._census = Census(site.data.study, len(self._sets))
         if request.question.exact:
-            require_opt_in(site.policy, "allow_unsmoothed_rounds", site.name, "totals without noise")
+            require_opt_in(
+                site.policy, "allow_unsmoothed_rounds", site.name, "totals without noise"
+            )
         self._level = _NOISE * site.policy.noise * (not request.question.exact)
 
     def sums(self) -> Floats:
@@ -62,34 +104,64 @@ class Contribution:
         site, question, parts = self._site, self._question, [np.zeros(0)]
         for name in question.locate:
             spread = LOCATE_LARGEST * self._level * self._share(len(self._roster))
-            parts.append(characteristic(*self._number(name)) + self._noise(np.full(LOCATE_SIZE, spread)))
+            parts.append(
+                characteristic(*self._number(name)) + self._noise(np.full(LOCATE_SIZE, spread))
+            )
         sets = [set_of(query, self._sets) for query in question.queries]
-        layouts = [blocks(query, self._kind(one)) for query, one in zip(question.queries, sets, strict=True)]
-        if len(question.locate) * LOCATE_SIZE + sum(math.prod(b.shape) for layout in layouts for b in layout.values()) > MAX_NUMBERS:
-            raise InputError(f"The request asks for over {MAX_NUMBERS:,} sums, which is the limit. Use fewer models, quantiles or terms.")
-        own = [query for query, one in zip(question.queries, sets, strict=True) if site.name in one.sites]
-        factors = np.sqrt([max(len(own) / _USUAL_MODELS, 1), repeats(sum(len(query.quantiles) for query in own))])
+        layouts = [
+            blocks(query, self._kind(one))
+            for query, one in zip(question.queries, sets, strict=True)
+        ]
+        if (
+            len(question.locate) * LOCATE_SIZE
+            + sum(math.prod(b.shape) for layout in layouts for b in layout.values())
+            > MAX_NUMBERS
+        ):
+            raise InputError(
+                f"The request asks for over {MAX_NUMBERS:,} sums, which is the limit. Use fewer "
+                "models, quantiles or terms."
+            )
+        own = [
+            query
+            for query, one in zip(question.queries, sets, strict=True)
+            if site.name in one.sites
+        ]
+        factors = np.sqrt(
+            [max(len(own) / _USUAL_MODELS, 1), repeats(sum(len(query.quantiles) for query in own))]
+        )
         for query, one, layout in zip(question.queries, sets, layouts, strict=True):
             spreads, found = np.zeros(2), {}
             if site.name in one.sites:
                 spreads = self._level * factors * self._share(len(one.sites))
-                local = (lambda sizes: self._noise(sizes * self._level * factors[1])) if self._level else None
+                local = (
+                    (lambda sizes: self._noise(sizes * self._level * factors[1]))
+                    if self._level
+                    else None
+                )
                 self._require_types(query)
                 found = SiteSums(self._rows(one), one.model, self._kind(one), query, local).sums()
             parts.append(np.square(spreads))
             for name, block in layout.items():
-                noise = self._noise(np.broadcast_to(spreads[int(block.of_outcomes)] * block.largest, block.shape))
+                noise = self._noise(
+                    np.broadcast_to(spreads[int(block.of_outcomes)] * block.largest, block.shape)
+                )
                 parts.append(np.ravel(found.get(name, 0) + noise))
         return np.concatenate(parts)
 
     def counts(self) -> Floats:
         """Each is lowered at random, so that two rosters' cannot be subtracted. Zero stays zero."""
         counts = self._census.counts(self._site.data, self._set_sizes())
-        return counts * self._site.data.noise.generator("counts", roster_text(self._roster)).uniform(0.6, 1, len(counts))
+        return counts * self._site.data.noise.generator(
+            "counts", roster_text(self._roster)
+        ).uniform(0.6, 1, len(counts))
 
     def table(self, counts: Floats) -> Floats | None:
         """Its part of the exact Table 1, given the roster's `counts`; None if it would stand out."""
-        data, sizes, fewest = self._site.data, self._set_sizes(), max(one.min_cell for one in self._roster)
+        data, sizes, fewest = (
+            self._site.data,
+            self._set_sizes(),
+            max(one.min_cell for one in self._roster),
+        )
         allowed = self._census.allowed(counts, fewest)
         if len(self._roster) < 3:
             # The other site can subtract its own.
@@ -119,7 +191,9 @@ class Contribution:
     def _require_types(self, query: Query) -> None:
         types = {column_key(column.name): column.type for column in self._site.data.table.columns}
         if any(types[column_key(column.name)] != column.type for column in query.columns):
-            raise SummaryError("The request gives a column another type than the study does. Ask for it again.")
+            raise SummaryError(
+                "The request gives a column another type than the study does. Ask for it again."
+            )
 
     def _set_sizes(self) -> list[tuple[int, int]]:
         sizes, study = [], self._site.data.study
@@ -128,18 +202,28 @@ class Contribution:
                 sizes.append((0, 0))
                 continue
             rows = self._rows(one)
-            listed = [c for c in study.columns if c.levels and column_key(c.name) in one.columns] if study else []
-            kept = ~np.isnan(Design(listed).encode(rows.table)).any(axis=1)
+            listed = (
+                [c for c in study.columns if c.levels and column_key(c.name) in one.columns]
+                if study
+                else []
+            )
+            kept = np.isnan(Design(listed).encode(rows.table)).sum(axis=1) == 0
             sizes.append((int(kept.sum()), count_people(kept, rows.groups)))
         return sizes
 
     def _number(self, name: str) -> tuple[Floats, Ints]:
         data = self._site.data
-        numbers = {column_name(c.name): v for c, v in zip(data.table.columns, data.table.values, strict=True) if not c.levels}
+        numbers = {
+            column_name(c.name): v
+            for c, v in zip(data.table.columns, data.table.values, strict=True)
+            if not c.levels
+        }
         numbers |= {WEIGHT: data.weights} | ({} if data.classes else {OUTCOME: data.y})
         for model, rows in self._site.models.items():
             if name == model_name(model) and isinstance(rows, ScreenedRows):
-                return rows.y if rows.event is None else np.where(rows.event, rows.y, np.nan), rows.people
+                return rows.y if rows.event is None else np.where(
+                    rows.event, rows.y, np.nan
+                ), rows.people
         return numbers.get(name, np.full(len(data), np.nan)), data.people
 
 
@@ -154,7 +238,9 @@ class SealedAnswer(NamedTuple):
     facts: dict[str, Any]
 
 
-def sealed_answer(site: Site, request: Request, code: str | None, *, must_confirm: bool = True) -> SealedAnswer:
+def sealed_answer(
+    site: Site, request: Request, code: str | None, *, must_confirm: bool = True
+) -> SealedAnswer:
     """`code` is the roster's, as the site has it by another channel.
 
     Without it, and unless the site `must_confirm`, it trusts no other site to add noise.
@@ -164,63 +250,109 @@ def sealed_answer(site: Site, request: Request, code: str | None, *, must_confir
     study, question, member, keys = site.data.study, request.question, site.member, site.keys
     assert study is not None
     if request.study != study.fingerprint:
-        raise SummaryError("The request is for another study, or another version of it. Use the study file that the coordinator has.")
+        raise SummaryError(
+            "The request is for another study, or another version of it. Use the study file that "
+            "the coordinator has."
+        )
     label, listed = codec.checksum(codec.to_body(request)), seal.signing_keys(request.roster)
-    answer = Answer(study=request.study, member=member, roster=seal.roster_code(listed), request=label, question=question)
+    answer = Answer(
+        study=request.study,
+        member=member,
+        roster=seal.roster_code(listed),
+        request=label,
+        question=question,
+    )
     if not request.roster:
         return SealedAnswer(codec.encode(keys.signed(answer)), {})
     _require_own_entry(member, request.roster)
     if forged := [one.site for one in request.roster if not seal.is_signed(one, one)]:
-        raise SummaryError(f"In the request, the entry of site {quoted(forged)} was changed. Ask for it as combine wrote it.")
+        raise SummaryError(
+            f"In the request, the entry of site {quoted(forged)} was changed. Ask for it as "
+            "combine wrote it."
+        )
     earlier = site.log.earlier()
-    known = [entry.roster for entry in earlier if entry.roster and (entry.site, entry.study) == (site.name, request.study)]
+    known = [
+        entry.roster
+        for entry in earlier
+        if entry.roster and (entry.site, entry.study) == (site.name, request.study)
+    ]
     trusting = _confirmed(site, listed, answer.roster, code, known, must_confirm=must_confirm)
     own, table, token = Contribution(site, request, label, trusting=trusting), np.zeros(0), ""
     if question.grids is not None:
-        # Two rosters' exact totals would differ by a site, and so would a total and an exact summary.
+        # Two rosters' exact totals would differ by a site, and so would a total and an exact
+        # summary.
         token = codec.checksum([roster_text(request.roster), codec.to_body(question)["grids"]])
         first = all(entry.exact in ("", token) for entry in earlier) and bool(site.data.noise.size)
         figures = own.table(_verified_counts(request)) if trusting and first else None
         table, token = (np.zeros(own.table_size), "") if figures is None else (figures, token)
     numbers = np.append(own.sums(), table)
-    answer = replace(answer, sealed=keys.seal(site.name, numbers, request.roster, label, len(table) * (not token)), gives_table=bool(token))
+    answer = replace(
+        answer,
+        sealed=keys.seal(site.name, numbers, request.roster, label, len(table) * (not token)),
+        gives_table=bool(token),
+    )
     if question.count:
         counts = keys.seal(site.name, own.counts(), request.roster, f"counts {label}")
-        answer = replace(answer, counts=keys.signed(SealedCounts(_counts_label(request), counts, "")))
+        answer = replace(
+            answer, counts=keys.signed(SealedCounts(_counts_label(request), counts, ""))
+        )
     remembered = listed if trusting and listed not in known else {}
-    return SealedAnswer(codec.encode(keys.signed(answer)), {"request": label, "exact": "figures" if question.exact else token, "roster": remembered})
+    return SealedAnswer(
+        codec.encode(keys.signed(answer)),
+        {"request": label, "exact": "figures" if question.exact else token, "roster": remembered},
+    )
 
 
 def _require_own_entry(member: Member, roster: Sequence[Member]) -> None:
     listed = next((one for one in roster if one.site == member.site), None)
     if listed is None:
-        raise InputError(f"The request does not list site {member.site!r}. Its sites are {quoted((one.site for one in roster), 20)}.")
+        raise InputError(
+            f"The request does not list site {member.site!r}. Its sites are "
+            f"{quoted((one.site for one in roster), 20)}."
+        )
     if listed.signing_key != member.signing_key:
         raise InputError(
-            f"The request lists another key for site {member.site!r} than the one in {home()}: the key "
-            "that wrote its summary is lost, or is on another machine. Restore site.key, or summarize again."
+            f"The request lists another key for site {member.site!r} than the one in {home()}: "
+            "the key that wrote its summary is lost, or is on another machine. Restore site.key, "
+            "or summarize again."
         )
     if listed != member:
         raise InputError(
-            f"Site {member.site!r} has other rows, or another policy, than its summary was written from. "
-            "Use the same table and policy, or summarize again."
+            f"Site {member.site!r} has other rows, or another policy, than its summary was "
+            "written from. Use the same table and policy, or summarize again."
         )
 
 
-def _confirmed(site: Site, listed: dict[str, str], code: str, given: str | None, known: Sequence[dict[str, str]], *, must_confirm: bool) -> bool:
+def _confirmed(
+    site: Site,
+    listed: dict[str, str],
+    code: str,
+    given: str | None,
+    known: Sequence[dict[str, str]],
+    *,
+    must_confirm: bool,
+) -> bool:
     """Whether the site trusts the roster. One of made-up sites could unmask it."""
-    if given is not None and given.upper().replace("-", "").replace(" ", "") == code.replace("-", ""):
+    if given is not None and given.upper().replace("-", "").replace(" ", "") == code.replace(
+        "-", ""
+    ):
         return True
     if given is None and listed in known:
         return True
     changed = sorted({name for name, _ in listed.items() ^ known[-1].items()}) if known else []
-    how = f" It differs from the one that this site confirmed, in {quoted(changed, 20)}." * bool(changed)
+    how = f" It differs from the one that this site confirmed, in {quoted(changed, 20)}." * bool(
+        changed
+    )
     if given is not None and must_confirm:
-        raise PolicyError(f"The request's roster does not have the code {given}.{how} Ask the other sites which code they have.")
+        raise PolicyError(
+            f"The request's roster does not have the code {given}.{how} Ask the other sites "
+            "which code they have."
+        )
     if (must_confirm and (len(listed) > 2 or changed)) or site.data.too_few:
         raise PolicyError(
-            f"Site {site.name!r} has not confirmed this roster of {len(listed)} sites.{how} Read it with "
-            "fedquantile inspect, compare its code with the other sites by another channel, and give it as --roster."
+            f"Site {site.name!r} has not confirmed this roster of {len(listed)} sites.{how} Read "
+            "it with fedquantile inspect, compare its code with the other sites by another "
+            "channel, and give it as --roster."
         )
     return False
 
@@ -233,6 +365,11 @@ def _verified_counts(request: Request) -> Floats:
     from fedquantile.disclosure import seal
 
     label, signed = _counts_label(request), zip(request.counts, request.roster, strict=False)
-    if not request.counts or not all(counts.request == label and seal.is_signed(counts, member) for counts, member in signed):
-        raise SummaryError("The request's counts are not those that the sites signed. Ask for it as combine wrote it.")
+    if not request.counts or not all(
+        counts.request == label and seal.is_signed(counts, member) for counts, member in signed
+    ):
+        raise SummaryError(
+            "The request's counts are not those that the sites signed. Ask for it as combine "
+            "wrote it."
+        )
     return seal.opened([counts.sealed for counts in request.counts])

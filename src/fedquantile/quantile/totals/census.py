@@ -4,8 +4,28 @@ The total of a group of one person would be that person's row. So the sites firs
 size and sign it. The next request brings those back, and each site adds them up for itself.
 """
 
+import math
+from collections.abc import Mapping, Sequence
 from itertools import combinations
-from fedquantile.disclosure.messages.description import Description, Group
+from typing import Any
+
+import numpy as np
+
+from fedquantile.arrays import Bools, Floats, Ints
+from fedquantile.disclosure.describing import MAX_EXPOSURE_LEVELS, exposure_groups
+from fedquantile.disclosure.messages.description import (
+    EVENT_LEVELS,
+    Described,
+    Description,
+    Group,
+    SurvivalCurve,
+)
+from fedquantile.disclosure.messages.fits import OutcomeScale
+from fedquantile.disclosure.rules import count_people
+from fedquantile.disclosure.screen import ScreenedRows
+from fedquantile.study.column import Column
+from fedquantile.study.study import Study
+from fedquantile.tables.design import Design
 
 _BINS = 384  # of a number's grid; one more at each end holds the rest
 _QUARTILES = np.array([0.25, 0.5, 0.75])
@@ -36,27 +56,51 @@ class Census:
         listed = (c for c in self._columns if study and c.name in study.exposures)
         self._exposures = [c for c in listed if len(c.levels) <= MAX_EXPOSURE_LEVELS]
         # An exposure's last group is the rows that are in none of the others.
-        self._groups = [("", "")] + [(c.name, level) for c in self._exposures for level in (*(c.levels or ("0", "1")), "")]
-        self._pairs = [(g, h) for g, h in combinations(range(1, len(self._groups)), 2) if self._groups[g][0] != self._groups[h][0]]
+        self._groups = [("", "")] + [
+            (c.name, level) for c in self._exposures for level in (*(c.levels or ("0", "1")), "")
+        ]
+        self._pairs = [
+            (g, h)
+            for g, h in combinations(range(1, len(self._groups)), 2)
+            if self._groups[g][0] != self._groups[h][0]
+        ]
 
     def counts(self, data: ScreenedRows, sets: Sequence[tuple[int, int]]) -> Floats:
         """The people behind each figure. `sets` has the site's rows and people in each set of each model."""
         groups = self._members(data)
         known = [np.ones(len(data), bool), *(~np.isnan(values) for values in self._values(data))]
-        cells = [group & seen for group in groups for seen in known] + [groups[g] & groups[h] for g, h in self._pairs]
-        return np.array([count_people(cell, data.groups) for cell in cells] + [people for _, people in sets], float)
+        cells = [group & seen for group in groups for seen in known] + [
+            groups[g] & groups[h] for g, h in self._pairs
+        ]
+        return np.array(
+            [count_people(cell, data.groups) for cell in cells] + [people for _, people in sets],
+            float,
+        )
 
     def allowed(self, counts: Floats, min_cell: int) -> tuple[Bools, Bools]:
         """(groups, 1 + columns) and (sets,): which figures are given. None leaves a few people by subtraction."""
         safe = (counts == 0) | (counts >= min_cell)
-        cells, pairs, sets = np.split(safe, np.cumsum([len(self._groups) * (1 + len(self._columns)), len(self._pairs)]))
-        cells, names = cells.reshape(len(self._groups), -1), np.array([name for name, _ in self._groups])
+        cells, pairs, sets = np.split(
+            safe, np.cumsum([len(self._groups) * (1 + len(self._columns)), len(self._pairs)])
+        )
+        cells, names = (
+            cells.reshape(len(self._groups), -1),
+            np.array([name for name, _ in self._groups]),
+        )
         for name in dict.fromkeys(names):
-            apart = all(ok for ok, (_, h) in zip(pairs, self._pairs, strict=True) if names[h] == name)
+            apart = all(
+                ok for ok, (_, h) in zip(pairs, self._pairs, strict=True) if names[h] == name
+            )
             cells[names == name] = cells[names == name].all(axis=0) & cells[0] & apart
         return cells & cells[:, :1], sets
 
-    def figures(self, data: ScreenedRows, sets: Sequence[tuple[int, int]], grids: Mapping[str, tuple[float, float]], allowed: tuple[Bools, Bools]) -> Floats:
+    def figures(
+        self,
+        data: ScreenedRows,
+        sets: Sequence[tuple[int, int]],
+        grids: Mapping[str, tuple[float, float]],
+        allowed: tuple[Bools, Bools],
+    ) -> Floats:
         """A site's part of the totals."""
         parts: list[Any] = [np.ravel(np.reshape(sets, (-1, 2)) * allowed[1][:, None])]
         values, held = self._values(data), {*data.table.names}
@@ -65,25 +109,39 @@ class Census:
             for j, (column, own) in enumerate(zip(self._columns, values, strict=True)):
                 at = group & ~np.isnan(own) & given[1 + j]
                 holds = column.name in held or self._study is None or j >= len(self._study.columns)
-                weights, empty = data.weights[at], (group & np.isnan(own)).sum() * holds * given[1 + j]
+                weights, empty = (
+                    data.weights[at],
+                    (group & np.isnan(own)).sum() * holds * given[1 + j],
+                )
                 parts.append([at.sum(), empty, weights.sum()])
                 if column.levels:
-                    parts += [np.bincount(own[at].astype(int), w, len(column.levels)) for w in (None, weights)]
+                    parts += [
+                        np.bincount(own[at].astype(int), w, len(column.levels))
+                        for w in (None, weights)
+                    ]
                     continue
                 centre, step = grids.get(column.name, (0.0, 1.0))
                 places = (own[at] - centre) / step
                 bins = np.clip(np.rint(places) + _BINS // 2 + 1, 0, _BINS + 1).astype(int)
                 off_grid = np.count_nonzero(np.abs(places - np.rint(places)) > 1e-4)
-                parts += [[weights @ places, weights @ np.square(places), off_grid], np.bincount(bins, weights, _BINS + 2)]
+                parts += [
+                    [weights @ places, weights @ np.square(places), off_grid],
+                    np.bincount(bins, weights, _BINS + 2),
+                ]
                 if self._is_time(column) and data.event is not None:
                     parts.append(np.bincount(bins, weights * data.event[at], _BINS + 2))
         return np.concatenate(parts, dtype=float)
 
     def size(self) -> int:
-        each = (3 + (2 * len(c.levels) or 3 + (_BINS + 2) * (1 + self._is_time(c))) for c in self._columns)
+        each = (
+            3 + (2 * len(c.levels) or 3 + (_BINS + 2) * (1 + self._is_time(c)))
+            for c in self._columns
+        )
         return 2 * self._sets + len(self._groups) * (2 + sum(each))
 
-    def read(self, totals: Floats, grids: Mapping[str, tuple[float, float]], min_cell: int) -> tuple[Description | None, Ints]:
+    def read(
+        self, totals: Floats, grids: Mapping[str, tuple[float, float]], min_cell: int
+    ) -> tuple[Description | None, Ints]:
         """Table 1 without its small counts, and the rows and people of each set; 0 where they are not given."""
         position, groups, curves = 0, [], []
 
@@ -92,28 +150,78 @@ class Census:
             position += count
             return totals[position - count : position]
 
-        sets, weighted = np.rint(take(2 * self._sets)).astype(int).reshape(-1, 2), bool(self._study and self._study.weight)
+        sets, weighted = (
+            np.rint(take(2 * self._sets)).astype(int).reshape(-1, 2),
+            bool(self._study and self._study.weight),
+        )
         for exposure, level in self._groups:
             (rows, people), described = np.rint(take(2)).astype(int).tolist(), {}
             for column in self._columns:
                 known, empty, weight = take(3)
                 if column.levels:
-                    fields = _of_levels(column.levels, take(len(column.levels)), take(len(column.levels)), min_cell, weighted)
+                    fields = _of_levels(
+                        column.levels,
+                        take(len(column.levels)),
+                        take(len(column.levels)),
+                        min_cell,
+                        weighted,
+                    )
                 else:
-                    sums, histogram, grid = take(3), take(_BINS + 2), grids.get(column.name, (0.0, 1.0))
+                    sums, histogram, grid = (
+                        take(3),
+                        take(_BINS + 2),
+                        grids.get(column.name, (0.0, 1.0)),
+                    )
                     fields = _of_number(sums, histogram, *grid) if known > 0.5 else {}
                     events = take(_BINS + 2) if self._is_time(column) else None
                     if events is not None and known > 0.5 and (level or not exposure):
-                        curves.append(_curve(exposure, level, histogram * known / weight, events * known / weight, grid, min_cell))
+                        curves.append(
+                            _curve(
+                                exposure,
+                                level,
+                                histogram * known / weight,
+                                events * known / weight,
+                                grid,
+                                min_cell,
+                            )
+                        )
                 if known > 0.5 and column.name != exposure:
-                    described[column.name] = Described(empty=round(empty), known=round(known), weight=float(weight) if weighted else None, **fields)
+                    described[column.name] = Described(
+                        empty=round(empty),
+                        known=round(known),
+                        weight=float(weight) if weighted else None,
+                        **fields,
+                    )
             if self._study is not None and rows:
-                outcome, event = described.pop(self._study.outcome, Described()), described.pop(str(self._study.event), Described() if self._study.event else None)
-                groups.append(Group(exposure=exposure, level=level, rows=rows, people=people, outcome=outcome, event=event, columns=described))
+                outcome, event = (
+                    described.pop(self._study.outcome, Described()),
+                    described.pop(
+                        str(self._study.event), Described() if self._study.event else None
+                    ),
+                )
+                groups.append(
+                    Group(
+                        exposure=exposure,
+                        level=level,
+                        rows=rows,
+                        people=people,
+                        outcome=outcome,
+                        event=event,
+                        columns=described,
+                    )
+                )
         # A number is an exposure with groups only if it is always 0 or 1.
-        other = {g.exposure for g in groups if g.exposure and not g.level and not next(c.levels for c in self._exposures if c.name == g.exposure)}
+        other = {
+            g.exposure
+            for g in groups
+            if g.exposure
+            and not g.level
+            and not next(c.levels for c in self._exposures if c.name == g.exposure)
+        }
         groups = [g for g in groups if g.exposure not in other and (g.level or not g.exposure)]
-        return Description(tuple(groups), tuple(c for c in curves if c.exposure not in other)) if groups else None, sets
+        return Description(
+            tuple(groups), tuple(c for c in curves if c.exposure not in other)
+        ) if groups else None, sets
 
     def _is_time(self, column: Column) -> bool:
         return bool(self._study and self._study.event and column.name == self._study.outcome)
@@ -122,7 +230,9 @@ class Census:
         groups = [np.ones(len(data), bool)]
         for column in self._exposures:
             none = np.zeros(len(data), bool)
-            split = exposure_groups(data, column) or dict.fromkeys(column.levels or ("0", "1"), none)
+            split = exposure_groups(data, column) or dict.fromkeys(
+                column.levels or ("0", "1"), none
+            )
             groups += [*split.values(), ~np.any([*split.values()], axis=0)]
         return groups
 
@@ -133,23 +243,35 @@ class Census:
         values = []
         for column in self._study.columns:
             held = data.observed.select([column.name])
-            cells = Design([column]).conformed(held).values[0] if held.columns else np.full(len(data), np.nan)
+            cells = (
+                Design([column]).conformed(held).values[0]
+                if held.columns
+                else np.full(len(data), np.nan)
+            )
             values.append(np.where(cells < 0, np.nan, cells) if column.levels else cells)
         y = data.with_classes(self._study.classes).y
         values.append(np.where(y < 0, np.nan, y) if self._study.classes else y)
         return values + ([] if data.event is None else [data.event.astype(float)])
 
 
-def _of_levels(levels: Sequence[str], counts: Floats, weights: Floats, min_cell: int, weighted: bool) -> dict[str, Any]:
+def _of_levels(
+    levels: Sequence[str], counts: Floats, weights: Floats, min_cell: int, weighted: bool
+) -> dict[str, Any]:
     shown = [j for j, count in enumerate(np.rint(counts)) if not 0 < count < min_cell]
-    return {"counts": {levels[j]: round(counts[j]) for j in shown}, "weights": {levels[j]: max(float(weights[j]), 0) for j in shown if weighted}}
+    return {
+        "counts": {levels[j]: round(counts[j]) for j in shown},
+        "weights": {levels[j]: max(float(weights[j]), 0) for j in shown if weighted},
+    }
 
 
 def _of_number(sums: Floats, histogram: Floats, centre: float, step: float) -> dict[str, Any]:
     mean, square = sums[:2] / histogram.sum()
     shares = np.cumsum(histogram) / histogram.sum()
     bins = np.searchsorted(shares, _QUARTILES - 1e-9)
-    fields: dict[str, Any] = {"mean": float(centre + step * mean), "spread": float(step * np.sqrt(max(square - mean**2, 0)))}
+    fields: dict[str, Any] = {
+        "mean": float(centre + step * mean),
+        "spread": float(step * np.sqrt(max(square - mean**2, 0))),
+    }
     if bins.min() > 0 and bins.max() <= _BINS:
         within = (_QUARTILES - shares[bins - 1]) / (shares[bins] - shares[bins - 1]) - 0.5
         places = bins - _BINS // 2 - 1 + within * (sums[2] > 0.5)
@@ -157,7 +279,14 @@ def _of_number(sums: Floats, histogram: Floats, centre: float, step: float) -> d
     return fields
 
 
-def _curve(exposure: str, level: str, ended: Floats, events: Floats, grid: tuple[float, float], min_cell: int) -> SurvivalCurve:
+def _curve(
+    exposure: str,
+    level: str,
+    ended: Floats,
+    events: Floats,
+    grid: tuple[float, float],
+    min_cell: int,
+) -> SurvivalCurve:
     """Kaplan and Meier's, at times so far apart that no step is that of a few people."""
     times = grid[0] + grid[1] * (np.arange(len(ended)) - _BINS // 2 - 1)
     at_risk = ended[::-1].cumsum()[::-1]
@@ -170,4 +299,10 @@ def _curve(exposure: str, level: str, ended: Floats, events: Floats, grid: tuple
     kept = [*kept[1:], last] if so_far[last] >= min_cell - 1e-6 else []
     every = next(n for n in (1, 2, 5, 10, 20, 30, 50, 100) if n * _TIMES_AT_RISK >= last - 1)
     shown = {f"{times[j]:.12g}": round(at_risk[j]) for j in range(1, last + 1, every)}
-    return SurvivalCurve(exposure, level, tuple(float(f"{t:.12g}") for t in times[kept]), tuple(surviving[kept].tolist()), shown)
+    return SurvivalCurve(
+        exposure,
+        level,
+        tuple(float(f"{t:.12g}") for t in times[kept]),
+        tuple(surviving[kept].tolist()),
+        shown,
+    )

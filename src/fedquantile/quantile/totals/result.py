@@ -1,7 +1,20 @@
 """From the fit of each set of sites to the model, with a line for every site."""
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
 from msgspec.structs import replace
+
+from fedquantile.disclosure.messages.summary import Summary
+from fedquantile.quantile.coefficients import INTERCEPT
+from fedquantile.quantile.ensemble.align import SiteFit
+from fedquantile.quantile.model import ModelState, Result, SiteMoments, SiteResult
+from fedquantile.quantile.model_summaries import fit_model, model_release
+from fedquantile.quantile.settings import ModelSettings
 from fedquantile.quantile.totals.search import Pooled
+from fedquantile.study.plan import Model
+from fedquantile.tables.design import UNSEEN, Design
 
 
 def pooled_model(
@@ -21,10 +34,16 @@ def pooled_model(
     part = largest.summary.models[model.name]
     rows = np.searchsorted(part.fit.quantiles, result.quantiles)
     own = (INTERCEPT, *(Design(part.terms).terms[j] for j in part.fit.terms))
-    places = np.array([own.index(term) if term in own else 0 for term in (INTERCEPT, *result.terms)])
+    places = np.array(
+        [own.index(term) if term in own else 0 for term in (INTERCEPT, *result.terms)]
+    )
     by_name = {one.site: one for one in summaries}
     alone = _FirstRound(first, result, site_intercepts)
-    sites = [alone.site(site, whole) for members, whole in zip(sets, result.sites, strict=True) for site in members]
+    sites = [
+        alone.site(site, whole)
+        for members, whole in zip(sets, result.sites, strict=True)
+        for site in members
+    ]
     sites.sort(key=lambda site: site.name)
     result = replace(
         result,
@@ -33,8 +52,11 @@ def pooled_model(
         noise=largest.noise[rows][:, places],
         marginal=largest.marginal[rows],
         no_error=tuple(dict.fromkeys(term for one in each for term in one.no_error)),
-        no_value=tuple(term for term in largest.no_value if all(term in one.no_value for one in each)),
-        errors=largest.errors + "; sets of sites with other columns joined by the ensemble" * (len(each) > 1),
+        no_value=tuple(
+            term for term in largest.no_value if all(term in one.no_value for one in each)
+        ),
+        errors=largest.errors
+        + "; sets of sites with other columns joined by the ensemble" * (len(each) > 1),
         misfit_df=alone.result.misfit_df if alone.result else 0,
         misfit_error_df=alone.result.misfit_error_df if alone.result else result.misfit_error_df,
         reweighting=0.0,
@@ -44,15 +66,30 @@ def pooled_model(
         result = replace(result, df=np.broadcast_to(largest.df[places], result.df.shape))
     below = largest.below and replace(largest.below, shares=largest.below.shares[rows])
     releases = tuple(model_release(by_name[site.name], model.name) for site in sites)
-    held = {site: tuple(c.name for c in one.summary.columns) for members, one in sets.items() for site in members}
-    releases = tuple(replace(release, columns=held[release.site], withheld=()) for release in releases)
-    return replace(state, result=result, releases=releases, totals=state.rows, site_intercepts=site_intercepts, below=below), fits
+    held = {
+        site: tuple(c.name for c in one.summary.columns)
+        for members, one in sets.items()
+        for site in members
+    }
+    releases = tuple(
+        replace(release, columns=held[release.site], withheld=()) for release in releases
+    )
+    return replace(
+        state,
+        result=result,
+        releases=releases,
+        totals=state.rows,
+        site_intercepts=site_intercepts,
+        below=below,
+    ), fits
 
 
 class _FirstRound:
     """The sites' own fits, in the terms of the pooled `result`."""
 
-    def __init__(self, first: tuple[ModelState, list[SiteFit]] | None, result: Result, site_intercepts: bool) -> None:
+    def __init__(
+        self, first: tuple[ModelState, list[SiteFit]] | None, result: Result, site_intercepts: bool
+    ) -> None:
         self._terms, self._site_intercepts = np.array(result.terms), site_intercepts
         self._whole = result
         self.result = first[0].result if first else None
@@ -78,25 +115,35 @@ class _FirstRound:
         )
         if (own := self._sites.get(name)) is None or self.result is None:
             return site
-        _, here, there = np.intersect1d(terms, np.array(self.result.terms)[own.held], return_indices=True)
+        _, here, there = np.intersect1d(
+            terms, np.array(self.result.terms)[own.held], return_indices=True
+        )
 
         def merged(values: Any, own: Any) -> Any:
             values = np.array(values)
             values[..., here] = own[..., there]
             return values
 
-        # The site's fit is for someone of no rare level, and at its own mean of the columns that it hid.
+        # The site's fit is for someone of no rare level, and at its own mean of the columns that it
+        # hid.
         fit, design = self._fits[name], Design(self._whole.columns, reference=True)
         places = design.positions_in(Design(fit.columns))[self._whole.varying[whole.held]]
-        mean = np.where(places >= 0, fit.mean[places], np.where(places == UNSEEN, 0, whole.moments.mean))
-        moments = {field: merged(getattr(site.moments, field), getattr(own.moments, field)) for field in ("spread", "correlation_gap", "unusual")}
+        mean = np.where(
+            places >= 0, fit.mean[places], np.where(places == UNSEEN, 0, whole.moments.mean)
+        )
+        moments = {
+            field: merged(getattr(site.moments, field), getattr(own.moments, field))
+            for field in ("spread", "correlation_gap", "unusual")
+        }
         shift = None
         if own.shift is not None and self.result.terms == tuple(self._terms):
             shift = own.shift
         return replace(
             site,
             moments=SiteMoments(mean=mean, **moments),
-            at_mean=own.at_mean if self._site_intercepts else whole.at_mean + whole.slopes @ (mean - whole.moments.mean),
+            at_mean=own.at_mean
+            if self._site_intercepts
+            else whole.at_mean + whole.slopes @ (mean - whole.moments.mean),
             at_mean_errors=own.at_mean_errors if self._site_intercepts else whole.at_mean_errors,
             own_slopes=merged(site.own_slopes, own.own_slopes),
             own_errors=merged(site.own_errors, own.own_errors),

@@ -1,10 +1,46 @@
 """Newton's method on the totals of the sites that hold the same columns of one model."""
 
-from scipy.special import logit, ndtri
-from scipy.linalg import block_diag
+from collections.abc import Mapping, Sequence
+from itertools import compress
+from typing import Any, NamedTuple
+
+import numpy as np
+from msgspec import UNSET
 from msgspec.structs import replace
+from scipy.linalg import block_diag
+from scipy.special import logit, ndtri
+
+from fedquantile.arrays import Bools, Floats, Ints
+from fedquantile.disclosure.messages.fits import (
+    FitPart,
+    ModelPart,
+    Moments,
+    OutcomeScale,
+    with_references,
+)
+from fedquantile.disclosure.messages.summary import Summary
+from fedquantile.disclosure.messages.totals import Query
+from fedquantile.disclosure.policy import Policy
+from fedquantile.disclosure.screen import RowCounts
+from fedquantile.errors import NotIdentifiedError
+from fedquantile.linear import correlation, packed, power, symmetric
+from fedquantile.quantile.density import normal_density
+from fedquantile.quantile.losses import (
+    STEP_WIDTH,
+    Curvature,
+    path_to,
+    relative_width,
+    relative_window,
+    steadied,
+)
+from fedquantile.quantile.model import ModelState, ShareBelow
+from fedquantile.quantile.totals.start import synthetic
+from fedquantile.quantile.totals.sums import BAND_CUTS, COLUMN_REACH, PENALTY, Kind
+from fedquantile.study.column import Column
+from fedquantile.study.plan import Model
+from fedquantile.tables.design import Design
+from fedquantile.tables.models import FormulaTerms
 from fedquantile.wording import counted
-from fedquantile.linear import power, packed
 
 _PATH_STEPS = 6
 _LEAST_WIDTH = 0.08  # of the errors' scale
@@ -50,7 +86,17 @@ class Search:
     """`query` is what to ask next, or None once the planes have settled."""
 
     def __init__(
-        self, model: Model, kind: Kind, columns: Sequence[Column], sites: Sequence[str], start: Start, *, quantiles: Sequence[float], repeats: float, exact: bool, surveyed: bool
+        self,
+        model: Model,
+        kind: Kind,
+        columns: Sequence[Column],
+        sites: Sequence[str],
+        start: Start,
+        *,
+        quantiles: Sequence[float],
+        repeats: float,
+        exact: bool,
+        surveyed: bool,
     ) -> None:
         self.model, self.kind, self.sites = model, kind, sites
         self.pooled: Pooled | None = None
@@ -61,53 +107,117 @@ class Search:
         self._quantiles = path_to(quantiles, _PATH_STEPS) if kind.censored else np.sort(quantiles)
         self._rows, self._by_site = float(start.rows.sum()), 0.0
         self._uneven = start.rows_per_person * (1 + (start.weight.spread / start.weight.mean) ** 2)
-        self._spread, self._columns = start.outcome.spread or 1.0, (start.column_mean, start.column_spread)
+        self._spread, self._columns = (
+            start.outcome.spread or 1.0,
+            (start.column_mean, start.column_spread),
+        )
         self.query: Query | None = self._first_query()
 
     def _first_query(self) -> Query:
-        start, outcome, taus, size = self._start, self._start.outcome, self._quantiles, len(self._design.terms)
+        start, outcome, taus, size = (
+            self._start,
+            self._start.outcome,
+            self._quantiles,
+            len(self._design.terms),
+        )
         guess = synthetic(self._terms, *self._columns)
         mean, covariance, slopes = guess.mean, guess.covariance, np.zeros((len(taus), size))
-        at_mean = outcome.mean + self._spread * ndtri(np.minimum(taus / (outcome.observed if self.kind.censored else 1), 0.95 if self.kind.censored else 1))
+        at_mean = outcome.mean + self._spread * ndtri(
+            np.minimum(
+                taus / (outcome.observed if self.kind.censored else 1),
+                0.95 if self.kind.censored else 1,
+            )
+        )
         if self.kind.family == "logistic":
             at_mean = logit(np.clip([outcome.mean], 0.02, 0.98))
-        marginal, scales, off = at_mean, np.full(len(taus), self._spread), np.full(len(taus), self._spread)
-        if (first := start.first) is not None and set(first.result.terms) <= set(self._design.terms):
+        marginal, scales, off = (
+            at_mean,
+            np.full(len(taus), self._spread),
+            np.full(len(taus), self._spread),
+        )
+        if (first := start.first) is not None and set(first.result.terms) <= set(
+            self._design.terms
+        ):
             result = first.result
-            places, order = [self._design.terms.index(term) for term in result.terms], np.argsort(result.quantiles)
-            planes = np.column_stack([result.estimates, 0 * result.quantiles if result.marginal is None else result.marginal])
-            planes = np.array([np.interp(taus, result.quantiles[order], one[order]) for one in planes.T]).T
+            places, order = (
+                [self._design.terms.index(term) for term in result.terms],
+                np.argsort(result.quantiles),
+            )
+            planes = np.column_stack(
+                [
+                    result.estimates,
+                    0 * result.quantiles if result.marginal is None else result.marginal,
+                ]
+            )
+            planes = np.array(
+                [np.interp(taus, result.quantiles[order], one[order]) for one in planes.T]
+            ).T
             slopes[:, places], mean[places] = planes[:, 1:-1], result.column_mean
             at_mean = planes[:, 0] + slopes @ mean
             marginal = at_mean + planes[:, -1]
-            explained = np.einsum("qi,ij,qj->q", planes[:, 1:-1], result.column_covariance, planes[:, 1:-1])
-            scales = np.minimum(np.interp(taus, result.quantiles[order], start.scales[order]), self._spread)
-            self._spread = float(max(np.sqrt(max(self._spread**2 - explained.mean(), 0)), scales.mean()))
+            explained = np.einsum(
+                "qi,ij,qj->q", planes[:, 1:-1], result.column_covariance, planes[:, 1:-1]
+            )
+            scales = np.minimum(
+                np.interp(taus, result.quantiles[order], start.scales[order]), self._spread
+            )
+            self._spread = float(
+                max(np.sqrt(max(self._spread**2 - explained.mean(), 0)), scales.mean())
+            )
             off = scales * (0.1 if len(places) == size and not self.kind.censored else 0.5)
             if len(places) == size and self.kind.site_intercepts:
-                covariance = result.column_covariance[np.ix_(*[np.argsort(places)] * 2)] + 1e-4 * covariance
+                covariance = (
+                    result.column_covariance[np.ix_(*[np.argsort(places)] * 2)] + 1e-4 * covariance
+                )
         at_mean = at_mean if self.kind.site_intercepts else marginal
-        return self._query(mean, covariance, np.column_stack([at_mean, slopes]), marginal, scales, off)
+        return self._query(
+            mean, covariance, np.column_stack([at_mean, slopes]), marginal, scales, off
+        )
 
-    def _query(self, mean: Floats, covariance: Floats, planes: Floats, marginal: Floats, scales: Floats, off: Floats) -> Query:
+    def _query(
+        self,
+        mean: Floats,
+        covariance: Floats,
+        planes: Floats,
+        marginal: Floats,
+        scales: Floats,
+        off: Floats,
+    ) -> Query:
         """`planes` are the fit at `mean` and the slopes, and may be `off` by so much."""
         size, outcome = len(mean) + 1, self._start.outcome
         informative = 4 * (self._wanted * (1 - self._wanted)).min() ** 0.5 / 2
         if self.kind.family == "logistic":
             informative = 4 * outcome.mean * (1 - outcome.mean)
         informative *= self._rows * (outcome.observed if self.kind.censored else 1)
-        bound = max(2.5 * size * self._uneven**2, informative * self._uneven / _ROWS_FOR_BOUND / self._repeats)
+        bound = max(
+            2.5 * size * self._uneven**2,
+            informative * self._uneven / _ROWS_FOR_BOUND / self._repeats,
+        )
         # So that the people of a rare level stay within the bound.
         metric = covariance + 8 / bound * synthetic(self._terms, *self._columns).of_levels
         spreads = np.sqrt(np.maximum(metric.diagonal(), 1e-180))
         root = spreads[:, None] * np.linalg.cholesky(correlation(metric) + 1e-13 * np.eye(size - 1))
         least = max(relative_width(max(self._rows, 5), size), _LEAST_WIDTH)
-        widths = np.hypot(np.maximum(least * scales * (0.4**self._rounds if self._exact else 1), off / 2), STEP_WIDTH * outcome.step * (not self._exact))
-        windows = np.max([widths, relative_window(max(self._rows, 5)) * scales, 0.7 * off, STEP_WIDTH * outcome.step + 0 * off], axis=0)
+        widths = np.hypot(
+            np.maximum(least * scales * (0.4**self._rounds if self._exact else 1), off / 2),
+            STEP_WIDTH * outcome.step * (not self._exact),
+        )
+        windows = np.max(
+            [
+                widths,
+                relative_window(max(self._rows, 5)) * scales,
+                0.7 * off,
+                STEP_WIDTH * outcome.step + 0 * off,
+            ],
+            axis=0,
+        )
         if self.kind.family == "linear":
             widths = windows = _LINEAR_WIDTH * scales
         centre, spread = self._columns
-        coded = np.repeat([bool(c.levels) for c in self._terms.columns], [len(c.levels) or 1 for c in self._terms.columns])
+        coded = np.repeat(
+            [bool(c.levels) for c in self._terms.columns],
+            [len(c.levels) or 1 for c in self._terms.columns],
+        )
         return Query(
             model=self.model.name,
             columns=tuple(self._terms.columns),
@@ -123,7 +233,9 @@ class Search:
             bound=1e8 if self._exact else float(bound),
             unit_weight=self._start.weight.mean,
             column_centre=np.where(coded, 0, centre),
-            column_spread=np.where(coded, 1, COLUMN_REACH * np.where(spread > 0, spread, np.maximum(np.abs(centre), 1))),
+            column_spread=np.where(
+                coded, 1, COLUMN_REACH * np.where(spread > 0, spread, np.maximum(np.abs(centre), 1))
+            ),
             by_site=self._by_site,
         )
 
@@ -133,31 +245,61 @@ class Search:
         self._rounds += 1
         rows, people, weight, squares = sums["counts"][:4]
         if people < max(20, 2 * len(query.centre)) + _CLEAR * noise["counts"] and not self._exact:
-            raise NotIdentifiedError(f"The {counted(len(self.sites), 'site')} with these columns have too few people for so many terms.")
-        self._rows, self._uneven = float(rows), max(float(squares * rows / weight**2), 1.0) if self._uneven > 1 else 1.0
+            raise NotIdentifiedError(
+                f"The {counted(len(self.sites), 'site')} with these columns have too few people "
+                "for so many terms."
+            )
+        self._rows, self._uneven = (
+            float(rows),
+            max(float(squares * rows / weight**2), 1.0) if self._uneven > 1 else 1.0,
+        )
         present = self._present(query, sums, noise)
-        basis = _Basis(query, sums, noise, kind, np.isin(self._design.terms, Design(present.term_columns, reference=True).terms))
-        height = {"quantile": 1 / (np.sqrt(2 * np.pi) * query.windows), "linear": 1 / query.widths, "logistic": np.array([0.25])}[kind.family]
+        basis = _Basis(
+            query,
+            sums,
+            noise,
+            kind,
+            np.isin(self._design.terms, Design(present.term_columns, reference=True).terms),
+        )
+        height = {
+            "quantile": 1 / (np.sqrt(2 * np.pi) * query.windows),
+            "linear": 1 / query.widths,
+            "logistic": np.array([0.25]),
+        }[kind.family]
         raw, meats = basis.matrices(sums["curvature"]), basis.matrices(sums["meat"])
-        level = np.maximum(np.einsum("qii->q", raw) / basis.size, 3 * noise["curvature"] / basis.weight + 1e-9)
+        level = np.maximum(
+            np.einsum("qii->q", raw) / basis.size, 3 * noise["curvature"] / basis.weight + 1e-9
+        )
         near = np.minimum(level * np.sqrt(2), 1) * rows / self._uneven
-        chance = basis.size * (basis.size + 2) * np.square(level) / near * (kind.family == "quantile")
+        chance = (
+            basis.size * (basis.size + 2) * np.square(level) / near * (kind.family == "quantile")
+        )
         own = steadied(basis.with_level(raw, level), chance + basis.noise(noise["curvature"]))
         scales = query.scales
         if kind.family == "quantile":
             scores = ndtri(taus)
             # Smoothing flattens the density, as it would that of normal errors.
             wide = normal_density(scores) / (level * height)
-            stretch = np.hypot(1, query.windows / (scales if not kind.censored else np.maximum(wide, scales)))
+            stretch = np.hypot(
+                1, query.windows / (scales if not kind.censored else np.maximum(wide, scales))
+            )
             height = height * stretch * normal_density(scores) / normal_density(scores / stretch)
-            scales = np.minimum(normal_density(scores) / (level * height), self._start.outcome.spread or np.inf)
-        meat_level = np.maximum(np.einsum("qii->q", meats) / basis.size, np.ravel(noise["meat"]) / basis.weight + 1e-12)
+            scales = np.minimum(
+                normal_density(scores) / (level * height), self._start.outcome.spread or np.inf
+            )
+        meat_level = np.maximum(
+            np.einsum("qii->q", meats) / basis.size, np.ravel(noise["meat"]) / basis.weight + 1e-12
+        )
         meats = basis.with_level(meats, meat_level)
         if not (query.by_site or self._surveyed):
             meats = steadied(meats, basis.noise(np.ravel(noise["meat"])))
         if kind.family == "linear":
             scales = query.widths * np.sqrt(meat_level / self._uneven)
-        censored = power(basis.matrices(sums["censored"]), 1) * height[:, None, None] if kind.censored else None
+        censored = (
+            power(basis.matrices(sums["censored"]), 1) * height[:, None, None]
+            if kind.censored
+            else None
+        )
         curvature = Curvature(own * height[:, None, None], taus, censored)
         steps = curvature.steps(sums["score"] @ basis.to_white * basis.free_rows)
         moved = np.linalg.norm(steps, axis=1) / np.sqrt(basis.weight)
@@ -175,15 +317,39 @@ class Search:
             covariances[:, 0, 0] += added
         wanted = np.isin(taus, self._wanted)
         slopes = slice(int(kind.site_intercepts), None)
-        distance = np.sqrt(np.square(steps[:, slopes] / self._damping).sum(axis=1) / np.einsum("qii->qi", total)[:, slopes].sum(axis=1))[wanted]
+        distance = np.sqrt(
+            np.square(steps[:, slopes] / self._damping).sum(axis=1)
+            / np.einsum("qii->qi", total)[:, slopes].sum(axis=1)
+        )[wanted]
         moved = np.minimum(moved, reach)
-        scales = np.sqrt(np.maximum(np.square(scales) - np.square(moved), np.square(0.3 * scales))) if kind.family != "logistic" else scales
+        scales = (
+            np.sqrt(np.maximum(np.square(scales) - np.square(moved), np.square(0.3 * scales)))
+            if kind.family != "logistic"
+            else scales
+        )
         left = float(max(distance.mean(), distance.max() / 1.5))
         was_clustered, no_error = bool(query.by_site), self._choose_clustering(sums, noise, basis)
-        settled = self._rounds > 1 and left < (_SETTLED_EXACTLY if self._exact else _SETTLED) and was_clustered == bool(self._by_site)
+        settled = (
+            self._rounds > 1
+            and left < (_SETTLED_EXACTLY if self._exact else _SETTLED)
+            and was_clustered == bool(self._by_site)
+        )
         if kind.family == "quantile" and not self._exact:
-            settled &= bool((query.widths < 2 * np.hypot(0.15 * scales + relative_width(max(rows, 5), basis.size) * scales, self._start.outcome.step))[wanted].all())
-        no_value = basis.weak_terms(raw[wanted], level[wanted], noise["curvature"]) if kind.censored or kind.family == "logistic" else ()
+            settled &= bool(
+                (
+                    query.widths
+                    < 2
+                    * np.hypot(
+                        0.15 * scales + relative_width(max(rows, 5), basis.size) * scales,
+                        self._start.outcome.step,
+                    )
+                )[wanted].all()
+            )
+        no_value = (
+            basis.weak_terms(raw[wanted], level[wanted], noise["curvature"])
+            if kind.censored or kind.family == "logistic"
+            else ()
+        )
         if kind.family == "logistic" and not no_value:
             settled &= bool(np.abs(steps).max() < 3 + 0.1 * np.sqrt(basis.weight))
         if kind.censored and self._rounds > 1:
@@ -193,7 +359,16 @@ class Search:
         names = [self._design.terms[j] for j in basis.free]
         shares = basis.to_terms @ Curvature(curvature.own, taus).sandwich(secret) @ basis.to_terms.T
         self.pooled = Pooled(
-            self._summary(present, sums, basis, planes[wanted], covariances[wanted], (1 / (level * height))[wanted], near[wanted], noise),
+            self._summary(
+                present,
+                sums,
+                basis,
+                planes[wanted],
+                covariances[wanted],
+                (1 / (level * height))[wanted],
+                near[wanted],
+                noise,
+            ),
             (marginal - planes[:, 0])[wanted],
             df,
             (np.einsum("qii->qi", shares) / np.einsum("qii->qi", covariances))[wanted],
@@ -206,28 +381,54 @@ class Search:
         whole = np.zeros((len(taus), 1 + len(query.centre)))
         whole[:, np.append(0, 1 + basis.free)] = planes
         off = 0.7 * moved * np.minimum(moved / np.maximum(scales, 1e-300), 1)
-        self.query = None if settled else self._query(basis.mean, basis.metric, whole, marginal, scales, off)
+        self.query = (
+            None if settled else self._query(basis.mean, basis.metric, whole, marginal, scales, off)
+        )
 
-    def _present(self, query: Query, sums: Mapping[str, Floats], noise: Mapping[str, Any]) -> FormulaTerms:
+    def _present(
+        self, query: Query, sums: Mapping[str, Floats], noise: Mapping[str, Any]
+    ) -> FormulaTerms:
         """The terms of the levels that someone has. It notes each column's mean and spread too."""
         people, columns = sums["counts"][1], []
         first, second = sums["columns"] / people
-        spread = np.sqrt(np.maximum(second - first**2, noise["columns"] / people)) * query.column_spread
+        spread = (
+            np.sqrt(np.maximum(second - first**2, noise["columns"] / people)) * query.column_spread
+        )
         self._columns = query.column_centre + first * query.column_spread, spread
         for column, at in Design(query.columns).by_column:
             counts = sums["columns"][:, at].mean(axis=0)
             least = min(max(_CLEAR * noise["columns"] / np.sqrt(2), 0.5), counts.max())
-            columns.append(replace(column, levels=tuple(compress(column.levels, counts >= least)), level_labels={}))
+            columns.append(
+                replace(
+                    column, levels=tuple(compress(column.levels, counts >= least)), level_labels={}
+                )
+            )
         return FormulaTerms(self.model.formula, columns)
 
     def _intercepts(
-        self, query: Query, sums: Mapping[str, Floats], noise: Mapping[str, Any], basis: "_Basis", density: Floats
+        self,
+        query: Query,
+        sums: Mapping[str, Floats],
+        noise: Mapping[str, Any],
+        basis: "_Basis",
+        density: Floats,
     ) -> tuple[Floats, Floats, Floats]:
         """At the mean: the sites' mean fit, that of all their people, and the first's further variance."""
         own, score, kernel = sums["intercepts"]
-        weight, taus, carried = sums["counts"][2], query.quantiles, query.planes[:, 1:] @ basis.offset
-        height = {"quantile": 1 / (np.sqrt(2 * np.pi) * 0.35 * query.spread), "linear": 1 / query.widths, "logistic": 0.25}[self.kind.family]
-        curvature = np.maximum(kernel, 3 * noise["intercepts"] * (self.kind.family != "linear") + 1e-9) * height
+        weight, taus, carried = (
+            sums["counts"][2],
+            query.quantiles,
+            query.planes[:, 1:] @ basis.offset,
+        )
+        height = {
+            "quantile": 1 / (np.sqrt(2 * np.pi) * 0.35 * query.spread),
+            "linear": 1 / query.widths,
+            "logistic": 0.25,
+        }[self.kind.family]
+        curvature = (
+            np.maximum(kernel, 3 * noise["intercepts"] * (self.kind.family != "linear") + 1e-9)
+            * height
+        )
         reach = {"quantile": query.spread, "linear": np.inf, "logistic": 2.0}[self.kind.family]
         marginal = query.marginal + carried + np.clip(score / curvature, -reach, reach)
         if self.kind.family != "quantile":
@@ -235,11 +436,18 @@ class Search:
         penalty = PENALTY * np.minimum(taus, 1 - taus) / query.spread
         factor = (1 / penalty + 1 / density) / weight
         self._spread = float(np.median(normal_density(ndtri(taus)) * weight / curvature))
-        # A small site's quantile is off by a part of the gap between its residuals, which does not average out.
+        # A small site's quantile is off by a part of the gap between its residuals, which does not
+        # average out.
         bias = 0.6 * len(self.sites) / sums["counts"][0] / density * np.abs(taus - 0.5)
-        return query.planes[:, 0] + carried + own * factor, marginal, np.square(noise["intercepts"] * factor) + np.square(bias)
+        return (
+            query.planes[:, 0] + carried + own * factor,
+            marginal,
+            np.square(noise["intercepts"] * factor) + np.square(bias),
+        )
 
-    def _choose_clustering(self, sums: Mapping[str, Floats], noise: Mapping[str, Any], basis: "_Basis") -> Ints:
+    def _choose_clustering(
+        self, sums: Mapping[str, Floats], noise: Mapping[str, Any], basis: "_Basis"
+    ) -> Ints:
         """With one intercept, errors are clustered by site if the sites are enough for that.
 
         If not, they are those of these very sites, and the columns of the site itself have none.
@@ -247,7 +455,10 @@ class Search:
         if self.kind.site_intercepts or self._surveyed:
             return np.zeros(0, np.int64)
         terms = basis.root[:, basis.free]
-        within, whole = (np.einsum("ij,ik,kj->j", terms, one, terms) for one in (sums["within"][1:, 1:], basis.covariance * basis.weight))
+        within, whole = (
+            np.einsum("ij,ik,kj->j", terms, one, terms)
+            for one in (sums["within"][1:, 1:], basis.covariance * basis.weight)
+        )
         of_sites, sizes = np.flatnonzero(within < 0.2 * whole), self._start.rows
         equal = sizes.sum() ** 2 / (sizes @ sizes) >= _FEWEST_EQUAL_SITES
         if len(sizes) >= _FEWEST_SITES and (self._by_site or equal or len(of_sites)):
@@ -255,25 +466,37 @@ class Search:
             return of_sites[:0]
         return of_sites
 
-    def _for_few_units(self, query: Query, sums: Mapping[str, Floats], basis: "_Basis", meats: Floats) -> tuple[Floats, Floats]:
+    def _for_few_units(
+        self, query: Query, sums: Mapping[str, Floats], basis: "_Basis", meats: Floats
+    ) -> tuple[Floats, Floats]:
         """Undo what the fit absorbs of the sites' scores, and count the units behind each coefficient."""
         if not query.by_site:
             units = sums["counts"][6] if self._surveyed else sums["counts"][1] - basis.size
             return meats, np.full(basis.size, max(np.rint(units), 1.0))
-        # Σ P², for each site's share P of the moments. It is 1 / K in every direction if they are alike.
+        # Σ P², for each site's share P of the moments. It is 1 / K in every direction if they are
+        # alike.
         unit = basis.to_white * np.sqrt(query.by_site)
         squares = power(unit.T @ symmetric(sums["sites"]) @ unit, 1, 1 / len(self.sites))
         widen = power(np.eye(basis.size) - squares, -0.5, 0.15)
         contrasts = basis.to_terms / np.linalg.norm(basis.to_terms, axis=1, keepdims=True)
-        df = np.clip(1.3 / np.einsum("ij,jk,ik->i", contrasts, squares, contrasts) - 1, 1, len(self.sites) - 1)
+        df = np.clip(
+            1.3 / np.einsum("ij,jk,ik->i", contrasts, squares, contrasts) - 1,
+            1,
+            len(self.sites) - 1,
+        )
         return widen @ meats @ widen, df
 
     def _require_events(self, taus: Floats, beyond: Floats, wanted: Bools, noise: float) -> None:
         if (short := wanted & (beyond < 2 + 2 * noise)).any():
             lower = taus[(taus < taus[short][0]) & (beyond > 10 + 2 * noise)]
             raise NotReached(
-                f"The follow-up does not reach quantile {', '.join(f'{q:g}' for q in taus[short])}: hardly any event lies beyond it. "
-                + (f"Ask for about {lower.max():.2g} at most." if len(lower) else "Ask for much lower quantiles.")
+                "The follow-up does not reach quantile "
+                f"{', '.join(f'{q:g}' for q in taus[short])}: hardly any event lies beyond it. "
+                + (
+                    f"Ask for about {lower.max():.2g} at most."
+                    if len(lower)
+                    else "Ask for much lower quantiles."
+                )
             )
 
     def _errors(self, query: Query, sums: Mapping[str, Floats], noise: Mapping[str, Any]) -> str:
@@ -282,7 +505,10 @@ class Search:
         parts += ["sampling weights"] * bool(self._start.weight.spread)
         parts += ["the survey's strata and clusters"] * self._surveyed
         parts += ["clustered by site, with a correction for few sites"] * bool(query.by_site)
-        parts += ["clusters within sites"] * bool(not query.by_site and sums["counts"][0] - sums["counts"][1] > 2 * _CLEAR * noise["counts"])
+        parts += ["clusters within sites"] * bool(
+            not query.by_site
+            and sums["counts"][0] - sums["counts"][1] > 2 * _CLEAR * noise["counts"]
+        )
         return "; ".join(parts)
 
     def _below(self, query: Query, sums: Mapping[str, Floats], wanted: Bools) -> ShareBelow | None:
@@ -291,15 +517,42 @@ class Search:
         at = Design(query.columns).terms.index(self.kind.axis)
         people = np.maximum(sums["below"][-1], 1)
         cuts = query.column_centre[at] + query.column_spread[at] / COLUMN_REACH * BAND_CUTS
-        return ShareBelow(self.kind.axis, cuts, np.rint(people), (sums["below"][:-1][wanted] / people).clip(0, 1))
+        return ShareBelow(
+            self.kind.axis, cuts, np.rint(people), (sums["below"][:-1][wanted] / people).clip(0, 1)
+        )
 
     def _summary(
-        self, present: FormulaTerms, sums: Mapping[str, Floats], basis: "_Basis", planes: Floats, covariances: Floats, sparsity: Floats, near: Floats, noise: Mapping[str, Any]
+        self,
+        present: FormulaTerms,
+        sums: Mapping[str, Floats],
+        basis: "_Basis",
+        planes: Floats,
+        covariances: Floats,
+        sparsity: Floats,
+        near: Floats,
+        noise: Mapping[str, Any],
     ) -> Summary:
-        counts = np.rint(np.where(sums["counts"] > _CLEAR * noise["counts"], sums["counts"], 0)).astype(int).tolist()
-        rows = RowCounts(counts[0], incomplete=counts[5], people=counts[1] if counts[0] - counts[1] > 2 * _CLEAR * noise["counts"] else UNSET, imputed=counts[4] or UNSET)
-        places = np.array([self._design.terms.index(t) for t in Design(present.term_columns, reference=True).terms], np.int64)
-        mean, covariance, own = with_references(present.term_columns, basis.mean[places], basis.covariance_of(places))
+        counts = (
+            np.rint(np.where(sums["counts"] > _CLEAR * noise["counts"], sums["counts"], 0))
+            .astype(int)
+            .tolist()
+        )
+        rows = RowCounts(
+            counts[0],
+            incomplete=counts[5],
+            people=counts[1] if counts[0] - counts[1] > 2 * _CLEAR * noise["counts"] else UNSET,
+            imputed=counts[4] or UNSET,
+        )
+        places = np.array(
+            [
+                self._design.terms.index(t)
+                for t in Design(present.term_columns, reference=True).terms
+            ],
+            np.int64,
+        )
+        mean, covariance, own = with_references(
+            present.term_columns, basis.mean[places], basis.covariance_of(places)
+        )
         worth = 1 / (self._uneven / rows.used + np.square(noise["moments"] / basis.weight))
         fit = FitPart(
             asked=tuple(self.model.quantiles),
@@ -315,26 +568,63 @@ class Search:
             smoothed=not self._exact,
             reach=float(self._wanted.max()) if self.kind.censored else 1.0,
         )
-        part = ModelPart(formula=self.model.text, rows=rows, columns=tuple(present.columns), terms=present.term_columns, mean=mean, covariance=packed(covariance), covariance_rows=max(worth, 1), fit=fit)
+        part = ModelPart(
+            formula=self.model.text,
+            rows=rows,
+            columns=tuple(present.columns),
+            terms=present.term_columns,
+            mean=mean,
+            covariance=packed(covariance),
+            covariance_rows=max(worth, 1),
+            fit=fit,
+        )
         kept = Design(present.columns).positions_in(Design(self._terms.columns))
-        moments = Moments(mean=self._columns[0][kept], variance=np.square(self._columns[1][kept]), effective_rows=rows.used)
-        return Summary(site=self.sites[0], study=None, task="regression", rows=rows, columns=part.columns, policy=Policy(), moments=moments, models={self.model.name: part})
+        moments = Moments(
+            mean=self._columns[0][kept],
+            variance=np.square(self._columns[1][kept]),
+            effective_rows=rows.used,
+        )
+        return Summary(
+            site=self.sites[0],
+            study=None,
+            task="regression",
+            rows=rows,
+            columns=part.columns,
+            policy=Policy(),
+            moments=moments,
+            models={self.model.name: part},
+        )
 
 
 class _Basis:
     """The terms that the totals determine, with unit moments. Anything else is noise, or nothing."""
 
-    def __init__(self, query: Query, sums: Mapping[str, Floats], noise: Mapping[str, Any], kind: Kind, present: Bools) -> None:
+    def __init__(
+        self,
+        query: Query,
+        sums: Mapping[str, Floats],
+        noise: Mapping[str, Any],
+        kind: Kind,
+        present: Bools,
+    ) -> None:
         self._own_intercepts, moments = kind.site_intercepts, symmetric(sums["moments"])
         if kind.site_intercepts:
             moments[0, 1:] = moments[1:, 0] = 0
-        self.weight, self._moments, self._noise = max(moments[0, 0], 1e-9), moments, noise["moments"]
+        self.weight, self._moments, self._noise = (
+            max(moments[0, 0], 1e-9),
+            moments,
+            noise["moments"],
+        )
         self.root = np.linalg.inv(query.whitener)  # x − centre = z · root
         self.offset = sums["mean"][1:] / max(sums["mean"][0], 1)
         self.mean = query.centre + self.offset @ self.root
-        self.covariance = (moments[1:, 1:] - np.outer(moments[0, 1:], moments[0, 1:]) / self.weight) / self.weight
+        self.covariance = (
+            moments[1:, 1:] - np.outer(moments[0, 1:], moments[0, 1:]) / self.weight
+        ) / self.weight
         self._least = _CLEAR * noise["moments"] / self.weight + 1e-9
-        self.metric = self.root.T @ power(self.covariance, 1, min(self._least + 1e-4, 1)) @ self.root
+        self.metric = (
+            self.root.T @ power(self.covariance, 1, min(self._least + 1e-4, 1)) @ self.root
+        )
         self.free = self._determined(np.flatnonzero(present))
         if not len(self.free):
             raise NotIdentifiedError(
@@ -363,13 +653,17 @@ class _Basis:
 
     def _projection(self, free: Sequence[int] | Ints) -> Floats:
         axes = np.linalg.qr(self.root[:, list(free)])[0]
-        projection: Floats = axes @ np.linalg.solve(axes.T @ self.covariance @ axes, axes.T @ self.covariance)
+        projection: Floats = axes @ np.linalg.solve(
+            axes.T @ self.covariance @ axes, axes.T @ self.covariance
+        )
         return projection
 
     def covariance_of(self, places: Ints) -> Floats:
         """Of these terms, each of which is free, constant, or exactly linear in the free ones."""
         terms = self.root[:, places]
-        varies = np.einsum("ij,ik,kj->j", terms, self.covariance, terms) > self._least * np.square(terms).sum(axis=0)
+        varies = np.einsum("ij,ik,kj->j", terms, self.covariance, terms) > self._least * np.square(
+            terms
+        ).sum(axis=0)
         loadings = self._projection(self.free) @ terms * (varies | np.isin(places, self.free))
         return loadings.T @ power(self.covariance, 1) @ loadings
 
@@ -388,7 +682,9 @@ class _Basis:
 
     def noise(self, spread: Any) -> Any:
         """The squared distance that noise of this `spread` in each total gives a white matrix."""
-        return np.square(spread) * (np.trace(self.of_noise) ** 2 + np.square(self.of_noise).sum()) / 2
+        return (
+            np.square(spread) * (np.trace(self.of_noise) ** 2 + np.square(self.of_noise).sum()) / 2
+        )
 
     def planes(self, planes: Floats, steps: Floats) -> Floats:
         """A query's planes after these steps: each one's value at the mean, and its free slopes."""
