@@ -303,7 +303,11 @@ class Search:
         curvature = Curvature(own * height[:, None, None], taus, censored)
         steps = curvature.steps(sums["score"] @ basis.to_white * basis.free_rows)
         moved = np.linalg.norm(steps, axis=1) / np.sqrt(basis.weight)
-        reach = {"quantile": query.scales, "linear": np.inf, "logistic": 2.0}[kind.family]
+        reach = {
+            "quantile": query.scales,
+            "linear": np.array([np.inf]),
+            "logistic": np.array([2.0]),
+        }[kind.family]
         steps *= np.minimum(reach / np.maximum(moved, 1e-300), 1)[:, None] * self._damping
         meats, df = self._for_few_units(query, sums, basis, power(meats, 1))
         secret = np.square(np.ravel(noise["score"]) + 0 * taus)[:, None, None] * basis.of_noise

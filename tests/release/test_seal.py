@@ -1,0 +1,45 @@
+"""The masks."""
+
+import base64
+
+import numpy as np
+import pytest
+from scipy.stats import chisquare
+
+import fedquantile as fq
+from fedquantile.disclosure import seal
+from fedquantile.disclosure.messages.totals import Member
+
+pytestmark = pytest.mark.filterwarnings("ignore::fedquantile.FedQuantileWarning")
+
+KEYS = {name: seal.SiteKeys(bytes([k]) * 32, bytes([k + 9]) * 32) for k, name in enumerate("abc")}
+ROSTER = [
+    keys.signed(Member(site=name, columns=(), models=(), min_cell=11))
+    for name, keys in KEYS.items()
+]
+
+
+def sealed(numbers, label="request"):
+    return [
+        keys.seal(name, own, ROSTER, label)
+        for (name, keys), own in zip(KEYS.items(), numbers, strict=True)
+    ]
+
+
+def test_the_masks_cancel_in_the_total():
+    numbers = np.random.default_rng(0).normal(size=(3, 500)) * 1e3
+    np.testing.assert_allclose(seal.opened(sealed(numbers)), numbers.sum(axis=0), atol=1e-3)
+
+
+def test_one_answer_or_all_but_one_looks_like_uniform_noise():
+    first, second, _ = (
+        np.frombuffer(base64.b64decode(one), "<u8") for one in sealed(np.zeros((3, 4000)))
+    )
+    again = np.frombuffer(base64.b64decode(sealed(np.zeros((3, 4000)), "another")[0]), "<u8")
+    for words in (first, first + second, first - again):
+        assert chisquare(np.bincount(words.view(np.uint8), minlength=256)).pvalue > 1e-4
+
+
+def test_a_sum_too_large_for_its_bits_is_refused():
+    with pytest.raises(fq.FedQuantileError, match="overflow|too large"):
+        sealed(np.full((3, 2), 1e18))
