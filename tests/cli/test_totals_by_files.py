@@ -86,7 +86,8 @@ def test_every_person_counts_and_the_result_is_the_pooled_one(cli, begun, sizes,
 
 def test_the_first_table_is_provisional_and_a_roster_is_confirmed_once(cli, begun):
     begun()
-    assert "PROVISIONAL" in (ended := cli(COMBINE)).out
+    ended = cli(COMBINE)
+    assert "PROVISIONAL" in ended.out
     assert "has not confirmed this roster" in cli(answer_line("s0"), ok=False).err
     assert "does not have the code" in cli(answer_line("s0", code="AAAAA"), ok=False).err
     cli(answer_line("s0", code=code_in(ended)))

@@ -25,9 +25,9 @@ def screened(X, y, policy="default", study=None, missing="auto", **more):
 
 def test_a_column_is_held_while_half_the_rows_are_complete():
     half = np.r_[np.arange(30.0), np.full(30, np.nan)]
-    with pytest.warns(fq.DataWarning, match="30 of 60 rows .*30 with empty cells"):
+    with pytest.warns(fq.DataWarning, match="left out .*30 with empty cells"):
         assert screened(*rows(bmi=half), missing="drop").table.names == ("age", "bmi")
-    with pytest.warns(fq.DataWarning, match="30 of 60 rows .*'bmi'.*30 cells are imputed"):
+    with pytest.warns(fq.DataWarning, match="'bmi'.*imputed"):
         assert screened(*rows(bmi=half)).table.names == ("age", "bmi")
     half[0] = np.nan
     with pytest.warns(fq.DataWarning, match="'bmi'.*not held"):
@@ -40,7 +40,7 @@ def test_an_unlisted_level_is_named_with_its_count_and_the_line_to_add():
     with pytest.raises(fq.InputError, match=r"'c' \(5 rows\).*levels = \[\"a\", \"b\", \"c\"\]"):
         screened(*rows(ward=["a"] * 55 + ["c"] * 5), study=study)
     with pytest.warns(fq.DataWarning) as caught:
-        assert screened(*rows(ward=["a"] * 59 + ["c"]), study=study).counts.imputed == 1
+        assert screened(*rows(ward=["a"] * 59 + ["c"]), study=study).counts.used == 60
     assert "'c' (1 rows)" in str(caught[0].message)
 
 
@@ -80,7 +80,7 @@ def test_a_rare_level_keeps_its_rows_and_is_not_named():
 def test_no_small_count_of_rows_left_out_is_released():
     X, y = rows()
     X.loc[:4, "age"], y[10] = np.nan, np.nan
-    with pytest.warns(fq.DataWarning, match="1 with no outcome"):
+    with pytest.warns(fq.DataWarning, match="a few with no outcome"):
         assert screened(X, y, missing="drop").released_counts.left_out == 0
 
 
@@ -89,7 +89,7 @@ def test_a_stored_policy_that_checked_cross_tabulations_has_more_noise(tmp_path)
     assert as_policy(tmp_path / "policy.toml").noise == fq.Policy.strict().noise
 
 
-def test_exact_moments_agree_with_numpy_and_a_constant_has_no_variance():
+def test_without_noise_rounded_moments_agree_with_numpy_and_a_constant_has_no_variance():
     X, y = rows(stamp=1.7e9 + np.arange(60.0), beds=0.1)
     weights = np.linspace(1, 3, 60)
     moments = moments_of(
@@ -98,7 +98,7 @@ def test_exact_moments_agree_with_numpy_and_a_constant_has_no_variance():
     np.testing.assert_allclose(
         moments.variance[:2],
         np.cov(X[["age", "stamp"]].T, aweights=weights, ddof=0).diagonal(),
-        rtol=1e-6,
+        rtol=0.03,
     )
     assert (moments.mean[2], moments.variance[2]) == pytest.approx((0.1, 0))
 

@@ -41,5 +41,5 @@ def test_one_answer_or_all_but_one_looks_like_uniform_noise():
 
 
 def test_a_sum_too_large_for_its_bits_is_refused():
-    with pytest.raises(fq.FedQuantileError, match="overflow|too large"):
-        sealed(np.full((3, 2), 1e18))
+    with pytest.raises(fq.FedQuantileError, match="an overflow"):
+        sealed(np.full((3, 2), seal.LARGEST))

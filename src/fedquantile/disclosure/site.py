@@ -70,7 +70,7 @@ class Site:
         if study and study.models and missing == study.missing == "auto":
             missing = "impute"  # so that Table 1 and the models are of the same rows
         if study is not None:
-            check_against_study(rows, study, self.name, self.policy.min_cell)
+            check_against_study(rows, study, self.name)
         with naming(f"Site {self.name!r}"):
             refuse_gaps_by_design(rows, allow_unasked="drop" in (missing, study and study.missing))
         self._key = site_key() if rehearsal is None else rehearsal_key(rehearsal)

@@ -277,15 +277,10 @@ class Search:
         own = steadied(basis.with_level(raw, level), chance + basis.noise(noise["curvature"]))
         scales = query.scales
         if kind.family == "quantile":
-            scores = ndtri(taus)
-            # Smoothing flattens the density, as it would that of normal errors.
-            wide = normal_density(scores) / (level * height)
-            stretch = np.hypot(
-                1, query.windows / (scales if not kind.censored else np.maximum(wide, scales))
-            )
-            height = height * stretch * normal_density(scores) / normal_density(scores / stretch)
-            scales = np.minimum(
-                normal_density(scores) / (level * height), self._start.outcome.spread or np.inf
+            factor, scales = _at_the_losses_width(query, level * height)
+            height, scales = (
+                height * factor,
+                np.minimum(scales, self._start.outcome.spread or np.inf),
             )
         meat_level = np.maximum(
             np.einsum("qii->q", meats) / basis.size, np.ravel(noise["meat"]) / basis.weight + 1e-12
@@ -598,6 +593,19 @@ class Search:
             moments=moments,
             models={self.model.name: part},
         )
+
+
+def _at_the_losses_width(query: Query, density: Floats) -> tuple[Floats, Floats]:
+    """The factor from the `density` in the window to the loss's curvature; and the errors' scale.
+
+    Either kernel flattens the density, as it would that of normal errors.
+    """
+    scores, scales = ndtri(query.quantiles), query.scales
+    for _ in range(3):
+        stretch = np.hypot(scales, query.windows) / np.hypot(scales, query.widths)
+        wide = normal_density(scores / stretch) / density
+        scales = np.sqrt(np.maximum(wide**2 - query.windows**2, (0.5 * wide) ** 2))
+    return stretch * normal_density(scores) / normal_density(scores / stretch), scales
 
 
 class _Basis:

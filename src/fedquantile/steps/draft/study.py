@@ -41,6 +41,7 @@ from fedquantile.study.column import Column, conditional_columns, with_codes
 from fedquantile.study.limits import MAX_DRAFT_COLUMNS, MAX_TERMS, require_at_most
 from fedquantile.study.names import column_key
 from fedquantile.study.study import Study, Task
+from fedquantile.tables.checks.conformance import FEWEST_IN_LEVEL
 from fedquantile.tables.checks.identifiers import FEW_VALUES
 from fedquantile.tables.design import Design
 from fedquantile.tables.numbers import column_numbers
@@ -48,7 +49,6 @@ from fedquantile.tables.readers.cells import RawTable
 from fedquantile.tables.rows import Rows, table_rows
 from fedquantile.tables.typing import column_levels, column_values
 
-_FEWEST_IN_LEVEL = 3
 _MOST_UNLISTED = 0.2  # of the rows
 
 MAX_LEVELS = 60  # a column with more is taken for names or free text
@@ -344,12 +344,12 @@ def _fault(kind: Kind) -> str:
         return "it has one value"
     if len(levels) > MAX_LEVELS or _rare_share(kind.counts, levels) > _MOST_UNLISTED:
         return f"it looks like an identifier or free text ({len(kind.counts):,} different values)"
-    return "" if len(levels) > 1 else f"only one of its levels has {_FEWEST_IN_LEVEL} rows or more"
+    return "" if len(levels) > 1 else f"only one of its levels has {FEWEST_IN_LEVEL} rows or more"
 
 
 def _listed_levels(counts: dict[str, int]) -> tuple[str, ...]:
     """The study file leaves the site, and a text that one or two rows have may be a name."""
-    return tuple(level for level, rows in counts.items() if rows >= _FEWEST_IN_LEVEL)
+    return tuple(level for level, rows in counts.items() if rows >= FEWEST_IN_LEVEL)
 
 
 def _rare_share(counts: dict[str, int], common: Sequence[str]) -> float:
