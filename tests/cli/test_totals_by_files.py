@@ -136,3 +136,10 @@ def test_only_the_key_and_the_rows_of_the_summary_answer(cli, begun, patients, c
         patients(0, 91).to_csv("s0.csv", index=False)
     assert change in cli(answer_line("s0", code=code), ok=False).err
     assert not Path("in/s0-1.json").exists()
+
+
+def test_a_study_file_in_another_order_is_refused(cli, begun):
+    begun()
+    code = code_in(cli(COMBINE))
+    replace(STUDY, columns=STUDY.columns[::-1]).save("study.toml")
+    assert "another order" in cli(answer_line("s0", code=code), ok=False).err

@@ -136,3 +136,9 @@ def test_of_two_releases_at_once_one_is_refused():
 
     with ThreadPoolExecutor(2) as pool:
         assert set(pool.map(run, [200, 201])) == {True, None}
+
+
+def test_a_small_table_is_known_with_other_columns():
+    release(ROWS[:10], most=1)
+    with pytest.raises(fq.PolicyError, match="max_releases"):
+        release(ROWS[:10].drop(columns="a"), most=1)

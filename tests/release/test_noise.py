@@ -120,3 +120,11 @@ def test_a_site_with_next_to_one_class_lends_nothing_and_names_no_class():
 def test_a_small_sites_summary_holds_no_figure():
     first, second = (codec.to_body(released(patients(n, n))) for n in (3, 19))
     assert first | {"member": None} == second | {"member": None}
+
+
+def test_swapping_two_cells_of_a_row_changes_all_the_noise():
+    table = patients()
+    swapped = table.copy()
+    swapped.loc[0, ["age", "dose"]] = table.dose[0], table.age[0]
+    keys = {released(one, only="coefficients").member.exchange_key for one in (table, swapped)}
+    assert len(keys) == 2

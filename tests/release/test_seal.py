@@ -4,11 +4,13 @@ import base64
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from scipy.stats import chisquare
 
 import fedquantile as fq
 from fedquantile.disclosure import seal
-from fedquantile.disclosure.messages.totals import Member
+from fedquantile.disclosure.message import InvalidMessage
+from fedquantile.disclosure.messages.totals import Member, Question
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedquantile.FedQuantileWarning")
 
@@ -43,3 +45,14 @@ def test_one_answer_or_all_but_one_looks_like_uniform_noise():
 def test_a_sum_too_large_for_its_bits_is_refused():
     with pytest.raises(fq.FedQuantileError, match="an overflow"):
         sealed(np.full((3, 2), seal.LARGEST))
+
+
+def test_a_site_that_copies_anothers_key_does_not_unmask_the_third():
+    roster = [replace(ROSTER[0], exchange_key=ROSTER[2].exchange_key), *ROSTER[1:]]
+    with pytest.raises(fq.SummaryError, match="check word"):
+        seal.opened([KEYS["b"].seal("b", np.ones(5), roster, "request")])
+
+
+def test_a_number_cannot_be_asked_for_twice():
+    with pytest.raises(InvalidMessage, match="twice"):
+        Question(number=1, locate=("outcome", "outcome"))

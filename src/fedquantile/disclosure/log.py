@@ -31,6 +31,7 @@ from fedquantile.tables.rows import Rows
 
 _WAIT_SECONDS = 120
 _BUCKETS = 128
+_FEWEST_TO_RECOGNISE = 50
 _COINCIDENCE = 1e-9  # the chance below which a likeness is not that of unrelated tables
 _Count: TypeAlias = Annotated[int, Meta(ge=0, le=10**12)]
 _Histogram: TypeAlias = Annotated[list[_Count], Meta(min_length=_BUCKETS, max_length=_BUCKETS)]
@@ -115,15 +116,18 @@ class ReleaseLog:
         for line in set(lines) - self._seen.keys():
             entry = _parsed(line)
             damaged += entry is None
-            self._seen[line] = (
-                entry if entry and mostly_the_same(self._sketch, entry.sketch) else None
-            )
+            self._seen[line] = entry if entry and self._is_of_these(entry) else None
         if damaged:
             warn(
                 DisclosureWarning,
                 f"{damaged} line(s) of {self.path} are damaged, so those releases are not counted.",
             )
         return [entry for line in lines if (entry := self._seen[line])]
+
+    def _is_of_these(self, entry: Entry) -> bool:
+        """A few rows are too few to recognise, so under one site's name they count as the same."""
+        few = max(self._rows, entry.rows) < _FEWEST_TO_RECOGNISE and entry.site == self._site
+        return few or mostly_the_same(self._sketch, entry.sketch)
 
     def used(self, setting: str) -> set[str]:
         """The different releases that count against one of the policy's caps."""

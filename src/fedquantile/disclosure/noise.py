@@ -157,7 +157,15 @@ def canonical_order(rows: Rows) -> tuple[Ints, bytes]:
     each = scrambled(outcome)
     for values in roles:
         each = scrambled(each + _hashes(values, ()))
-    each = scrambled(each + sum(map(scrambled, columns)))
+    # Each column is known by all its values, so that its name and place do not matter.
+    each = scrambled(
+        each + sum(scrambled(one + scrambled(one).sum(keepdims=True)) for one in columns)
+    )
+    for codes in (rows.strata, rows.clusters):
+        if codes is not None:
+            units = np.zeros(codes.max(initial=0) + 1, np.uint64)
+            np.add.at(units, codes, each)
+            each = scrambled(each + units[codes])
     people = np.zeros(rows.n_people, np.uint64)
     np.add.at(people, rows.people, each)
     order = np.lexsort([each, rows.people * (rows.ids is not None), people[rows.people]])

@@ -68,7 +68,9 @@ class SiteKeys:
         )
         for other in roster:
             if other.site != site:
-                mask = int.from_bytes(_stream(self._secret(other), label, len(plain)), "little")
+                # With the names, or a site that copied a third's key would cancel that one's mask.
+                pair = f"{label} {sorted([site, other.site])}"
+                mask = int.from_bytes(_stream(self._secret(other), pair, len(plain)), "little")
                 total += mask if site < other.site else -mask
         return base64.b64encode((total % 256 ** len(plain)).to_bytes(len(plain), "little")).decode()
 

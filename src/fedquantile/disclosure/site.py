@@ -140,6 +140,7 @@ class Site:
             columns=self.data.table.names,
             models=able,
             min_cell=self.policy.min_cell,
+            noise=self.policy.noise,
         )
         return member if self.rehearsal or self.data.study is None else self.keys.signed(member)
 

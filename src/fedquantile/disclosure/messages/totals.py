@@ -21,6 +21,7 @@ class Member(Message, kw_only=True, omit_defaults=True):
     columns: tuple[str, ...]  # that it holds
     models: tuple[str, ...]  # whose outcome and subgroup it can tell
     min_cell: int
+    noise: float = 0.0  # its policy's
     signing_key: str = ""
     exchange_key: str = ""
     signature: str = ""  # of the rest
@@ -73,6 +74,7 @@ class Question(Message, frozen=True, kw_only=True, omit_defaults=True):
     """What a request asks. Every answer repeats it, so the answers so far are the whole state."""
 
     number: int
+    order: str = ""  # a hash of the order of the study's columns, levels and models
     locate: tuple[str, ...] = ()  # numbers of which no summary gives the centre and spread
     queries: tuple[Query, ...] = ()
     exact: bool = False  # with no noise
@@ -84,6 +86,7 @@ class Question(Message, frozen=True, kw_only=True, omit_defaults=True):
     def __post_init__(self) -> None:
         steps = [(abs(centre), step) for centre, step in (self.grids or {}).values()]
         valid = all(centre < 1e90 and 1e-90 < step < 1e90 for centre, step in steps)
+        require(len({*self.locate}) == len(self.locate), "a number is asked for twice")
         require(valid and 0 <= self.number < 10**6, "a figure of the question is out of range")
 
 

@@ -1,7 +1,7 @@
 """A site's answer to a request: its noisy sums, and the seal that it puts on them."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -35,8 +35,10 @@ from fedquantile.quantile.totals.start import (
     model_name,
 )
 from fedquantile.quantile.totals.sums import Kind, SiteSums, blocks
+from fedquantile.study.column import Column
 from fedquantile.study.names import column_key
 from fedquantile.study.plan import Model
+from fedquantile.study.study import Study
 from fedquantile.tables.design import Design
 
 # At the usual policy, the noise's standard deviation is half of a person's largest contribution.
@@ -91,19 +93,24 @@ class Contribution:
     def __init__(self, site: Site, request: Request, label: str, *, trusting: bool = True) -> None:
         self._site, self._question, self._trusting = site, request.question, trusting
         self._roster, self._sets = request.roster, sets_of(site.plan, request.roster)
-        self._rng = site.data.noise.generator("answer", site.name, label)
+        self._rng = site.data.noise.generator("answer", site.name, label, trusting)
+        self._for_whom = _counts_label(request)
         self._census = Census(site.data.study, len(self._sets))
         if request.question.exact:
             require_opt_in(
                 site.policy, "allow_unsmoothed_rounds", site.name, "totals without noise"
             )
-        self._level = _NOISE * site.policy.noise * (not request.question.exact)
+        # Each site relies on the others' noise, so all follow the strictest.
+        noise = max(site.policy.noise, *(min(one.noise, 1) for one in request.roster))
+        self._level = _NOISE * noise * (not request.question.exact)
 
     def sums(self) -> Floats:
         """What is located; and then for each query the noise's two variances, and its blocks."""
         site, question, parts = self._site, self._question, [np.zeros(0)]
+        outcomes = sum(not name.startswith(column_name("")) for name in question.locate)
         for name in question.locate:
             spread = LOCATE_LARGEST * self._level * self._share(len(self._roster))
+            spread *= 1 if name.startswith(column_name("")) else repeats(outcomes) ** 0.5
             parts.append(
                 characteristic(*self._number(name)) + self._noise(np.full(LOCATE_SIZE, spread))
             )
@@ -138,7 +145,7 @@ class Contribution:
                     if self._level
                     else None
                 )
-                self._require_types(query)
+                self._require_as_planned(query, one.model)
                 found = SiteSums(self._rows(one), one.model, self._kind(one), query, local).sums()
             parts.append(np.square(spreads))
             for name, block in layout.items():
@@ -151,9 +158,9 @@ class Contribution:
     def counts(self) -> Floats:
         """Each is lowered at random, so that two rosters' cannot be subtracted. Zero stays zero."""
         counts = self._census.counts(self._site.data, self._set_sizes())
-        return counts * self._site.data.noise.generator(
-            "counts", roster_text(self._roster)
-        ).uniform(0.6, 1, len(counts))
+        return counts * self._site.data.noise.generator("counts", self._for_whom).uniform(
+            0.6, 1, len(counts)
+        )
 
     def table(self, counts: Floats) -> Floats | None:
         """Its part of the exact Table 1, given the roster's `counts`; None if it would stand out."""
@@ -168,7 +175,9 @@ class Contribution:
             own = self._census.allowed(self._census.counts(data, sizes), fewest)
             if any((given & ~safe).any() for given, safe in zip(allowed, own, strict=True)):
                 return None
-        return self._census.figures(data, sizes, self._question.grids or {}, allowed)
+        holders = Counter(column_key(name) for one in self._roster for name in one.columns)
+        alone = {name for name in data.table.names if holders[column_key(name)] < 2}
+        return self._census.figures(data, sizes, self._question.grids or {}, allowed, alone)
 
     @property
     def table_size(self) -> int:
@@ -188,7 +197,19 @@ class Contribution:
         assert isinstance(rows, ScreenedRows)
         return rows
 
-    def _require_types(self, query: Query) -> None:
+    def _require_as_planned(self, query: Query, model: Model) -> None:
+        """Fewer levels would pick out a cell, and more planes would repeat a question."""
+        study = self._site.data.study
+        listed = {
+            column_key(c.name): within(c, model).levels for c in (study.columns if study else ())
+        }
+        if any(listed.get(column_key(c.name), c.levels) != c.levels for c in query.columns) or (
+            model.family != "quantile" and len(query.quantiles) > 1
+        ):
+            raise SummaryError(
+                "The request's levels or planes are not those of the study's model. Ask for it "
+                "again."
+            )
         types = {column_key(column.name): column.type for column in self._site.data.table.columns}
         if any(types[column_key(column.name)] != column.type for column in query.columns):
             raise SummaryError(
@@ -227,8 +248,21 @@ class Contribution:
         return numbers.get(name, np.full(len(data), np.nan)), data.people
 
 
-def roster_text(roster: Sequence[Member]) -> str:
-    return repr([(member.site, member.exchange_key) for member in roster])
+def within(column: Column, model: Model) -> Column:
+    """The column with only those levels that the model's subgroup has."""
+    kept = model.where.get(column.name, column.levels)
+    return replace(
+        column, levels=tuple(level for level in column.levels if level in kept), level_labels={}
+    )
+
+
+def order_of(study: Study | None) -> str:
+    """The sums are laid out in the study's order, which its fingerprint ignores."""
+    if study is None:
+        return ""
+    columns = [(column_key(column.name), column.levels) for column in study.columns]
+    models = [(model.name, [*map(column_key, model.formula.columns)]) for model in study.plan]
+    return codec.checksum([columns, study.classes, models])[:16]
 
 
 class SealedAnswer(NamedTuple):
@@ -264,6 +298,11 @@ def sealed_answer(
     )
     if not request.roster:
         return SealedAnswer(codec.encode(keys.signed(answer)), {})
+    if question.order != order_of(study):
+        raise SummaryError(
+            "The coordinator's study file lists the columns, levels or models in another order. "
+            "Use that very file."
+        )
     _require_own_entry(member, request.roster)
     if forged := [one.site for one in request.roster if not seal.is_signed(one, one)]:
         raise SummaryError(
@@ -281,7 +320,7 @@ def sealed_answer(
     if question.grids is not None:
         # Two rosters' exact totals would differ by a site, and so would a total and an exact
         # summary.
-        token = codec.checksum([roster_text(request.roster), codec.to_body(question)["grids"]])
+        token = codec.checksum([_counts_label(request), codec.to_body(question)["grids"]])
         first = all(entry.exact in ("", token) for entry in earlier) and bool(site.data.noise.size)
         figures = own.table(_verified_counts(request)) if trusting and first else None
         table, token = (np.zeros(own.table_size), "") if figures is None else (figures, token)
@@ -358,7 +397,9 @@ def _confirmed(
 
 
 def _counts_label(request: Request) -> str:
-    return codec.checksum([roster_text(request.roster)])
+    return codec.checksum(
+        [request.study, sorted((one.site, one.exchange_key) for one in request.roster)]
+    )
 
 
 def _verified_counts(request: Request) -> Floats:

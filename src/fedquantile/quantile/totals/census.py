@@ -5,7 +5,7 @@ size and sign it. The next request brings those back, and each site adds them up
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import combinations
 from typing import Any
 
@@ -28,6 +28,7 @@ from fedquantile.study.study import Study
 from fedquantile.tables.design import Design
 
 _BINS = 384  # of a number's grid; one more at each end holds the rest
+_FARTHEST = 1e5  # steps from the centre
 _QUARTILES = np.array([0.25, 0.5, 0.75])
 _TIMES_AT_RISK = 6
 
@@ -100,8 +101,9 @@ class Census:
         sets: Sequence[tuple[int, int]],
         grids: Mapping[str, tuple[float, float]],
         allowed: tuple[Bools, Bools],
+        alone: Collection[str],
     ) -> Floats:
-        """A site's part of the totals."""
+        """A site's part of the totals. A column that it holds `alone` has no histogram."""
         parts: list[Any] = [np.ravel(np.reshape(sets, (-1, 2)) * allowed[1][:, None])]
         values, held = self._values(data), {*data.table.names}
         for group, given in zip(self._members(data), allowed[0], strict=True):
@@ -121,20 +123,31 @@ class Census:
                     ]
                     continue
                 centre, step = grids.get(column.name, (0.0, 1.0))
-                places = (own[at] - centre) / step
+                # Bounded, or a refusal for overflow would tell of the values.
+                places = np.clip((own[at] - centre) / step, -_FARTHEST, _FARTHEST)
+                # A lone person's exact weight in two histograms would link their two values.
+                blur = (
+                    data.noise.of("histogram", j).weights(data.people)[at] if data.weighted else 1
+                )
+                in_bins = weights * blur * (column.name not in alone)
                 bins = np.clip(np.rint(places) + _BINS // 2 + 1, 0, _BINS + 1).astype(int)
                 off_grid = np.count_nonzero(np.abs(places - np.rint(places)) > 1e-4)
                 parts += [
-                    [weights @ places, weights @ np.square(places), off_grid],
-                    np.bincount(bins, weights, _BINS + 2),
+                    [
+                        weights @ places,
+                        weights @ np.square(places),
+                        off_grid,
+                        np.sum(np.abs(places) == _FARTHEST),
+                    ],
+                    np.bincount(bins, in_bins, _BINS + 2),
                 ]
                 if self._is_time(column) and data.event is not None:
-                    parts.append(np.bincount(bins, weights * data.event[at], _BINS + 2))
+                    parts.append(np.bincount(bins, in_bins * data.event[at], _BINS + 2))
         return np.concatenate(parts, dtype=float)
 
     def size(self) -> int:
         each = (
-            3 + (2 * len(c.levels) or 3 + (_BINS + 2) * (1 + self._is_time(c)))
+            3 + (2 * len(c.levels) or 4 + (_BINS + 2) * (1 + self._is_time(c)))
             for c in self._columns
         )
         return 2 * self._sets + len(self._groups) * (2 + sum(each))
@@ -168,11 +181,11 @@ class Census:
                     )
                 else:
                     sums, histogram, grid = (
-                        take(3),
+                        take(4),
                         take(_BINS + 2),
                         grids.get(column.name, (0.0, 1.0)),
                     )
-                    fields = _of_number(sums, histogram, *grid) if known > 0.5 else {}
+                    fields = _of_number(sums, weight, histogram, *grid) if known > 0.5 else {}
                     events = take(_BINS + 2) if self._is_time(column) else None
                     if events is not None and known > 0.5 and (level or not exposure):
                         curves.append(
@@ -264,14 +277,18 @@ def _of_levels(
     }
 
 
-def _of_number(sums: Floats, histogram: Floats, centre: float, step: float) -> dict[str, Any]:
-    mean, square = sums[:2] / histogram.sum()
-    shares = np.cumsum(histogram) / histogram.sum()
+def _of_number(
+    sums: Floats, weight: float, histogram: Floats, centre: float, step: float
+) -> dict[str, Any]:
+    mean, square = sums[:2] / weight
+    shares = np.cumsum(histogram) / max(histogram.sum(), 1e-9)
     bins = np.searchsorted(shares, _QUARTILES - 1e-9)
     fields: dict[str, Any] = {
         "mean": float(centre + step * mean),
         "spread": float(step * np.sqrt(max(square - mean**2, 0))),
     }
+    if sums[3] > 0.5:  # a wild value was cut off
+        fields = {}
     if bins.min() > 0 and bins.max() <= _BINS:
         within = (_QUARTILES - shares[bins - 1]) / (shares[bins] - shares[bins - 1]) - 0.5
         places = bins - _BINS // 2 - 1 + within * (sums[2] > 0.5)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from msgspec import UNSET
-from msgspec.structs import astuple, replace
+from msgspec.structs import astuple
 from scipy.special import ndtri
 
 from fedquantile.arrays import Floats
@@ -36,7 +36,15 @@ from fedquantile.quantile.ensemble.align import SiteFit
 from fedquantile.quantile.model import ModelState
 from fedquantile.quantile.model_summaries import column_moments, lacking_curved_terms
 from fedquantile.quantile.settings import ModelSettings
-from fedquantile.quantile.totals.answering import Contribution, SiteSet, repeats, set_of, sets_of
+from fedquantile.quantile.totals.answering import (
+    Contribution,
+    SiteSet,
+    order_of,
+    repeats,
+    set_of,
+    sets_of,
+    within,
+)
 from fedquantile.quantile.totals.census import Census, grid_of
 from fedquantile.quantile.totals.search import NotReached, Search, Start
 from fedquantile.quantile.totals.start import (
@@ -109,6 +117,11 @@ def opened_totals(
             )
         by_site[site] = name, answer
     question = next(iter(answers.values())).question
+    if question.order != order_of(study):
+        raise SummaryError(
+            "The answers are for a study file that lists the columns, levels or models in "
+            "another order. Use that very file."
+        )
     if missing := [site for site in listed if site not in by_site]:
         raise Absent(
             f"The answer of site {quoted(missing, 20)} to request {question.number} is missing, "
@@ -210,6 +223,7 @@ class Exchanges:
         census = self._counts is not None and not self._census_done and not self._unknown
         question = Question(
             number=self.answered + 1,
+            order=order_of(self._settings.study),
             locate=self._unknown,
             queries=queries,
             exact=self._settings.method == "exact",
@@ -347,7 +361,7 @@ class Exchanges:
                 continue
             study = self._settings.study
             columns = [
-                _within(c, one.model) for c in self._columns if column_key(c.name) in one.columns
+                within(c, one.model) for c in self._columns if column_key(c.name) in one.columns
             ]
             search = Search(
                 one.model,
@@ -436,11 +450,3 @@ class _Reader:
 
 def _in_order(quantiles: Floats, values: Floats) -> tuple[Floats, Floats]:
     return np.sort(quantiles), values[np.argsort(quantiles)]
-
-
-def _within(column: Column, model: Model) -> Column:
-    """The column with only those levels that the model's subgroup has."""
-    kept = model.where.get(column.name, column.levels)
-    return replace(
-        column, levels=tuple(level for level in column.levels if level in kept), level_labels={}
-    )
