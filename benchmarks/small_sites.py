@@ -21,36 +21,7 @@ from benchmarks.protocols.tables import read
 from fedquantile.quantile.combined import model_state
 
 STROKE, STAYS, NHANES = "stroke_trial.csv.gz", "hospital_stays.csv", "nhanes.csv.gz"
-R = """
-suppressMessages({library(quantreg); library(survey); library(survival)})
-a <- commandArgs(TRUE); d <- read.csv(a[1]); kind <- a[2]; step <- as.numeric(a[3])
-taus <- as.numeric(a[-(1:3)]); x <- grep("^x", names(d), value = TRUE); set.seed(1)
-f <- reformulate(c(x, if (kind %in% c("own", "logistic")) "factor(site)"), "y")
-slopes <- function(d) sapply(taus, function(tau) {
-  d$y <- d$y + step * (runif(nrow(d)) - 0.5)
-  if (kind == "censored") return(coef(crq(update(f, Surv(y, event) ~ .), data = d, method =
-  "Portnoy", grid = seq(0.005, max(taus) + 0.03, 0.005)), c(tau, 0.01))[x, 1]) rq(f, tau, d, weights
-  = w, method = if (kind == "own") "sfn" else "fn")$coefficients[1 + seq_along(x)]
-})
-if (kind == "logistic") {
-  fit <- coef(summary(glm(f, binomial, d)))[x, , drop = FALSE]
-  out <- data.frame(estimate = fit[, 1], std_error = fit[, 2])
-} else {
-  units <- split(seq_len(nrow(d)), if (kind == "shared") d$site else if (kind == "survey") d$psu
-  else seq_len(nrow(d))) draw <- function() {
-    if (kind != "survey") return(d[unlist(sample(units, replace = TRUE)), ])
-    # Rao and Wu: one cluster fewer from each stratum.
-    do.call(rbind, lapply(split(d, d$site), function(s) {
-      each <- split(s, s$psu); n <- length(each)
-      transform(do.call(rbind, sample(each, n - 1, TRUE)), w = w * n / (n - 1))
-    }))
-  }
-  out <- suppressWarnings(data.frame(estimate = rowMeans(matrix(replicate(10, c(slopes(d))), ncol =
-  10)),
-    std_error = apply(matrix(replicate(100, c(slopes(draw()))), ncol = 100), 1, sd)))
-}
-write.csv(out, row.names = FALSE)
-"""
+SCRIPT = Path(__file__).with_suffix(".R")
 
 
 class Case(NamedTuple):
@@ -107,8 +78,7 @@ def table(case: Case, folder: Path) -> pd.DataFrame:
 def pooled(case: Case, rows: pd.DataFrame) -> dict:
     with tempfile.TemporaryDirectory() as place:
         rows.to_csv(path := Path(place, "rows.csv"), index=False)
-        (script := Path(place, "fit.R")).write_text(R)
-        command = ["Rscript", script, path, case.kind, *map(str, (case.step, *case.quantiles))]
+        command = ["Rscript", SCRIPT, path, case.kind, *map(str, (case.step, *case.quantiles))]
         text = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     return pd.read_csv(io.StringIO(text)).to_dict("list")
 

@@ -194,7 +194,8 @@ class Search:
             informative * self._uneven / _ROWS_FOR_BOUND / self._repeats,
         )
         # So that the people of a rare level stay within the bound.
-        metric = covariance + 8 / bound * synthetic(self._terms, *self._columns).of_levels
+        ridge = 8 / bound * (self._rounds < 2)
+        metric = covariance + ridge * synthetic(self._terms, *self._columns).of_levels
         spreads = np.sqrt(np.maximum(metric.diagonal(), 1e-180))
         root = spreads[:, None] * np.linalg.cholesky(correlation(metric) + 1e-13 * np.eye(size - 1))
         least = max(relative_width(max(self._rows, 5), size), _LEAST_WIDTH)
@@ -381,7 +382,11 @@ class Search:
         whole[:, np.append(0, 1 + basis.free)] = planes
         off = 0.7 * moved * np.minimum(moved / np.maximum(scales, 1e-300), 1)
         self.query = (
-            None if settled else self._query(basis.mean, basis.metric, whole, marginal, scales, off)
+            None
+            if settled
+            else self._query(
+                basis.mean, basis.metric(self._rounds == 1), whole, marginal, scales, off
+            )
         )
 
     def _present(
@@ -393,6 +398,8 @@ class Search:
         spread = (
             np.sqrt(np.maximum(second - first**2, noise["columns"] / people)) * query.column_spread
         )
+        # Far values are cut off, so a spread that followed them would shrink at every exchange.
+        spread = np.maximum(spread, self._columns[1] * (self._rounds > 1))
         self._columns = query.column_centre + first * query.column_spread, spread
         for column, at in Design(query.columns).by_column:
             counts = sums["columns"][:, at].mean(axis=0)
@@ -634,9 +641,6 @@ class _Basis:
             moments[1:, 1:] - np.outer(moments[0, 1:], moments[0, 1:]) / self.weight
         ) / self.weight
         self._least = _CLEAR * noise["moments"] / self.weight + 1e-9
-        self.metric = (
-            self.root.T @ power(self.covariance, 1, min(self._least + 1e-4, 1)) @ self.root
-        )
         self.free = self._determined(np.flatnonzero(present))
         if not len(self.free):
             raise NotIdentifiedError(
@@ -653,6 +657,11 @@ class _Basis:
             self.to_terms[0] = np.append(1, self.offset) @ self.to_white
         self.free_rows = np.arange(self.size) >= kind.site_intercepts
         self.of_noise = self.to_white.T @ self.to_white * np.outer(self.free_rows, self.free_rows)
+
+    def metric(self, may_shrink: bool) -> Floats:
+        """For the next query. People beyond the bound are weighted down, which would shrink it again and again."""
+        least = min(self._least + 1e-4, 1) if may_shrink else 1
+        return np.asarray(self.root.T @ power(self.covariance, 1, least) @ self.root)
 
     def _determined(self, candidates: Ints) -> Ints:
         """Each term that varies, clearly beyond the noise, given those before it."""

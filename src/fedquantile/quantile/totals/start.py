@@ -48,13 +48,17 @@ def located(sums: Floats, people: float) -> OutcomeScale:
     """From the total of `characteristic`. `people` are all those who could have the number."""
     count = max(sums[0], 1)
     waves = (sums[1 : 1 + len(FREQUENCIES)] + 1j * sums[1 + len(FREQUENCIES) :]) / count
+    # If most people share one value, the waves fall only by the share of the others.
+    fall = min(1 - _COHERENT, (1 - np.abs(waves).min()) / 2)
+    constant = fall < 2 * LOCATE_LARGEST / count  # within the noise
     centre = spread = step = 0.0
     for frequency, wave in zip(FREQUENCIES, waves, strict=True):
-        if abs(wave) < _COHERENT:
+        if abs(wave) < 1 - fall and not constant:
             spread = np.sqrt(-2 * np.log(max(abs(wave), 0.15))) / frequency
             step = float(frequency < 2 * np.pi and waves[2 * np.pi == FREQUENCIES][0].real > 0.75)
             break
         centre += np.angle(wave * np.exp(-1j * frequency * centre)) / frequency
+    centre = round(centre, 6) if constant else centre
     return OutcomeScale(float(centre), float(spread), step, float(np.clip(count / people, 0.01, 1)))
 
 
