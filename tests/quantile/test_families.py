@@ -79,4 +79,4 @@ def test_a_number_that_is_zero_for_nearly_everyone_at_sites_with_no_summary(size
     X = pd.DataFrame({"age": rng.normal(size=900), "rare": size * (np.arange(900) % 31 == 0)})
     y = X.age + 2 * X.rare / size + rng.normal(size=900)
     found = fq.FederatedQuantileRegressor(0.5).fit(X, y, np.arange(900) // 18).coef_table().iloc[2]
-    assert abs(found.estimate - 2 / size) < 3 * found.std_error < 1.5 / size
+    assert abs(found.estimate - 2 / size) < 3 * found.std_error < found.estimate

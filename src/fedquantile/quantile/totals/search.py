@@ -47,6 +47,7 @@ _LEAST_WIDTH = 0.08  # of the errors' scale
 _LINEAR_WIDTH = 3.0  # the same, for the unit of a squared loss's scores
 _ROWS_FOR_BOUND = 60  # informative rows for each unit of the bound on a person's squared length
 _CLEAR = 3.5  # standard deviations of noise, by which a level or a term is known to be there
+_SMALL_GROUP = 0.03  # of the people, whom a free step moves by the errors' scale
 _SETTLED, _SETTLED_EXACTLY = 1.25, 0.04  # the last step, in standard errors
 _FEWEST_SITES, _FEWEST_EQUAL_SITES = 10, 7  # for errors that are clustered by site
 
@@ -298,6 +299,13 @@ class Search:
         )
         curvature = Curvature(own * height[:, None, None], taus, censored)
         steps = curvature.steps(sums["score"] @ basis.to_white * basis.free_rows)
+        cut = False
+        if kind.family == "quantile":
+            steps, cut = _guarded(
+                steps,
+                own / level[:, None, None],
+                query.scales * np.sqrt(basis.weight * _SMALL_GROUP),
+            )
         moved = np.linalg.norm(steps, axis=1) / np.sqrt(basis.weight)
         reach = {
             "quantile": query.scales,
@@ -331,6 +339,7 @@ class Search:
         was_clustered, no_error = bool(query.by_site), self._choose_clustering(sums, noise, basis)
         settled = (
             self._rounds > 1
+            and not cut
             and left < (_SETTLED_EXACTLY if self._exact else _SETTLED)
             and was_clustered == bool(self._by_site)
         )
@@ -600,6 +609,20 @@ class Search:
             moments=moments,
             models={self.model.name: part},
         )
+
+
+def _guarded(steps: Floats, curvatures: Floats, free: Floats) -> tuple[Floats, bool]:
+    """The steps, and whether any was cut short.
+
+    A plane that misses a small group meets little curvature there, and would jump far past it. So
+    beyond the length that is `free`, a step is that of the usual curvature, which is 1.
+    """
+    values, axes = np.linalg.eigh(curvatures)
+    along = np.einsum("qij,qi->qj", axes, steps)
+    limits = np.maximum(np.abs(along) * np.minimum(values / 0.7, 1), free[:, None])
+    return np.einsum("qij,qj->qi", axes, np.clip(along, -limits, limits)), bool(
+        (np.abs(along) > limits).any()
+    )
 
 
 def _at_the_losses_width(query: Query, density: Floats) -> tuple[Floats, Floats]:
