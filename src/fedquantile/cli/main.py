@@ -12,12 +12,7 @@ import typer
 import typer.core
 
 from fedquantile._version import __version__
-from fedquantile.cli import coefficients, live, predictions, release, simulate, study
-from fedquantile.cli import coefficients as describe
-from fedquantile.cli import pages as chart
-from fedquantile.cli import pages as report
-from fedquantile.cli import predictions as monitor
-from fedquantile.cli import release as audit
+from fedquantile.cli import coefficients, live, pages, predictions, release, simulate, study
 from fedquantile.cli.options import with_groups
 from fedquantile.errors import FedQuantileError
 
@@ -37,15 +32,15 @@ for command in (
     study.init,
     release.summarize,
     release.inspect,
-    audit.audit,
+    release.audit,
     coefficients.combine,
     coefficients.answer,
-    describe.describe,
+    coefficients.describe,
     predictions.personalize,
     predictions.predict,
-    monitor.monitor,
-    chart.chart,
-    report.report,
+    predictions.monitor,
+    pages.chart,
+    pages.report,
 ):
     app.command()(with_groups(command))
 app.add_typer(live.app, name="live", rich_help_panel=None)
