@@ -10,7 +10,6 @@ import fedquantile as fq
 from benchmarks import harness
 from benchmarks.disclosure import sites
 from benchmarks.disclosure.answers import read_answers
-from benchmarks.first_release import FirstRelease
 from fedquantile.disclosure import codec
 from fedquantile.disclosure.messages.summary import Summary
 from fedquantile.disclosure.site import Site
@@ -20,14 +19,10 @@ from fedquantile.tables.rows import table_rows
 
 DRAWS = {40: 100, 200: 50, 2000: 16}
 ROUNDS = "all rounds' answers"
-VARIANTS = {"plan": list(sites.PLANS), "censored": [sites.CENSORED]}  # of the current release
-OLD = FirstRelease()
+VARIANTS = {"plan": list(sites.PLANS), "censored": [sites.CENSORED]}
 
 
 def released(release, what, *arguments):
-    if release == "first":
-        function = "first_release_summary" if what == "summary" else what
-        return OLD.call(sites.__name__, function, *arguments)
     if release == "plan":
         return sites.current_summary(*arguments, plan=arguments[0])
     return (sites.current_summary if what == "summary" else sites.answers)(*arguments)
@@ -49,8 +44,7 @@ def case(release, name, size, draws, folder, stores):
         text = stores["summary"].get(key, partial(released, release, "summary", *arguments))
         if text is None:
             continue
-        missing = "drop" if release == "first" else "auto"
-        data = Site(rows.take(chosen), site="a", policy="default", missing=missing).data
+        data = Site(rows.take(chosen), site="a", policy="default").data
         members, absent = np.zeros(len(rows), bool), np.ones(len(rows), bool)
         members[chosen[data.positions]], absent[chosen] = True, False
         if rows.event is not None:
@@ -90,7 +84,7 @@ def cell(found, part, measure):
 def main():
     parser = harness.parser(__doc__)
     parser.add_argument("--tables", default=",".join(sites.TABLES))
-    parser.add_argument("--releases", default="first,current,plan,censored")
+    parser.add_argument("--releases", default="current,plan,censored")
     parser.add_argument("--sizes", default=",".join(map(str, DRAWS)))
     parser.add_argument("--no-rounds", action="store_true")
     options = parser.parse_args()

@@ -1,10 +1,8 @@
-"""The populations, and the summaries of sites drawn from them. The first release runs this too."""
+"""The populations, and the summaries of sites drawn from them."""
 
-import io
 import sys
 import tempfile
 import warnings
-from contextlib import redirect_stderr, redirect_stdout
 from functools import cache
 from pathlib import Path
 from unittest import mock
@@ -68,20 +66,6 @@ def study_of(frame: pd.DataFrame, plan: str | None = None) -> fq.Study:
     return fq.Study(outcome="y", columns=columns, models=models)
 
 
-def first_release_summary(name: str, folder: str, rows: list[int]) -> str | None:
-    """The file that its `summarize` command writes of these rows, or None if it refuses."""
-    from fedquantile.cli.main import run_command
-
-    frame = population(name, folder)
-    with tempfile.TemporaryDirectory() as place:
-        study, data, output, log = (str(Path(place, n)) for n in ("s.toml", "d.csv", "o", "log"))
-        study_of(frame).save(study)
-        frame.iloc[np.array(rows)].to_csv(data, index=False)
-        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-            status = run_command(["summarize", study, data, "--site=a", "-o", output, "--log", log])
-        return None if status else Path(output).read_text()
-
-
 def current_summary(name: str, folder: str, rows: list[int], plan: str | None = None) -> str | None:
     frame = population(name, folder)
     try:
@@ -114,15 +98,9 @@ def answers(name: str, folder: str, rows: list[int], others: list[int]) -> dict 
             return None
     if not said:
         return None
-    if hasattr(said[0][1], "models"):
-        sums = [one for _, reply in said for one in reply.models.values()]
-        query, moments = sums[0].query, sums[0]
-        points = [
-            p for s in sums for p in zip(s.query.points, s.gradient, s.intercepts, strict=True)
-        ]
-    else:  # the first release's messages
-        query, moments = said[0][0], next(s.matrices for _, s in said if s.matrices)
-        points = [(request.slopes, s.gradient, s.intercepts) for request, s in said]
+    sums = [one for _, reply in said for one in reply.models.values()]
+    query, moments = sums[0].query, sums[0]
+    points = [p for s in sums for p in zip(s.query.points, s.gradient, s.intercepts, strict=True)]
     return {
         "columns": msgspec.to_builtins(query.columns),
         "quantiles": query.quantiles,
