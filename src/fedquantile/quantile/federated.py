@@ -241,7 +241,7 @@ class FederatedQuantileRegressor(CombinedModel):
             [summary for summary, _ in results.values()],
             federation=LocalFederation(answerers),
             left_out=left_out,
-            earlier=[*refusal_notes(left_out), *notes],
+            earlier=[*notes, *refusal_notes(left_out)],
             order=rows.table.names,
         )
 
