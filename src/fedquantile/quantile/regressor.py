@@ -265,8 +265,9 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
         return fit
 
     def _title(self) -> str:
-        events = "" if self.n_events_ is None else f" with {self.n_events_:,} events"
-        return f"Quantile regression on {self.n_rows_:,} rows{events}"
+        fit = self._estimates()
+        events = "" if fit.events is None else f" with {fit.events:,} events"
+        return f"Quantile regression on {fit.rows:,} rows{events}"
 
     def _store(
         self,
