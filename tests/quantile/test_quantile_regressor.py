@@ -252,7 +252,8 @@ def test_the_printed_table_names_the_method_and_keeps_text_as_text(trial):
     assert str(model) == repr(model)
     model.fit(X.rename(columns={"age": "<b>\x1b[2J"}), y, groups=np.arange(400) // 4)
     text, page = str(model), model._repr_mimebundle_()["text/html"]
-    assert "quantile 0.75" in text and "arm[low]" in text and "\x1b" not in text
+    assert "Quantile" in text and text.count(" 0.75  ") == len(model.terms_) + 1
+    assert "arm[low]" in text and "\x1b" not in text
     assert "clustered in 100 groups" in text and "clustered in 100 groups" in page
     assert "&lt;b&gt;" in page and "<b>" not in page
 
