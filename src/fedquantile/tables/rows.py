@@ -35,7 +35,7 @@ from fedquantile.tables.events import (
     table_events,
     warn_of_negative_times,
 )
-from fedquantile.tables.readers.cells import RawTable
+from fedquantile.tables.readers.cells import FRAME, RawTable
 from fedquantile.tables.readers.frames import raw_column, raw_table, to_pandas
 from fedquantile.tables.table import Table, recode
 from fedquantile.tables.typing import (
@@ -231,9 +231,10 @@ def table_rows(table: Any, study: Study, predictions: str | None = None, **more:
     if raw.options.mapping is not None:
         with naming(raw.source):
             raw.options.mapping.check(study, predictions, raw.header)
-    weight = study.weight if more.get("weighted", True) else None
-    for name in filter(None, (study.outcome, weight, study.id, study.event)):
-        raw.require(str(name))
+    if raw.source != FRAME:  # a file's header may have been misread
+        weight = study.weight if more.get("weighted", True) else None
+        for name in filter(None, (study.outcome, weight, study.id, study.event)):
+            raw.require(str(name))
     given = None if predictions is None else read_predictions(raw, predictions, study.classes)
     return make_rows(raw, IN_TABLE, study=study, task=study.task, predictions=given, **more)
 

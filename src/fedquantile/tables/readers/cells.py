@@ -21,6 +21,7 @@ Progress: TypeAlias = Callable[[str, float], None]  # what is being done, and th
 Record: TypeAlias = tuple[int, list[Any]]
 END = "\0"  # between the cells of a block; readers turn a file's own into spaces
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " "}
+FRAME = "X"  # the source of a table that was not read from a file
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -259,6 +260,8 @@ def missing_column(source: str, name: str, header: Sequence[str]) -> InputError:
     names = {column_key(cell): cell.strip()[:40] for cell in header if cell.strip()}
     if near := difflib.get_close_matches(column_key(name), names, 1, cutoff=0.75):
         return InputError(f"{source} has no column {name!r}. Did you mean {names[near[0]]!r}?")
+    if source == FRAME:
+        return InputError(f"{source} has no column {name!r}, only {quoted(names.values())}.")
     return InputError(
         f"{source} has no column {name!r}; its header reads {quoted(names.values())}. "
         f"Check the name, or give {option('header_line')} or {option('separator')}."

@@ -11,7 +11,7 @@ import pandas as pd
 from fedquantile.arrays import Floats, Ints
 from fedquantile.errors import InputError
 from fedquantile.study.column import Column
-from fedquantile.tables.readers.cells import END, Cells, RawTable, ReadOptions
+from fedquantile.tables.readers.cells import END, FRAME, Cells, RawTable, ReadOptions
 from fedquantile.tables.table import factorize
 
 _NUMBER_KINDS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
@@ -110,7 +110,7 @@ def raw_table(X: Any, wanted: Sequence[Column] | None = None) -> RawTable:
         return X
     frame, names = named_frame(X, wanted)
     columns = tuple(FrameCells(series) for _, series in frame.items())
-    return RawTable("X", tuple(names), columns, frame.index, ReadOptions(), unit="row")
+    return RawTable(FRAME, tuple(names), columns, frame.index, ReadOptions(), unit="row")
 
 
 def raw_column(series: pd.Series, name: str) -> RawTable:
