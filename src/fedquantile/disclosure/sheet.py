@@ -42,6 +42,7 @@ def rules(summary: Summary) -> list[Check]:
     people, cell = counts.units, policy.min_cell
     one, several = ("row", "rows") if people == counts.used else ("person", "people")
     models = summary.models.values()
+    has_cells = any(model.formula for model in models)
     parameters, among = max(
         [(max((item.parameters or 0 for item in items), default=0), people)]
         + [(len(model.quantile.terms) + 1, model.rows.units) for model in models],
@@ -73,7 +74,7 @@ def rules(summary: Summary) -> list[Check]:
             _verdict(parameters <= parameter_budget(policy, among)),
         ),
         Check(
-            f"no level{', cell' * bool(models)} or class of fewer than {cell} {several}",
+            f"no level{', cell' * has_cells} or class of fewer than {cell} {several}",
             f"smallest level {level}",
             _verdict(level >= cell),
         ),
