@@ -34,10 +34,9 @@ def test_a_studys_id_keeps_patients_together_and_new_patients_covered():
 
 def test_a_studys_id_and_weight_are_read_from_the_frame():
     rows = visits(0)
-    part = (
-        fq.FederatedQuantileRegressor(study=STUDY).summarize(rows, rows.cost, site="north").quantile
-    )
-    assert part == fq.summarize(STUDY, rows, site="north").quantile
+    summary = fq.FederatedQuantileRegressor(study=STUDY).summarize(rows, rows.cost, site="north")
+    part = summary.models["main"].quantile
+    assert part == fq.summarize(STUDY, rows, site="north").models["main"].quantile
     assert part.weighted and part.clusters == 60
     lent = Regressor(study=STUDY).summarize(rows, rows.cost, site="north")
     assert lent.predictor == fq.summarize(STUDY, rows, site="north").predictor

@@ -31,7 +31,7 @@ def contents(folder):
 
 def test_run_is_the_file_steps_in_a_loop_in_sequence_or_parallel(cli, table):
     ended = cli(f"{RUN} -o out")
-    for shown in ("100%", "Columns by site", "pooled", "coverage", "alone", "borrowing"):
+    for shown in ("100%", "Columns by site", "Pooled ± error", "Coverage", "alone", "borrowing"):
         assert shown in ended.out
     assert "'tiny' has 8 usable rows" in ended.err
     assert set(pd.read_csv("out/coefficients.csv")["quantile"]) == {0.1, 0.5, 0.9}

@@ -99,7 +99,7 @@ def test_from_summaries_to_coefficients_and_bounds(cli):
 
 def test_the_rehearsal_and_its_report_speak_of_times(cli):
     line = "run all.csv --outcome days --event status --event-observed 2 --site-column site -o out"
-    assert "surely held" in cli(f"{line} --quantile 0.2").out
+    assert "Surely held" in cli(f"{line} --quantile 0.2").out
     held = pd.read_csv("out/holdout.csv")
     assert (held.coverage <= held.coverage_at_most).all() and 0.8 < held.coverage.mean() < 0.98
     page = Path("out/report.html").read_text("utf-8")
