@@ -63,6 +63,13 @@ def source_rows(rows: Rows, rng: np.random.Generator) -> Rows:
     return rows.take(rng.permutation(len(rows.y))[:SOURCE_ROWS])
 
 
+def lent_rows(table: str, site: str, data: str) -> Rows:
+    """Those behind the site's `summary`."""
+    return source_rows(
+        sites_of(table, data)[site], np.random.default_rng(zlib.crc32(site.encode()))
+    )
+
+
 @cache
 def summary(table: str, site: str, sources: str, data: str) -> fq.Summary:
     """`sources` is "real", "noise" (outcomes shuffled) or "units" (outcomes times 1,000)."""

@@ -16,6 +16,8 @@ from fedquantile.errors import InputError
 from fedquantile.study.column import as_probabilities, as_probability
 from fedquantile.study.names import level_text
 from fedquantile.tables.arguments import as_labels, as_outcome
+from fedquantile.tables.table import Table
+from fedquantile.tables.typing import as_table
 
 __all__ = [
     "coverage",
@@ -25,6 +27,7 @@ __all__ = [
     "mean_size",
     "miscoverage",
     "per_repeat_miscoverage",
+    "worst_bands",
 ]
 
 
@@ -226,6 +229,75 @@ def coverage_by_group(
             "size": total / rows,
         }
     )
+
+
+def worst_bands(
+    y: Any, regions: Any, X: Any, *, classes: Sequence[Any] | None = None, share: float = 0.02
+) -> pd.DataFrame:
+    """The band of each column in which coverage is lowest.
+
+    A band is a level, the empty cells, or a `share` of the rows in the column's order, with ties
+    together. The lowest of many noisy shares is too low, so give each band some hundreds of rows.
+
+    Parameters
+    ----------
+    y, regions, classes
+        As in `coverage`.
+    X : DataFrame or array of shape (n_rows, n_columns)
+        The columns.
+    share : float, default=0.02
+        Of the rows, in one band. A band with under half as many is left out.
+
+    Returns
+    -------
+    DataFrame
+        Columns column, level_index, band, rows, coverage, and its 95% interval, lower and upper.
+
+    Examples
+    --------
+    >>> table = worst_bands([1, 1, 1, 5], [[0, 2]] * 4, [[1], [2], [3], [4]], share=0.5)
+    >>> table[["band", "coverage"]].values.tolist()
+    [['50 to 100% of its order', 0.5]]
+    """
+    inside, share = covered(y, regions, classes=classes), as_probability(share, "share")
+    if (table := as_table(X)).n_rows != len(inside):
+        raise InputError(f"X has {table.n_rows} rows, but there are {len(inside)} regions.")
+    bands = bands_of(table, share)
+    parts = [
+        lowest_bands(bands, hits, share * len(hits) / 2).assign(level_index=j)
+        for j, hits in enumerate(inside.T)
+    ]
+    names = ["column", "level_index", "band", "rows", "coverage", "lower", "upper"]
+    return pd.concat(parts, ignore_index=True)[names]
+
+
+def bands_of(table: Table, share: float) -> pd.DataFrame:
+    """The name of each cell's band. A band of numbers is named by its ranks, not by its values."""
+    bands, count = {}, max(round(1 / share), 1)
+    ranges = [
+        f"{100 * j / count:.3g} to {100 * (j + 1) / count:.3g}% of its order" for j in range(count)
+    ]
+    for column, values in zip(table.columns, table.values, strict=True):
+        names, codes = list(map(repr, column.levels)), values
+        if not names:
+            ranks = pd.Series(values).rank(pct=True).to_numpy() - 0.5 / len(values)
+            names, codes = ranges, np.nan_to_num(ranks * count, nan=-1).astype(np.int64)
+        bands[column.name] = pd.Categorical.from_codes(
+            codes % (len(names) + 1), pd.Index([*names, "empty"])
+        )
+    return pd.DataFrame(bands, index=range(table.n_rows))
+
+
+def lowest_bands(bands: pd.DataFrame, hits: Bools, fewest: float) -> pd.DataFrame:
+    """For each column of `bands_of`, the least covered band of at least `fewest` rows."""
+    found = []
+    for name, band in bands.items():
+        means = pd.Series(hits, band.index).groupby(band, observed=True).agg(["size", "mean"])
+        if len(means := means[means["size"] >= fewest]):
+            rows, share = means.loc[worst := means["mean"].idxmin()]
+            ends = binomial_interval(share * rows, (1 - share) * rows)
+            found.append((name, worst, int(rows), share, *map(float, ends)))
+    return pd.DataFrame(found, columns=["column", "band", "rows", "coverage", "lower", "upper"])
 
 
 def miscoverage(coverages: Any, confidence_level: float, *, rows: Any = None) -> float:

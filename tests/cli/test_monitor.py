@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import fedquantile as fq
 from fedquantile.conformal import drift
 from fedquantile.tables.typing import as_table
 
@@ -74,3 +75,38 @@ def test_a_columns_bounds_hold_its_true_shares_and_no_rows_value():
     low, high = found.bounds[:, 1:]
     assert ((low < 1 - found.cuts) & (1 - found.cuts < high) & (high - low < 0.45)).all()
     assert len(found.cuts) == 5 and not np.isin(found.cuts, table.values[0]).any()
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_a_predictor_without_a_study_never_passes_untested(cli, patients, named):
+    rows, new = patients(0, 200), patients(1, 300)
+    y = rows.cost if named else rows.cost.to_numpy()
+    fq.PersonalizedConformalRegressor().fit_conformalize(rows[["age", "bmi"]], y).save("p.json")
+    new.assign(cost=3 * new.cost).to_csv("new.csv", index=False)
+    ended = cli("monitor p.json new.csv", ok=False)
+    assert ended.status == 3 if named else "--outcome" in ended.err
+    assert cli("monitor p.json new.csv --outcome cost", ok=False).status == 3
+
+
+@pytest.mark.parametrize("flags", ["", "--predictions model"])
+def test_an_update_ends_the_alarm(watch, cli, patients, flags):
+    first, second = (patients(seed, 300) for seed in (1, 2))
+    watch(first.assign(cost=first.cost + 3), 3, flags, flags)
+    assert "have drifted" in cli(f"update p.json new.csv -o p.json {flags}").out
+    assert "last update" in cli(f"update p.json new.csv -o p.json {flags}", ok=False).err
+    second.assign(cost=second.cost + 3).to_csv("later.csv", index=False)
+    assert "no sign" in cli(f"monitor p.json later.csv {flags}").out
+
+
+def test_a_site_without_outcomes_gets_a_marked_predictor_and_updates_it(cli, patients):
+    for seed, site in enumerate(["a", "b", "new"]):
+        patients(seed, 200).to_csv(f"{site}.csv", index=False)
+    patients(5, 40).assign(cost=None).to_csv("none.csv", index=False)
+    cli("init a.csv --outcome cost --exclude model,high -o study.toml")
+    for site in "ab":
+        cli(f"summarize study.toml {site}.csv --site {site} -o {site}.json")
+    made = cli("personalize study.toml none.csv a.json b.json --site new -o p.json")
+    assert "NOT GUARANTEED" in made.out
+    assert "NOT GUARANTEED" in cli("predict p.json none.csv -o out.csv").err
+    assert np.isfinite(pd.read_csv("out.csv").upper).all()
+    assert "finite-sample" in cli("update p.json new.csv -o p.json").out

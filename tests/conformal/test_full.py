@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -146,7 +147,7 @@ def test_the_rows_are_in_a_marked_file_for_the_owner_alone(saved):
     assert os.name == "nt" or private.stat().st_mode & 0o777 == 0o600
     with pytest.raises(fq.SummaryError, match="must stay at its site"):
         fq.load(private)
-    cp.conformalize(*draw(8, 30)).save(public)
+    deepcopy(cp).save(public)
     assert not private.exists()
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from fedquantile.arrays import Bools, Floats
 from fedquantile.baselines.thresholds import SKETCH_SCORES
+from fedquantile.conformal.full import rounded_up
 from fedquantile.conformal.outcomes import (
     Classification,
     OutcomeKind,
@@ -19,9 +20,9 @@ from fedquantile.conformal.outcomes import (
     conformed,
     new_rows,
     source_rows,
-    user_predictions,
 )
 from fedquantile.conformal.scores import Absolute
+from fedquantile.conformal.users_model import user_predictions
 from fedquantile.disclosure import codec
 from fedquantile.disclosure.messages.scores import ScoreSummary
 from fedquantile.disclosure.screen import site_name
@@ -118,6 +119,13 @@ class ScoreBaseline(KeepsEstimator):
         likeliest = probabilities.argmax(axis=1)
         sets[np.arange(len(sets)), likeliest] = True
         return self.classes_[likeliest], sets
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A threshold is one row's score, so a pickle or a copy has it rounded up."""
+        state = dict(super().__getstate__())
+        if "thresholds_" in state:
+            state["thresholds_"] = rounded_up(state["thresholds_"])
+        return state
 
     def _interval_limits(self, table: Table, point: Floats) -> Floats:
         """The (levels, 2, n) thresholds below and above the predictions."""

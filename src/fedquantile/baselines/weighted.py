@@ -12,6 +12,7 @@ from scipy.special import softmax
 from fedquantile.arrays import Floats, Ints
 from fedquantile.baselines.base import BaselineState, ScoreBaseline
 from fedquantile.baselines.thresholds import merge, sketch, tally, weighted_threshold
+from fedquantile.conformal.full import rounded_up
 from fedquantile.disclosure import codec
 from fedquantile.disclosure.codec import digest
 from fedquantile.disclosure.messages.scores import Density, Ratio, ScoreSummary, Sketch
@@ -176,6 +177,13 @@ class _Weighted(ScoreBaseline):
         sketches = [s.sketch for s in given.values() if s.sketch is not None]
         self._finish(fitted, merge([self._own_, *sketches]))
         return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle or a copy has the target's scores rounded up, so that none is a row's own."""
+        state = dict(super().__getstate__())
+        for name in state.keys() & {"_own_", "_merged_"}:
+            state[name] = tally(rounded_up(state[name].scores), state[name].masses)
+        return state
 
     def _finish(self, fitted: BaselineState, merged: Sketch) -> None:
         self._merged_ = merged

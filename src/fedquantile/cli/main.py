@@ -44,6 +44,7 @@ for command in (
     predictions.personalize,
     predictions.predict,
     monitor.monitor,
+    monitor.update,
     chart.chart,
     report.report,
 ):

@@ -2,19 +2,18 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
 from fedquantile.cli import options as o
 from fedquantile.cli.options import check_outputs
-from fedquantile.document import Grid
-from fedquantile.errors import InputError, quoted
-
-if TYPE_CHECKING:
-    from fedquantile.steps.monitoring import DriftTest
+from fedquantile.errors import InputError
 
 COVERAGE_FELL, COLUMNS_DRIFTED = 3, 4
+Outcome = Annotated[
+    str | None, Option(metavar="COLUMN", help="The outcome, if the predictor has no name for it.")
+]
 
 
 class Censoring(StrEnum):
@@ -52,8 +51,7 @@ def personalize(
     mapping: o.Mapping = None,
 ) -> None:
     """Fit and calibrate a site's own predictor, borrowing from the summaries."""
-    from fedquantile.cli import results
-    from fedquantile.cli.terminal import progress_bar, say
+    from fedquantile.cli.terminal import progress_bar
     from fedquantile.conformal.state import rows_path
     from fedquantile.steps import personalizing
     from fedquantile.steps.reading import read_rows
@@ -82,10 +80,7 @@ def personalize(
         )
         advance("Comparing with going alone", 0.7)
         predictor.save(output)
-    results.show_predictor(predictor)
-    say(f"Wrote {output}. It is for this site's own use.")
-    if Path(private := rows_path(output)).exists():
-        say(lead=f"{private} HOLDS ROWS. Keep it beside the predictor, and never send it.")
+    _show_saved(predictor, output)
 
 
 def predict(
@@ -145,17 +140,20 @@ def predict(
 
 def monitor(
     file: Annotated[Path, Argument(help="The output of personalize.")],
-    data: Annotated[Path, Argument(help="All rows since calibration, the oldest first.")],
+    data: Annotated[
+        Path, Argument(help="All rows since calibration or the last update, the oldest first.")
+    ],
     output: Annotated[
         Path | None, Option("--output", "-o", help="A plot (.png, .svg or .pdf).")
     ] = None,
+    outcome: Outcome = None,
     predictions: o.Predictions = None,
     reading: Any = o.reading,
     mapping: o.Mapping = None,
 ) -> None:
     """Test new rows. Exit with 3 if coverage has fallen, or else 4 if a column has drifted."""
     from fedquantile.cli.results import show_time_coverage
-    from fedquantile.cli.terminal import say
+    from fedquantile.cli.terminal import say, show
     from fedquantile.files import write_atomic
     from fedquantile.steps import monitoring
     from fedquantile.steps.loading import load
@@ -164,46 +162,51 @@ def monitor(
     if output is not None and output.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise InputError(f"Cannot write {output}: the plot is a .png, .svg or .pdf file.")
     options = o.read_options(reading, mapping)
-    found = monitoring.monitor(load(file), data, predictions=predictions, options=options)
-    fell, drifted = ([c.name for c in one if c.alarm] for one in (found.coverage, found.columns))
-    if found.coverage:
-        _show("confidence level", found.coverage)
-        show_time_coverage(found.times, quantiles=False)
-        say(lead="Coverage HAS FALLEN." if fell else "There is no sign that coverage has fallen.")
-    if found.columns:
-        _show("column", found.columns)
-        say(
-            lead=f"DRIFTED: {quoted(drifted, 30)}." if drifted else "No column has clearly drifted."
-        )
-    say()
-    if fell or drifted:
-        say("Look for a change in how the rows are recorded, or personalize again on recent rows.")
-    say(
-        f"{found.rows:,} rows were tested. If nothing changes, the chance of ever raising an alarm "
-        "is at most 5%, however often this is run on the growing table."
+    found = monitoring.monitor(
+        load(file), data, predictions=predictions, outcome=outcome, options=options
     )
+    show(found.blocks())
+    show_time_coverage(found.times, quantiles=False)
     if output is not None:
         from fedquantile.views.prediction_plots import monitor_image
 
         write_atomic(output, monitor_image(found, output.suffix.lower()[1:]))
         say(f"Wrote {output}.")
-    if fell or drifted:
-        raise Exit(COVERAGE_FELL if fell else COLUMNS_DRIFTED)
+    if found.alarm:
+        raise Exit(COVERAGE_FELL if found.coverage_fell else COLUMNS_DRIFTED)
 
 
-def _show(what: str, checks: list["DriftTest"]) -> None:
-    from fedquantile.cli.terminal import say, show
+def update(
+    file: Annotated[Path, Argument(help="The output of personalize, or of an earlier update.")],
+    data: Annotated[Path, Argument(help="The rows since the last update, the oldest first.")],
+    output: o.Output,
+    outcome: Outcome = None,
+    predictions: o.Predictions = None,
+    reading: Any = o.reading,
+    mapping: o.Mapping = None,
+) -> None:
+    """Let a predictor learn from new rows with an outcome. The output may be its own file."""
+    from fedquantile.cli import results
+    from fedquantile.conformal.state import rows_path
+    from fedquantile.steps import monitoring
+    from fedquantile.steps.loading import load
 
-    rows = [
-        [
-            one.name,
-            one.event,
-            f"{one.counted.sum():,}",
-            f"{one.share:.1%}" if one.counted.any() else "",
-            "{:.0%} to {:.0%}".format(*one.allowed),
-            f"at row {one.alarm:,}" if one.alarm else "",
-        ]
-        for one in checks
-    ]
-    say()
-    show(Grid([what, "share that is", "rows", "found", "expected", "alarm"], "nn", rows))
+    check_outputs([output, Path(rows_path(output))], [data, mapping])
+    predictor, options = load(file), o.read_options(reading, mapping)
+    before = monitoring.update(
+        predictor, data, predictions=predictions, outcome=outcome, options=options
+    )
+    predictor.save(output)
+    if before.times is None:
+        results.show_coverage(before.covered, quantiles=False)
+    _show_saved(predictor, output)
+
+
+def _show_saved(predictor: Any, output: Path) -> None:
+    from fedquantile.cli import results
+    from fedquantile.cli.terminal import say
+    from fedquantile.conformal.state import rows_path
+
+    results.show_predictor(predictor)
+    say(f"Wrote {output}. It is for this site's own use.")
+    say(lead=f"{rows_path(output)} HOLDS ROWS. Keep it beside the predictor, and never send it.")

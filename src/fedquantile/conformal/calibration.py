@@ -1,14 +1,16 @@
 """From calibration rows to a predictor's limits, overall or in each group of `coverage_by`."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
-from fedquantile.arrays import Bools, Ints
+from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.conformal.calibrators import CalibrationSample
 from fedquantile.conformal.curves import tabulate
-from fedquantile.conformal.full import NOTICE, CalibrationRows
-from fedquantile.conformal.learning import Fitting
+from fedquantile.conformal.drift import Drift, working_levels
+from fedquantile.conformal.full import CalibrationRows
 from fedquantile.conformal.predicting import (
     FEWEST_IN_CELL,
     FittedPredictor,
@@ -19,55 +21,84 @@ from fedquantile.conformal.predicting import (
 from fedquantile.conformal.ranks import rows_needed
 from fedquantile.conformal.settings import Settings
 from fedquantile.conformal.state import Calibration, Cell
-from fedquantile.disclosure.codec import digest
 from fedquantile.errors import CalibrationWarning
 from fedquantile.notes import warn
 from fedquantile.study.column import Column
 from fedquantile.tables.rows import Rows
-from fedquantile.tables.splits import one_of_each
+from fedquantile.wording import counted
 
 _FEWEST_FOR_TABLE = 20  # rows that give a group its own distribution, or show that none is negative
 _MOST_NAMED = 8
 
 
+def sample_of(
+    predictor: FittedPredictor, settings: Settings, rows: Rows, **more: Any
+) -> CalibrationSample:
+    """Without `more` there are no groups, so that a calibrator gives only the rows' scores."""
+    asked: dict[str, Any] = {"groups": [], "levels": settings.confidence_levels, "censoring": "any"}
+    return CalibrationSample(
+        rows=rows,
+        batches=lambda: (batch for _, batch in predictor.batches(rows, np.arange(len(rows)))),
+        rule=predictor.rule,
+        assurance=settings.assurance,
+        by_class=settings.by_class,
+        ridge=predictor.state.ridge,
+        predictor=predictor.state.predictor,
+        **asked | more,
+    )
+
+
 def calibrate(
-    predictor: FittedPredictor, settings: Settings, rows: Rows, fitting: Fitting | None = None
-) -> tuple[Calibration, CalibrationRows | None]:
-    """With `fitting`, the rows are those after its pilot, and have entered its fit."""
+    predictor: FittedPredictor,
+    settings: Settings,
+    rows: Rows,
+    *,
+    full: bool = False,
+    exact: CalibrationRows | None = None,
+    drift: Drift | None = None,
+) -> tuple[Calibration, CalibrationRows | None, Floats]:
+    """The limits, what the exact ones need, and the rows' scores. If `full`, these fitted too."""
     state, column, grouped = predictor.state, None, rows.n_people < len(rows)
     if settings.coverage_by is not None and not settings.by_class:
         column = column_for(settings.coverage_by, state.columns, rows.table)
-    if settings.assurance is not None and grouped:
-        # The beta law is that of independent rows.
-        rows = rows.take(one_of_each(rows.people, settings.seed))
+    model = state.ridge.prior if state.ridge else state.predictor
+    estimated: tuple[float, ...] = ()
+    if full and getattr(model, "sources", ()) and settings.may_estimate(rows):
+        estimated = tuple(one for one in settings.confidence_levels if len(rows) < rows_needed(one))
     class_units = None
     if settings.by_class:
         class_units = np.array([_people(rows, rows.y == c) for c in range(len(state.labels))])
         _warn_of_few(
             settings, rows, "classes", zip(map(repr, state.labels), class_units, strict=True)
         )
+    elif estimated:
+        text = f"The site has {counted(state.rows, 'row')} with an outcome, too few for a guarantee"
+        needed = rows_needed(max(estimated)) + state.rows - len(rows) + (not state.rows)
+        warn(
+            CalibrationWarning,
+            f"{text} at {max(estimated)}, which needs {needed}. Until then the limits are "
+            "estimated from the sources, and are NOT GUARANTEED. Add rows with update.",
+        )
     elif column is None:
         _warn_of_few_rows(settings, rows)
     listed = [None] if column is None else _listed_levels(settings, rows, column, state.columns)
     cells = cells_of(rows.table, column, listed)
-    sample = CalibrationSample(
-        rows=rows,
-        groups=[np.flatnonzero(cells == j) for j in range(len(listed))],
-        batches=lambda: (batch for _, batch in predictor.batches(rows, np.arange(len(rows)))),
-        rule=predictor.rule,
-        levels=settings.confidence_levels,
-        assurance=settings.assurance,
-        by_class=settings.by_class,
+    groups = [np.flatnonzero(cells == j) for j in range(len(listed))]
+    sizes = [_people(rows, at) for at in groups] if class_units is None else class_units.tolist()
+    exact = exact and replace(exact, cells=cells)
+    sample = sample_of(
+        predictor,
+        settings,
+        rows,
+        groups=groups,
+        levels=working_levels(settings.confidence_levels, drift, min(sizes, default=0)),
         censoring=settings.censoring,
-        ridge=state.ridge,
+        own_fit=exact,
+        full=full,
+        estimated=estimated,
+        lone_classes=state.lone_classes if full else (),
     )
-    sample = fitting.after_pilot(sample) if fitting else sample
-    found, private = state.calibrator.limits(sample), None
-    if (fit := sample.own_fit) is not None:
-        influence = fit.whitened.T @ fit.root
-        private = CalibrationRows(
-            NOTICE, fit.root, influence, fit.errors, fit.variances, cells, rows.y < 0
-        )
+    found = state.calibrator.limits(sample)
     floors = np.broadcast_to(found.floors, (len(listed), len(sample.levels)))
     made = []
     for level, at, limits, least in zip(listed, sample.groups, found.limits, floors, strict=True):
@@ -79,19 +110,20 @@ def calibrate(
     enough = len(rows) + state.rows >= _FEWEST_FOR_TABLE
     calibration = Calibration(
         rows=len(rows),
-        groups=rows.n_people if grouped else None,
+        groups=rows.n_people if grouped or (settings.assurance and state.grouped) else None,
         notes=(),
         cells=tuple(made),
         table=None if found.standard is None else tabulate(found.standard),
-        nonnegative=bool(state.nonnegative and enough and rows.y.min() >= 0),
+        nonnegative=bool(state.nonnegative and enough and (rows.y >= 0).all()),
         by=column or settings.coverage_by,
         assurance=settings.assurance,
         class_units=class_units,
         full=sample.full,
         censoring=found.censoring,
-        private_rows=None if private is None else digest(private),
+        estimated=estimated,
+        drift=drift,
     )
-    return calibration, private
+    return calibration, exact, found.scores
 
 
 def _people(rows: Rows, at: Ints | Bools) -> int:

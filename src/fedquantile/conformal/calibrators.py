@@ -16,13 +16,14 @@ from fedquantile.conformal.curves import Curve
 from fedquantile.conformal.full import (
     REACHES,
     CalibrationRows,
+    estimated_law,
     limits_without_rows,
     passing,
     ranked,
     tails_at,
 )
 from fedquantile.conformal.localizer import Localizer
-from fedquantile.conformal.predictors.ridge import Ridge, RidgeAtRows, RidgeFit
+from fedquantile.conformal.predictors.ridge import Ridge, RidgeAtRows
 from fedquantile.conformal.predictors.terms import with_numbers
 from fedquantile.conformal.ranks import as_fraction, threshold
 from fedquantile.conformal.scores import IntervalRule, Rule, SetRule
@@ -56,7 +57,9 @@ class CalibrationSample:
     by_class: bool
     censoring: Censoring
     ridge: Ridge | None  # the regression whose residuals give the intervals
-    own_fit: RidgeFit | None = None  # its fit at these rows, if they entered it
+    own_fit: CalibrationRows | None = None  # its fit at these rows, if they entered it
+    estimated: tuple[float, ...] = ()  # the levels for which the sources stand in
+    predictor: Any = None
     full: bool = False  # these rows fitted too
     lone_classes: tuple[int, ...] = ()  # that are known from one calibration row alone
 
@@ -72,6 +75,7 @@ class FoundLimits(NamedTuple):
     """What a calibrator takes from its sample."""
 
     limits: list[Floats]  # of each group, (confidence levels, ...)
+    scores: Floats  # of each row; a change in their distribution is drift
     floors: Any = -np.inf  # the least outcome, which broadcasts to (groups, confidence levels)
     standard: Floats | None = None  # of each row, if there is a predictive distribution
     censoring: Censoring | None = None  # what was assumed of it, if any time was censored
@@ -104,7 +108,7 @@ class Residuals(Message, tag=True):
         else:
             errors, variances = self._residuals(sample), np.ones(len(sample.rows))
         assert sample.ridge is not None
-        limits, floors = [], []
+        limits, floors, t = [], [], errors / np.sqrt(variances)
         for at in sample.groups:
             people = sample.rows.people[at]
             # The beta law behind an assurance is for a score that does not depend on other rows.
@@ -113,6 +117,10 @@ class Residuals(Message, tag=True):
             units, own = len(np.unique(people)), []
             every = tails_at(sample.levels, units, sample.assurance, sample.ridge.prior, negative)
             for level, tails in zip(sample.levels, every, strict=True):
+                if level in sample.estimated:
+                    ends = estimated_law(sample.ridge.prior, t, 0.5 + np.array([-level, level]) / 2)
+                    own.append(np.repeat(ends, len(REACHES)))
+                    continue
                 if sample.full:
                     own.append(limits_without_rows(errors[at], variances[at], tails).ravel())
                     continue
@@ -126,9 +134,10 @@ class Residuals(Message, tag=True):
                 )
             limits.append(np.array(own))
             floors.append([tails.floor for tails in every])
-        return FoundLimits(
-            limits, np.reshape(floors, (-1, len(sample.levels))), errors / np.sqrt(variances)
-        )
+        standard = t
+        if sample.estimated:
+            standard = estimated_law(sample.ridge.prior, t, np.arange(1, 200) / 200)
+        return FoundLimits(limits, t, np.reshape(floors, (-1, len(sample.levels))), standard)
 
     def regions(self, batch: Batch, rule: IntervalRule, group: GroupLimits) -> Floats:
         fit, point = self._at(batch, rule), rule.point(batch.predicted)
@@ -198,7 +207,9 @@ class Scores(_Localized, tag=True):
 
         values, standard = sample.joined(both)
         limits = [sample.thresholds(values, at)[:, None] for at in sample.groups]
-        return FoundLimits(limits, standard=standard if has_distribution else None)
+        if has_distribution:
+            return FoundLimits(limits, standard, standard=standard)
+        return FoundLimits(limits, values)
 
     def regions(self, batch: Batch, rule: IntervalRule, group: GroupLimits) -> Floats:
         return rule.regions(self._curve(batch, rule), group.limits[:, 0], batch.predicted)
@@ -229,7 +240,7 @@ class Sets(_Localized, tag=True):
             at = np.arange(len(batch.rows)), batch.rows.y
             return np.stack([every[at] for every in self._values(batch, sample.rule, sample.full)])
 
-        values = np.where(y < 0, np.inf, sample.joined(own))
+        values = np.where(y < 0, np.inf, sample.joined(own) if len(y) else classes[:, None] * y)
         for lone in sample.lone_classes:
             # Had such a row been the new one, no set could have held its class.
             values[np.ix_(classes != lone, y == lone)] = np.inf
@@ -244,11 +255,19 @@ class Sets(_Localized, tag=True):
             )
             for at in sample.groups
         ]
+        for level in sample.estimated if limits else ():
+            drawn, odds = sample.predictor.simulated()
+            guessed = sample.rule.values(None, odds.predictions, self.likeliest_first)
+            least = np.quantile(guessed[np.arange(len(drawn)), drawn], level, method="higher")
+            lower = limits[0][np.less(sample.levels, level)]
+            limits[0][sample.levels.index(level)] = max(
+                least, lower[lower < np.inf].max(initial=least)
+            )
         if len(limits) == 1 and not sample.by_class:
             highest = limits[0][np.argmax(sample.levels)]
             hits = (values <= highest[:, None])[y % len(values), np.arange(len(y))]
             _warn_of_classes(hits, sample)
-        return FoundLimits(limits)
+        return FoundLimits(limits, values[y % len(values), np.arange(len(y))])
 
     def regions(self, batch: Batch, rule: SetRule, group: GroupLimits) -> Bools:
         each = self._values(batch, rule, group.full)

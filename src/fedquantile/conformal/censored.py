@@ -85,7 +85,9 @@ class Times(Residuals, tag=True, kw_only=True):
                 for level, pair in zip(sample.levels, pairs, strict=True):
                     missed = (1 - level) * (1 - self.share / 2)
                     pair[0] = max(pair[0], weighted_lower(lows[at], weights[at], missed))
-        return FoundLimits(limits, 0.0 if rule.nonnegative else -np.inf, censoring=sample.censoring)
+        return FoundLimits(
+            limits, values, 0.0 if rule.nonnegative else -np.inf, censoring=sample.censoring
+        )
 
     def regions(self, batch: Batch, rule: IntervalRule, group: GroupLimits) -> Floats:
         bounds = super().regions(batch, rule, group)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from sklearn.utils import ClassifierTags, Tags
 
 from fedquantile.arrays import Bools, Floats
 from fedquantile.conformal.estimator import ConformalEstimator
@@ -19,8 +20,9 @@ class PersonalizedConformalClassifier(ConformalEstimator):
 
     Parameters
     ----------
-    estimator : fitted model, optional
-        One with `predict_proba`. Without it, pass probabilities as `predictions`: a frame whose
+    estimator : model, optional
+        One with `predict_proba`. If it is not fitted, copies of it are cross-fitted.
+        Without it, pass probabilities as `predictions`: a frame whose
         columns are named after the classes, or an array in the order of `classes`. With neither,
         the library fits its own predictor.
     confidence_level : float or list of float, optional
@@ -61,6 +63,10 @@ class PersonalizedConformalClassifier(ConformalEstimator):
         The checksum of each source's summary.
     site_, outcome_ : str or None
         The target's name, and the study's outcome.
+    estimator_ : model
+        The user's model, fitted.
+    n_features_in_ : int
+        The number of columns of `X`.
     columns_ : tuple of Column
         The columns that new rows must have.
     uses_ : str
@@ -70,7 +76,7 @@ class PersonalizedConformalClassifier(ConformalEstimator):
     n_fit_, n_calibration_ : int
         The rows that fitted, and those that calibrated. In full conformal prediction most do both.
     distribution_ : object
-        The fitted modelled of `distribution`; None for the default.
+        The fitted form of `distribution`; None for the default.
     notes_ : tuple of str
         The warnings that fitting and calibration raised.
 
@@ -119,6 +125,12 @@ class PersonalizedConformalClassifier(ConformalEstimator):
         """The labels along the second axis of the sets."""
         return Classification(None, self._state.labels).label_array
 
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.estimator_type, tags.classifier_tags = "classifier", ClassifierTags(poor_score=True)
+        tags.target_tags.required = tags.input_tags.allow_nan = tags.input_tags.string = True
+        return tags
+
     def predict(self, X: Any, *, predictions: Any = None) -> np.ndarray:
         """The likeliest label of each new row.
 
@@ -137,7 +149,7 @@ class PersonalizedConformalClassifier(ConformalEstimator):
         return likeliest
 
     def predict_proba(self, X: Any, *, predictions: Any = None) -> Floats:
-        """The probability of each class, from which the sets are made.
+        """The probability of each class.
 
         They are the predictor's estimates, or a user's own as given, and carry no guarantee.
 
@@ -154,15 +166,20 @@ class PersonalizedConformalClassifier(ConformalEstimator):
         predictor, new = self._new(X, predictions, "predict_proba")
         return predictor.predictions(new)
 
-    def predict_set(self, X: Any, *, predictions: Any = None) -> tuple[np.ndarray, Bools]:
+    def predict_set(
+        self, X: Any, *, predictions: Any = None, confidence_level: Any = None
+    ) -> tuple[np.ndarray, Bools]:
         """The label sets of new rows.
 
-        No set is empty: one that would be holds the likeliest label alone.
+        No set is empty. The sources may have corrected a user's probabilities for the sets, which
+        can then leave out that model's likeliest label.
 
         Parameters
         ----------
         X, predictions
             As in `fit`.
+        confidence_level : float or list of float, optional
+            Other levels than those of the predictor, from the same calibration rows.
 
         Returns
         -------
@@ -171,6 +188,6 @@ class PersonalizedConformalClassifier(ConformalEstimator):
         sets : bool array of shape (n_rows, n_classes, k)
             Whether each class is in the set, at k confidence levels.
         """
-        predictor, new = self._new(X, predictions, "predict_set")
+        predictor, new = self._new(X, predictions, "predict_set", level=confidence_level)
         likeliest, sets = predictor.regions(new)
         return self.classes_[likeliest], sets

@@ -62,10 +62,11 @@ class BorrowingReport:
 
 def compare(fitting: Fitting, confidence_level: float) -> Comparison:
     """Paired losses of each fitting row, under models that were fitted without it."""
-    some = at_most(len(fitting.rows), fitting.settings.seed, _MAX_ROWS)
+    some = _judged(fitting)
     alone = borrowing = _losses(fitting, some, confidence_level)
     if fitting.predictor_weights or fitting.score_weights:
-        without = learn(fitting.settings, fitting.rule, fitting.given, Sources(None), fitting.full)
+        none = Sources(None, earlier=fitting.outdated, changed=True)
+        without = learn(fitting.settings, fitting.rule, fitting.given, none, fitting.full)
         alone = _losses(without, some, confidence_level)
     error = np.nan_to_num(mean_and_error(alone - borrowing, fitting.rows.take(some).people)[1])
     return Comparison(
@@ -73,11 +74,20 @@ def compare(fitting: Fitting, confidence_level: float) -> Comparison:
     )
 
 
+def held_out_loss(fitting: Fitting, level: float) -> float:
+    return float(_losses(fitting, _judged(fitting), level).mean())
+
+
+def _judged(fitting: Fitting) -> Ints:
+    first = fitting.outdated * (len(fitting.rows) - fitting.outdated >= _FOLDS)
+    return first + at_most(len(fitting.rows) - first, fitting.settings.seed, _MAX_ROWS)
+
+
 def _losses(fitting: Fitting, some: Ints, level: float) -> Floats:
     """Interval scores or set sizes, at the limits that cover `level` of the held-out rows."""
     rule = fitting.rule
     if isinstance(fitting.calibrator, Residuals):
-        return _residual_losses(fitting, fitting.calibrator, level)[some]
+        return _residual_losses(fitting, fitting.calibrator, some, level)[some]
     rows, held_out = fitting.rows.take(some), []
     rng = np.random.default_rng([fitting.settings.seed, COMPARISON])
     values, losses = np.empty((2, len(rows)))
@@ -103,13 +113,13 @@ def _losses(fitting: Fitting, some: Ints, level: float) -> Floats:
     return losses
 
 
-def _residual_losses(fitting: Fitting, calibrator: Residuals, level: float) -> Floats:
+def _residual_losses(fitting: Fitting, calibrator: Residuals, some: Ints, level: float) -> Floats:
     fit, rows, rule = fitting.regression, fitting.rows, fitting.rule
     assert fit is not None and isinstance(rule, IntervalRule)
     at_rows = fit.at_rows(0.0 if calibrator.errors is None else rule.point(rows.predicted))
-    tails = tails_of(max(ranks_outside(level, len(rows)), 1), level, fit.ridge.prior, None)
-    ones = np.ones(len(rows))
-    limits = ranked(*passing(fit.held_out, ones, [ones], tails), tails)
+    tails = tails_of(max(ranks_outside(level, len(some)), 1), level, fit.ridge.prior, None)
+    ones = np.ones(len(some))
+    limits = ranked(*passing(fit.held_out[some], ones, [ones], tails), tails)
     low, high = rule.bounds
     low = max(low, 0) if rows.y.min() >= 0 else low
     return row_scores(rows.y, np.clip(at_rows.outcomes(limits[:, None]).T, low, high), level)

@@ -6,9 +6,10 @@ by Ville's inequality it ever reaches 1 / α with probability at most α.
 """
 
 import numpy as np
+import pandas as pd
 from scipy.special import betaincinv, expit, logit
 
-from fedquantile.arrays import Bools, Floats
+from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.conformal.predictors.cuts import thresholds
 from fedquantile.disclosure.message import Message, require
 from fedquantile.metrics import binomial_interval
@@ -22,6 +23,56 @@ SHARE = FALSE_ALARM / 4
 _CUTS, _FEWEST_ROWS = 5, 3
 _MOST_LEVELS = 20
 _STAKES = np.array([0.1, 0.25, 0.5, 1.0, 2.0, 4.0])  # the rival rates, in log-odds from the bound
+_SHUFFLES = 999  # an update finds a change where there is none once in a thousand times
+_MOST_COMPARED = 4000
+
+
+class Drift(Message):
+    """What the updates have seen since the first change."""
+
+    rows: int = 0  # that were predicted before they were learnt from
+    covered: int = 0  # of them, at the highest confidence level
+    factor: float = 1.0  # on the share of misses that the calibration allows
+
+    def __post_init__(self) -> None:
+        require(0 <= self.covered <= self.rows and 0 < self.factor <= 1, "a share is out of range")
+
+    def after(self, hits: Bools, level: float) -> "Drift":
+        """A step of adaptive conformal inference (Gibbs and Candès, 2021), within limits."""
+        missed = min((1 - hits.mean()) / (1 - level), 4)
+        factor = np.clip(self.factor + min(len(hits), 400) / 1000 * (1 - missed), 0.1, 1)
+        return Drift(self.rows + len(hits), self.covered + int(hits.sum()), float(factor))
+
+
+def working_levels(levels: tuple[float, ...], drift: Drift | None, units: int) -> tuple[float, ...]:
+    """The levels at which to calibrate: raised after misses, but not beyond what rows can bound."""
+    if drift is None or drift.factor == 1:
+        return levels
+    raised = (min(round(1 - drift.factor * (1 - one), 5), units / (units + 1)) for one in levels)
+    return tuple(map(max, levels, raised))
+
+
+def change_point(scores: Floats, places: Ints, first: int) -> int | None:
+    """The place, from `first` on, at which the scores' level or spread most clearly changed.
+
+    The scores are in the order of their places. If they are exchangeable, so are their shuffles.
+    """
+    ranks, places = pd.Series(scores[-_MOST_COMPARED:]).rank().to_numpy(), places[-_MOST_COMPARED:]
+    n = len(ranks)
+    if not len(cuts := np.flatnonzero(places[1:] >= first) + 1):
+        return None
+    values = np.stack([ranks, np.square(ranks - ranks.mean())])
+    values -= values.mean(axis=1, keepdims=True)
+    values /= values.std(axis=1, keepdims=True) + 1e-12
+
+    def sizes(order: Ints) -> Floats:
+        sums: Floats = np.abs(values[:, order].cumsum(axis=1)[:, cuts - 1]).max(axis=0)
+        return sums / np.sqrt(cuts * (n - cuts) / n)
+
+    found, rng = sizes(np.arange(n)), np.random.default_rng(0)
+    if any(sizes(rng.permutation(n)).max() >= found.max() - 1e-9 for _ in range(_SHUFFLES)):
+        return None
+    return int(places[cuts[found.argmax()]])
 
 
 class Reference(Message):

@@ -12,14 +12,13 @@ from fedquantile.conformal.calibrators import Residuals
 from fedquantile.conformal.kernel import NadarayaWatson
 from fedquantile.conformal.learning import Fitting
 from fedquantile.conformal.neural.engression import Engression
-from fedquantile.conformal.outcomes import OutcomeKind, conformed
+from fedquantile.conformal.outcomes import OutcomeKind, Uses, conformed
 from fedquantile.conformal.predicting import FittedPredictor, column_for
-from fedquantile.conformal.predictors.choosing import FEWEST_TO_CHOOSE
+from fedquantile.conformal.predictors.choosing import FEW_ROWS, FEWEST_TO_CHOOSE
 from fedquantile.conformal.predictors.sources import Objection, know_columns, objections, seem_alike
 from fedquantile.conformal.predictors.terms import known_columns
 from fedquantile.conformal.protocols import TrainedSources
-from fedquantile.conformal.ranks import pilot_size
-from fedquantile.conformal.reuse import Seen
+from fedquantile.conformal.ranks import pilot_size, rows_needed
 from fedquantile.conformal.scores import Rule
 from fedquantile.conformal.settings import Settings
 from fedquantile.conformal.state import IntervalState, SetState, SourceRecord
@@ -34,6 +33,7 @@ from fedquantile.tables.checks.conformance import refuse_gaps_by_design
 from fedquantile.tables.checks.units import extents_of
 from fedquantile.tables.rows import Rows
 from fedquantile.tables.splits import learning_rows
+from fedquantile.wording import counted
 
 _OWN_NOTE = "it is the target's own summary, which has seen the calibration rows"
 _MAX_NAMED = 5
@@ -43,6 +43,7 @@ MIN_FITTING_ROWS = 5
 _SIZES = (30, 60, 120, 300, 1000)
 _BORROWING = {"regression": (0, 0.15, 0.1, 0.4, 0.8), "classification": (0, 0, 0.35, 0.5, 0.8)}
 _ALONE = (0.35, 0.5, 0.5, 0.6, 0.8)
+_AROUND_A_CLASSIFIER = 0.35  # at most, since there is less to learn
 
 
 @dataclass(frozen=True)
@@ -53,11 +54,15 @@ class Sources:
     others: tuple[Summary, ...] = ()
     own: tuple[Summary, ...] = ()
     trained: TrainedSources | None = None
+    earlier: int = (
+        0  # so many of the first fitting rows are the target's own, but may not calibrate
+    )
+    changed: bool = False  # since those rows
 
 
 def fit_target(
     settings: Settings, sources: Sources, every: Rows, fitting: Ints, *, full: bool
-) -> tuple[FittedPredictor, Fitting, Seen]:
+) -> tuple[FittedPredictor, Fitting]:
     """Fit the library's predictor unless the rows have predictions, then the score's model.
 
     `fitting` are the positions of the fitting rows, which all have an outcome. With `full` they are
@@ -72,11 +77,8 @@ def fit_target(
     elsewhere = {label for one in sources.others for label in one.classes}
     kind = settings.kind(given, elsewhere)
     rows = conformed(kind, given) if full else _labelled(conformed(kind, given))
-    if len(rows) < MIN_FITTING_ROWS and not settings.learns_nothing(rows):
-        raise InputError(
-            f"There are {len(rows)} fitting rows with an outcome, and at least "
-            f"{MIN_FITTING_ROWS} are needed. Add rows."
-        )
+    if len(rows) < MIN_FITTING_ROWS and not (full or settings.learns_nothing(rows)):
+        raise _too_few(settings, every, len(rows))
     study = settings.study
     listed = study.columns if study else [c for s in sources.others for c in s.columns]
     # These say only how new rows are read. The models have their own, from the pilot rows.
@@ -95,12 +97,10 @@ def fit_target(
     sample = rows if chosen.all() else rows.take(chosen)
     learnt = learn(settings, kind.rule(sample.y), sample, sources, full)
     distribution = settings.distribution
-    if full and not kind.ordered:
-        learnt.lone_classes = _lone_classes(kind, rows, elsewhere)
     levels = {column.name: set(column.levels) for column in columns}
     nonnegative = learnt.rule.nonnegative
     if isinstance(learnt.calibrator, Residuals):
-        nonnegative = bool(sample.y[: learnt.pilot].min() >= 0)
+        nonnegative = bool(learnt.pilot and sample.y[: learnt.pilot].min() >= 0)
     state = (SetState if kind.labels else IntervalState)(
         site=sources.site,
         study=study.fingerprint if study else None,
@@ -120,6 +120,10 @@ def fit_target(
         grouped=rows.ids is not None,
         sources=_records(sources, learnt),
         notes=(),
+        uses="own" if given.predictions is None else _users(settings),
+        trains=settings.trains,
+        keeps_rows=True,
+        lone_classes=_lone_classes(kind, rows, elsewhere) if full and not kind.ordered else (),
         predictor=learnt.predictor,
         calibrator=learnt.calibrator,
         coverage_by=settings.coverage_by,
@@ -130,8 +134,21 @@ def fit_target(
         kernel_settings=distribution if type(distribution) is NadarayaWatson else None,
         network_settings=distribution if type(distribution) is Engression else None,
     )
-    predictor = FittedPredictor(state, settings.score, settings.estimator)
-    return predictor, learnt, Seen.of(rows, columns)
+    return FittedPredictor(state, settings.score, settings.estimator), learnt
+
+
+def _users(settings: Settings) -> Uses:
+    return "predictions" if settings.estimator is None else "estimator"
+
+
+def _too_few(settings: Settings, every: Rows, fitting: int) -> InputError:
+    known, needed = int(every.has_outcome.sum()), rows_needed(max(settings.confidence_levels))
+    some = f", of which {fitting} are fitting rows" * (fitting < known)
+    return InputError(
+        f"The site has {counted(known, 'row')} with an outcome{some}. Without sources that can "
+        f"stand in, fitting needs {MIN_FITTING_ROWS} and calibration {needed} more. Add rows, or "
+        "give other sites' summaries to fit_conformalize with its default settings."
+    )
 
 
 def _labelled(rows: Rows) -> Rows:
@@ -156,9 +173,16 @@ def learn(settings: Settings, rule: Rule, rows: Rows, sources: Sources, full: bo
     """
     if not full:
         return _learn_on(settings, rule, rows, sources, len(rows), full)
-    small, large = _pilot_sizes(settings, len(rows))
+    if sources.changed and sources.earlier:
+        return _learn_on(settings, rule, rows, sources, sources.earlier, full)
+    small, large = (max(size, sources.earlier) for size in _pilot_sizes(settings, rows))
+    few = len(rows) <= FEW_ROWS
     pilot, summaries = rows.take(slice(small)), _candidates(settings, rows, sources)
-    usable = _screened(settings, rule, pilot, summaries)[0] if small < large else []
+    usable = _screened(settings, rule, pilot, summaries, few)[0] if small < large or few else []
+    if few and not usable and len(rows) < MIN_FITTING_ROWS:
+        raise _too_few(settings, rows, len(rows))
+    if (few and usable) or (rows.classes and rows.predictions is not None):
+        return _learn_on(settings, rule, rows, sources, small, full)
     alike = usable and (rows.classes or small >= FEWEST_TO_CHOOSE or seem_alike(usable, pilot.y))
     if alike and know_columns(usable, pilot.table, settings.study):
         learnt = _learn_on(settings, rule, rows, sources, small, full)
@@ -167,11 +191,13 @@ def learn(settings: Settings, rule: Rule, rows: Rows, sources: Sources, full: bo
     return _learn_on(settings, rule, rows, sources, large, full)
 
 
-def _pilot_sizes(settings: Settings, rows: int) -> list[int]:
+def _pilot_sizes(settings: Settings, given: Rows) -> list[int]:
     """With sources that fit, and without."""
-    sizes = []
+    sizes, rows = [], len(given)
     for shares, fewest in ((_BORROWING[settings.task], 1), (_ALONE, MIN_FITTING_ROWS)):
-        share = float(np.interp(np.log(rows), np.log(_SIZES), shares))
+        share = float(np.interp(np.log(max(rows, 1)), np.log(_SIZES), shares))
+        if given.classes and given.predictions is not None:
+            share = min(share, _AROUND_A_CLASSIFIER)
         if settings.coverage_by:  # small groups need every row that can be spared
             sizes.append(max(round(rows * min(share, 1 / 3)), fewest))
         else:
@@ -182,20 +208,22 @@ def _pilot_sizes(settings: Settings, rows: int) -> list[int]:
 
 def _candidates(settings: Settings, rows: Rows, sources: Sources) -> Sequence[Summary]:
     """The library's predictor borrows under any method, and a score's model under one."""
-    return sources.others if rows.predictions is None or settings.method == "pfcp" else ()
+    return sources.others if not settings.wraps(rows) or settings.method == "pfcp" else ()
 
 
 def _learn_on(
     settings: Settings, rule: Rule, rows: Rows, sources: Sources, pilot: int, full: bool
 ) -> Fitting:
     learnt, summaries = (
-        Fitting(settings, rule, rows, pilot, full),
+        Fitting(settings, rule, rows, pilot, full, sources.earlier * sources.changed),
         _candidates(settings, rows, sources),
     )
-    learnt.usable, learnt.refused = _screened(settings, rule, rows.take(slice(pilot)), summaries)
+    learnt.usable, learnt.refused = _screened(
+        settings, rule, rows.take(slice(pilot)), summaries, len(rows) <= FEW_ROWS
+    )
     learnt.learn_predictor()
-    approach = settings.approach(rows, sources.trained is not None)
-    if approach == "localized" and rows.predictions is None:
+    approach = settings.approach(rows)
+    if approach == "localized" and not settings.wraps(rows):
         # The errors of useless models say nothing about the target's.
         summaries = _candidates(settings, learnt.rows, sources)
         kept = [one for one in summaries if one.site not in learnt.refused or not one.predictor]
@@ -208,15 +236,15 @@ def _learn_on(
 
 
 def _screened(
-    settings: Settings, rule: Rule, pilot: Rows, summaries: Sequence[Summary]
+    settings: Settings, rule: Rule, pilot: Rows, summaries: Sequence[Summary], few: bool = False
 ) -> tuple[list[Summary], dict[str, Objection]]:
     """The sources to use, and why any other is not used."""
     if not summaries:
         return [], {}
-    if pilot.predictions is None:
-        refused = objections(summaries, pilot)
+    if not settings.wraps(pilot):
+        refused = objections(summaries, pilot, few=few)
     else:
-        skill = rule.skill(pilot.y, pilot.predictions)
+        skill = rule.skill(pilot.y, pilot.predicted) if len(pilot) else 0.0
         refused = objections(summaries, pilot, score=settings.score_name, correlation=skill)
     return [summary for summary in summaries if summary.site not in refused], refused
 
@@ -237,9 +265,10 @@ def open_sources(sources: Any, site: Any, settings: Settings) -> Sources:
         if settings.method != "pfcp":
             raise InputError(f"Trained networks are for method='pfcp', not {settings.method!r}.")
         return Sources(site, trained=sources)
-    summaries = collect(
-        sources, study=settings.study, part="conformal", task=settings.task, check_units=False
-    )
+    summaries = collect(sources, study=settings.study, task=settings.task, check_units=False)
+    # A site that is too small to lend anything is skipped, but not one that wrote other parts.
+    summaries = [one for one in summaries if one.conformal or one.models]
+    collect(summaries, study=settings.study, part="conformal", check_units=False)
     # Sorted, so that the order of the files changes nothing.
     summaries.sort(key=lambda summary: summary.site)
     # A near miss in spelling counts as the target: dropping a source never costs coverage.

@@ -1,4 +1,4 @@
-"""Full conformal prediction for a ridge regression, in closed modelled (Vovk, Gammerman and
+"""Full conformal prediction for a ridge regression, in closed form (Vovk, Gammerman and
 Shafer).
 
 Let t be a new row's studentised residual. If that row joined the fit, calibration row i's would be
@@ -10,7 +10,7 @@ q = √(aᵢ + η²) + η, the two are equal at t = eᵢ / q. Split conformal is
 """
 
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -22,10 +22,10 @@ from fedquantile.conformal.predictors.ridge import Features, Prior, inflation
 from fedquantile.conformal.ranks import ranks_outside
 from fedquantile.disclosure.message import Message, require
 
-NOTICE = "THIS FILE HOLDS ROWS OF DATA. Keep it at the site; the predictor works without it."
 # Values of √(1 − 1/v) at which limits are tabulated for use without the rows.
 REACHES = np.geomspace(0.05, 1, 24)
 _EACH_TAIL = 10  # with this many ranks to leave out, each tail gets its own half of them
+_SOURCES_WORTH = 6  # in the target's rows, for the size of its errors
 _CELLS = 2**16  # of the matrices that are worked on at once
 
 
@@ -103,17 +103,29 @@ def limits_without_rows(errors: Floats, variances: Floats, tails: Tails) -> Floa
     limits = ranked(
         *passing(errors, variances, _q_range(variances, REACHES[:, None]), tails), tails
     )
-    fraction, exponent = np.frexp(np.maximum(limits * [[-1], [1]], 0))
-    rounded: Floats = np.ldexp(np.ceil(fraction * 128) / 128, exponent) * [[-1], [1]]
+    return rounded_up(np.maximum(limits * [[-1], [1]], 0)) * [[-1], [1]]
+
+
+def rounded_up(values: Floats) -> Floats:
+    """To seven bits."""
+    fraction, exponent = np.frexp(values)
+    rounded: Floats = np.ldexp(np.ceil(fraction * 128) / 128, exponent)
     return rounded
 
 
-class CalibrationRows(Message, dict=True):
+def estimated_law(prior: Prior, t: Floats, probabilities: Floats) -> Floats:
+    """Quantiles of t, from the errors that the sources expect and a few of the target's own."""
+    variance = (_SOURCES_WORTH * (1.25 * prior.size) ** 2 + t @ t) / (_SOURCES_WORTH + len(t))
+    z, g = ndtri(probabilities), prior.skew or 1e-9
+    # Tukey's law, with a mean of 0 and a variance of 1.
+    law = (np.exp(g * z - g * g / 2) - 1) / np.copysign(np.sqrt(np.expm1(g * g)), g)
+    quantiles: Floats = np.sqrt(variance) * law
+    return quantiles
+
+
+class CalibrationRows(Message):
     """What the exact limits need. It holds rows, and is saved apart from the predictor."""
 
-    KIND: ClassVar[str] = "private-rows"
-
-    notice: str
     root: Floats  # C = rootᵀ · root
     influence: Floats  # (rows, features): Cfᵢ
     errors: Floats
@@ -122,8 +134,9 @@ class CalibrationRows(Message, dict=True):
     negative: Bools
 
     def __post_init__(self) -> None:
-        rows, features = self.expect("influence", (None, None)).shape
+        features = len(self.expect("root", (None, None)))
         self.expect("root", (features, features))
+        rows = len(self.expect("influence", (None, features)))
         for name in ("errors", "variances", "cells", "negative"):
             self.expect(name, (rows,))
         require(

@@ -13,14 +13,14 @@ import numpy as np
 from msgspec.structs import replace as replace_fields
 
 from fedquantile.arrays import Floats
-from fedquantile.conformal.calibrators import Batch, CalibrationSample, Residuals, Scores, Sets
+from fedquantile.conformal.calibrators import Residuals, Scores, Sets
 from fedquantile.conformal.censored import Times
 from fedquantile.conformal.curves import LOGITS, curve_of_table, tabulate
+from fedquantile.conformal.full import CalibrationRows
 from fedquantile.conformal.localizer import Localizer, RidgeDistribution
 from fedquantile.conformal.outcomes import UsersModel
 from fedquantile.conformal.predictors.choosing import Modelled, PilotRows, fit_prior
 from fedquantile.conformal.predictors.class_model import (
-    ClassOdds,
     fit_classes,
     probabilities,
 )
@@ -79,35 +79,35 @@ class Fitting:
     given: Rows
     pilot: int
     full: bool
+    outdated: int = 0  # the first rows, from before a change. They only help to choose the prior
     rows: Rows = field(init=False)  # with predictions from fits without them
     predictor: Predictor = field(init=False)
     calibrator: Calibrator = field(init=False)
     regression: RidgeWithRows | None = None  # the last one that was fitted
-    odds: ClassOdds | None = None  # of the library's classifier
     usable: Sequence[Summary] = ()  # the sources of the score's distribution
     refused: dict[str, Objection] = field(default_factory=dict)
     predictor_weights: dict[str, float] = field(default_factory=dict)
     score_weights: dict[str, float] = field(default_factory=dict)
-    lone_classes: tuple[int, ...] = ()  # that are known from one calibration row alone
 
     def learn_predictor(self) -> None:
-        """The library's own, unless the rows have a user's predictions."""
+        """The library's own, unless a user's predictions are taken as they are."""
         settings, rows = self.settings, self.given
-        if rows.predictions is not None:
-            self.predictor = UsersModel(
-                "predictions" if settings.estimator is None else "estimator"
-            )
-            self.rows = rows
+        if settings.wraps(rows):
+            self.predictor, self.rows = UsersModel(), rows
             return
         sources = [outcome_source(summary) for summary in self.usable]
         if rows.classes:
             self._learn_classes(sources)
             return
         borrows = settings.method == "pfcp"
-        fit = _fit_ridge(settings, rows, self.pilot, sources, Modelled(borrows_scale=borrows))
+        modelled = Modelled(borrows_scale=borrows)
+        fit = _fit_ridge(settings, rows, self.pilot, sources, modelled, outdated=self.outdated)
         self.regression, self.predictor = fit, fit.ridge
         self.rows = replace(rows, predictions=fit.at_rows().predictions)
-        slope = fit.ridge.prior.slope + fit.ridge.coefficients[-len(sources) - 2] if sources else 0
+        prior, slope = fit.ridge.prior, 0.0
+        if sources:
+            slope = prior.slope + fit.ridge.coefficients[-prior.borrowed_features]
+            slope *= 1 - (prior.users_weight or 0)
         self.predictor_weights = {
             s: w * float(np.clip(slope, 0, 1)) for s, w in fit.weights.items()
         }
@@ -127,7 +127,8 @@ class Fitting:
             return
         errors = None
         if users or settings.method == "split":
-            fit = _score_ridge(settings, rule, rows, self.pilot, self.usable if users else ())
+            usable = self.usable if users else ()
+            fit = _score_ridge(settings, rule, rows, self.pilot, usable, self.outdated)
             self.regression, self.score_weights, errors = fit, fit.weights, fit.ridge
         if rows.event is None:
             self.calibrator = Residuals(errors)
@@ -135,16 +136,15 @@ class Fitting:
             points = np.asarray(rule.point(rows.predicted), float)
             self.calibrator = Times.of(errors, points, rows.event, max(settings.confidence_levels))
 
-    def after_pilot(self, sample: CalibrationSample) -> CalibrationSample:
-        """The sample of the rows after the pilot, as the fit has them."""
-        own, fit = slice(self.pilot, None), None
-        odds = self.odds and self.odds._replace(log_odds=self.odds.log_odds[:, own])
-        if self.regression is not None:
-            fit = self.regression.fit
-            fit = fit._replace(whitened=fit.whitened[:, own], errors=fit.errors[own])
-        batch = Batch(sample.rows, self.rows.predicted.take(own), odds)
-        return replace(
-            sample, batches=lambda: [batch], own_fit=fit, full=True, lone_classes=self.lone_classes
+    def after_pilot(self) -> CalibrationRows | None:
+        """The regression's fit at the rows that calibrate too."""
+        if self.regression is None:
+            return None
+        fit, own = self.regression.fit, slice(self.pilot, None)
+        influence, negative = fit.whitened[:, own].T @ fit.root, self.rows.y[own] < 0
+        cells = np.zeros(len(negative), np.int64)
+        return CalibrationRows(
+            fit.root, influence, fit.errors[own], fit.variances[own], cells, negative
         )
 
     def _learn_classes(self, sources: Sequence[Source]) -> None:
@@ -158,7 +158,10 @@ class Fitting:
             model = replace_fields(model, counts=model.counts + own[:, pilot:].sum(axis=1))
         held_out = Predictions(probabilities(odds, np.maximum(model.counts[:, None] - own, 1e-9)))
         self.rows, self.predictor = replace(rows, predictions=held_out), model
-        self.odds, self.predictor_weights = ClassOdds(odds, model.counts), _shares(sources)
+        self.predictor_weights = _shares(sources)
+        if model.users_weight is not None:
+            share = float(min(model.weights.sum(axis=0).mean(), 1))
+            self.predictor_weights = {s: share * w for s, w in self.predictor_weights.items()}
 
 
 def learn_localizer(
@@ -189,7 +192,12 @@ def learn_localizer(
 
 
 def _score_ridge(
-    settings: Settings, rule: Rule, rows: Rows, pilot: int, usable: Sequence[Summary]
+    settings: Settings,
+    rule: Rule,
+    rows: Rows,
+    pilot: int,
+    usable: Sequence[Summary],
+    outdated: int = 0,
 ) -> RidgeWithRows:
     predicted = rows.predicted
     modelled, derived = rule.modelled_around(predicted), rule.derived(predicted)
@@ -200,10 +208,10 @@ def _score_ridge(
             table.select(()),
             {},
         )
-    scored = replace(rows, table=table, y=rule.scores(rows.y, predicted))
+    scored = replace(rows, table=table, y=rule.scores(rows.y, predicted), predictions=None)
     sources = [score_source(summary) for summary in usable]
     return _fit_ridge(
-        settings, scored, pilot, sources, modelled, tuple(map(derived_column, derived))
+        settings, scored, pilot, sources, modelled, tuple(map(derived_column, derived)), outdated
     )
 
 
@@ -214,13 +222,15 @@ def _fit_ridge(
     sources: Sequence[Source],
     modelled: Modelled,
     derived: tuple[Column, ...] = (),
+    outdated: int = 0,
 ) -> RidgeWithRows:
     prior, features, misfit = fit_prior(
-        _pilot(settings, rows, pilot, sources, derived), sources, modelled
+        _pilot(settings, rows, pilot, sources, derived), sources, modelled, len(rows)
     )
     if pilot < len(rows):
-        features = features.joined(prior.features(rows.table.take(slice(pilot, None))))
-    fit = fit_ridge(features, prior.residuals(features, rows.y), prior.precision)
+        rest = rows.take(slice(pilot, None))
+        features = features.joined(prior.features(rest.table, rest.predictions))
+    fit = fit_ridge(features, prior.residuals(features, rows.y), prior.precision, outdated)
     folds = None
     if rows.n_people < len(rows):
         folds = make_folds(len(rows), rows.groups, np.random.default_rng(settings.seed), 10)
@@ -240,7 +250,15 @@ def _pilot(
     listed = settings.study.columns if settings.study else ()
     elsewhere = [*listed, *(column for source in sources for column in source.columns), *derived]
     columns = known_columns(rows.table, pilot.table, elsewhere)
-    return PilotRows(pilot.table, pilot.y, pilot.people, columns, settings.seed)
+    return PilotRows(
+        pilot.table,
+        pilot.y,
+        pilot.people,
+        columns,
+        settings.seed,
+        pilot.predictions,
+        settings.study,
+    )
 
 
 def _shares(sources: Sequence[Source]) -> dict[str, float]:

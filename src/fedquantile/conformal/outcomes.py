@@ -5,17 +5,16 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
-import pandas as pd
 
 from fedquantile.arrays import Floats, Ints
 from fedquantile.conformal.scores import IntervalRule, Quantile, SetRule, Signed
+from fedquantile.conformal.users_model import user_predictions
 from fedquantile.disclosure.message import Message
 from fedquantile.disclosure.screen import ScreenedRows
 from fedquantile.errors import CalibrationWarning, InputError, quoted
 from fedquantile.notes import warn
 from fedquantile.study.names import level_text, match_levels, sorted_levels
 from fedquantile.study.study import Task
-from fedquantile.tables.readers.frames import to_pandas
 from fedquantile.tables.rows import Predicted, Predictions, Rows, make_rows
 
 Uses: TypeAlias = Literal["estimator", "predictions", "own"]
@@ -129,23 +128,6 @@ class Classification:
 OutcomeKind: TypeAlias = Regression | Classification
 
 
-def user_predictions(estimator: Any, X: Any, predictions: Any, task: Task) -> Any:
-    """The `predictions`, or the estimator's for `X`, which it gets untouched."""
-    if estimator is None:
-        return predictions
-    if predictions is not None:
-        raise InputError("Give an estimator or predictions, not both.")
-    if task == "regression":
-        if isinstance(estimator, list | tuple):
-            return np.column_stack([_call(one, "predict", X) for one in estimator])
-        return _call(estimator, "predict", X)
-    answer = to_pandas(_call(estimator, "predict_proba", X))
-    named = hasattr(estimator, "classes_") and not isinstance(answer, pd.DataFrame)
-    if named and np.shape(answer)[1:] == (len(estimator.classes_),):
-        return pd.DataFrame(answer, columns=list(estimator.classes_))
-    return answer
-
-
 def conformed(kind: OutcomeKind, rows: Rows) -> Rows:
     """The rows with their outcomes and predictions as the scores need them."""
     rows = kind.outcomes(rows)
@@ -220,6 +202,8 @@ def choose_classes(
         labels = tuple(map(_plain, estimator.classes_))
     else:
         labels, ordered = _typed(_occurring(rows, others), rows.label_type), False
+        if rows.label_type is float and len(labels) > max(len(rows) / 2, 10):
+            raise InputError("y seems to be continuous. Use the regressor, or pass classes=[...].")
     kind = Classification(score, labels, ordered)
     if len(set(kind.classes)) < max(len(labels), 2):
         raise InputError(
@@ -263,20 +247,6 @@ def _plain(label: Any) -> Label:
     return label if isinstance(label, str | bool | int | float) else level_text(label)
 
 
-def _call(estimator: Any, method: str, X: Any) -> Any:
-    from sklearn.exceptions import NotFittedError
-
-    if not hasattr(estimator, method):
-        raise InputError(f"The estimator has no {method} method. Pass predictions= instead.")
-    try:
-        return getattr(estimator, method)(X)
-    except NotFittedError:
-        raise InputError(
-            "The estimator is not fitted. Fit it first, on rows other than these, or leave it out "
-            "to use the library's own predictor."
-        ) from None
-
-
 def _moderate(values: Floats, name: str) -> Floats:
     if huge := np.count_nonzero(np.abs(values) > _LARGEST):
         raise InputError(f"{name} has {huge} values beyond {_LARGEST}. Rescale or correct them.")
@@ -285,8 +255,6 @@ def _moderate(values: Floats, name: str) -> Floats:
 
 class UsersModel(Message, tag=True):
     """It is not saved: its predictions come with the rows."""
-
-    uses: Literal["estimator", "predictions"]
 
     def at(self, rows: Rows) -> Predicted:
         return Predicted(rows.predicted)

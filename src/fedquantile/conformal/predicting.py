@@ -7,22 +7,24 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from msgspec.structs import replace as replace_fields
 from scipy.special import expit, logit
 
 from fedquantile.arrays import Floats, Ints
 from fedquantile.conformal.calibrators import Batch, GroupLimits, Residuals, Scores, Sets
 from fedquantile.conformal.curves import curve_of_table
-from fedquantile.conformal.full import CalibrationRows
+from fedquantile.conformal.drift import working_levels
+from fedquantile.conformal.kept import LabelledRows, PrivateRows
 from fedquantile.conformal.outcomes import Classification, OutcomeKind, Regression, new_rows
 from fedquantile.conformal.ranks import rows_needed
 from fedquantile.conformal.scores import IntervalRule, SetRule
 from fedquantile.conformal.state import Calibration, PredictorState
 from fedquantile.errors import CalibrationWarning, DataWarning, InputError, StepError, quoted
-from fedquantile.notes import warn
+from fedquantile.notes import either, warn
 from fedquantile.study.column import Column
 from fedquantile.study.names import match_levels, named
 from fedquantile.tables.design import Design
-from fedquantile.tables.rows import UNKNOWN, Rows
+from fedquantile.tables.rows import UNKNOWN, Predictions, Rows
 from fedquantile.tables.table import Table, factorize
 
 _BATCH_ROWS = 8192
@@ -37,7 +39,7 @@ class FittedPredictor:
     state: PredictorState
     score: Any
     estimator: Any
-    private: CalibrationRows | None = None
+    private: PrivateRows | None = None
 
     @cached_property
     def kind(self) -> OutcomeKind:
@@ -52,11 +54,43 @@ class FittedPredictor:
             return SetRule(self.score)
         return IntervalRule(self.score, self.kind.bounds, self.state.nonnegative)
 
+    def changed(self, **fields: Any) -> "FittedPredictor":
+        """With other values in its state."""
+        return replace(self, state=replace_fields(self.state, **fields))
+
+    def kept(self, wanted: str) -> tuple[PrivateRows, LabelledRows, Rows]:
+        """The site's labelled rows, which something that is `wanted` needs."""
+        state, private = self.state, self.private
+        if private is None or (kept := private.labelled) is None:
+            raise StepError(
+                f"{wanted} needs the site's rows, which this predictor does not hold. A pickle or "
+                "a copy never does, nor a file of an earlier release. Load a saved predictor that "
+                "has its .private-rows file beside it, or "
+                f"{either('call fit_conformalize', 'personalize')} again."
+            )
+        rows = kept.rows(self.kind.task, state.given, self.kind.classes)
+        label_type = type(state.labels[0]) if state.labels else str
+        return private, kept, replace(rows, study=state.whole_study, label_type=label_type)
+
+    def storable(self, rows: Rows) -> Rows:
+        """With only the columns that are used, and any predictions in the order of the classes."""
+        given = rows.predictions and self.kind.arranged(rows.predictions)
+        return replace(
+            rows,
+            table=rows.table.select(column.name for column in self.state.columns),
+            predictions=given and Predictions(given.values, names=self.kind.classes or None),
+        )
+
     def read(self, X: Any, y: Any, predictions: Any, **roles: Any) -> Rows:
         """New rows, typed as the fitting rows were. `roles` go to `make_rows`."""
         if isinstance(X, Rows):
             return X
         state = self.state
+        if state.probe and not state.probe.fits(self.estimator, self.kind.task):
+            raise InputError(
+                "The estimator has changed since this predictor was fitted around it, which voids "
+                "the guarantee. Call fit_conformalize again, on rows that it has not seen."
+            )
         fitted = state.extents if y is UNKNOWN else None
         new = Design(state.columns).read(X, state.given, study=state.whole_study, fitted=fitted)
         rows = new_rows(
@@ -77,7 +111,8 @@ class FittedPredictor:
         labels = len(self.state.labels)
         values = np.empty((len(new), labels) if labels else len(new))
         for at, batch in self.batches(new, np.arange(len(new))):
-            values[at] = batch.predicted.values if labels else self.rule.point(batch.predicted)
+            shown = self._shown(batch)
+            values[at] = shown.values if labels else self.rule.point(shown)
         return _unless_invalid(new, values)
 
     def regions(self, new: Rows) -> tuple[np.ndarray, np.ndarray]:
@@ -87,7 +122,7 @@ class FittedPredictor:
         points = np.empty(len(new), np.int64 if labels else float)
         regions = np.full((len(new), labels or 2, len(state.confidence_levels)), whole)
         for cell, at, batch in self._by_cell(new, warns=True):
-            points[at] = self.rule.point(batch.predicted)
+            points[at] = self.rule.point(self._shown(batch))
             if cell >= 0:
                 regions[at] = state.calibrator.regions(batch, self.rule, self._limits[cell])
         if new.invalid is not None:
@@ -137,6 +172,11 @@ class FittedPredictor:
             output = self.state.predictor.at(rows)
             yield at, Batch(rows, output.predictions, output)
 
+    def _shown(self, batch: Batch) -> Predictions:
+        """A user's fitted model stays the one that predicts, whatever corrects it for the sets."""
+        own = self.state.uses == "own" or self.state.trains
+        return batch.predicted if own else batch.rows.predicted
+
     @property
     def _calibration(self) -> Calibration:
         assert self.state.calibration is not None
@@ -184,7 +224,10 @@ class FittedPredictor:
 
     @cached_property
     def _limits(self) -> list[GroupLimits]:
-        found, levels, rows = self._calibration, self.state.confidence_levels, self.private
+        found, private = self._calibration, self.private
+        rows = private.exact if private and self.state.has_exact_limits else None
+        fewest = min((cell.units for cell in found.cells), default=0)
+        levels = working_levels(self.state.confidence_levels, found.drift, fewest)
         return [
             GroupLimits(
                 cell.limits,

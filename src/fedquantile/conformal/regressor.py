@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from sklearn.utils import RegressorTags, Tags
 
 from fedquantile.arrays import Floats
 from fedquantile.conformal.estimator import ConformalEstimator
@@ -22,8 +23,9 @@ class PersonalizedConformalRegressor(ConformalEstimator):
 
     Parameters
     ----------
-    estimator : fitted model, or list of them, optional
-        Its `predict` gets `X` untouched. Without one, pass `predictions` to every step; with
+    estimator : model, or list of them, optional
+        Its `predict` gets `X` untouched. If it is not fitted, copies of it are cross-fitted.
+        Without one, pass `predictions` to every step; with
         neither, the library fits its own predictor, which borrows too.
     confidence_level : float or list of float, optional
         By default the study's, or else 0.9.
@@ -67,6 +69,10 @@ class PersonalizedConformalRegressor(ConformalEstimator):
         The checksum of each source's summary.
     site_, outcome_ : str or None
         The target's name, and the study's outcome.
+    estimator_ : model
+        The user's model, fitted.
+    n_features_in_ : int
+        The number of columns of `X`.
     columns_ : tuple of Column
         The columns that new rows must have.
     uses_ : str
@@ -76,7 +82,7 @@ class PersonalizedConformalRegressor(ConformalEstimator):
     n_fit_, n_calibration_ : int
         The rows that fitted, and those that calibrated. In full conformal prediction most do both.
     distribution_ : object
-        The fitted modelled of `distribution`; None for the default.
+        The fitted form of `distribution`; None for the default.
     notes_ : tuple of str
         The warnings that fitting and calibration raised.
 
@@ -123,6 +129,12 @@ class PersonalizedConformalRegressor(ConformalEstimator):
         self.assurance = assurance
         self.censoring = censoring
 
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.estimator_type, tags.regressor_tags = "regressor", RegressorTags(poor_score=True)
+        tags.target_tags.required = tags.input_tags.allow_nan = tags.input_tags.string = True
+        return tags
+
     def predict(self, X: Any, *, predictions: Any = None) -> Floats:
         """The point predictions of new rows.
 
@@ -144,7 +156,9 @@ class PersonalizedConformalRegressor(ConformalEstimator):
             )
         return predictor.predictions(new)
 
-    def predict_interval(self, X: Any, *, predictions: Any = None) -> tuple[Floats, Floats]:
+    def predict_interval(
+        self, X: Any, *, predictions: Any = None, confidence_level: Any = None
+    ) -> tuple[Floats, Floats]:
         """The intervals of new rows.
 
         Every row gets one, whatever cells are empty. An empty interval becomes the point alone.
@@ -156,6 +170,8 @@ class PersonalizedConformalRegressor(ConformalEstimator):
         ----------
         X, predictions
             As in `fit`.
+        confidence_level : float or list of float, optional
+            Other levels than those of the predictor, from the same calibration rows.
 
         Returns
         -------
@@ -164,7 +180,7 @@ class PersonalizedConformalRegressor(ConformalEstimator):
         bounds : array of shape (n_rows, 2, k)
             The lower and upper bounds, ends included, at k confidence levels.
         """
-        predictor, new = self._new(X, predictions, "predict_interval")
+        predictor, new = self._new(X, predictions, "predict_interval", level=confidence_level)
         return predictor.regions(new)
 
     def predict_quantiles(self, X: Any, quantiles: Any, *, predictions: Any = None) -> Floats:

@@ -13,7 +13,9 @@ from fedquantile.conformal.protocols import ConditionalDistribution
 from fedquantile.conformal.regressor import PersonalizedConformalRegressor
 from fedquantile.conformal.settings import CUSTOM, as_score
 from fedquantile.conformal.state import PredictorState, load_rows
-from fedquantile.errors import InputError, SummaryError, quoted
+from fedquantile.errors import CalibrationWarning, InputError, SummaryError, quoted
+from fedquantile.notes import warn
+from fedquantile.study.study import Task
 
 Personalized: TypeAlias = PersonalizedConformalRegressor | PersonalizedConformalClassifier
 
@@ -22,8 +24,9 @@ def restore_predictor(state: PredictorState, source: str, own: Mapping[str, Any]
     """`source` names the file, and `own` holds the user's objects, which it cannot."""
     _check_own_objects(state, source, own)
     given_score = own.get("conformity_score", state.score)
+    task: Task = "classification" if state.labels else "regression"
     try:
-        score, name = as_score(given_score, "classification" if state.labels else "regression")
+        score, name = as_score(given_score, task)
     except InputError as error:
         raise (InputError if own else SummaryError)(f"{source}: {error}") from None
     if name != state.score:
@@ -55,6 +58,15 @@ def restore_predictor(state: PredictorState, source: str, own: Mapping[str, Any]
         state = replace(state, calibrator=replace(state.calibrator, localizer=localizer))
     elif isinstance(state.calibrator, Scores) and state.score in ("signed", "outcome"):
         raise SummaryError(f"{source} lacks its score's distribution. Have it saved again.")
+    if state.probe and not state.probe.fits(restored.estimator, task):
+        fitted = "Its estimator_ is the model to pass" if state.trains else "Pass that model"
+        raise InputError(
+            f"{source} was calibrated around another model than this estimator, or around this one "
+            f"before it was trained again. {fitted}, or call fit_conformalize with the new one."
+        )
+    if state.uses == "estimator" and not state.probe:
+        text = "cannot recognise its model. The guarantee assumes that this is the very same one."
+        warn(CalibrationWarning, f"{source} {text}")
     private = load_rows(state, source)
     restored._predictor = FittedPredictor(state, score, restored.estimator, private)
     return restored

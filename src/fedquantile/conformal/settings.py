@@ -8,11 +8,12 @@ from typing import Any, Literal, TypeAlias, get_args
 import numpy as np
 
 from fedquantile.conformal.calibrators import Censoring
-from fedquantile.conformal.outcomes import OutcomeKind, Regression, choose_classes, user_predictions
+from fedquantile.conformal.outcomes import OutcomeKind, Regression, choose_classes
 from fedquantile.conformal.protocols import ConditionalDistribution, IntervalScore, SetScore
 from fedquantile.conformal.ranks import calibration_size
 from fedquantile.conformal.scores import INTERVAL_SCORES, SET_SCORES
 from fedquantile.conformal.state import Method
+from fedquantile.conformal.users_model import NotFittedModel, user_predictions
 from fedquantile.disclosure.policy import Policy, as_policy
 from fedquantile.errors import InputError, quoted
 from fedquantile.study.column import as_bounds, as_probabilities
@@ -45,33 +46,50 @@ class Settings:
     coverage_by: str | None
     assurance: float | None
     censoring: Censoring
+    networks: bool = False  # the sources are trained networks
+    trains: bool = False  # the estimator came unfitted
 
     @property
     def by_class(self) -> bool:
         return self.task == "classification" and self.coverage_by == "class"
 
-    def approach(self, rows: Rows, networks: bool = False) -> Approach:
+    def wraps(self, rows: Rows) -> bool:
+        """Whether a user's predictions are taken as they are, and the library fits no predictor."""
+        improves = self.task == "classification" or (self.trains and self.score_name == "signed")
+        improves &= self.method == "pfcp" and self.distribution is None and not self.networks
+        return (rows.predictions is not None or self.trains) and not improves
+
+    def approach(self, rows: Rows) -> Approach:
         """What is calibrated. The library's class probabilities have used the columns already."""
-        own_distribution = self.distribution is not None or networks
+        own_distribution = self.distribution is not None or self.networks
         if self.score_name == "signed" and not own_distribution:
             return "residuals"
-        if self.task == "classification" and rows.predictions is None:
+        if self.task == "classification" and not self.wraps(rows):
             return "localized" if own_distribution else "plain"
         return "plain" if self.method == "split" and self.score_name != "outcome" else "localized"
 
-    def every_row_fits(self, rows: Rows, networks: bool = False) -> bool:
+    def every_row_fits(self, rows: Rows, borrows: bool = False) -> bool:
         """Whether `fit_conformalize` is full conformal prediction, and not a split."""
         known = rows.take(rows.has_outcome)
-        few = _FEWEST_FULL_ROWS <= known.n_people == len(known) <= MOST_FULL_ROWS
-        exact = self.method != "split" and self.approach(rows, networks) != "localized"
+        fewest = 0 if borrows and self.may_estimate(rows) else _FEWEST_FULL_ROWS
+        few = fewest <= known.n_people == len(known) <= MOST_FULL_ROWS
+        exact = self.method != "split" and self.approach(rows) != "localized"
         exact &= known.event is None or bool(known.event.all())
         return few and exact and self.assurance is None and len(rows.classes) <= _MOST_FULL_CLASSES
+
+    def may_estimate(self, rows: Rows) -> bool:
+        """Whether the sources can stand in for calibration rows that are too few."""
+        simulated = self.task == "regression" or rows.predictions is None
+        return simulated and self.coverage_by is None and rows.event is None
 
     def rows(
         self, X: Any, y: Any, predictions: Any, groups: Any, event: Any, site: object = None
     ) -> Rows:
         """The rows that these arguments stand for. Only a source, named `site`, needs weights."""
-        given = user_predictions(self.estimator, X, predictions, self.task)
+        try:
+            given = user_predictions(self.estimator, X, predictions, self.task)
+        except NotFittedModel:
+            given = None
         roles = {"groups": groups, "event": event, "predictions": given, "site": site}
         rows = make_rows(X, y, study=self.study, task=self.task, weighted=site is not None, **roles)
         if rows.event is not None and self.approach(rows) != "residuals":
@@ -80,7 +98,8 @@ class Settings:
             )
         if rows.event is None and self.censoring != "any":
             raise InputError("censoring= is for a time to an event. Give event=, or leave it out.")
-        if rows.predictions is None and self.score_name == "quantile":
+        unfitted = self.estimator is not None and site is None
+        if rows.predictions is None and self.score_name == "quantile" and not unfitted:
             raise InputError(
                 "The 'quantile' score needs predicted quantiles: give estimators, or predictions "
                 "of shape (n, 2) or (n, 3)."
@@ -98,7 +117,11 @@ class Settings:
     def learns_nothing(self, rows: Rows) -> bool:
         """Whether this is plain split conformal around a user's model."""
         two_sided = self.score_name in ("signed", "outcome")
-        return self.method == "split" and rows.predictions is not None and not two_sided
+        return (
+            self.method == "split"
+            and rows.predictions is not None
+            and not (two_sided or self.trains)
+        )
 
     def split(self, rows: Rows, share: float | None = None) -> Split:
         """The positions of the fitting and the calibration rows, among those with an outcome."""
@@ -113,7 +136,7 @@ class Settings:
         elif self.learns_nothing(rows):
             size = usable.n_people
         else:
-            plain = rows.predictions is None and not (self.assurance or self.coverage_by)
+            plain = not self.wraps(rows) and not (self.assurance or self.coverage_by)
             share, level = 1 / 3 if plain else 1 / 2, max(self.confidence_levels)
             size = calibration_size(usable.n_people, share, level, self.assurance)
             if self.coverage_by:  # small groups need every row that can be spared

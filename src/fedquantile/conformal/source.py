@@ -65,7 +65,7 @@ _REACH = 6.0  # in spreads: a row beyond it looks the same wherever it lies
 
 
 def prediction_parts(settings: Settings, data: ScreenedRows) -> dict[str, Any]:
-    """The conformal part and, unless the user has a model, the predictor part."""
+    """The conformal part and, unless the user has a model of numbers, the predictor part."""
     rule, rows, sample, predictor = _predicted(settings, data, every_row=False)
     predicted = rows.predicted
     derived = {k: v for k, v in rule.derived(predicted).items() if k != LOG_SCALE}
@@ -102,12 +102,12 @@ def _predicted(
             f"Site {data.site!r} has too few rows for even a mean and a spread under its policy "
             "(max_parameters_per_row). Add rows."
         )
-    if rows.predictions is None:
+    if rows.predictions is None or rows.classes:
         # The models know only the classes that the site releases.
         part, held_out = predictor_part(data, rows.with_classes(data.classes), sample, rng)
         if data.classes:
             held_out = kind.arranged(held_out._replace(names=data.classes))
-        rows = replace(rows, predictions=held_out)
+        rows = replace(rows, predictions=rows.predictions or held_out)
     return rule, rows, sample, part
 
 

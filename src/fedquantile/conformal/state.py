@@ -11,13 +11,14 @@ from fedquantile.arrays import Floats, Ints
 from fedquantile.conformal.calibrators import Censoring, Residuals, Scores, Sets
 from fedquantile.conformal.censored import Times
 from fedquantile.conformal.curves import TABLE_NODES
-from fedquantile.conformal.drift import Reference
-from fedquantile.conformal.full import CalibrationRows
+from fedquantile.conformal.drift import Drift, Reference
+from fedquantile.conformal.kept import PrivateRows
 from fedquantile.conformal.kernel import KernelDistribution, NadarayaWatson
 from fedquantile.conformal.neural.engression import Engression
 from fedquantile.conformal.outcomes import Label, UsersModel, Uses
 from fedquantile.conformal.predictors.class_model import ClassModel
 from fedquantile.conformal.predictors.ridge import Ridge
+from fedquantile.conformal.users_model import ModelProbe
 from fedquantile.disclosure import codec
 from fedquantile.disclosure.message import Message, require
 from fedquantile.disclosure.policy import Policy
@@ -90,14 +91,19 @@ class Calibration(Message, kw_only=True, omit_defaults=True):
     class_units: Ints | None = None  # of each class, if coverage is by class
     columns: tuple[Reference, ...] = ()  # with which `monitor` compares new rows
     full: bool = False  # the calibration rows fitted too
-    private_rows: str | None = None  # the checksum of the file that gives the exact limits
+    cross_fitted: bool = False  # some of them trained the user's model
+    estimated: tuple[float, ...] = ()  # the levels for which they are too few, and sources stand in
+    drift: Drift | None = None  # once an update has found that the rows changed
     censoring: Censoring | None = None  # what was assumed of it, if any time was censored
 
     def __post_init__(self) -> None:
         _check_table(self)
         if self.class_units is not None:
             require(bool((self.expect("class_units", (None,)) >= 0).all()), "a count is negative")
-        require(self.rows >= 1 and (self.groups is None or self.groups >= 1), "no calibration rows")
+        require(
+            self.rows >= (not self.estimated) and (self.groups is None or self.groups >= 1),
+            "no calibration rows",
+        )
         whole = self.by is None or self.class_units is not None
         require(not whole or len(self.cells) == 1, "the calibration is incomplete")
         require(self.assurance is None or 0 < self.assurance < 1, "assurance is out of range")
@@ -129,11 +135,17 @@ class PredictorState(Message, kw_only=True):
     grouped: bool
     sources: tuple[SourceRecord, ...]
     notes: tuple[str, ...]
+    uses: Uses  # whose predictions come with the rows
     predictor: Predictor
     calibrator: Calibrator
     comparison: Comparison | None = None
     calibration: Calibration | None = None
     extents: dict[str, Extent] | None = None  # of the fitting rows, to which new ones are compared
+    trains: bool = False  # the user's model came unfitted
+    probe: ModelProbe | None = None  # by which the user's model is known again
+    lone_classes: tuple[int, ...] = ()  # that are known from one calibration row alone
+    keeps_rows: bool = False  # formats 1 and 2 kept no labelled rows
+    private_rows: str | None = None  # the checksum of the file beside this one
     # The estimator's other settings.
     policy: Policy | None = None
     whole_study: Study | None = None
@@ -150,6 +162,9 @@ class PredictorState(Message, kw_only=True):
         require(sets == (type(self) is SetState) == (classes > 1), "the classes are wrong")
         fits = len(getattr(self.predictor, "counts", self.labels)) == classes
         fits &= not (sets and isinstance(self.predictor, Ridge))
+        model = self.predictor.prior if isinstance(self.predictor, Ridge) else self.predictor
+        reads = isinstance(model, UsersModel) or getattr(model, "users_weight", None) is not None
+        fits &= reads == (self.uses != "own")
         require(
             fits and isinstance(self.calibrator, Residuals) == (self.ridge is not None),
             "a model's task is wrong",
@@ -166,11 +181,6 @@ class PredictorState(Message, kw_only=True):
         require(known, "the calibration's groups are not known")
 
     @property
-    def uses(self) -> Uses:
-        """Where the point predictions come from."""
-        return self.predictor.uses if isinstance(self.predictor, UsersModel) else "own"
-
-    @property
     def ridge(self) -> Ridge | None:
         """The regression whose residuals give the intervals, if one does."""
         if not isinstance(self.calibrator, Residuals):
@@ -178,6 +188,12 @@ class PredictorState(Message, kw_only=True):
         return self.calibrator.errors or (
             self.predictor if isinstance(self.predictor, Ridge) else None
         )
+
+    @property
+    def has_exact_limits(self) -> bool:
+        """Whether the calibration rows give narrower intervals than the predictor's file alone."""
+        found = self.calibration
+        return bool(found and found.full and not found.estimated and self.ridge)
 
     @property
     def censored(self) -> bool:
@@ -208,41 +224,45 @@ def rows_path(predictor: FilePath) -> str:
     return os.fspath(predictor) + SUFFIX
 
 
-def save_predictor(state: PredictorState, rows: CalibrationRows | None, path: FilePath) -> None:
+def save_predictor(state: PredictorState, rows: PrivateRows | None, path: FilePath) -> None:
     """Write both files or neither. With no rows, remove those of the predictor that was there."""
     if localizer := state.calibrator.localizer:
         state = replace(state, calibrator=replace(state.calibrator, localizer=localizer.for_file()))
     with all_or_nothing([path, rows_path(path)]):
-        if rows is not None and state.calibration is not None:
-            named = replace(state.calibration, private_rows=codec.checksum(codec.to_body(rows)))
-            state = replace(state, calibration=named)
+        if rows is not None:
+            state = replace(state, private_rows=codec.checksum(codec.to_body(rows)))
         codec.save(state, path)
         if rows is not None:
             codec.save(rows, rows_path(path), private=True)
             return
         with suppress(FedQuantileError, OSError):
-            codec.load(rows_path(path), CalibrationRows)
+            codec.load(rows_path(path), PrivateRows)
             os.remove(rows_path(path))
 
 
-def load_rows(state: PredictorState, predictor: FilePath) -> CalibrationRows | None:
+def load_rows(state: PredictorState, predictor: FilePath) -> PrivateRows | None:
     """The rows that the predictor names by their checksum, if they are there."""
-    calibration, path = state.calibration, rows_path(predictor)
-    if calibration is None or calibration.private_rows is None:
+    path = rows_path(predictor)
+    if state.private_rows is None:
         return None
-    result = "The intervals are slightly wider without it, and still guaranteed."
+    result = "Without it the predictor cannot be updated."
+    if state.has_exact_limits:
+        result += " The intervals are slightly wider, and still guaranteed."
     if not os.path.exists(path):
-        remark(f"There is no {path}. {result}")
+        if state.has_exact_limits:
+            remark(f"There is no {path}. {result}")
         return None
     try:
-        rows = codec.load(path, CalibrationRows)
+        rows = codec.load(path, PrivateRows)
     except FedQuantileError as error:
         warn(CalibrationWarning, f"{error} {result}")
         return None
-    counts = [int((rows.cells == j).sum()) for j in range(len(calibration.cells))]
-    fits = state.ridge is not None and state.ridge.root.shape == rows.root.shape
-    fits &= counts == [cell.units for cell in calibration.cells]
-    if not fits or codec.digest(rows) != calibration.private_rows:
+    fits = codec.digest(rows) == state.private_rows
+    if exact := rows.exact:
+        cells = state.calibration.cells if state.calibration else ()
+        fits &= state.ridge is not None and state.ridge.root.shape == exact.root.shape
+        fits &= all((exact.cells == j).sum() == cell.units for j, cell in enumerate(cells))
+    if not fits:
         warn(CalibrationWarning, f"{path} belongs to another predictor, and is not used. {result}")
         return None
     return rows

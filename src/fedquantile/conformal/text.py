@@ -7,7 +7,7 @@ import pandas as pd
 
 from fedquantile.conformal.censored import Times
 from fedquantile.conformal.ranks import conformal_rank
-from fedquantile.conformal.state import PredictorState
+from fedquantile.conformal.state import Calibration, PredictorState
 from fedquantile.document import Block, Grid, Heading, Text
 from fedquantile.errors import quoted
 from fedquantile.wording import counted, rounded
@@ -26,6 +26,32 @@ def guarantee(state: PredictorState, has_rows: bool) -> str:
     calibration = state.calibration
     if calibration is None:
         return "None yet: call conformalize on rows that fit has not seen."
+    if calibration.estimated:
+        rest = [one for one in state.confidence_levels if one not in calibration.estimated]
+        return (
+            f"NOT GUARANTEED at {', '.join(map(str, calibration.estimated))}: the site has only "
+            f"{counted(state.rows, 'row')} with an outcome. The {region}s are estimated from the "
+            "sources, on the assumption that this site differs from them no more than they differ "
+            "from each other. They get a guarantee as update adds rows."
+        ) + f" At {', '.join(map(str, rest))} it holds already, for exchangeable rows." * bool(rest)
+    promise = _promise(state, calibration, region, has_rows)
+    if (drift := calibration.drift) is None:
+        return promise
+    record = ""
+    if drift.rows:
+        record = (
+            f" Since the first change, {drift.covered / drift.rows:.1%} of {drift.rows:,} new rows "
+            f"were covered at {max(state.confidence_levels)}."
+        )
+    return (
+        "The rows have drifted, so only the latest of them calibrate. While the drift goes on, no "
+        "single row has a guarantee: each update raises the working level if too many new rows "
+        f"were missed, which steers coverage in the long run.{record} Once the drift has stopped, "
+        f"the following holds approximately, since the rows chose where it ended. {promise}"
+    )
+
+
+def _promise(state: PredictorState, calibration: Calibration, region: str, has_rows: bool) -> str:
     where = "" if state.site is None else f" (site {state.site!r})"
     n, row, chances = calibration.rows, "a new row", ", ".join(map(str, state.confidence_levels))
     if calibration.groups is None:
@@ -53,8 +79,16 @@ def guarantee(state: PredictorState, has_rows: bool) -> str:
     seen = "The calibration rows fitted too, but chose nothing (full conformal prediction)"
     if not calibration.full:
         seen = "No model may have seen the calibration rows"
-    elif calibration.private_rows is not None and not has_rows:
-        seen += "; without the file of private rows, the intervals are slightly wider than need be"
+    elif state.has_exact_limits and not has_rows:
+        seen += "; without the private rows, the intervals are slightly wider than need be"
+    if calibration.cross_fitted:
+        return (
+            f"Approximate coverage for the target's own population{where}: the {region} of {row} "
+            f"holds its outcome with probability about {chances}, if {condition}. The estimator "
+            "was cross-fitted on the calibration rows, so this is not a finite-sample guarantee, "
+            "and needs a model that one more fold of rows changes little. For a guarantee, give "
+            "calibration_share."
+        )
     if calibration.censoring is not None:
         return _of_times(
             state, f"{kind} for the target's own population{where}", row, condition, rows

@@ -42,7 +42,8 @@ def current_body(kind: str, body: Body) -> Body:
     if kind.endswith("-predictor"):
         return _predictor(body)
     if kind == "private-rows":
-        return _renamed(body, pulls="influence", spare="variances")
+        notice = body.pop("notice")
+        return {"notice": notice, "exact": _renamed(body, pulls="influence", spare="variances")}
     if kind == "quantile-plan":
         return body | {"models": list(map(_model, body["models"]))}
     if kind == "quantile-model":
@@ -94,7 +95,7 @@ def _predictor(body: Body) -> Body:
     names = "uses layer class_model stack error_layer reads_layer localizer upper_bounds"
     old = {name: body.pop(name, None) for name in names.split()}
     kinds = {"layer": "Ridge", "class_model": "ClassModel", "stack": "Stack"}
-    body["predictor"] = _one_of(old, kinds) or {"type": "UsersModel", "uses": old["uses"]}
+    body["predictor"] = _one_of(old, kinds) or {"type": "UsersModel"}
     localizer = old["localizer"] and _localizer(old["localizer"])
     if old["reads_layer"]:
         timed = old["upper_bounds"] or {}
@@ -125,7 +126,8 @@ def _predictor(body: Body) -> Body:
             [x if isinstance(x, str) else x + 3e-6 * (abs(x) + bool(localizer)) for x in row]
             for row in cell["limits"]
         ]
-    return body | {"calibrator": calibrator}
+    private = calibration.pop("private_rows", None)
+    return body | {"calibrator": calibrator, "uses": old["uses"], "private_rows": private}
 
 
 def _localizer(old: Body) -> Body:

@@ -9,16 +9,26 @@ from scipy.stats import betabinom
 
 from fedquantile.arrays import Floats
 from fedquantile.conformal.censored import shown_covered
+from fedquantile.conformal.fitted import predictor_state
 from fedquantile.conformal.ranks import conformal_rank
 from fedquantile.conformal.restore import Personalized
 from fedquantile.disclosure.messages.summary import Summary
-from fedquantile.metrics import binomial_interval, covered, mean_and_error, row_scores
+from fedquantile.metrics import (
+    bands_of,
+    binomial_interval,
+    covered,
+    lowest_bands,
+    mean_and_error,
+    row_scores,
+)
 from fedquantile.steps.personalizing import personalize
 from fedquantile.tables.rows import Rows
 from fedquantile.tables.splits import HELD_OUT, split_rows
 
 HELD_OUT_SHARE = 1 / 3
 METHODS = ("alone", "borrowing")
+_BAND = "band of "
+_BAND_SHARE, _FEWEST_IN_BAND = 0.1, 30
 
 
 def held_out_rows(
@@ -27,7 +37,8 @@ def held_out_rows(
     """One line for each held-out row, level and method, and the predictor that borrowed.
 
     The columns are site, row, unit (the row's id group), confidence_level, method, outcome,
-    prediction, lower and upper (NaN for sets), covered, size, score and calibration_rows. With an
+    prediction, lower and upper (NaN for sets), covered, size, score, calibration_rows (NaN where
+    they give no guarantee), and the row's band in each column, within its site. With an
     event, `covered` is surely so and `possibly` is added; `size` is then the lower bound, and
     `score` its check loss against the observed time.
     """
@@ -37,6 +48,7 @@ def held_out_rows(
     split = split_rows(known.people, aside, seed, HELD_OUT)
     kept, test = known.take(split.fitting), known.take(split.aside)
     labels = {"site": site, "row": positions[split.aside], "unit": known.people[split.aside]}
+    labels |= dict(bands_of(test.table, _BAND_SHARE).add_prefix(_BAND).items())
     frames = []
     for method, used in zip(METHODS, ((), sources), strict=True):
         predictor = personalize(kept, used, site=site, seed=seed)
@@ -68,7 +80,7 @@ def _measured(predictor: Any, test: Rows) -> list[dict[str, Any]]:
     predict = predictor.predict_set if sets else predictor.predict_interval
     point, regions = predict(test)
     inside = covered(y, regions, classes=predictor.classes_ if sets else None)
-    measures = []
+    measures, found = [], predictor_state(predictor).calibration
     for j, level in enumerate(predictor.confidence_levels_):
         if sets:
             lower = upper = np.nan
@@ -87,7 +99,9 @@ def _measured(predictor: Any, test: Rows) -> list[dict[str, Any]]:
                 "covered": inside[:, j],
                 "size": size,
                 "score": score,
-                "calibration_rows": predictor.n_calibration_,
+                "calibration_rows": found.rows
+                if found and level not in found.estimated
+                else np.nan,
             }
         )
         if test.event is not None:
@@ -98,7 +112,7 @@ def _measured(predictor: Any, test: Rows) -> list[dict[str, Any]]:
     return measures
 
 
-def _means(part: pd.DataFrame) -> dict[str, float]:
+def _means(part: pd.DataFrame) -> dict[str, Any]:
     units = part.groupby(["site", "unit"]).ngroup().to_numpy()
     sites = pd.factorize(part["site"])[0]
     share, error = mean_and_error(part["covered"].to_numpy(float), units)
@@ -113,7 +127,7 @@ def _means(part: pd.DataFrame) -> dict[str, float]:
         "coverage_lower": float(lower),
         "coverage_upper": float(upper),
     }
-    independent = units.max() + 1 == len(part)
+    independent = units.max() + 1 == len(part) and part["calibration_rows"].notna().all()
     if "possibly" in part:
         means |= {
             "coverage_at_most": part["possibly"].mean(),
@@ -134,7 +148,22 @@ def _means(part: pd.DataFrame) -> dict[str, float]:
                 # A site's rows share one fit and calibration, whose luck shows between sites.
                 error = np.fmax(error, mean_and_error(series.to_numpy(), sites)[1])
             means[f"{name}_error"] = error
-    return means
+    return means | _worst_band(part)
+
+
+def _worst_band(part: pd.DataFrame) -> dict[str, Any]:
+    """The least covered band of any column, among those with enough rows for each person."""
+    people = part.drop_duplicates(["site", "unit"])
+    hits = people["possibly" if "possibly" in part else "covered"].to_numpy(bool)
+    found = lowest_bands(people.filter(regex=f"^{_BAND}"), hits, _FEWEST_IN_BAND)
+    if found.empty:
+        return {"worst_band": "", "worst_band_rows": 0, "worst_band_coverage": np.nan}
+    worst = found.sort_values("coverage").iloc[0]
+    return {
+        "worst_band": f"{worst['column'].removeprefix(_BAND)}, {worst['band']}",
+        "worst_band_rows": worst["rows"],
+        "worst_band_coverage": worst["coverage"],
+    }
 
 
 def _expected(part: pd.DataFrame) -> tuple[float, float]:

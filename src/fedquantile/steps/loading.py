@@ -14,14 +14,14 @@ def read_file(content: bytes, source: str) -> Any:
     if kind == Summary.KIND:
         return codec.decode(content, Summary, source=source)
     # Only now: opening a summary should not wait for every estimator's imports.
-    from fedquantile.conformal.full import CalibrationRows
+    from fedquantile.conformal.kept import PrivateRows
     from fedquantile.conformal.state import IntervalState, SetState
     from fedquantile.quantile.model import PlanState
 
     for cls in (PlanState, IntervalState, SetState):
         if kind == cls.KIND:
             return codec.decode(content, cls, source=source)
-    if kind == CalibrationRows.KIND:
+    if kind == PrivateRows.KIND:
         raise SummaryError(
             f"{source} HOLDS ROWS of data, and must stay at its site. Name the predictor's own "
             "file, which finds this one beside it."
@@ -37,7 +37,8 @@ def load(path: FilePath, *, estimator: Any = None, **own_objects: Any) -> Any:
     path : path
         The file.
     estimator : fitted model, optional
-        The user's model around which a predictor was fitted. It is never saved.
+        The user's model around which a predictor was fitted. It is never saved, and another
+        model, or the same one trained again, is refused.
     **own_objects : objects
         Any other object of the user's, such as a `conformity_score`, under the name that the
         predictor's constructor gives it.

@@ -32,7 +32,9 @@ def personalize(
     assert rows.study is not None
     if isinstance(sources, Sequence):
         found = collect(sources, study=rows.study, check_units=False)
-        if lacking := [summary.site for summary in found if summary.conformal is None]:
+        if lacking := [
+            summary.site for summary in found if summary.models and not summary.conformal
+        ]:
             remark(
                 f"The summary of {quoted(lacking)} serves the coefficients only, and is left out."
             )

@@ -11,7 +11,7 @@ from fedquantile.arrays import Bools, Floats
 from fedquantile.conformal.censored import CensoringModel, TimeCoverage, time_coverage
 from fedquantile.conformal.fitted import predictor_state
 from fedquantile.disclosure.messages.summary import Summary
-from fedquantile.errors import DataWarning, InputError, naming, quoted
+from fedquantile.errors import CalibrationWarning, DataWarning, InputError, naming, quoted
 from fedquantile.files import FilePath
 from fedquantile.metrics import covered
 from fedquantile.notes import recorded, warn
@@ -41,6 +41,8 @@ class PredictedTable(NamedTuple):
     frame: pd.DataFrame  # the model's columns
     outcome: pd.Series
     times: dict[float, TimeCoverage] | None = None  # of censored times; empty without their event
+    given: Any = None  # the predictions of a user's model
+    event: Floats | None = None
 
 
 def predict_table(
@@ -49,6 +51,7 @@ def predict_table(
     *,
     site: str | None = None,
     predictions: str | None = None,
+    outcome: str | None = None,
     quantiles: Sequence[float] | None = None,
     centile: bool = False,
     options: ReadOptions | None = None,
@@ -64,7 +67,7 @@ def predict_table(
         state = model_state(fitted)
         study, columns, outcomes = state.study, state.columns, state.outcome_columns
     else:
-        study, columns, outcome = fitted.study, fitted.columns_, fitted.outcome_
+        study, columns, outcome = fitted.study, fitted.columns_, outcome or fitted.outcome_
         agreed = study.outcome_column if study else Column("")
         kind: Any = "categorical" if classes else "numeric"
         own = Column(outcome or "", kind, classes, range=agreed.range)
@@ -114,6 +117,8 @@ def predict_table(
     given = None if predictions is None else read_predictions(raw, predictions, classes)
     predict = fitted.predict_set if classes else fitted.predict_interval
     point, regions = predict(X, predictions=given)
+    if (found := predictor_state(fitted).calibration) and found.estimated:
+        warn(CalibrationWarning, fitted.guarantee_)
     levels, inside = fitted.confidence_levels_, {}
     if known.any():
         hits = covered(y[known], regions[known], classes=classes or None)
@@ -132,8 +137,9 @@ def predict_table(
             added["centile"] = fitted.predict_cdf(X, y, predictions=given)
     if event is not None:
         limits = {level: (*regions[:, :, j].T,) for j, level in enumerate(levels)}
-        return _with_times(raw, added, X, y.to_numpy(), event, limits)
-    return PredictedTable(raw, added, inside, X, y)
+        timed = _with_times(raw, added, X, y.to_numpy(), event, limits)
+        return timed._replace(given=given, event=event)
+    return PredictedTable(raw, added, inside, X, y, given=given)
 
 
 def _without_codes(y: pd.Series, column: Column) -> pd.Series:

@@ -89,6 +89,15 @@ class _Personalized(NamedTuple):
     predictor: Personalized
     held_out: pd.DataFrame | None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A predictor's own pickle leaves its rows behind, and a worker must hand them back.
+        return _with_rows, (*self, vars(self.predictor))
+
+
+def _with_rows(predictor: Personalized, held_out: Any, attributes: dict[str, Any]) -> _Personalized:
+    vars(predictor).update(attributes)
+    return _Personalized(predictor, held_out)
+
 
 def run_study(plan: RunPlan, progress: Progress) -> RunResult:
     """Summarize every site, combine, then personalize each site and measure it on held-out rows."""

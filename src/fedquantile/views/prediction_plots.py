@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from fedquantile.arrays import Floats
-from fedquantile.steps.monitoring import DriftTest, Monitored
+from fedquantile.conformal.monitoring import DriftTest, Monitored
 from fedquantile.views.style import (
     BLUE,
     FILLED,

@@ -102,8 +102,13 @@ def _run_findings(run: RunResult) -> Iterator[Block]:
         )
     for row in run.overall.query("method == 'borrowing'").itertuples():
         size = f" Their mean {'size' if sets else 'width'} is {row.size:.3g}."
+        band = (
+            f" The least covered band of any column ({row.worst_band}) held "
+            f"{row.worst_band_coverage:.0%} of {row.worst_band_rows:,}; by chance alone, the least "
+            "of many lies below the level."
+        )
         yield Text(
-            _coverage_check(row) + (size if np.isfinite(row.size) else ""),
+            _coverage_check(row) + size * bool(np.isfinite(row.size)) + band * bool(row.worst_band),
             f"The {percent(row.confidence_level)} {'label sets' if sets else 'intervals'} held "
             f"{row.coverage:.1%} of {row.rows:,} held-out outcomes.",
         )

@@ -14,7 +14,7 @@ from fedquantile.conformal.predictors.fixed_point import GRID, on_grid, precise_
 from fedquantile.conformal.predictors.losses import forward, inverse, stretch
 from fedquantile.conformal.predictors.site_models import predict_models, predict_scale
 from fedquantile.conformal.predictors.sources import MOST_SOURCES, SourceModel
-from fedquantile.conformal.predictors.terms import Terms, encoded
+from fedquantile.conformal.predictors.terms import Terms
 from fedquantile.disclosure.message import Message, require
 from fedquantile.disclosure.messages.conformal import MAX_SKEW
 from fedquantile.disclosure.messages.models import Link, Smooth, Trees, check_model, expect_within
@@ -25,12 +25,13 @@ MOST_DIRECT_TERMS = 100  # with more, only the site's own models read the column
 _TERM_REACH = 5.0  # in spreads
 _SCALE_REACH = 2.5  # of its logarithm
 _COMPRESSION = 10.0  # in mean absolute errors
+USERS_REACH = 10.0  # of a user's prediction, in the outcome's spreads
 _BLUR = 0.05
 _LARGEST = 1e45
 
 
 class Features(NamedTuple):
-    """Rows as the layer sees them."""
+    """Rows as the regression sees them."""
 
     offset: Floats  # the prior's prediction, on the link's scale
     steps: Floats  # (features, rows) in steps of the grid; the first is the constant
@@ -52,6 +53,12 @@ class SourceValues(NamedTuple):
 
     def take(self, rows: slice) -> "SourceValues":
         return SourceValues(self.mean[rows], self.contrasts[:, rows], self.log_scale[rows])
+
+    def with_users(self, values: Floats, weight: float) -> "SourceValues":
+        """With a user's model in the mean, and its difference from the sources as a contrast."""
+        apart = values - self.mean
+        contrasts = np.vstack([self.contrasts, apart * (weight < 1)])
+        return SourceValues(self.mean + weight * apart, contrasts, self.log_scale)
 
 
 def averaged(values: Iterable[tuple[Floats, Floats]], weights: Floats, rows: int) -> SourceValues:
@@ -86,6 +93,7 @@ class Prior(Message, kw_only=True):
     size: float  # the mean absolute error to expect, at a scale of 1
     precision: Floats  # of each feature's coefficient, over that of the errors
     skew: float  # of the errors, as Tukey's g
+    users_weight: float | None = None  # of a user's model, beside the sources
 
     def __post_init__(self) -> None:
         size, count = self.terms.size, len(self.sources)
@@ -98,10 +106,16 @@ class Prior(Message, kw_only=True):
         for model in self.own:
             check_model(model, "site's own", size + 1, 1)
         check_model(self.scale, "scale", size + 2, 1)
-        features = 1 + direct_terms(self.terms) + len(self.own) + (count + 2 if count else 0)
+        features = 1 + direct_terms(self.terms) + len(self.own) + self.borrowed_features
         for name, length in (("gaps", len(self.terms.centre)), ("precision", features)):
             require(bool((self.expect(name, (length,)) >= 0).all()), f"{name} is negative")
-        numbers = (self.slope, self.level, self.scale_slope, self.scale_level)
+        numbers = (
+            self.slope,
+            self.level,
+            self.scale_slope,
+            self.scale_level,
+            self.users_weight or 0,
+        )
         valid = all(abs(number) < 1e7 for number in numbers) and abs(self.skew) <= MAX_SKEW
         require(valid and 1e-30 < self.size < 1e30, "a bad prior")
 
@@ -109,11 +123,19 @@ class Prior(Message, kw_only=True):
     def own(self) -> list[Smooth | Trees]:
         return [model for model in (self.smooth, self.trees) if model is not None]
 
-    def features(self, table: Table) -> Features:
+    @property
+    def borrowed_features(self) -> int:
+        """The last features: the mean of the sources and any user's model, and their contrasts."""
+        users = self.users_weight is not None
+        return len(self.sources) + 2 + users if self.sources or users else 0
+
+    def features(self, table: Table, users: Predictions | None = None) -> Features:
         """A row's features have the same bits alone and in any batch."""
-        X = encoded(table, self.terms.columns)
+        X = self.terms.encode(table)
         values = (source.location_and_scale(X, self.link) for source in self.sources)
         said = averaged(values, self.weights, table.n_rows)
+        if users is not None and self.users_weight is not None:
+            said = said.with_users(forward(self.link, users.values, USERS_REACH), self.users_weight)
         own = self._own_values(X, said)
         logs = self.scale_level + self.scale_slope * said.log_scale
         if self.scale is not None:
@@ -139,7 +161,7 @@ class Prior(Message, kw_only=True):
         self, X: Floats, said: SourceValues, own: Sequence[Floats], logs: Floats
     ) -> Features:
         """The features, given the values of the site's own models and the log scale."""
-        borrowed = [said.mean, *said.contrasts] if self.sources else []
+        borrowed = [said.mean, *said.contrasts] if self.borrowed_features else []
         terms = self.terms.standard(self.terms.filled(X), _TERM_REACH)[: direct_terms(self.terms)]
         steps = on_grid(np.vstack([np.ones(X.shape[1]), terms, *own, *borrowed]))
         variance = np.exp(2 * np.clip(logs, -_SCALE_REACH, _SCALE_REACH))
@@ -148,7 +170,7 @@ class Prior(Message, kw_only=True):
         return Features(self._offset(said, own), steps, np.sqrt(variance))
 
     def residuals(self, rows: Features, y: Floats) -> Floats:
-        """What the layer fits. Far ones are compressed, so that an outlier cannot ruin the fit."""
+        """What is fitted. Far ones are compressed, so that an outlier cannot ruin the fit."""
         residuals = forward(self.link, y, np.inf) - rows.offset
         reach, size = _COMPRESSION * self.size, np.abs(residuals)
         far = reach * (1 + np.log(np.maximum(size, reach) / reach))
@@ -166,7 +188,7 @@ class Prior(Message, kw_only=True):
 
 
 def direct_terms(terms: Terms) -> int:
-    """How many of the layer's features are the terms themselves."""
+    """How many of the features are the terms themselves."""
     return terms.size if terms.size <= MOST_DIRECT_TERMS else 0
 
 
@@ -196,14 +218,17 @@ class RidgeFit(NamedTuple):
         return errors
 
 
-def fit_ridge(rows: Features, residuals: Floats, precision: Floats) -> RidgeFit:
+def fit_ridge(rows: Features, residuals: Floats, precision: Floats, first: int = 0) -> RidgeFit:
+    """The rows before the `first` get their errors, but do not enter the fit."""
     design, values = rows.steps / GRID / rows.scale, residuals / rows.scale
     # By QR, since the normal equations would lose digits on which tied rows depend.
-    upper = np.linalg.qr(np.vstack([design.T, np.diag(np.sqrt(precision))]), mode="r")
+    upper = np.linalg.qr(np.vstack([design.T[first:], np.diag(np.sqrt(precision))]), mode="r")
     root = np.linalg.inv(upper).T
     whitened = root @ design
-    projected = whitened @ values
-    return RidgeFit(projected @ root, root, whitened, values - projected @ whitened)
+    projected = whitened[:, first:] @ values[first:]
+    errors = values - projected @ whitened
+    whitened[:, :first] = 0
+    return RidgeFit(projected @ root, root, whitened, errors)
 
 
 class Ridge(Message, tag=True):
@@ -221,7 +246,7 @@ class Ridge(Message, tag=True):
         require(1e-15 < self.noise < 1e15, "the noise is out of range")
 
     def at(self, rows: Rows) -> "RidgeAtRows":
-        return self.at_features(self.prior.features(rows.table))
+        return self.at_features(self.prior.features(rows.table, rows.predictions))
 
     def at_features(self, rows: Features, base: Floats | float = 0.0) -> "RidgeAtRows":
         """With a `base`, the regression is of the outcome less that."""
@@ -270,7 +295,8 @@ class RidgeAtRows(NamedTuple):
 
 
 def make_ridge(prior: Prior, fit: RidgeFit) -> Ridge:
-    noise = float(np.clip(np.abs(fit.errors / np.sqrt(fit.variances)).mean(), 1e-14, 1e14))
+    sizes = np.abs(fit.errors / np.sqrt(fit.variances))
+    noise = float(np.clip(sizes.mean() if len(sizes) > 1 else prior.size, 1e-14, 1e14))
     return Ridge(prior, fit.coefficients, _blurred_root(fit), noise)
 
 

@@ -168,11 +168,17 @@ class Objection(NamedTuple):
 
 
 def objections(
-    summaries: Sequence[Summary], pilot: Rows, *, score: str | None = None, correlation: float = 0.0
+    summaries: Sequence[Summary],
+    pilot: Rows,
+    *,
+    score: str | None = None,
+    correlation: float = 0.0,
+    few: bool = False,
 ) -> dict[str, Objection]:
     """To the sources' models of the outcome, or else of this `score`.
 
-    `correlation` is that of the ranks of the pilot rows' outcomes with their predictions.
+    `correlation` is that of the ranks of the pilot rows' outcomes with their predictions. A
+    target with `few` rows needs even sources without skill, for the outcome's level and spread.
     """
     found, skills = {}, {}
     own, study = _extents(pilot), pilot.study
@@ -194,7 +200,11 @@ def objections(
     clear = [skill for skill, rows in (*skills.values(), own_skill) if skill * rows > _CLEAR]
     expected = float(np.median(clear)) if clear else 0.0
     evidence = {site: skill * rows for site, (skill, rows) in skills.items()}
-    if score is None and sum(evidence.values()) < _NIL * np.sqrt(len(skills)) and not clear:
+    if (
+        score is None
+        and sum(evidence.values()) < _NIL * np.sqrt(len(skills))
+        and not (clear or few)
+    ):
         return found | dict.fromkeys(skills, Objection("its models have no skill", grave=False))
     for site, (_, rows) in skills.items():
         if evidence[site] < _NIL and expected > _CLEAR_SKILL and expected * rows > 2 * _CLEAR:

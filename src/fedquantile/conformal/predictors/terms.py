@@ -1,6 +1,7 @@
 """The terms that a target's models read, and how their empty cells are filled."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 from msgspec.structs import replace
@@ -12,8 +13,12 @@ from fedquantile.disclosure.message import Message, require
 from fedquantile.disclosure.messages.models import expect_positions
 from fedquantile.errors import InputError
 from fedquantile.study.column import Column
+from fedquantile.study.formula import parse_formula
 from fedquantile.study.names import column_key, sorted_levels
+from fedquantile.study.plan import Model
+from fedquantile.study.study import Study
 from fedquantile.tables.design import Design
+from fedquantile.tables.models import FormulaTerms
 from fedquantile.tables.table import Table
 
 MOST_TERMS = 2000
@@ -24,6 +29,41 @@ _LARGEST = 1e45
 _FEATURE_REACH = 3.0  # in spreads
 
 
+class PlanTerms(Message, dict=True):
+    """The splines, functions and interactions in the study's formulas for its outcome."""
+
+    formulas: tuple[str, ...]
+    columns: tuple[Column, ...]
+
+    def __post_init__(self) -> None:
+        self.effects  # noqa: B018  (a formula that cannot be read is refused at once)
+
+    @classmethod
+    def of(cls, study: Study | None) -> "PlanTerms | None":
+        models = [one for one in outcome_models(study) if one.written]
+        return cls(tuple(one.text for one in models), study.columns) if study and models else None
+
+    @cached_property
+    def effects(self) -> list[FormulaTerms]:
+        return [FormulaTerms(parse_formula(text), self.columns) for text in self.formulas]
+
+    def added(self, table: Table) -> Table:
+        """The table with these terms as further columns."""
+        more: dict[str, Floats] = {}
+        for effects in self.effects:
+            made = effects.table(table)
+            more |= {
+                n: v for n, v in zip(made.names, made.values, strict=True) if n not in table.names
+            }
+        return with_numbers(table, more)
+
+
+def outcome_models(study: Study | None) -> list[Model]:
+    """The planned models of the study's own outcome."""
+    plan = study.plan if study and study.models else ()
+    return [m for m in plan if study and m.formula.outcome_columns == (study.outcome,)]
+
+
 class Terms(Message, tag=True):
     """The terms of `columns`, then a flag for each term in `flagged`, set where it is empty."""
 
@@ -31,6 +71,7 @@ class Terms(Message, tag=True):
     centre: Floats
     spread: Floats
     flagged: Ints
+    plan: PlanTerms | None = None  # from which the last columns are computed
 
     def __post_init__(self) -> None:
         size = len(Design(self.columns).terms)
@@ -46,6 +87,9 @@ class Terms(Message, tag=True):
     @property
     def size(self) -> int:
         return len(self.centre) + len(self.flagged)
+
+    def encode(self, table: Table) -> Floats:
+        return encoded(self.plan.added(table) if self.plan else table, self.columns)
 
     def filled(self, X: Floats) -> Floats:
         """X (terms, rows) with the centre in each empty cell, and the flags."""

@@ -1,0 +1,79 @@
+"""Mending a large site's own model along the columns where a band of its rows is clearly off."""
+
+import numpy as np
+from msgspec.structs import replace
+
+from fedquantile.arrays import Floats
+from fedquantile.conformal.predictors.cuts import knots
+from fedquantile.conformal.predictors.fixed_point import GRID
+from fedquantile.conformal.predictors.losses import LogScale, Loss
+from fedquantile.conformal.predictors.smooth import Sample, fit_smooth, steps
+from fedquantile.disclosure.messages.models import MAX_COEFFICIENT, Smooth
+
+FEWEST_TO_MEND = 400
+_CLEAR = 3.3  # standard errors of a band's mean
+_MOST_COLUMNS = 4
+_FEWEST_AT_KNOT = 6
+
+
+def mend(
+    model: Smooth, sample: Sample, y: Floats, loss: Loss, scale: Floats, times: int = 1
+) -> tuple[Smooth, Floats]:
+    """The model with `times` a correction on many more knots, and that correction out of fold.
+
+    `y` are the held-out errors and `scale` their expected sizes; or, for a model of those sizes,
+    the errors' own sizes and the logarithms that it expects.
+    """
+    n, of_scale = len(y), isinstance(loss, LogScale)
+    if len(sample.people) < FEWEST_TO_MEND:
+        return model, np.zeros(n)
+    offset, scale = (scale, np.ones(n)) if of_scale else (np.zeros(n), scale)
+    misfit = loss.newton((y / scale)[None], offset[None])[0][0] * np.sqrt(sample.weights)
+    misfit = (misfit - misfit.mean()) / (misfit.std() + 1e-300)
+    worst = np.array([_worst_band(values, misfit) for values in sample.X])
+    chosen = [j for j in np.argsort(-worst)[:_MOST_COLUMNS] if worst[j] > _CLEAR]
+    found = {j: at for j in chosen if len(at := _fine_knots(sample.X[j, sample.people])) > 1}
+    if not found:
+        return model, np.zeros(n)
+    old, lines = model.basis, len(sample.X)
+    terms = np.r_[old.ramp_terms, *(np.full(len(at) - 1, j) for j, at in found.items())]
+    order = np.argsort(terms, kind="stable")
+    basis = replace(
+        old,
+        ramp_terms=terms[order],
+        ramp_starts=np.r_[old.ramp_starts, *(at[:-1] for at in found.values())][order],
+        ramp_ends=np.r_[old.ramp_ends, *(at[1:] for at in found.values())][order],
+    )
+    ramps = steps(basis, sample.X)[lines + np.argsort(order)[len(old.ramp_terms) :]] / GRID
+    weights = sample.weights / scale**2
+    # Each ramp enters as a line with a variance of its own, and gets no knots itself.
+    fine = sample._replace(X=ramps, weights=weights / weights.mean(), min_leaf=n)
+    unit = 1.0 if of_scale else 5 * float(np.abs(y).mean()) + 1e-300
+    fit, held_out = fit_smooth(fine, y[None] / unit, loss, offset[None])
+    slopes = times * unit * fit.coefficients / fit.basis.spread[:, None]
+    intercept = model.intercept + times * unit * fit.intercept - fit.basis.centre @ slopes
+    coefficients = np.vstack([model.coefficients, slopes]).clip(-MAX_COEFFICIENT, MAX_COEFFICIENT)
+    coefficients[lines:] = coefficients[lines:][order]
+    mended = replace(model, basis=basis, intercept=intercept, coefficients=coefficients)
+    return mended, unit * held_out[0]
+
+
+def _worst_band(values: Floats, misfit: Floats) -> float:
+    """The largest standardised mean in bands of 1, 2 and 5% of the rows, with ties together."""
+    below, worst = np.searchsorted(np.sort(values), values), 0.0
+    for bands in (100, 50, 20):
+        band = below * bands // len(values)
+        sizes = np.abs(np.bincount(band, misfit)) / np.sqrt(np.bincount(band).clip(15))
+        worst = max(worst, float(sizes.max()))
+    return worst
+
+
+def _fine_knots(values: Floats) -> Floats:
+    """Closest at the two ends, where a curve is often steep and the rows are sparse."""
+    ordered, end = np.sort(values), len(values) // 25
+    cuts = np.searchsorted(ordered, ordered[[end, 3 * end, -3 * end, -end]])
+    parts = zip(np.split(ordered, cuts), (6, 4, 20, 4, 6), strict=True)
+    found = [
+        knots(part, most, _FEWEST_AT_KNOT) for part, most in parts if len(part) >= _FEWEST_AT_KNOT
+    ]
+    return np.unique(np.concatenate(found))
