@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
+from sklearn.dummy import DummyClassifier
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
@@ -137,7 +138,9 @@ def _sets(table: str, size: int, repeat: int, model, data: str) -> list[float]:
     site, rows, test = draws.draw(table, size + 60, repeat, data)
     classes, X = draws.classes_of(table, data), pd.concat([rows.X, test.X])
     numbers = pd.get_dummies(X).to_numpy(float)
-    model.fit(numbers[:60], rows.y[:60])
+    model = (model if len(set(rows.y[:60])) > 1 else DummyClassifier()).fit(
+        numbers[:60], rows.y[:60]
+    )
     given = pd.DataFrame(model.predict_proba(numbers[60:]), columns=model.classes_)
     given, sizes = given.reindex(columns=classes, fill_value=0.0).to_numpy(), []
     for method, sources in (("split", []), ("pfcp", _lent(table, site, data)), ("pfcp", [])):
@@ -230,7 +233,7 @@ def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--part", choices=PARTS, action="append", help="run only this")
     arguments = parser.parse_args()
-    warnings.simplefilter("ignore", fq.FedQuantileWarning)
+    warnings.simplefilter("ignore")
     for part in arguments.part or PARTS:
         print(PARTS[part](arguments), end="\n\n", flush=True)
 

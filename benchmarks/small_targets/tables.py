@@ -36,8 +36,9 @@ def protocol_sites(name: str, seed: int, data: Path) -> tuple[Rows, Rows, dict[s
 def labelled_sites(name: str, data: Path) -> dict[str, Rows]:
     if name == "heart":
         frame = read(data, "heart_four_hospitals.csv")
-        X = frame.drop(columns=["hospital", "num", "disease"])
-        X = X.astype(dict.fromkeys(["cp", "restecg", "slope", "thal"], "category"))
+        # One hospital recorded the slope only where there was a depression.
+        X = frame.drop(columns=["hospital", "num", "disease", "slope"])
+        X = X.astype(dict.fromkeys(["cp", "restecg", "thal"], "category"))
         return _by_site(X, frame["disease"].astype(str), frame["hospital"])
     frame = read(data, "ham10000_8x8_rgb.csv.gz").drop_duplicates("lesion_id")
     frame = frame.sample(frac=1, random_state=0).groupby("source").head(LESIONS_A_SITE)

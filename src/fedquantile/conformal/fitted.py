@@ -9,11 +9,10 @@ from msgspec.structs import replace as replace_fields
 
 from fedquantile.conformal.calibration import calibrate
 from fedquantile.conformal.comparison import BorrowingReport, compare
-from fedquantile.conformal.fitting import MIN_FITTING_ROWS
 from fedquantile.conformal.learning import Fitting
 from fedquantile.conformal.outcomes import conformed
 from fedquantile.conformal.predicting import FittedPredictor
-from fedquantile.conformal.settings import settings_of
+from fedquantile.conformal.settings import MIN_FITTING_ROWS, settings_of
 from fedquantile.conformal.state import PredictorState, save_predictor
 from fedquantile.conformal.text import guarantee, overview, weights_blocks, weights_table
 from fedquantile.document import Block, Text, to_notebook, to_text

@@ -14,16 +14,16 @@ from fedquantile.conformal.learning import Fitting
 from fedquantile.conformal.neural.engression import Engression
 from fedquantile.conformal.outcomes import OutcomeKind, Uses, conformed
 from fedquantile.conformal.predicting import FittedPredictor, column_for
-from fedquantile.conformal.predictors.choosing import FEW_ROWS, FEWEST_TO_CHOOSE
+from fedquantile.conformal.predictors.choosing import FEWEST_TO_CHOOSE
 from fedquantile.conformal.predictors.sources import Objection, know_columns, objections, seem_alike
 from fedquantile.conformal.predictors.terms import known_columns
 from fedquantile.conformal.protocols import TrainedSources
 from fedquantile.conformal.ranks import pilot_size, rows_needed
 from fedquantile.conformal.scores import Rule
-from fedquantile.conformal.settings import Settings
+from fedquantile.conformal.settings import MIN_FITTING_ROWS, Settings
 from fedquantile.conformal.state import IntervalState, SetState, SourceRecord
 from fedquantile.disclosure.codec import digest
-from fedquantile.disclosure.collect import collect
+from fedquantile.disclosure.collect import collect, summary_extents
 from fedquantile.disclosure.messages.summary import Summary
 from fedquantile.disclosure.screen import site_name
 from fedquantile.errors import DataWarning, InputError, SourceWarning, quoted
@@ -37,13 +37,12 @@ from fedquantile.wording import counted
 
 _OWN_NOTE = "it is the target's own summary, which has seen the calibration rows"
 _MAX_NAMED = 5
-MIN_FITTING_ROWS = 5
 # The pilot's share of a target's rows, by their number: for intervals and for label sets if the
 # sources fit, and if none does. The target's own models learn from the pilot alone.
 _SIZES = (30, 60, 120, 300, 1000)
 _BORROWING = {"regression": (0, 0.15, 0.1, 0.4, 0.8), "classification": (0, 0, 0.35, 0.5, 0.8)}
 _ALONE = (0.35, 0.5, 0.5, 0.6, 0.8)
-_AROUND_A_CLASSIFIER = 0.35  # at most, since there is less to learn
+_AROUND_A_CLASSIFIER = (0, 0, 0, 0.35, 0.5)  # where there is less to learn
 
 
 @dataclass(frozen=True)
@@ -101,6 +100,10 @@ def fit_target(
     nonnegative = learnt.rule.nonnegative
     if isinstance(learnt.calibrator, Residuals):
         nonnegative = bool(learnt.pilot and sample.y[: learnt.pilot].min() >= 0)
+    extents = extents_of(table.select(filled))
+    if settings.has_few(rows) and learnt.usable:  # so few rows would make most others look odd
+        theirs = summary_extents(max(learnt.usable, key=lambda one: one.rows.used), None)
+        extents = {c.name: theirs[key] for c in columns if (key := column_key(c.name)) in theirs}
     state = (SetState if kind.labels else IntervalState)(
         site=sources.site,
         study=study.fingerprint if study else None,
@@ -130,7 +133,7 @@ def fit_target(
         assurance=settings.assurance,
         policy=settings.policy,
         whole_study=study,
-        extents=extents_of(table.select(filled)),
+        extents=extents,
         kernel_settings=distribution if type(distribution) is NadarayaWatson else None,
         network_settings=distribution if type(distribution) is Engression else None,
     )
@@ -176,7 +179,7 @@ def learn(settings: Settings, rule: Rule, rows: Rows, sources: Sources, full: bo
     if sources.changed and sources.earlier:
         return _learn_on(settings, rule, rows, sources, sources.earlier, full)
     small, large = (max(size, sources.earlier) for size in _pilot_sizes(settings, rows))
-    few = len(rows) <= FEW_ROWS
+    few = settings.has_few(rows)
     pilot, summaries = rows.take(slice(small)), _candidates(settings, rows, sources)
     usable = _screened(settings, rule, pilot, summaries, few)[0] if small < large or few else []
     if few and not usable and len(rows) < MIN_FITTING_ROWS:
@@ -194,10 +197,12 @@ def learn(settings: Settings, rule: Rule, rows: Rows, sources: Sources, full: bo
 def _pilot_sizes(settings: Settings, given: Rows) -> list[int]:
     """With sources that fit, and without."""
     sizes, rows = [], len(given)
-    for shares, fewest in ((_BORROWING[settings.task], 1), (_ALONE, MIN_FITTING_ROWS)):
+    users = given.classes and given.predictions is not None
+    for shares, fewest in (
+        (_AROUND_A_CLASSIFIER if users else _BORROWING[settings.task], 1),
+        (_ALONE, MIN_FITTING_ROWS),
+    ):
         share = float(np.interp(np.log(max(rows, 1)), np.log(_SIZES), shares))
-        if given.classes and given.predictions is not None:
-            share = min(share, _AROUND_A_CLASSIFIER)
         if settings.coverage_by:  # small groups need every row that can be spared
             sizes.append(max(round(rows * min(share, 1 / 3)), fewest))
         else:
@@ -219,7 +224,7 @@ def _learn_on(
         _candidates(settings, rows, sources),
     )
     learnt.usable, learnt.refused = _screened(
-        settings, rule, rows.take(slice(pilot)), summaries, len(rows) <= FEW_ROWS
+        settings, rule, rows.take(slice(pilot)), summaries, settings.has_few(rows)
     )
     learnt.learn_predictor()
     approach = settings.approach(rows)

@@ -225,7 +225,7 @@ def _fit_ridge(
     outdated: int = 0,
 ) -> RidgeWithRows:
     prior, features, misfit = fit_prior(
-        _pilot(settings, rows, pilot, sources, derived), sources, modelled, len(rows)
+        _pilot(settings, rows, pilot, sources, derived), sources, modelled, settings.has_few(rows)
     )
     if pilot < len(rows):
         rest = rows.take(slice(pilot, None))

@@ -10,7 +10,7 @@ import numpy as np
 from fedquantile.conformal.calibrators import Censoring
 from fedquantile.conformal.outcomes import OutcomeKind, Regression, choose_classes
 from fedquantile.conformal.protocols import ConditionalDistribution, IntervalScore, SetScore
-from fedquantile.conformal.ranks import calibration_size
+from fedquantile.conformal.ranks import calibration_size, rows_needed
 from fedquantile.conformal.scores import INTERVAL_SCORES, SET_SCORES
 from fedquantile.conformal.state import Method
 from fedquantile.conformal.users_model import NotFittedModel, user_predictions
@@ -25,7 +25,7 @@ from fedquantile.tables.splits import CALIBRATION, Split, split_rows
 Approach: TypeAlias = Literal["residuals", "localized", "plain"]
 CUSTOM = "custom "
 _MOST_FULL_CLASSES = 100  # each needs its own pass over the rows
-_FEWEST_FULL_ROWS = 10
+MIN_FITTING_ROWS, _FEWEST_FULL_ROWS = 5, 10
 MOST_FULL_ROWS = 2000  # with more, a split loses next to nothing
 
 
@@ -76,6 +76,10 @@ class Settings:
         exact = self.method != "split" and self.approach(rows) != "localized"
         exact &= known.event is None or bool(known.event.all())
         return few and exact and self.assurance is None and len(rows.classes) <= _MOST_FULL_CLASSES
+
+    def has_few(self, rows: Rows) -> bool:
+        """Whether the rows are too few to both fit and calibrate at 0.9 without sources."""
+        return len(rows) < MIN_FITTING_ROWS + rows_needed(0.9)
 
     def may_estimate(self, rows: Rows) -> bool:
         """Whether the sources can stand in for calibration rows that are too few."""

@@ -76,4 +76,7 @@ def _fine_knots(values: Floats) -> Floats:
     found = [
         knots(part, most, _FEWEST_AT_KNOT) for part, most in parts if len(part) >= _FEWEST_AT_KNOT
     ]
-    return np.unique(np.concatenate(found))
+    at = np.unique(np.concatenate(found))
+    if len(at) > 2:  # a knot is a mean, so the outermost slopes must go on beyond theirs
+        at[[0, -1]] += at[[0, -1]] - at[[1, -2]]
+    return at

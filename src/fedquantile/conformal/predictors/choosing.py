@@ -59,9 +59,8 @@ COLUMN_VARIANCES = 0.1, 0.3
 # Averaged over sites, models of the errors overstate how these vary at another site.
 SCALE_SLOPE, _SCORE_SLOPE = 0.8, 0.6
 _USERS_WEIGHT = 0.3  # beside sources, until the rows say otherwise
-FEW_ROWS = 9  # with no more, a target is taken for one more source
 _BETWEEN = 0.7  # the share of the sources' disagreement that is not the noise of their own fits
-_MOST_PLAN_TERMS = 60
+_MOST_PLAN_TERMS, _MOST_BENT_TERMS = 60, 12
 _FIXED = 1e12  # a precision that holds a coefficient at zero
 
 
@@ -94,8 +93,9 @@ class FittedPrior(NamedTuple):
 
 
 def fit_prior(
-    pilot: PilotRows, sources: Sequence[Source], modelled: Modelled, rows_in_all: int
+    pilot: PilotRows, sources: Sequence[Source], modelled: Modelled, few: bool
 ) -> FittedPrior:
+    """A target with `few` rows in all is taken for one more source."""
     y, n, rng = pilot.y, len(pilot.y), np.random.default_rng(pilot.seed)
     terms = _terms(pilot, sources)
     X, probes = terms.encode(pilot.table), _probes(terms)
@@ -140,7 +140,7 @@ def fit_prior(
     if users_weight is not None:
         variances = [SOURCE_VARIANCE] if sources else [SLOPE_VARIANCE, 1.0, 1.0]
         precision = np.append(precision, np.maximum((1.25 * size) ** 2 / np.array(variances), 1e-3))
-    if sources and rows_in_all <= FEW_ROWS:
+    if sources and few:
         precision = _as_another_source(precision, probed, weights, size)
     prior = Prior(
         terms=terms,
@@ -231,6 +231,10 @@ def _link(X: Floats, pilot: PilotRows, sources: Sequence[Source], modelled: Mode
         if links and len(y) < _FEWEST_FOR_LINK:
             links.sort(key=lambda link: (link.bend or np.inf, link.spread))
             return links[(len(links) - 1) // 2]
+        if len(y) >= FEWEST_TO_MEND and len(X) <= _MOST_BENT_TERMS:
+            # With straight lines alone, a link would be chosen to straighten the curves.
+            ends = np.quantile(X, [0.1, 0.3, 0.5, 0.7, 0.9], axis=1)
+            X = np.vstack([X, *(np.minimum(X, end[:, None]) for end in ends)])
         return choose_link(X, y, winsorised(y, 1))
     if len(y) < FEWEST_TO_CHOOSE and parts:
         sizes = [part.size for part in parts if isinstance(part, ConformalPart)]

@@ -76,19 +76,15 @@ class ClassModel(Message, kw_only=True, tag=True):
         return odds._replace(log_odds=odds.log_odds + self.users_weight * _logs(rows.predicted))
 
     def simulated(self) -> tuple[Ints, ClassOdds]:
-        """Classes of made-up rows, each drawn from one source's model, and the odds there."""
+        """Classes of made-up rows, each drawn with one source's class shares, and the odds there."""
         rng, terms, n = np.random.default_rng(0), self.terms, _SIMULATED
         X = terms.centre[:, None] + terms.spread[:, None] * rng.normal(size=(terms.n_terms, n))
         for column, place in Design(terms.columns).by_column:
             if column.levels:
                 drawn = _drawn(np.log(terms.centre[place, None].clip(1e-9)) + np.zeros(n), rng)
                 X[place] = drawn == np.arange(len(column.levels))[:, None]
-        logs = np.full((len(self.counts), n), np.log(1e-3))
-        for j, source in enumerate(self.sources):
-            assert source.outcome is not None
-            own, known = np.arange(j, n, len(self.sources)), source.classes >= 0
-            ratios = source.log_ratios(X[:, own], len(logs))[source.classes[known]]
-            logs[np.ix_(source.classes[known], own)] = ratios + source.outcome.constant[known, None]
+        shares = _class_shares(self.sources, len(self.counts))[np.arange(n) % len(self.sources)]
+        logs = _borrowed(self.sources, self.weights, X) + np.log(shares.T + 1e-3)
         return _drawn(logs, rng), self._at(X)
 
     def _at(self, X: Floats) -> ClassOdds:
@@ -118,10 +114,7 @@ def fit_classes(
     terms = fit_terms(pilot.table, pilot.columns, sources)
     X = encoded(pilot.table, terms.columns)
     models = [SourceModel.of(source, terms.columns, classes) for source in sources]
-    shares = np.zeros((len(sources), outputs))
-    for row, model in zip(shares, models, strict=True):
-        assert model.outcome is not None
-        row[model.classes[model.classes >= 0]] = np.exp(model.outcome.constant[model.classes >= 0])
+    shares = _class_shares(models, outputs)
     usual = (shares.sum(axis=0) + 0.1 / outputs) / (shares.sum() + 0.1)
     counts = y.sum(axis=1) + _PRIOR_COUNT * usual
     # A source speaks for a class as far as it has seen it.
@@ -153,6 +146,14 @@ def fit_classes(
         users_weight=users_weight,
     )
     return FittedClasses(fitted_model, intercept[:, None] + scores)
+
+
+def _class_shares(sources: Sequence[SourceModel], outputs: int) -> Floats:
+    shares = np.zeros((len(sources), outputs))
+    for row, model in zip(shares, sources, strict=True):
+        assert model.outcome is not None
+        row[model.classes[model.classes >= 0]] = np.exp(model.outcome.constant[model.classes >= 0])
+    return shares
 
 
 def _logs(users: Predictions) -> Floats:
