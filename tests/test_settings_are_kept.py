@@ -70,8 +70,9 @@ def test_calibration_takes_the_id_too_even_after_loading(tmp_path):
     loaded = fq.load(tmp_path / "cp.json")
     with pytest.raises(fq.InputError, match="column 'patient'"):
         loaded.conformalize(second.drop(columns="patient"), second.cost)
-    with pytest.warns(fq.CalibrationWarning, match="keeps no ids"):
-        assert "30 calibration groups" in loaded.conformalize(second, second.cost).guarantee_
+    with pytest.raises(fq.InputError, match="both the fitting and the calibration"):
+        loaded.conformalize(rows, rows.cost)
+    assert "30 calibration groups" in loaded.conformalize(second, second.cost).guarantee_
 
 
 def test_a_baseline_refuses_an_id_that_repeats():

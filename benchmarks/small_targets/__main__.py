@@ -12,6 +12,7 @@ from benchmarks import harness
 from benchmarks.harness import Store, markdown, paired_ratio
 from benchmarks.real_tables import REGRESSIONS
 from benchmarks.small_targets import draws
+from benchmarks.small_targets.ablation import CASES, ablation, simulated_case
 from benchmarks.small_targets.draws import CLASSIFICATIONS, SIZES, TABLES
 from benchmarks.small_targets.tables import protocol_sites
 
@@ -103,7 +104,7 @@ def bad_sources(runs: Runs) -> str:
                 max(paired_ratio(runs.ours(t, n, how), runs.ours(t, n, "none")) for t in tables)
             )
         rows.append([f"{how}, the worst table", *map(figure, cells)])
-    for name in ("BIO", "S1"):
+    for name in ("BIO", "S1", "another law"):
         repeats = range(runs.repeats // 2)
         found = np.array(
             [runs.store.get((name, r), partial(other_law, name, r, runs.data)) for r in repeats]
@@ -114,7 +115,11 @@ def bad_sources(runs: Runs) -> str:
 
 def other_law(name: str, repeat: int, data: str) -> list[list[float]]:
     """At 30 and at 120 rows, the score with five sources and alone."""
-    rows, test, sources = protocol_sites(name, repeat, Path(data))
+    if name == "another law":
+        rows, test, sources = simulated_case(name, 120, repeat, data)
+        sources = {key[-1]: one for key, one in sources.items()}
+    else:
+        rows, test, sources = protocol_sites(name, repeat, Path(data))
     cp, order = (
         fq.PersonalizedConformalRegressor(),
         np.random.default_rng(repeat).permutation(len(rows.y)),
@@ -129,14 +134,11 @@ def other_law(name: str, repeat: int, data: str) -> list[list[float]]:
 
 
 def parts(runs: Runs) -> str:
-    from benchmarks.small_targets.ablation import PARTS, ablation
-
-    found, rows = ablation(runs.store, runs.data, runs.repeats // 2), []
-    for part in PARTS:
-        ratios = {name: paired_ratio(one[part], one[""]) for name, one in found.items()}
-        worst = max(ratios, key=ratios.get)
-        rows.append([part, figure(overall(list(ratios.values()))), figure(ratios[worst]), worst])
-    return markdown(["without", "mean", "most", "where"], rows)
+    rows = []
+    for part, (_, name, size, _) in CASES.items():
+        ratio = paired_ratio(*ablation(runs.store, runs.data, runs.repeats // 2, part))
+        rows.append([part, f"{name}, {size} rows", figure(ratio)])
+    return markdown(["without", "case", "score"], rows)
 
 
 PARTS = {

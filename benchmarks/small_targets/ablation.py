@@ -1,12 +1,12 @@
-"""What each part of the predictor gains, mostly on tables that it was not tuned on."""
+"""What each part of the predictor gains, on the tables where it should matter."""
 
-from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import cache, partial
 from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+import pandas as pd
 
 import fedquantile as fq
 from benchmarks.small_targets import draws
@@ -18,20 +18,29 @@ def _no_distance(X, *_):
     return np.zeros(X.shape[1])
 
 
-# What to replace in fedquantile.conformal.predictors so as to leave a part out.
+# What to replace in fedquantile.conformal so as to leave a part out.
 AT_TARGET = {
-    "the sources' differences": {"choosing.SOURCE_VARIANCE": 1e-9},
-    "the columns in the layer": {"choosing.COLUMN_VARIANCES": (1e-9, 0.3)},
-    "refitting their variance": {"choosing._column_precision": lambda prior, *_: prior.precision},
-    "the sources' scale": {"choosing.SCALE_SLOPE": 0.0},
-    "the target's own models": {"choosing.FEWEST_FOR_MODELS": np.inf},
-    "widening for empty cells": {"choosing._gaps": lambda _, terms, __: 0 * terms.centre},
-    "the skew": {"choosing.skew_of": lambda _: 0.0, "sources.SourceModel.skew": 0.0},
+    "the sources' differences": {"predictors.choosing.SOURCE_VARIANCE": 1e-9},
+    "the columns in the regression": {"predictors.choosing.COLUMN_VARIANCES": (1e-9, 1e-9)},
+    "the sources' scale": {"predictors.choosing.SCALE_SLOPE": 0.0},
+    "the target's own models": {"predictors.choosing.FEWEST_FOR_MODELS": np.inf},
+    "widening for empty cells": {
+        "predictors.choosing._gaps": lambda _, terms, __: 0 * terms.centre
+    },
+    "the skew": {
+        "predictors.choosing.skew_of": lambda _: 0.0,
+        "predictors.sources.SourceModel.skew": 0.0,
+    },
 }
 AT_SOURCES = {
-    "the sources' trees": {"lending.fit_models": lambda *a, **_: fit_models(*a, trees=False)},
-    "the link": {"link.BENDS": ()},
-    "the distance": {f"{m}.distance": _no_distance for m in ("site_models", "lending", "sources")},
+    "the sources' trees": {
+        "source.fit_models": lambda *a, **k: fit_models(*a, **k | {"trees": False})
+    },
+    "the link": {"predictors.losses.BENDS": ()},
+    "the distance": {
+        f"{module}.distance": _no_distance
+        for module in ("predictors.site_models", "source", "predictors.sources")
+    },
 }
 PARTS = AT_TARGET | AT_SOURCES
 
@@ -60,20 +69,33 @@ def emptied_case(name: str, size: int, repeat: int, data: str) -> tuple:
     return *(Rows(X.mask(rng.random(X.shape) < 0.1), y) for X, y in target), sources
 
 
-def cases(data: str, repeats: int) -> Iterator[tuple[str, list[tuple], bool]]:
-    """Each case's name, its draws, and whether it is around a user's model."""
+def simulated_case(law: str, size: int, repeat: int, data: str) -> tuple:
+    """Six sources of 300 rows, with a heavy tail, two laws, another law, or a column too few."""
+    rng = np.random.default_rng(repeat)
 
-    def case(name: str, make: Callable, table: str, size: int, count: int, given: bool = False):
-        return name, [make(table, size, repeat, data) for repeat in range(count)], given
+    def site(n: int, j: int) -> Rows:
+        X = pd.DataFrame(rng.normal(size=(n, 4))).add_prefix("x")
+        other = j % 2 == 0 if law == "two laws" else j == 0 and law == "another law"
+        y = (X.x2 - X.x0 + np.abs(X.x3) if other else X.x0 + np.sin(2 * X.x1) + X.x3).to_numpy()
+        y = y + 0.6 * rng.normal(size=n)
+        X = X.drop(columns="x3") if j and law == "a column too few" else X
+        return Rows(X, np.exp(0.7 * y) if law == "heavy tail" else y)
 
-    for table in ("stroke", "electricity", "card"):
-        yield case(f"{table}, 60", table_case, table, 60, repeats)
-    yield case("electricity, 60, around a model", table_case, "electricity", 60, repeats, True)
-    for name, size in (("CONCRETE", 120), ("BIO", 120), ("STAR", 300), ("S1", 300)):
-        yield case(f"{name}, {size}", protocol_case, name, size, repeats // 2)
-    yield case("CONCRETE, 120, cells emptied", emptied_case, "CONCRETE", 120, repeats // 2)
+    return site(size, 0), site(1000, 0), {(law, repeat, str(j)): site(300, j) for j in range(1, 7)}
 
 
+# For each part: how the case is made, its name and size, and whether it is around a user's model.
+CASES = {
+    "the sources' differences": (simulated_case, "two laws", 60, False),
+    "the columns in the regression": (simulated_case, "a column too few", 60, False),
+    "the sources' scale": (protocol_case, "CONCRETE", 120, False),
+    "the target's own models": (protocol_case, "S1", 300, False),
+    "widening for empty cells": (emptied_case, "CONCRETE", 120, False),
+    "the skew": (table_case, "electricity", 60, True),
+    "the sources' trees": (table_case, "bike", 60, False),
+    "the link": (simulated_case, "heavy tail", 60, False),
+    "the distance": (protocol_case, "S1", 300, False),
+}
 _summaries: dict[tuple, fq.Summary] = {}
 
 
@@ -86,7 +108,7 @@ def scores(part: str | None, found: list[tuple], given: bool) -> list[float]:
     cp, results = fq.PersonalizedConformalRegressor(), []
     with ExitStack() as stack:
         for target, value in PARTS.get(part, {}).items():
-            stack.enter_context(patch(f"fedquantile.conformal.predictors.{target}", value))
+            stack.enter_context(patch(f"fedquantile.conformal.{target}", value))
         for rows, test, sources in found:
             keys = {(*key, given, part in AT_SOURCES and part): key for key in sources}
             for key in keys.keys() - _summaries.keys():
@@ -99,12 +121,9 @@ def scores(part: str | None, found: list[tuple], given: bool) -> list[float]:
     return results
 
 
-def ablation(store, data: str, repeats: int) -> dict[str, dict[str, list[float]]]:
-    """By case, the scores with every part (under "") and without each."""
-    return {
-        name: {
-            part: store.get((name, part, repeats), partial(scores, part, found, given))
-            for part in ("", *PARTS)
-        }
-        for name, found, given in cases(data, repeats)
-    }
+def ablation(store, data: str, repeats: int, part: str) -> list[list[float]]:
+    """The scores on the part's case without it, and with it."""
+    make, name, size, given = CASES[part]
+    found = [make(name, size, repeat, data) for repeat in range(repeats)]
+    key = (make.__name__, name, size, repeats)
+    return [store.get((*key, one), partial(scores, one, found, given)) for one in (part, "")]

@@ -117,8 +117,10 @@ def test_the_assured_share_of_calibrations_reach_the_level():
         reached.append(np.diff(stats.norm.cdf(cp.predict_interval([[0.0]])[1][0, :, 0]))[0] >= 0.8)
     assert np.mean(reached) == pytest.approx(stats.beta.sf(0.8, 19, 3), abs=0.09)  # 0.82
     assert "assurance 0.8" in cp.guarantee_
-    with pytest.warns(fq.CalibrationWarning, match="with assurance 0.8 needs at least 8"):
+    with pytest.warns(fq.CalibrationWarning) as said:
         cp.conformalize(np.zeros((7, 1)), rng.normal(size=7))
+    replaced, few = (str(one.message) for one in said)
+    assert "replaces 21" in replaced and "with assurance 0.8 needs at least 8" in few
 
 
 @pytest.mark.parametrize(

@@ -17,5 +17,5 @@ def show_predictor(state: Any, source: str) -> None:
         "errors, and limits that may each be one calibration row's transformed score. No "
         "disclosure policy has screened it: it is for use at the site."
     )
-    if state.calibration and state.calibration.private_rows:
+    if state.private_rows:
         say(lead=f"A second file, {rows_path(source)}, HOLDS ROWS and must stay at the site.")

@@ -257,8 +257,9 @@ class Sets(_Localized, tag=True):
         ]
         for level in sample.estimated if limits else ():
             drawn, odds = sample.predictor.simulated()
-            guessed = sample.rule.values(None, odds.predictions, self.likeliest_first)
-            least = np.quantile(guessed[np.arange(len(drawn)), drawn], level, method="higher")
+            each = self._values(Batch(sample.rows, odds.predictions, odds), sample.rule, True)
+            guessed = np.concatenate([one[drawn == c, c] for c, one in enumerate(each)])
+            least = np.quantile(guessed, level, method="higher")
             lower = limits[0][np.less(sample.levels, level)]
             limits[0][sample.levels.index(level)] = max(
                 least, lower[lower < np.inf].max(initial=least)

@@ -126,8 +126,8 @@ class ConformalEstimator(FittedConformal):
         """Calibrate on rows that neither `fit` nor any model has seen.
 
         With `groups`, no group may also be among the fitting rows, each counts once whatever its
-        size, and the guarantee is for a row of a new group. These rows replace any that calibrated
-        before, so they must be no fewer: `update` adds rows.
+        size, and the guarantee is for a row of a new group. These rows replace any that
+        calibrated before, whereas `update` adds rows.
 
         Parameters
         ----------
@@ -148,9 +148,10 @@ class ConformalEstimator(FittedConformal):
                 "fit had groups, so conformalize needs them too: a group on both sides would void "
                 "the guarantee. Pass groups=."
             )
-        every, first = predictor.storable(rows), 0
+        every, first, chosen = predictor.storable(rows), 0, not state.keeps_rows
         if state.keeps_rows and state.rows:
             _, kept, before = predictor.kept("To tell new rows from fitting rows, conformalize")
+            chosen = bool(kept.earlier) and kept.original == len(before)  # by an earlier call
             before = before.take(kept.fitted)
             refuse_fitting_rows(before, every, state.columns)
             if before.ids is None and every.ids is not None:
@@ -159,11 +160,11 @@ class ConformalEstimator(FittedConformal):
         elif state.rows:
             text = "The guarantee assumes that none of these rows or groups helped to fit it."
             warn(CalibrationWarning, f"This predictor's file keeps no ids or rows. {text}")
-        if state.keeps_rows and state.calibration and len(rows) < state.calibration.rows:
-            raise InputError(
-                f"conformalize would replace {state.calibration.rows} calibration rows by these "
-                f"{len(rows)}. Call update to add them, whether or not the rows have drifted."
-            )
+        if (old := state.calibration) and rows.n_people < (old.groups or old.rows):
+            text = f"conformalize replaces {old.rows} calibration rows by these {len(rows)}."
+            if not chosen:
+                raise InputError(f"{text} Call update to add them, even if the rows have drifted.")
+            warn(CalibrationWarning, f"{text} To add rows, call update.")
         refuse_training_rows(predictor.estimator, X, y, rows)
         use = RowUse(np.arange(first), np.arange(first, len(every)))
         self._predictor = calibrated(predictor, settings, every, use, earlier=first)
@@ -312,7 +313,7 @@ class ConformalEstimator(FittedConformal):
         study = predictor.state.whole_study or settings_of(self).study
         rows = predictor.read(X, y, predictions, groups=groups, event=event, study=study)
         if (rows.event is not None) != isinstance(predictor.state.calibrator, Times):
-            raise InputError("Give event= to both fit and the later steps, or to neither.")
+            raise InputError("Give event= to both fit and conformalize or update, or to neither.")
         return rows
 
     def _start(

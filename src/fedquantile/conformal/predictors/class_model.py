@@ -76,7 +76,7 @@ class ClassModel(Message, kw_only=True, tag=True):
         return odds._replace(log_odds=odds.log_odds + self.users_weight * _logs(rows.predicted))
 
     def simulated(self) -> tuple[Ints, ClassOdds]:
-        """Classes of made-up rows, each drawn with one source's class shares, and the odds there."""
+        """Classes of made-up rows, each drawn with one source's shares, and the odds there."""
         rng, terms, n = np.random.default_rng(0), self.terms, _SIMULATED
         X = terms.centre[:, None] + terms.spread[:, None] * rng.normal(size=(terms.n_terms, n))
         for column, place in Design(terms.columns).by_column:
