@@ -124,6 +124,7 @@ def scores(part: str | None, found: list[tuple], given: bool) -> list[float]:
 def ablation(store, data: str, repeats: int, part: str) -> list[list[float]]:
     """The scores on the part's case without it, and with it."""
     make, name, size, given = CASES[part]
+    repeats *= 4 if make is table_case else 1  # real tables are noisier
     found = [make(name, size, repeat, data) for repeat in range(repeats)]
     key = (make.__name__, name, size, repeats)
     return [store.get((*key, one), partial(scores, one, found, given)) for one in (part, "")]

@@ -32,7 +32,9 @@ class Drift(Message):
 
     rows: int = 0  # that were predicted before they were learnt from
     covered: int = 0  # of them, at the highest confidence level
-    factor: float = 1.0  # on the share of misses that the calibration allows
+    factor: float = (
+        0.8  # on the misses to allow; at first below 1, since drift seldom stops at once
+    )
 
     def __post_init__(self) -> None:
         require(0 <= self.covered <= self.rows and 0 < self.factor <= 1, "a share is out of range")
@@ -40,7 +42,7 @@ class Drift(Message):
     def after(self, hits: Bools, level: float) -> "Drift":
         """A step of adaptive conformal inference (Gibbs and Candès, 2021), within limits."""
         missed = min((1 - hits.mean()) / (1 - level), 4)
-        factor = np.clip(self.factor + min(len(hits), 400) / 1000 * (1 - missed), 0.1, 1)
+        factor = np.clip(self.factor + min(len(hits), 250) / 500 * (1 - missed), 0.1, 1)
         return Drift(self.rows + len(hits), self.covered + int(hits.sum()), float(factor))
 
 

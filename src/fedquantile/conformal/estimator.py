@@ -149,7 +149,9 @@ class ConformalEstimator(FittedConformal):
                 "the guarantee. Pass groups=."
             )
         every, first, chosen = predictor.storable(rows), 0, not state.keeps_rows
-        if state.keeps_rows and state.rows:
+        if settings.learns_nothing(rows) and not state.trains:
+            chosen |= state.rows > 0
+        elif state.keeps_rows and state.rows:
             _, kept, before = predictor.kept("To tell new rows from fitting rows, conformalize")
             chosen = bool(kept.earlier) and kept.original == len(before)  # by an earlier call
             before = before.take(kept.fitted)
@@ -360,7 +362,7 @@ class ConformalEstimator(FittedConformal):
         named = isinstance(name, str) and name.strip() and name not in rows.table.given
         self._predictor = predictor.changed(
             outcome=predictor.state.outcome or (name if named else None),
-            probe=ModelProbe.of(settings.estimator, X, settings.task),
+            probe=ModelProbe.of(settings.estimator, X, rows),
             calibration=found
             and replace_fields(found, cross_fitted=settings.trains and found.full),
         )

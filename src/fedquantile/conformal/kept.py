@@ -22,6 +22,7 @@ from fedquantile.tables.table import Table, in_listed_order
 
 NOTICE = "THIS FILE HOLDS ROWS OF DATA. Keep it at the site; the predictor works without it."
 _MOST_CELLS = 1_000_000
+_FEWEST_KEPT = 4000  # half of these hold all the rows of full conformal prediction
 
 
 class LabelledRows(Message, kw_only=True):
@@ -70,7 +71,7 @@ class LabelledRows(Message, kw_only=True):
         # A table may be sorted by anything, so its rows are given up in a random order.
         age = np.r_[rng.permutation(earlier), np.arange(earlier, n)]
         age[earlier:original] = rng.permutation(age[earlier:original])
-        most = min(MOST_ROWS, _MOST_CELLS // (len(rows.table.columns) + 1))
+        most = int(np.clip(_MOST_CELLS // (len(rows.table.columns) + 1), _FEWEST_KEPT, MOST_ROWS))
         age[calibrating[np.argsort(age[calibrating])[-most // 2 :]]] += n
         kept = np.sort(np.argsort(age)[-most:])
         rows, still = rows.take(kept), np.isin(calibrating, kept)

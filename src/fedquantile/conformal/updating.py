@@ -155,9 +155,8 @@ def refitted(
     records = tuple(
         replace_fields(now.get(one.source, one), digest=one.digest) for one in state.sources
     )
-    crossed = state.calibration.cross_fitted if state.calibration else state.trains
     assert new.state.calibration is not None
-    found = replace_fields(new.state.calibration, cross_fitted=crossed)
+    found = replace_fields(new.state.calibration, cross_fitted=state.trains)
     same = {"outcome": state.outcome, "probe": state.probe, "sources": records}
     if state.extents and drift is None and not new.state.columns:
         same["extents"] = state.extents

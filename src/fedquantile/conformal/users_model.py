@@ -16,7 +16,7 @@ from fedquantile.errors import InputError
 from fedquantile.study.study import Task
 from fedquantile.tables.readers.frames import to_pandas
 from fedquantile.tables.rows import Rows, as_predictions
-from fedquantile.tables.splits import MOST_ROWS, make_folds
+from fedquantile.tables.splits import MOST_ROWS, make_folds, one_of_each
 
 _PROBE_ROWS, _FEWEST = 32, 5
 _FOLDS = 10
@@ -137,13 +137,13 @@ class ModelProbe(Message):
         require(len(self.types) == len(self.columns), "the made-up rows are incomplete")
 
     @classmethod
-    def of(cls, estimator: Any, X: Any, task: Task) -> "ModelProbe | None":
+    def of(cls, estimator: Any, X: Any, rows: Rows) -> "ModelProbe | None":
         """None if the model refuses such rows, or answers at random."""
         if estimator is None:
             return None
         with _attempt():
-            X, rng = to_pandas(X), np.random.default_rng(0)
-            frame = pd.DataFrame(X).iloc[:MOST_ROWS]
+            X, rng, task = to_pandas(X), np.random.default_rng(0), rows.task
+            frame = pd.DataFrame(X).iloc[one_of_each(rows.people, 0)[:MOST_ROWS]]
             names = tuple(frame.columns.tolist()) if isinstance(X, pd.DataFrame) else None
             cells = tuple(_made_up(column, rng) for _, column in frame.items())
             blank = cls(names, tuple(map(str, frame.dtypes)), cells, np.zeros(3), 0.0)
@@ -177,7 +177,7 @@ def _sums(values: Floats) -> Floats:
 
 
 def _made_up(column: pd.Series, rng: np.random.Generator) -> tuple[Any, ...]:
-    """Values that several rows share, or else means of several rows."""
+    """Values that several people share, or else means of several people's."""
     counts, kind = column.value_counts(), column.dtype.kind
     values: list[Any] = counts.index[counts >= _FEWEST].tolist()
     if kind in "iuf" and len(counts) and counts[counts >= _FEWEST].sum() < counts.sum() / 2:

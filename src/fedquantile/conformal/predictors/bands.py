@@ -11,7 +11,7 @@ from fedquantile.conformal.predictors.smooth import Sample, fit_smooth, steps
 from fedquantile.disclosure.messages.models import MAX_COEFFICIENT, Smooth
 
 FEWEST_TO_MEND = 400
-_CLEAR = 3.3  # standard errors of a band's mean
+_CLEAR = 3.0  # standard errors of a band's mean
 _MOST_COLUMNS = 4
 _FEWEST_AT_KNOT = 6
 

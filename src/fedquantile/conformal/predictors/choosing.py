@@ -53,7 +53,7 @@ FEWEST_TO_CHOOSE, FEWEST_FOR_MODELS, _FEWEST_FOR_LINK = 5, 30, 100
 
 # Prior variances of the coefficients: of a slope on a prediction of the outcome; of all the
 # sources' differences together; and of all the columns that some source has, or that none has.
-SLOPE_VARIANCE = 0.1
+SLOPE_VARIANCE = 0.3
 SOURCE_VARIANCE = 0.3
 COLUMN_VARIANCES = 0.1, 0.3
 # Averaged over sites, models of the errors overstate how these vary at another site.
@@ -210,8 +210,10 @@ def _refined(
         scale, held_out = fit_scale(with_scale_inputs(sample, rows.offset), errors, logs[None])
         logs = logs + held_out[0]
         sizes = np.abs(errors) + 0.02
-        scale, mended = mend(scale, with_scale_inputs(sample, rows.offset), sizes, LogScale(), logs)
-        logs = logs + mended
+        inputs = with_scale_inputs(sample, rows.offset)
+        for _ in range(2):  # a scale's prior is tight, so one correction often falls short
+            scale, mended = mend(scale, inputs, sizes, LogScale(), logs)
+            logs = logs + mended
     share = len(y) / (len(y) + (300 if prior.sources else 30))
     skew = prior.skew + share * (skew_of(errors * np.exp(-logs)) - prior.skew)
     return replace(prior, scale=scale, skew=skew), logs
