@@ -63,7 +63,7 @@ def calibrate(
         column = column_for(settings.coverage_by, state.columns, rows.table)
     model = state.ridge.prior if state.ridge else state.predictor
     estimated: tuple[float, ...] = ()
-    if full and getattr(model, "sources", ()) and settings.may_estimate(rows):
+    if full and getattr(model, "sources", None) and settings.may_estimate(rows):
         estimated = tuple(one for one in settings.confidence_levels if len(rows) < rows_needed(one))
     class_units = None
     if settings.by_class:

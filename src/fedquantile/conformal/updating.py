@@ -157,7 +157,7 @@ def refitted(
     )
     assert new.state.calibration is not None
     found = replace_fields(new.state.calibration, cross_fitted=state.trains)
-    same = {"outcome": state.outcome, "probe": state.probe, "sources": records}
+    same: dict[str, Any] = {"outcome": state.outcome, "probe": state.probe, "sources": records}
     if state.extents and drift is None and not new.state.columns:
         same["extents"] = state.extents
     return new.changed(calibration=found, **same), learnt

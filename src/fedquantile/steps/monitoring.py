@@ -57,9 +57,7 @@ def _read(
             "Only a predictor can be monitored or updated. Give the output of personalize."
         )
     state, predicted = predictor_state(fitted), predict_table(fitted, path, **reading)
-    if not predicted.covered and (
-        state.whole_study is state.study is None or reading.get("outcome")
-    ):
+    if not predicted.covered and (state.study is None or reading.get("outcome")):
         name = reading.get("outcome") or state.outcome
         fault = (
             f"has no outcome {name!r}"

@@ -95,7 +95,7 @@ class _Personalized(NamedTuple):
 
 
 def _with_rows(predictor: Personalized, held_out: Any, attributes: dict[str, Any]) -> _Personalized:
-    vars(predictor).update(attributes)
+    predictor.__dict__ = attributes
     return _Personalized(predictor, held_out)
 
 

@@ -210,10 +210,8 @@ def _refined(
         scale, held_out = fit_scale(with_scale_inputs(sample, rows.offset), errors, logs[None])
         logs = logs + held_out[0]
         sizes = np.abs(errors) + 0.02
-        inputs = with_scale_inputs(sample, rows.offset)
-        for _ in range(2):  # a scale's prior is tight, so one correction often falls short
-            scale, mended = mend(scale, inputs, sizes, LogScale(), logs)
-            logs = logs + mended
+        scale, mended = mend(scale, with_scale_inputs(sample, rows.offset), sizes, LogScale(), logs)
+        logs = logs + mended
     share = len(y) / (len(y) + (300 if prior.sources else 30))
     skew = prior.skew + share * (skew_of(errors * np.exp(-logs)) - prior.skew)
     return replace(prior, scale=scale, skew=skew), logs
