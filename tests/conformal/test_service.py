@@ -323,11 +323,17 @@ def test_infants_are_on_the_chart_too(planned, tmp_path):
     spline = "log(weight) ~ ns(log(age + 0.1), knots=[-0.5, 1, 2], boundary=[-2.3, 2.9])"
     models = {"chart": {"formula": spline}} if planned else {}
     study = fq.Study(outcome="weight", columns=[fq.Column("age")], models=models)
-    Regressor(study=study).fit_conformalize(*growth(0, 3000)).save(tmp_path / "p.json")
-    cp, (X, y) = fq.load(tmp_path / "p.json"), growth(1, 50_000)
-    assert metrics.worst_bands(y, cp.predict_interval(X)[1], X).coverage.min() > 0.82
-    centiles = cp.predict_cdf(X, y)
-    assert all(abs(np.median(centiles[X.age < oldest]) - 0.5) < 0.12 for oldest in (0.2, 1))
+    (X, y), found = growth(99, 50_000), []
+    for seed in range(6):
+        Regressor(study=study).fit_conformalize(*growth(seed, 3000)).save(tmp_path / "p.json")
+        cp = fq.load(tmp_path / "p.json")
+        centiles, worst = cp.predict_cdf(X, y), metrics.worst_bands(y, cp.predict_interval(X)[1], X)
+        found.append(
+            [worst.coverage.min(), *(np.median(centiles[X.age < top]) for top in (0.2, 1))]
+        )
+    # Some 20 fitting rows are under 0.2 years, so one site's median centile there varies by 0.1.
+    worst, *medians = np.mean(found, axis=0)
+    assert worst > 0.82 and medians == pytest.approx([0.5, 0.5], abs=0.1)
 
 
 def test_the_plans_terms_serve_a_small_site():

@@ -1,61 +1,60 @@
 """Mending a large site's own model along the columns where a band of its rows is clearly off."""
 
 import numpy as np
-from msgspec.structs import replace
 
 from fedquantile.arrays import Floats
 from fedquantile.conformal.predictors.cuts import knots
 from fedquantile.conformal.predictors.fixed_point import GRID
 from fedquantile.conformal.predictors.losses import LogScale, Loss
-from fedquantile.conformal.predictors.smooth import Sample, fit_smooth, steps
-from fedquantile.disclosure.messages.models import MAX_COEFFICIENT, Smooth
+from fedquantile.conformal.predictors.smooth import Sample, centre_and_spread, fit_smooth, steps
+from fedquantile.disclosure.messages.models import Basis, Smooth
 
 FEWEST_TO_MEND = 400
 _CLEAR = 3.0  # standard errors of a band's mean
+_AT_ENDS = 1.5  # those bands are few and the likeliest to be off, so less evidence will do
 _MOST_COLUMNS = 4
 _FEWEST_AT_KNOT = 6
+_LARGEST = 1e3  # of a ramp's rise
 
 
-def mend(
-    model: Smooth, sample: Sample, y: Floats, loss: Loss, scale: Floats, times: int = 1
-) -> tuple[Smooth, Floats]:
-    """The model with `times` a correction on many more knots, and that correction out of fold.
+def mend(sample: Sample, y: Floats, loss: Loss, scale: Floats) -> tuple[Smooth | None, Floats]:
+    """A correction on many knots, if one is needed, and its values out of fold.
 
     `y` are the held-out errors and `scale` their expected sizes; or, for a model of those sizes,
     the errors' own sizes and the logarithms that it expects.
     """
     n, of_scale = len(y), isinstance(loss, LogScale)
     if len(sample.people) < FEWEST_TO_MEND:
-        return model, np.zeros(n)
+        return None, np.zeros(n)
     offset, scale = (scale, np.ones(n)) if of_scale else (np.zeros(n), scale)
     misfit = loss.newton((y / scale)[None], offset[None])[0][0] * np.sqrt(sample.weights)
     misfit = (misfit - misfit.mean()) / (misfit.std() + 1e-300)
     worst = np.array([_worst_band(values, misfit) for values in sample.X])
     chosen = [j for j in np.argsort(-worst)[:_MOST_COLUMNS] if worst[j] > _CLEAR]
-    found = {j: at for j in chosen if len(at := _fine_knots(sample.X[j, sample.people])) > 1}
+    found = {
+        j: at for j in sorted(chosen) if len(at := _fine_knots(sample.X[j, sample.people])) > 1
+    }
     if not found:
-        return model, np.zeros(n)
-    old, lines = model.basis, len(sample.X)
-    terms = np.r_[old.ramp_terms, *(np.full(len(at) - 1, j) for j, at in found.items())]
-    order = np.argsort(terms, kind="stable")
-    basis = replace(
-        old,
-        ramp_terms=terms[order],
-        ramp_starts=np.r_[old.ramp_starts, *(at[:-1] for at in found.values())][order],
-        ramp_ends=np.r_[old.ramp_ends, *(at[1:] for at in found.values())][order],
+        return None, np.zeros(n)
+    lines = len(sample.X)
+    basis = Basis(
+        *centre_and_spread(sample.X),
+        ramp_terms=np.concatenate([np.full(len(at) - 1, j) for j, at in found.items()]),
+        ramp_starts=np.concatenate([at[:-1] for at in found.values()]),
+        ramp_ends=np.concatenate([at[1:] for at in found.values()]),
+        frequencies=np.zeros((0, lines), np.int64),
+        phases=np.zeros(0),
     )
-    ramps = steps(basis, sample.X)[lines + np.argsort(order)[len(old.ramp_terms) :]] / GRID
+    ramps = steps(basis, sample.X)[lines:] / GRID
     weights = sample.weights / scale**2
     # Each ramp enters as a line with a variance of its own, and gets no knots itself.
     fine = sample._replace(X=ramps, weights=weights / weights.mean(), min_leaf=n)
     unit = 1.0 if of_scale else 5 * float(np.abs(y).mean()) + 1e-300
     fit, held_out = fit_smooth(fine, y[None] / unit, loss, offset[None])
-    slopes = times * unit * fit.coefficients / fit.basis.spread[:, None]
-    intercept = model.intercept + times * unit * fit.intercept - fit.basis.centre @ slopes
-    coefficients = np.vstack([model.coefficients, slopes]).clip(-MAX_COEFFICIENT, MAX_COEFFICIENT)
-    coefficients[lines:] = coefficients[lines:][order]
-    mended = replace(model, basis=basis, intercept=intercept, coefficients=coefficients)
-    return mended, unit * held_out[0]
+    slopes = (unit * fit.coefficients / fit.basis.spread[:, None]).clip(-_LARGEST, _LARGEST)
+    intercept = unit * fit.intercept - fit.basis.centre @ slopes
+    coefficients = np.vstack([np.zeros((lines, 1)), slopes])
+    return Smooth(basis, intercept, coefficients, fit.degrees_of_freedom), unit * held_out[0]
 
 
 def _worst_band(values: Floats, misfit: Floats) -> float:
@@ -64,6 +63,7 @@ def _worst_band(values: Floats, misfit: Floats) -> float:
     for bands in (100, 50, 20):
         band = below * bands // len(values)
         sizes = np.abs(np.bincount(band, misfit)) / np.sqrt(np.bincount(band).clip(15))
+        sizes[[0, -1]] *= _AT_ENDS
         worst = max(worst, float(sizes.max()))
     return worst
 

@@ -117,7 +117,7 @@ def fit_prior(
     misfit = bool(sources and n) and bool(np.mean(np.abs(left) / expected) > 1 + 1.5 / np.sqrt(n))
 
     sample = make_sample(terms.filled(X), pilot.units, rng) if n >= FEWEST_FOR_MODELS else None
-    smooth = trees = None
+    smooth = trees = detail = None
     own: list[Floats] = []
     if sample is not None and modelled.located:
         smooth, trees, held_out = fit_models(
@@ -125,10 +125,8 @@ def fit_prior(
         )
         own, left = list(held_out[:, 0]), left - held_out[:, 0].mean(axis=0)
         inputs = with_input(sample, said.mean)
-        smooth, mended = mend(
-            smooth, inputs, left, Huber(), _spread(sample, z - left, left), len(own)
-        )
-        own[0], left = own[0] + len(own) * mended, left - mended
+        detail, mended = mend(inputs, left, Huber(), _spread(sample, z - left, left))
+        own, left = [values + mended for values in own], left - mended
     usual = float(probed.log_scale.mean())
     measured = not sources or sample is not None or (misfit and chooses)
     size = float(max(np.abs(left).mean(), 1e-9) if measured else np.exp(np.clip(usual, -20, 20)))
@@ -151,6 +149,7 @@ def fit_prior(
         level=level,
         smooth=smooth,
         trees=trees,
+        detail=detail,
         scale_slope=scale_slope,
         scale_level=-scale_slope * usual,
         scale=None,
@@ -203,18 +202,18 @@ def _refined(
 
     `logs` are their log scales, and so is the second result.
     """
-    residuals, scale = prior.residuals(rows, y), None
+    residuals, scale, detail = prior.residuals(rows, y), None, None
     errors = fit_ridge(rows, residuals, prior.precision).held_out() * rows.scale
     errors /= np.abs(errors).mean() + 1e-300
     if sample is not None and modelled.scaled:
         scale, held_out = fit_scale(with_scale_inputs(sample, rows.offset), errors, logs[None])
         logs = logs + held_out[0]
         sizes = np.abs(errors) + 0.02
-        scale, mended = mend(scale, with_scale_inputs(sample, rows.offset), sizes, LogScale(), logs)
+        detail, mended = mend(with_scale_inputs(sample, rows.offset), sizes, LogScale(), logs)
         logs = logs + mended
     share = len(y) / (len(y) + (300 if prior.sources else 30))
     skew = prior.skew + share * (skew_of(errors * np.exp(-logs)) - prior.skew)
-    return replace(prior, scale=scale, skew=skew), logs
+    return replace(prior, scale=scale, scale_detail=detail, skew=skew), logs
 
 
 def _link(X: Floats, pilot: PilotRows, sources: Sequence[Source], modelled: Modelled) -> Link:

@@ -12,7 +12,11 @@ import numpy as np
 from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.conformal.predictors.fixed_point import GRID, on_grid, precise_product
 from fedquantile.conformal.predictors.losses import forward, inverse, stretch
-from fedquantile.conformal.predictors.site_models import predict_models, predict_scale
+from fedquantile.conformal.predictors.site_models import (
+    predict_model,
+    predict_models,
+    predict_scale,
+)
 from fedquantile.conformal.predictors.sources import MOST_SOURCES, SourceModel
 from fedquantile.conformal.predictors.terms import Terms
 from fedquantile.disclosure.message import Message, require
@@ -93,6 +97,8 @@ class Prior(Message, kw_only=True):
     size: float  # the mean absolute error to expect, at a scale of 1
     precision: Floats  # of each feature's coefficient, over that of the errors
     skew: float  # of the errors, as Tukey's g
+    detail: Smooth | None = None  # added to each own model, where a band of rows was off
+    scale_detail: Smooth | None = None
     users_weight: float | None = None  # of a user's model, beside the sources
 
     def __post_init__(self) -> None:
@@ -105,7 +111,9 @@ class Prior(Message, kw_only=True):
         expect_within(self, "weights", (count,), 1)
         for model in self.own:
             check_model(model, "site's own", size + 1, 1)
-        check_model(self.scale, "scale", size + 2, 1)
+        check_model(self.detail, "detail", size + 1, 1)
+        for scale in (self.scale, self.scale_detail):
+            check_model(scale, "scale", size + 2, 1)
         features = 1 + direct_terms(self.terms) + len(self.own) + self.borrowed_features
         for name, length in (("gaps", len(self.terms.centre)), ("precision", features)):
             require(bool((self.expect(name, (length,)) >= 0).all()), f"{name} is negative")
@@ -138,8 +146,8 @@ class Prior(Message, kw_only=True):
             said = said.with_users(forward(self.link, users.values, USERS_REACH), self.users_weight)
         own = self._own_values(X, said)
         logs = self.scale_level + self.scale_slope * said.log_scale
-        if self.scale is not None:
-            logs += predict_scale(self.scale, self.terms.filled(X), self._offset(said, own))
+        for scale in filter(None, (self.scale, self.scale_detail)):
+            logs += predict_scale(scale, self.terms.filled(X), self._offset(said, own))
         return self.assemble(X, said, own, logs)
 
     def offset_of(self, X: Floats, said: SourceValues) -> Floats:
@@ -149,7 +157,9 @@ class Prior(Message, kw_only=True):
         if not self.own:
             return []
         inputs = np.vstack([self.terms.filled(X), said.mean])
-        return [one[0] for one in predict_models(self.own, inputs, self.terms.unflagged(X))]
+        detail = predict_model(self.detail, inputs)[0] if self.detail else 0.0
+        values = predict_models(self.own, inputs, self.terms.unflagged(X))
+        return [one[0] + detail for one in values]
 
     def _offset(self, said: SourceValues, own: Sequence[Floats]) -> Floats:
         offset = self.level + self.slope * said.mean
