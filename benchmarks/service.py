@@ -152,7 +152,7 @@ def _sets(table: str, size: int, repeat: int, model, data: str) -> list[float]:
 
 
 def pooled(arguments: Namespace) -> str:
-    """The interval score over that of the best of four models on all sites' rows."""
+    """The interval score over that of the best of six models on all sites' rows."""
     rows, data = [], str(arguments.data)
     for table in REGRESSIONS:
         cells = []

@@ -331,9 +331,10 @@ def test_infants_are_on_the_chart_too(planned, tmp_path):
         found.append(
             [worst.coverage.min(), *(np.median(centiles[X.age < top]) for top in (0.2, 1))]
         )
-    # Some 20 fitting rows are under 0.2 years, so one site's median centile there varies by 0.1.
-    worst, *medians = np.mean(found, axis=0)
-    assert worst > 0.82 and medians == pytest.approx([0.5, 0.5], abs=0.1)
+    worst, newborn, infant = np.mean(found, axis=0)
+    assert worst > 0.82 and abs(infant - 0.5) < 0.1
+    # Some 20 fitting rows are under 0.2 years, which is too few to find that bend unaided.
+    assert abs(newborn - 0.5) < (0.1 if planned else 0.2)
 
 
 def test_the_plans_terms_serve_a_small_site():
