@@ -54,6 +54,7 @@ FEWEST_TO_CHOOSE, FEWEST_FOR_MODELS, _FEWEST_FOR_LINK = 5, 30, 100
 # Prior variances of the coefficients: of a slope on a prediction of the outcome; of all the
 # sources' differences together; and of all the columns that some source has, or that none has.
 SLOPE_VARIANCE = 0.3
+_OWN_VARIANCE = 0.1  # of a slope on the target's own models, which cannot be of another law
 SOURCE_VARIANCE = 0.3
 COLUMN_VARIANCES = 0.1, 0.3
 # Averaged over sites, models of the errors overstate how these vary at another site.
@@ -254,7 +255,7 @@ def _precision(known: Bools, own: int, weights: Floats, size: float, modelled: M
     shared, new = COLUMN_VARIANCES
     columns = np.where(known, shared / max(len(known), 1), new / max((~known).sum(), 1))
     # Between the errors' variance, which suits sources that are right, and the outcome's, 1.
-    variances = [columns * np.sqrt(noise), np.full(own, SLOPE_VARIANCE)]
+    variances = [columns * np.sqrt(noise), np.full(own, _OWN_VARIANCE)]
     if len(weights):
         variances += [np.array([SLOPE_VARIANCE, *SOURCE_VARIANCE * weights, SOURCE_VARIANCE])]
     precision = noise / (np.concatenate(variances) * modelled.located + noise / _FIXED)
