@@ -39,6 +39,7 @@ for command in (
     predictions.personalize,
     predictions.predict,
     predictions.monitor,
+    predictions.update,
     pages.chart,
     pages.report,
 ):
