@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -88,15 +89,6 @@ class RunResult:
 class _Personalized(NamedTuple):
     predictor: Personalized
     held_out: pd.DataFrame | None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A predictor's own pickle leaves its rows behind, and a worker must hand them back.
-        return _with_rows, (*self, vars(self.predictor))
-
-
-def _with_rows(predictor: Personalized, held_out: Any, attributes: dict[str, Any]) -> _Personalized:
-    predictor.__dict__ = attributes
-    return _Personalized(predictor, held_out)
 
 
 def run_study(plan: RunPlan, progress: Progress) -> RunResult:
@@ -255,7 +247,9 @@ def run_writers(result: RunResult, sites: Iterable[str]) -> Writers:
         writers["model.json"] = result.model.save
         writers["coefficients.csv"] = partial(write_frame, frame=result.model.coef_table())
     writers |= {f"summaries/{names[one.site]}": one.save for one in result.summaries}
-    return writers | {f"predictors/{names[s]}": one.save for s, one in result.predictors.items()}
+    # A copy holds no rows, so the folder can be sent on.
+    bare = {site: copy(one) for site, one in result.predictors.items()}
+    return writers | {f"predictors/{names[site]}": one.save for site, one in bare.items()}
 
 
 def write_folder(folder: Path, writers: Writers, last: Callable[[Path], None]) -> None:
