@@ -34,10 +34,9 @@ def test_a_studys_id_keeps_patients_together_and_new_patients_covered():
 
 def test_a_studys_id_and_weight_are_read_from_the_frame():
     rows = visits(0)
-    part = (
-        fq.FederatedQuantileRegressor(study=STUDY).summarize(rows, rows.cost, site="north").quantile
-    )
-    assert part == fq.summarize(STUDY, rows, site="north").quantile
+    summary = fq.FederatedQuantileRegressor(study=STUDY).summarize(rows, rows.cost, site="north")
+    part = summary.models["main"].quantile
+    assert part == fq.summarize(STUDY, rows, site="north").models["main"].quantile
     assert part.weighted and part.clusters == 60
     lent = Regressor(study=STUDY).summarize(rows, rows.cost, site="north")
     assert lent.predictor == fq.summarize(STUDY, rows, site="north").predictor
@@ -70,8 +69,9 @@ def test_calibration_takes_the_id_too_even_after_loading(tmp_path):
     loaded = fq.load(tmp_path / "cp.json")
     with pytest.raises(fq.InputError, match="column 'patient'"):
         loaded.conformalize(second.drop(columns="patient"), second.cost)
-    with pytest.warns(fq.CalibrationWarning, match="keeps no ids"):
-        assert "30 calibration groups" in loaded.conformalize(second, second.cost).guarantee_
+    with pytest.raises(fq.InputError, match="both the fitting and the calibration"):
+        loaded.conformalize(rows, rows.cost)
+    assert "30 calibration groups" in loaded.conformalize(second, second.cost).guarantee_
 
 
 def test_a_baseline_refuses_an_id_that_repeats():

@@ -1,3 +1,4 @@
+import copy
 import subprocess
 import sys
 from pathlib import Path
@@ -31,7 +32,7 @@ def contents(folder):
 
 def test_run_is_the_file_steps_in_a_loop_in_sequence_or_parallel(cli, table):
     ended = cli(f"{RUN} -o out")
-    for shown in ("100%", "Columns by site", "pooled", "coverage", "alone", "borrowing"):
+    for shown in ("100%", "Columns by site", "Pooled ± error", "Coverage", "alone", "borrowing"):
         assert shown in ended.out
     assert "'tiny' has 8 usable rows" in ended.err
     assert set(pd.read_csv("out/coefficients.csv")["quantile"]) == {0.1, 0.5, 0.9}
@@ -43,6 +44,8 @@ def test_run_is_the_file_steps_in_a_loop_in_sequence_or_parallel(cli, table):
     cli(f"combine out/study.toml {summaries} -o m.json --table c.csv")
     assert Path("c.csv").read_bytes() == Path("out/coefficients.csv").read_bytes()
     cli(f"personalize out/study.toml north.csv {summaries} --site ../north -o p.json")
+    assert not list(Path("out").rglob("*.private-rows"))
+    copy.copy(fq.load("p.json")).save("p.json")
     assert Path("p.json").read_bytes() == Path("out/predictors/1-north.json").read_bytes()
 
     assert cli(f"{RUN} -o parallel --n-jobs 2").err == ended.err

@@ -70,7 +70,7 @@ _REACH = 6.0  # in spreads: a row beyond it looks the same wherever it lies
 
 
 def prediction_parts(settings: Settings, data: ScreenedRows) -> dict[str, Any]:
-    """The conformal part and, unless the user has a model, the predictor part.
+    """The conformal part and, unless the user has a model of numbers, the predictor part.
 
     A site with too few people, or with next to one class, lends nothing.
     """
@@ -116,11 +116,11 @@ def _predicted(
             f"Site {data.site!r} has too few rows for even a mean and a spread under its policy "
             "(max_parameters_per_row). Add rows."
         )
-    if rows.predictions is None:
+    if rows.predictions is None or rows.classes:
         part, held_out = predictor_part(data, rows.with_classes(classes), sample, rng)
         if data.classes:
             held_out = kind.arranged(held_out._replace(names=classes))
-        rows = replace(rows, predictions=held_out)
+        rows = replace(rows, predictions=rows.predictions or held_out)
     return rule, rows, sample, part
 
 

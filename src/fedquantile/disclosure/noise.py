@@ -83,7 +83,7 @@ class Noise:
         return np.random.default_rng(int.from_bytes(derived(self.secret, *purpose)))
 
     def weights(self, people: Ints) -> Floats:
-        """For each row, its person's secret weight, whose mean is 1 and standard deviation `size`."""
+        """For each row, its person's secret weight, of mean 1 and standard deviation `size`."""
         if not self.size:
             return np.ones(len(people))
         variance = self.size**2

@@ -23,7 +23,7 @@ _LEAST_EIGENVALUE = 5e-4
 
 
 def notes_on(state: ModelState, summaries: Sequence[SiteFit], *, advise: bool) -> Iterator[Note]:
-    """Every note on a result, the gravest first. After totals, `summaries` are those of the sets of sites."""
+    """Every note, the gravest first. After totals, each summary is that of a set of sites."""
     result = state.result
     if result.refusal is not None:
         yield Note(result.refusal, _INFERENCE)

@@ -134,11 +134,11 @@ class Combination:
         )
 
     def go_on_from(self, fits: dict[str, dict[tuple[str, ...], Pooled]], rounds: int) -> None:
-        """Take the pooled fits of earlier exchanges as the result so far, and as the start of any more."""
+        """Take earlier exchanges' pooled fits as the result so far, and the start of any more."""
         self._earlier, self._earlier_rounds = fits, rounds
 
     def start_totals(self, members: Mapping[str, Member] | None = None) -> Exchanges:
-        """The exchanges that `state` will follow. `members` stand in for any that summaries lack."""
+        """The exchanges that `state` will follow. `members` are for summaries that lack one."""
         roster = [(members or {}).get(one.site) or one.member for one in self.summaries]
         starts = self._firsts | {
             m.name: self._joined(m, self._earlier[m.name])
@@ -191,7 +191,7 @@ class Combination:
 
     @property
     def _poolable(self) -> list[Model]:
-        """A site's own intercept of a censored time is known only where its own follow-up reaches."""
+        """A site's intercept of a censored time is known only as far as its follow-up reaches."""
         return [m for m in self.plan if not (self._kind(m).censored and m.site_intercepts)]
 
     def _kind(self, model: Model) -> Kind:

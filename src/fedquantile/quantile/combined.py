@@ -55,7 +55,7 @@ class CombinedModel(QuantileEstimator):
 
     @property
     def n_rows_(self) -> int:
-        """The rows behind the model. After one round, it is the sum of the sites' rounded counts."""
+        """The rows behind the model; after one round, the sum of the sites' rounded counts."""
         return self._fitted().rows.used
 
     @property

@@ -245,7 +245,7 @@ class FederatedQuantileRegressor(CombinedModel):
             [summary for summary, _ in results.values()],
             exchange=rehearsed({name: site for name, (_, site) in results.items()}),
             left_out=left_out,
-            earlier=[*refusal_notes(left_out), *notes],
+            earlier=[*notes, *refusal_notes(left_out)],
             columns=rows.table.columns,
         )
 

@@ -55,7 +55,7 @@ class Fit(Estimates):
         return table
 
     def cdf(self, X: Any, y: Floats) -> Floats:
-        """Each outcome's centile. Its normal score is linear between the fitted quantiles, and beyond."""
+        """Each outcome's centile. Its normal score is linear between and beyond the fits."""
         if self.family != "quantile" or len(self.quantiles) < 2:
             raise InputError(
                 "A centile needs several fitted quantiles. Fit a list, such as [0.03, 0.1, 0.5, "

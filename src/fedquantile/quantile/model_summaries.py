@@ -1,4 +1,4 @@
-"""One model's part of each site's summary, in the terms of all sites' levels, and their ensemble."""
+"""One model's part of each summary, in the terms of all sites' levels, and their ensemble."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -220,7 +220,7 @@ def _described(terms: FormulaTerms, text: str, found: Sequence[Summary]) -> Mode
 def column_moments(
     columns: Sequence[Column], found: Sequence[Summary]
 ) -> tuple[Floats, Floats, Floats]:
-    """Each column's and level's mean and spread over all rows of the sites that release it; and those rows."""
+    """Each column's and level's mean and spread at the sites that release it, and their rows."""
     design = Design(columns)
     weight, total, squares = np.zeros((3, len(design.terms)))
     for summary in found:

@@ -411,7 +411,7 @@ class _SiteFit:
         ) @ loadings.T
 
     def _independent_rows(self) -> float:
-        """What the rows are worth for a covariance: Kish's count, less for terms alike in a person."""
+        """What the rows are worth for a covariance: Kish's count, less if a person's repeat."""
         if self._data.n_people == len(self._data):
             return float(self._rows)
         totals = self._people @ (self._white * self._shares[:, None])
@@ -422,7 +422,7 @@ class _SiteFit:
 
 
 def _scale_of_errors(white: Floats, errors: Floats, every: Floats) -> tuple[Floats, float]:
-    """The relative scale of `every` row's error, by a shrunk log-linear model; and the usual one."""
+    """The relative scale of `every` row's error, by a log-linear model; and the usual one."""
     sizes = np.abs(errors)
     if not (usual := np.median(sizes[sizes > 1e-9 * sizes.max()]) if sizes.any() else 0.0):
         return np.ones(len(every)), 0.0

@@ -31,7 +31,7 @@ class Received(NamedTuple):
 
 
 class Combined(NamedTuple):
-    """Without a `model`, only the totals that `request` asks for can give one, for this `reason`."""
+    """If there is no `model` yet, `reason` says why it needs the totals of `request`."""
 
     model: FederatedQuantileRegressor | None
     request: Request | None = None

@@ -39,7 +39,7 @@ class Moments(Message, kw_only=True):
 
 
 class OutcomeScale(Message, array_like=True):
-    """A model's outcome, roughly, from which further exchanges start. Of a time, it is the events'."""
+    """A model's outcome, roughly, as a start for the totals. Of a time, it is the events'."""
 
     mean: float
     spread: float

@@ -117,7 +117,7 @@ class Request(Message, frozen=True, kw_only=True):
 
 
 class Answer(Message, frozen=True, kw_only=True):
-    """All that a site releases in one exchange. Its numbers can be read only in the roster's total."""
+    """What a site sends in one exchange. Its numbers can be read only in the roster's total."""
 
     KIND: ClassVar[str] = "sealed-answer"
 

@@ -163,7 +163,7 @@ class Contribution:
         )
 
     def table(self, counts: Floats) -> Floats | None:
-        """Its part of the exact Table 1, given the roster's `counts`; None if it would stand out."""
+        """Its part of Table 1, given the roster's `counts`; None if it would stand out."""
         data, sizes, fewest = (
             self._site.data,
             self._set_sizes(),

@@ -67,7 +67,7 @@ class Census:
         ]
 
     def counts(self, data: ScreenedRows, sets: Sequence[tuple[int, int]]) -> Floats:
-        """The people behind each figure. `sets` has the site's rows and people in each set of each model."""
+        """The people behind each figure. `sets` has the site's rows and people in each set."""
         groups = self._members(data)
         known = [np.ones(len(data), bool), *(~np.isnan(values) for values in self._values(data))]
         cells = [group & seen for group in groups for seen in known] + [
@@ -79,7 +79,7 @@ class Census:
         )
 
     def allowed(self, counts: Floats, min_cell: int) -> tuple[Bools, Bools]:
-        """(groups, 1 + columns) and (sets,): which figures are given. None leaves a few people by subtraction."""
+        """Which figures of each group, and of each set, leave no few people by subtraction."""
         safe = (counts == 0) | (counts >= min_cell)
         cells, pairs, sets = np.split(
             safe, np.cumsum([len(self._groups) * (1 + len(self._columns)), len(self._pairs)])
@@ -155,7 +155,7 @@ class Census:
     def read(
         self, totals: Floats, grids: Mapping[str, tuple[float, float]], min_cell: int
     ) -> tuple[Description | None, Ints]:
-        """Table 1 without its small counts, and the rows and people of each set; 0 where they are not given."""
+        """Table 1 without its small counts; and each set's rows and people, or 0 if not given."""
         position, groups, curves = 0, [], []
 
         def take(count: int) -> Floats:

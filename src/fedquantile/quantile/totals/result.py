@@ -27,7 +27,7 @@ def pooled_model(
     *,
     site_intercepts: bool,
 ) -> tuple[ModelState, list[SiteFit]]:
-    """The ensemble joins the `sets` as it would sites. What is said of single sites is from the `first` round."""
+    """The ensemble joins the `sets` as it would sites. Each site's line is from `first`."""
     state, fits = fit_model(settings, model, [pooled.summary for pooled in sets.values()], order)
     result, each = state.result, list(sets.values())
     largest = max(each, key=lambda one: (len(one.summary.columns), one.summary.rows.used))

@@ -428,7 +428,7 @@ class Search:
         basis: "_Basis",
         density: Floats,
     ) -> tuple[Floats, Floats, Floats]:
-        """At the mean: the sites' mean fit, that of all their people, and the first's further variance."""
+        """At the mean: the sites' mean fit, that of all people, and the first's extra variance."""
         own, score, kernel = sums["intercepts"]
         weight, taus, carried = (
             sums["counts"][2],
@@ -484,7 +484,7 @@ class Search:
     def _for_few_units(
         self, query: Query, sums: Mapping[str, Floats], basis: "_Basis", meats: Floats
     ) -> tuple[Floats, Floats]:
-        """Undo what the fit absorbs of the sites' scores, and count the units behind each coefficient."""
+        """Undo what the fit absorbs of the sites' scores, and count each slope's units."""
         if not query.by_site:
             units = sums["counts"][6] if self._surveyed else sums["counts"][1] - basis.size
             return meats, np.full(basis.size, max(np.rint(units), 1.0))
@@ -639,7 +639,7 @@ def _at_the_losses_width(query: Query, density: Floats) -> tuple[Floats, Floats]
 
 
 class _Basis:
-    """The terms that the totals determine, with unit moments. Anything else is noise, or nothing."""
+    """The terms that the totals determine beyond their noise, with unit moments."""
 
     def __init__(
         self,
@@ -682,7 +682,7 @@ class _Basis:
         self.of_noise = self.to_white.T @ self.to_white * np.outer(self.free_rows, self.free_rows)
 
     def metric(self, may_shrink: bool) -> Floats:
-        """For the next query. People beyond the bound are weighted down, which would shrink it again and again."""
+        """For the next query. Weighting down far people would shrink it at every exchange."""
         least = min(self._least + 1e-4, 1) if may_shrink else 1
         return np.asarray(self.root.T @ power(self.covariance, 1, least) @ self.root)
 

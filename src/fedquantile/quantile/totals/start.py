@@ -1,4 +1,4 @@
-"""Where the exchanges start: each column's centre and spread, and from those a metric for the terms."""
+"""Where the exchanges start: each column's centre and spread, and a metric for the terms."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -63,7 +63,7 @@ def located(sums: Floats, people: float) -> OutcomeScale:
 
 
 def summarized(summaries: Sequence[Summary], columns: Sequence[Column]) -> dict[str, OutcomeScale]:
-    """What the summaries say of each number, under the names that a request to locate it would use."""
+    """What the summaries say of each number, by the name that a request would give it."""
     mean, spread, rows = column_moments(columns, summaries)
     known = {
         column_name(column.name): OutcomeScale(float(mean[at.start]), float(spread[at.start]))
@@ -115,7 +115,7 @@ class Synthetic(NamedTuple):
 
 
 def synthetic(terms: FormulaTerms, mean: Floats, spread: Floats) -> Synthetic:
-    """`mean` and `spread` are of each column and level. A number with no spread is taken as 0 or 1."""
+    """`mean` and `spread` are of each column and level. A number with no spread is 0 or 1."""
     rng, n = np.random.default_rng(0), _SYNTHETIC_ROWS
     drawn: list[list[Any]] = [[], [], []]
     for column, at in Design(terms.columns).by_column:

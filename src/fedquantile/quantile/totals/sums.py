@@ -250,7 +250,7 @@ class SiteSums:
         }
 
     def _intercepts(self, loss: Loss, fitted: Floats, marginal: Floats, weights: Floats) -> Floats:
-        """The scores for the sites' mean intercept, and the scores and kernels for the marginal one."""
+        """Scores for the sites' mean intercept, and scores and kernels for the marginal one."""
         query, y = self._query, self._rows.y
         tails = np.minimum(query.quantiles, 1 - query.quantiles)[:, None]
         penalty = PENALTY * tails * weights.sum() / query.spread
