@@ -1,4 +1,4 @@
-"""What noise and smoothing in the sites' fits cost the coefficients: both kinds of fit on the same rows."""
+"""What noise and smoothing cost the coefficients: both kinds of fit on the same rows."""
 
 import warnings
 from functools import partial
