@@ -1,4 +1,4 @@
-import copy
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -45,8 +45,11 @@ def test_run_is_the_file_steps_in_a_loop_in_sequence_or_parallel(cli, table):
     assert Path("c.csv").read_bytes() == Path("out/coefficients.csv").read_bytes()
     cli(f"personalize out/study.toml north.csv {summaries} --site ../north -o p.json")
     assert not list(Path("out").rglob("*.private-rows"))
-    copy.copy(fq.load("p.json")).save("p.json")
-    assert Path("p.json").read_bytes() == Path("out/predictors/1-north.json").read_bytes()
+    own, rehearsed = (
+        json.loads(Path(path).read_bytes())["body"]
+        for path in ("p.json", "out/predictors/1-north.json")
+    )
+    assert own | {"private_rows": None} == rehearsed
 
     assert cli(f"{RUN} -o parallel --n-jobs 2").err == ended.err
     assert contents("parallel") == contents("out")
