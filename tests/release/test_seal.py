@@ -14,7 +14,7 @@ from fedquantile.disclosure.messages.totals import Member, Question
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedquantile.FedQuantileWarning")
 
-KEYS = {name: seal.SiteKeys(bytes([k]) * 32, bytes([k + 9]) * 32) for k, name in enumerate("abc")}
+KEYS = {name: seal.SealKeys(bytes([k]) * 32, bytes([k + 9]) * 32) for k, name in enumerate("abc")}
 ROSTER = [
     keys.signed(Member(site=name, columns=(), models=(), min_cell=11))
     for name, keys in KEYS.items()

@@ -33,7 +33,7 @@ _BYTES, _UNIT, _OFFSET = 16, 2**40, 2**110
 LARGEST = _OFFSET / _UNIT
 
 
-class SiteKeys:
+class SealKeys:
     """A site's two private keys: the one by which it is known, and the one for its masks."""
 
     def __init__(self, signing: bytes, exchange: bytes = bytes(32)) -> None:

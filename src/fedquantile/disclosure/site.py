@@ -37,7 +37,7 @@ from fedquantile.tables.rows import Rows
 Steps: TypeAlias = Mapping[type[Message], Callable[[ScreenedRows, Any], Message]]
 Log: TypeAlias = FilePath | bool | None  # True is the site's usual log
 if TYPE_CHECKING:
-    from fedquantile.disclosure.seal import SiteKeys
+    from fedquantile.disclosure.seal import SealKeys
 M = TypeVar("M", bound=Message)
 
 
@@ -118,15 +118,15 @@ class Site:
         return ReleaseLog(self.data, self._log or default_path())
 
     @cached_property
-    def keys(self) -> "SiteKeys":
+    def keys(self) -> "SealKeys":
         """The second is bound to the rows and the policy, so that others cannot answer for them."""
-        from fedquantile.disclosure.seal import SiteKeys
+        from fedquantile.disclosure.seal import SealKeys
 
         study = self.data.study.base_fingerprint if self.data.study else None
         fixed = replace_fields(
             self.policy, max_releases=1, max_answers=1, allow_unsmoothed_rounds=False
         )
-        return SiteKeys(
+        return SealKeys(
             signing_secret(self._key, self.name),
             derived(self.data.noise.secret, "exchange", self.name, study, repr(fixed)),
         )

@@ -113,7 +113,7 @@ def set_up_coordinator(folder: Path, *, host: str, port: int, listen: str) -> Co
 
 def set_up_site(folder: Path, *, site: str, invitation: Path) -> SiteKeys:
     key, name = certificates.new_key(), site_name(site)
-    signing = seal.SiteKeys(signing_secret(site_key(), name)).signing_key
+    signing = seal.SealKeys(signing_secret(site_key(), name)).signing_key
     with _new_folder(folder, codec.load(invitation, Invitation)) as draft:
         codec.save(Card(name, certificates.public_text(key), signing), draft / CARD)
         certificates.save_key(key, draft / SITE_KEY)

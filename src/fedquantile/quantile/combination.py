@@ -23,7 +23,7 @@ from fedquantile.quantile.settings import ModelSettings
 from fedquantile.quantile.totals.exchanges import Absent, Exchange, Exchanges
 from fedquantile.quantile.totals.result import pooled_model
 from fedquantile.quantile.totals.search import Pooled
-from fedquantile.quantile.totals.sums import Kind
+from fedquantile.quantile.totals.sums import SumsKind
 from fedquantile.study.column import Column
 from fedquantile.study.formula import parse_formula
 from fedquantile.study.names import column_key
@@ -79,6 +79,14 @@ def fit_summaries(
     return combination.state()
 
 
+def _distinct(held: Iterable[Sequence[str]]) -> list[str]:
+    """Each column once, in its first spelling."""
+    names: dict[str, str] = {}
+    for name in chain(*held):
+        names.setdefault(column_key(name), name)
+    return list(names.values())
+
+
 class Combination:
     """The models after one round. In a plan, one that cannot be fitted leaves the others alone.
 
@@ -105,7 +113,7 @@ class Combination:
             raise InputError("There are no summaries to combine.")
         if settings.is_open and not settings.dot:
             held = sorted(map(held_columns, found), key=len, reverse=True)
-            settings = dataclasses.replace(settings, dot=[*dict.fromkeys(chain(*held))])
+            settings = dataclasses.replace(settings, dot=_distinct(held))
         self._settings, self._notes = settings, [*received, *earlier]
         # Sorted, so that the order of the files changes nothing.
         self.summaries = sorted(found, key=lambda one: one.site)
@@ -194,8 +202,8 @@ class Combination:
         """A site's intercept of a censored time is known only as far as its follow-up reaches."""
         return [m for m in self.plan if not (self._kind(m).censored and m.site_intercepts)]
 
-    def _kind(self, model: Model) -> Kind:
-        return Kind.of(model, self._timed)
+    def _kind(self, model: Model) -> SumsKind:
+        return SumsKind.of(model, self._timed)
 
     def _in_doubt(self, model: Model) -> bool:
         kind = self._kind(model)
@@ -276,7 +284,7 @@ class Combination:
         else:
             texts = {n: part.formula for one in self.summaries for n, part in one.models.items()}
             texts = texts or {name: "" for one in self.summaries for name in one.models_left_out}
-            every = main_effects(dict.fromkeys(chain(*map(held_columns, self.summaries))))
+            every = main_effects(_distinct(map(held_columns, self.summaries)))
             plan = [
                 settings.applied(Model(name, parse_formula(text) if text else every, bool(text)))
                 for name, text in texts.items()

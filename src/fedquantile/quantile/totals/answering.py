@@ -34,7 +34,7 @@ from fedquantile.quantile.totals.start import (
     column_name,
     model_name,
 )
-from fedquantile.quantile.totals.sums import Kind, SiteSums, blocks
+from fedquantile.quantile.totals.sums import SiteSums, SumsKind, blocks
 from fedquantile.study.column import Column
 from fedquantile.study.names import column_key
 from fedquantile.study.plan import Model
@@ -189,8 +189,8 @@ class Contribution:
     def _noise(self, spreads: Floats) -> Floats:
         return spreads * self._rng.standard_normal(spreads.shape)
 
-    def _kind(self, one: SiteSet) -> Kind:
-        return Kind.of(one.model, self._site.data.event is not None)
+    def _kind(self, one: SiteSet) -> SumsKind:
+        return SumsKind.of(one.model, self._site.data.event is not None)
 
     def _rows(self, one: SiteSet) -> ScreenedRows:
         rows = self._site.models[one.model.name]

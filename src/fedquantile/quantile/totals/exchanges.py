@@ -56,7 +56,7 @@ from fedquantile.quantile.totals.start import (
     model_name,
     summarized,
 )
-from fedquantile.quantile.totals.sums import Kind, blocks
+from fedquantile.quantile.totals.sums import SumsKind, blocks
 from fedquantile.study.column import Column
 from fedquantile.study.limits import require_at_most
 from fedquantile.study.names import column_key
@@ -255,7 +255,7 @@ class Exchanges:
         for query in question.queries:
             one = set_of(query, self._sets)
             layout, spreads = (
-                blocks(query, Kind.of(one.model, self._timed)),
+                blocks(query, SumsKind.of(one.model, self._timed)),
                 np.sqrt(np.abs(numbers.take((2,)))),
             )
             sums = {name: numbers.take(block.shape) for name, block in layout.items()}
@@ -349,7 +349,8 @@ class Exchanges:
             planes.update(
                 dict.fromkeys(
                     one.sites,
-                    len(self._quantiles(one.model)) + 4 * Kind.of(one.model, self._timed).censored,
+                    len(self._quantiles(one.model))
+                    + 4 * SumsKind.of(one.model, self._timed).censored,
                 )
             )
         for one in self._used:
@@ -365,7 +366,7 @@ class Exchanges:
             ]
             search = Search(
                 one.model,
-                Kind.of(one.model, self._timed),
+                SumsKind.of(one.model, self._timed),
                 columns,
                 one.sites,
                 self._start(one, columns),

@@ -35,7 +35,7 @@ from fedquantile.quantile.losses import (
 )
 from fedquantile.quantile.model import ModelState, ShareBelow
 from fedquantile.quantile.totals.start import synthetic
-from fedquantile.quantile.totals.sums import BAND_CUTS, COLUMN_REACH, PENALTY, Kind
+from fedquantile.quantile.totals.sums import BAND_CUTS, COLUMN_REACH, PENALTY, SumsKind
 from fedquantile.study.column import Column
 from fedquantile.study.plan import Model
 from fedquantile.tables.design import Design
@@ -89,7 +89,7 @@ class Search:
     def __init__(
         self,
         model: Model,
-        kind: Kind,
+        kind: SumsKind,
         columns: Sequence[Column],
         sites: Sequence[str],
         start: Start,
@@ -646,7 +646,7 @@ class _Basis:
         query: Query,
         sums: Mapping[str, Floats],
         noise: Mapping[str, Any],
-        kind: Kind,
+        kind: SumsKind,
         present: Bools,
     ) -> None:
         self._own_intercepts, moments = kind.site_intercepts, symmetric(sums["moments"])

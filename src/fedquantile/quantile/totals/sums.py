@@ -39,7 +39,7 @@ class SumBlock(NamedTuple):
     of_outcomes: bool = True
 
 
-class Kind(NamedTuple):
+class SumsKind(NamedTuple):
     """What decides which sums a model needs."""
 
     family: Family
@@ -48,7 +48,7 @@ class Kind(NamedTuple):
     axis: str | None  # the column along which its curves are checked
 
     @classmethod
-    def of(cls, model: Model, timed: bool) -> "Kind":
+    def of(cls, model: Model, timed: bool) -> "SumsKind":
         censored = timed and model.family == "quantile"
         own = not censored if model.site_intercepts is None else model.site_intercepts
         splines = (
@@ -59,7 +59,7 @@ class Kind(NamedTuple):
         return cls(model.family, censored, own, next(splines, None))
 
 
-def blocks(query: Query, kind: Kind) -> dict[str, SumBlock]:
+def blocks(query: Query, kind: SumsKind) -> dict[str, SumBlock]:
     """The sums, in their order in an answer."""
     count, size = query.planes.shape
     bound, each, square = query.bound, _most_weight(query), (count, size, size)
@@ -104,7 +104,7 @@ class SiteSums:
         self,
         data: ScreenedRows,
         model: Model,
-        kind: Kind,
+        kind: SumsKind,
         query: Query,
         local: Callable[[Floats], Floats] | None,
     ) -> None:
