@@ -1,4 +1,4 @@
-"""Rounds of sums against the pooled quantile regression: python -m benchmarks.rounds"""
+"""Sealed totals against the pooled quantile regression: python -m benchmarks.rounds"""
 
 import warnings
 from functools import partial

@@ -16,13 +16,13 @@ from fedquantile.cli.main import app
 from fedquantile.conformal import state as conformal_state
 from fedquantile.disclosure import codec
 from fedquantile.disclosure.messages.summary import Summary
-from fedquantile.disclosure.messages.sums import RoundAnswer, RoundRequest
+from fedquantile.disclosure.messages.totals import Answer, Request
 from fedquantile.quantile.model import PlanState
 
 SAVED = (
     Summary,
-    RoundRequest,
-    RoundAnswer,
+    Request,
+    Answer,
     PlanState,
     conformal_state.IntervalState,
     conformal_state.SetState,

@@ -21,5 +21,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def own_release_log(tmp_path_factory, monkeypatch):
-    """No test reads or writes the log of whoever runs it."""
-    monkeypatch.setenv("FEDQUANTILE_HOME", str(tmp_path_factory.mktemp("home")))
+    """No test reads or writes the log or the key of whoever runs it. The key is fixed."""
+    home = tmp_path_factory.mktemp("home")
+    (home / "site.key").write_text(32 * "5a" + "\n")
+    monkeypatch.setenv("FEDQUANTILE_HOME", str(home))

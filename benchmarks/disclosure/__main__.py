@@ -9,54 +9,33 @@ import numpy as np
 import fedquantile as fq
 from benchmarks import harness
 from benchmarks.disclosure import sites
-from benchmarks.disclosure.answers import read_answers
-from fedquantile.disclosure import codec
-from fedquantile.disclosure.messages.summary import Summary
 from fedquantile.disclosure.site import Site
 from fedquantile.steps.audit import attacks
 from fedquantile.steps.audit.readings import LEAST_SQUARES, least_squares, read_summary
+from fedquantile.steps.summarizing import study_summary
 from fedquantile.tables.rows import table_rows
 
 DRAWS = {40: 100, 200: 50, 2000: 16}
-ROUNDS = "all rounds' answers"
 VARIANTS = {"plan": list(sites.PLANS), "censored": [sites.CENSORED]}
+POLICIES = {"strict": fq.Policy.strict(), "exact": fq.Policy(allow_order_statistics=True)}
 
 
-def released(release, what, *arguments):
-    if release == "plan":
-        return sites.current_summary(*arguments, plan=arguments[0])
-    return (sites.current_summary if what == "summary" else sites.answers)(*arguments)
-
-
-def case(release, name, size, draws, folder, stores):
+def case(release, name, size, draws, folder):
     """For each part, the share read off and the share recognised by each attack."""
     whole = sites.population(name, folder)
-    # The other site of the rounds is the same in every draw, and has none of the candidates.
-    others = list(range(len(whole)))[-min(3 * size, len(whole) // 4) :]
     rows = table_rows(
         whole[: 20 * size], sites.study_of(whole, name if release == "plan" else None)
     )
-    outside = np.arange(len(rows)) < others[0]
-    found = defaultdict(list)
+    found, policy = defaultdict(list), POLICIES.get(release, fq.Policy())
     for draw in range(draws):
-        chosen = np.sort(np.random.default_rng([size, draw]).permutation(len(rows))[:size])
-        key, arguments = [name, size, draw], (name, folder, chosen.tolist())
-        text = stores["summary"].get(key, partial(released, release, "summary", *arguments))
-        if text is None:
+        members = np.random.default_rng([size, draw]).permutation(len(rows)) < size
+        site = Site(rows.take(members), site="a", policy=policy, rehearsal=draw)
+        if site.data.too_few:
             continue
-        data = Site(rows.take(chosen), site="a", policy="default").data
-        members, absent = np.zeros(len(rows), bool), np.ones(len(rows), bool)
-        members[chosen[data.positions]], absent[chosen] = True, False
-        if rows.event is not None:
-            members, absent = members & rows.event, absent & rows.event
-        readings = read_summary(codec.decode(text.encode(), Summary), rows)
-        for part, reading in (readings | {LEAST_SQUARES: least_squares(data, rows)}).items():
-            found[part].append((reading, members, absent))
-        if "answers" in stores:
-            compute = partial(released, release, "answers", *arguments, others)
-            if answers := stores["answers"].get(key, compute):
-                reading = read_answers(answers, rows)
-                found[ROUNDS].append((reading, members & outside, absent & outside))
+        seen = np.ones(len(rows), bool) if rows.event is None else rows.event
+        readings = read_summary(study_summary(site), rows)
+        for part, reading in (readings | {LEAST_SQUARES: least_squares(site.data, rows)}).items():
+            found[part].append((reading, members & seen, ~members & seen))
     return {part: figures(each, rows.y) for part, each in found.items() if len(each) > draws / 4}
 
 
@@ -84,20 +63,21 @@ def cell(found, part, measure):
 def main():
     parser = harness.parser(__doc__)
     parser.add_argument("--tables", default=",".join(sites.TABLES))
-    parser.add_argument("--releases", default="current,plan,censored")
+    parser.add_argument("--releases", default="default,strict,exact,plan,censored")
     parser.add_argument("--sizes", default=",".join(map(str, DRAWS)))
-    parser.add_argument("--no-rounds", action="store_true")
     options = parser.parse_args()
     folder, measures = str(options.data.resolve()), ("read off", "distance", "comparison")
     warnings.simplefilter("ignore", fq.FedQuantileWarning)
     for release in options.releases.split(","):
-        kinds = ["summary"] if options.no_rounds or release in VARIANTS else ["summary", "answers"]
-        stores = {k: harness.Store(options.out, f"disclosure-{k}-{release}") for k in kinds}
+        store = harness.Store(options.out, f"disclosure-{release}")
         for size in [40] if options.quick else map(int, options.sizes.split(",")):
             draws, names = 20 if options.quick else DRAWS[size], options.tables.split(",")
             names = VARIANTS.get(release, names)
             names = [name for name in names if len(sites.population(name, folder)) >= 6 * size]
-            found = [case(release, name, size, draws, folder, stores) for name in names]
+            found = [
+                store.get([name, size, draws], partial(case, release, name, size, draws, folder))
+                for name in names
+            ]
             parts = dict.fromkeys(part for one in found for part in one)
             print(f"\n{release}: {draws} sites of {size} rows from each of {names}")
             print("Per cent of members: the mean over tables, and the worst table's in brackets\n")

@@ -1,4 +1,4 @@
-"""What smoothing the sites' fits costs the coefficients: both kinds of fit on the same rows."""
+"""What noise and smoothing cost the coefficients: both kinds of fit on the same rows."""
 
 import warnings
 from functools import partial

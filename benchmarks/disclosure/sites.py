@@ -1,14 +1,8 @@
 """The populations, and the summaries of sites drawn from them."""
 
-import sys
-import tempfile
-import warnings
 from functools import cache
 from pathlib import Path
-from unittest import mock
 
-import msgspec
-import numpy as np
 import pandas as pd
 
 import fedquantile as fq
@@ -64,47 +58,3 @@ def study_of(frame: pd.DataFrame, plan: str | None = None) -> fq.Study:
         "subgroup": {"where": where},
     }
     return fq.Study(outcome="y", columns=columns, models=models)
-
-
-def current_summary(name: str, folder: str, rows: list[int], plan: str | None = None) -> str | None:
-    frame = population(name, folder)
-    try:
-        summary = fq.summarize(study_of(frame, plan), frame.iloc[np.array(rows)], site="a")
-    except fq.PolicyError:
-        return None
-    with tempfile.TemporaryDirectory() as place:
-        summary.save(Path(place, "o"))
-        return Path(place, "o").read_text()
-
-
-def answers(name: str, folder: str, rows: list[int], others: list[int]) -> dict | None:
-    """All that a site of these rows answers in `method="iterative"`, beside one of the others."""
-    frame, said = population(name, folder), []
-    both = frame.iloc[np.array(rows + others)]
-    local = sys.modules[fq.FederatedQuantileRegressor.__module__].LocalFederation
-    ask = local.ask
-
-    def overheard(self, request, *more):
-        replies = ask(self, request, *more)
-        said.extend((request, replies[site]) for site in replies.keys() & {"a"})
-        return replies
-
-    model = fq.FederatedQuantileRegressor(study=study_of(frame), method="iterative")
-    with mock.patch.object(local, "ask", overheard), warnings.catch_warnings():
-        warnings.simplefilter("ignore", fq.FedQuantileWarning)
-        try:
-            model.fit(both, both.y, sites=["a"] * len(rows) + ["b"] * len(others))
-        except fq.InputError:
-            return None
-    if not said:
-        return None
-    sums = [one for _, reply in said for one in reply.models.values()]
-    query, moments = sums[0].query, sums[0]
-    points = [p for s in sums for p in zip(s.query.points, s.gradient, s.intercepts, strict=True)]
-    return {
-        "columns": msgspec.to_builtins(query.columns),
-        "quantiles": query.quantiles,
-        "mean": moments.mean,
-        "covariance": moments.covariance,
-        "points": [dict(zip(("slopes", "gradient", "intercepts"), p, strict=True)) for p in points],
-    }

@@ -146,7 +146,7 @@ def fit(cell: Cell, rows: pd.DataFrame, *, recoded: bool = False) -> dict:
         table = model.coef_table().set_index("term")[["estimate", "std_error", "lower", "upper"]]
     except fq.FedQuantileError as error:
         return {"refused": str(error)}
-    used = model.n_rows_ if cell.route == "one-table" else model.site_table().rows.sum()
+    used = model.n_rows_
     eligible = (rows.sex == "female").sum() if cell.route == "subgroup" else len(rows)
     return {"slopes": table.iloc[1:].T.to_dict("list"), "used": used / eligible}
 

@@ -1,31 +1,25 @@
 import hashlib
 
-import numpy as np
 import pytest
 
 from fedquantile import Policy, Study, Summary, summarize
 from fedquantile.disclosure import codec
 from fedquantile.disclosure.messages.networks import Profile, ProfileRequest
-from fedquantile.disclosure.messages.sums import Query, RoundAnswer, RoundRequest, SummaryMark
+from fedquantile.disclosure.messages.totals import Answer, Question, Request
+from fedquantile.disclosure.seal import opened
 from fedquantile.errors import InputError, MissingExtraError
 from fedquantile.flower.environment import LiveError
 from fedquantile.flower.parcel import Absence, Parcel, Sealed, seal, unseal
 from fedquantile.flower.site_work import SiteWork
-from fedquantile.study.plan import ONLY_MODEL
+from fedquantile.quantile.totals.answering import order_of
 from tests.flower.consortium import MARKER, STUDY, logged, table
 
 
-def sums_request(smoothed=True, quantile=0.5):
-    summary = summarize(STUDY, table("north"), site="north")
-    query = Query(
-        sites={"north": SummaryMark.of(summary.rows.used, summary.moments, summary.policy)},
-        columns=STUDY.columns,
-        quantiles=np.array([quantile]),
-        points=np.zeros((2, 1, 3)),
-        window=np.array([0.2]),
-        smoothed=smoothed,
-    )
-    return RoundRequest(study=STUDY.fingerprint, number=1, models={ONLY_MODEL: (query,)})
+def sums_request(noisy=True, number=1):
+    """The site's key is each test's own, so this is made within the test."""
+    summary = summarize(STUDY, table("north"), site="north", only="coefficients")
+    question = Question(number=number, order=order_of(STUDY), locate=("outcome",), exact=not noisy)
+    return Request(study=STUDY.fingerprint, question=question, roster=(summary.member,))
 
 
 @pytest.fixture
@@ -45,10 +39,10 @@ def test_every_release_is_logged_with_its_hash(consortium, ask, tmp_path):
         ask(site, "round", sums_request()).messages,
     )
     assert codec.decode(summary, Summary).site == "north"
-    assert codec.decode(sums, RoundAnswer).models[ONLY_MODEL].rows == 150
+    assert opened([codec.decode(sums, Answer).sealed])[0] == pytest.approx(150, abs=12)
     assert [(entry["kind"], entry["sha256"]) for entry in logged(tmp_path / "north.log")] == [
         (Summary.KIND, hashlib.sha256(summary).hexdigest()),
-        (RoundAnswer.KIND, hashlib.sha256(sums).hexdigest()),
+        (Answer.KIND, hashlib.sha256(sums).hexdigest()),
     ]
 
 
@@ -83,17 +77,15 @@ def test_only_the_coordinator_is_obeyed_and_only_in_this_sites_name(
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("messages", [(), (b"{",), (sums_request(), sums_request())])
+@pytest.mark.parametrize("messages", [(), (b"{",), (ProfileRequest(), ProfileRequest())])
 def test_a_damaged_request_is_refused(consortium, ask, tmp_path, messages):
     reply = ask(consortium.site("north", tmp_path), "round", *messages)
     assert reply.refusal is Absence.UNKNOWN_REQUEST
 
 
-@pytest.mark.parametrize(
-    ("request_", "opt_in"),
-    [(sums_request(False), "allow_unsmoothed_rounds"), (ProfileRequest(), "allow_networks")],
-)
-def test_the_sites_own_policy_decides(consortium, ask, tmp_path, request_, opt_in):
+@pytest.mark.parametrize("opt_in", ["allow_unsmoothed_rounds", "allow_networks"])
+def test_the_sites_own_policy_decides(consortium, ask, tmp_path, opt_in):
+    request_ = ProfileRequest() if opt_in == "allow_networks" else sums_request(False)
     refusing = consortium.site("north", tmp_path)
     assert ask(refusing, "round", request_).refusal is Absence.POLICY
     assert [entry["kind"] for entry in logged(tmp_path / "north.log")] == ["refusal: policy"]
@@ -101,10 +93,10 @@ def test_the_sites_own_policy_decides(consortium, ask, tmp_path, request_, opt_i
     assert len(ask(willing, "round", request_).messages) == 1
 
 
-def test_the_policy_caps_the_points_and_the_study_the_quantiles(consortium, ask, tmp_path):
-    site = consortium.site("north", tmp_path, policy=Policy(max_answers=3))
-    refusals = [ask(site, "round", sums_request(quantile=q)).refusal for q in (0.3, 0.5, 0.25)]
-    assert refusals == [Absence.POLICY, None, Absence.POLICY]
+def test_the_policy_caps_the_answers(consortium, ask, tmp_path):
+    site = consortium.site("north", tmp_path, policy=Policy(max_answers=2))
+    refusals = [ask(site, "round", sums_request(number=n)).refusal for n in (1, 2, 1, 3)]
+    assert refusals == [None, None, None, Absence.POLICY]
 
 
 def test_rounds_are_limited_and_refused_ones_count(consortium, ask, tmp_path):

@@ -148,10 +148,11 @@ def test_a_release_log_is_still_compared_with(log, table, site, tmp_path, monkey
     monkeypatch.chdir(tmp_path)
     shutil.copy(log / "releases.jsonl", "log")
     pd.read_csv(table)[1:].to_csv("rows.csv", index=False)
-    flags = ["--site", site, "-o", "s.json", "--log", "log"]
-    assert run_command(["summarize", str(log.parent / "cost.toml"), "rows.csv", *flags]) == 0
+    Path("policy.toml").write_text("max_releases = 1")
+    flags = ["--site", site, "-o", "s.json", "--log", "log", "--policy", "policy.toml"]
+    assert run_command(["summarize", str(log.parent / "cost.toml"), "rows.csv", *flags]) != 0
     said = capsys.readouterr().err
-    assert "nearly identical" in said and "damaged" not in said
+    assert "max_releases" in said and "damaged" not in said
 
 
 @pytest.mark.parametrize(

@@ -84,9 +84,7 @@ def censored_rows(seed, sizes=(300, 300, 300), follow_up=()):
 def with_fit(summary, **change):
     """The summary with other fields in its one fit."""
     part = summary.models["main"]
-    return replace(
-        summary, models={"main": replace(part, quantile=replace(part.quantile, **change))}
-    )
+    return replace(summary, models={"main": replace(part, fit=replace(part.fit, **change))})
 
 
 def site_fits(found):

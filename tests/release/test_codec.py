@@ -70,12 +70,11 @@ def test_a_damaged_file_is_named_with_the_cause(content, tmp_path, damage, cause
 
 
 @pytest.mark.parametrize(
-    ("cell", "factor", "cause"),
-    [((0, 1), 1.5, "not symmetric"), ((0, 1), 1e6, "semi-definite"), ((0, 0), -1, "negative")],
+    ("cell", "factor", "cause"), [(1, 1e6, "semi-definite"), (0, -1, "negative")]
 )
 def test_an_impossible_covariance_is_refused(content, tmp_path, cell, factor, cause):
     envelope = json.loads(content)
-    envelope["body"]["moments"]["covariance"][cell[0]][cell[1]] *= factor
+    envelope["body"]["models"]["main"]["covariance"][cell] *= factor
     with pytest.raises(fq.SummaryError, match=cause):
         opened(tmp_path, resealed(envelope))
 

@@ -2,6 +2,7 @@ import hashlib
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from threading import Barrier
 
 import numpy as np
@@ -21,139 +22,38 @@ FIRST = ROWS[:200]
 CONTENT = b'{"format": "fedquantile.summary", "format_version": 1}'
 
 
-def logging_door(frame, site="n", outcome="y", groups=None, **more):
+def log_of(frame, site="n", outcome="y", most=2):
     X = frame.drop(columns=outcome)
-    study = fq.Study(outcome=outcome, columns=as_table(X).columns, **more)
-    rows = make_rows(X, frame[outcome], study=study, task=study.task, groups=groups)
-    door = Site(rows, site=site, policy="default")
-    door.keep_log(default_path())
-    return door
+    study = fq.Study(outcome=outcome, columns=as_table(X).columns)
+    return Site(
+        make_rows(X, frame[outcome], study=study), site=site, policy=fq.Policy(max_releases=most)
+    ).log
 
 
 def release(frame, **more):
-    logging_door(frame, **more).record(CONTENT, "n.json")
-
-
-@pytest.mark.parametrize(
-    "second",
-    [
-        ROWS[:201],
-        ROWS[2:200],
-        ROWS[1:200].drop(columns="a"),
-        FIRST.assign(a=FIRST.a.mask(FIRST.index == 7, 9)),
-    ],
-    ids=["one more", "two fewer", "one fewer and other columns", "one cell edited"],
-)
-def test_a_near_identical_release_is_warned_of(second):
-    release(FIRST)
-    with pytest.warns(fq.DisclosureWarning, match="nearly identical"):
-        release(second)
-
-
-def test_the_same_rows_or_quite_other_rows_are_recorded_quietly():
-    for frame in (FIRST, FIRST[::-1], ROWS[:230], ROWS[200:]):
-        release(frame)
-    entries = [json.loads(line) for line in default_path().read_text().splitlines()]
-    assert [entry["rows"] for entry in entries] == [200, 200, 230, 200]
-    assert entries[0]["sha256"] == hashlib.sha256(CONTENT).hexdigest()
-
-
-@pytest.mark.parametrize(
-    "line", ['{"time":', "[" * 100_000, '{"x":' + "[" * 100_000], ids=["cut", "deep", "deep inside"]
-)
-def test_a_damaged_line_does_not_hide_later_releases(line):
-    default_path().write_text(line)
-    with pytest.warns(fq.DisclosureWarning, match="damaged"):
-        release(FIRST)
-    with pytest.warns(fq.DisclosureWarning) as caught:
-        release(ROWS[:201])
-    assert "nearly identical" in str(caught[-1].message)
-
-
-def test_unrelated_tables_that_share_only_sex_are_not_warned_of():
-    rng = np.random.default_rng(1)
-    for school in range(40):
-        n = int(rng.integers(55, 65))
-        columns = {"sex": rng.choice(["f", "m"], n), f"mark {school}": rng.normal(size=n)}
-        release(pd.DataFrame(columns), outcome=f"mark {school}")
-    assert len(default_path().read_text().splitlines()) == 40
-
-
-@pytest.mark.parametrize("site", ["n", "renamed"])
-def test_tables_of_yes_and_no_alone_are_still_compared(site):
-    table = pd.DataFrame(RNG.integers(0, 2, (201, 4)), columns=[*"abcy"])
-    classes = {"task": "classification", "classes": ("0", "1")}
-    release(table[:200], **classes)
-    with pytest.warns(fq.DisclosureWarning, match="about 1 row"):
-        release(table, site=site, **classes)
-
-
-def test_another_outcome_on_nearly_the_same_patients_gets_advice_that_works():
-    other = FIRST.assign(y=RNG.normal(size=200)).rename(columns={"y": "z"})
-    release(FIRST)
-    release(other, outcome="z")
-    with pytest.warns(fq.DisclosureWarning, match="both from exactly the same rows"):
-        release(other[3:], outcome="z")
-
-
-def test_the_same_rows_with_one_cell_imputed_otherwise_are_warned_of():
-    frame = FIRST.assign(c=RNG.normal(size=200), d=FIRST.a**2)
-    frame.loc[:40, "d"] = frame.loc[77, "a"] = np.nan
-    with recorded() as notes:
-        release(frame.drop(columns="c"))
-        release(frame.drop(columns="c"))
-        assert "DisclosureWarning" not in {note.warning for note in notes}
-        release(frame.drop(columns="y"), outcome="c")
-    assert "about 1 cell(s) of a column were imputed otherwise" in notes[-1].text
-
-
-def test_one_more_person_is_near_however_many_rows_they_have():
-    people = np.minimum(np.arange(230) // 2, 100)
-    release(FIRST, groups=people[:200])
-    with pytest.warns(fq.DisclosureWarning, match="about 1 person"):
-        release(ROWS[:230], groups=people)
-
-
-def test_of_two_releases_at_once_one_warns(tmp_path):
-    together = Barrier(2)
-
-    def run(rows):
-        with recorded() as notes:
-            door = logging_door(ROWS[:rows])
-            together.wait()
-            door.write(CONTENT, tmp_path / f"{rows}.json")
-        return sum("nearly identical" in note.text for note in notes)
-
-    with ThreadPoolExecutor(2) as pool:
-        assert sorted(pool.map(run, [200, 201])) == [0, 1]
+    content = (
+        CONTENT[:-1]
+        + b', "body": "%s"}'
+        % hashlib.sha256(frame.sort_index().to_csv().encode()).hexdigest().encode()
+    )
+    log_of(frame, **more).record(content, "n.json", kind="summary")
 
 
 def test_a_file_that_cannot_be_written_is_not_logged(tmp_path):
-    door = logging_door(FIRST)
+    log = log_of(FIRST)
     with pytest.raises(fq.InputError, match=r"Cannot write .*nowhere"):
-        door.write(CONTENT, tmp_path / "nowhere" / "n.json")
+        log.write(CONTENT, tmp_path / "nowhere" / "n.json")
     assert default_path().read_bytes() == b""
-    logging_door(ROWS[:201]).write(CONTENT, tmp_path / "n.json")
+    log_of(ROWS[:201]).write(CONTENT, tmp_path / "n.json")
     assert (tmp_path / "n.json").read_bytes() == CONTENT
 
 
 def test_a_file_that_cannot_be_logged_is_not_written(tmp_path):
-    door = logging_door(FIRST)
+    log = log_of(FIRST)
     default_path().mkdir()
     with pytest.raises(fq.InputError, match="release log"):
-        door.write(CONTENT, tmp_path / "n.json")
+        log.write(CONTENT, tmp_path / "n.json")
     assert not (tmp_path / "n.json").exists()
-
-
-def test_a_cap_counts_a_sites_different_releases_for_one_study(tmp_path):
-    for content in (CONTENT, CONTENT, CONTENT + b" "):
-        logging_door(FIRST).write(content, tmp_path / "n.json", count=2, most=4)
-    assert logging_door(FIRST).logged("summary") == 4
-    assert logging_door(FIRST, site="s").logged("summary") == 0
-    assert logging_door(FIRST.drop(columns="a")).logged("summary") == 0
-    with pytest.raises(fq.PolicyError, match="4 of the 4"):
-        logging_door(FIRST).write(CONTENT + b"  ", tmp_path / "more.json", most=4)
-    assert not (tmp_path / "more.json").exists()
 
 
 @pytest.mark.parametrize("when", ["fsync", "replace"])
@@ -167,7 +67,7 @@ def test_an_interrupt_leaves_neither_the_file_nor_its_entry(tmp_path, monkeypatc
 
     monkeypatch.setattr(os, when, interrupted)
     with pytest.raises(KeyboardInterrupt):
-        logging_door(FIRST).write(CONTENT, tmp_path / "n.json")
+        log_of(FIRST).write(CONTENT, tmp_path / "n.json")
     assert default_path().read_bytes() == before and not (tmp_path / "n.json").exists()
 
 
@@ -182,3 +82,63 @@ def test_an_append_that_fails_leaves_no_half_line():
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert default_path().read_bytes() == before
+
+
+def test_the_cap_is_on_mostly_the_same_people_under_any_name_or_study():
+    release(FIRST)
+    release(ROWS[1:200], site="renamed")
+    for frame in (ROWS[:205], FIRST.assign(y=-FIRST.y), FIRST.drop(columns="b")):
+        with pytest.raises(fq.PolicyError, match=r"2 different releases .*max_releases"):
+            release(frame)
+    release(FIRST[::-1])  # the same release again
+    release(ROWS[200:])  # other people
+    release(ROWS[:205], most=3)
+    entries = [json.loads(line) for line in default_path().read_text().splitlines()]
+    assert [entry["rows"] for entry in entries] == [200, 199, 200, 200, 205]
+
+
+def test_saving_a_summary_from_python_is_logged_and_copying_it_is_not(tmp_path):
+    summary = fq.FederatedQuantileRegressor().summarize(FIRST[["a"]], FIRST.y, site="n")
+    assert not default_path().exists()
+    summary.save(tmp_path / "n.json")
+    fq.load(tmp_path / "n.json").save(tmp_path / "copy.json")
+    (entry,) = map(json.loads, default_path().read_text().splitlines())
+    assert entry["sha256"] == hashlib.sha256((tmp_path / "n.json").read_bytes()).hexdigest()
+
+
+@pytest.mark.parametrize("line", ['{"time":', "[" * 100_000], ids=["cut", "deep"])
+def test_a_damaged_line_does_not_hide_later_releases(line):
+    default_path().write_text(line)
+    with recorded() as notes:
+        release(FIRST, most=1)
+        with pytest.raises(fq.PolicyError, match="max_releases"):
+            release(ROWS[:201], most=1)
+    assert "damaged" in notes[0].text
+
+
+def test_unrelated_tables_that_share_only_sex_do_not_count_against_each_other():
+    rng = np.random.default_rng(1)
+    for school in range(40):
+        n = int(rng.integers(55, 65))
+        columns = {"sex": rng.choice(["f", "m"], n), f"mark {school}": rng.normal(size=n)}
+        release(pd.DataFrame(columns), outcome=f"mark {school}", most=1)
+    assert len(default_path().read_text().splitlines()) == 40
+
+
+def test_of_two_releases_at_once_one_is_refused():
+    together = Barrier(2)
+
+    def run(rows):
+        log = log_of(ROWS[:rows], most=1)
+        together.wait()
+        with suppress(fq.PolicyError):
+            return log.record(CONTENT + b" " * rows, "n.json") is None
+
+    with ThreadPoolExecutor(2) as pool:
+        assert set(pool.map(run, [200, 201])) == {True, None}
+
+
+def test_a_small_table_is_known_with_other_columns():
+    release(ROWS[:10], most=1)
+    with pytest.raises(fq.PolicyError, match="max_releases"):
+        release(ROWS[:10].drop(columns="a"), most=1)

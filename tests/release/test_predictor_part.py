@@ -84,9 +84,16 @@ def test_any_edit_is_refused_or_gives_finite_scores(document, data):
         assert np.isfinite(values).all()
 
 
-def test_the_sheet_lists_each_model_within_the_policy(document):
+def test_each_model_is_within_the_policy(document):
     part = edited(document, ("skill",), lambda skill: skill).predictor
-    items = {item.field: item for item in part.contents(120)}
-    for name in ("smooth", "trees", "scale"):
-        assert 1 <= items[f"predictor.{name}"].parameters <= 0.33 * 120
-        assert items[f"predictor.{name}"].fewest_rows >= 10
+    assert all(
+        1 <= one.degrees_of_freedom <= 0.34 * 120 for one in (part.smooth, part.trees, part.scale)
+    )
+    assert part.trees.fewest_rows >= 11
+
+
+def test_no_centre_is_an_exact_mean(document):
+    basis = edited(document, ("skill",), lambda skill: skill).predictor.smooth.basis
+    assert (
+        1e-5 < np.abs(basis.centre - X.mean()).min() < np.abs(basis.centre - X.mean()).max() < 0.15
+    )

@@ -8,7 +8,9 @@ from msgspec.structs import replace
 
 import fedquantile as fq
 from fedquantile.cli.main import run_command
-from fedquantile.steps.table_one import descriptive_statistics, flow_of_rows, table_notes, table_one
+from fedquantile.steps.descriptive import descriptive_statistics
+from fedquantile.steps.flow import flow_of_rows
+from fedquantile.steps.table_one import table_notes, table_one
 
 OLD = Path(__file__).parents[1] / "formats" / "v1"
 COLUMNS = [

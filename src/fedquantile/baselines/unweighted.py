@@ -209,8 +209,8 @@ def naive_local(summaries: Iterable[SummaryLike]) -> pd.DataFrame:
         raise InputError("The summaries are of a study with models. Summarize for one model.")
     first = found[0].models[ONLY_MODEL]
     given = model_summaries(found, ONLY_MODEL, first.formula, None, (), False)
-    quantiles = first.quantile.quantiles.tolist()
-    aligned = align(given.summaries, quantiles, given.columns)
+    quantiles = list(first.fit.asked)
+    aligned = align(given.summaries, quantiles, given.columns, [one.noise for one in found])
     fits = np.zeros((len(found), len(quantiles), 1 + len(aligned.varying)))
     for fit, site in zip(fits, aligned.sites, strict=True):
         slopes = site.fits[:, 1:] @ np.linalg.pinv(site.combinations).T

@@ -1,7 +1,6 @@
 """The commands that run a study over a network: `setup`, `site` and `coordinate`."""
 
 from contextlib import closing
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -24,12 +23,6 @@ _PORT = 9443
 _WEEK = 7 * 24 * 3600
 
 Keys = Annotated[Path, Option(metavar="FOLDER", help="The folder that `live setup` made.")]
-
-
-class Method(StrEnum):
-    one_shot = "one-shot"
-    iterative = "iterative"
-    exact = "exact"
 
 
 @app.command()
@@ -90,6 +83,7 @@ def site(
     site: o.SiteName,
     keys: Keys,
     output: Annotated[Path, Option("--output", "-o", help="Where to write its predictor.")],
+    roster: o.Roster = None,
     policy: o.Policy = "default",
     max_rounds: Annotated[
         int, Option(min=0, help="The most rounds to answer besides the summary; 0 for none.")
@@ -138,8 +132,9 @@ def site(
         output=output,
         seed=seed,
         calibration_share=calibration_share,
+        roster=roster,
+        log=log,
     )
-    work.door.keep_log(log or release_log.default_path())
     end = SiteEndpoint(own, work, max_rounds=max_rounds, progress=say)
     serve(own, home, end.handle, done=lambda: end.ended, wait=wait, progress=say)
     end.require_success()
@@ -155,9 +150,9 @@ def coordinate(
     ],
     keys: Keys,
     output: Annotated[Path, Option("--output", "-o", help="The folder for the results.")],
-    method: Annotated[Method, Option(help="Of the quantile regression.")] = Method.one_shot,
+    method: o.Method = None,
     rounds: Annotated[
-        int | None, Option(min=3, help="The most rounds of iterative or exact [default: 8].")
+        int | None, Option(min=3, help="The most exchanges, the summaries included [default: 8].")
     ] = None,
     quorum: Annotated[
         int | None, Option(help="The fewest sites with which to go on [default: all].")
@@ -185,6 +180,7 @@ def coordinate(
     from fedquantile.flower import environment
 
     environment.require_flower()
+    from fedquantile.disclosure import seal
     from fedquantile.disclosure.screen import site_name
     from fedquantile.flower.federation import Session, checked_quorum
     from fedquantile.flower.keys import join_address, load_cards, load_coordinator
@@ -192,10 +188,10 @@ def coordinate(
 
     own, study, invited = load_coordinator(keys), Study.load(study_file), load_cards(cards)
     quorum = checked_quorum(quorum, len(invited))
-    if (rounds and method is Method.one_shot) or (neural_rounds and not neural):
+    if (rounds and method == "one-shot") or (neural_rounds and not neural):
         raise InputError("--rounds needs a --method of rounds, and --neural-rounds needs --neural.")
     settings = o.model_settings(random_effects, conditional_independence, covariance)
-    settings |= {} if method is Method.one_shot else {"method": method.value}
+    settings |= {} if method is None else {"method": method.value}
     settings |= {} if rounds is None else {"rounds": rounds}
     home = environment.prepare(keys)
     from fedquantile.flower.coordinator import RESULTS, Coordinator, Plan
@@ -208,6 +204,8 @@ def coordinate(
     say(f"Study {study.fingerprint}, with a quorum of {quorum} of these sites:")
     for card in invited:
         say(f"  {card.fingerprint}  {card.site}")
+    code = seal.roster_code({card.site: card.signing_key for card in invited})
+    say(f"The roster's code, which the sites check with each other and give as --roster: {code}")
     with closing(Hub(own, home, invited)) as hub, hub.run() as transport:
         say(f"Listening on {join_address(own.listen, own.invitation.port)}.")
         session = Session(

@@ -105,6 +105,28 @@ Mapping = Annotated[
 ]
 
 
+class MethodName(StrEnum):
+    auto = "auto"
+    one_shot = "one-shot"
+    iterative = "iterative"
+    exact = "exact"
+
+
+Method = Annotated[
+    MethodName | None,
+    Option(
+        help="one-shot stops at the summaries, and iterative goes on to sealed totals. auto does "
+        "so if one round leaves people out or is in doubt [default: auto]."
+    ),
+]
+Roster = Annotated[
+    str | None,
+    Option(
+        metavar="CODE", help="The roster's code, checked with the other sites. It is needed once."
+    ),
+]
+
+
 class TaskName(StrEnum):
     regression = "regression"
     classification = "classification"

@@ -62,25 +62,23 @@ def summarize(
     with progress_bar(after_seconds=1) as advance:
         rows = read_rows(data, study, predictions=predictions, options=options, progress=advance)
         advance("Applying the policy", 0.1)
-        door = Site(rows, site=site, policy=rules)
+        own = Site(rows, site=site, policy=rules, log=log)
         advance("Fitting the models", 0.3)
-        summary = summarizing.study_summary(door, seed=seed, only=only)
-    door.keep_log(log or release_log.default_path())
+        summary = summarizing.study_summary(own, seed=seed, only=only)
     content = codec.encode(summary)
     if output is None or dry_run:
         sheets.show_sheet(summary, content, "Dry run: nothing was written or logged")
         return
-    door.write(content, output)
+    summary.save(output)
     sheets.show_holdings(summary, study)
     say(f"Wrote {output}. Before it leaves, read: fedquantile inspect {output}")
 
 
 def inspect(file: AnyFile) -> None:
     """Show what a file holds and reveals, on one page."""
-    from fedquantile.cli.sheets import show_file, show_round
+    from fedquantile.cli.sheets import show_file
 
-    if not show_round(file):
-        show_file(file)
+    show_file(file)
 
 
 def audit(
@@ -112,7 +110,7 @@ def audit(
             rows, policy=rules, site=site, only=only, seed=seed, progress=advance
         )
     used = result.summary.rows.used
-    show(Heading(f"What a summary of {used:,} rows of {data} would reveal"))
+    show(Heading(f"What a summary of about {used:,} rows of {data} would reveal"))
     lines = [
         [
             part,
@@ -132,6 +130,12 @@ def audit(
         + " With so few rows, these figures can be twice the true ones."
         * (used < _SMALL_SITE)
     )
+    if result.last_cell:
+        say(
+            f"Someone who knows every other cell of {result.last_cell.rows:,} rows tells the last "
+            f"one's level from another {result.last_cell.share:.0%} of the time. Guessing gives "
+            "50%."
+        )
     first, *remedies = verdict(result)
     show(Heading(first))
     for line in remedies:

@@ -12,7 +12,7 @@ from fedquantile.cli.terminal import say, show
 from fedquantile.conformal.censored import TimeCoverage
 from fedquantile.conformal.fitted import predictor_state
 from fedquantile.conformal.text import overview
-from fedquantile.disclosure.messages.summary import Summary
+from fedquantile.disclosure.messages.summary import Summary, held_columns
 from fedquantile.document import Grid, Heading
 from fedquantile.errors import StepError
 from fedquantile.metrics import binomial_interval
@@ -23,7 +23,7 @@ from fedquantile.steps.pooled_fit import pooled_part
 from fedquantile.steps.run import RunResult, held_out_tables
 from fedquantile.study.column import subgroup_text
 from fedquantile.study.study import Study
-from fedquantile.wording import centile, with_error
+from fedquantile.wording import centile, counted, with_error
 
 if TYPE_CHECKING:
     from fedquantile.steps.run import RunResult
@@ -45,13 +45,16 @@ def show_model(model: Any, level: float, pooled: pd.DataFrame | None = None) -> 
     """The coefficients of each model, beside the pooled ones if there are any."""
     for one in each_model(model):
         if one.identified_:
-            name = model_state(one).name
+            state = model_state(one)
+            name = state.name
             grid = coefficient_grid(one.coef_table(level), level, pooled_part(pooled, one))
-            show(Heading(f"Model {name!r}" if name else "Coefficients"), grid)
+            title = f"Model {name!r}" if name else "Coefficients"
+            show(Heading(title + ": PROVISIONAL" * state.provisional), grid)
+            say(f"It rests on {state.rests_on}, after {counted(state.rounds, 'exchange')}.")
     say()
     say(f"Standard errors: {model.coef_table(level).attrs['standard_errors']}.")
     if pooled is not None:
-        say("Pooled: all sites' complete rows together, with an intercept for each site.")
+        say("Pooled: all sites' complete rows together, with the same intercepts.")
     for note in whole_state(model).notes:
         if note.warning is None:
             say(f"Note: {note.text}")
@@ -83,10 +86,7 @@ def _show_map(study: Study, summaries: Sequence[Summary]) -> None:
     show(Heading("Columns by site"))
     shown = summaries[:_MOST_SITES]
     marks = [
-        dict.fromkeys((column.name for column in one.columns), "x")
-        | dict.fromkeys(one.withheld, "w")
-        | dict.fromkeys(one.sparse, "e")
-        for one in shown
+        dict.fromkeys(held_columns(one), "x") | dict.fromkeys(one.sparse, "e") for one in shown
     ]
     names = [column.name for column in study.columns]
     if max(len(one.site) for one in shown) + sum(len(n) + 2 for n in [*names, "rows"]) > _MAP_WIDTH:
@@ -95,10 +95,13 @@ def _show_map(study: Study, summaries: Sequence[Summary]) -> None:
         header, cells = [ruler], [[_in_tens([m.get(n, ".") for n in names])] for m in marks]
     else:
         header, cells = names, [[mark.get(name, ".") for name in names] for mark in marks]
-    rows = [[one.site, f"{one.rows.used:,}", *row] for one, row in zip(shown, cells, strict=True)]
-    show(Grid(["site", "rows", *header], "n", rows))
+    rows = [
+        [one.site, f"{one.rows.used:,}" if one.rows.used else "few", *row]
+        for one, row in zip(shown, cells, strict=True)
+    ]
+    show(Grid(["site", "rows, about", *header], "n", rows))
     more = f" The report has all {len(summaries)} sites." if len(shown) < len(summaries) else ""
-    say(f"x held   . not held   w withheld by the policy   e too many empty cells{more}")
+    say(f"x held   . not held   e too many empty cells{more}")
 
 
 def _in_tens(marks: Sequence[str]) -> str:
@@ -123,13 +126,13 @@ def show_demo(result: RunResult) -> None:
     study, (exposure,) = result.study, result.study.exposures
     say()
     say(result.simulated)
-    show(Heading(f"An analysis plan, from one file for each of {len(result.summaries)} sites"))
+    show(Heading(f"An analysis plan, across {len(result.summaries)} sites"))
     for model in study.models:
         where = subgroup_text(model.where, study.columns)
         say(f"{model.name}: {model.formula}{f', where {where}' if where else ''}")
     keys = ["model", "quantile", "term"]
     both = result.model.coef_table().merge(result.pooled, on=keys, suffixes=("", "_pooled"))
-    show(Heading(f"The slope of {exposure} from the summaries, and from the pooled rows"))
+    show(Heading(f"The slope of {exposure} from the sites' files, and from the pooled rows"))
     own = both[both["term"] == exposure]
     lines = [
         [name, *cells]

@@ -1,18 +1,19 @@
 """What `inspect` prints."""
 
 import hashlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from fedquantile.cli.terminal import say, show
 from fedquantile.disclosure import codec, sheet
 from fedquantile.disclosure.messages.scores import ScoreSummary
-from fedquantile.disclosure.messages.summary import Summary, contents
-from fedquantile.disclosure.messages.sums import Query, RoundAnswer, RoundRequest
-from fedquantile.disclosure.overlap import fewest_differing
-from fedquantile.document import Grid, Heading
+from fedquantile.disclosure.messages.summary import Summary, held_columns
+from fedquantile.disclosure.messages.totals import Answer, Question, Request
+from fedquantile.document import Bullets, Grid
 from fedquantile.errors import DisclosureWarning, quoted
 from fedquantile.files import read_bytes
+from fedquantile.legacy.rounds import OldAnswer, OldRequest
 from fedquantile.notes import warn
 from fedquantile.steps.loading import read_file
 from fedquantile.study.study import Study
@@ -20,8 +21,16 @@ from fedquantile.study.study import Study
 
 def show_file(path: Path) -> None:
     content, source = read_bytes(path, codec.MAX_BYTES), str(path)
-    if codec.kind_of(content, source=source) == ScoreSummary.KIND:
-        _show_scores(codec.decode(content, ScoreSummary, source=source), source)
+    kinds: dict[Any, Callable[[Any, str], None]] = {
+        ScoreSummary: _show_scores,
+        Request: _show_request,
+        Answer: _show_answer,
+        OldRequest: _show_old_request,
+        OldAnswer: _show_old_answer,
+    }
+    kind = codec.kind_of(content, source=source)
+    if cls := next((cls for cls in kinds if kind == cls.KIND), None):
+        kinds[cls](codec.decode(content, cls, source=source), source)
     elif isinstance(found := read_file(content, source), Summary):
         show_sheet(found, content, source)
         return
@@ -39,60 +48,30 @@ def show_sheet(summary: Summary, content: bytes, title: str) -> None:
     show_identity(content)
     say(f"Study fingerprint: {summary.study or 'none'}")
     show_holdings(summary)
-    items = [item for item in contents(summary) if item.numbers]
-    exposed = sheet.order_statistics(items)
-    show(Heading("What it holds" if exposed else "What it holds (no rows)"))
-    rows = [[i.field, i.meaning, f"{i.numbers:,}", f"{i.fewest_rows:,}"] for i in items]
-    rows.append(
-        ["all", "", f"{sum(i.numbers for i in items):,}", f"{min(i.fewest_rows for i in items):,}"]
-    )
-    show(Grid(["field", "what it is", "numbers", "fewest rows"], "nn", rows))
-    if exposed:
-        remedy = (
-            "The site's policy allows that (allow_order_statistics)."
-            if summary.policy.allow_order_statistics
-            else "It is from an earlier release. Do not send it: summarize again. If it has left, "
-            "see 'Summaries of format 1' on the manual's privacy page."
-        )
-        _alarm("This summary", remedy)
-    show(Heading("The site's policy"))
-    show(Grid(["rule", "found", "result"], "nnn", sheet.rules(summary)))
-    say(
-        f"The rules on a dominant {'row' if summary.rows.units == summary.rows.used else 'person'}"
-        f" need the rows, so a file cannot show them. {len(summary.withheld)} column(s) withheld. "
-        f"A count of fewer than {summary.policy.min_cell} rows left out is given as 0."
-    )
-    if summary.models:
-        say(
-            "Nor can a file show the rule that the models' rows are the same, or differ by at "
-            f"least {fewest_differing(summary.policy)} people."
-        )
-    if loosened := sheet.loosened(summary.policy):
-        say(lead=f"LOOSER than the default policy: {', '.join(loosened)}.")
-    show(Heading(sheet.NOT_PRIVATE))
-    say("What can still be inferred:")
-    for line in sheet.inferable(items):
-        say(f"- {line}")
+    show(sheet.summary_sheet(summary))
+    if summary.rows.used and not summary.noise:
+        warn(DisclosureWarning, f"This summary {sheet.EXACT}")
 
 
 def show_holdings(summary: Summary, study: Study | None = None) -> None:
     """The rows and columns behind a summary."""
-    rows, held = summary.rows, [column.name for column in summary.columns]
+    rows, held, about = summary.rows, held_columns(summary), "about " * bool(summary.noise)
     left_out = f"; {rows.left_out:,} left out ({rows.reasons()})" if rows.left_out else ""
     people = "" if rows.units == rows.used else f", of {rows.units:,} people"
-    say(f"Rows: {rows.used:,} used{people}{left_out}")
+    if rows.used:
+        say(f"Rows: {about}{rows.used:,} used{people}{left_out}")
     if rows.events:
-        say(f"Events: {rows.events:,}; the other times are censored")
-    for part in (model.quantile for model in summary.models.values()):
+        say(f"Events: {about}{rows.events:,}; the other times are censored")
+    for part in (model.fit for model in summary.models.values()):
         if beyond := ", ".join(f"{q:g}" for q in part.asked if q > part.reach):
             say(f"Not fitted, since the follow-up reaches only quantile {part.reach:g}: {beyond}")
     if rows.imputed:
-        say(f"Imputed: {rows.imputed_cells:,} empty or rare cells in {rows.imputed:,} rows")
+        say(f"Imputed: {about}{rows.imputed_cells:,} empty cells in {rows.imputed:,} rows")
     named = {*held, *summary.withheld, *summary.sparse}
     lists = {
         "Columns": held,
         "Classes": summary.classes,
-        "Withheld by the policy (only the name leaves)": summary.withheld,
+        "No figure of its own (only the name leaves)": summary.withheld,
         "Too many empty cells (only the name leaves)": summary.sparse,
         "Not held": [c.name for c in study.columns if c.name not in named] if study else [],
     }
@@ -100,16 +79,20 @@ def show_holdings(summary: Summary, study: Study | None = None) -> None:
         if names:
             say(f"{label}: {quoted(names, 30)}")
     for name, model in summary.models.items():
-        without = f", withholding {quoted(model.withheld)}" if model.withheld else ""
-        say(f"Model {name!r}: {model.formula or 'all columns'}; {model.rows.used:,} rows{without}")
-    for name, reason in summary.models_left_out.items():
-        say(f"Model {name!r} is left out. {reason}")
+        without = f", without {quoted(model.withheld)}" * bool(model.withheld)
+        without += f", adjusted for rare values of {quoted(model.adjusted)}" * bool(model.adjusted)
+        say(
+            f"Model {name!r}: {model.formula or 'all columns'}; {about}{model.rows.used:,} "
+            f"rows{without}"
+        )
+    for name, reason in summary.models_left_out.items() if rows.used else ():
+        say(f"Model {name!r}: {reason}")
 
 
-def _alarm(subject: str, remedy: str) -> None:
+def _alarm(text: str, remedy: str) -> None:
     """On the sheet, which may be printed and filed, and as a warning too."""
-    say(lead=f"{subject} {sheet.THROUGH_ROWS} {remedy}")
-    warn(DisclosureWarning, f"{subject} passes through rows, whose outcomes can be read off.")
+    say(lead=f"{text} {remedy}")
+    warn(DisclosureWarning, text)
 
 
 def show_identity(content: bytes) -> None:
@@ -120,11 +103,7 @@ def show_identity(content: bytes) -> None:
 
 def _show_models(state: Any, source: str) -> None:
     models = state.models
-    what = (
-        f"{len(models)} combined quantile regressions"
-        if len(models) > 1
-        else "a combined quantile regression"
-    )
+    what = f"{len(models)} combined models" if len(models) > 1 else "a combined model"
     say(lead=f"{source}: {what} ({models[0].method})")
     say(f"Study fingerprint: {state.study.fingerprint if state.study else 'none'}")
     for model in models:
@@ -136,13 +115,15 @@ def _show_models(state: Any, source: str) -> None:
     )
     rows = [[r.site, r.checksum[:16], f"{r.rows.used:,}", len(r.columns)] for r in state.releases]
     show(Grid(["site", "summary's checksum", "rows", "columns"], "nn", rows))
-    if exact := [r.site for r in state.releases if sheet.order_statistics(r.items)]:
+    if exact := [r.site for r in state.releases if r.is_exact]:
         _alarm(
-            f"The fit that it keeps of {quoted(exact)}",
-            "Guard this file as you do those summaries, or combine again from smoothed ones.",
+            f"It keeps figures of {quoted(exact)} that have no noise.",
+            "Guard this file as you do those summaries, or combine again from new ones.",
         )
     if any(model.method == "exact" for model in models):
-        _alarm("Its pooled fit", "The default method and 'iterative' do not.")
+        _alarm("Its pooled fit has no noise.", "That of the default method has.")
+    if state.description:
+        say("It also holds the exact Table 1 of all the sites together, without its small counts.")
     for site, reason in state.left_out.items():
         say(f"Left out: {site!r}. {reason}")
 
@@ -159,57 +140,73 @@ def _show_scores(summary: ScoreSummary, source: str) -> None:
         say(f"It holds the means and covariance of {names} and the outcome, or by class.")
 
 
-def show_round(path: Path) -> bool:
-    """Show the file if it is a request or an answer, and return whether it was."""
-    content, source = read_bytes(path, codec.MAX_BYTES), str(path)
-    kind = codec.kind_of(content, source=source)
-    if kind == RoundRequest.KIND:
-        _show_request(codec.decode(content, RoundRequest, source=source), content, source)
-    elif kind == RoundAnswer.KIND:
-        _show_answer(codec.decode(content, RoundAnswer, source=source), content, source)
-    return kind in (RoundRequest.KIND, RoundAnswer.KIND)
+def _show_request(request: Request, source: str) -> None:
+    from fedquantile.disclosure import seal
 
-
-def _show_request(request: RoundRequest, content: bytes, source: str) -> None:
-    say(lead=f"{source}: request {request.number} of a coordinator")
-    show_identity(content)
+    say(lead=f"{source}: request {request.question.number} of a coordinator")
     say(f"Study fingerprint: {request.study or 'none'}")
-    for model, queries in request.models.items():
-        for query in queries:
-            show(Heading(f"Model {model!r}: asked of {quoted(query.sites, 30)}"))
-            _show_query(query)
-    say()
+    if request.roster:
+        code = seal.roster_code(seal.signing_keys(request.roster))
+        say(f"Roster {code}: {quoted((one.site for one in request.roster), 2000)}")
+    _show_question(request.question)
     say(
-        "It holds slopes from what the sites have released, and a mark of each one's summary. It "
-        "asks how well those slopes fit a site's rows. It runs nothing, and cannot loosen a "
-        "policy. Each set of slopes counts towards the site's max_answers."
+        "It holds the sites' public keys, and figures from what they have released. It runs "
+        "nothing, and cannot loosen a policy."
     )
 
 
-def _show_answer(answer: RoundAnswer, content: bytes, source: str) -> None:
+def _show_answer(answer: Answer, source: str) -> None:
+    say(
+        lead=f"{source}: the sealed answer of site {answer.member.site!r} to request "
+        f"{answer.question.number}"
+    )
+    say(f"Study fingerprint: {answer.study or 'none'}")
+    say(f"Roster: {answer.roster}")
+    _show_question(answer.question)
+    say(
+        "Alone, its numbers look like uniform noise. They can be read only in the total of all "
+        "the roster's answers, or by a coordinator who has all the other sites' keys."
+    )
+    if answer.question.exact:
+        _alarm(
+            "That total has no noise.", "The site's policy allows that (allow_unsmoothed_rounds)."
+        )
+    elif answer.question.queries or answer.question.locate:
+        say("The totals for the models carry secret noise, which covers any one person's part.")
+    if answer.gives_table:
+        say("The total for Table 1 is EXACT. A site gives its part of it once for the same people.")
+
+
+def _show_question(question: Question) -> None:
+    asked = [
+        f"the score and curvature of model {query.model!r}, from the sites that hold "
+        f"{quoted((column.name for column in query.columns), 30)}"
+        for query in question.queries
+    ]
+    asked += ["roughly where each number lies"] * bool(question.locate)
+    asked += ["how many people are in each group of Table 1"] * question.count
+    asked += ["Table 1: counts, sums and a histogram of each number"] * (question.grids is not None)
+    say("The request asks for:")
+    show(Bullets(asked or ["the site's public keys, and no figure"]))
+
+
+def _show_old_request(request: OldRequest, source: str) -> None:
+    say(lead=f"{source}: request {request.number} of a coordinator")
+    say(f"Study fingerprint: {request.study or 'none'}")
+    for model, queries in request.models.items():
+        say(f"Model {model!r}: asked of {quoted((s for one in queries for s in one.sites), 30)}")
+    say("It asks for unsealed sums, which no site gives any more. Combine again for a new request.")
+
+
+def _show_old_answer(answer: OldAnswer, source: str) -> None:
     say(lead=f"{source}: the answer of site {answer.site!r} to request {answer.number}")
-    show_identity(content)
     say(f"Study fingerprint: {answer.study or 'none'}")
     for model, sums in answer.models.items():
-        show(Heading(f"Model {model!r}: {sums.rows:,} rows of {sums.people:,} people"))
-        _show_query(sums.query)
-        rows = [
-            [i.field, i.meaning, f"{i.numbers:,}", f"{i.fewest_rows:,}"] for i in sums.contents()
-        ]
-        show(Grid(["field", "what it is", "numbers", "fewest people"], "nn", rows))
-    show(Heading(sheet.NOT_PRIVATE))
-    if not sheet.order_statistics([i for sums in answer.models.values() for i in sums.contents()]):
         say(
-            "No number is one row's value. The sums are of rows with a little secret noise, the "
-            "same in every answer, so all answers together give no exact value either. A "
-            "coordinator who forges requests could learn rough values of someone in a rare level."
+            f"Model {model!r}: {sums.people:,} people; "
+            f"{quoted((c.name for c in sums.query.columns), 30)}"
         )
-    else:
-        say(lead="Its sums are UNSMOOTHED: an intercept is one row's residual.")
-
-
-def _show_query(query: Query) -> None:
-    say(f"Columns: {quoted((column.name for column in query.columns), 30)}")
-    say(f"Quantiles: {', '.join(f'{quantile:g}' for quantile in query.quantiles)}")
-    kind = "smoothed" if query.smoothed else "UNSMOOTHED, which needs allow_unsmoothed_rounds"
-    say(f"Sets of slopes at each: {len(query.points)}. The sums are {kind}.")
+    _alarm(
+        "It is NOT SEALED: it shows the site's own sums.",
+        "Do not send it. If it has left, see the changelog.",
+    )

@@ -26,6 +26,11 @@ def say(text: str = "", lead: str = "") -> None:
     show(Text(text, lead))
 
 
+def say_line(text: str) -> None:
+    """A line that is to be copied, and so is never wrapped."""
+    _console().print(printable(text), soft_wrap=True)
+
+
 def complain(label: str, text: object) -> None:
     """One line on standard error."""
     print(f"{label}: {printable(' '.join(str(text).splitlines()))}", file=sys.stderr)

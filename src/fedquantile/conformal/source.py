@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,8 +33,8 @@ from fedquantile.conformal.predictors.site_models import (
     with_scale_inputs,
 )
 from fedquantile.conformal.predictors.smooth import (
+    Lending,
     Sample,
-    centre_and_spread,
     fit_smooth,
     predict_additive,
     tabulated,
@@ -52,7 +53,11 @@ from fedquantile.disclosure.messages.conformal import (
 from fedquantile.disclosure.messages.predictor import FAMILIES, PredictorPart
 from fedquantile.disclosure.messages.summary import Summary
 from fedquantile.disclosure.policy import Policy, parameter_budget
-from fedquantile.disclosure.rules import coded_columns, few_rows_differ, people_by_code, winsorised
+from fedquantile.disclosure.rules import (
+    noisy_moments,
+    usual_value,
+    winsorised,
+)
 from fedquantile.disclosure.screen import ScreenedRows
 from fedquantile.errors import PolicyError
 from fedquantile.legacy.source_models import scores_of
@@ -65,7 +70,12 @@ _REACH = 6.0  # in spreads: a row beyond it looks the same wherever it lies
 
 
 def prediction_parts(settings: Settings, data: ScreenedRows) -> dict[str, Any]:
-    """The conformal part and, unless the user has a model of numbers, the predictor part."""
+    """The conformal part and, unless the user has a model of numbers, the predictor part.
+
+    A site with too few people, or with next to one class, lends nothing.
+    """
+    if data.too_few or (data.classes and not data.common_classes):
+        return {}
     rule, rows, sample, predictor = _predicted(settings, data, every_row=False)
     predicted = rows.predicted
     derived = {k: v for k, v in rule.derived(predicted).items() if k != LOG_SCALE}
@@ -76,7 +86,7 @@ def prediction_parts(settings: Settings, data: ScreenedRows) -> dict[str, Any]:
         derived,
         rule.modelled_around(predicted),
         score=settings.score_name,
-        skill=rule.skill(rows.y, predicted),
+        skill=_blurred(rule.skill(rows.y, predicted), data, "skill"),
     )
     return {"conformal": conformal, "predictor": predictor}
 
@@ -94,8 +104,12 @@ def _predicted(
     kind, rng = settings.kind(data), np.random.default_rng(settings.seed)
     rows, part = source_rows(kind, data), None
     rule = kind.rule(rows.y)
-    if not every_row and not (chosen := learning_rows(len(rows), rows.groups, rng)).all():
-        rows = rows.take(chosen)
+    if not every_row:
+        chosen = learning_rows(len(rows), rows.groups, rng)
+        if data.classes:  # the models know only the classes that the site may name
+            chosen &= np.isin(np.array(rows.classes)[rows.y], data.common_classes)
+        rows = rows if chosen.all() else rows.take(chosen)
+    classes = data.classes if every_row else data.common_classes
     sample = source_sample(data, rows, rng)
     if sample.budget < 2:
         raise PolicyError(
@@ -103,22 +117,35 @@ def _predicted(
             "(max_parameters_per_row). Add rows."
         )
     if rows.predictions is None or rows.classes:
-        # The models know only the classes that the site releases.
-        part, held_out = predictor_part(data, rows.with_classes(data.classes), sample, rng)
+        part, held_out = predictor_part(data, rows.with_classes(classes), sample, rng)
         if data.classes:
-            held_out = kind.arranged(held_out._replace(names=data.classes))
+            held_out = kind.arranged(held_out._replace(names=classes))
         rows = replace(rows, predictions=rows.predictions or held_out)
     return rule, rows, sample, part
 
 
 def source_sample(data: ScreenedRows, rows: Rows, rng: np.random.Generator) -> Sample:
     """What the models learn from. `rows` are all the screened rows, or a random part of them."""
-    X, policy = encoded(rows.table, data.table.columns), data.policy
-    if len(rows) < len(data):
-        # The policy was applied to all the rows, and a part of them may have a smaller cell.
-        X[[few_rows_differ(term, policy.min_cell, rows.groups) for term in X]] = 0
-    budget, leaf = parameter_budget(policy, rows.n_people), max(policy.min_leaf, policy.min_cell)
-    return make_sample(np.nan_to_num(X), rows.people, rng, min_leaf=leaf, budget=budget)
+    X, policy = np.nan_to_num(encoded(rows.table, data.common_columns)), data.policy
+    for term in X:
+        if (usual := usual_value(term, policy.min_cell, rows.groups)) is not None:
+            term[:] = usual
+    sample, secret = make_sample(X, rows.people, rng), data.noise.weights(rows.people)
+    moments = partial(
+        noisy_moments,
+        weights=sample.shares,
+        secret=secret,
+        people=rows.people,
+        min_cell=policy.min_cell,
+    )
+    return sample._replace(
+        weights=sample.shares * secret,
+        # Weights do not move a rank, so about one in ten has no say in the knots.
+        people=sample.people[secret[sample.people] >= 1 - 1.2 * data.noise.size],
+        min_leaf=max(policy.min_leaf, policy.min_cell),
+        budget=parameter_budget(policy, rows.n_people),
+        lending=Lending(moments, np.zeros(0), np.zeros(0)).with_terms(X),
+    )
 
 
 def predictor_part(
@@ -129,20 +156,19 @@ def predictor_part(
     if rows.classes:
         y = (rows.y == np.arange(len(rows.classes))[:, None]).astype(float)
     else:
-        link = choose_link(sample.X, rows.y, winsorised(rows.y, policy.min_cell, rows.groups))
+        link = choose_link(
+            sample.X, rows.y, winsorised(rows.y, _fewest_rows(policy, rows)), sample.weights
+        )
         y = np.clip(forward(link, rows.y), -_REACH, _REACH)[None]
     loss = Softmax() if rows.classes else Huber()
-    if len(rows.classes) == 1:  # as at a hospital with no cases, there is nothing to tell apart
-        smooth, trees, held_out = None, None, np.zeros((1, *y.shape))
-    else:
-        smooth, trees, held_out = fit_models(sample, y, loss, rng, trees=policy.allow_trees)
+    smooth, trees, held_out = fit_models(sample, y, loss, rng, trees=policy.allow_trees)
     scores, constant = held_out.mean(axis=0), loss.constant(y, sample.weights)
     left, whole = (loss.of(y, one) @ sample.weights for one in (scores, constant + 0 * y))
     part = PredictorPart(
         link=link,
         constant=constant[:, 0],
         skill=round(max(1 - float(left / whole), -1.0), 3) if whole > 1e-12 else 0.0,
-        fewest_rows=min(sample.min_leaf, _smallest_cell(data)),
+        fewest_rows=policy.min_cell,
         smooth=smooth,
         trees=trees,
     )
@@ -150,7 +176,9 @@ def predictor_part(
         return part, Predictions(softmax(scores).T)
     point, errors = backward(link, scores[0]), y[0] - scores[0]
     scale, logs = fit_scale(with_scale_inputs(sample, point), errors)
-    part = replace_fields(part, scale=scale, skew=round(skew_of(errors * np.exp(-logs[0])), 2))
+    part = replace_fields(
+        part, scale=scale, skew=_blurred(skew_of(errors * np.exp(-logs[0])), data, "skew")
+    )
     return part, Predictions(point, np.exp(logs[0]) * stretch(link, point))
 
 
@@ -166,16 +194,20 @@ def score_part(
 ) -> ConformalPart:
     """The location and scale of the scores, which are `rows.y`, given the terms and `derived`."""
     policy = data.policy
-    far = distance(sample.X, *centre_and_spread(sample.X))
+    far = distance(sample.X, *sample.moments)
     for values in derived.values():
         sample = with_input(sample, _fenced(values, policy, rows))
     sample = with_input(sample, far)
     # Half each, so that the location and the scale keep the limit even together.
     sample = sample._replace(budget=sample.budget / 2)
-    centre, spread = centre_and_spread(sample.X)
+    centre, spread = sample.moments
     scores = _fenced(rows.y, policy, rows)
-    pulled = winsorised(rows.y, policy.min_cell, rows.groups)
-    link = standardising(np.append(pulled, -pulled) if modelled.magnitude else pulled)
+    pulled, weights = winsorised(rows.y, _fewest_rows(policy, rows)), sample.weights
+    link = (
+        standardising(np.append(pulled, -pulled), weights=np.tile(weights, 2))
+        if modelled.magnitude
+        else standardising(pulled, weights=weights)
+    )
     errors, freedom = forward(link, scores), 1.0
     location = Additive(0.0, np.zeros((len(centre), len(KNOTS))))
     if modelled.located:
@@ -184,7 +216,7 @@ def score_part(
         freedom = model.degrees_of_freedom
     model, logs = fit_scale(sample, errors)
     scale = tabulated(model, centre, spread)
-    skew = 0.0 if modelled.magnitude else round(skew_of(errors * np.exp(-logs[0])), 2)
+    skew = 0.0 if modelled.magnitude else _blurred(skew_of(errors * np.exp(-logs[0])), data, "skew")
     return ConformalPart(
         score=score,
         derived=(*derived, DISTANCE),
@@ -195,26 +227,32 @@ def score_part(
             Additive(scale.constant + float(np.log(link.spread)), scale.effects),
             Shape(0.0, 1.25, skew, 0.0),
         ),
-        size=error_size(pulled, modelled),
-        skill=round(skill, 2),
+        size=error_size(pulled, modelled, weights),
+        skill=skill,
         parameters=freedom + model.degrees_of_freedom,
-        fewest_rows=min(sample.min_leaf, _smallest_cell(data)),
+        fewest_rows=policy.min_cell,
     )
 
 
-def error_size(scores: Floats, modelled: Modelled) -> float:
+def error_size(scores: Floats, modelled: Modelled, weights: Floats | None = None) -> float:
     """The scores' mean absolute deviation; from zero, if they are sizes themselves."""
-    return float(np.abs(scores if modelled.magnitude else scores - scores.mean()).mean())
+    centre = 0 if modelled.magnitude else np.average(scores, weights=weights)
+    return float(np.average(np.abs(scores - centre), weights=weights))
 
 
 def _fenced(values: Floats, policy: Policy, rows: Rows) -> Floats:
-    pulled = winsorised(values, policy.min_cell, rows.groups)
+    pulled = winsorised(values, _fewest_rows(policy, rows))
     return np.clip(values, *(pulled.mean() + _REACH * pulled.std() * np.array([-1, 1])))
 
 
-def _smallest_cell(data: ScreenedRows) -> int:
-    coded = [*coded_columns(data.table).values(), *([data.y] if data.classes else [])]
-    return min((int(people_by_code(c, data.groups).min()) for c in coded), default=data.n_people)
+def _fewest_rows(policy: Policy, rows: Rows) -> int:
+    return policy.min_cell * len(rows) // rows.n_people
+
+
+def _blurred(figure: float, data: ScreenedRows, purpose: str) -> float:
+    """A figure between -1 and 1, whose standard error is about that of a correlation."""
+    noise = 3 * float(data.noise.blur((), purpose)) / data.n_people**0.5
+    return round(float(np.clip(figure + noise, -1, 1)), 2)
 
 
 class ModelOutput(NamedTuple):

@@ -122,7 +122,11 @@ def save(message: Message, path: FilePath, *, private: bool = False) -> None:
     """Write the message, unless its file could not be opened again."""
     data = encode(message)
     decode(data, type(message), source=f"What would be written to {path}")
-    write_atomic(path, data, private=private)
+    # A message that a site has just made is written through that site's log.
+    if release := getattr(message, "__dict__", {}).get("release"):
+        release(data, path)
+    else:
+        write_atomic(path, data, private=private)
 
 
 def load(path: FilePath, cls: type[M]) -> M:

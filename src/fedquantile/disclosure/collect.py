@@ -58,7 +58,7 @@ def collect(
             _check_same_study(source, summary, *next(iter(found.values())))
         if task is not None and summary.task != task:
             raise SummaryError(f"{source} is for {summary.task}, not {task}. Leave it out.")
-        if part and not getattr(summary, part):
+        if part and summary.rows.used and not _has_part(summary, part):
             raise SummaryError(
                 f"{source} has no {'quantile' if part == 'models' else part} part. Leave it out, "
                 f"or have site {summary.site!r} write it again with {_WRITERS[part]} or the "
@@ -66,12 +66,22 @@ def collect(
             )
         found[summary.site] = source, summary
     result = [summary for _, summary in found.values()]
+    # A site that is too small for figures takes part in the models' totals, and in nothing else.
+    result = [one for one in result if not part or part == "models" or getattr(one, part)]
     if check_units and study is None:
         _refuse_other_spellings(result)
     if check_units and not (study and study.units_agree):
-        extents = {summary.site: summary_extents(summary, study) for summary in result}
+        extents = {one.site: summary_extents(one, study) for one in result if one.rows.used}
         refuse_other_units(extents, {summary.site: summary.rows.units for summary in result})
     return result
+
+
+def _has_part(summary: Summary, part: str) -> bool:
+    if part == "models":
+        return bool(summary.models or summary.models_left_out)
+    return getattr(summary, part) is not None or (
+        summary.task == "classification" and not summary.classes
+    )
 
 
 def is_of_study(summary: Summary, fingerprint: str | None, base: str | None) -> bool:
@@ -144,7 +154,7 @@ def _outcomes_differ(one: Summary, other: Summary) -> bool:
         return any(getattr(one, f) != getattr(other, f) for f in ("classes", *_MODELS))
     if not (shared := [name for name in one.models if name in other.models]):
         return False
-    first, second = one.models[shared[0]].quantile, other.models[shared[0]].quantile
+    first, second = one.models[shared[0]].fit, other.models[shared[0]].fit
     _, here, there = np.intersect1d(first.quantiles, second.quantiles, return_indices=True)
     return not np.array_equal(first.slopes[here], second.slopes[there])
 

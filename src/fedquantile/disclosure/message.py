@@ -6,6 +6,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import force_setattr
 
+from fedquantile.arrays import Floats
 from fedquantile.errors import SummaryError
 
 # Far above any measurement, and low enough that products of a few such numbers stay finite.
@@ -22,9 +23,6 @@ class Item(NamedTuple):
     field: str
     meaning: str
     numbers: int
-    fewest_rows: int
-    parameters: float | None = None  # of one model: coefficients or effective degrees of freedom
-    order_statistics: bool = False  # whether it is, or gives, single rows' values
 
 
 @dataclass_transform(frozen_default=True)  # so that mypy knows subclasses to be frozen too
@@ -59,21 +57,7 @@ class Message(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=True)
 
     def expect_covariance(self, field: str, size: int, *leading: int) -> Any:
         """Check that a field of shape (*leading, size, size) is symmetric and semi-definite."""
-        matrices = self.expect(field, (*leading, size, size))
-        variances = np.diagonal(matrices, axis1=-2, axis2=-1)
-        require(bool((variances >= 0).all()), f"{field} has a negative variance")
-        scale = np.sqrt(variances)
-        bound = scale[..., :, None] * scale[..., None, :]
-        require(bool((np.abs(matrices) <= bound * 1.000001).all()), f"{field} is not semi-definite")
-        # On the scale of correlations, so that the test does not depend on units.
-        unit = np.divide(matrices, bound, out=np.zeros_like(matrices), where=bound > 0)
-        symmetric = (np.abs(unit - np.swapaxes(unit, -1, -2)) <= 1e-7).all()
-        require(bool(symmetric), f"{field} is not symmetric")
-        try:
-            np.linalg.cholesky(unit + 1e-7 * np.eye(size))
-        except np.linalg.LinAlgError:
-            raise InvalidMessage(f"{field} is not semi-definite") from None
-        return matrices
+        return check_covariance(self.expect(field, (*leading, size, size)), field)
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and _same(self, other)
@@ -83,6 +67,23 @@ class Message(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=True)
 
     def __hash__(self) -> int:
         return hash(type(self))
+
+
+def check_covariance(matrices: Floats, field: str) -> Floats:
+    variances = np.diagonal(matrices, axis1=-2, axis2=-1)
+    require(bool((variances >= 0).all()), f"{field} has a negative variance")
+    scale = np.sqrt(variances)
+    bound = scale[..., :, None] * scale[..., None, :]
+    require(bool((np.abs(matrices) <= bound * 1.000001).all()), f"{field} is not semi-definite")
+    # On the scale of correlations, so that the test does not depend on units.
+    unit = np.divide(matrices, bound, out=np.zeros_like(matrices), where=bound > 0)
+    symmetric = (np.abs(unit - np.swapaxes(unit, -1, -2)) <= 1e-7).all()
+    require(bool(symmetric), f"{field} is not symmetric")
+    try:
+        np.linalg.cholesky(unit + 1e-7 * np.eye(unit.shape[-1]))
+    except np.linalg.LinAlgError:
+        raise InvalidMessage(f"{field} is not semi-definite") from None
+    return matrices
 
 
 def require(condition: bool, fault: str) -> None:

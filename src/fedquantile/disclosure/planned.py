@@ -1,337 +1,257 @@
-"""Applies a site's policy to a study's models, each in itself and all as a whole."""
+"""The rows of each model of a plan, and which of its terms a site may release."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import chain
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import replace
 
 import numpy as np
+from msgspec.structs import replace as replace_fields
 
-from fedquantile.arrays import Bools, Ints
-from fedquantile.disclosure import rules
-from fedquantile.disclosure.gaps import MIN_COMPLETE_SHARE, gaps_by_row
-from fedquantile.disclosure.joint_sums import JointSums
-from fedquantile.disclosure.overlap import fewest_differing, rows_to_drop
-from fedquantile.disclosure.policy import parameter_budget
-from fedquantile.disclosure.screen import (
-    MAX_RARE_SHARE,
-    RowCounts,
-    ScreenedRows,
-    has_room_for_covariance,
-    with_imputed,
+from fedquantile.arrays import Bools, Floats, Ints
+from fedquantile.disclosure.rules import (
+    capped_weights,
+    coded_columns,
+    common_levels,
+    people_by_code,
+    usual_value,
 )
-from fedquantile.disclosure.shared_cells import SharedCells
-from fedquantile.errors import DataWarning, DisclosureWarning, InputError, PolicyError, naming
-from fedquantile.notes import Note, by_model, recorded, warn_of
-from fedquantile.study.column import Column
+from fedquantile.disclosure.screen import MIN_COMPLETE_SHARE, RowCounts, ScreenedRows, gaps_by_row
+from fedquantile.errors import InputError, PolicyError
+from fedquantile.linear import correlation, independent_terms, scatter, whitened
 from fedquantile.study.formula import Effect, Formula
-from fedquantile.study.plan import Model, effect_name
-from fedquantile.study.variables import Variable
+from fedquantile.study.names import match_levels
+from fedquantile.study.plan import Model
+from fedquantile.tables.arguments import as_groups
 from fedquantile.tables.design import Design
 from fedquantile.tables.models import (
     FormulaTerms,
-    LacksColumn,
-    further_terms,
     in_subgroup,
     modelled,
-    outcome_cells,
     with_outcome,
     within_domains,
 )
 from fedquantile.tables.rows import Rows
-from fedquantile.tables.splits import random_order
 from fedquantile.tables.table import Table
 
-Screen: TypeAlias = Callable[[Rows], ScreenedRows]  # the door's own, which imputes nothing
-
-_UNFIT = (PolicyError, LacksColumn)  # any other refusal is of the table, and so of all models
-
-
-@dataclass(frozen=True)
-class ModelRows:
-    """One model's rows once they pass the policy. The columns of `data` are its terms."""
-
-    terms: FormulaTerms
-    data: ScreenedRows
-    smallest_cell: int | None
-
-    def coded(self, levels: tuple[Column, ...]) -> ScreenedRows:
-        """`data` with the further terms that all sites' `levels` give, which tell nothing new."""
-        if not levels:
-            return self.data
-        further, data = further_terms(self.terms, levels), self.data
-        completions = tuple(map(further.appended, data.completions))
-        return replace(data, table=further.appended(data.table), completions=completions)
+# Of the people's mean leverage, the most that one keeps. Twice that marks a cell of a few.
+_LEVERAGE, _LEAST_CAP = 3.0, 0.1
 
 
-class ScreenedModels(NamedTuple):
-    """A site's models by name: those that pass its policy, and the others' refusals."""
+def model_rows(given: Rows, base: ScreenedRows, model: Model) -> ScreenedRows:
+    """A model's rows, with its columns and its outcome. They may be none.
 
-    rows: dict[str, ModelRows]
-    refusals: dict[str, InputError]
+    All models share the imputations of the rows in `base`, since two could be subtracted.
+    """
+    formula = model.formula
+    rows = replace(with_outcome(given, formula), study=None, predictions=None)
+    if model.family != "quantile":
+        rows = replace(rows, event=None)
+    chosen = in_subgroup(given.table, model.where) & rows.usable
+    held = given.table.select(name for name in base.table.names)
+    observed = held.select(formula.columns)
+    y = modelled(replace(rows, table=observed).take(chosen), formula).y
+    if model.family == "logistic" and not np.isin(y, (0, 1)).all():
+        raise InputError("A logistic model needs an outcome of 0 and 1, or one with levels.")
+    rows = replace(rows, y=np.zeros(len(rows)))
+    rows.y[chosen] = y
+    # Imputed from other rows, a column that the subgroup hardly has would only seem complete.
+    gaps = [observed.empty_cells(j) for j in range(len(observed.columns))]
+    for empty in [
+        empty for empty in gaps if empty[chosen].sum() > (1 - MIN_COMPLETE_SHARE) * chosen.sum()
+    ]:
+        chosen &= ~empty
+    first, *further = (
+        within_domains(formula, _filled(observed, base.positions, table))
+        for table in (base.table, *base.completions)
+    )
+    chosen &= gaps_by_row(first) == 0
+    same = np.array_equal(np.flatnonzero(chosen), base.positions)
+    noise = base.noise if same else base.noise.of(np.packbits(chosen).tobytes())
+    secret = base.noise.weights(given.people) * (1 if same else noise.weights(given.people))
+    imputed = any((empty & chosen).any() for empty in gaps)
+    return ScreenedRows(
+        **vars(replace(rows.take(chosen), table=_rows_of(first, chosen))),
+        site=base.site,
+        policy=base.policy,
+        noise=noise,
+        secret=secret[chosen],
+        positions=np.flatnonzero(chosen),
+        counts=base.counts if same else RowCounts(int(chosen.sum())),
+        observed=_rows_of(observed, chosen),
+        completions=tuple(_rows_of(_or_else(table, first), chosen) for table in further if imputed),
+    )
 
 
-def screen_models(
-    given: Rows, base: ScreenedRows, models: Sequence[Model], screen: Screen
-) -> ScreenedModels:
-    """Screen the models in turn, and warn of what that leaves out."""
-    plan, found, notes = _PlanScreen(given, base, screen), ScreenedModels({}, {}), {}
-    named = bool(given.study and given.study.models)
-    for name, formula, _, where, *_ in models:
-        try:
-            with naming(f"Site {base.site!r}" + f", model {name!r}" * named, but=_UNFIT):
-                found.rows[name], notes[name] = plan.add(formula, where)
-        except _UNFIT as error:
-            found.refusals[name] = error
-            category = DisclosureWarning if isinstance(error, PolicyError) else DataWarning
-            text = f"Site {base.site!r} leaves it out. {error}"
-            notes[name] = [
-                Note(text, category.__name__, base.site, f"left out: {category.__name__}")
-            ] * named
-    warn_of(by_model(notes) if named else chain(*notes.values()))
-    return found
+def _filled(observed: Table, positions: Ints, cells: Table) -> Table:
+    """The table with the rows at `positions` as `cells` has them."""
+    conformed, values = Design(observed.columns).conformed(cells), []
+    for own, new in zip(observed.values, conformed.values, strict=True):
+        values.append(own.copy())
+        values[-1][positions] = new
+    return replace(observed, values=tuple(values))
 
 
-def released_reason(refusal: InputError | None) -> str:
-    """Why a model is not in a summary, without the refusal's counts."""
-    if isinstance(refusal, LacksColumn):
-        return str(refusal)
-    if refusal is None:
-        return "The model could not be fitted to its rows."
-    return "Its rows are too few, or too alike, for its policy."
+def _or_else(table: Table, other: Table) -> Table:
+    """A value that a model cannot take gives way to the first imputation's."""
+    values = (
+        np.where(table.empty_cells(j), other.values[j], own) for j, own in enumerate(table.values)
+    )
+    return replace(table, values=tuple(values))
 
 
-class _PlanScreen:
-    """Screens models in turn, each against the site's rows in `base` and the models before it."""
+def _rows_of(table: Table, chosen: Bools) -> Table:
+    """Unlike `take`, this keeps every column and level."""
+    return replace(
+        table, values=tuple(values[chosen] for values in table.values), n_rows=int(chosen.sum())
+    )
 
-    def __init__(self, given: Rows, base: ScreenedRows, screen: Screen) -> None:
-        self._screen = screen
-        self._given, self._base, self._policy = given, base, base.policy
-        self._sets = [self._mask(base.positions)]
-        self._joint = JointSums(base, given)
-        self._shared = SharedCells(given.table, base)
-        self._terms: set[tuple[Effect, str]] = set()
-        self._splines: dict[str, list[Variable]] = defaultdict(list)
 
-    def add(
-        self, formula: Formula, where: Mapping[str, Sequence[Any]]
-    ) -> tuple[ModelRows, list[Note]]:
-        """The model's rows. A `PolicyError` or `LacksColumn` leaves the plan as it was."""
-        inside = in_subgroup(self._given.table, where)
-        rows = replace(with_outcome(self._given, formula), study=None, predictions=None)
-        rows = modelled(replace(rows, table=self._shared.observed).take(inside), formula)
-        # Imputed from other rows, a column that the subgroup hardly has would only seem complete.
-        seen = {n: ~rows.table.empty_cells(j) for j, n in enumerate(rows.table.names)}
-        held = [
-            n
-            for n, s in seen.items()
-            if (s & rows.usable).sum() >= MIN_COMPLETE_SHARE * rows.usable.sum()
-        ]
-        filled = within_domains(formula, self._shared.filled.select(held).take(inside))
-        first = raw = self._screened(replace(rows, table=filled), np.flatnonzero(inside))
-        withheld, padded = dict(first.withheld), 0
-        while True:
-            terms = FormulaTerms(formula, raw.table.columns, tuple(withheld))
-            if not terms.effects:
-                raise LacksColumn("It holds none of the model's terms.")
-            data = replace(raw, table=terms.table(raw.table))
-            cells = {effect: self._cells(effect, terms, raw.table) for effect in terms.effects}
-            dropped, failing = self._faults(terms, data, cells, len(first))
-            if failing:
-                withheld |= failing
+class ReleasedTerms:
+    """A model's terms at a site. All are fitted, so that every slope is adjusted for them all.
+
+    The slopes of a rare level, or of a column that singles a few people out, are not released.
+    `order` lists the terms that are fitted: first the `hidden` ones, and then the released ones.
+    """
+
+    def __init__(self, data: ScreenedRows, formula: Formula, budget: float) -> None:
+        self._data, self._formula, fewest = data, formula, data.policy.min_cell
+        # Of a censored time, a level with few events would give their times.
+        self._counted = np.ones(len(data), bool) if data.event is None else data.event
+        self.weights = data.weights / data.weights.mean()
+        common, whole, self._usual = {}, [], {}
+        for column, values in zip(data.table.columns, data.table.values, strict=True):
+            if not column.levels:
+                whole.append(column)
+                common[column.name] = column
+                if (usual := usual_value(values[self._counted], fewest, self._people)) is not None:
+                    self._usual[column.name] = usual
                 continue
-            if not dropped.any():
-                near = self._too_near(formula, terms, raw.positions, where, inside)
-                if not len(near):
-                    near = self._joint.rows_to_drop(data)
-                if not len(near):
-                    break
-                dropped, padded = np.isin(raw.positions, near), padded + len(near)
-            raw = self._screened(raw.take(~dropped), raw.positions[~dropped])
-            withheld |= raw.withheld
-        for name, values in outcome_cells(self._given, formula).items():
-            # Models with and without that column would differ in those few people alone.
-            if rules.few_rows_differ(values[raw.positions], self._policy.min_cell, data.groups):
-                raise PolicyError(f"Too few rows differ from one value of {name!r} (min_cell).")
-        self._admit(terms, data)
-        observed = self._shared.observed.take(raw.positions)
-        observed = observed.select(v.column for effect in terms.effects for v in effect)
-        imputed = gaps_by_row(observed).any()
-        # Counts of rows left out could be subtracted from the site's, so a model has none.
-        counts = RowCounts(len(data), people=data.released_counts.people)
-        data = replace(
-            data,
-            study=self._given.study,
-            withheld=withheld,
-            observed=observed,
-            completions=self._shared.completions(raw, terms) if imputed else (),
-            released_counts=with_imputed(counts, observed, self._policy.min_cell, data.groups),
-        )
-        people = [rules.people_by_code(c, data.groups) for c in cells.values() if c is not None]
-        smallest = min((int(one[one > 0].min()) for one in people), default=None)
-        sparse = [n for n in seen if n not in held or n in first.sparse]
-        sparse = [n for n in sparse if n not in self._base.sparse]
-        return ModelRows(terms, data, smallest), [*_notes(first, data, sparse, padded)]
+            levels = common_levels(values[self._counted], column.levels, self._people, fewest)
+            rare = (column.levels[j] for j in np.unique(values) if column.levels[j] not in levels)
+            whole.append(replace_fields(column, levels=(*levels, *rare)))
+            if levels:
+                common[column.name] = replace_fields(column, levels=levels, level_labels={})
+        self._whole, self._common = FormulaTerms(formula, whole), common
+        self._design = Design(self._whole.term_columns, reference=True)
+        if len(self._design.terms) + 1 > budget:
+            raise PolicyError(
+                "its rows, or events, are too few for so many terms (max_parameters_per_row)"
+            )
+        self.matrix = self.encode(data.table)
+        self._hidden = {column.name for column in whole} - common.keys() | self._in_small_cells()
+        while (name := self._settle()) is not None:
+            self._hidden.add(name)
 
-    def _screened(self, rows: Rows, positions: Ints) -> ScreenedRows:
-        with recorded():
-            found = self._screen(rows)
-        return replace(found, positions=positions[found.positions])
+    @property
+    def adjusted(self) -> tuple[str, ...]:
+        """The columns that are fitted, but of which some or all slopes are not released."""
+        rare = {
+            c.name
+            for c in self._whole.columns
+            if c.name in self._common and c.levels != self._common[c.name].levels
+        }
+        varying = {
+            name for name in self._usual if np.ptp(self._data.table.select([name]).values[0])
+        }
+        return tuple(c.name for c in self._whole.columns if c.name in self._hidden | rare | varying)
 
-    def _faults(
-        self,
-        terms: FormulaTerms,
-        data: ScreenedRows,
-        cells: Mapping[Effect, Ints | None],
-        most_rows: int,
-    ) -> tuple[Bools, dict[str, str]]:
-        """Rows to drop or, if that would cost too many, an effect to withhold and the reason."""
-        policy, groups, table = self._policy, data.groups, data.table
-        cell, word = policy.min_cell, rules.counted(groups)
-        effect_of = {name: effect_name(e) for e in terms.effects for name in terms.names_of(e)}
+    @property
+    def unusual(self) -> Bools:
+        """The rows of the rare levels, and those that are off a column's usual value."""
+        table, unusual = self._data.table, np.zeros(len(self._data), bool)
+        for column, values in zip(table.columns, table.values, strict=True):
+            if column.name in self._usual:
+                unusual |= values != self._usual[column.name]
+            elif column.levels and column.name in self._common:
+                unusual |= ~np.isin(
+                    values, match_levels(self._common[column.name].levels, column.levels)
+                )
+        return unusual
 
-        def too_costly(dropped: Bools) -> bool:
-            lost = max(rules.count_people(dropped, groups), fewest_differing(policy))
-            few = np.count_nonzero(~dropped) < (1 - MAX_RARE_SHARE) * most_rows
-            return bool(dropped.any() and (few or data.n_people - lost < policy.min_rows))
+    def encode(self, table: Table) -> Floats:
+        return self._design.encode(self._whole.table(Design(self._whole.columns).conformed(table)))
 
-        none = np.zeros(len(data), bool)
-        rare = {e: rules.in_rare_level(c, cell, groups) for e, c in cells.items() if c is not None}
-        dropped: Bools = np.any([none, *rare.values()], axis=0)
-        if too_costly(dropped):
-            worst = max(rare, key=lambda effect: np.count_nonzero(rare[effect]))
-            reason = f"too many rows are in its cells or intervals of fewer than {cell} {word}"
-            return none, {effect_name(worst): reason}
-        if dropped.any():
-            return dropped, {}
-        failing = rules.failing_numbers(table, data.weights, groups, policy)
-        if policy.check_cross_tabs and not failing:
-            failing = rules.worst_cross_tab(table, groups, cell)
-        if not failing and cell > 1 and has_room_for_covariance(table, data.n_people, policy):
-            dropped, term = rules.singled_out(table, groups)
-            if term is not None and too_costly(dropped):
-                failing = {term: "with other terms it singles someone out"}
-        return dropped, {effect_of[term]: reason for term, reason in failing.items()}
+    def centre(self, weights: Floats) -> Floats:
+        """The terms' means, but for a person of no rare level and with every usual value."""
+        table = Design(self._whole.columns).conformed(self._data.table)
+        values = list(table.values)
+        for j, column in enumerate(table.columns):
+            if column.name in self._hidden:
+                continue
+            if column.name in self._usual:
+                values[j] = np.full(table.n_rows, self._usual[column.name])
+            elif column.levels:
+                values[j] = np.where(
+                    values[j] < len(self._common[column.name].levels), values[j], 0
+                )
+        matrix = self.encode(replace(table, values=tuple(values)))
+        centre: Floats = matrix[0] + np.average(matrix - matrix[0], axis=0, weights=weights)
+        return centre
 
-    def _cells(self, effect: Effect, terms: FormulaTerms, table: Table) -> Ints | None:
-        """Each row's cell: its levels, and the interval between knots in which it lies."""
-        if len(effect) == 1 and not effect[0].knots:
-            return None
-        codes = list(rules.coded_columns(table.select(v.column for v in effect)).values())
-        for column in {variable.column for variable in effect if variable.knots}:
-            own = [v for v in terms.formula.variables if v.knots and v.column == column]
-            first, *others = dict.fromkeys([*self._splines[column], *own])
-            values = table.select([column]).values[0]
-            for spline in (first, *others):
-                # Beyond one boundary a spline is straight, but several could mark off the end.
-                ends = (first.knots[0], first.knots[-1]) if spline.steps == first.steps else ()
-                knots = [knot for knot in spline.knots if knot not in ends]
-                codes.append(np.searchsorted(knots, spline.transformed(values)))
-        return _crossed(codes) if codes else None
+    @property
+    def _people(self) -> Ints:
+        return self._data.people[self._counted]
 
-    def _too_near(
-        self,
-        formula: Formula,
-        terms: FormulaTerms,
-        positions: Ints,
-        where: Mapping[str, Any],
-        inside: Bools,
-    ) -> Ints:
-        """Rows that must go, for the model's to differ enough from those of the earlier ones."""
-        chosen, policy = self._mask(positions), self._policy
-        if policy.min_cell == 1 or any(np.array_equal(chosen, one) for one in self._sets):
-            return positions[:0]
-        used = np.flatnonzero(np.any([chosen, *self._sets], axis=0))
-        table = self._shared.filled.select([*formula.columns, *where]).take(used)
-        # Covariances give the columns' sums within each level and cell, which subtract too.
-        codings = [
-            *rules.coded_columns(table).values(),
-            *(c for e in terms.effects if (c := self._cells(e, terms, table)) is not None),
-            inside[used].astype(np.int64),
-        ]
-        # The commonest kind of row goes first, so that few levels have a difference to hide.
-        kinds, order = _crossed(codings), random_order(len(used))
-        order = order[np.lexsort([kinds[order], -np.bincount(kinds)[kinds[order]]])]
-
-        # Table 1 has each column's sums over the rows in which it is not empty.
-        seen = self._base.observed.select(where)
-        described = [
-            self._mask(self._base.positions[~seen.empty_cells(j)]) for j in range(len(seen.columns))
-        ]
-
-        def within(rows: Ints, fewest: int) -> Ints:
-            sets = [one[rows] for one in (*self._sets, *described)]
-            return rows[rows_to_drop(chosen[rows], sets, self._given.people[rows], fewest)]
-
-        found = within(used[order], fewest_differing(policy))
-        for codes in codings:
-            for code in np.unique(codes) if not len(found) else ():
-                found = np.append(found, within(used[order[codes[order] == code]], policy.min_cell))
+    def _in_small_cells(self) -> set[str]:
+        """The columns of each interaction that has a cell of a few people, or a usual value."""
+        found, coded = set(), coded_columns(self._data.table)
+        for effect in (one for one in self._whole.effects if len(one) > 1):
+            names = [variable.column for variable in effect]
+            cells, common = np.zeros(len(self._data), np.int64), np.ones(len(self._data), bool)
+            for name in filter(coded.__contains__, names):
+                own = people_by_code(coded[name][self._counted], self._people)
+                common &= np.isin(coded[name], np.flatnonzero(own >= self._data.policy.min_cell))
+                cells = as_groups(cells * (coded[name].max() + 1) + coded[name])
+            people = people_by_code(cells[self._counted], self._people)
+            large = np.flatnonzero(people >= self._data.policy.min_cell)
+            if not np.isin(cells[common], large).all():
+                found.update(names)
         return found
 
-    def _admit(self, terms: FormulaTerms, data: ScreenedRows) -> None:
-        """Add the model to those that later ones are judged with, if the site has room for it."""
-        site, policy = data.site, self._policy
-        own = {
-            (effect, name)
-            for effect in terms.effects
-            for name in Design(data.table.select(terms.names_of(effect)).columns, True).terms
-        }
-        people = max(self._base.n_people, data.n_people)
-        for count, what, among in (
-            (len(own), "coefficients", data.n_people),
-            (len(own | self._terms), "distinct terms in this and the earlier models", people),
+    def _settle(self) -> str | None:
+        """Choose the terms and weights. Returns a column that must be hidden first, if any."""
+        data, effects = self._data, self._whole.effects
+        # A slope means another thing beside a hidden interaction, so it is hidden too.
+        while (
+            more := {v.column for e in effects if self._hidden & {v.column for v in e} for v in e}
+            - self._hidden
         ):
-            if count + 1 > parameter_budget(policy, among):
-                raise PolicyError(
-                    f"Site {site!r} has {among} {rules.counted(data.groups)} for {count + 1} "
-                    f"{what}, and its policy allows {policy.max_parameters_per_row} for each "
-                    "(max_parameters_per_row). Use fewer terms, or join it to another site."
-                )
-        self._terms |= own
-        self._joint.add(data)
-        self._sets.append(self._mask(data.positions))
-        for variable in (v for effect in terms.effects for v in effect if v.knots):
-            self._splines[variable.column].append(variable)
-
-    def _mask(self, positions: Ints) -> Bools:
-        mask = np.zeros(len(self._given), bool)
-        mask[positions] = True
-        return mask
-
-
-def _crossed(codings: Sequence[Ints]) -> Ints:
-    """One code for each combination of theirs."""
-    cells = np.zeros(len(codings[0]), np.int64)
-    for codes in codings:
-        cells = np.unique(cells * (codes.max() + 2) + codes + 1, return_inverse=True)[1]
-    return cells
-
-
-def _notes(
-    first: ScreenedRows, data: ScreenedRows, sparse: Sequence[str], padded: int
-) -> Iterable[Note]:
-    site = f"Site {data.site!r}"
-    for name in sparse:
-        yield Note(
-            f"{site}: too many cells of {name!r} are empty.",
-            DataWarning.__name__,
-            data.site,
-            f"sparse {name}",
+            self._hidden |= more
+        self.columns = tuple(c for name, c in self._common.items() if name not in self._hidden)
+        self.released = FormulaTerms(self._formula, self.columns)
+        names = Design(self.released.term_columns, reference=True).terms
+        self.places = np.array([self._design.terms.index(name) for name in names], np.int64)
+        owners = self._owners()
+        shown = [j for j in self.places if not {v.column for v in owners[j]} & self._usual.keys()]
+        order = np.array([*(j for j in range(len(owners)) if j not in shown), *shown], np.int64)
+        self.order = order[
+            independent_terms(correlation(scatter(self.matrix[:, order], self.weights)))
+        ]
+        self.hidden = int(np.count_nonzero(~np.isin(self.order, shown)))
+        self.shown = np.isin(self.places, shown)
+        if not data.noise.size or self.hidden == len(self.order):
+            return None
+        white, root = whitened(self.matrix[:, self.order], data.weights)
+        own = white[:, np.r_[0, 1 + self.hidden : white.shape[1]]]
+        cap = min(
+            max(_LEVERAGE * own.shape[1] / data.n_people, _LEAST_CAP),
+            2 / 3 * data.policy.max_row_share,
         )
-    for name, reason in data.withheld.items():
-        yield Note(
-            f"{site}: {name!r} is withheld, because {reason}.",
-            DisclosureWarning.__name__,
-            data.site,
-            f"withheld {name}",
+        self.weights, leverage = capped_weights(
+            own, data.weights / data.weights.mean(), data.people, cap
         )
-    reasons = {
-        "in rare levels or cells": first.counts.rare + len(first) - len(data) - padded,
-        "so that no two models differ by just a few people": padded,
-    }
-    if any(reasons.values()):
-        listed = ", ".join(f"{count} {why}" for why, count in reasons.items() if count)
-        text = f"{site}: the policy leaves out some rows ({listed}), and {len(data)} remain."
-        yield Note(text, DisclosureWarning.__name__, data.site, "rows left out by the policy")
+        if leverage.max() < min(2 * cap, data.policy.max_row_share):
+            return None
+        terms = white[data.people == leverage.argmax(), 1 + self.hidden :]
+        sizes = np.square(terms @ np.linalg.inv(root[1 + self.hidden :, 1 + self.hidden :])).sum(
+            axis=0
+        )
+        spreads = np.square(root[1 + self.hidden :, 1 + self.hidden :]).sum(axis=1)
+        return owners[self.order[self.hidden + (sizes * spreads).argmax()]][0].column
+
+    def _owners(self) -> list[Effect]:
+        """The effect of each term."""
+        effect_of = {name: one for one in self._whole.effects for name in self._whole.names_of(one)}
+        return [
+            effect_of[c.name]
+            for c, place in self._design.by_column
+            for _ in range(place.start, place.stop)
+        ]

@@ -6,6 +6,7 @@ import msgspec
 
 from fedquantile.errors import InputError, PolicyError
 from fedquantile.files import FilePath
+from fedquantile.legacy.files import current_policy
 from fedquantile.study.toml import read_toml
 
 OptIn: TypeAlias = Literal["allow_networks", "allow_order_statistics", "allow_unsmoothed_rounds"]
@@ -19,51 +20,57 @@ class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tr
     Parameters
     ----------
     min_rows : int, default=20
-        The fewest usable rows with which a site releases anything.
-    min_cell : int, default=3
-        The fewest rows of a level or class, and the fewest off a column's commonest value.
+        The fewest usable rows with which a summary, or one of its models, holds any figure. A
+        smaller site takes part through sealed totals alone.
+    min_cell : int, default=11
+        The smallest count that is given, and the fewest rows of a level whose slope is.
+    noise : float, default=1/3
+        The secret noise in each figure, over that figure's own sampling error.
     max_parameters_per_row : float, default=0.33
         The most coefficients, or effective degrees of freedom, of any one model.
     min_leaf : int, default=10
-        The fewest rows behind a tree's leaf, a knot or a smoothed sum.
+        The fewest rows behind a tree's leaf or a knot, if that is more than `min_cell`.
     max_row_share : float, default=0.9
-        The greatest part that one row may have in a column's sum of squares about its mean.
-    check_cross_tabs : bool, default=False
-        Apply `min_cell` to the two-way table of each pair of columns too.
+        The greatest leverage of one row. The slopes of a column that gives more are not released.
     allow_trees : bool, default=True
         Release boosted trees.
     allow_networks : bool, default=False
         Release networks' weights and gradients.
     allow_order_statistics : bool, default=False
-        Release figures that are one row's value.
+        Release exact figures, with no noise, as the ensemble's paper does. They give rows away.
     allow_unsmoothed_rounds : bool, default=False
-        Answer the rounds of `method="exact"`.
+        Answer the requests of `method="exact"`, whose totals have no noise.
+    max_releases : int, default=10
+        The most different summaries of mostly the same people, by the log.
     max_answers : int, default=16
-        The most answers in one study, by the log. One about two sets of slopes counts twice.
+        The most different answers about mostly the same people, by the log.
 
     Examples
     --------
-    >>> Policy(min_rows=50).min_cell, Policy.strict().min_cell
-    (3, 11)
+    >>> Policy(min_rows=50).min_cell, Policy.strict().noise
+    (11, 0.5)
     """
 
     min_rows: int = 20
-    min_cell: int = 3
+    min_cell: int = 11
+    noise: float = 1 / 3
     max_parameters_per_row: float = 0.33
     min_leaf: int = 10
     max_row_share: float = 0.9
-    check_cross_tabs: bool = False
     allow_trees: bool = True
     allow_networks: bool = False
     allow_order_statistics: bool = False
     allow_unsmoothed_rounds: bool = False
+    max_releases: int = 10
     max_answers: int = 16
 
     def __post_init__(self) -> None:
         for name in self.__struct_fields__:
             value = getattr(self, name)
-            if name.startswith("min_") or name == "max_answers":
+            if name.startswith("min_") or name in ("max_releases", "max_answers"):
                 valid, form = type(value) is int and value >= 1, "a whole number from 1"
+            elif name == "noise":
+                valid, form = isinstance(value, float | int) and 0.1 <= value <= 1, "from 0.1 to 1"
             elif name.startswith("max_"):
                 valid = isinstance(value, int | float) and 0 < value < float("inf")
                 form = "a positive number"
@@ -74,14 +81,14 @@ class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tr
 
     @classmethod
     def strict(cls) -> "Policy":
-        """Cells of 11, in cross-tabulations too, and no trees.
+        """Half as much noise again, and no trees.
 
         Returns
         -------
         Policy
             The strict preset.
         """
-        return cls(min_cell=11, min_leaf=11, check_cross_tabs=True, allow_trees=False)
+        return cls(noise=0.5, allow_trees=False)
 
     @classmethod
     def load(cls, path: FilePath) -> "Policy":
@@ -136,4 +143,4 @@ def _with_preset(settings: dict[str, Any]) -> dict[str, Any]:
     preset = settings.pop("preset", "default")
     if not isinstance(preset, str) or preset not in _PRESETS:
         raise InputError("preset must be 'default' or 'strict'.")
-    return {**msgspec.structs.asdict(_PRESETS[preset]), **settings}
+    return {**msgspec.structs.asdict(_PRESETS[preset]), **current_policy(settings)}

@@ -2,148 +2,215 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+import numpy as np
+from msgspec import UNSET
+from msgspec.structs import replace as replace_fields
 
 from fedquantile.disclosure import codec
+from fedquantile.disclosure.describing import moments_of
 from fedquantile.disclosure.log import ReleaseLog, default_path
 from fedquantile.disclosure.message import Message
-from fedquantile.disclosure.messages.moments import moments_of
-from fedquantile.disclosure.messages.planned import ModelPart
-from fedquantile.disclosure.messages.quantile import QuantilePart
+from fedquantile.disclosure.messages.fits import Moments
 from fedquantile.disclosure.messages.scores import ScoreSummary
 from fedquantile.disclosure.messages.summary import Summary
-from fedquantile.disclosure.planned import ScreenedModels, released_reason, screen_models
+from fedquantile.disclosure.messages.totals import Member
+from fedquantile.disclosure.noise import derived, rehearsal_key, site_key
+from fedquantile.disclosure.planned import model_rows
 from fedquantile.disclosure.policy import Policy, as_policy, require_opt_in
-from fedquantile.disclosure.screen import ScreenedRows, screen
-from fedquantile.disclosure.sketch import model_sketches
-from fedquantile.errors import DisclosureWarning, InputError, SummaryError
-from fedquantile.files import FilePath, all_or_nothing, write_atomic
+from fedquantile.disclosure.screen import RowCounts, ScreenedRows, screen, site_name, with_noise
+from fedquantile.errors import DisclosureWarning, InputError, PolicyError, SummaryError, naming
+from fedquantile.files import FilePath
 from fedquantile.notes import warn
 from fedquantile.study.limits import require_few_terms
 from fedquantile.study.plan import Model
 from fedquantile.study.study import Missing
+from fedquantile.tables.checks.conformance import check_against_study, refuse_gaps_by_design
 from fedquantile.tables.design import Design
+from fedquantile.tables.models import LacksColumn, in_subgroup, modelled, with_outcome
 from fedquantile.tables.rows import Rows
 
 # For each type of request that a site answers, its step on the screened rows.
 Steps: TypeAlias = Mapping[type[Message], Callable[[ScreenedRows, Any], Message]]
-Log: TypeAlias = FilePath | bool | None  # True is the commands' own log
+Log: TypeAlias = FilePath | bool | None  # True is the site's usual log
+if TYPE_CHECKING:
+    from fedquantile.disclosure.seal import SealKeys
 M = TypeVar("M", bound=Message)
 
 
 class Site:
-    """A site's rows behind its policy. All that leaves is computed from `data` and `models`."""
+    """A site's rows behind its policy. All that leaves is computed from `data` and `models`.
+
+    With a `rehearsal`'s seed it is simulated: it has no secret and no log.
+    """
 
     def __init__(
         self,
         rows: Rows,
         *,
-        site: str,
+        site: object,
         policy: Policy | FilePath | None,
         missing: Missing = "auto",
         plan: Sequence[Model] | None = None,
+        log: Path | None = None,
+        rehearsal: int | None = None,
     ) -> None:
         if policy is None:
-            warn(
-                DisclosureWarning,
-                "There is no policy, as in a file of format 1, so the default one applies. If the "
-                "site has another, call set_params(policy=...) and summarize again.",
+            text = (
+                "No policy is recorded, so the default one applies. If the site has another, call "
             )
-        require_few_terms(len(rows.table.columns), f"Site {site!r}")
-        self.plan = (rows.study.plan if rows.study else ()) if plan is None else plan
-        self._given, formulas = rows, [model.formula for model in self.plan]
-        if rows.study and rows.study.models and missing == rows.study.missing == "auto":
+            warn(DisclosureWarning, text + "set_params(policy=...) and summarize again.")
+        self.name, self.policy, study = site_name(site), as_policy(policy) or Policy(), rows.study
+        self.plan = (study.plan if study else ()) if plan is None else plan
+        self.rehearsal, self._log = rehearsal is not None, log
+        require_few_terms(len(Design(rows.table.columns).terms), f"Site {self.name!r}")
+        if study and study.models and missing == study.missing == "auto":
             missing = "impute"  # so that Table 1 and the models are of the same rows
-        rules = as_policy(policy) or Policy()
-        self.data = screen(rows, site=site, policy=rules, missing=missing, formulas=formulas)
-        require_few_terms(len(Design(self.data.table.columns).terms), f"Site {site!r}")
-        self._log: ReleaseLog | None = None
+        if study is not None:
+            check_against_study(rows, study, self.name)
+        with naming(f"Site {self.name!r}"):
+            refuse_gaps_by_design(rows, allow_unasked="drop" in (missing, study and study.missing))
+        self._key = site_key() if rehearsal is None else rehearsal_key(rehearsal)
+        self.given, noise = with_noise(rows, self._key, self.policy)
+        formulas = [model.formula for model in self.plan]
+        self.data = screen(
+            self.given,
+            noise,
+            site=self.name,
+            policy=self.policy,
+            missing=missing,
+            formulas=formulas,
+        )
+        self._unordered = rows
 
     @cached_property
-    def models(self) -> ScreenedModels:
-        """The rows of each model of the plan."""
-        again = partial(screen, site=self.data.site, policy=self.data.policy, missing="drop")
-        return screen_models(self._given, self.data, self.plan, again)
+    def models(self) -> dict[str, ScreenedRows | LacksColumn]:
+        """The rows of each model of the plan, or what the site lacks for it."""
+        found: dict[str, ScreenedRows | LacksColumn] = {}
+        named = bool(self.given.study and self.given.study.models)
+        for model in self.plan:
+            try:
+                with naming(
+                    f"Site {self.name!r}" + f", model {model.name!r}" * named, but=(LacksColumn,)
+                ):
+                    found[model.name] = self._model_rows(model)
+            except LacksColumn as error:
+                found[model.name] = error
+        return found
 
-    def keep_log(self, path: Path) -> None:
-        """Keep this log of what leaves, and warn of any release in it on nearly these rows.
+    def _model_rows(self, model: Model) -> ScreenedRows:
+        try:
+            return model_rows(self.given, self.data, model)
+        except InputError:
+            # Again in the table's own order, so that the refusal names its first faulty line.
+            given = self._unordered
+            modelled(
+                with_outcome(given, model.formula).take(in_subgroup(given.table, model.where)),
+                model.formula,
+            )
+            raise
 
-        Call it once the summary's parts are computed, so that it covers any `models`.
-        """
-        models = []
-        if "models" in vars(self):
-            own = (model.data for model in self.models.rows.values())
-            models = model_sketches(self._given, [self.data, *own])
-        self._log = ReleaseLog(self.data, path, models)
-        self._log.check()
+    @cached_property
+    def log(self) -> ReleaseLog:
+        return ReleaseLog(self.data, self._log or default_path())
 
-    def summarize(
-        self, *, log: Log = None, fits: Mapping[str, QuantilePart] | None = None, **parts: Any
-    ) -> Summary:
-        """The site's summary with these parts, as a reader of its file will have it.
+    @cached_property
+    def keys(self) -> "SealKeys":
+        """The second is bound to the rows and the policy, so that others cannot answer for them."""
+        from fedquantile.disclosure.seal import SealKeys
 
-        `log` is a Python caller's `log=`. The summary is then logged at once, as if sent. `fits`
-        are those of the `models`.
-        """
-        data = self.data
-        if fits is not None:
-            parts |= self._model_parts(fits)
+        study = self.data.study.base_fingerprint if self.data.study else None
+        fixed = replace_fields(
+            self.policy, max_releases=1, max_answers=1, allow_unsmoothed_rounds=False
+        )
+        return SealKeys(
+            signing_secret(self._key, self.name),
+            derived(self.data.noise.secret, "exchange", self.name, study, repr(fixed)),
+        )
+
+    @cached_property
+    def member(self) -> Member:
+        """The site as a roster lists it."""
+        able = tuple(name for name, rows in self.models.items() if isinstance(rows, ScreenedRows))
+        member = Member(
+            site=self.name,
+            columns=self.data.table.names,
+            models=able,
+            min_cell=self.policy.min_cell,
+            noise=self.policy.noise,
+        )
+        return member if self.rehearsal or self.data.study is None else self.keys.signed(member)
+
+    def summarize(self, *, log: Log = None, **parts: Any) -> Summary:
+        """The site's summary with these parts, as a reader of its file will have it."""
+        data, figures = self.data, not self.data.too_few
+        columns = data.common_columns if figures else ()
+        timed = UNSET if data.event is None else 0
+        if not figures and not self.rehearsal:
+            text = (
+                f"The summary of site {self.name!r} holds no figure, because "
+                f"{data.too_few}. It takes part through sealed totals."
+            )
+            warn(DisclosureWarning, text, site=self.name, topic="no figures")
         summary = Summary(
-            site=data.site,
+            site=self.name,
             study=data.study.fingerprint if data.study else None,
             study_base=data.study.base_fingerprint if data.study else None,
             task=data.task,
-            rows=data.released_counts,
-            columns=data.table.columns,
-            classes=data.classes,
+            rows=data.released_counts if figures else RowCounts(0, events=timed),
+            columns=columns,
+            classes=data.common_classes if figures else (),
             sparse=data.sparse,
-            withheld=tuple(data.withheld),
-            policy=data.policy,
-            moments=moments_of(data),
+            withheld=tuple(
+                n for n in data.table.names if figures and n not in {c.name for c in columns}
+            ),
+            policy=self.policy,
+            noise=data.noise.size,
+            rehearsal=self.rehearsal,
+            member=self.member if self.plan and "models" in parts else None,
+            moments=moments_of(data)
+            if figures
+            else Moments(mean=np.zeros(0), variance=np.zeros(0), effective_rows=0),
             **parts,
         )
-        return self._handed_over(summary, log)
-
-    def _model_parts(self, fits: Mapping[str, QuantilePart]) -> dict[str, Any]:
-        parts, reasons = {}, {}
-        for planned in self.plan:
-            name = planned.name
-            if name not in fits:
-                reasons[name] = released_reason(self.models.refusals.get(name))
-                continue
-            model = self.models.rows[name]
-            parts[name] = ModelPart(
-                formula=planned.text,
-                rows=model.data.released_counts,
-                columns=tuple(model.terms.columns),
-                terms=model.data.table.columns,
-                withheld=tuple(model.data.withheld),
-                smallest_cell=model.smallest_cell,
-                moments=moments_of(model.data),
-                quantile=fits[name],
-            )
-        return {"models": parts, "models_left_out": reasons}
+        return self._handed_over(summary, log, exact="figures" * (figures and not data.noise.size))
 
     def summarize_scores(self, *, log: Log = None, **fields: Any) -> ScoreSummary:
         """The same for a baseline, whose summary holds figures of single rows."""
-        data = self.data
-        require_opt_in(data.policy, "allow_order_statistics", data.site, "figures of single rows")
-        return self._handed_over(ScoreSummary(site=data.site, rows=len(data), **fields), log)
+        require_opt_in(self.policy, "allow_order_statistics", self.name, "figures of single rows")
+        self.require_figures()
+        return self._handed_over(
+            ScoreSummary(site=self.name, rows=len(self.data), **fields), log, exact="figures"
+        )
 
-    def _handed_over(self, message: M, log: Log) -> M:
+    def require_figures(self) -> None:
+        """Refuse a release that sealed totals cannot stand in for, if the rows are too few."""
+        if reason := self.data.too_few:
+            raise PolicyError(
+                f"Site {self.name!r} releases no figure, because {reason}. Add rows, or join it "
+                "to another site."
+            )
+
+    def _handed_over(self, message: M, log: Log, exact: str) -> M:
+        """Saving the message logs it. If a log was named, it is logged at once, as if sent."""
         if not isinstance(log, bool | str | os.PathLike | None):
             raise InputError("log must be the path of the site's release log, or True.")
         message = codec.through_bytes(message)
-        if log is not None and log is not False:
-            self.keep_log(default_path() if log is True else Path(log))
-            self.record(codec.encode(message), "a Python program")
+        if not self.rehearsal:
+            own = (
+                ReleaseLog(self.data, Path(log)) if isinstance(log, str | os.PathLike) else self.log
+            )
+            vars(message)["release"] = partial(own.write, exact=exact)
+            if log:
+                own.record(codec.encode(message), "a Python program", exact=exact)
         return message
 
     def answer(self, steps: Steps, request: bytes) -> bytes:
-        """The site's end of one round."""
+        """The site's end of one round of training."""
+        self.require_figures()
         kind = codec.kind_of(request, source="The request")
         for cls, step in steps.items():
             if kind == cls.KIND:
@@ -152,37 +219,7 @@ class Site:
                 )
         raise SummaryError(f"This site answers no request of kind {kind!r}.")
 
-    def logged(self, kind: str) -> int:
-        """The summed `count` of the site's logged releases of this kind, for this study."""
-        return 0 if self._log is None else self._log.total(kind)
 
-    def record(
-        self,
-        content: bytes,
-        to: str,
-        *,
-        kind: str | None = None,
-        count: int = 1,
-        most: int | None = None,
-    ) -> None:
-        """Log `content`, before it is sent `to` someone. `kind` names what is not a message.
-
-        It is refused if its `count` would take the kind's `logged` total past `most`.
-        """
-        with self._releasing(kind or codec.kind_of(content), content, to, count, most):
-            pass
-
-    def write(
-        self, content: bytes, path: FilePath, *, count: int = 1, most: int | None = None
-    ) -> None:
-        """`record` a message and write its file: both, or neither."""
-        kind = codec.kind_of(content)
-        with all_or_nothing([path]), self._releasing(kind, content, str(path), count, most):
-            write_atomic(path, content)
-
-    def _releasing(
-        self, kind: str, content: bytes, to: str, count: int, most: int | None
-    ) -> AbstractContextManager[None]:
-        if self._log is None:
-            return nullcontext()
-        return self._log.releasing(kind, content, to, count=count, most=most)
+def signing_secret(key: bytes, site: str) -> bytes:
+    """It is the same in every study, so a roster's code is too."""
+    return derived(key, "signing", site)

@@ -15,6 +15,7 @@ from fedquantile.conformal.neural import server as networks
 from fedquantile.disclosure import codec
 from fedquantile.disclosure.collect import collect
 from fedquantile.disclosure.messages.summary import Summary
+from fedquantile.disclosure.messages.totals import Answer, Request
 from fedquantile.errors import InputError, NotIdentifiedError, SummaryError, quoted
 from fedquantile.files import write_atomic
 from fedquantile.flower.environment import LiveError
@@ -22,6 +23,7 @@ from fedquantile.flower.federation import Session, Stage, only_message
 from fedquantile.flower.parcel import Absence, described
 from fedquantile.quantile.combined import whole_state
 from fedquantile.quantile.federated import FederatedQuantileRegressor, each_model, restore_model
+from fedquantile.quantile.totals.exchanges import Absent, Totals, opened_totals
 from fedquantile.steps import combining
 from fedquantile.steps.run import file_names, write_folder
 from fedquantile.study.column import as_probabilities
@@ -52,7 +54,7 @@ class Plan:
             raise InputError(f"Cannot write in {self.folder}. Name another folder.")
         if self.targets and self.study.event:
             raise InputError("The networks take no censored times. Name no target for them.")
-        if self.study.task == "regression" or self.settings:
+        if self.study.plan or self.settings:
             combining.model_settings(self.study, **self.settings)
         if unknown := [target for target in self.targets if target not in sites]:
             raise InputError(f"--neural names {quoted(unknown)}, which no card does.")
@@ -61,7 +63,7 @@ class Plan:
 
 
 class Coordinator:
-    """Runs `plan` with the sites of `session`. It sees summaries and sums, never rows."""
+    """Runs `plan` with the sites of `session`. It sees summaries and sealed totals, never rows."""
 
     def __init__(self, session: Session, plan: Plan) -> None:
         self.model: FederatedQuantileRegressor | None = None
@@ -75,7 +77,7 @@ class Coordinator:
         completed = False
         try:
             self._collect(self._session.gather(wait))
-            if self._plan.study.task == "regression":
+            if self._plan.study.plan:
                 self.model = self._combine()
             # Now, so that a later failure does not cost the sites a second release.
             self._write()
@@ -115,21 +117,21 @@ class Coordinator:
     def _collect(self, sites: Sequence[str]) -> None:
         stage = self._session.stage("Summaries", sites)
         self._summaries = stage.request("summarize", (), self._read_summary)
-        if self._plan.study.task != "regression":
+        if not self._plan.study.plan:
             collect(self._summaries.values(), study=self._plan.study, check_units=False)
 
     def _read_summary(self, site: str, messages: tuple[bytes, ...]) -> Summary:
         summary = only_message(site, messages, Summary)
         if summary.site != site:
             raise SummaryError(f"Site {site!r} sent a summary in the name of {summary.site!r}.")
-        collect([summary], study=self._plan.study, part="conformal", check_units=False)
+        collect([summary], study=self._plan.study, check_units=False)
         self._files[site] = messages[0]
         return summary
 
     def _combine(self) -> FederatedQuantileRegressor:
         stage = self._session.stage(_COEFFICIENTS, self._summaries)
         for site in stage.sites:
-            if not self._summaries[site].models:
+            if not (self._summaries[site].models or self._summaries[site].member):
                 stage.drop(site, Absence.NO_QUANTILE_PART)
         stage.require_quorum()
         try:
@@ -143,13 +145,26 @@ class Coordinator:
         study, settings = self._plan.study, self._plan.settings
         summaries = [self._summaries[site] for site in stage.sites]
         model = combining.combine(
-            study, summaries, left_out=self._left_out(), federation=stage, **settings
+            study,
+            summaries,
+            left_out=self._left_out(),
+            exchange=partial(self._exchange, stage),
+            **settings,
         )
         whole = whole_state(model)
         # The rounds know who dropped out, but not why.
         causes = self._left_out()
         reasons = {site: causes.get(site, reason) for site, reason in whole.left_out.items()}
         return restore_model(replace(whole, left_out=reasons))
+
+    def _exchange(self, stage: Stage, request: Request) -> Totals:
+        sites, study = [member.site for member in request.roster], self._plan.study
+        answers = {
+            f"The reply of {site!r}": one for site, one in stage.ask(request, Answer, sites).items()
+        }
+        if not answers:
+            raise Absent("No site answered.", sites)
+        return opened_totals(answers, request.roster, study.plan, study)
 
     def _left_out(self) -> dict[str, str]:
         return {site: f"It {why.meaning}." for site, why in self._session.absences.items()}

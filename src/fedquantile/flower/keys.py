@@ -14,9 +14,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
-from fedquantile.disclosure import codec
+from fedquantile.disclosure import codec, seal
 from fedquantile.disclosure.message import Message, require
+from fedquantile.disclosure.noise import site_key
 from fedquantile.disclosure.screen import site_name
+from fedquantile.disclosure.site import signing_secret
 from fedquantile.errors import InputError
 from fedquantile.files import read_bytes, write_atomic
 from fedquantile.flower import certificates
@@ -66,6 +68,7 @@ class Card(Message, frozen=True):
 
     site: str
     public_key: str
+    signing_key: str = ""  # as a roster lists it
 
     def __post_init__(self) -> None:
         require(site_name(self.site) == self.site, "the site's name is not in its plain form")
@@ -109,9 +112,10 @@ def set_up_coordinator(folder: Path, *, host: str, port: int, listen: str) -> Co
 
 
 def set_up_site(folder: Path, *, site: str, invitation: Path) -> SiteKeys:
-    key = certificates.new_key()
+    key, name = certificates.new_key(), site_name(site)
+    signing = seal.SealKeys(signing_secret(site_key(), name)).signing_key
     with _new_folder(folder, codec.load(invitation, Invitation)) as draft:
-        codec.save(Card(site_name(site), certificates.public_text(key)), draft / CARD)
+        codec.save(Card(name, certificates.public_text(key), signing), draft / CARD)
         certificates.save_key(key, draft / SITE_KEY)
     return load_site(folder, site)
 

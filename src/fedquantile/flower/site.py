@@ -4,13 +4,12 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from fedquantile.disclosure import codec
-from fedquantile.disclosure.messages.sums import RoundAnswer
 from fedquantile.errors import FedQuantileError, MissingExtraError, PolicyError, SummaryError
 from fedquantile.flower.environment import LiveError
 from fedquantile.flower.keys import SiteKeys
 from fedquantile.flower.parcel import Absence, Parcel, Sealed, seal, unseal
 from fedquantile.flower.site_work import SiteWork
-from fedquantile.steps import summarizing as answering
+from fedquantile.quantile.totals.answering import SealedAnswer
 
 
 class _Refusal(FedQuantileError):
@@ -92,11 +91,12 @@ class SiteEndpoint:
             self._work.personalize(request.messages)
             self._progress(f"Wrote the predictor to {self._work.output}.")
             return ()
-        message = self._work.summary if request.step == "summarize" else self._round(request)
-        self._release(message)
+        message, facts = self._work.summary if request.step == "summarize" else self._round(request)
+        self._work.site.log.record(message, self._keys.invitation.address, **facts)
+        self._progress(f"Released: {codec.kind_of(message)}, {len(message):,} bytes.")
         return (message,)
 
-    def _round(self, request: Parcel) -> bytes:
+    def _round(self, request: Parcel) -> SealedAnswer:
         # Refused rounds count too: a refusal also tells the coordinator something.
         self._rounds += 1
         if self._rounds > self._max_rounds:
@@ -107,12 +107,6 @@ class SiteEndpoint:
         if len(request.messages) != 1:
             raise SummaryError("A round's request must hold one message.")
         return self._work.answer(request.messages[0], as_target=request.target == request.site)
-
-    def _release(self, message: bytes) -> None:
-        door, kind = self._work.door, codec.kind_of(message)
-        cap = answering.cap(door, message) if kind == RoundAnswer.KIND else {}
-        door.record(message, self._keys.invitation.address, **cap)
-        self._progress(f"Released: {kind}, {len(message):,} bytes.")
 
     def _refuse(self, error: Exception) -> Absence:
         """Show the cause at the site, and choose the code that leaves it."""
@@ -127,5 +121,5 @@ class SiteEndpoint:
         # The code leaves even if the log fails: that may be the very cause.
         with suppress(FedQuantileError):
             to = self._keys.invitation.address
-            self._work.door.record(code.value.encode(), to, kind=f"refusal: {code.value}")
+            self._work.site.log.record(code.value.encode(), to, kind=f"refusal: {code.value}")
         return code

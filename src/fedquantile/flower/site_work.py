@@ -14,11 +14,11 @@ from fedquantile.conformal.source import site_scores
 from fedquantile.disclosure import codec
 from fedquantile.disclosure.federation import Answerer
 from fedquantile.disclosure.messages.summary import Summary
-from fedquantile.disclosure.messages.sums import RoundRequest
+from fedquantile.disclosure.messages.totals import Request
 from fedquantile.disclosure.policy import Policy
 from fedquantile.disclosure.site import Site
+from fedquantile.quantile.totals.answering import SealedAnswer, sealed_answer
 from fedquantile.steps import personalizing, summarizing
-from fedquantile.steps import summarizing as answering
 from fedquantile.study.study import Study
 from fedquantile.tables.rows import Rows
 
@@ -36,10 +36,12 @@ class SiteWork:
         output: Path,
         seed: int = 0,
         calibration_share: float | None = None,
+        roster: str | None = None,
+        log: Path | None = None,
     ) -> None:
         self.study = study
         self.output = output
-        self.door = Site(rows, site=site, policy=policy)
+        self.site, self._roster = Site(rows, site=site, policy=policy, log=log), roster
         self.predictor: Personalized | None = None
         self._rows = rows
         self._seed = seed
@@ -48,14 +50,17 @@ class SiteWork:
             personalizing.predictor_for(study, seed=seed, **neural_settings(study))
         )
         self.split = self._neural.split(rows, calibration_share)
-        self.summary = codec.encode(summarizing.study_summary(self.door, seed=seed))
+        summary = summarizing.study_summary(self.site, seed=seed)
+        exact = "figures" * bool(summary.rows.used and not summary.noise)
+        self.summary = SealedAnswer(codec.encode(summary), {"exact": exact})
 
-    def answer(self, request: bytes, *, as_target: bool) -> bytes:
-        """One round: of sums, or of training this site's networks or another's."""
-        if codec.kind_of(request, source="The request") == RoundRequest.KIND:
-            return answering.answer(self.door, request)
-        networks.require_networks(self.door.data)
-        return (self._as_target if as_target else self._as_source)(request)
+    def answer(self, request: bytes, *, as_target: bool) -> SealedAnswer:
+        """One round, with what to log of it: of totals, or of training networks."""
+        if codec.kind_of(request, source="The request") == Request.KIND:
+            asked = codec.decode(request, Request, source="The request")
+            return sealed_answer(self.site, asked, self._roster, must_confirm=False)
+        networks.require_networks(self.site.data)
+        return SealedAnswer((self._as_target if as_target else self._as_source)(request), {})
 
     def personalize(self, messages: Sequence[bytes]) -> None:
         """Write the site's predictor, from all summaries or from the networks trained for it."""
@@ -70,7 +75,7 @@ class SiteWork:
         predictor = personalizing.personalize(
             self._rows,
             sources,
-            site=self.door.data.site,
+            site=self.site.data.site,
             seed=self._seed,
             calibration_share=self._share,
             **settings,
@@ -80,17 +85,17 @@ class SiteWork:
 
     @cached_property
     def _as_source(self) -> Answerer:
-        return self._answerer(self.door)
+        return self._answerer(self.site)
 
     @cached_property
     def _as_target(self) -> Answerer:
         """On the fitting rows only: networks that saw calibration rows would void the guarantee."""
-        rows, data = self._rows.take(self.split.fitting), self.door.data
+        rows, data = self._rows.take(self.split.fitting), self.site.data
         return self._answerer(Site(rows, site=data.site, policy=data.policy))
 
-    def _answerer(self, door: Site) -> Answerer:
-        scores = site_scores(self._neural, door.data)
-        return networks.network_answerer(door, scores, self._neural.score_name)
+    def _answerer(self, site: Site) -> Answerer:
+        scores = site_scores(self._neural, site.data)
+        return networks.network_answerer(site, scores, self._neural.score_name)
 
 
 def neural_settings(study: Study) -> dict[str, Any]:

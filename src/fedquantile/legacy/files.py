@@ -7,6 +7,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from fedquantile.legacy.summaries import current_summary
+
 Body = dict[str, Any]
 
 # The fields that held whole numbers. A JSON tool may have written any other's 1.0 as 1.
@@ -35,10 +37,17 @@ def current_kind(kind: str) -> str:
     return "quantile-model" if kind == "quantile-plan" else kind
 
 
+def current_policy(settings: Body) -> Body:
+    """More noise stands in for the check of cross-tabulations."""
+    kept = {name: value for name, value in settings.items() if name != "check_cross_tabs"}
+    return {"noise": 0.5, **kept} if settings.get("check_cross_tabs") is True else kept
+
+
 def current_body(kind: str, body: Body) -> Body:
     """The body of a file of this `kind`, as it was written."""
+    body = _with_current_releases(body)
     if kind == "summary":
-        return _summary(body)
+        return current_summary(body)
     if kind.endswith("-predictor"):
         return _predictor(body)
     if kind == "private-rows":
@@ -58,14 +67,16 @@ def current_body(kind: str, body: Body) -> Body:
     return body
 
 
-def _summary(body: Body) -> Body:
-    """A fit on all columns stood beside the models, and is now one of them."""
-    if (fit := body.pop("quantile", None)) is not None:
-        shared = {name: body[name] for name in ("rows", "columns", "moments")}
-        body["models"] = {
-            "main": {"formula": "", "terms": body["columns"], "quantile": fit} | shared
-        }
-    return body
+def _with_current_releases(value: Any) -> Any:
+    """Policies and the lists of what a site released, wherever they lie."""
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return list(map(_with_current_releases, value))
+    if not isinstance(value, dict):
+        return value
+    body = {name: _with_current_releases(item) for name, item in value.items()}
+    if {"checksum", "items"} <= body.keys():
+        body["items"] = [item[:3] for item in body["items"]]
+    return current_policy(body) if "min_leaf" in body else body
 
 
 def _model(body: Body) -> Body:

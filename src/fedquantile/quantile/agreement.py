@@ -7,7 +7,7 @@ from scipy.special import fdtrc
 
 from fedquantile.errors import quoted
 from fedquantile.notes import Note, either, option
-from fedquantile.quantile.diagnostics import estimates, lack_of_fit
+from fedquantile.quantile.diagnostics import lack_of_fit
 from fedquantile.quantile.ensemble.align import SiteFit
 from fedquantile.quantile.model import ModelState, Result
 
@@ -16,7 +16,6 @@ _MISFIT_LEVEL = 0.01  # over all quantiles together
 _NOTABLE_MISFIT = 1.5  # times its degrees of freedom
 _NOTABLE_SHIFT = 1.0  # in standard errors
 _CORRELATION_GAP = 0.25  # by which a missing column may be taken wrongly
-_FEWEST_BEYOND = 1.0  # rows of a level beyond a quantile, at its usual site
 
 
 def misfit_notes(result: Result) -> Iterator[Note]:
@@ -38,7 +37,7 @@ def misfit_notes(result: Result) -> Iterator[Note]:
     df = table.df[q] - site.misfit_df
     rest = site.misfit_without[q] / max(df, 1)
     alone = len(result.sites) > 2 and not fdtrc(df, result.misfit_error_df[q], rest) < level
-    errors = estimates(result).std_errors[:, 1:]
+    errors = result.coefficients.std_errors[:, 1:]
     shift = np.inf if site.shift is None else float(np.abs(site.shift / errors).max())
     if len(result.sites) == 2:
         where = f"sites {quoted([one.name for one in result.sites])} disagree"
@@ -82,56 +81,51 @@ def _worst_bias(state: ModelState) -> float:
     spread = np.sqrt(result.column_covariance.diagonal())
     correlations = result.column_covariance / np.outer(spread, spread)
     slopes, total = result.estimates[:, 1:] * spread, np.zeros(len(result.quantiles))
-    for site, release in zip(result.sites, state.releases, strict=True):
+    rows = np.array([release.rows.used or 1 for release in state.releases])
+    for site, share in zip(result.sites, rows / rows.sum(), strict=True):
         lacks = np.delete(np.arange(len(spread)), site.held)
         squares = (slopes[:, lacks] @ correlations[lacks][:, lacks] * slopes[:, lacks]).sum(axis=1)
-        total += release.rows.used * np.sqrt(np.maximum(squares, 0))
-    total *= _CORRELATION_GAP / sum(release.rows.used for release in state.releases)
-    return float((total / (estimates(result).std_errors[:, 1:] * spread).min(axis=1)).max())
+        total += _CORRELATION_GAP * share * np.sqrt(np.maximum(squares, 0))
+    return float((total / (result.coefficients.std_errors[:, 1:] * spread).min(axis=1)).max())
 
 
-def advice(state: ModelState, summaries: Sequence[SiteFit]) -> Iterator[Note]:
-    """One line on whether further rounds are worth their exchanges."""
+def doubt(state: ModelState, summaries: Sequence[SiteFit]) -> str:
+    """Why the pooled fit may differ from one round's; empty if it is unlikely to."""
     result = state.result
-    if result.refusal or result.between_sites is not None or state.weights != "optimal":
-        return
-    if len({site.held.tobytes() for site in result.sites}) == len(result.sites):
-        if len(result.sites) > 1:
-            yield Note(
-                "One round is enough: no two sites hold the same columns, so none could pool."
-            )
-    elif reason := _too_small(result, summaries):
-        remedy = f"Another exchange is advised ({further_rounds()})"
-        remedy = "Join small sites, or use less extreme quantiles" if state.censored else remedy
-        yield Note(f"{remedy}, because {reason}.", "InferenceWarning")
-    elif state.censored:
-        return
-    elif result.reweighting > _NOTABLE_SHIFT:
-        yield Note(
-            f"Another exchange is advised ({further_rounds()}), because the sites differ so much "
-            f"that their weights alone move a slope by {result.reweighting:.1f} standard errors."
-        )
-    else:
-        yield Note("One round is enough: the pooled fit is unlikely to differ materially.")
-
-
-def _too_small(result: Result, summaries: Sequence[SiteFit]) -> str:
-    rows = np.array([summary.moments.effective_rows for summary in summaries])
+    if hidden := dict.fromkeys(name for one in summaries for name in one.part.adjusted):
+        return f"some sites have too few people in part of {quoted(hidden)} to release its slopes"
+    if result.refusal or len({site.held.tobytes() for site in result.sites}) == len(result.sites):
+        return ""
+    rows = np.array([one.rows.units for one in summaries])
     tail = 0.5 - np.abs(result.quantiles - 0.5).max()
     # A small fit's bias does not average away, while the standard errors fall with the sites.
-    usual = rows @ rows / rows.sum()
-    if usual * tail < max(5.0, len(rows) / 2, (len(result.terms) + 1) * len(rows) ** 0.5 / 2):
+    if rows @ rows / rows.sum() * tail < max(
+        5.0, len(rows) / 2, (len(result.terms) + 1) * len(rows) ** 0.5 / 2
+    ):
         return "the sites are too small for their own fits to be unbiased"
-    counts = np.zeros((len(rows), len(result.terms)))
-    for site, n, own in zip(result.sites, rows, counts, strict=True):
-        share = site.moments.mean
-        binary = np.isclose(np.square(site.moments.spread), share * (1 - share))
-        own[site.held] = n * np.where(binary, np.minimum(share, 1 - share), 1)
-    levels = np.square(counts).sum(axis=0) / np.maximum(counts.sum(axis=0), 1e-9)
-    if thin := [t for t, n in zip(result.terms, levels, strict=True) if n * tail < _FEWEST_BEYOND]:
-        return f"each site has too few rows of {quoted(thin)} for its own fit"
+    if result.reweighting > _NOTABLE_SHIFT:
+        return (
+            "the sites differ so much that their weights alone move a slope by "
+            f"{result.reweighting:.1f} standard errors"
+        )
     return ""
 
 
-def further_rounds() -> str:
-    return either("method='iterative'", "combine --request")
+def advice(state: ModelState, summaries: Sequence[SiteFit]) -> Iterator[Note]:
+    """One line on whether further exchanges are worth their while."""
+    if state.result.refusal or state.result.between_sites is not None or state.weights != "optimal":
+        return
+    if reason := doubt(state, summaries):
+        yield Note(
+            f"Sealed totals are advised ({by_totals()}), because {reason}.", "InferenceWarning"
+        )
+    elif len(summaries) > 1 and not state.censored:
+        yield Note("One round is enough: the pooled fit is unlikely to differ materially.")
+
+
+def by_totals() -> str:
+    """How to get the sealed totals."""
+    return either(
+        "fit(X, y, sites=) with method='auto', or the commands combine and answer",
+        "combine, then answer",
+    )

@@ -163,7 +163,7 @@ class QuantileEstimator(BaseEstimator, metaclass=ABCMeta):
         yield Heading(self._title())
         with suppress(NotIdentifiedError):
             estimates = self._estimates()
-            yield coefficient_grid(coefficients.coef_table(estimates), 0.95)
+            yield coefficient_grid(estimates.table(0.95), 0.95)
             yield Text(f"Standard errors: {estimates.method}.")
         yield from map(Text, self.notes_)
 

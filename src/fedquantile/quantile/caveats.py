@@ -1,18 +1,18 @@
 """The assumptions and caveats that a combined model carries."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
-from msgspec import UNSET
 
+from fedquantile.disclosure.screen import RowCounts
 from fedquantile.errors import quoted
-from fedquantile.notes import Note, option
+from fedquantile.linear import correlation
+from fedquantile.notes import Note, either, option
 from fedquantile.quantile.agreement import advice, misfit_notes, moment_notes
 from fedquantile.quantile.ensemble.align import SiteFit
+from fedquantile.quantile.ensemble.combine import listed
 from fedquantile.quantile.ensemble.differences import median_weights
-from fedquantile.quantile.ensemble.identification import listed
 from fedquantile.quantile.fit import notes_of
-from fedquantile.quantile.linear import correlation
 from fedquantile.quantile.model import ModelState, Result
 from fedquantile.study.column import subgroup_text
 from fedquantile.study.plan import effect_name
@@ -22,23 +22,45 @@ _DATA, _INFERENCE = "DataWarning", "InferenceWarning"
 _LEAST_EIGENVALUE = 5e-4
 
 
-def notes_on(
-    state: ModelState, summaries: Sequence[SiteFit], pooled: Collection[str] = ()
-) -> Iterator[Note]:
-    """Every note on a result, the gravest first. The `pooled` sites answered further rounds."""
+def notes_on(state: ModelState, summaries: Sequence[SiteFit], *, advise: bool) -> Iterator[Note]:
+    """Every note, the gravest first. After totals, each summary is that of a set of sites."""
     result = state.result
     if result.refusal is not None:
         yield Note(result.refusal, _INFERENCE)
-    if not pooled:
+    if advise:
         yield from advice(state, summaries)
-    yield from _absent_terms(state)
+    yield from _absent_terms(state, {name for one in summaries for name in one.part.adjusted})
     yield from misfit_notes(result)
     yield from _model_notes(state)
     yield from _projection(state, summaries)
     yield from _singularity(state)
-    yield from _empty_cells(summaries)
-    yield from _site_fits([one for one in summaries if one.site not in pooled])
-    yield from _intercept(result)
+    yield from _empty_cells(state.rows)
+    yield from _site_fits(state, summaries)
+    yield from _intercept(state)
+
+
+def absences(reasons: Mapping[str, str], known: Collection[str]) -> Iterator[Note]:
+    """A warning for the sites that are left out, but for those that are `known` to be."""
+    sites: dict[str, list[str]] = {}
+    for site in (site for site in reasons if site not in known):
+        sites.setdefault(reasons[site], []).append(site)
+    for reason, names in sites.items():
+        yield Note(
+            f"{'Each of the sites' if names[1:] else 'Site'} {quoted(names, 40)} is left out. "
+            f"{reason}",
+            _DATA,
+        )
+
+
+def unsettled(left: float, rounds: int) -> Iterator[Note]:
+    if left:
+        text = (
+            f"After {rounds} exchanges the slopes are still moving, by about {left:.2g} standard "
+            "errors. These are the best so far. "
+            f"{either('Allow more with rounds=', 'Merge rare levels')}, or use less extreme "
+            "quantiles."
+        )
+        yield Note(text, _INFERENCE)
 
 
 def _model_notes(state: ModelState) -> Iterator[Note]:
@@ -54,44 +76,64 @@ def _model_notes(state: ModelState) -> Iterator[Note]:
             yield Note(f"Site {quoted(at, 20)} withholds {effect!r}, and counts as not holding it.")
 
 
-def _absent_terms(state: ModelState) -> Iterator[Note]:
-    result = state.result
-    names = Design(result.columns, reference=True).terms
-    constant = [name for name in names if name not in result.terms]
+def _absent_terms(state: ModelState, adjusted: Collection[str]) -> Iterator[Note]:
+    result, terms = state.result, state.formula.terms
+    found = {column.name: column for column in state.columns}
+    constant = [
+        name for name in Design(result.columns, reference=True).terms if name not in result.terms
+    ]
     constant += [column.name for column in result.columns if len(column.levels) == 1]
-    if constant:
+    agreed = state.study.columns if state.study else ()
+    wanted = (
+        terms.formula.columns if state.formula.text else [c.name for c in agreed] or [*adjusted]
+    )
+    hidden = [name for name in adjusted if name in constant or name not in found]
+    if hidden:
         text = (
-            f"No coefficient for {quoted(constant, 20)}: constant within every site, so any effect "
-            "is part of the site intercepts."
+            f"No coefficient for {quoted(hidden, 20)}: no site has enough people to "
+            "release it, though every slope is adjusted for it."
         )
         yield Note(text, _INFERENCE)
-    found = {column.name: column for column in state.columns}
-    agreed = state.study.columns if state.study else ()
-    terms, held = state.formula.terms, {column.name for column in result.columns}
-    wanted = terms.formula.columns if state.formula.text else [column.name for column in agreed]
-    lacking = [name for name in wanted if name not in found]
-    withheld = (e for e in terms.effects if terms.names_of(e) and not held & {*terms.names_of(e)})
-    lacking += map(effect_name, withheld)
-    for name in lacking:
+    if constant := [name for name in constant if name not in hidden]:
+        cause = "it does not vary, or too few people inform it."
+        if state.site_intercepts:
+            cause = (
+                "constant within every site, or nearly, so any effect is part of the site "
+                "intercepts. For a column of the site itself, set "
+                f"{either('site_intercepts=False', 'site_intercepts = false in the study')}."
+            )
+        yield Note(f"No coefficient for {quoted(constant, 20)}: {cause}", _INFERENCE)
+    for name in (name for name in wanted if name not in found and name not in adjusted):
         yield Note(f"No site holds {name!r}, so the other slopes are not adjusted for it.", _DATA)
     where = state.planned.where if state.planned else {}
     for column in (column for column in agreed if column.name in found):
         levels = where.get(column.name, column.levels) if column.levels else ()
         if absent := [lv for lv in levels if lv not in found[column.name].levels]:
             text = (
-                f"Level {quoted(absent)} of {column.name!r} occurs at no site, and has no "
-                f"coefficient. The reference level is {found[column.name].levels[0]!r}."
+                f"Level {quoted(absent)} of {column.name!r} has too few people, or none, and has "
+                f"no coefficient. The reference level is {found[column.name].levels[0]!r}."
             )
             yield Note(text, _DATA if absent[0] == levels[0] else None)
 
 
-def _intercept(result: Result) -> Iterator[Note]:
+def _intercept(state: ModelState) -> Iterator[Note]:
+    result = state.result
     whole = sum(len(site.held) == len(result.varying) for site in result.sites)
-    if result.refusal is None and (count := whole or len(result.sites)) > 1:
-        which = " that hold all columns" * (count < len(result.sites))
+    if result.refusal is not None or (count := whole or len(result.sites)) == 1:
+        return
+    which = " that hold all columns" * (count < len(result.sites))
+    if not state.site_intercepts:
         yield Note(
-            f"Each site has its own intercept. The Intercept is their mean, weighted by rows, over "
-            f"the {count:,} sites{which}."
+            "All sites share one intercept, so the slopes also compare people at different sites."
+        )
+    elif state.family == "logistic" and state.totals is not None:
+        yield Note(
+            "Each site has its own intercept. The Intercept is that of all sites' people together."
+        )
+    else:
+        yield Note(
+            "Each site has its own intercept. The Intercept is their mean, weighted by rows, "
+            f"over the {count:,} sites{which}."
         )
 
 
@@ -120,7 +162,7 @@ def _differences(result: Result, summaries: Sequence[SiteFit]) -> Iterator[Note]
     """What missing columns have done to the differences between quantiles."""
     if result.refusal or all(len(site.held) == len(result.varying) for site in result.sites):
         return
-    shared = set.intersection(*(set(one.quantile.quantiles) for one in summaries))
+    shared = set.intersection(*(set(one.fit.quantiles) for one in summaries))
     outer = (result.quantiles != 0.5).any()
     if outer and result.survived is not None:
         share = f"{result.survived:.0%}"
@@ -161,43 +203,39 @@ def _singularity(state: ModelState) -> Iterator[Note]:
         )
 
 
-def _empty_cells(summaries: Sequence[SiteFit]) -> Iterator[Note]:
-    counts = [summary.rows for summary in summaries]
-    used = sum(one.used for one in counts)
-    if imputing := [s for s in summaries if s.quantile.imputation is not UNSET]:
-        rows, cells = (
-            sum(getattr(one.rows, field) or 0 for one in imputing)
-            for field in ("imputed", "imputed_cells")
-        )
-        which = (
-            f"{cells:,} empty cells in {rows:,} of {used:,} rows" if rows else "A few empty cells"
-        )
+def _empty_cells(rows: RowCounts) -> Iterator[Note]:
+    if rows.imputed:
         yield Note(
-            f"{which} were imputed within {len(imputing)} site(s), and the standard errors allow "
-            "for it (Rubin's rules). This assumes that they are missing at random: given the "
-            "outcome and the other columns, a cell is not empty on account of its own value."
+            f"About {rows.imputed:,} rows had empty cells, which were imputed within their "
+            "sites, and the standard errors allow for it (Rubin's rules). This assumes that they "
+            "are missing at random: given the outcome and the other columns, a cell is not empty "
+            "on account of its own value."
         )
-    if dropped := sum(one.incomplete for one in counts):
+    if rows.incomplete:
         yield Note(
-            f"{dropped:,} of {used + dropped:,} rows were left out for an empty cell. This assumes "
+            f"About {rows.incomplete:,} rows were left out for an empty cell. This assumes "
             "that, given the columns, cells are not empty on account of the outcome."
         )
 
 
-def _site_fits(summaries: Sequence[SiteFit]) -> Iterator[Note]:
-    """What the sites' own fits assume."""
-    parts = {summary.site: summary.quantile for summary in summaries}
-    if tied := [site for site, part in parts.items() if part.tied.any() and not part.smoothing]:
+def _site_fits(state: ModelState, summaries: Sequence[SiteFit]) -> Iterator[Note]:
+    """What the sites' fits assume."""
+    if state.result.noise is not None and (most := state.result.noise[:, 1:].max()) > 0:
+        yield Note(
+            "Secret noise protects the sites' people. The standard errors allow for it, and it "
+            f"widens them by at most {(1 - min(most, 0.99)) ** -0.5 - 1:.0%}."
+        )
+    if state.totals is not None:
+        if any(site.misfit_df for site in state.result.sites):
+            yield Note("The checks of single sites rest on their summaries.")
+        return
+    parts = {summary.site: summary.fit for summary in summaries}
+    if tied := [site for site, part in parts.items() if part.tied and not part.smoothed]:
         text = (
             f"At site {quoted(tied)} many rows are tied on the exact fit, whose standard errors "
             "assume a continuous outcome. Without allow_order_statistics, ties are allowed for."
         )
         yield Note(text, _INFERENCE)
-    if tied := [site for site, part in parts.items() if part.tied.any() and part.smoothing]:
-        yield Note(
-            f"At site {quoted(tied)} many rows are tied at a fitted quantile. The fit spreads ties "
-            "out, as jittering does, so it may fall between the outcome's values."
-        )
     for field, what in (("weighted", "sampling weights"), ("clusters", "groups")):
         without = [site for site, part in parts.items() if not getattr(part, field)]
         if 0 < len(without) < len(parts):

@@ -218,19 +218,22 @@ def _f_test(estimates: Estimates, contrasts: Any, wanted: Floats | float) -> dic
 def coefficient_grid(table: pd.DataFrame, level: float, pooled: pd.DataFrame | None = None) -> Grid:
     """A `coef_table` as it is shown everywhere, beside the `pooled` fit's if there is one."""
     beside = {} if pooled is None else pooled.set_index(["quantile", "term"]).to_dict("index")
-    rows = []
+    rows, odds = [], "odds_ratio" in table and bool(table["odds_ratio"].notna().any())
     for term, part in table.groupby("term", sort=False):
         for position, row in enumerate(part.itertuples()):
             cells = [
                 "" if position else term,
-                f"{row.quantile:g}",
+                f"{row.quantile:g}".replace("nan", ""),
                 with_error(row.estimate, row.std_error),
                 span(row.lower, row.upper, row.std_error),
                 p_value(row.p_value),
             ]
+            if odds:
+                limits = f"{row.odds_ratio_lower:.3g} to {row.odds_ratio_upper:.3g}"
+                cells.append("" if term == INTERCEPT else f"{row.odds_ratio:.3g} ({limits})")
             if beside:
                 other = beside.get((row.quantile, term))
                 cells.append(with_error(other["estimate"], other["std_error"]) if other else "")
             rows.append(cells)
     header = ["Term", "Quantile", "Estimate ± error", f"{percent(level)} interval", "p"]
-    return Grid(header + ["Pooled ± error"] * bool(beside), "n", rows)
+    return Grid(header + ["Odds ratio"] * odds + ["Pooled ± error"] * bool(beside), "n", rows)

@@ -1,60 +1,97 @@
-"""All of a study's models: from the sites' summaries, through any further rounds, to the result."""
+"""All of a study's models: from the sites' summaries, through any sealed totals, to the result."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
+from typing import TypeAlias
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
-from fedquantile.arrays import Floats
 from fedquantile.disclosure.collect import SummaryLike, collect
-from fedquantile.disclosure.federation import Federation
-from fedquantile.disclosure.messages.summary import Summary
+from fedquantile.disclosure.messages.summary import Summary, held_columns
+from fedquantile.disclosure.messages.totals import Member
 from fedquantile.errors import InputError, NotIdentifiedError, SummaryError, quoted
 from fedquantile.notes import Note, recorded
-from fedquantile.quantile.censored.joining import reaching_none
+from fedquantile.quantile.agreement import by_totals, doubt
+from fedquantile.quantile.caveats import absences, notes_on, unsettled
 from fedquantile.quantile.ensemble.align import SiteFit
-from fedquantile.quantile.fitting import fit_model
-from fedquantile.quantile.model import ModelState, PlanState, Release, RoundsMethod
-from fedquantile.quantile.model_summaries import (
-    lacking_curved_terms,
-    model_summaries,
-)
-from fedquantile.quantile.rounds.refine import Refinement
-from fedquantile.quantile.rounds.server import RoundsServer
-from fedquantile.quantile.settings import NO_CENSORED_ROUNDS, ModelSettings
-from fedquantile.study.column import as_probabilities
+from fedquantile.quantile.model import ModelState, PlanState, Release
+from fedquantile.quantile.model_summaries import fit_model, fitted_columns, lacking_curved_terms
+from fedquantile.quantile.settings import ModelSettings
+from fedquantile.quantile.totals.exchanges import Absent, Exchange, Exchanges
+from fedquantile.quantile.totals.result import pooled_model
+from fedquantile.quantile.totals.search import Pooled
+from fedquantile.quantile.totals.sums import SumsKind
+from fedquantile.study.column import Column
 from fedquantile.study.formula import parse_formula
 from fedquantile.study.names import column_key
 from fedquantile.study.plan import ONLY_MODEL, Model, main_effects
+
+_Fitted: TypeAlias = tuple[ModelState, list[SiteFit]]
 
 
 def fit_summaries(
     settings: ModelSettings,
     summaries: Iterable[SummaryLike],
     *,
-    federation: Federation | None = None,
+    exchange: Exchange | None = None,
     left_out: Mapping[str, str] | None = None,
     earlier: Sequence[Note] = (),
-    order: Sequence[str] = (),
+    columns: Sequence[Column] = (),
 ) -> PlanState:
-    """The result, its warnings kept as notes but not raised. `federation` answers any rounds."""
-    if settings.method != "one-shot" and federation is None:
+    """The result, its warnings kept as notes but not raised. `exchange` gives any totals."""
+    if settings.method in ("iterative", "exact") and exchange is None:
         raise InputError(
             f"method={settings.method!r} needs more rounds, which summaries cannot answer. "
-            "Use fit(X, y, sites=) or a live study, or method='one-shot'."
+            "Use fit(X, y, sites=), the commands, or method='one-shot'."
         )
-    combination = Combination(settings, summaries, left_out or {}, earlier, order)
-    if federation is not None and settings.method != "one-shot":
-        combination.start_rounds(settings.method).run(federation, int(settings.rounds) - 1)
-    return combination.state(remedy="Allow more with rounds=.")
+    combination = Combination(settings, summaries, left_out or {}, earlier, columns)
+    if exchange is None or not combination.needs_totals:
+        return combination.state()
+    exchanges = combination.start_totals()
+    try:
+        while request := exchanges.request():
+            exchanges.receive(exchange(request))
+    except Absent as absent:
+        others = [one for one in combination.summaries if one.site not in absent.sites]
+        if not others:
+            raise NotIdentifiedError(
+                f"None of the sites {quoted(absent.sites)} answered. See their logs."
+            ) from None
+        lost = {
+            **(left_out or {}),
+            **dict.fromkeys(absent.sites, "It dropped out of the exchanges."),
+        }
+        note = Note(
+            f"Site {quoted(absent.sites)} dropped out of the exchanges, and is not in the result.",
+            "SourceWarning",
+        )
+        return fit_summaries(
+            settings,
+            others,
+            exchange=exchange,
+            left_out=lost,
+            earlier=[*earlier, note],
+            columns=columns,
+        )
+    return combination.state()
+
+
+def _distinct(held: Iterable[Sequence[str]]) -> list[str]:
+    """Each column once, in its first spelling."""
+    names: dict[str, str] = {}
+    for name in chain(*held):
+        names.setdefault(column_key(name), name)
+    return list(names.values())
 
 
 class Combination:
     """The models after one round. In a plan, one that cannot be fitted leaves the others alone.
 
-    `left_out` and `earlier` come from the sites' steps, and `order` is that of the user's columns.
+    `left_out` and `earlier` come from the sites' steps. `columns` are the user's, if there is no
+    study.
     """
 
     def __init__(
@@ -63,178 +100,294 @@ class Combination:
         summaries: Iterable[SummaryLike],
         left_out: Mapping[str, str],
         earlier: Sequence[Note] = (),
-        order: Sequence[str] = (),
+        columns: Sequence[Column] = (),
     ) -> None:
-        self._left_out, self._order = dict(left_out), order
+        self._left_out, self._columns = (
+            dict(left_out),
+            settings.study.columns if settings.study else columns,
+        )
+        self._order = [column.name for column in columns]
         with recorded() as received:
-            found = collect(summaries, study=settings.study, part="models", task="regression")
+            found = collect(summaries, study=settings.study, part="models")
         if not found:
             raise InputError("There are no summaries to combine.")
         if settings.is_open and not settings.dot:
-            held = sorted(([c.name for c in one.columns] for one in found), key=len, reverse=True)
-            settings = dataclasses.replace(settings, dot=[*dict.fromkeys(chain(*held))])
-        self._settings = settings
-        self._notes = [*received, *earlier]
+            held = sorted(map(held_columns, found), key=len, reverse=True)
+            settings = dataclasses.replace(settings, dot=_distinct(held))
+        self._settings, self._notes = settings, [*received, *earlier]
         # Sorted, so that the order of the files changes nothing.
-        self.summaries = sorted(self._without_constant_outcomes(found), key=lambda s: s.site)
-        self._starts: dict[str, tuple[ModelState, list[SiteFit]]] = {}
-        self._rounds: dict[str, Refinement] = {}
+        self.summaries = sorted(found, key=lambda one: one.site)
+        self._timed = any(one.rows.events is not UNSET for one in found)
+        self._firsts: dict[str, _Fitted] = {}
         self._refusals: dict[str, InputError] = {}
-        plan = self._plan()
-        self._named = settings.has_plan or [model.name for model in plan] != [ONLY_MODEL]
-        for model in plan:
-            name = model.name
+        self._exchanges: Exchanges | None = None
+        self._earlier: dict[str, dict[tuple[str, ...], Pooled]] = {}
+        self._earlier_rounds = 0
+        self.plan = self._plan()
+        self._named = settings.has_plan or [model.name for model in self.plan] != [ONLY_MODEL]
+        for model in self.plan:
             try:
-                self._starts[name] = self._fit(model)
+                self._firsts[model.name] = self._first_round(model)
+                self._require_one_round(model)
             except InputError as error:
-                self._refuse(name, error)
-        self._require_a_model(self._starts)
+                self._refuse(model.name, error)
 
-    def start_rounds(self, method: RoundsMethod) -> RoundsServer:
-        """The server whose answers `state` will follow."""
-        if self.summaries[0].rows.events:
-            raise InputError(NO_CENSORED_ROUNDS)
-        for name, (start, summaries) in self._starts.items():
-            if len(self._starts) == 1 or start.result.refusal is None:
-                self._rounds[name] = Refinement(start, summaries, method)
-        study = self._settings.study
-        searches = {name: one.searches for name, one in self._rounds.items()}
-        return RoundsServer(study.fingerprint if study else self.summaries[0].study, searches)
-
-    def state(self, remedy: str) -> PlanState:
-        """The result so far. `remedy` is what to do if the rounds have not settled."""
-        models = {}
-        for name, (start, _) in self._starts.items():
-            try:
-                models[name] = self._rounds[name].state(remedy) if name in self._rounds else start
-            except InputError as error:
-                self._refuse(name, error)
-        self._require_a_model(models)
-        reasons = {site: why for one in models.values() for site, why in one.left_out.items()}
-        used = {release.site for one in models.values() for release in one.releases}
-        return PlanState(
-            models=tuple(models.values()),
-            refusals={name: str(error) for name, error in self._refusals.items()},
-            releases=tuple(Release.of(one) for one in self.summaries if one.site in used),
-            left_out={site: why for site, why in reasons.items() if site not in used},
-            own_notes=tuple(self._notes),
+    @property
+    def needs_totals(self) -> bool:
+        """Whether the pooled fit is asked for, or one round leaves people out or is in doubt."""
+        if not self._settings.may_pool or not self._poolable:
+            return False
+        return self._settings.method != "auto" or any(
+            self._in_doubt(model) for model in self._poolable
         )
 
-    def _without_constant_outcomes(self, found: list[Summary]) -> list[Summary]:
-        """The first release summarized a constant outcome, and gave it no noise at all."""
-        flat = [
-            one.site
-            for one in found
-            if all(_is_flat(part.quantile.spread) for part in one.models.values())
+    def go_on_from(self, fits: dict[str, dict[tuple[str, ...], Pooled]], rounds: int) -> None:
+        """Take earlier exchanges' pooled fits as the result so far, and the start of any more."""
+        self._earlier, self._earlier_rounds = fits, rounds
+
+    def start_totals(self, members: Mapping[str, Member] | None = None) -> Exchanges:
+        """The exchanges that `state` will follow. `members` are for summaries that lack one."""
+        roster = [(members or {}).get(one.site) or one.member for one in self.summaries]
+        starts = self._firsts | {
+            m.name: self._joined(m, self._earlier[m.name])
+            for m in self.plan
+            if m.name in self._earlier
+        }
+        self._exchanges = Exchanges(
+            self._settings,
+            self.plan,
+            self.summaries,
+            [one for one in roster if one],
+            self._columns,
+            starts,
+            self._poolable,
+        )
+        return self._exchanges
+
+    def state(self, *, provisional: bool = False) -> PlanState:
+        """The result so far."""
+        models, refusals = {}, {}
+        for model in self.plan:
+            try:
+                state = self._model_state(model, provisional)
+                models[model.name] = replace(
+                    state, name=model.name * self._named, provisional=provisional
+                )
+            except InputError as error:
+                if not self._named or isinstance(error, SummaryError):
+                    raise
+                refusals[model.name] = error
+        if not models:
+            name, first = next(iter(refusals.items()))
+            raise type(first)(f"No model can be fitted. Model {name!r}: {first}")
+        reasons = {site: why for one in models.values() for site, why in one.left_out.items()}
+        used = {release.site for one in models.values() for release in one.releases}
+        notes = [
+            Note(
+                "These files are a rehearsal's: the sites were simulated, and their noise is "
+                "from a seed."
+            )
         ]
-        if len(flat) == len(found):
-            raise NotIdentifiedError("The outcome is constant at every site. Check its column.")
-        if flat:
-            self._left_out |= dict.fromkeys(flat, "Its outcome is constant.")
-            text = f"Site {quoted(flat)} is left out, because its outcome is constant."
-            self._notes.append(Note(text, "DataWarning"))
-        return [summary for summary in found if summary.site not in flat]
+        return PlanState(
+            models=tuple(models.values()),
+            refusals={name: str(error) for name, error in refusals.items()},
+            releases=tuple(Release.of(one) for one in self.summaries if one.site in used),
+            left_out={site: why for site, why in reasons.items() if site not in used},
+            own_notes=(*self._notes, *notes * any(one.rehearsal for one in self.summaries)),
+            description=self._exchanges.description if self._exchanges else None,
+        )
+
+    @property
+    def _poolable(self) -> list[Model]:
+        """A site's intercept of a censored time is known only as far as its follow-up reaches."""
+        return [m for m in self.plan if not (self._kind(m).censored and m.site_intercepts)]
+
+    def _kind(self, model: Model) -> SumsKind:
+        return SumsKind.of(model, self._timed)
+
+    def _in_doubt(self, model: Model) -> bool:
+        kind = self._kind(model)
+        if (
+            model.name in self._refusals
+            or model.family != "quantile"
+            or not kind.site_intercepts
+            or kind.axis
+        ):
+            return True
+        state, fits = self._firsts[model.name]
+        return bool(
+            any(model.name not in one.models for one in self._able(model)) or doubt(state, fits)
+        )
+
+    def _able(self, model: Model) -> list[Summary]:
+        """The summaries of the sites that hold what the model needs."""
+        return [
+            one for one in self.summaries if one.member is None or model.name in one.member.models
+        ]
+
+    def _model_state(self, model: Model, provisional: bool) -> ModelState:
+        exchanges, name = self._exchanges, model.name
+        if exchanges is not None and name in exchanges.refusals:
+            raise exchanges.refusals[name]
+        searches = exchanges.searches.get(name, []) if exchanges else []
+        sets = {
+            tuple(one.sites): one.pooled for one in searches if one.pooled
+        } or self._earlier.get(name)
+        if not sets:
+            if name in self._refusals:
+                raise self._refusals[name]
+            state, fits = self._firsts[name]
+            return replace(
+                state,
+                notes=(
+                    *absences(state.left_out, self._left_out),
+                    *state.notes,
+                    *notes_on(state, fits, advise=not provisional),
+                ),
+            )
+        state, fits = self._joined(model, sets)
+        left_out = exchanges.left_out[name] if exchanges and searches else {}
+        rounds = 1 + self._earlier_rounds + (exchanges.answered if exchanges else 0)
+        state = replace(state, rounds=rounds, left_out=self._left_out | left_out)
+        if exchanges and searches and all(sizes := [exchanges.exact_rows(one) for one in searches]):
+            rows, people = map(sum, zip(*filter(None, sizes), strict=True))
+            state = replace(
+                state, totals=replace(state.rows, used=rows, people=people), exact_totals=True
+            )
+        left = 0 if provisional else max(one.left for one in sets.values())
+        return replace(
+            state,
+            notes=(
+                *unsettled(left, rounds),
+                *absences(left_out, {}),
+                *notes_on(state, fits, advise=False),
+            ),
+        )
+
+    def _joined(self, model: Model, sets: Mapping[tuple[str, ...], Pooled]) -> _Fitted:
+        own = self._kind(model).site_intercepts
+        return pooled_model(
+            self._settings,
+            model,
+            sets,
+            self.summaries,
+            self._firsts.get(model.name),
+            self._order,
+            site_intercepts=own,
+        )
 
     def _plan(self) -> list[Model]:
         """The models that the settings give, and otherwise those that the summaries hold."""
         settings = self._settings
-        if settings.study or settings.formula is not None:
-            plan = settings.plan()
+        if settings.study or settings.formula is not None or self._order:
+            plan = settings.plan(self._order)
         else:
             texts = {n: part.formula for one in self.summaries for n, part in one.models.items()}
+            texts = texts or {name: "" for one in self.summaries for name in one.models_left_out}
+            every = main_effects(_distinct(map(held_columns, self.summaries)))
             plan = [
-                Model(name, parse_formula(text) if text else main_effects(()), bool(text))
+                settings.applied(Model(name, parse_formula(text) if text else every, bool(text)))
                 for name, text in texts.items()
             ]
-        if settings.quantile is not None:
-            return [
-                m._replace(quantiles=as_probabilities(settings.quantile, "quantile")) for m in plan
-            ]
-        asked = {
-            n: tuple(p.quantile.asked) for s in self.summaries[::-1] for n, p in s.models.items()
+        if settings.quantile is not None or settings.study:
+            return plan
+        asked = {n: p.fit.asked for s in self.summaries[::-1] for n, p in s.models.items()}
+        return [model._replace(quantiles=asked.get(model.name, model.quantiles)) for model in plan]
+
+    def _first_round(self, model: Model) -> _Fitted:
+        name, absent = model.name, self._without_model(model)
+        found = [summary for summary in self.summaries if summary.site not in absent]
+        if self._kind(model).censored:
+            self._require_reach(model, found)
+        parts = {one.site: one.models[name] for one in found}
+        held = {site: fitted_columns(part) for site, part in parts.items()}
+        every = {column_key(column) for columns in held.values() for column in columns}
+        unreleased = every - {
+            column_key(c.name)
+            for part in parts.values()
+            for c in part.columns
+            if c.name not in part.adjusted
         }
-        return (
-            plan if settings.study else [m._replace(quantiles=asked.get(m.name, ())) for m in plan]
-        )
-
-    def _fit(self, model: Model) -> tuple[ModelState, list[SiteFit]]:
-        found, settings, name, text = self.summaries, self._settings, model.name, model.text
-        absent = self._without_model(name, text)
-        parts = {one.site: one.models[name].quantile for one in found if one.site not in absent}
-        absent |= reaching_none(parts, model.quantiles)
-        found = [summary for summary in found if summary.site not in absent]
-
-        def fitted(sites: list[Summary], out: dict[str, str]) -> tuple[ModelState, list[SiteFit]]:
-            given = model_summaries(
-                sites, name, text, settings.study, self._order, settings.is_open
-            )
-            state = fit_model(
-                settings, given, name * self._named, model.quantiles, self._left_out | out
-            )
-            return replace(state, notes=(*_absences(out), *state.notes)), given.summaries
-
-        lacking = lacking_curved_terms(found, name, text) if text else {}
-        if not lacking:
-            return fitted(found, absent)
+        lacking = lacking_curved_terms(held, model.formula, unreleased)
+        if model.family == "logistic":
+            lacking = {
+                site: "It lacks a column, and a logistic model needs them all."
+                for site, own in held.items()
+                if len(own) < len(every)
+            }
         others = [summary for summary in found if summary.site not in lacking]
-        with suppress(NotIdentifiedError):
-            if others and _columns_in(others, name) == _columns_in(found, name):
-                state, summaries = fitted(others, absent | lacking)
+        if (
+            lacking
+            and others
+            and {column_key(c) for one in others for c in held[one.site]} == every
+        ):
+            with suppress(NotIdentifiedError):
+                state, fits = fit_model(self._settings, model, others, self._order)
                 if state.result.refusal is None:
-                    return state, summaries
-        state, summaries = fitted(found, absent)
+                    return replace(state, left_out=self._left_out | absent | lacking), fits
+        if lacking and model.family == "logistic":
+            raise NotIdentifiedError(
+                "No site holds all the columns of this logistic model. Leave some out."
+            )
+        state, fits = fit_model(self._settings, model, found, self._order)
         assumed = Note(
-            f"Site {quoted(lacking, 20)} lacks a spline or an interaction, and the others alone do "
-            "not identify the model. The slopes assume that its people have the same means and "
-            "spreads of those columns as the other sites' do.",
+            f"Site {quoted(lacking, 20)} lacks a spline, an interaction or a rare column, and "
+            "the others alone do not identify the model. The slopes assume that its people have "
+            "the same means and spreads of those columns as the other sites' do.",
             "InferenceWarning",
         )
-        return replace(state, notes=(assumed, *state.notes)), summaries
+        return replace(
+            state, left_out=self._left_out | absent, notes=(assumed,) * bool(lacking)
+        ), fits
 
-    def _without_model(self, name: str, text: str) -> dict[str, str]:
-        """The sites that left the model out, with the reason."""
-        found = self.summaries
-        reasons = {s.site: s.models_left_out.get(name) for s in found if name not in s.models}
-        if without := [site for site, reason in reasons.items() if reason is None]:
-            raise SummaryError(
-                f"The summary of site {quoted(without)} was written without the formula {text!r}. "
-                "Have every site summarize with the same formula or study."
-            )
-        absent = {site: reason for site, reason in reasons.items() if reason is not None}
-        if len(absent) == len(found):
+    def _require_reach(self, model: Model, found: Sequence[Summary]) -> None:
+        """The sites that happen to reach a quantile are those whose people died early."""
+        reach = {one.site: one.models[model.name].fit.reach for one in found}
+        reach = {one.site: reach.get(one.site, 0.0) for one in self._able(model) if one.rows.used}
+        if short := [site for site, highest in reach.items() if highest < max(model.quantiles)]:
+            lower = f", or ask for at most {min(reach.values()):g}" * (min(reach.values()) > 0)
             raise NotIdentifiedError(
-                f"No site can fit it. {' '.join(dict.fromkeys(absent.values()))}"
+                f"The follow-up at site {quoted(short)} does not reach quantile "
+                f"{max(model.quantiles):g}, and the other sites alone would give too early a "
+                f"time. Go on to sealed totals ({by_totals()}){lower}."
+            )
+
+    def _require_one_round(self, model: Model) -> None:
+        study = self._settings.study
+        if model.site_intercepts is False or (study and (study.strata or study.cluster)):
+            what = (
+                "One intercept for all sites"
+                if model.site_intercepts is False
+                else "A survey's design"
+            )
+            raise NotIdentifiedError(
+                f"{what} needs sealed totals, which summaries alone do not give ({by_totals()})."
+            )
+
+    def _without_model(self, model: Model) -> dict[str, str]:
+        """The sites that left the model out, with the reason."""
+        found, name = self.summaries, model.name
+        reasons = {s.site: s.models_left_out.get(name) for s in found if name not in s.models}
+        if without := [
+            one.site for one in found if one.rows.used and reasons.get(one.site, "") is None
+        ]:
+            raise SummaryError(
+                f"The summary of site {quoted(without)} was written without the formula "
+                f"{model.text!r}. Have every site summarize with the same formula or study."
+            )
+        absent = {
+            site: reason or "Its summary holds no figure." for site, reason in reasons.items()
+        }
+        if len(absent) == len(found):
+            remedy = f" Go on to sealed totals ({by_totals()})." * bool(self._able(model))
+            raise NotIdentifiedError(
+                f"No site can fit it alone. {' '.join(dict.fromkeys(absent.values()))}{remedy}"
             )
         return absent
 
     def _refuse(self, name: str, error: InputError) -> None:
-        if not self._named or isinstance(error, SummaryError):
+        if not isinstance(error, NotIdentifiedError) and (
+            not self._named or isinstance(error, SummaryError)
+        ):
             raise error
         self._refusals[name] = error
-
-    def _require_a_model(self, fitted: Mapping[str, object]) -> None:
-        if not fitted:
-            name, error = next(iter(self._refusals.items()))
-            raise type(error)(f"No model can be fitted. Model {name!r}: {error}")
-
-
-def _columns_in(summaries: Sequence[Summary], model: str) -> set[str]:
-    return {column_key(column.name) for one in summaries for column in one.models[model].columns}
-
-
-def _is_flat(spread: Floats) -> bool:
-    return bool(len(spread)) and spread.max() < 1e-80
-
-
-def _absences(reasons: Mapping[str, str]) -> list[Note]:
-    sites: dict[str, list[str]] = {}
-    for site, reason in reasons.items():
-        sites.setdefault(reason, []).append(site)
-    return [
-        Note(
-            f"{'Each of the sites' if names[1:] else 'Site'} {quoted(names, 40)} is left out. "
-            + reason,
-            "DataWarning",
-        )
-        for reason, names in sites.items()
-    ]

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fedquantile.arrays import Floats
 from fedquantile.disclosure import codec
 from fedquantile.errors import DataWarning, InputError, NotIdentifiedError, quoted
 from fedquantile.estimator import require_step
@@ -17,6 +18,8 @@ from fedquantile.quantile.diagnostics import heterogeneity
 from fedquantile.quantile.fit import Fit
 from fedquantile.quantile.model import ModelState, PlanState
 from fedquantile.study.column import as_probability
+from fedquantile.tables.arguments import as_outcome
+from fedquantile.tables.checks.identifiers import refuse_other_order
 
 
 class CombinedModel(QuantileEstimator):
@@ -49,6 +52,11 @@ class CombinedModel(QuantileEstimator):
     def sites_(self) -> tuple[str, ...]:
         """The sites that took part, sorted."""
         return tuple(release.site for release in self._whole().releases)
+
+    @property
+    def n_rows_(self) -> int:
+        """The rows behind the model; after one round, the sum of the sites' rounded counts."""
+        return self._fitted().rows.used
 
     @property
     def sites_left_out_(self) -> dict[str, str]:
@@ -88,14 +96,36 @@ class CombinedModel(QuantileEstimator):
         table.attrs["notes"] = self.notes_
         return table.drop(columns="model") if not self.models_ else table
 
+    def predict_cdf(self, X: Any, y: Any, site: str | None = None) -> Floats:
+        """Each person's centile: the share of people with these columns whose outcome is no
+        greater.
+
+        Parameters
+        ----------
+        X : DataFrame or array of shape (n_rows, n_columns)
+            The explanatory columns.
+        y : array-like of shape (n_rows,)
+            The outcome, before any transform.
+        site : str, optional
+            Compare with this site's people. By default it is with those of all sites together.
+
+        Returns
+        -------
+        array of shape (n_rows,)
+            From 0 to 1; NaN where `y` is missing. Beyond the outermost quantiles it is
+            extrapolated.
+        """
+        refuse_other_order(X, y=y)
+        return self._fit_for(X, site).for_everyone().cdf(X, as_outcome(y, len(X)))
+
     def site_table(self) -> pd.DataFrame:
         """What each site gave.
 
         Returns
         -------
         DataFrame
-            Each site's rows, rows left_out and reasons, rows with an imputed cell, columns, numbers
-            released, and checksum.
+            Each site's rounded rows (missing if it is too small to give them), rows left_out and
+            reasons, rows with an imputed cell, columns, numbers released, and checksum.
         """
         return tables.site_table(self._whole())
 
@@ -210,10 +240,10 @@ class CombinedModel(QuantileEstimator):
 
     def _title(self) -> str:
         state = self._fitted()
-        rows = sum(release.rows.used for release in state.releases)
-        rounds = "one round" if state.rounds == 1 else f"{state.method}, {state.rounds} rounds"
+        rounds = "one round" if state.rounds == 1 else f"sealed totals, {state.rounds} exchanges"
+        rounds += ", provisional" * state.provisional
         what = f"Model {state.name!r}" if state.name else "Federated quantile regression"
-        return f"{what} ({rounds}): {len(state.releases)} sites, {rows:,} rows"
+        return f"{what} ({rounds}): {state.rests_on}"
 
     def __str__(self) -> str:
         return "\n\n".join(map(str, each)) if (each := self._each()) else super().__str__()
@@ -252,7 +282,10 @@ class CombinedModel(QuantileEstimator):
             return self._estimates()
         fit = self._fitted().fit_at(site)
         if np.isnan(fit.values[:, 0]).any():
-            warn(DataWarning, f"Beyond the follow-up of site {site!r}, its quantiles are NaN.")
+            warn(
+                DataWarning,
+                f"Where the intercept of site {site!r} is not known, its quantiles are NaN.",
+            )
         return fit
 
     def _whole(self) -> PlanState:

@@ -85,7 +85,7 @@ def complete_cases(
         rows = replace(rows, table=terms.table(rows.table))
     design = Design(rows.table.columns, reference=True)
     matrix = SolverMatrix(design.encode(rows.table), _unless_equal(rows.weights), design.terms)
-    counts = RowCounts.of(given, len(rows), len(rows))
+    counts = RowCounts.of(given, len(rows))
     return CompleteCases(
         matrix,
         rows.y,

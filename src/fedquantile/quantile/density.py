@@ -5,11 +5,13 @@ import math
 import numpy as np
 from scipy.special import ndtri
 
-from fedquantile.arrays import Floats
+from fedquantile.arrays import Bools, Floats
 from fedquantile.quantile.solver.exact import solve
 
 _Z_95 = 1.959963984540054
 _FLAT = 1e-9
+
+_LEAST_WINDOW = 4  # rows on each side of the fit
 
 
 def normal_density(values: Floats) -> Floats:
@@ -133,3 +135,61 @@ def _first_median(values: Floats, weights: Floats, origin: float) -> int:
     running = weights[order].cumsum() / weights.sum()
     low, high = order[running.searchsorted([0.5 - _FLAT, 0.5 + _FLAT])]
     return int(low if abs(values[low] - origin) <= abs(values[high] - origin) else high)
+
+
+def held_out_sparsity(
+    errors: Floats, shares: Floats, quantile: float, parameters: int
+) -> tuple[float, float]:
+    """The slope of the sorted errors against normal scores near the fit, and the rows behind it.
+
+    The fit pulls as many rows as it has parameters onto itself, and its neighbours with them.
+    Those rows are cut out of the scores, and the slope is then that of leave-one-out errors.
+    Normal scores in place of ranks remove most of the bias of a wide window.
+    """
+    order = np.argsort(errors, kind="stable")
+    errors, shares = errors[order], shares[order]
+    ranks = np.cumsum(shares) - shares / 2
+    first = _first_on_fit(errors, ranks, quantile, parameters)
+    gap = slice(first, first + parameters)
+    low = float(shares[:first].sum())
+    high = low + float(shares[gap].sum())
+    edge = 0.5 / len(errors)
+    z_low, z_high = ndtri(np.clip([low, high], edge, 1 - edge))
+    scores = ndtri(np.clip(ranks, 1e-12, 1 - 1e-12))
+    scores -= np.where(np.arange(len(errors)) < first, scores[gap][0], scores[gap][-1])
+    errors, shares, ranks, scores = (np.delete(v, gap) for v in (errors, shares, ranks, scores))
+    distance = np.maximum(low - ranks, ranks - high)
+    width = max(hall_sheather(1 / np.square(shares).sum(), quantile), _LEAST_WINDOW / len(errors))
+    near = _window(errors, distance, width)
+    density = np.exp(-np.square(z_low + z_high) / 8) / np.sqrt(2 * np.pi)
+    stretch = (z_high - z_low) / (high - low) if high - low > 2 * edge else 1 / density
+    rows = max(float(shares[near].sum() ** 2 / np.square(shares[near]).sum()), 1.0)
+
+    def slope(chosen: Bools) -> float:
+        return float(shares[chosen] @ np.abs(errors[chosen]) / (shares @ np.abs(scores * chosen)))
+
+    sides = [near & side for side in (scores < 0, scores > 0)]
+    value = slope(near)
+    if all(np.count_nonzero(errors[side]) >= _LEAST_WINDOW for side in sides):
+        # The geometric mean of the two sides, less its bias: a heavy tail would rule their sum.
+        logarithm = sum(shares[side].sum() * np.log(slope(side)) for side in sides)
+        value = np.exp(logarithm / shares[near].sum() + 0.6 / rows)
+    return float(value * stretch), rows
+
+
+def _first_on_fit(errors: Floats, ranks: Floats, quantile: float, parameters: int) -> int:
+    """Where the rows that define the fit start. Among ties, they are those at the quantile."""
+    start, stop = np.searchsorted(errors, 0, "left"), np.searchsorted(errors, 0, "right")
+    centred = np.searchsorted(ranks, quantile) - parameters // 2
+    first = np.clip(centred, min(start, stop - parameters), max(start, stop - parameters))
+    return int(np.clip(first, 0, len(errors) - parameters))
+
+
+def _window(errors: Floats, distance: Floats, width: float) -> Bools:
+    """The rows within `width`, widened until ties with the fit fill no more than half of it."""
+    while width < 1 and 2 * np.count_nonzero(errors[distance <= width]) <= np.sum(
+        distance <= width
+    ):
+        width *= 1.5
+    near: Bools = distance <= width
+    return near

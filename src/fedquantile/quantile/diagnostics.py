@@ -8,7 +8,6 @@ from scipy import special
 
 from fedquantile.errors import InputError, NotIdentifiedError
 from fedquantile.quantile.between_sites import meta_analysis
-from fedquantile.quantile.coefficients import INTERCEPT, Estimates, coef_table
 from fedquantile.quantile.model import ModelState, PlanState, Result
 from fedquantile.study.names import column_key
 from fedquantile.study.plan import effect_name, main_effects
@@ -16,25 +15,12 @@ from fedquantile.tables.design import Design
 from fedquantile.tables.models import FormulaTerms
 
 
-def estimates(result: Result) -> Estimates:
-    """The coefficients, for the table and the tests."""
-    return Estimates(
-        quantiles=result.quantiles.tolist(),
-        terms=(INTERCEPT, *result.terms),
-        values=result.estimates,
-        covariance=result.covariance,
-        method=result.errors,
-        df=result.df,
-        blocks=result.blocks,
-    )
-
-
 def coefficients_by_model(models: Sequence[ModelState], confidence_level: float) -> pd.DataFrame:
     """One table for those of a plan's models that are identified."""
-    fits = {one.name: estimates(one.result) for one in models if one.result.refusal is None}
+    fits = {one.name: one.fit for one in models if one.result.refusal is None}
     if not fits:
         raise NotIdentifiedError(models[0].result.refusal)
-    each = {name: coef_table(fit, confidence_level) for name, fit in fits.items()}
+    each = {name: fit.table(confidence_level) for name, fit in fits.items()}
     table = pd.concat(each, names=["model", None]).reset_index("model").reset_index(drop=True)
     table.attrs["standard_errors"] = " / ".join(dict.fromkeys(fit.method for fit in fits.values()))
     return table
@@ -44,7 +30,7 @@ def site_table(state: PlanState) -> pd.DataFrame:
     rows = [
         {
             "site": release.site,
-            "rows": release.rows.used,
+            "rows": release.rows.used or pd.NA,
             "left_out": release.rows.left_out,
             "reasons": release.rows.reasons(),
             "imputed": release.rows.imputed or 0,
@@ -54,7 +40,7 @@ def site_table(state: PlanState) -> pd.DataFrame:
         }
         for release in state.releases
     ]
-    return pd.DataFrame(rows)
+    return pd.DataFrame(rows).astype({"rows": "Int64"})
 
 
 def column_map(state: ModelState) -> pd.DataFrame:
@@ -154,7 +140,7 @@ def moment_check(result: Result) -> pd.DataFrame:
 
 
 def leave_one_site_out(result: Result) -> pd.DataFrame:
-    slopes, errors = result.estimates[:, 1:], estimates(result).std_errors[:, 1:]
+    slopes, errors = result.estimates[:, 1:], result.coefficients.std_errors[:, 1:]
     unknown = np.full(slopes.shape, np.nan)
     shifts = np.array([unknown if site.shift is None else site.shift for site in result.sites])
     index = pd.MultiIndex.from_product(

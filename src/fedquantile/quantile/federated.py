@@ -3,13 +3,11 @@
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, Self
 
 import pandas as pd
 
 from fedquantile.disclosure.collect import SummaryLike
-from fedquantile.disclosure.federation import LocalFederation
 from fedquantile.disclosure.messages.summary import Summary
 from fedquantile.disclosure.policy import Policy, as_policy
 from fedquantile.disclosure.site import Log, Site
@@ -19,9 +17,9 @@ from fedquantile.notes import warn_of
 from fedquantile.quantile.combination import fit_summaries
 from fedquantile.quantile.combined import CombinedModel
 from fedquantile.quantile.model import ModelState, PlanState, RoundsMethod
-from fedquantile.quantile.rounds.site import sums_steps
 from fedquantile.quantile.settings import ModelSettings
-from fedquantile.quantile.site_models import coefficient_parts
+from fedquantile.quantile.site_fit import coefficient_parts
+from fedquantile.quantile.totals.exchanges import rehearsed
 from fedquantile.study.plan import require_columns
 from fedquantile.study.study import Missing, Study, as_study
 from fedquantile.tables.arguments import rows_by_site
@@ -43,11 +41,15 @@ class FederatedQuantileRegressor(CombinedModel):
         The terms, such as `"arm * sex + log(dose)"`; by default every column. A left side such as
         `"log(y) ~"` transforms the outcome, and predictions undo that. One such as `"post - pre ~"`
         is computed from the columns of `X`, and `y` is the first of them.
-    method : "one-shot", "iterative" or "exact", default="one-shot"
-        The last two reach the pooled fit by further rounds, on the smoothed or on the unsmoothed
-        loss. They need the same columns at every site.
+    method : "auto", "one-shot", "iterative" or "exact", default="auto"
+        "one-shot" uses the summaries alone. "iterative" goes on to the pooled fit by sealed totals,
+        and "auto" does so where one round leaves people out or is in doubt. "exact" is the same
+        without noise, and needs each site's consent.
     rounds : int, default=8
-        The most rounds of those two, the summaries included.
+        The most exchanges, the summaries included.
+    site_intercepts : bool, optional
+        Whether each site has its own intercept. By default it has, unless times are censored.
+        Without them, a column of the site itself has a slope, and errors are clustered by site.
     weights : "optimal", "rows", "identity" or dict, default="optimal"
         How the sites' slopes are weighted. A dict maps each site to a number, or to a matrix over
         its slopes.
@@ -58,7 +60,7 @@ class FederatedQuantileRegressor(CombinedModel):
     random_effects : bool, default=False
         Allow for slopes that differ between sites.
     missing : "auto", "impute" or "drop", default="auto"
-        Whether a site imputes its empty cells and rare levels, or drops those rows. "auto" follows
+        Whether a site imputes its empty cells, or drops those rows. "auto" follows
         the study, or else imputes unless at most 5% of the rows have an empty cell.
     study : Study or path, optional
         The study that all sites share. If it has models, all are fitted: `self[name]` picks one.
@@ -85,6 +87,8 @@ class FederatedQuantileRegressor(CombinedModel):
         The fitted quantiles.
     sites_, sites_left_out_ : tuple of str, dict
         The sites that took part, and the others with the reason.
+    n_rows_ : int
+        The rows behind the model.
     models_ : tuple of str
         The names of the study's models that were fitted; empty if it has none.
     identified_ : bool
@@ -111,8 +115,9 @@ class FederatedQuantileRegressor(CombinedModel):
         quantile: float | Sequence[float] | None = None,
         *,
         formula: str | None = None,
-        method: RoundsMethod = "one-shot",
+        method: RoundsMethod = "auto",
         rounds: int = 8,
+        site_intercepts: bool | None = None,
         weights: str | Mapping[str, Any] = "optimal",
         covariance: Any = None,
         conditional_independence: bool = False,
@@ -126,6 +131,7 @@ class FederatedQuantileRegressor(CombinedModel):
         self.formula = formula
         self.method = method
         self.rounds = rounds
+        self.site_intercepts = site_intercepts
         self.weights = weights
         self.covariance = covariance
         self.conditional_independence = conditional_independence
@@ -155,8 +161,8 @@ class FederatedQuantileRegressor(CombinedModel):
         site : str
             The site's name.
         log : path or True, optional
-            The site's release log, or True for the commands' own. The summary is checked against
-            it, and entered in it as released.
+            The site's release log, or True for its usual one. The summary is then entered in it at
+            once. Otherwise it is entered in the usual one when it is saved.
 
         Returns
         -------
@@ -167,7 +173,8 @@ class FederatedQuantileRegressor(CombinedModel):
         rows = _rows(
             X, y, settings, sample_weight=sample_weight, groups=groups, event=event, site=site
         )
-        return _summarize(rows, site, settings, log)[0]
+        own = _site(rows, site, settings, rows.table.names)
+        return own.summarize(**coefficient_parts(own), log=log)
 
     def combine(self, summaries: Iterable[SummaryLike]) -> Self:
         """Fit the model to the sites' summaries.
@@ -194,9 +201,9 @@ class FederatedQuantileRegressor(CombinedModel):
         groups: Any = None,
         event: Any = None,
     ) -> Self:
-        """Summarize each site's rows and combine them, on one machine.
+        """Rehearse the whole study on one machine: summaries, and any sealed totals.
 
-        A site that the policy refuses is left out with a warning, and is in `sites_left_out_`.
+        Nothing leaves, so the noise is from a fixed seed, and the same rows give the same result.
 
         Parameters
         ----------
@@ -230,19 +237,16 @@ class FederatedQuantileRegressor(CombinedModel):
         if not len(rows):
             raise InputError("X has no rows.")
         by_site = rows_by_site(sites, len(rows))
-        results, left_out, notes = summarize_sites(_summarize, rows, by_site, self.n_jobs, settings)
-        answerers = {
-            site: partial(door.answer, sums_steps(door))
-            for site, (_, door) in results.items()
-            if door
-        }
+        results, left_out, notes = summarize_sites(
+            _rehearse, rows, by_site, self.n_jobs, settings, rows.table.names
+        )
         return self._fit(
             settings,
             [summary for summary, _ in results.values()],
-            federation=LocalFederation(answerers),
+            exchange=rehearsed({name: site for name, (_, site) in results.items()}),
             left_out=left_out,
             earlier=[*notes, *refusal_notes(left_out)],
-            order=rows.table.names,
+            columns=rows.table.columns,
         )
 
     def __getitem__(self, name: str) -> "FederatedQuantileRegressor":
@@ -293,6 +297,7 @@ def restore_model(whole: PlanState) -> FederatedQuantileRegressor:
         formula=None if state.name else state.formula.text or None,
         method=state.method,
         rounds=state.most_rounds,
+        site_intercepts=state.asked_site_intercepts,
         weights={site: one.as_given() for site, one in given.items()} if given else state.weights,
         conditional_independence=state.conditional_independence,
         random_effects=state.result.between_sites is not None,
@@ -310,6 +315,8 @@ def restore_model(whole: PlanState) -> FederatedQuantileRegressor:
 
 
 def _has_planned_quantiles(state: ModelState) -> bool:
+    if state.family != "quantile":
+        return True
     planned = {one.name: [*one.quantiles] for one in state.study.plan} if state.study else None
     return planned is None or (
         state.listed and planned[state.name] == state.result.quantiles.tolist()
@@ -323,13 +330,27 @@ def _rows(X: Any, y: Any, settings: ModelSettings, **more: Any) -> Rows:
     return formula_rows(X, y, formula, settings.study, **more)
 
 
-def _summarize(
-    rows: Rows, site: str, settings: ModelSettings, log: Log = None
-) -> tuple[Summary, Site | None]:
-    """A site's summary, and its door if further rounds will need it."""
+def _site(
+    rows: Rows,
+    name: str,
+    settings: ModelSettings,
+    columns: Sequence[str],
+    rehearsal: int | None = None,
+) -> Site:
     if formula := settings.parsed_formula:
         rows = dataclasses.replace(rows, table=rows.table.select(formula.columns))
-    plan = settings.plan(rows.table.names)
-    door = Site(rows, site=site, policy=settings.policy, missing=settings.missing, plan=plan)
-    summary = door.summarize(**coefficient_parts(door), log=log)
-    return summary, None if settings.method == "one-shot" else door
+    return Site(
+        rows,
+        site=name,
+        policy=settings.policy,
+        missing=settings.missing,
+        plan=settings.plan(columns),
+        rehearsal=rehearsal,
+    )
+
+
+def _rehearse(
+    rows: Rows, name: str, settings: ModelSettings, columns: Sequence[str]
+) -> tuple[Summary, Site]:
+    site = _site(rows, name, settings, columns, rehearsal=0)
+    return site.summarize(**coefficient_parts(site)), site

@@ -1,7 +1,7 @@
 """A fitted model, whether of one table, of many sites or of censored times: what it predicts."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any
 
@@ -10,11 +10,12 @@ import pandas as pd
 from scipy import special
 
 from fedquantile.arrays import Bools, Floats
-from fedquantile.errors import DataWarning, quoted
+from fedquantile.errors import DataWarning, InputError, quoted
 from fedquantile.notes import Note, option, warn
-from fedquantile.quantile.coefficients import Estimates
+from fedquantile.quantile.coefficients import Estimates, coef_table
 from fedquantile.quantile.inference import has_thin_tail
 from fedquantile.study.column import as_probability
+from fedquantile.study.plan import Family
 from fedquantile.study.study import Study
 from fedquantile.tables.checks.units import Extent
 from fedquantile.tables.design import Design
@@ -33,6 +34,41 @@ class Fit(Estimates):
     # The slopes' terms' mean and covariance. Without them, a row with an empty cell gets NaN.
     moments: tuple[Floats, Floats] | None = None
     given: Sequence[str] = ()  # the names of an array's columns
+    family: Family = "quantile"
+    marginal: Floats | None = None  # from the intercept to that of all sites' people together
+
+    def for_everyone(self) -> "Fit":
+        """With the intercept of all sites' people together, in place of the sites' mean one."""
+        if self.marginal is None:
+            return self
+        shift = np.outer(self.marginal, np.arange(len(self.terms)) == 0)
+        return replace(self, values=self.values + shift, marginal=None)
+
+    def table(self, confidence_level: float) -> pd.DataFrame:
+        """`coef_table`, with no quantile for another family, and a logistic model's odds ratios."""
+        table = coef_table(self, confidence_level)
+        if self.family != "quantile":
+            table["quantile"] = np.nan
+        if self.family == "logistic":
+            ratios = np.exp(table[["estimate", "lower", "upper"]].clip(upper=700)).to_numpy()
+            table[["odds_ratio", "odds_ratio_lower", "odds_ratio_upper"]] = ratios
+        return table
+
+    def cdf(self, X: Any, y: Floats) -> Floats:
+        """Each outcome's centile. Its normal score is linear between and beyond the fits."""
+        if self.family != "quantile" or len(self.quantiles) < 2:
+            raise InputError(
+                "A centile needs several fitted quantiles. Fit a list, such as [0.03, 0.1, 0.5, "
+                "0.9, 0.97]."
+            )
+        fitted, scores = np.sort(self._fitted(X)[1], axis=1), np.sort(special.ndtri(self.quantiles))
+        if (outcome := self.formula.formula.outcome) is not None:
+            y = outcome.transformed(np.where(outcome.outside_domain(y), np.nan, y))
+        upper = np.clip((y[:, None] > fitted).sum(axis=1), 1, len(scores) - 1)
+        low, high = (np.take_along_axis(fitted, at[:, None], 1)[:, 0] for at in (upper - 1, upper))
+        share = (y - low) / np.maximum(high - low, 1e-12 * (np.abs(high) + np.abs(low)) + 1e-300)
+        centiles: Floats = special.ndtr(scores[upper - 1] + share * np.diff(scores)[upper - 1])
+        return np.where(np.isnan(fitted).any(axis=1), np.nan, centiles)
 
     def predict(self, X: Any) -> Floats:
         """(rows, quantiles), on the outcome's own scale."""
@@ -65,7 +101,7 @@ class Fit(Estimates):
         # A slope that censoring leaves unknown spoils only the rows that have its term.
         unknown = np.isnan(slopes).any(axis=0)
         fitted[(terms[:, unknown] != 0) @ np.isnan(slopes[:, unknown]).T] = np.nan
-        if (gaps := added > 0).any():
+        if self.family == "quantile" and (gaps := added > 0).any():
             fitted[gaps] += _spread_out(self.quantiles, fitted[gaps], added[gaps])
         return terms, fitted
 
@@ -101,6 +137,8 @@ class Fit(Estimates):
         ordered = np.sort(values, axis=1)[:, np.argsort(np.argsort(self.quantiles))]
         # An undefined limit would be sorted to the end, and the others given to the wrong quantile.
         ordered = np.where(np.isnan(values).any(axis=1, keepdims=True), values, ordered)
+        if self.family == "logistic":
+            return np.asarray(special.expit(ordered))
         outcome = self.formula.formula.outcome
         return ordered if outcome is None else outcome.undone(ordered)
 
@@ -125,10 +163,17 @@ def notes_of(fit: Fit) -> Iterator[Note]:
 
 
 def _why_not_given(fit: Fit, tau: float, no_value: Bools, no_error: Bools) -> str:
+    if no_value.any() and fit.family == "logistic":
+        return (
+            f"There is separation: with {quoted(compress(fit.terms, no_value))}, everyone or "
+            "nearly everyone has the same outcome, so no finite odds ratio can be given (NaN). "
+            "Merge levels, or leave the column out."
+        )
     if no_value.any():
         return (
             f"At quantile {tau} the events do not determine {quoted(compress(fit.terms, no_value))}"
-            " (NaN): a rare level has none left, so its rows do not count. Merge it with another."
+            " (NaN): those rows have none left. Use a lower quantile, or merge a rare level with "
+            "another."
         )
     if no_error.all() and has_thin_tail(fit.rows, len(fit.terms), tau):
         return (
@@ -142,7 +187,7 @@ def _why_not_given(fit: Fit, tau: float, no_value: Bools, no_error: Bools) -> st
         )
     if no_error.any():
         return (
-            f"At quantile {tau}, too few rows or groups inform "
+            f"At quantile {tau}, too few rows, groups or sites inform "
             f"{quoted(compress(fit.terms, no_error))}, whose standard errors are therefore not "
             "given (NaN). Merge rare levels, or transform columns with far outliers."
         )

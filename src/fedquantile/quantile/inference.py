@@ -11,15 +11,15 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from fedquantile.arrays import Bools, Floats, Ints
+from fedquantile.linear import inverse
 from fedquantile.quantile.density import (
     effective_rows,
+    held_out_sparsity,
     kernel_width,
     normal_density,
     quantile_step,
     sparsity,
 )
-from fedquantile.quantile.ensemble.site_density import sparsity as held_out_sparsity
-from fedquantile.quantile.linear import inverse
 from fedquantile.quantile.solver.exact import Solution, solve_design
 from fedquantile.quantile.solver.matrix import SolverMatrix
 from fedquantile.quantile.solver.reduction import PlaneFit
@@ -196,9 +196,9 @@ def _auto_bread(design: SolverMatrix, fit: PlaneFit, tau: float, to_columns: Flo
     shares = (np.ones(n) if design.weights is None else design.weights) / n
     errors = fit.residuals * (np.abs(fit.residuals) > fit.noise)
     width = kernel_width(fit.residuals, tau, design.weights, fit.noise)
-    held_out = held_out_sparsity(errors, shares, tau, design.size)
-    factor = held_out.value * (shares @ normal_density(errors / width)) / width
-    return bread._replace(matrix=bread.matrix * factor, df=max(held_out.rows / 2, 1))
+    held_out, near = held_out_sparsity(errors, shares, tau, design.size)
+    factor = held_out * (shares @ normal_density(errors / width)) / width
+    return bread._replace(matrix=bread.matrix * factor, df=max(near / 2, 1))
 
 
 def _kernel_bread(design: SolverMatrix, fit: PlaneFit, tau: float, to_columns: Floats) -> _Bread:

@@ -1,11 +1,9 @@
 """The covariance of fits at many quantiles, in a size that grows in proportion to their number."""
 
-from typing import Self
-
 import numpy as np
 
 from fedquantile.arrays import Floats, Ints
-from fedquantile.quantile.linear import symmetric
+from fedquantile.linear import symmetric
 
 MOST_LINKED = 9
 
@@ -24,14 +22,6 @@ class JointCovariance:
         self.blocks = np.zeros((count, width, width))
         self.strip = np.zeros((count, width, len(linked), width))
 
-    @classmethod
-    def of(cls, quantiles: Floats, whole: Floats) -> Self:
-        """From the covariance of all fits, as (quantiles, width, quantiles, width)."""
-        count, width = whole.shape[:2]
-        joint, each = cls(count, width, linked_quantiles(quantiles)), np.arange(count)
-        joint.blocks, joint.strip = whole[each, :, each], whole[:, :, joint.linked]
-        return joint
-
     def add(self, left: Floats, right: Floats, factors: Floats | None = None) -> Floats:
         """Add factors[p, q] left[p] right[q]ᵀ for quantiles p and q. Returns the added blocks."""
         own = left @ right.transpose(0, 2, 1)
@@ -40,13 +30,6 @@ class JointCovariance:
             own *= factors.diagonal()[:, None, None]
             across *= factors[:, None, self.linked, None]
         return self._added(own, across)
-
-    def add_sandwich(self, bread: Floats, meat: Floats) -> Floats:
-        """The same for bread[p] meat[p, q] bread[q]ᵀ, where `meat` is stacked over quantiles."""
-        count, _, size = bread.shape
-        meat, each = meat.reshape(count, size, count, size), np.arange(count)
-        own = bread @ meat[each, :, each] @ bread.transpose(0, 2, 1)
-        return self._added(own, _between(bread, meat[:, :, self.linked], bread[self.linked]))
 
     def add_to_first(self, matrix: Floats) -> None:
         """Add a covariance over quantiles of each fit's first entry."""

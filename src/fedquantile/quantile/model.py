@@ -12,25 +12,27 @@ from scipy.linalg import block_diag
 from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.disclosure.codec import digest
 from fedquantile.disclosure.message import Item, Message, require
-from fedquantile.disclosure.messages.summary import Summary, contents, parts_of
+from fedquantile.disclosure.messages.description import Description
+from fedquantile.disclosure.messages.summary import Summary, contents, held_columns, parts_of
 from fedquantile.disclosure.policy import Policy
 from fedquantile.disclosure.screen import RowCounts, site_name
-from fedquantile.errors import InputError, NotIdentifiedError, quoted
-from fedquantile.notes import Note, by_model, option
-from fedquantile.quantile.coefficients import INTERCEPT
+from fedquantile.errors import DataWarning, InputError, NotIdentifiedError, quoted
+from fedquantile.linear import correlation
+from fedquantile.notes import Note, by_model, option, warn
+from fedquantile.quantile.coefficients import INTERCEPT, Estimates
 from fedquantile.quantile.fit import Fit
 from fedquantile.quantile.joint import linked_quantiles
-from fedquantile.quantile.linear import correlation
 from fedquantile.study.column import Column, with_codes
 from fedquantile.study.formula import parse_formula
-from fedquantile.study.plan import PlannedModel, main_effects
+from fedquantile.study.plan import Family, PlannedModel, main_effects
 from fedquantile.study.study import Missing, Study
 from fedquantile.study.variables import Call, LeftSide
 from fedquantile.tables.checks.units import Extent
 from fedquantile.tables.design import Design
 from fedquantile.tables.models import FormulaTerms
+from fedquantile.wording import counted
 
-RoundsMethod: TypeAlias = Literal["one-shot", "iterative", "exact"]
+RoundsMethod: TypeAlias = Literal["auto", "one-shot", "iterative", "exact"]
 
 
 class SiteMoments(Message, frozen=True, kw_only=True):
@@ -53,7 +55,7 @@ class SiteResult(Message, frozen=True, kw_only=True):
     name: str
     held: Ints
     moments: SiteMoments
-    at_mean: Floats = msgspec.field(name="level")  # at its means; infinite beyond its follow-up
+    at_mean: Floats = msgspec.field(name="level")  # at its means; infinite if it is not known
     slopes: Floats
     errors: Floats
     own_slopes: Floats
@@ -80,7 +82,7 @@ class SiteResult(Message, frozen=True, kw_only=True):
 
     @property
     def reached(self) -> Bools:
-        """At which quantiles the site took part."""
+        """At which quantiles the site's own intercept is known."""
         return np.isfinite(self.at_mean)
 
     @property
@@ -119,6 +121,10 @@ class Result(Message, frozen=True, kw_only=True):
     reweighting: float = 0.0  # the most that weights for misfit moved a slope, in standard errors
     survived: float | None = None  # the share of slopes' differences between quantiles, if known
     restored: bool = False  # whether the rest was restored. The intercepts' is, if it is known
+    noise: Floats | None = None  # the share of each estimate's variance that is secret noise
+    marginal: Floats | None = None  # from the intercept to that of all sites' people together
+    no_error: tuple[str, ...] = ()  # terms whose standard errors too few sites inform
+    no_value: tuple[str, ...] = ()  # terms that the events do not determine
 
     def __post_init__(self) -> None:
         count, size = len(self.expect("quantiles", (None,))), len(self.expect("varying", (None,)))
@@ -135,6 +141,9 @@ class Result(Message, frozen=True, kw_only=True):
         for field, shape in (("df", (count, size + 1)), ("misfit_error_df", (count,))):
             require(bool((self.expect(field, shape, finite=False) > 0).all()), f"{field} is low")
         self.expect("column_mean", (size,))
+        for field, wanted in (("noise", (count, size + 1)), ("marginal", (count,))):
+            if getattr(self, field) is not None:
+                self.expect(field, wanted)
         self.expect_covariance("column_covariance", size)
         if self.between_sites is not None:
             self.expect("between_sites", (count, size))
@@ -149,6 +158,22 @@ class Result(Message, frozen=True, kw_only=True):
     def terms(self) -> tuple[str, ...]:
         names = Design(self.columns, reference=True).terms
         return tuple(names[j] for j in self.varying)
+
+    @property
+    def coefficients(self) -> Estimates:
+        """For the table and the tests, with NaN for what is not known."""
+        terms = (INTERCEPT, *self.terms)
+        factors = np.where(np.isin(terms, self.no_error + self.no_value), np.nan, 1)
+        both = np.outer(factors, factors)
+        return Estimates(
+            quantiles=self.quantiles.tolist(),
+            terms=terms,
+            values=np.where(np.isin(terms, self.no_value), np.nan, self.estimates),
+            covariance=self.covariance * np.tile(both, (len(self.covariance) // len(terms),) * 2),
+            method=self.errors,
+            df=self.df,
+            blocks=None if self.blocks is None else self.blocks * both,
+        )
 
 
 def _require_positions(positions: Ints, size: int) -> None:
@@ -168,6 +193,12 @@ class Release(Message, frozen=True, kw_only=True):
     policy: Policy
     parts: tuple[str, ...]
     items: tuple[Item, ...]
+    noise: float = 0.0
+    rehearsal: bool = False
+
+    @property
+    def is_exact(self) -> bool:
+        return bool(self.items) and not self.noise
 
     @classmethod
     def of(cls, summary: Summary) -> "Release":
@@ -175,18 +206,14 @@ class Release(Message, frozen=True, kw_only=True):
             site=summary.site,
             checksum=digest(summary),
             rows=summary.rows,
-            columns=tuple(column.name for column in summary.columns),
+            columns=held_columns(summary),
             sparse=summary.sparse,
-            withheld=summary.withheld,
+            withheld=() if summary.noise else summary.withheld,
             policy=summary.policy,
             parts=(*parts_of(summary), *(["models"] if summary.models else [])),
-            # As they are read back, or the checksum of a file that a JSON tool rewrote would fail.
-            items=tuple(
-                item
-                if item.parameters is None
-                else item._replace(parameters=float(item.parameters))
-                for item in contents(summary)
-            ),
+            items=tuple(contents(summary)),
+            noise=summary.noise,
+            rehearsal=summary.rehearsal,
         )
 
 
@@ -236,13 +263,34 @@ class ModelFormula(Message):
         )
 
 
+class ShareBelow(Message):
+    """In bands of the column along which a spline runs, the share of people below each curve."""
+
+    column: str
+    cuts: Floats
+    people: Floats
+    shares: Floats  # (quantiles, bands)
+
+    def __post_init__(self) -> None:
+        bands = len(self.expect("cuts", (None,))) + 1
+        self.expect("people", (bands,))
+        self.expect("shares", (None, bands))
+
+
 class ModelState(Message, frozen=True, kw_only=True):
     """One model of the plan. Its name is empty if the study lists no models."""
 
     study: Study | None
     listed: bool  # whether arrays have a leading axis over quantiles
-    method: RoundsMethod = "one-shot"
-    rounds: int = 1
+    method: RoundsMethod = "one-shot"  # as it was asked for
+    rounds: int = 1  # the exchanges behind it, the summaries included
+    provisional: bool = False  # a further exchange is to come
+    family: Family = "quantile"
+    site_intercepts: bool = True
+    asked_site_intercepts: bool | None = None
+    totals: RowCounts | None = None  # of all sites together, if it rests on their totals
+    exact_totals: bool = False
+    below: ShareBelow | None = None
     weights: str
     given_covariance: bool
     conditional_independence: bool
@@ -263,6 +311,43 @@ class ModelState(Message, frozen=True, kw_only=True):
         require([release.site for release in self.releases] == names, "the sites do not match")
         require(len(set(names)) == len(names), "a site is listed twice")
         require(self.listed or len(self.result.quantiles) == 1, "several quantiles need a list")
+
+    @property
+    def rows(self) -> RowCounts:
+        """Those that it rests on. Unless `counted_exactly`, each count is a little off."""
+        if self.totals is not None:
+            return self.totals
+        each = [release.rows for release in self.releases]
+        fields = (
+            "used",
+            "no_outcome",
+            "zero_weight",
+            "incomplete",
+            "rare",
+            "imputed",
+            "imputed_cells",
+            "events",
+        )
+        return RowCounts(
+            people=sum(one.units for one in each),
+            **{name: sum(getattr(one, name) or 0 for one in each) for name in fields},
+        )
+
+    @property
+    def counted_exactly(self) -> bool:
+        return self.exact_totals or (
+            self.totals is None and not any(one.noise for one in self.releases)
+        )
+
+    @property
+    def rests_on(self) -> str:
+        """Such as `about 1,190 rows at 80 sites`."""
+        rows = self.rows
+        people = f" of {rows.units:,} people" * (rows.units != rows.used)
+        return (
+            f"{'about ' * (not self.counted_exactly)}{counted(rows.used, 'row')}{people} "
+            f"at {counted(len(self.releases), 'site')}"
+        )
 
     @property
     def planned(self) -> PlannedModel | None:
@@ -306,21 +391,17 @@ class ModelState(Message, frozen=True, kw_only=True):
     @property
     def fit(self) -> Fit:
         """The model on all columns, with the sites' mean intercept."""
-        result, rows = self.result, [release.rows for release in self.releases]
+        result = self.result
         return Fit(
-            quantiles=result.quantiles.tolist(),
-            terms=(INTERCEPT, *result.terms),
-            values=result.estimates,
-            covariance=result.covariance,
-            blocks=result.blocks,
-            df=result.df,
-            method=result.errors,
+            **vars(result.coefficients),
+            family=self.family,
+            marginal=result.marginal,
             formula=self.formula.terms,
             extents=self.formula.extents,
             study=self.study,
             moments=(result.column_mean, result.column_covariance),
-            rows=sum(one.used for one in rows),
-            events=sum(one.events or 0 for one in rows) if self.censored else None,
+            rows=self.rows.used,
+            events=(self.rows.events or 0) if self.censored else None,
         )
 
     def fit_at(self, site: object) -> Fit:
@@ -333,6 +414,13 @@ class ModelState(Message, frozen=True, kw_only=True):
                 "predicts from all columns."
             )
         held, columns = own.held, result.column_covariance
+        if not own.reached.any() and len(held) == len(result.terms):
+            text = (
+                f"Site {name!r} is too small to release its own intercept, so these "
+                "predictions are for all sites' people together."
+            )
+            warn(DataWarning, text)
+            return fit.for_everyone()
         # Its slopes take up those of the terms that it lacks, so they are correlated as these.
         projection = np.linalg.solve(columns[np.ix_(held, held)], columns[held])
         shift, blocks = np.eye(len(held) + 1), []
@@ -350,6 +438,7 @@ class ModelState(Message, frozen=True, kw_only=True):
             values=np.column_stack([own.intercept, own.slopes]),
             blocks=np.array(blocks),
             df=fit.least_df[:, None],
+            marginal=None,
             moments=(own.moments.mean, columns[np.ix_(held, held)]),
         )
 
@@ -365,6 +454,7 @@ class PlanState(Message, frozen=True, kw_only=True):
     left_out: dict[str, str]  # sites that took no part in any model, with the reason
     own_notes: tuple[Note, ...]  # those that are not of one model
     picked: bool = False  # whether its one model was taken out of a plan
+    description: Description | None = None  # the exact Table 1, without its small counts
 
     def __post_init__(self) -> None:
         names = [*(model.name for model in self.models), *self.refusals]

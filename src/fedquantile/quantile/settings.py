@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import pandas as pd
@@ -12,8 +12,8 @@ from fedquantile.arrays import Floats
 from fedquantile.disclosure.policy import Policy
 from fedquantile.disclosure.screen import site_name
 from fedquantile.errors import InputError, quoted
+from fedquantile.linear import COLLINEAR, correlation, symmetric
 from fedquantile.quantile.ensemble.align import Aligned, AlignedSite
-from fedquantile.quantile.linear import COLLINEAR, correlation, symmetric
 from fedquantile.quantile.model import GivenWeight, RoundsMethod
 from fedquantile.study.column import as_probabilities
 from fedquantile.study.formula import Formula, has_dot
@@ -23,9 +23,6 @@ from fedquantile.study.study import Missing, Study, require_missing
 from fedquantile.tables.models import estimator_formula
 
 NAMED_WEIGHTS = ("optimal", "rows", "identity")
-NO_CENSORED_ROUNDS = (
-    "Censored times are fitted in one round only. Leave out the method, or --request."
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +31,8 @@ class ModelSettings:
 
     quantile: Any = None
     formula: str | None = None
-    method: RoundsMethod = "one-shot"
+    method: RoundsMethod = "auto"
+    site_intercepts: bool | None = None
     rounds: int = 8
     weights: Any = "optimal"
     covariance: Any = None
@@ -46,9 +44,16 @@ class ModelSettings:
     dot: Sequence[str] = ()  # the columns for a dot in the formula, if no study lists them
 
     def __post_init__(self) -> None:
-        if self.method not in ("one-shot", "iterative", "exact"):
+        if self.method not in get_args(RoundsMethod):
             raise InputError(
-                f"method must be 'one-shot', 'iterative' or 'exact'; got {self.method!r}."
+                f"method must be one of {quoted(get_args(RoundsMethod))}; got {self.method!r}."
+            )
+        if not isinstance(self.site_intercepts, bool | None):
+            raise InputError("site_intercepts must be True or False.")
+        planned = {model.site_intercepts for model in self.study.plan} if self.study else set()
+        if self.site_intercepts is not None and (not self.site_intercepts) in planned:
+            raise InputError(
+                f"site_intercepts={self.site_intercepts} contradicts the study. Omit it."
             )
         if self.has_plan and self.formula is not None:
             raise InputError("The study has models, each with its formula. Leave out formula=.")
@@ -64,7 +69,7 @@ class ModelSettings:
         named = isinstance(self.weights, str) and self.weights in NAMED_WEIGHTS
         if isinstance(self.weights, str) and self.weights == "given":
             raise InputError(
-                "This model's file is of format 1, which does not hold the weights that were "
+                "This model's file does not hold the weights that were "
                 "given. Pass them again with set_params(weights=...)."
             )
         if not named and not isinstance(self.weights, Mapping):
@@ -79,13 +84,16 @@ class ModelSettings:
             raise InputError("Give covariance or conditional_independence, not both.")
         if not isinstance(self.rounds, int | np.integer) or self.rounds < 3:
             raise InputError(f"rounds must be a whole number from 3; got {self.rounds!r}.")
-        if self.method != "one-shot" and self.study and self.study.event:
-            raise InputError(NO_CENSORED_ROUNDS)
-        if self.method != "one-shot" and (self.random_effects or self.weights != "optimal"):
+        if self.method in ("iterative", "exact") and not self.may_pool:
             raise InputError(
                 f"Further rounds (method={self.method!r}) reach the pooled fit, which takes no "
                 "weights or random_effects."
             )
+
+    @property
+    def may_pool(self) -> bool:
+        """Whether what is asked for is the pooled fit."""
+        return self.method != "one-shot" and not self.random_effects and self.weights == "optimal"
 
     @property
     def has_plan(self) -> bool:
@@ -112,12 +120,25 @@ class ModelSettings:
         """The models to fit. Without a formula or a study, one is on all these columns."""
         if (formula := self.parsed_formula) is not None or self.study is None:
             only = Model(ONLY_MODEL, formula or main_effects(names), formula is not None)
-            models = [only._replace(quantiles=self.study.quantiles) if self.study else only]
+            study = self.study
+            models = [
+                only._replace(quantiles=study.quantiles, site_intercepts=study.site_intercepts)
+                if study
+                else only
+            ]
         else:
             models = list(self.study.plan)
-        if self.quantile is None:
-            return models
-        return [m._replace(quantiles=as_probabilities(self.quantile, "quantile")) for m in models]
+        return [self.applied(model) for model in models]
+
+    def applied(self, model: Model) -> Model:
+        """The model with the quantiles and the intercepts that these settings ask for."""
+        if self.quantile is not None and model.family == "quantile":
+            model = model._replace(quantiles=as_probabilities(self.quantile, "quantile"))
+        return (
+            model
+            if self.site_intercepts is None
+            else model._replace(site_intercepts=self.site_intercepts)
+        )
 
 
 def given_covariance(covariance: Any, aligned: Aligned) -> Floats | None:

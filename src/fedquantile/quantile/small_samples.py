@@ -7,7 +7,7 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from fedquantile.arrays import Bools, Floats, Ints
-from fedquantile.quantile.ensemble.smoothing import outcome_step
+from fedquantile.disclosure.describing import outcome_step
 from fedquantile.quantile.inference import Inference
 from fedquantile.quantile.solver.matrix import SolverMatrix
 

@@ -107,8 +107,10 @@ class _Model:
                 f"The model has the quantiles {list(model.quantiles_)}, not {others}. List those "
                 "in the study."
             )
-        band = model.predict_band(X, self._site, level).sort_values(["row", "quantile"])
-        which = "the sites' mean intercept" if self._site is None else f"site {self._site!r}"
+        state = model_state(model)
+        fit = state.fit.for_everyone() if self._site is None else state.fit_at(self._site)
+        band = fit.band(X, level).sort_values(["row", "quantile"])
+        which = "all sites' people together" if self._site is None else f"site {self._site!r}"
         method = f"Fitted quantiles for {which}, with pointwise {level * 100:g}% confidence limits."
         return band[band["quantile"].isin(quantiles or model.quantiles_)], method
 

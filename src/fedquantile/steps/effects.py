@@ -15,7 +15,6 @@ from fedquantile.arrays import Floats
 from fedquantile.errors import FedQuantileError, InputError, quoted
 from fedquantile.notes import recorded
 from fedquantile.quantile import coefficients
-from fedquantile.quantile.diagnostics import estimates
 from fedquantile.quantile.model import ModelState
 from fedquantile.study.column import Column
 from fedquantile.study.formula import Effect
@@ -159,7 +158,7 @@ def exposure_effects(state: ModelState, exposure: Column) -> pd.DataFrame:
     modifying = [column for column in state.columns if column.name in modifiers]
     each = product(*(rows.groups(column) or [rows.value(column)] for column in modifying))
     straight = all(v.is_plain for effect in own for v in effect if v.column == exposure.name)
-    fit, tables = estimates(state.result), []
+    fit, tables = state.result.coefficients, []
     for values, (name, pair) in list(product(each, _comparisons(rows, exposure, straight)))[
         :_MOST_COMPARISONS
     ]:
@@ -208,7 +207,7 @@ def _comparisons(rows: TypicalRows, column: Column, straight: bool) -> Iterator[
 
 def joint_tests(state: ModelState) -> pd.DataFrame:
     """Of splines, factors and interactions: effect, test, and the columns of `wald_test`."""
-    terms, fit, tables = state.formula.terms, estimates(state.result), []
+    terms, fit, tables = state.formula.terms, state.result.coefficients, []
     for effect in terms.effects:
         # By itself, a main effect under an interaction is only that at the reference level.
         with_it = [one for one in terms.effects if set(effect) <= set(one)]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy.special import ndtri
 
 from fedquantile.arrays import Bools, Floats
 from fedquantile.conformal.censored import CensoringModel, TimeCoverage, time_coverage
@@ -59,9 +60,11 @@ def predict_table(
 ) -> PredictedTable:
     """Predict every row of the table at `path`."""
     _check_arguments(fitted, site, predictions)
-    if (quantiles or centile) and not hasattr(fitted, "predict_cdf"):
-        raise InputError("--quantiles and --centile are for a predictor of intervals. Omit them.")
     combined = isinstance(fitted, FederatedQuantileRegressor)
+    if (quantiles or centile) and not hasattr(fitted, "predict_cdf"):
+        raise InputError("--quantiles and --centile are for a numeric outcome. Omit them.")
+    if quantiles and combined:
+        raise InputError("A combined model gives the quantiles of its study. Omit --quantiles.")
     classes = tuple(map(level_text, getattr(fitted, "classes_", ())))
     if combined:
         state = model_state(fitted)
@@ -99,10 +102,17 @@ def predict_table(
     event = _events(raw, study)
     y = y if event is None else y.mask(np.isnan(event))
     known = y.notna().to_numpy()
+    if centile and (not known.any() or (event is not None and combined)):
+        raise InputError(f"--centile needs the outcome in {raw.source}, and not a censored one.")
     if combined:
         values = fitted.predict(X, site=site).reshape(len(X), -1)
+        if state.family != "quantile" and not centile:
+            return PredictedTable(raw, {"prediction": values[:, 0]}, {}, X, y)
         by_level = dict(zip(fitted.quantiles_, values.T, strict=True))
         added = {f"quantile_{q}": v for q, v in by_level.items()}
+        if centile:
+            added["centile"] = fitted.predict_cdf(X, y, site=site)
+            added["z_score"] = ndtri(added["centile"].clip(1e-15, 1 - 1e-15))
         if event is not None:
             limits = {q: (np.full(len(v), -np.inf), v) for q, v in by_level.items()}
             return _with_times(raw, added, X, y.to_numpy(), event, limits)
@@ -132,8 +142,6 @@ def predict_table(
             values = fitted.predict_quantiles(X, quantiles, predictions=given)
             added |= {f"quantile_{q}": v for q, v in zip(quantiles, values.T, strict=True)}
         if centile:
-            if not known.any():
-                raise InputError(f"--centile needs the outcome, {outcome!r}, in {raw.source}.")
             added["centile"] = fitted.predict_cdf(X, y, predictions=given)
     if event is not None:
         limits = {level: (*regions[:, :, j].T,) for j, level in enumerate(levels)}

@@ -30,6 +30,7 @@ from fedquantile.errors import (
 from fedquantile.files import all_or_nothing, aside, write_atomic
 from fedquantile.notes import Note, gathered, recorded, remark, warn, warn_of
 from fedquantile.quantile.federated import FederatedQuantileRegressor
+from fedquantile.quantile.totals.exchanges import rehearsed
 from fedquantile.steps import combining, personalizing, summarizing
 from fedquantile.steps.holdout import held_out_rows, holdout_table
 from fedquantile.steps.pooled_fit import pooled_table
@@ -97,11 +98,13 @@ def run_study(plan: RunPlan, progress: Progress) -> RunResult:
     site_notes: list[Note] = []
     try:
         with recorded() as notes:
-            summaries, refused = _summarize_all(plan, progress, site_notes)
+            sites, summaries, refused = _summarize_all(plan, progress, site_notes)
             model = pooled = None
-            if study.task == "regression":
+            if study.plan:
                 progress("Combining", _SUMMARY_SHARE)
-                model = combining.combine(study, summaries, left_out=refused, **plan.model)
+                model = combining.combine(
+                    study, summaries, left_out=refused, exchange=rehearsed(sites), **plan.model
+                )
                 pooled = pooled_table(model, plan.unwithheld or plan.rows, plan.sites)
             _warn_of_shared_ids(plan)
             targets = _personalize_all(plan, summaries, progress, site_notes)
@@ -142,7 +145,7 @@ def run_study(plan: RunPlan, progress: Progress) -> RunResult:
 
 def _summarize_all(
     plan: RunPlan, progress: Progress, site_notes: list[Note]
-) -> tuple[list[Summary], dict[str, str]]:
+) -> tuple[dict[str, Site], list[Summary], dict[str, str]]:
     shares = iter(np.linspace(0, _SUMMARY_SHARE, len(plan.sites) + 1)[1:])
     results, refused, notes = summarize_sites(
         _summarize,
@@ -155,7 +158,11 @@ def _summarize_all(
     )
     site_notes += notes
     warn_of(refusal_notes(refused))
-    return list(results.values()), refused
+    return (
+        {name: site for name, (site, _) in results.items()},
+        [summary for _, summary in results.values()],
+        refused,
+    )
 
 
 def _personalize_all(
@@ -184,8 +191,9 @@ def _personalize_all(
     return targets
 
 
-def _summarize(rows: Rows, site: str, policy: Policy, seed: int) -> Summary:
-    return summarizing.study_summary(Site(rows, site=site, policy=policy), seed=seed)
+def _summarize(rows: Rows, name: str, policy: Policy, seed: int) -> tuple[Site, Summary]:
+    site = Site(rows, site=name, policy=policy, rehearsal=seed)
+    return site, summarizing.study_summary(site, seed=seed)
 
 
 def _personalize(

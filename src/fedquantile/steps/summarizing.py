@@ -1,4 +1,4 @@
-"""A site's summary for a whole study, and its answers."""
+"""A site's summary for a whole study."""
 
 import os
 from collections.abc import Mapping
@@ -7,23 +7,16 @@ from typing import Any
 
 from fedquantile.conformal.settings import study_settings
 from fedquantile.conformal.source import prediction_parts
-from fedquantile.disclosure import codec
 from fedquantile.disclosure.describing import description_of
 from fedquantile.disclosure.messages.summary import Summary
-from fedquantile.disclosure.messages.sums import RoundAnswer, RoundRequest
 from fedquantile.disclosure.policy import Policy
 from fedquantile.disclosure.screen import site_name
 from fedquantile.disclosure.site import Log, Site
 from fedquantile.errors import (
-    DataWarning,
-    DisclosureWarning,
     InputError,
-    PolicyError,
 )
 from fedquantile.files import FilePath
-from fedquantile.notes import warn
-from fedquantile.quantile.rounds.site import sums_steps
-from fedquantile.quantile.site_models import coefficient_parts
+from fedquantile.quantile.site_fit import coefficient_parts
 from fedquantile.steps.reading import read_rows
 from fedquantile.study.mapping import as_mapping
 from fedquantile.study.study import Study, as_study
@@ -70,8 +63,8 @@ def summarize(
     mapping : path or dict, optional
         The site's mapping file, or its settings: its own column names, level codes and units.
     log : path or True, optional
-        The site's release log, or True for the commands' own. The summary is checked against it,
-        and entered in it as released.
+        The site's release log, or True for the usual one. The summary is entered in it at once,
+        as if it were sent. Otherwise it is entered in the usual log when it is saved.
     separator : str, optional
         What separates a text file's cells. This and the next four are worked out from the file,
         and needed only when a refusal asks for one.
@@ -121,60 +114,21 @@ def summarize(
 
 
 def study_summary(
-    door: Site, *, seed: int = 0, only: str | None = None, log: Log = None
+    site: Site, *, seed: int = 0, only: str | None = None, log: Log = None
 ) -> Summary:
-    """Every part that the study needs, less a quantile regression that the rows cannot carry."""
-    data = door.data
+    """Every part that the study needs and the rows can carry."""
+    data = site.data
     assert data.study is not None
     if only not in (None, "coefficients", "predictions"):
         raise InputError(f"only must be 'coefficients' or 'predictions'; got {only!r}.")
     if only == "coefficients":
-        if data.study.task != "regression":
-            raise InputError("A classification study has no coefficients. Release its predictions.")
+        if not site.plan:
+            raise InputError("This classification study lists no models. Release its predictions.")
         if data.predictions is not None:
             raise InputError("The coefficients have no use for a model's predictions. Omit them.")
-        return door.summarize(**coefficient_parts(door), log=log)
+        return site.summarize(**coefficient_parts(site), log=log)
     # First, since a value outside a formula's domain refuses the table.
-    fits = {} if only else _coefficient_parts(data.study, door)
+    fits = {} if only else coefficient_parts(site)
     parts = prediction_parts(study_settings(data.study, seed), data)
-    description = None if only else description_of(data)
-    return door.summarize(**parts, **fits, description=description, log=log)
-
-
-def _coefficient_parts(study: Study, door: Site) -> dict[str, Any]:
-    if study.task != "regression":
-        return {}
-    if study.models and not door.models.rows:
-        return {"fits": {}}
-    try:
-        return coefficient_parts(door)
-    except InputError as error:
-        category = DisclosureWarning if isinstance(error, PolicyError) else DataWarning
-        warn(
-            category,
-            f"{error} The summary has no quantile part, and serves for predictions only.",
-            site=door.data.site,
-            topic="no quantile part",
-        )
-        return {}
-
-
-def answer(door: Site, request: bytes) -> bytes:
-    """The answer, which may leave once the door has logged it under its `cap`."""
-    data, asked = door.data, codec.decode(request, RoundRequest, source="The request")
-    assert data.study is not None
-    # Each further quantile would be further points, which the cap does not count.
-    planned = {model.name: {*model.quantiles} for model in door.plan}
-    queries = asked.queries_to(data.site).items()
-    listed = all({*one.quantiles} <= planned.get(name, set()) for name, one in queries)
-    if asked.study == data.study.fingerprint and not listed:
-        raise PolicyError(
-            f"The request asks site {data.site!r} about quantiles that the study does not list."
-        )
-    return door.answer(sums_steps(door), request)
-
-
-def cap(door: Site, content: bytes) -> dict[str, Any]:
-    """The door's arguments for logging an answer: each of its points counts."""
-    points = codec.decode(content, RoundAnswer).points
-    return {"count": points, "most": door.data.policy.max_answers}
+    description = None if only or data.too_few else description_of(data)
+    return site.summarize(**parts, **fits, description=description, log=log)

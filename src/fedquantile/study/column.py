@@ -50,6 +50,8 @@ class Column(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defau
         columns have for those people, such as `{"smoker": ["yes"]}`.
     otherwise : float or str, optional
         The number or level that an empty cell has where `only_if` is false.
+    level_labels : dict, optional
+        How tables and plots name some of the levels, such as `{"F": "fully alert"}`.
 
     Examples
     --------
@@ -66,6 +68,7 @@ class Column(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defau
     missing_codes: tuple[MissingCode, ...] = ()
     only_if: dict[str, Any] = {}
     otherwise: float | str | None = None
+    level_labels: dict[str, str] = {}
 
     def __hash__(self) -> int:
         return hash(self.name)
@@ -92,6 +95,9 @@ class Column(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defau
             force_setattr(self, "range", as_bounds(self.range, f"Column {self.name!r}: range"))
         if self.only_if or self.otherwise is not None:
             self._check_only_if()
+        if self.level_labels:
+            labels = {level_text(level): str(text) for level, text in self.level_labels.items()}
+            force_setattr(self, "level_labels", labels)
 
     def _check_only_if(self) -> None:
         value: Any = self.otherwise

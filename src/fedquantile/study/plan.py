@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import msgspec
 
@@ -23,6 +23,7 @@ from fedquantile.study.limits import MAX_QUANTILES, require_at_most, require_few
 from fedquantile.study.names import column_key
 from fedquantile.study.variables import LeftSide, Variable
 
+Family: TypeAlias = Literal["quantile", "linear", "logistic"]
 ONLY_MODEL = "main"  # the name of the model on all columns, in a study that lists none
 DEFAULT_QUANTILES = (0.1, 0.5, 0.9)
 
@@ -36,6 +37,8 @@ class PlannedModel(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit
     where: dict[str, tuple[str | float | None, ...]] = {}
     exposure: str = ""
     quantiles: tuple[float, ...] = ()
+    family: Family = "quantile"
+    site_intercepts: bool | None = None
 
     def __hash__(self) -> int:
         return hash(self.name)
@@ -49,7 +52,11 @@ class Model(NamedTuple):
     written: bool  # whether the formula was given, or stands for all columns
     where: Mapping[str, Sequence[Any]] = {}
     exposure: str = ""
-    quantiles: tuple[float, ...] = DEFAULT_QUANTILES
+    quantiles: tuple[float, ...] = (
+        DEFAULT_QUANTILES  # of another family, 0.5 stands for its one fit
+    )
+    family: Family = "quantile"
+    site_intercepts: bool | None = None  # by default there are, unless times are censored
 
     @property
     def text(self) -> str:
@@ -71,9 +78,15 @@ def resolved(
     if planned.formula:
         own = parse_formula(planned.formula, names).spelt_as([outcome, *names])
         formula = dataclasses.replace(own, outcome=own.outcome or formula.outcome)
-    own_quantiles = planned.quantiles or quantiles
     return Model(
-        planned.name, formula, bool(planned.formula), planned.where, planned.exposure, own_quantiles
+        planned.name,
+        formula,
+        bool(planned.formula),
+        planned.where,
+        planned.exposure,
+        (planned.quantiles or quantiles) if planned.family == "quantile" else (0.5,),
+        planned.family,
+        planned.site_intercepts,
     )
 
 
@@ -81,6 +94,8 @@ def checked_model(model: PlannedModel, formula: Formula, columns: Sequence[Colum
     """The model with its subgroup and exposure in the columns' spelling, or a refusal."""
     if not 0 < len(model.name) <= 100:
         raise InputError("A model's name must have 1 to 100 characters.")
+    if model.quantiles and model.family != "quantile":
+        raise InputError(f"A {model.family} model has no quantiles. Remove them.")
     if model.quantiles:
         quantiles = as_probabilities(model.quantiles, "quantiles")
         require_at_most(len(quantiles), MAX_QUANTILES, "It", "quantiles", "List fewer.")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 import msgspec
 from msgspec.structs import force_setattr, replace
 
-from fedquantile.errors import InputError, naming
+from fedquantile.errors import InputError, naming, quoted
 from fedquantile.files import FilePath, write_atomic
 from fedquantile.study.column import (
     Bound,
@@ -36,6 +36,7 @@ from fedquantile.study.plan import (
     DEFAULT_QUANTILES,
     ONLY_MODEL,
     Effects,
+    Family,
     Model,
     PlannedModel,
     checked_model,
@@ -44,9 +45,6 @@ from fedquantile.study.plan import (
     resolved,
 )
 from fedquantile.study.toml import read_toml, study_fields, study_text
-
-if TYPE_CHECKING:
-    pass
 
 Task: TypeAlias = Literal["regression", "classification"]
 Missing: TypeAlias = Literal["auto", "impute", "drop"]
@@ -86,6 +84,9 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
     id : str or False, optional
         The column that says which rows belong together, such as a patient's number. False says
         that each row is another person.
+    strata, cluster : str, optional
+        The columns of a survey's design. The standard errors then come from how the clusters of
+        each stratum differ.
     event : str or False, optional
         The column that says whether each row's event was observed. The outcome is then a time,
         which is censored where it was not. False says that no time is censored.
@@ -103,9 +104,12 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
         Whether sites impute empty cells or drop those rows. "auto" drops at most 5% of the rows.
     units_agree : bool, default=False
         Says that all sites use the same units, so that any difference in size is real.
+    site_intercepts : bool, optional
+        Whether each site has its own intercept. By default it has, unless there is an event.
     models : dict, optional
-        The analysis plan: for each model's name, a dict with any of `formula`, `where`, `exposure`
-        and `quantiles`, as in a study file. Without it, the one model is on all columns.
+        The analysis plan: for each model's name, a dict with any of `formula`, `where`, `exposure`,
+        `quantiles`, `family` and `site_intercepts`, as in a study file. Without it,
+        the one model is on all columns.
 
     Attributes
     ----------
@@ -129,6 +133,8 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
     bounds: tuple[Bound, Bound] = (-math.inf, math.inf)
     weight: str | None = None
     id: Role = None
+    strata: str | None = None
+    cluster: str | None = None
     event: Role = None
     event_observed: tuple[str, ...] = ()
     event_censored: tuple[str, ...] = ()
@@ -137,6 +143,7 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
     outcome_label: str = ""
     missing: Missing = "auto"
     units_agree: bool = False
+    site_intercepts: bool | None = None
     models: tuple[PlannedModel, ...] = ()
 
     def __post_init__(self) -> None:
@@ -156,10 +163,20 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
                 raise InputError(f"{field} must be a column's name, or false; got {role!r}.")
         if not isinstance(self.units_agree, bool):
             raise InputError(f"units_agree must be true or false; got {self.units_agree!r}.")
+        if not isinstance(self.site_intercepts, bool | None):
+            raise InputError(
+                f"site_intercepts must be true or false; got {self.site_intercepts!r}."
+            )
+        for column in self.columns:
+            if unknown := column.level_labels.keys() - {*column.levels}:
+                raise InputError(
+                    f"Column {column.name!r} has a label for {quoted(unknown)}, which is not "
+                    "among its levels."
+                )
         force_setattr(self, "columns", tuple(map(self._with_checked_only_if, self.columns)))
         conditional_columns(self.columns)
         self._check_models()
-        refuse_repeats(map(column_key, self.names), "The outcome, weight, id, event and columns")
+        refuse_repeats(map(column_key, self.names), "The outcome, the columns and the other roles")
         refuse_repeats(self.classes, "The classes")
         require_missing(self.missing)
         self._check_outcome()
@@ -185,8 +202,6 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
         given: Any = self.models or ()
         force_setattr(self, "models", ())
         require_at_most(len(given), MAX_MODELS, "The study", "models", "List fewer.")
-        if given and self.task != "regression":
-            raise InputError("Models are quantile regressions, so a classification takes none.")
         models = []
         for entry in given:
             name = entry if isinstance(given, Mapping) else getattr(entry, "name", entry)
@@ -195,25 +210,31 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
                 if not isinstance(model, PlannedModel):
                     raise InputError("models must be a dict from each name to its settings.")
                 formula = resolved(model, self.outcome, self.columns, self.quantiles).formula
-                self.check_formula(formula)
+                self.check_formula(formula, model.family)
                 models.append(checked_model(model, formula, self.columns))
         refuse_repeats((model.name for model in models), "The models")
         force_setattr(self, "models", tuple(models))
         if isinstance(given, Mapping):
             self._check_removed_terms()
 
-    def check_formula(self, formula: Formula) -> None:
+    def check_formula(self, formula: Formula, family: Family = "quantile") -> None:
         """Refuse a formula that the study's columns cannot give."""
         require_columns(formula.columns, [column.name for column in self.columns], "the study")
         Effects(formula, self.columns)
         keys = set(map(column_key, formula.outcome_columns))
-        barred = [self.weight, self.id, *(column.name for column in self.columns if column.levels)]
-        if keys & {column_key(name) for name in barred if name}:
-            raise InputError("The outcome must be numeric, and neither the weight nor the id.")
-        if self.event and keys - {column_key(self.outcome)}:
+        coded = {column_key(c.name) for c in (self.outcome_column, *self.columns) if c.levels}
+        if keys & {column_key(name) for name in self.design_columns}:
+            raise InputError("The outcome cannot be the weight, the id, the strata or the cluster.")
+        if keys & coded and family != "logistic":
+            raise InputError('The outcome must be numeric. For classes, give family = "logistic".')
+        if family == "logistic" and formula.outcome and not formula.outcome.is_plain:
+            raise InputError("A logistic model's outcome must be one column, with no transform.")
+        if self.event and family != "quantile" and column_key(self.outcome) in keys:
+            raise InputError(f"A {family} model takes no censored time. Give it another outcome.")
+        if self.event and family == "quantile" and keys - {column_key(self.outcome)}:
             raise InputError(
                 f"The study's event belongs to the time {self.outcome!r}, which must be every "
-                "model's outcome. Give another outcome a study of its own."
+                "quantile model's outcome. Give another outcome a study of its own."
             )
 
     def _check_removed_terms(self) -> None:
@@ -242,19 +263,28 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
                 raise InputError("A regression has no classes: remove them, or change the task.")
         elif len(self.classes) < 2:
             raise InputError("A classification must list at least two classes.")
-        elif self.weight is not None or any(map(math.isfinite, self.bounds)):
-            raise InputError("A classification takes no weight column and no bounds: remove them.")
+        elif (self.weight and not self.models) or any(map(math.isfinite, self.bounds)):
+            raise InputError("A classification takes no bounds, and a weight only for its models.")
 
     @property
     def plan(self) -> tuple[Model, ...]:
-        """The listed models, or else the one on all columns. A classification has none."""
+        """The listed models, or else the one on all columns, unless the outcome has classes."""
         models = self.models or (PlannedModel(ONLY_MODEL),) * (self.task == "regression")
-        return tuple(resolved(one, self.outcome, self.columns, self.quantiles) for one in models)
+        plan = (resolved(one, self.outcome, self.columns, self.quantiles) for one in models)
+        usual = self.site_intercepts
+        return tuple(
+            m._replace(site_intercepts=usual) if m.site_intercepts is None else m for m in plan
+        )
+
+    @property
+    def design_columns(self) -> list[str]:
+        """Those that say how the rows were sampled."""
+        return [name for name in (self.weight, self.id, self.strata, self.cluster) if name]
 
     @property
     def names(self) -> list[str]:
         """Every column that a site's table may have for this study."""
-        roles = [n for n in (self.outcome, self.weight, self.id, self.event) if n]
+        roles = [n for n in (self.outcome, *self.design_columns, self.event) if n]
         return roles + [column.name for column in (*self.columns, *self.other_outcomes)]
 
     @property
@@ -390,6 +420,9 @@ def fingerprint_of(study: Study, *, levels: bool) -> str:
         },
         "event": study.event
         and [column_key(study.event), sorted(study.event_observed), sorted(study.event_censored)],
+        "design": (study.strata or study.cluster)
+        and [column_key(name or "") for name in (study.strata, study.cluster)],
+        "site_intercepts": study.site_intercepts is not None and [study.site_intercepts],
         "models": study.models and {one.name: _meaning(one, study) for one in study.plan},
     }
     meaning |= {setting: value for setting, value in optional.items() if value}
@@ -399,7 +432,9 @@ def fingerprint_of(study: Study, *, levels: bool) -> str:
 def _meaning(model: Model, study: Study) -> list[Any]:
     formula = model.formula.spelt_as(map(column_key, study.names))
     where, exposure = condition_meaning(model.where), column_key(model.exposure)
-    return [formula.text if model.written else "", where, exposure, sorted(model.quantiles)]
+    meaning = [formula.text if model.written else "", where, exposure, sorted(model.quantiles)]
+    kind = [model.family, model.site_intercepts]
+    return meaning if kind == ["quantile", None] else meaning + kind
 
 
 def _name_in_fingerprint(name: str) -> str:

@@ -85,7 +85,8 @@ def study_text(
         _setting("id", study["id"], "rows with the same id stay together", example="patient"),
         _setting("missing_codes", codes, "in any column, these mean an empty cell", [-999]),
         _setting("missing", missing, 'for empty cells: "auto", "impute" or "drop"', "drop"),
-        *_if_given(study, "units_agree"),
+        *_if_given(study, "units_agree", "strata", "cluster"),
+        *_if_set(study, "site_intercepts"),
         "",
         "# A site may lack any of these columns. The first of the levels is the reference.",
         "# List every level that any site has, and agree on the units.",
@@ -100,11 +101,14 @@ def study_text(
         if column.get("unit") or not column.get("levels"):
             lines.append(_setting("unit", column.get("unit", "")))
         lines += _if_given(column, "label", "range", "missing_codes")
+        if labels := column.get("level_labels"):
+            pairs = (f"{toml_value(level)} = {toml_value(text)}" for level, text in labels.items())
+            lines.append(f"level_labels = {{ {', '.join(pairs)} }}")
         if column.get("only_if"):
             lines.append(condition_text("only_if", column["only_if"]))
             lines.append(_setting("otherwise", _whole(column["otherwise"])))
         lines += _comments(advice.get(name, ()))
-    if study["task"] == "regression":
+    if study["task"] == "regression" or study["models"]:
         lines += _model_lines(study["models"])
     if left_out:
         lines += ["", "# Left out of the draft:"]
@@ -116,7 +120,12 @@ def study_text(
 
 def _outcome_settings(study: Mapping[str, Any]) -> list[str]:
     if study["task"] == "classification":
-        return [_setting("classes", study["classes"], "every class that any site has")]
+        classes = _setting("classes", study["classes"], "every class that any site has")
+        return [
+            classes,
+            *_if_given(study, "weight"),
+            *_if_given(study, "quantiles") * bool(study["models"]),
+        ]
     bounds = study["bounds"] if any(map(math.isfinite, study["bounds"])) else None
     return [
         _setting("outcome_unit", study["outcome_unit"]),
@@ -134,7 +143,8 @@ def _model_lines(models: Sequence[Mapping[str, Any]]) -> list[str]:
     lines = []
     for model in models:
         lines += ["", f"[models.{_key(model['name'])}]"]
-        lines += _if_given(model, "formula", "exposure", "quantiles")
+        lines += _if_given(model, "formula", "family", "exposure", "quantiles")
+        lines += _if_set(model, "site_intercepts")
         lines += [condition_text("where", model["where"])] if model.get("where") else []
     return lines
 
@@ -157,6 +167,10 @@ def _key(name: str) -> str:
 
 def _if_given(fields: Mapping[str, Any], *keys: str) -> list[str]:
     return [_setting(key, _whole(fields[key])) for key in keys if fields.get(key)]
+
+
+def _if_set(fields: Mapping[str, Any], key: str) -> list[str]:
+    return [] if fields.get(key) is None else [_setting(key, fields[key])]
 
 
 def _whole(value: Any) -> Any:

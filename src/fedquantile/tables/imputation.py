@@ -5,7 +5,6 @@ and one is chosen by how likely it makes the row's outcome. That is the scheme o
 White and Carpenter (2015), with donors in place of a law for each column.
 """
 
-import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -36,13 +35,14 @@ _MOST_DIRECTIONS = 4  # in which a categorical column's donors are matched
 _FIRST_SWEEPS = 4
 
 
-def completions(rows: Rows, formulas: Sequence[Formula] = ()) -> Iterator[Table]:
+def completions(
+    rows: Rows, formulas: Sequence[Formula], rng: np.random.Generator
+) -> Iterator[Table]:
     """The table with its cells filled, drawn afresh each time. Every row must be usable.
 
-    The draws agree with the `formulas`: with their terms, and the scale of their outcomes. The same
-    rows give the same draws.
+    The draws agree with the `formulas`: with their terms, and the scale of their outcomes.
     """
-    chain = _Chain(rows, formulas)
+    chain = _Chain(rows, formulas, rng)
     # The emptier a column, the longer the chain remembers.
     emptiest = max(rows.table.empty_cells(j).mean() for j in range(len(rows.table.columns)))
     sweeps = 1 + int(5 * emptiest)
@@ -75,7 +75,7 @@ def _is_otherwise(table: Table, j: int) -> Bools:
 class _Chain:
     """The state of the chained equations. Rows and columns are sorted, so their order is moot."""
 
-    def __init__(self, rows: Rows, formulas: Sequence[Formula]) -> None:
+    def __init__(self, rows: Rows, formulas: Sequence[Formula], rng: np.random.Generator) -> None:
         table = rows.table
         by_name = sorted(range(len(table.columns)), key=lambda j: column_key(table.names[j]))
         event_key = [] if rows.event is None else [rows.event]
@@ -86,8 +86,7 @@ class _Chain:
         self._leaders = firsts[units]
         empty = {j: self._rows.table.empty_cells(j) for j in by_name}
         self._gaps = {j: np.flatnonzero(cells) for j, cells in empty.items() if cells.any()}
-        # Sites must not share their random numbers, or their errors would not average out.
-        self._rng = np.random.default_rng(zlib.crc32(np.packbits(list(empty.values())).tobytes()))
+        self._rng = rng
         self._values = [values.copy() for values in self._rows.table.values]
         for j, gaps in self._gaps.items():
             asked = ~empty[j] & ~_is_otherwise(self._rows.table, j)

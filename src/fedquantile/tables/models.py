@@ -89,7 +89,7 @@ def with_outcome(rows: Rows, formula: Formula) -> Rows:
     """The rows with the formula's outcome in place of their study's, not yet transformed."""
     if formula.outcome is None or not (cells := outcome_cells(rows, formula)):
         return rows
-    return replace(rows, y=formula.outcome.values(cells))
+    return replace(rows, y=formula.outcome.values(cells), task="regression", classes=())
 
 
 def outcome_cells(rows: Rows, formula: Formula) -> dict[str, Floats]:
@@ -97,11 +97,25 @@ def outcome_cells(rows: Rows, formula: Formula) -> dict[str, Floats]:
     cells, others = {}, rows.other_outcomes
     for name in formula.outcome_columns if rows.study else ():
         if rows.study and column_key(name) == column_key(rows.study.outcome):
-            cells[name] = rows.y
+            cells[name] = _as_number(rows.y, rows.classes, rows.study.classes)
         else:
             table = others if others is not None and others.select([name]).columns else rows.table
-            cells[name] = _held(table, name).values[0]
+            held = _held(table, name)
+            listed = (
+                next((c.levels for c in rows.study.columns if c.name == name), ())
+                if rows.study
+                else ()
+            )
+            cells[name] = _as_number(held.values[0], held.columns[0].levels, listed)
     return cells
+
+
+def _as_number(values: Any, levels: tuple[str, ...], listed: tuple[str, ...]) -> Floats:
+    """Of a column with levels: 1 for the last that the study lists, and 0 for its others."""
+    if not listed:
+        return np.asarray(values, float)
+    each = [float(level == listed[-1]) if level in listed else np.nan for level in levels]
+    return np.append(each, np.nan)[values]
 
 
 def _require_own_column(outcome: LeftSide, X: Any, y_name: object, y: Floats) -> None:

@@ -77,6 +77,8 @@ class Rows:
     weights: Floats  # sampling weights; ones if there are none
     people: Ints  # 0, 1, ...: whose row it is. Without an id, each row is another person
     ids: np.ndarray | None = None  # the people's names, as text
+    strata: Ints | None = None  # of a survey
+    clusters: Ints | None = None  # numbered across the strata
     predictions: Predictions | None = None
     study: Study | None = None
     other_outcomes: Table | None = None  # those of the study's models that the site has
@@ -140,6 +142,8 @@ class Rows:
             weights=self.weights[rows],
             ids=None if self.ids is None else self.ids[rows],
             people=np.arange(len(people)) if self.ids is None else as_groups(people),
+            strata=None if self.strata is None else self.strata[rows],
+            clusters=None if self.clusters is None else self.clusters[rows],
             predictions=None if self.predictions is None else self.predictions.take(rows),
             study=self.study,
             other_outcomes=None if self.other_outcomes is None else self.other_outcomes.take(rows),
@@ -207,6 +211,7 @@ def make_rows(
             weights=weights,
             people=np.arange(n) if ids is None else as_groups(ids),
             ids=ids,
+            **(_design(raw, study, ids) if study and weighted and y is not UNKNOWN else {}),
             predictions=as_predictions(predictions, n),
             study=study,
             other_outcomes=as_table(raw, like=others)
@@ -320,6 +325,22 @@ def _ids(raw: RawTable, given: Any, study: Study | None) -> np.ndarray | None:
     return as_ids(None if given is False else given, raw.n_rows, name)
 
 
+def _design(raw: RawTable, study: Study, ids: np.ndarray | None) -> dict[str, Any]:
+    """A survey's strata and clusters. Without a column of clusters, each person is one."""
+    if not (study.strata or study.cluster):
+        return {}
+
+    def codes(name: str | None, otherwise: Ints) -> Ints:
+        if name is None:
+            return otherwise
+        ids = as_ids(column_levels(raw, raw.require(name)), raw.n_rows, f"Column {name!r}")
+        return otherwise if ids is None else as_groups(ids)
+
+    strata = codes(study.strata, np.zeros(raw.n_rows, np.int64))
+    clusters = codes(study.cluster, np.arange(raw.n_rows) if ids is None else as_groups(ids))
+    return {"strata": strata, "clusters": as_groups(strata * raw.n_rows + clusters)}
+
+
 def _likely_people(raw: RawTable) -> dict[str, pd.Series]:
     """The columns whose names say that they are of people, and a frame's index if its name does."""
     named = (j for j, name in enumerate(raw.header) if named_as(name) == "person")
@@ -372,9 +393,14 @@ def _check_cells(rows: Rows, outcome: Column) -> None:
             refuse_codes(column, values)
     if rows.task == "classification":
         return
-    _check_outcome(outcome, rows.y, declared=rows.study is not None)
     plan = rows.study.plan if rows.study else ()
-    fitted = {model.formula.outcome.column for model in plan if model.formula.outcome}
+    fitted = {
+        model.formula.outcome.column
+        for model in plan
+        if model.formula.outcome and model.family != "logistic"
+    }
+    if not plan or outcome.name in fitted or all(m.family != "logistic" for m in plan):
+        _check_outcome(outcome, rows.y, declared=rows.study is not None)
     for column, values in zip(others.columns, others.values, strict=True) if others else ():
         if column.name in fitted:
             _check_outcome(column, values, declared=True)

@@ -32,7 +32,10 @@ def findings(model: FederatedQuantileRegressor) -> Iterator[Block]:
 
 def blocks(model: FederatedQuantileRegressor, slopes: pd.DataFrame) -> Iterator[Block]:
     """The forest plots of these rows of `coef_table`, which are of one quantile, and the tests."""
-    sites = model.site_slopes()
+    sites, slopes = model.site_slopes(), slopes.fillna({"quantile": 0.5})
+    slopes = slopes[slopes["term"].isin(sites["term"][np.isfinite(sites["std_error"])])]
+    if slopes.empty:  # no site has a fit of its own
+        return
     largest = model.site_table().nlargest(_MOST_SITES, "rows")["site"]
     sites = sites[sites["site"].isin(largest) & (sites["quantile"] == slopes["quantile"].iloc[0])]
     between = model.heterogeneity(_LEVEL).set_index(["quantile", "term"])

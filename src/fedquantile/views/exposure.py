@@ -8,21 +8,32 @@ import pandas as pd
 
 from fedquantile.document import Block, Bullets, Fold, Grid, Heading, Text
 from fedquantile.quantile.coefficients import coef_table
-from fedquantile.quantile.diagnostics import estimates
 from fedquantile.quantile.model import ModelState
 from fedquantile.steps.effects import exposure_effects, exposure_of, terms_of_effect
-from fedquantile.views.wording import effect_label, is_ratio, outcome_name, subgroup, term_labels
+from fedquantile.views.wording import (
+    effect_label,
+    is_ratio,
+    outcome_name,
+    subgroup,
+    target,
+    term_labels,
+)
 from fedquantile.wording import centile, middle, p_value, rounded, span
 
 _MOST_FINDINGS = 10
 _MOST_QUANTILES = 5
 _MOST_ACROSS = 5
+_MEASURES = {
+    "quantile": ("difference", "ratio"),
+    "linear": ("mean difference", "ratio of geometric means"),
+    "logistic": ("", "odds ratio"),
+}
 
 
 def effects_table(states: Sequence[ModelState]) -> pd.DataFrame:
     """`exposure_effects` of all models, with the model, the exposure and the measure.
 
-    For the logarithm of an outcome, the estimate and its limits are ratios.
+    For the logarithm of an outcome or of its odds, the estimate and its limits are ratios.
     """
     tables = []
     for state in states:
@@ -35,7 +46,7 @@ def effects_table(states: Sequence[ModelState]) -> pd.DataFrame:
                 "model": state.name,
                 "exposure": column.label or column.name,
                 "outcome": outcome_name(state, transformed=not is_ratio(state)),
-                "measure": "ratio" if is_ratio(state) else "difference",
+                "measure": _MEASURES[state.family][is_ratio(state)],
             }
             tables.append(pd.DataFrame(names, table.index).join(table))
     return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
@@ -45,7 +56,8 @@ def findings(states: Sequence[ModelState], effects: pd.DataFrame) -> Iterator[Bl
     """Each exposure's effect in each model, in the plan's order, at the middle quantile."""
     by_name = {state.name: state for state in states}
     for exposure, table in effects.groupby("exposure", sort=False):
-        central = table["quantile"] == table.groupby("model")["quantile"].transform(middle)
+        quantiles = table["quantile"].fillna(0.5)
+        central = quantiles == quantiles.groupby(table["model"]).transform(middle)
         lines = [_sentence(by_name[row.model], row) for row in table[central].itertuples()]
         more = " The first ones are:" if len(lines) > _MOST_FINDINGS else ""
         yield Text(f"Effects are given with their 95% intervals.{more}", f"{exposure}.")
@@ -56,37 +68,54 @@ def _sentence(state: ModelState, row: Any) -> str:
     unit = f" {state.outcome.unit}" if state.outcome and state.outcome.unit else ""
     unit = unit if row.outcome == outcome_name(state) else ""
     size = rounded(row.estimate, row.std_error)
-    change = (
-        f"is {size} times as {'long' if state.censored else 'high'}"
-        if row.measure == "ratio"
-        else f"differs by {size}{unit}"
-    )
+    what = f"the {target(state, row.quantile)} of {row.outcome}"
+    if state.family == "logistic":
+        change = f"the odds ratio of {row.outcome} was {size}"
+    elif is_ratio(state):
+        change = f"{what} was {size} times as {'long' if state.censored else 'high'}"
+    else:
+        change = f"{what} differed by {size}{unit}"
     among = "; ".join(filter(None, [subgroup(state), row.among]))
     p = "< 0.001" if row.p_value < 0.001 else f"= {p_value(row.p_value)}"
     return (
-        f"Model {state.name!r}{f' ({among})' if among else ''}: for {row.comparison}, the "
-        f"{centile(row.quantile)} of {row.outcome} {change} "
-        f"({span(row.lower, row.upper, row.std_error)}; p {p})."
+        f"Model {state.name!r}{f' ({among})' if among else ''}: for {row.comparison}, {change} "
+        f"(95% CI {span(row.lower, row.upper, row.std_error)}; p {p})."
     )
 
 
 def blocks(effects: pd.DataFrame) -> Iterator[Block]:
     for exposure, table in effects.groupby("exposure", sort=False):
-        quantiles = shown_quantiles(table["quantile"])
-        rows = []
-        for (model, measure, outcome), own in table.groupby(
-            ["model", "measure", "outcome"], sort=False
-        ):
-            rows.append(
-                [f"Model {model!r}: {measure} {'of' if measure == 'ratio' else 'in'} {outcome}"]
-            )
-            for (comparison, among), part in own.groupby(["comparison", "among"], sort=False):
-                cells = {row.quantile: with_interval(row) for row in part.itertuples()}
-                compared = comparison + f", for {among}" * bool(among)
-                rows.append([compared, *(cells.get(q, "") for q in quantiles)])
-        header = ["Comparison", *(centile(q).capitalize() for q in quantiles)]
         yield Heading(str(exposure))
-        yield Grid(header, "n", rows)
+        of_quantiles = table["measure"].isin(_MEASURES["quantile"])
+        if len(others := table[~of_quantiles]):
+            yield Grid(
+                ["Comparison", "Estimate (95% CI)"],
+                "n",
+                _effect_rows(others.assign(quantile=0.5), [0.5]),
+            )
+        if of_quantiles.any():
+            quantiles = shown_quantiles(table["quantile"][of_quantiles])
+            header = ["Comparison", *(centile(q).capitalize() for q in quantiles)]
+            yield Grid(header, "n", _effect_rows(table[of_quantiles], quantiles))
+
+
+def _effect_rows(table: pd.DataFrame, quantiles: Sequence[float]) -> list[list[str]]:
+    rows = []
+    for (model, measure, outcome), own in table.groupby(
+        ["model", "measure", "outcome"], sort=False
+    ):
+        rows.append(
+            [f"Model {model!r}: {measure} {'of' if 'ratio' in str(measure) else 'in'} {outcome}"]
+        )
+        for (comparison, among), part in own.groupby(["comparison", "among"], sort=False):
+            cells = {row.quantile: with_interval(row) for row in part.itertuples()}
+            rows.append(
+                [
+                    comparison + f", for {among}" * bool(among),
+                    *(cells.get(q, "") for q in quantiles),
+                ]
+            )
+    return rows
 
 
 def shown_quantiles(quantiles: Any) -> list[float]:
@@ -128,7 +157,7 @@ def _grid(states: Sequence[ModelState], quantile: float) -> Grid:
     # By term, since two columns may have one label. The exposure leads, and interactions follow.
     lines: dict[str, tuple[tuple[int, bool], str, dict[str, str]]] = {}
     for state in states:
-        table = coef_table(estimates(state.result))
+        table = coef_table(state.result.coefficients)
         slopes = {row.term: row for row in table[table["quantile"] == quantile].itertuples()}
         exposure = exposure_of(state)
         for effect in state.formula.terms.effects:
@@ -147,7 +176,9 @@ def _grid(states: Sequence[ModelState], quantile: float) -> Grid:
     facts = {
         "Outcome": [outcome_name(state, transformed=True) for state in states],
         "Subgroup": [subgroup(state) for state in states],
-        "Rows": [f"{sum(one.rows.used for one in state.releases):,}" for state in states],
+        "Rows": [
+            f"{'about ' * (not state.counted_exactly)}{state.rows.used:,}" for state in states
+        ],
         "Sites": [str(len(state.releases)) for state in states],
     }
     rows += [[name, *cells] for name, cells in facts.items() if any(cells)]

@@ -8,6 +8,7 @@ import pandas as pd
 
 from fedquantile.conformal.restore import Personalized
 from fedquantile.disclosure.codec import digest
+from fedquantile.disclosure.messages.description import Description
 from fedquantile.disclosure.messages.summary import Summary
 from fedquantile.quantile.combined import model_state, whole_state
 from fedquantile.quantile.federated import FederatedQuantileRegressor, each_model
@@ -57,6 +58,11 @@ class ReportInputs:
             return []
         wanted = [release.checksum for release in whole_state(self.model).releases]
         return [self.given[key] for key in wanted] if self.given.keys() >= {*wanted} else []
+
+    @property
+    def description(self) -> Description | None:
+        """The exact Table 1, if the model went on to sealed totals."""
+        return None if self.model is None else whole_state(self.model).description
 
     @property
     def study(self) -> Study | None:

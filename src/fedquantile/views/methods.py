@@ -1,10 +1,10 @@
 """A paragraph on the methods, for a manuscript."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from fedquantile._version import __version__
-from fedquantile.disclosure.sheet import order_statistics
 from fedquantile.document import Block, Text
+from fedquantile.errors import quoted
 from fedquantile.quantile.model import ModelState
 from fedquantile.study.names import level_text
 from fedquantile.views import times
@@ -20,18 +20,29 @@ def blocks(inputs: ReportInputs) -> Iterator[Block]:
 
 def _design(inputs: ReportInputs) -> Iterator[str]:
     sites = len({release.site for state in inputs.states for release in state.releases})
+    families = listed(list(dict.fromkeys(state.family for state in inputs.states)))
     yield (
-        f"We used quantile regression across {counted(sites, 'site')} without pooling their rows "
-        f"(fedquantile {__version__})."
+        f"We used {families} regression across {counted(sites, 'site')} without pooling "
+        f"their rows (fedquantile {__version__})."
     )
-    if absent := inputs.absent:
-        yield f"{counted(len(absent), 'further site')} could not take part."
+    for reason, names in _by_reason(inputs.absent).items():
+        yield f"{counted(len(names), 'further site')} took no part ({quoted(names)}). {reason}"
     releases = [release for state in inputs.states for release in state.releases]
-    fit = "fit" if any(order_statistics(one.items) for one in releases) else "smoothed fit"
-    yield (
-        f"Each site released the means and covariances of its variables and its own {fit}, with "
-        f"no category of fewer than {min(one.policy.min_cell for one in releases)} people."
-    )
+    if giving := [one for one in releases if one.items]:
+        who = "Each site" if len(giving) == len(releases) else "Each site that was large enough"
+        yield (
+            f"{who} released the means and covariances of its variables and its own fit, with "
+            f"no count of fewer than {min(one.policy.min_cell for one in giving)} people."
+        )
+    if any(one.noise for one in giving):
+        yield (
+            "To protect individuals, each person had a secret random weight in those figures and "
+            "counts were rounded at random. The standard errors include this noise."
+        )
+
+
+def _by_reason(absent: Mapping[str, str]) -> dict[str, list[str]]:
+    return {why: [site for site in absent if absent[site] == why] for why in absent.values()}
 
 
 def _model(state: ModelState) -> str:
@@ -42,6 +53,7 @@ def _model(state: ModelState) -> str:
         else f"{len(quantiles)} quantiles"
     )
     which = which.replace(" centile,", ",") if 0.5 not in quantiles else which
+    which = {"quantile": which, "linear": "mean", "logistic": "log odds"}[state.family]
     terms, parts = state.formula.terms, []
     for effect in terms.effects:
         label, spline = effect_label(state, effect), effect[0]
@@ -52,21 +64,25 @@ def _model(state: ModelState) -> str:
                 f"{low} and {high})"
             )
         parts.append(label)
-    rows = counted(sum(release.rows.used for release in state.releases), "row")
-    rows += f" at {counted(len(state.releases), 'site')}"
     where = f" where {subgroup(state)}" if subgroup(state) else ""
     return (
         f"{f'The model {state.name!r}' if state.name else 'The model'} related the {which} of "
-        f"{outcome_name(state, transformed=True)} to {listed(parts)}, in {rows}{where}."
-    )
+        f"{outcome_name(state, transformed=True)} to {listed(parts)}, in {state.rests_on}{where}."
+    ) + f" It left out {counted(len(state.left_out), 'site')}." * bool(state.left_out)
 
 
 def _estimation(states: Sequence[ModelState]) -> Iterator[str]:
     results = [state.result for state in states]
     if any(result.between_sites is not None for result in results):
         yield "Each site had its own intercept, and slopes varied at random between sites."
-    else:
+    elif all(state.site_intercepts for state in states):
         yield "Each site had its own intercept, and slopes were common to all sites."
+    elif own := [repr(state.name) for state in states if state.site_intercepts]:
+        yield f"Each site had its own intercept in {listed(own)}, and otherwise all shared one."
+    else:
+        yield "The intercept and slopes were common to all sites."
+    if any(state.family == "quantile" and state.method != "exact" for state in states):
+        yield "The check loss was smoothed with a narrow normal kernel, which also resolves ties."
     yield from times.methods(states)
     if (rounds := max(state.rounds for state in states)) == 1:
         yield "The sites' fits were combined in one round, as a weighted mean."
@@ -76,9 +92,19 @@ def _estimation(states: Sequence[ModelState]) -> Iterator[str]:
             yield "Where the sites' slopes differed, they were weighted as in a pooled fit."
     else:
         yield (
-            "The sites then released sums of the loss and its gradient, from which the fit to "
-            f"their pooled rows was approached in {rounds} rounds in all."
+            f"In {counted(rounds - 1, 'further exchange')} the sites sent sums under masks that "
+            "cancel only in the total over sites, from which Newton's method gave the fit to "
+            "their pooled rows."
         )
+        if shares := [
+            one.noise[:, 1:].max(initial=0)
+            for one in results
+            if one.noise is not None and one.noise.any()
+        ]:
+            yield (
+                f"Noise in those totals made up at most {max(*shares, 0.01):.0%} of any "
+                "slope's variance, and is included in it."
+            )
     if any(len(site.held) < len(one.varying) for one in results for site in one.sites):
         yield (
             "A site that lacked a variable contributed through the covariance of the variables at "
@@ -86,7 +112,7 @@ def _estimation(states: Sequence[ModelState]) -> Iterator[str]:
         )
     if any(result.restored for result in results):
         yield "Differences between quantiles were corrected for the noise of lacking variables."
-    counts = [release.rows for state in states for release in state.releases]
+    counts = [state.rows for state in states]
     if any(one.imputed for one in counts):
         yield (
             "Missing values were imputed within each site by chained equations, assuming that "
@@ -98,6 +124,12 @@ def _estimation(states: Sequence[ModelState]) -> Iterator[str]:
         )
     if (study := states[0].study) is not None and study.weight:
         yield f"Rows were weighted by {study.weight}."
+    if study is not None and (
+        design := [
+            f"{k} ({v})" for k, v in (("strata", study.strata), ("clusters", study.cluster)) if v
+        ]
+    ):
+        yield f"Standard errors allow for the survey's {listed(design)}, by linearisation."
     yield (
         f"Standard errors: {listed(list(dict.fromkeys(one.errors for one in results)))}. "
         "Intervals are 95% Wald intervals, joint tests are Wald F tests, and neither is adjusted "

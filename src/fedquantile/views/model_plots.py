@@ -4,6 +4,7 @@ import io
 import math
 import textwrap
 from collections.abc import Sequence
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -52,8 +53,9 @@ def draw_coefficients(
     level: float,
     other: pd.DataFrame | None = None,
     other_name: str = "",
+    mean: float | None = None,
 ) -> Axes:
-    """One term's rows of a `coef_table`, and perhaps the same term's in another fit."""
+    """One term's rows of a `coef_table`, perhaps beside another fit's and a linear model's."""
     ax = axes(ax, 2.6)
     table = table.sort_values("quantile")
     x = table["quantile"].to_numpy()
@@ -73,6 +75,8 @@ def draw_coefficients(
             "markersize": 4.5,
         }
         ax.plot(other["quantile"], other["estimate"], label=other_name, **style)
+    if mean is not None:
+        ax.axhline(mean, color=INK, linewidth=1, linestyle="--", label="mean")
     # Zero is shown unless it would squeeze the band to a line, as for most intercepts.
     low, high = table["lower"].min(), table["upper"].max()
     if low - 3 * (high - low) < 0 < high + 3 * (high - low):
@@ -243,3 +247,14 @@ def _limits(curves: pd.DataFrame) -> tuple[float, float]:
     span = high - low or abs(high) or 1
     low, high = max(values.min().min(), low - span), min(values.max().max(), high + span)
     return low - 0.04 * span, high + 0.04 * span
+
+
+def draw_survival(ax: Axes | None, curves: pd.DataFrame, outcome: Column) -> Axes:
+    """A line for each group of a `survival_table`."""
+    ax, styles = axes(ax), cycle(["-", "--", ":", "-."])
+    for group, own in curves.groupby("group", sort=False):
+        ax.plot([0, *own["time"]], [1, *own["surviving"]], next(styles), label=as_label(group))
+    name = (outcome.label or outcome.name) + f" ({outcome.unit})" * bool(outcome.unit)
+    ax.set(xlabel=as_label(name, 50), ylabel="Share without the event", ylim=(0, 1.02))
+    legend(ax, 3)
+    return ax

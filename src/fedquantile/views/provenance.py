@@ -70,7 +70,9 @@ def sites(inputs: ReportInputs) -> Iterator[Block]:
     rows = [
         [
             release.site,
-            f"{release.rows.used:,}",
+            f"{'about ' * bool(release.noise)}{release.rows.used:,}"
+            if release.rows.used
+            else "few",
             release.rows.reasons(),
             ", ".join(name for name in names if name not in release.columns),
         ]
@@ -154,24 +156,23 @@ def releases(inputs: ReportInputs) -> Iterator[Block]:
             _policy_name(release.policy),
             ", ".join(release.parts),
             f"{sum(item.numbers for item in release.items):,}",
-            f"{min(item.fewest_rows for item in release.items):,}" if release.items else "",
+            f"{release.noise:.2g}" if release.items else "",
             ", ".join(release.withheld),
         ]
         for release in inputs.releases
     ]
-    header = ["Site", "Policy", "Parts", "Numbers", "Fewest rows behind one", "Withheld"]
+    header = ["Site", "Policy", "Parts", "Numbers", "Noise", "Withheld"]
     yield Grid(header, "nnnffn", rows)
-    if exact := [r.site for r in inputs.releases if sheet.order_statistics(r.items)]:
-        yield Text(f"The summary of {quoted(exact)} {sheet.THROUGH_ROWS}")
-    inferable = sheet.inferable([item for one in inputs.releases for item in one.items])
-    yield Fold("What can still be inferred from a summary", [Bullets(inferable)])
+    if exact := [r.site for r in inputs.releases if r.is_exact]:
+        yield Text(f"The summary of {quoted(exact)} {sheet.EXACT}")
+    yield Fold("What can still be inferred from a summary", [Bullets(sheet.INFERABLE)])
     sheets: list[Block] = [
         Fold(f"The summary of {release.site}, field by field", _fields(inputs, release))
         for release in inputs.releases[:_MOST_SITES]
     ]
     yield Fold("Each site's summary", sheets)
     if further := max((model_state(model).rounds - 1 for model in inputs.models), default=0):
-        yield Text(f"Sites also sent sums in {counted(further, 'further round')}.")
+        yield Text(f"Sites also sent answers in {counted(further, 'further exchange')}.")
 
 
 def _policy_name(policy: Policy) -> str:
@@ -179,11 +180,10 @@ def _policy_name(policy: Policy) -> str:
 
 
 def _fields(inputs: ReportInputs, release: Release) -> list[Block]:
-    rows = [[i.field, i.meaning, f"{i.numbers:,}", f"{i.fewest_rows:,}"] for i in release.items]
-    parts: list[Block] = [Grid(["Field", "What it is", "Numbers", "Fewest rows"], "ttff", rows)]
     if (summary := inputs.given.get(release.checksum)) is not None:
-        parts.append(Grid(["Rule", "Found", "Result"], "ttn", sheet.rules(summary)))
-    return parts
+        return list(sheet.summary_sheet(summary))
+    rows = [[item.field, item.meaning, f"{item.numbers:,}"] for item in release.items]
+    return [Grid(["Field", "What it is", "Numbers"], "ttf", rows)]
 
 
 def versions(inputs: ReportInputs, files: Sequence[FilePath]) -> Iterator[Block]:

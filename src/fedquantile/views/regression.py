@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import pairwise
 
+import numpy as np
 import pandas as pd
 
 from fedquantile.document import Block, Fold, Gallery, Grid, Heading, Text
 from fedquantile.errors import FedQuantileError, InputError
-from fedquantile.quantile.coefficients import INTERCEPT, coefficient_grid
+from fedquantile.quantile.coefficients import INTERCEPT, coef_table, coefficient_grid
 from fedquantile.quantile.combined import model_state
 from fedquantile.quantile.federated import FederatedQuantileRegressor
 from fedquantile.quantile.model import ModelState
@@ -24,6 +26,7 @@ from fedquantile.wording import centile, counted, listed, middle, p_value
 
 _LEVEL = 0.95
 _MOST_PANELS = 12
+_FEWEST_IN_BAND = 30
 _MOST_FORESTS = 2
 _MOST_FINDINGS = 5
 _MOST_OPEN_ROWS = 60
@@ -62,9 +65,10 @@ def _finding(model: FederatedQuantileRegressor) -> Text:
     if splines:
         return Text(text, name.strip())
     clear = int(((slopes["lower"] > 0) | (slopes["upper"] < 0)).sum())
+    where = f"At quantile {middle(model.quantiles_):g}, " * (state.family == "quantile")
     return Text(
         text,
-        f"{name}At quantile {middle(model.quantiles_):g}, {clear} of "
+        f"{name}{where}{clear} of "
         f"{counted(len(slopes), 'slope')} {'has' if clear == 1 else 'have'} a 95% interval that "
         "excludes zero.",
     )
@@ -75,39 +79,58 @@ def blocks(inputs: ReportInputs) -> Iterator[Block]:
         return
     outcomes = {outcome_name(state, transformed=True) for state in inputs.states}
     outcome = outcomes.pop() if len(outcomes) == 1 else "the outcome"
+    kinds = {"quantile": "that quantile", "linear": "the mean", "logistic": "the log odds"}
+    what = " or ".join(dict.fromkeys(kinds[state.family] for state in inputs.states))
     yield Text(
-        f"A slope is the change in that quantile of {outcome} for one "
-        "unit more of its column, or for a level against the reference level, with the other "
-        "columns fixed. Each site has its own intercept."
+        f"A slope is the change in {what} of {outcome} for one unit more of its column, or for a "
+        "level against the reference level, with the other columns fixed."
+        + " Each site has its own intercept."
+        * all(one.site_intercepts for one in inputs.states)
     )
     yield from times.reading(inputs.states)
     if len(inputs.effects):
         yield from exposure.blocks(inputs.effects)
-    if len(inputs.states) > 1:
-        yield from exposure.side_by_side(inputs.states)
+    if len(of_quantiles := [one for one in inputs.states if one.family == "quantile"]) > 1:
+        yield from exposure.side_by_side(of_quantiles)
     for model in inputs.models:
         if model.identified_:
             pooled = pooled_part(inputs.run.pooled if inputs.run else None, model)
-            yield from _model(model, pooled, alone=len(inputs.states) == 1)
+            yield from _model(
+                model, pooled, _linear_twin(inputs, model), alone=len(inputs.states) == 1
+            )
+
+
+def _linear_twin(inputs: ReportInputs, model: FederatedQuantileRegressor) -> pd.DataFrame | None:
+    """The coefficients of a linear model with the same formula and rows."""
+    own = model_state(model)
+    twins = (
+        one
+        for one in inputs.states
+        if one.family == "linear"
+        and (one.formula.text, subgroup(one)) == (own.formula.text, subgroup(own))
+    )
+    return next((coef_table(one.result.coefficients) for one in twins), None)
 
 
 def _model(
-    model: FederatedQuantileRegressor, pooled: pd.DataFrame | None, *, alone: bool
+    model: FederatedQuantileRegressor,
+    pooled: pd.DataFrame | None,
+    linear: pd.DataFrame | None,
+    *,
+    alone: bool,
 ) -> Iterator[Block]:
     """One model. Unless it is `alone`, what the side-by-side table has is folded away."""
     state, slopes = model_state(model), _middle_slopes(model)
     if state.name:
-        rows = counted(sum(release.rows.used for release in state.releases), "row")
         formula = state.formula.text or "All columns"
         where = f", where {subgroup(state)}" if subgroup(state) else ""
         yield Heading(f"Model {state.name}")
-        yield Text(
-            f"{formula}. {rows} at {counted(len(state.releases), 'site')}{where}.", small=True
-        )
+        yield Text(f"{formula}. It rests on {state.rests_on}{where}.", small=True)
     yield from _curves(model)
+    yield from _share_below(state)
     yield from _joint_tests(state)
-    details = list(_details(model, slopes, pooled))
-    yield from details if alone else [Fold("Its coefficients at every quantile", details)]
+    details = list(_details(model, slopes, pooled, linear))
+    yield from details if alone else [Fold("All its coefficients", details)]
     if len(model.sites_) > 1 and len(slopes):
         parts = list(agreement.blocks(model, slopes.head(_MOST_FORESTS)))
         title = "Do the sites agree?"
@@ -135,6 +158,30 @@ def _curves(model: FederatedQuantileRegressor) -> Iterator[Block]:
         yield Text(found.caption, small=True)
 
 
+def _share_below(state: ModelState) -> Iterator[Block]:
+    """By which a reader can judge the curves' fit."""
+    if (below := state.below) is None:
+        return
+    cuts, column = (
+        [f"{cut:.3g}" for cut in below.cuts],
+        next(c for c in state.columns if c.name == below.column),
+    )
+    bands = [f"below {cuts[0]}", *map(" to ".join, pairwise(cuts)), f"above {cuts[-1]}"]
+    quantiles = state.result.quantiles.tolist()
+    shown = [quantiles.index(q) for q in exposure.shown_quantiles(quantiles)]
+    rows = [
+        [band, f"{people:,.0f}", *(f"{np.clip(shares[j], 0, 1):.0%}" for j in shown)]
+        for band, people, shares in zip(bands, below.people, below.shares.T, strict=True)
+        if people > _FEWEST_IN_BAND
+    ]
+    yield Text("The share of people below each curve, which a good fit keeps near its centile:")
+    yield Grid(
+        [column.label or column.name, "People, about", *(centile(quantiles[j]) for j in shown)],
+        "n",
+        rows,
+    )
+
+
 def _joint_tests(state: ModelState) -> Iterator[Block]:
     if not len(tests := joint_tests(state)):
         return
@@ -152,7 +199,10 @@ def _joint_tests(state: ModelState) -> Iterator[Block]:
 
 
 def _details(
-    model: FederatedQuantileRegressor, slopes: pd.DataFrame, pooled: pd.DataFrame | None
+    model: FederatedQuantileRegressor,
+    slopes: pd.DataFrame,
+    pooled: pd.DataFrame | None,
+    linear: pd.DataFrame | None,
 ) -> Iterator[Block]:
     table = model.coef_table(_LEVEL).drop(columns="model", errors="ignore")
     table = table[table["term"].isin([INTERCEPT, *slopes["term"]])]
@@ -167,6 +217,9 @@ def _details(
                         level=_LEVEL,
                         other=None if pooled is None else pooled[pooled["term"] == term],
                         other_name="pooled",
+                        mean=None
+                        if linear is None
+                        else linear.set_index("term")["estimate"].get(term),
                     ),
                     f"The slope of {term} over the quantiles",
                     2.15,
@@ -197,7 +250,7 @@ def _middle_slopes(model: FederatedQuantileRegressor) -> pd.DataFrame:
     effects = [e for e in state.formula.terms.effects if not any(v.knots for v in e)]
     effects.sort(key=lambda e: not leading or leading.name not in (v.column for v in e))
     terms = [term for effect in effects for term in terms_of_effect(state, effect)]
-    table = table[table["quantile"] == middle(model.quantiles_)]
+    table = table[table["quantile"].fillna(0.5) == middle(model.quantiles_)]
     return table.set_index("term", drop=False).loc[terms].reset_index(drop=True)
 
 
@@ -214,7 +267,7 @@ def _footnote(state: ModelState, pooled: pd.DataFrame | None) -> str:
     if pooled is not None:
         parts.append(
             f"The pooled fit, which only a simulation can show, has {pooled['rows'].iloc[0]:,} "
-            "complete rows together and an intercept for each site."
+            f"complete rows together{' and an intercept for each site' * state.site_intercepts}."
         )
     columns = state.columns
     if references := [f"{c.name}: {c.levels[0]}" for c in columns if c.levels]:

@@ -1,10 +1,17 @@
 """The report's words and tables on a time to an event."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
-from fedquantile.document import Block, Text
+import pandas as pd
+
+from fedquantile.document import Block, Gallery, Grid, Text
 from fedquantile.quantile.model import ModelState
 from fedquantile.steps.run import RunResult
+from fedquantile.study.column import Column
+from fedquantile.study.study import Study
+from fedquantile.views.model_plots import draw_survival
+from fedquantile.views.style import picture
 from fedquantile.wording import centile, percent
 
 
@@ -22,12 +29,40 @@ def reading(states: Sequence[ModelState]) -> Iterator[Block]:
 def methods(states: Sequence[ModelState]) -> Iterator[str]:
     if not (timed := [state for state in states if state.censored]):
         return
+    who = "each site fitted" if all(state.totals is None for state in timed) else "we fitted"
     yield (
-        "Times were right-censored, and each site fitted Portnoy's censored regression quantiles, "
+        f"Times were right-censored, and {who} Portnoy's censored regression quantiles, "
         "assuming that censoring was independent of the time given the variables."
     )
-    if any(not site.reached.all() for state in timed for site in state.result.sites):
-        yield "Each quantile was estimated from the sites whose follow-up reached it."
+
+
+def survival(study: Study, curves: pd.DataFrame) -> Iterator[Block]:
+    """Kaplan and Meier's curves by each exposure, with the numbers at risk."""
+    columns, split = (
+        {column.name: column for column in study.columns},
+        curves[curves["exposure"] != ""],
+    )
+    for name, own in (split if len(split) else curves).groupby("exposure", sort=False):
+        column = columns.get(str(name), Column("All sites"))
+        title = column.label or column.name
+        own = own.assign(
+            group=[column.level_labels.get(level, level) or title for level in own["group"]]
+        )
+        draw = partial(draw_survival, curves=own, outcome=study.outcome_column)
+        yield Gallery(
+            [picture(draw, f"Kaplan-Meier curves{f' by {title}' * bool(name)}", 3.0, 5.0)]
+        )
+        at_risk = own.pivot_table("at_risk", "group", "time", sort=False).sort_index(axis=1)
+        rows = [
+            [str(group), *("" if pd.isna(n) else f"{n:,.0f}" for n in row)]
+            for group, row in at_risk.iterrows()
+        ]
+        yield Grid(["At risk at time", *(f"{time:g}" for time in at_risk.columns)], "n", rows)
+    yield Text(
+        "The curves join points between which enough people had the event, so that they show no "
+        "one's time.",
+        small=True,
+    )
 
 
 def findings(run: RunResult) -> Iterator[Block]:

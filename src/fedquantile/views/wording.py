@@ -7,6 +7,7 @@ from fedquantile.quantile.model import ModelState
 from fedquantile.study.column import subgroup_text
 from fedquantile.study.formula import Effect
 from fedquantile.study.variables import Step, Variable
+from fedquantile.wording import centile
 
 TIMES = " \N{MULTIPLICATION SIGN} "
 
@@ -18,9 +19,16 @@ def outcome_name(state: ModelState, *, transformed: bool = False) -> str:
 
 
 def is_ratio(state: ModelState) -> bool:
-    """Whether the outcome is a logarithm, so that an effect multiplies its quantiles."""
+    """Whether the model is of a logarithm, so that an effect multiplies what it describes."""
     variable = state.formula.terms.formula.outcome
-    return variable is not None and variable.steps == (Step("log"),)
+    return state.family == "logistic" or (variable is not None and variable.steps == (Step("log"),))
+
+
+def target(state: ModelState, quantile: float) -> str:
+    """What of the outcome a model describes."""
+    if state.family == "quantile":
+        return centile(quantile)
+    return "odds" if state.family == "logistic" else "geometric mean" if is_ratio(state) else "mean"
 
 
 def subgroup(state: ModelState) -> str:
@@ -40,7 +48,10 @@ def term_labels(state: ModelState, effect: Effect) -> dict[str, str]:
     for variable in effect:
         column, label = columns[variable.column], _label(state, variable)
         unit = f" ({column.unit})" if column.unit and effect == (Variable(column.name),) else ""
-        levels = [(f"{variable.name}[{lv}]", f"{label}: {lv}") for lv in column.levels]
+        levels = [
+            (f"{variable.name}[{lv}]", f"{label}: {column.level_labels.get(lv, lv)}")
+            for lv in column.levels
+        ]
         parts.append(levels or [(variable.name, label + unit)])
     pairs = (tuple(zip(*one, strict=True)) for one in product(*parts))
     return {":".join(names): TIMES.join(labels) for names, labels in pairs}

@@ -22,8 +22,8 @@ from fedquantile.conformal.neural.network import (
     standard_scores,
     standard_terms,
 )
+from fedquantile.disclosure.describing import moments_of
 from fedquantile.disclosure.federation import Answerer
-from fedquantile.disclosure.messages.moments import moments_of
 from fedquantile.disclosure.messages.networks import (
     Profile,
     ProfileRequest,

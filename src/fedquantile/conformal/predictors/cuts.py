@@ -4,11 +4,12 @@ import numpy as np
 
 from fedquantile.arrays import Floats, Ints
 
+Origin = tuple[float, float]  # a centre and a spread, which the rounded cuts give away
 # Off centre, so that on evenly spaced values the rounding below is never a tie.
 _UPPER_SHARE = 0.4817
 
 
-def knots(values: Floats, most: int, min_rows: int) -> Floats:
+def knots(values: Floats, most: int, min_rows: int, grid: Origin | None = None) -> Floats:
     """The means of at most `most` blocks of the sorted values, each of `min_rows` rows or more."""
     ordered = np.sort(values)
     starts = [0]
@@ -19,29 +20,29 @@ def knots(values: Floats, most: int, min_rows: int) -> Floats:
     means = ordered[0] + np.add.reduceat(ordered - ordered[0], starts) / (ends - starts)
     gaps = np.diff(means, prepend=-np.inf, append=np.inf)
     widths = np.minimum(ordered[ends - 1] - ordered[starts], np.minimum(gaps[1:], gaps[:-1]))
-    blurred = np.unique(_blurred(means, widths, ordered))
+    blurred = np.unique(_blurred(means, widths, ordered, grid))
     return blurred[np.diff(blurred, prepend=-np.inf) > 1e-140]
 
 
-def thresholds(values: Floats, most: int, min_rows: int) -> Floats:
+def thresholds(values: Floats, most: int, min_rows: int, grid: Origin | None = None) -> Floats:
     """Cuts near evenly spaced ranks, each a mean of `min_rows` rows or more and no row's value."""
     ordered = np.sort(values)
     half = (min_rows + 1) // 2
     edges = _boundaries(ordered, most + 1, min_rows)[:, None]
     below = ordered[edges - 1 - np.arange(half)].mean(axis=1)
     above = ordered[edges + np.arange(half)].mean(axis=1)
-    cuts = np.unique(_blurred(below + _UPPER_SHARE * (above - below), above - below, ordered))
+    cuts = np.unique(_blurred(below + _UPPER_SHARE * (above - below), above - below, ordered, grid))
     return cuts[np.searchsorted(ordered, cuts) == np.searchsorted(ordered, cuts, side="right")]
 
 
-def _blurred(means: Floats, widths: Floats, values: Floats) -> Floats:
+def _blurred(means: Floats, widths: Floats, values: Floats, grid: Origin | None) -> Floats:
     """Round each mean to about a fifth of its width, on a grid that has the column's units.
 
     Exact means of overlapping blocks could be subtracted from each other to give single values.
     """
-    centre, spread = values.mean(), values.std() + 1e-150
-    grid = spread * np.exp2(np.floor(np.log2(np.maximum(widths / spread, 1e-12) / 3.7)))
-    return np.where(widths > 0, centre + grid * np.rint((means - centre) / grid), means)
+    centre, spread = grid or (values.mean(), values.std() + 1e-150)
+    step = spread * np.exp2(np.floor(np.log2(np.maximum(widths / spread, 1e-12) / 3.7)))
+    return np.where(widths > 0, centre + step * np.rint((means - centre) / step), means)
 
 
 def _boundaries(ordered: Floats, blocks: int, min_rows: int) -> Ints:

@@ -85,16 +85,19 @@ def log_shares(scores: Floats) -> Floats:
     return logs
 
 
-def choose_link(X: Floats, y: Floats, pulled: Floats) -> Link:
+def choose_link(X: Floats, y: Floats, pulled: Floats, weights: Floats | None = None) -> Link:
     """The link under which a linear model's errors, taken as Laplace, are likeliest.
 
     The link's own numbers come from `pulled`, which is `y` with its extremes pulled in.
     """
     low, middle, high = np.quantile(y, [0.05, 0.5, 0.95])
-    plain, size = standardising(pulled), float(np.abs(pulled).mean())
+    plain, size = (
+        standardising(pulled, weights=weights),
+        float(np.average(np.abs(pulled), weights=weights)),
+    )
     if not (high - middle > 1.2 * (middle - low) and low > -0.25 * high and size > 1e-80):
         return plain
-    links = [plain, *(standardising(pulled, share * size) for share in BENDS)]
+    links = [plain, *(standardising(pulled, share * size, weights) for share in BENDS)]
     stride = -(-len(y) // _MOST_ROWS)
     X, y = X[:, ::stride].T, y[::stride]
     X = (X - X.mean(axis=0)) / np.maximum(X.std(axis=0), 1e-150)
@@ -107,10 +110,11 @@ def choose_link(X: Floats, y: Floats, pulled: Floats) -> Link:
     return links[int(costs.argmin())]
 
 
-def standardising(y: Floats, bend: float | None = None) -> Link:
+def standardising(y: Floats, bend: float | None = None, weights: Floats | None = None) -> Link:
     """The link of this bend that gives `y` a mean of 0 and a spread of 1."""
     bent = y if bend is None else np.arcsinh(y / bend)
-    centre, spread = float(bent.mean()), float(bent.std())
+    centre = float(np.average(bent, weights=weights))
+    spread = float(np.sqrt(np.average(np.square(bent - centre), weights=weights)))
     if not spread > max(1e-14 * abs(centre), 1e-90):
         return Link(centre, abs(centre) if abs(centre) > 1e-90 else 1.0, bend)
     return Link(centre, spread, bend)

@@ -12,7 +12,6 @@ from fedquantile.conformal.predictors.smooth import (
     INDICATOR_SPREAD,
     Sample,
     SmoothFit,
-    centre_and_spread,
     fit_smooth,
     predict_smooth,
 )
@@ -31,19 +30,13 @@ class SiteModels(NamedTuple):
     held_out: Floats  # (models, outputs, rows)
 
 
-def make_sample(
-    X: Floats,
-    units: Ints,
-    rng: np.random.Generator,
-    *,
-    min_leaf: int = _OWN_MIN_LEAF,
-    budget: float | None = None,
-) -> Sample:
-    """A `budget` of degrees of freedom marks models that are to be released."""
+def make_sample(X: Floats, units: Ints, rng: np.random.Generator) -> Sample:
+    """For models that stay at the site."""
     _, people, codes, sizes = np.unique(units, True, True, True)
-    folds = make_folds(len(units), codes, rng)
-    released = budget is not None
-    return Sample(X, 1 / sizes[codes], people, folds, min_leaf, budget or np.inf, released)
+    shares = 1 / sizes[codes]
+    return Sample(
+        X, shares, shares, people, make_folds(len(units), codes, rng), _OWN_MIN_LEAF, np.inf
+    )
 
 
 def fit_models(
@@ -67,13 +60,13 @@ def fit_models(
 
 def fit_scale(sample: Sample, errors: Floats, offset: Floats | float = 0.0) -> SmoothFit:
     """A model of the log of the errors' mean size, less `offset`."""
-    sizes = np.abs(errors) + 0.02 * np.abs(errors).mean() + 1e-9
+    sizes = np.abs(errors) + 0.02 * np.average(np.abs(errors), weights=sample.weights) + 1e-9
     return fit_smooth(sample, sizes[None], LogScale(), offset)
 
 
 def with_scale_inputs(sample: Sample, point: Floats) -> Sample:
     """A scale model reads the terms, the prediction and the row's `distance`."""
-    far = distance(sample.X, *centre_and_spread(sample.X))
+    far = distance(sample.X, *sample.moments)
     return with_input(with_input(sample, point), far)
 
 
@@ -93,7 +86,8 @@ def distance(X: Floats, centre: Floats, spread: Floats) -> Floats:
 
 
 def with_input(sample: Sample, values: Floats) -> Sample:
-    return sample._replace(X=np.vstack([sample.X, values]))
+    lending = sample.lending and sample.lending.with_terms(values[None])
+    return sample._replace(X=np.vstack([sample.X, values]), lending=lending)
 
 
 def predict_model(model: LentModel, X: Floats) -> Floats:

@@ -3,6 +3,7 @@
 Each line and each curve has its own prior variance, which MacKay's updates fit to the rows.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from fedquantile.conformal.predictors.fixed_point import GRID, on_grid, product
 from fedquantile.conformal.predictors.losses import LogScale, Loss
 from fedquantile.disclosure.messages.conformal import KNOTS, Additive
 from fedquantile.disclosure.messages.models import MAX_COEFFICIENT, Basis, Smooth
-from fedquantile.quantile.linear import whitener
+from fedquantile.linear import whitener
 
 INDICATOR_SPREAD = 0.5  # whatever its share, so that rare levels shrink most
 _MOST_RAMPS = 200
@@ -25,16 +26,42 @@ _VARIANCES, _SCALE_VARIANCES = (1.0, 1.8), (0.05, 0.3)
 _RELEASED_FREEDOM = 0.33  # for each person
 
 
+class Lending(NamedTuple):
+    """For a model that leaves the site: how a term's centre and spread may, and those so far."""
+
+    moments: Callable[[Floats], tuple[float, float]]
+    centre: Floats
+    spread: Floats
+
+    def with_terms(self, X: Floats) -> "Lending":
+        centre, spread = np.reshape([self.moments(term) for term in X], (-1, 2)).T
+        spread = _usable_spread(X, centre, spread)
+        return Lending(self.moments, np.append(self.centre, centre), np.append(self.spread, spread))
+
+
 class Sample(NamedTuple):
-    """The rows that a model learns from, and the limits on it. Each person has a weight of 1."""
+    """The rows that a model learns from, and the limits on it.
+
+    Each person has a weight of 1, times a secret one if the model is lent.
+    """
 
     X: Floats  # (terms, rows), with no empty cell
     weights: Floats
-    people: Ints  # the position of one row of each
+    shares: Floats  # of its person, in each row
+    people: Ints  # the position of one row of each who has a say in the knots and thresholds
     folds: Bools
     min_leaf: int  # the fewest people behind a knot, a threshold or a leaf
     budget: float  # the most degrees of freedom
-    released: bool  # the model leaves the site
+    lending: Lending | None = None
+
+    @property
+    def moments(self) -> tuple[Floats, Floats]:
+        """Each term's centre and spread."""
+        return (
+            (self.lending.centre, self.lending.spread)
+            if self.lending
+            else centre_and_spread(self.X)
+        )
 
 
 class SmoothFit(NamedTuple):
@@ -84,9 +111,13 @@ def centre_and_spread(X: Floats) -> tuple[Floats, Floats]:
     count = np.maximum(known.sum(axis=1), 1)
     centre = np.where(known, X, 0).sum(axis=1) / count
     spread = np.sqrt(np.square(np.where(known, X - centre[:, None], 0)).sum(axis=1) / count)
+    return centre, _usable_spread(X, centre, spread)
+
+
+def _usable_spread(X: Floats, centre: Floats, spread: Floats) -> Floats:
     flat = spread <= np.maximum(1e-14 * np.abs(centre), 1e-140)
     spread = np.where(flat, np.maximum(np.abs(centre), 1), spread)
-    return centre, np.where(((X == 0) | (X == 1) | ~known).all(axis=1), INDICATOR_SPREAD, spread)
+    return np.where(((X == 0) | (X == 1) | np.isnan(X)).all(axis=1), INDICATOR_SPREAD, spread)
 
 
 def fit_smooth(sample: Sample, y: Floats, loss: Loss, offset: Floats | float = 0.0) -> SmoothFit:
@@ -106,7 +137,7 @@ def fit_smooth(sample: Sample, y: Floats, loss: Loss, offset: Floats | float = 0
     constant = loss.constant(y, weights) - np.mean(offset + 0 * y, axis=1, keepdims=True)
     coefficients = np.zeros((len(F), len(y)))
     freedom, known = max(len(y) - 1, 1), np.zeros(len(F))
-    budget = min(sample.budget, _RELEASED_FREEDOM * weights.sum()) if sample.released else np.inf
+    budget = min(sample.budget, _RELEASED_FREEDOM * weights.sum()) if sample.lending else np.inf
     for update in range(_UPDATES + 1):
         slope, curvature = loss.newton(y, offset + constant + coefficients.T @ F)
         noise = 1.0
@@ -150,13 +181,18 @@ def fit_smooth(sample: Sample, y: Floats, loss: Loss, offset: Floats | float = 0
 
 
 def _basis(sample: Sample, most: int) -> Basis:
-    X = sample.X[:, sample.people]
+    X, (centre, spread) = sample.X[:, sample.people], sample.moments
     numeric = np.flatnonzero(~((X == 0) | (X == 1)).all(axis=1))
     most = min(most, 1 + _MOST_RAMPS // max(len(numeric), 1))
-    found = {j: k for j in numeric if most > 2 and len(k := knots(X[j], most, sample.min_leaf)) > 2}
+    found = {
+        j: k
+        for j in numeric
+        if most > 2 and len(k := knots(X[j], most, sample.min_leaf, (centre[j], spread[j]))) > 2
+    }
     nothing, none = np.zeros(0), np.zeros(0, np.int64)
     return Basis(
-        *centre_and_spread(sample.X),
+        centre,
+        spread,
         ramp_terms=np.concatenate([none, *(np.full(len(k) - 1, j) for j, k in found.items())]),
         ramp_starts=np.concatenate([nothing, *(k[:-1] for k in found.values())]),
         ramp_ends=np.concatenate([nothing, *(k[1:] for k in found.values())]),

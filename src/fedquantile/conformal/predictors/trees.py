@@ -102,19 +102,20 @@ def boost(
         return None
     depth = _DEPTH + int(np.searchsorted([80, 500], people))
     rounds = _ROUNDS if people < 1000 else 3 * _ROUNDS // 2
-    trains = np.vstack([~sample.folds, np.ones(rows, bool)]) * sample.weights
+    members = np.vstack([~sample.folds, np.ones(rows, bool)])
+    trains, counted = members * sample.weights, members * sample.shares
     level = np.mean(offset + 0 * y, axis=1, keepdims=True)
     constants = np.stack([loss.constant(y, weights) - level for weights in trains])
     scores = constants + offset + np.zeros_like(y)
     fold, every = sample.folds.argmax(axis=0), np.arange(rows)
     share = max(outputs - 1, 1) / outputs
     first_leaves = np.arange(len(trains) * outputs).reshape(-1, outputs, 1) * 2**depth
-    budget = min(sample.budget, _RELEASED_FREEDOM * people) if sample.released else np.inf
+    budget = min(sample.budget, _RELEASED_FREEDOM * people) if sample.lending else np.inf
     trees: list[_Tree] = []
     best, least, held_out, freedom = 0, np.inf, y, share * outputs
     while len(trees) < min(rounds, best + _PATIENCE):
         slope, curvature = (part * trains[:, None] for part in loss.newton(y, scores))
-        nodes, leaf = _grow(cuts, slope, trains, depth, sample.min_leaf, rng)
+        nodes, leaf = _grow(cuts, slope, counted, depth, sample.min_leaf, rng)
         places = first_leaves + leaf[:, None]
         mass = _leaf_sums(places, curvature, 2**depth)
         penalised = mass + _PENALTY / min(outputs, 2)
@@ -124,7 +125,7 @@ def boost(
         if freedom > budget:
             break
         scores += values.take(places)
-        counts = np.bincount(leaf[-1], sample.weights)
+        counts = np.bincount(leaf[-1], sample.shares)
         trees.append(_Tree(nodes[-1], values[-1].T, round(counts[counts > 0].min()), freedom))
         outside = scores[fold, :, every].T
         if (error := float(loss.of(y, outside) @ sample.weights)) < least:
@@ -145,7 +146,10 @@ def _leaf_sums(places: Ints, values: Floats, leaves: int) -> Floats:
 def _cuts(sample: Sample) -> _Cuts:
     X = sample.X
     most = max(min(_MOST_CUTS // max(len(X), 1), len(sample.people) // 5, 48), 1)
-    found = [thresholds(values[sample.people], most, sample.min_leaf) for values in X]
+    found = [
+        thresholds(values[sample.people], most, sample.min_leaf, (centre, spread))
+        for values, centre, spread in zip(X, *sample.moments, strict=True)
+    ]
     terms = np.repeat(np.arange(len(X)), [len(cuts) for cuts in found])
     above = [values > cuts[:, None] for values, cuts in zip(X, found, strict=True)]
     every = np.vstack([*above, np.zeros((1, X.shape[1]), bool)])

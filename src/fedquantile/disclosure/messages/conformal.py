@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import field
 
 from fedquantile.arrays import Floats
-from fedquantile.disclosure.message import Item, Message, require
+from fedquantile.disclosure.message import Message, require
 from fedquantile.study.column import Column
 from fedquantile.tables.design import Design
 
@@ -85,27 +85,3 @@ class ConformalPart(Message, kw_only=True):
     def check(self, columns: Sequence[Column]) -> None:
         inputs = len(Design(columns).terms) + len(self.derived)
         require(len(self.centre) == inputs, "the conformal part does not match the columns")
-
-    def contents(self, rows: int) -> list[Item]:
-        inputs, fewest = len(self.centre), min(rows, self.fewest_rows)
-        return [
-            Item(
-                "conformal.centre, spread",
-                "of each column or level, and of the site's predictions",
-                2 * inputs,
-                fewest,
-            ),
-            Item(
-                "conformal.model",
-                "smooth curves for the mean and size of prediction errors, and their shape",
-                2 * self.model.location.effects.size + 6,
-                fewest,
-                self.parameters,
-            ),
-            Item(
-                "conformal.size, skill",
-                "the typical error, and how well predictions rank the outcomes",
-                2,
-                rows,
-            ),
-        ]

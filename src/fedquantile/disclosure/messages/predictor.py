@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec import UNSET, UnsetType, field
 
 from fedquantile.arrays import Floats
-from fedquantile.disclosure.message import Item, Message, require
+from fedquantile.disclosure.message import Message, require
 from fedquantile.disclosure.messages.conformal import MAX_SKEW
 from fedquantile.disclosure.messages.models import (
     MAX_OUTPUTS,
@@ -20,13 +20,6 @@ from fedquantile.study.column import Column
 from fedquantile.tables.design import Design
 
 FAMILIES = ("linear", "smooth", "trees")
-
-_MEANINGS = {
-    "linear": "a penalised linear model of the outcome",
-    "smooth": "penalised curves; each knot is a mean of several rows",
-    "trees": "boosted trees; each threshold is a mean of several rows",
-    "scale": "a penalised model of how large the errors are",
-}
 
 
 class PredictorPart(Message, kw_only=True):
@@ -73,19 +66,3 @@ class PredictorPart(Message, kw_only=True):
         for name, model in zip(FAMILIES, self.models, strict=True):
             check_model(model, name, size, self.outputs)
         check_model(self.scale, "scale", size + (1 if self.skew is UNSET else 2), 1)
-
-    def contents(self, rows: int) -> list[Item]:
-        if self.link is None:
-            meaning = "each class's share of the rows, and how well the models predict"
-            items = [Item("predictor.level, skill", meaning, self.outputs + 1, self.fewest_rows)]
-        else:
-            meaning = (
-                "the outcome's typical value, spread and skew, and how well the models predict"
-            )
-            items = [Item("predictor.link, level, skill", meaning, 6, rows)]
-        for name, meaning in _MEANINGS.items():
-            if (model := getattr(self, name)) is not None:
-                fewest = model.fewest_rows if isinstance(model, Trees) else self.fewest_rows
-                freedom = model.degrees_of_freedom
-                items.append(Item(f"predictor.{name}", meaning, model.numbers, fewest, freedom))
-        return items

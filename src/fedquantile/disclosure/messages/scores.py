@@ -61,7 +61,7 @@ class Ratio(Message):
         codec.save(self, path)
 
 
-class ScoreSummary(Message, kw_only=True):
+class ScoreSummary(Message, kw_only=True, dict=True):
     """One site's release to a baseline: its scores' sketch, or in a first round its density."""
 
     KIND: ClassVar[str] = "score-summary"

@@ -1,5 +1,6 @@
 """The one file that a site releases."""
 
+from collections import Counter
 from typing import Any, ClassVar
 
 from msgspec import field
@@ -8,9 +9,9 @@ from fedquantile.disclosure import codec
 from fedquantile.disclosure.message import Item, Message, require
 from fedquantile.disclosure.messages.conformal import ConformalPart
 from fedquantile.disclosure.messages.description import Description
-from fedquantile.disclosure.messages.moments import Moments
-from fedquantile.disclosure.messages.planned import ModelPart, contents_of_models
+from fedquantile.disclosure.messages.fits import ModelPart, Moments, OutcomeScale
 from fedquantile.disclosure.messages.predictor import PredictorPart
+from fedquantile.disclosure.messages.totals import Member
 from fedquantile.disclosure.policy import Policy
 from fedquantile.disclosure.screen import MAX_SITE_NAME, RowCounts
 from fedquantile.files import FilePath
@@ -21,6 +22,17 @@ from fedquantile.study.study import Task
 from fedquantile.tables.design import Design
 
 PARTS = ("conformal", "predictor", "description")
+_MEANINGS = {
+    "rows": "how many rows were used, left out and imputed",
+    "moments": "the mean and spread of each column, level and the outcome",
+    "outcomes": "the mean and spread of each model's outcome",
+    "models.covariance": "how each model's terms vary together",
+    "models.fit": "each model's coefficients, and their sampling error",
+    "description": "for Table 1: counts, means, spreads and quartiles, also by exposure",
+    "predictor": "penalised curves for the outcome, and for the size of their errors",
+    "predictor.trees": "boosted trees for the outcome",
+    "conformal": "penalised curves for the errors of a prediction",
+}
 
 
 # Its `__dict__` keeps the checksum of the file that it came from, which may be of an older format.
@@ -54,14 +66,18 @@ class Summary(Message, kw_only=True, dict=True):
     rows: RowCounts
     columns: tuple[Column, ...]
     classes: tuple[str, ...] = ()
-    sparse: tuple[str, ...] = ()
-    withheld: tuple[str, ...] = ()
+    sparse: tuple[str, ...] = ()  # columns with too many empty cells
+    withheld: tuple[str, ...] = ()  # columns that have no level which may be named
     policy: Policy
+    noise: float = 0.0  # the policy's, unless the figures are exact
+    rehearsal: bool = False  # the noise is from a key that is no secret
+    member: Member | None = None  # what the site needs in order to take part in sealed totals
     moments: Moments
     conformal: ConformalPart | None = None
     predictor: PredictorPart | None = None
     description: Description | None = None
     models: dict[str, ModelPart] = field(default_factory=dict)
+    outcomes: dict[str, OutcomeScale] = field(default_factory=dict)  # of each model
     models_left_out: dict[str, str] = field(default_factory=dict)  # with the reason
 
     def __post_init__(self) -> None:
@@ -72,15 +88,18 @@ class Summary(Message, kw_only=True, dict=True):
         distinct = len(keys) == len(self.columns) and len(set(names)) == len(names)
         require(distinct, "two columns or terms have the same name")
         require(len(self.moments.mean) == len(names), "the moments do not match the columns")
-        require(self.moments.effective_rows <= self.rows.used * 1.000001, "too many effective rows")
         require(len(set(self.classes)) == len(self.classes), "a class is listed twice")
-        require(bool(self.classes) == (self.task == "classification"), "classes belie the task")
+        require(not self.classes or self.task == "classification", "classes belie the task")
+        require(
+            0 <= self.noise <= 1 and (not self.member or self.member.site == self.site),
+            "a bad member",
+        )
         if self.predictor is not None:
             outputs = max(len(self.classes), 1)
             require(self.predictor.outputs == outputs, "the models do not match the classes")
         if self.description is not None:
             whole = self.description.groups[0]
-            agrees = whole.rows == self.rows.used and set(whole.outcome.counts) <= set(self.classes)
+            agrees = set(whole.outcome.counts) <= set(self.classes)
             require(agrees, "the description is of other rows")
         for part in parts_of(self).values():
             part.check(self.columns)
@@ -88,6 +107,9 @@ class Summary(Message, kw_only=True, dict=True):
 
     def save(self, path: FilePath) -> None:
         """Write the summary as JSON; `fedquantile.load` reads it.
+
+        At the site that made it, this is a release: it is checked against the log, and entered
+        there.
 
         Parameters
         ----------
@@ -98,7 +120,7 @@ class Summary(Message, kw_only=True, dict=True):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # With the checksum, which a worker process would otherwise compute again for each target.
-        return *super().__reduce__()[:2], vars(self)
+        return *super().__reduce__()[:2], {k: v for k, v in vars(self).items() if k == "checksum"}
 
     def __repr__(self) -> str:
         parts = [*parts_of(self), *(["models"] if self.models else [])]
@@ -115,7 +137,32 @@ def parts_of(summary: Summary) -> dict[str, Any]:
 
 def contents(summary: Summary) -> list[Item]:
     """Every field that rests on the site's rows, for the steward's sheet."""
-    rows = summary.rows.used
-    items = summary.moments.contents(rows)
-    items += [item for part in parts_of(summary).values() for item in part.contents(rows)]
-    return items + contents_of_models(summary.models.values())
+    counts: Counter[str] = Counter()
+    body = codec.to_body(summary)
+    for name in ("rows", "moments", "outcomes", "description", "conformal"):
+        counts[name] = _numbers(body.get(name))
+    for name, value in (body.get("predictor") or {}).items():
+        counts["predictor.trees" if name == "trees" else "predictor"] += _numbers(value)
+    for model in body["models"].values():
+        counts["models.fit"] += _numbers(model["fit"])
+        counts["models.covariance"] += _numbers(
+            [model[name] for name in ("rows", "mean", "covariance")]
+        )
+    return [
+        Item(name, meaning, counts[name])
+        for name, meaning in _MEANINGS.items()
+        if counts[name] and summary.rows.used
+    ]
+
+
+def _numbers(value: Any) -> int:
+    if isinstance(value, dict | list | tuple):
+        return sum(map(_numbers, value.values() if isinstance(value, dict) else value))
+    return int(isinstance(value, int | float) and not isinstance(value, bool))
+
+
+def held_columns(summary: Summary) -> tuple[str, ...]:
+    """Those that the site holds, whether or not its summary has their figures."""
+    if summary.member is not None:
+        return summary.member.columns
+    return tuple(column.name for column in summary.columns)

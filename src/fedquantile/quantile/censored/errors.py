@@ -14,9 +14,9 @@ from scipy.sparse import csr_array
 from scipy.special import ndtri
 
 from fedquantile.arrays import Floats, Ints
+from fedquantile.linear import inverse, symmetric, whitener
 from fedquantile.quantile.censored.path import STEP, CensoredRows, Path, PathFit, angle_of
 from fedquantile.quantile.density import effective_rows, hall_sheather, normal_density
-from fedquantile.quantile.linear import inverse, symmetric, whitener
 
 _WINDOW = 1.2  # over the cube root of the rows followed that far: about Hall and Sheather's
 _FEWEST_NEAR = 8  # events under the kernel

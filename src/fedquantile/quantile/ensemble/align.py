@@ -7,29 +7,29 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from msgspec import UNSET
 from msgspec.structs import replace
 from scipy.linalg import block_diag
 
 from fedquantile.arrays import Floats, Ints
-from fedquantile.disclosure.messages.moments import Moments
-from fedquantile.disclosure.messages.quantile import QuantilePart
-from fedquantile.disclosure.policy import Policy
+from fedquantile.disclosure.messages.fits import FitPart, ModelPart
 from fedquantile.disclosure.screen import RowCounts
 from fedquantile.errors import SummaryError
+from fedquantile.linear import power, solve_definite
+from fedquantile.quantile.between_sites import shrunk
 from fedquantile.quantile.ensemble.covariance import (
     HeldCovariance,
     standardised,
     within_site_variances,
 )
-from fedquantile.quantile.ensemble.shrinkage import shrunk_sparsity
-from fedquantile.quantile.ensemble.smoothing import smoothed_score_covariance
-from fedquantile.quantile.linear import inverse, solve_definite, symmetric, whitener
+from fedquantile.quantile.losses import steadied
 from fedquantile.study.column import Column
 from fedquantile.study.names import column_key
 from fedquantile.study.study import Study
 from fedquantile.tables.design import ABSENT, Design, union_columns
-from fedquantile.tables.imputation import COMPLETIONS
+
+# The variance of the logarithm of each estimate, times the rows behind it.
+_SPARSITY_NOISE = 1.2
+_SPREAD_NOISE = 0.7
 
 
 class SiteFit(NamedTuple):
@@ -37,10 +37,14 @@ class SiteFit(NamedTuple):
 
     site: str
     rows: RowCounts
-    policy: Policy
     columns: tuple[Column, ...]
-    moments: Moments
-    quantile: QuantilePart
+    mean: Floats
+    covariance: Floats
+    part: ModelPart  # as it was sent, before any further terms
+
+    @property
+    def fit(self) -> FitPart:
+        return self.part.fit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,28 +65,21 @@ class AlignedSite:
     combinations: Floats
     fits: Floats
     sparsity: Floats
-    bread: Floats  # (quantiles, 1 + slopes, 1 + slopes)
-    kernel: Floats | None  # Powell's matrices, whose inverses `bread` stabilises
-    scores: Floats  # stacked over quantiles, or one row's moments, which `bridge` multiplies
-    bridge: Floats | None
+    covariances: Floats  # of each of the `fits`
+    precisions: Floats  # of their slopes, steadied so that they can be weights
     uncertainty: Floats  # the variance of the logarithm of the site's estimated variance
-    inflation: Floats  # the factor by which imputation widens each of the `fits`' standard errors
+    noise: float  # the share of the covariances that is secret noise
 
     @property
     def held(self) -> Ints:
         return self.block.held
 
-    def meat(self, p: int, q: int) -> Floats:
-        """The covariance of the summed scores at two quantiles."""
-        if self.bridge is not None:
-            return np.asarray(self.bridge[p, q] * self.scores)
-        size = self.fits.shape[1]
-        return self.scores[p * size : (p + 1) * size, q * size : (q + 1) * size]
-
     @cached_property
-    def covariances(self) -> Floats:
-        """That of each of the `fits`."""
-        return np.array([self._sandwich(bread, q) for q, bread in enumerate(self.bread)])
+    def roots(self) -> Floats:
+        """Of the covariances. Those of two quantiles' fits are correlated as their scores are."""
+        moments = block_diag(1.0, self.correlation)
+        half = power(moments, 0.5)
+        return power(moments, -0.5) @ power(half @ self.covariances @ half, 0.5)
 
     @cached_property
     def own_slopes(self) -> tuple[Floats, Floats]:
@@ -97,20 +94,10 @@ class AlignedSite:
         )
         return slopes, errors
 
-    def kernel_covariance(self, q: int) -> Floats:
-        """The same by Powell's sandwich: noisier, but it assumes less."""
-        return self._sandwich(self.bread[q] if self.kernel is None else inverse(self.kernel[q]), q)
-
-    def variance_at_mean(self, multipliers: Floats) -> float:
+    def variance_at_mean(self, multipliers: Floats, linkage: Floats) -> float:
         """That of a combination over quantiles of the fits at the mean."""
-        rows = (multipliers * self.inflation[:, 0])[:, None] * self.bread[:, 0]
-        if self.bridge is None:
-            return float(rows.ravel() @ self.scores @ rows.ravel())
-        return float(np.vdot(rows @ self.scores @ rows.T, self.bridge))
-
-    def _sandwich(self, bread: Floats, q: int) -> Floats:
-        bread = self.inflation[q][:, None] * bread
-        return symmetric(bread @ self.meat(q, q) @ bread.T)
+        rows = multipliers[:, None] * self.roots[:, 0]
+        return float(np.vdot(rows @ rows.T, linkage))
 
 
 class Aligned(NamedTuple):
@@ -134,20 +121,19 @@ def align(
     summaries: Sequence[SiteFit],
     quantiles: Sequence[float],
     columns: tuple[Column, ...],
-    *,
-    further: bool = True,
+    noises: Sequence[float],
 ) -> Aligned:
     """Express summaries that have a quantile part in the terms of `columns`.
 
-    With `further`, if sites lack columns, any other quantiles that all have follow those asked
+    If sites lack columns, any other quantiles that all have follow those asked
     for. They help to restore the differences between quantiles.
     """
     design = Design(columns, reference=True)
     size = len(design.terms)
     by_columns = {own: _coding(Design(own), design) for own in {one.columns for one in summaries}}
     codings, wanted = [by_columns[one.columns] for one in summaries], np.arange(len(quantiles))
-    if further and any(len(held) < size for held, _ in codings):
-        lists = (set(one.quantile.quantiles.tolist()) for one in summaries)
+    if any(len(held) < size for held, _ in codings):
+        lists = (set(one.fit.quantiles.tolist()) for one in summaries)
         shared = sorted(set.intersection(*lists))
         quantiles = [
             *quantiles,
@@ -156,9 +142,9 @@ def align(
     parts = [_at_quantiles(summary, quantiles) for summary in summaries]
     blocks = [
         HeldCovariance(
-            held, coding.T @ _covariance(summary) @ coding, max(part.independent_rows - 1, 1)
+            held, coding.T @ one.covariance @ coding, max(one.part.covariance_rows - 1, 1)
         )
-        for summary, part, (held, coding) in zip(summaries, parts, codings, strict=True)
+        for one, (held, coding) in zip(summaries, codings, strict=True)
     ]
     spread = np.sqrt(within_site_variances(blocks, size))
     sparsities = shrunk_sparsity(parts, [summary.rows.used for summary in summaries])
@@ -168,11 +154,18 @@ def align(
         scaled = coding[:, kept] / spread[held[kept]]
         try:
             sites.append(
-                _site(summary, parts[m], standardised(blocks[m], spread), scaled, sparsities[m])
+                _site(
+                    summary,
+                    parts[m],
+                    standardised(blocks[m], spread),
+                    scaled,
+                    sparsities[m],
+                    noises[m],
+                )
             )
         except np.linalg.LinAlgError:
             raise _inconsistent(summary) from None
-    varying = np.flatnonzero(spread)
+    sites, varying = _with_weights(sites, parts), np.flatnonzero(spread)
     sampling = ["sampling weights"] * any(part.weighted for part in parts)
     sampling += ["clusters within sites"] * any(part.clusters for part in parts)
     return Aligned(columns, varying, spread[varying], sites, sampling, np.array(quantiles), wanted)
@@ -216,14 +209,14 @@ def _natural(name: str) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
 
 
-def position_of(quantile: float, part: QuantilePart) -> int | None:
+def position_of(quantile: float, part: FitPart) -> int | None:
     """Where a part has this quantile, up to rounding."""
     matches = np.flatnonzero(np.abs(part.quantiles - quantile) < 1e-12)
     return int(matches[0]) if len(matches) else None
 
 
-def _at_quantiles(summary: SiteFit, quantiles: Sequence[float]) -> QuantilePart:
-    part = summary.quantile
+def _at_quantiles(summary: SiteFit, quantiles: Sequence[float]) -> FitPart:
+    part = summary.fit
     found = [position_of(quantile, part) for quantile in quantiles]
     if found == list(range(len(part.quantiles))):
         return part
@@ -232,29 +225,14 @@ def _at_quantiles(summary: SiteFit, quantiles: Sequence[float]) -> QuantilePart:
             f"The summary of site {summary.site!r} has quantiles {part.quantiles.tolist()}, not "
             f"{quantiles[found.index(None)]}. Ask for those, or have it summarize again."
         )
-    order, size = np.array(found), len(part.terms) + 1
-    stacked = (order[:, None] * size + np.arange(size)).ravel()
-    fields = ["quantiles", "at_mean", "slopes", "sparsity", "sparsity_rows", "spread", "tied"]
-    fields += ["kernel_trust"] + ["kernel"] * (part.kernel is not None)
-    fields += ["imputation"] * (part.imputation is not UNSET)
-    return replace(
-        part,
-        follow_up=UNSET,
-        scores=None if part.scores is None else part.scores[np.ix_(stacked, stacked)],
-        **{field: getattr(part, field)[order] for field in fields},
-    )
+    fields = ("quantiles", "at_mean", "slopes", "errors", "sparsity", "sparsity_rows")
+    return replace(part, **{field: getattr(part, field)[np.array(found)] for field in fields})
 
 
 def _coding(own: Design, common: Design) -> tuple[Ints, Floats]:
     """The common terms of a site's columns, and the 0/1 matrix from its own terms to those."""
     held = np.flatnonzero(common.positions_in(own) != ABSENT)
     return held, np.equal.outer(own.positions_in(common), held).astype(float)
-
-
-def _covariance(summary: SiteFit) -> Floats:
-    if summary.moments.covariance is None:
-        raise _inconsistent(summary)
-    return summary.moments.covariance
 
 
 def _inconsistent(summary: SiteFit) -> SummaryError:
@@ -265,55 +243,92 @@ def _inconsistent(summary: SiteFit) -> SummaryError:
 
 
 def _site(
-    summary: SiteFit, part: QuantilePart, block: HeldCovariance, coding: Floats, sparsity: Floats
+    summary: SiteFit,
+    part: FitPart,
+    block: HeldCovariance,
+    coding: Floats,
+    sparsity: Floats,
+    noise: float,
 ) -> AlignedSite:
-    covariance = _covariance(summary)
-    own = np.sqrt(np.diag(covariance)[part.terms])
+    own = np.sqrt(np.diag(summary.covariance)[part.terms])
     if not own.all():
         raise _inconsistent(summary)
     # The site's terms in units of their own spread, so that no matrix depends on the user's units.
-    across = covariance[part.terms] / own[:, None]
+    across = summary.covariance[part.terms] / own[:, None]
     gram = across[:, part.terms] / own
     combinations = solve_definite(gram, across)
     combinations[:, part.terms] = np.diag(own)
-    moments = block_diag(1.0, gram) if len(own) else np.eye(1)
-    units = np.append(1.0, own)
-    density = moments if part.density is None else part.density / np.outer(units, units)
-    kernel = density if part.kernel is None else part.kernel / np.outer(units, units)
-    blended = density + part.kernel_trust[:, None, None] * (kernel - density)
-    stacked = np.tile(units, len(part.quantiles))
-    independent, names = part.scores is None, Design(summary.columns).terms
-    site = AlignedSite(
+    units = np.append(1.0, own) * (sparsity / part.sparsity)[:, None]
+    covariances = part.covariances * units[:, :, None] * units[:, None]
+    if not (np.einsum("qii->qi", covariances) > 0).all():
+        raise _inconsistent(summary)
+    return AlignedSite(
         name=summary.site,
         rows=summary.rows.used,
         block=block,
-        mean=summary.moments.mean @ coding,
-        terms=tuple(names[j] for j in part.terms),
+        mean=summary.mean @ coding,
+        terms=tuple(Design(summary.columns).terms[j] for j in part.terms),
         units=own,
         correlation=gram,
         combinations=combinations @ coding,
         fits=np.column_stack([part.at_mean, part.slopes * own]),
         sparsity=sparsity,
-        bread=sparsity[:, None, None] * np.array([inverse(one) for one in blended]),
-        kernel=None if part.kernel is None else kernel / sparsity[:, None, None],
-        scores=(
-            moments / summary.rows.used
-            if part.scores is None
-            else part.scores / np.outer(stacked, stacked)
-        ),
-        bridge=smoothed_score_covariance(part.quantiles, part.smoothing or 0)
-        if independent
-        else None,
-        uncertainty=4 / part.sparsity_rows + (2 / (part.clusters - 1) if part.clusters else 0),
-        inflation=np.ones((len(blended), len(units))),
+        covariances=covariances,
+        precisions=covariances[:, 1:, 1:],
+        uncertainty=4 / part.sparsity_rows + 2 / _worth(part),
+        noise=noise,
     )
-    meats = [] if independent else [site.meat(q, q) for q in range(len(blended))]
-    for matrix in (density, *meats, *([] if part.kernel is None else kernel)):
-        whitener(matrix)  # refuses a singular one here, where the site can be named
-    if part.imputation is UNSET:
-        return site
-    ratios = part.imputation * np.square(units) / np.einsum("qii->qi", site.covariances)
-    noise = 2 / (COMPLETIONS - 1) * np.square(ratios / (1 + ratios)).mean(axis=1)
-    return dataclasses.replace(
-        site, inflation=np.sqrt(1 + ratios), uncertainty=site.uncertainty + noise
+
+
+def _worth(part: FitPart) -> Floats:
+    """The rows behind each quantile's covariance. In a tail, the few beyond the fit decide it."""
+    variance = part.quantiles * (1 - part.quantiles)
+    worth: Floats = np.maximum(
+        min(part.errors_rows, part.clusters or np.inf) * variance / (1 - 3 * variance), 1
     )
+    return worth
+
+
+def _with_weights(sites: list[AlignedSite], parts: Sequence[FitPart]) -> list[AlignedSite]:
+    """A small site's covariance is too noisy to be inverted, and a weight must not follow its luck.
+
+    So its shape is drawn to that under even noise, and its size to what the other sites suggest.
+    """
+    halves = [power(site.correlation, 0.5) for site in sites]
+    white = [
+        half @ site.covariances[:, 1:, 1:] @ half for half, site in zip(halves, sites, strict=True)
+    ]
+    sizes = np.array([np.einsum("qii->q", one) / one.shape[1] for one in white])
+    usual = np.array([np.square(site.sparsity) / site.rows for site in sites])
+    worth = np.array([_worth(part) for part in parts])
+    steady = usual * np.exp(shrunk(np.log(sizes / usual), 2 / worth)[0])
+    result = []
+    for site, half, own, size, wanted, rows in zip(
+        sites, halves, white, sizes, steady, worth, strict=True
+    ):
+        shape = steadied(own / size[:, None, None], 2 * len(half) * (len(half) + 1) / rows)
+        precisions = half @ np.linalg.inv(shape) @ half / wanted[:, None, None]
+        result.append(dataclasses.replace(site, precisions=precisions))
+    return result
+
+
+def shrunk_sparsity(parts: Sequence[FitPart], rows: Sequence[int]) -> Floats:
+    """The (sites, quantiles) sparsities, by empirical Bayes on the log scale.
+
+    A sparsity is the site's spread, which rests on all its rows, times a shape, which rests on the
+    few near the fit. Each is shrunk to the sites' mean as far as the sites agree on it. The result
+    is the root of the posterior mean square, so that standardised errors have variance one.
+    """
+    near = np.array([part.sparsity_rows for part in parts])
+    freedom = np.array([[max(n - len(p.terms) - 1, 1)] for p, n in zip(parts, rows, strict=True)])
+    spread = np.log([[part.spread] for part in parts]) + 0 * near
+    shape = np.log([part.sparsity for part in parts]) - spread
+    spread_noise = np.broadcast_to(_SPREAD_NOISE / freedom, near.shape)
+    shape_noise = np.maximum(_SPARSITY_NOISE / near - spread_noise, 0.3 / near)
+    return _root_mean_square(spread, spread_noise) * _root_mean_square(shape, shape_noise)
+
+
+def _root_mean_square(logarithms: Floats, noise: Floats) -> Floats:
+    # The logarithm of an unbiased estimate is low by half its variance.
+    mean, variance = shrunk(logarithms + noise / 2, noise)
+    return np.exp(mean + variance)

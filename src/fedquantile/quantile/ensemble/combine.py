@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fedquantile.arrays import Floats, Ints
-from fedquantile.errors import NotIdentifiedError
+from fedquantile.errors import NotIdentifiedError, quoted
+from fedquantile.linear import correlation, inverse, symmetric
 from fedquantile.notes import option
 from fedquantile.quantile.ensemble import estimate as ensemble
 from fedquantile.quantile.ensemble import heterogeneity, misfit
@@ -14,13 +15,14 @@ from fedquantile.quantile.ensemble.align import Aligned
 from fedquantile.quantile.ensemble.differences import Restored, median_weights, restore
 from fedquantile.quantile.ensemble.estimate import Estimate, Evidence
 from fedquantile.quantile.ensemble.heterogeneity import RandomSlopes
-from fedquantile.quantile.ensemble.identification import refusal, unseen_pairs
-from fedquantile.quantile.ensemble.intercept import Anchor, anchor
 from fedquantile.quantile.ensemble.misfit import Misfit, Weighting
-from fedquantile.quantile.ensemble.projection import Projection
+from fedquantile.quantile.ensemble.projection import Anchor, Projection, anchor, marginal_shift
+from fedquantile.quantile.inference import score_covariance
 from fedquantile.quantile.joint import JointCovariance, linked_quantiles
-from fedquantile.quantile.linear import correlation, inverse, symmetric
 from fedquantile.quantile.model import Result, SiteResult
+
+_MOST_PAIRS = 12
+_WHAT_REMAINS = "Each site's own model is identified: see predict(X, site=) and site_slopes()."
 
 
 class Options(NamedTuple):
@@ -30,7 +32,6 @@ class Options(NamedTuple):
     independent: bool = False
     weights: Sequence[Floats] | None = None
     random_effects: bool = False
-    censored: bool = False
 
 
 class _AtQuantile(NamedTuple):
@@ -76,10 +77,9 @@ def combine(aligned: Aligned, options: Options) -> Result:
 
 def _at_quantile(projection: Projection, q: int, quantile: float, options: Options) -> _AtQuantile:
     slopes = [site.fits[q, 1:] for site in projection.sites]
-    covariances = [site.covariances[q, 1:, 1:] for site in projection.sites]
-    evidence = Evidence(slopes, [inverse(one) for one in covariances])
+    evidence = Evidence(slopes, [site.precisions[q] for site in projection.sites])
     estimate = ensemble.optimal(projection, evidence)
-    found, best = misfit.misfit_of(projection, q, evidence, estimate), estimate.slopes
+    found, best = misfit.misfit_of(projection, evidence, estimate), estimate.slopes
     p_value = misfit.misfit_p_value(projection, q, found.statistic)
     random = pooled = None
     if options.random_effects:
@@ -87,10 +87,10 @@ def _at_quantile(projection: Projection, q: int, quantile: float, options: Optio
     if options.weights is not None:
         estimate = ensemble.weighted(projection, Evidence(slopes, options.weights))
     elif random is not None:
-        weights = heterogeneity.widened(projection, covariances, random.variances)
+        weights = heterogeneity.widened(
+            projection, [inverse(one) for one in evidence.weights], random.variances
+        )
         estimate = ensemble.optimal(projection, Evidence(slopes, weights))
-    elif options.censored:
-        estimate = ensemble.optimal(projection, misfit.capped(projection, q, evidence))
     elif pooled := misfit.as_pooled(projection, q, quantile, evidence, p_value):
         estimate = ensemble.optimal(projection, Evidence(slopes, pooled.weights))
     shifts = [heterogeneity.shift_without(projection, b, estimate, m) for m, b in enumerate(slopes)]
@@ -110,7 +110,8 @@ def _result(
     linked = linked_quantiles(quantiles[wanted])
     needed = np.union1d(wanted[linked], np.flatnonzero(median_weights(quantiles)))
     joint = JointCovariance(len(fits), len(shift), needed)
-    df = _add_covariance(joint, projection, fits, base, shift)
+    linkage = correlation(score_covariance(quantiles))
+    df, noise = _add_covariance(joint, projection, fits, base, shift, linkage)
     refused, restored = refusal(aligned, projection, options.independent), None
     combined = _Combined(fits, wanted, joint.blocks[:, 1:, 1:], None, joint.blocks[:, 1:, 1:])
     if refused is None:
@@ -135,6 +136,8 @@ def _result(
         covariance=joint.among_linked,
         blocks=joint.blocks_beyond,
         df=df[wanted],
+        noise=noise[wanted],
+        marginal=marginal_shift(projection, base, planes[:, 1:], quantiles)[wanted],
         errors=_errors(aligned, projection, options, fits),
         refusal=refused,
         unseen_pairs=unseen_pairs(aligned, projection),
@@ -160,14 +163,17 @@ def _add_covariance(
     fits: list[_AtQuantile],
     base: Anchor,
     shift: Floats,
-) -> Floats:
-    """Add that of the mean quantiles and slopes. Returns the degrees of freedom after the `shift`.
+    linkage: Floats,
+) -> tuple[Floats, Floats]:
+    """Add that of the mean quantiles and slopes, whose correlation over quantiles is `linkage`.
+
+    Returns each coefficient's degrees of freedom after the `shift`, and its share of secret noise.
 
     It is the sandwich Σ PₘVₘPₘᵀ, plus the terms for Σ̂, imputed means and random slopes.
     Satterthwaite's degrees of freedom allow for the error in each Vₘ.
     """
     count, width = len(fits), projection.size + 1
-    noise = np.zeros((count, width))
+    noise, secret = np.zeros((2, count, width))
 
     def variances(blocks: Floats) -> Floats:
         return np.asarray((shift @ blocks * shift).sum(axis=2))
@@ -176,11 +182,9 @@ def _add_covariance(
         influence = np.zeros((count, width, site.fits.shape[1]))
         influence[:, 0, 0] = base.shares[m]
         influence[:, 1:, 1:] = [fit.influence(m) for fit in fits]
-        bread = influence * site.inflation[:, None] @ site.bread
-        if site.bridge is None:
-            part = joint.add_sandwich(bread, site.scores)
-        else:
-            part = joint.add(bread @ site.scores, bread, site.bridge)
+        loadings = influence @ site.roots
+        part = joint.add(loadings, loadings, linkage)
+        secret += site.noise * variances(part)
         noise += np.square(variances(part)) * site.uncertainty[:, None]
     slopes = np.array([fit.estimate.slopes for fit in fits])
     joint.add_to_first(slopes @ base.mean_covariance @ slopes.T)
@@ -191,7 +195,7 @@ def _add_covariance(
     if fits[0].random is not None:
         _add_random_part(joint, projection, fits, base)
         df = np.minimum(df, np.maximum(_sites_behind(projection, base) - 1, 1))
-    return np.asarray(df)
+    return np.asarray(df), secret / variances(joint.blocks)
 
 
 def _of_slopes(loadings: Floats) -> Floats:
@@ -292,3 +296,37 @@ def _errors(
     if options.random_effects:
         parts.append("random slopes across sites")
     return "; ".join(parts)
+
+
+def refusal(aligned: Aligned, projection: Projection, independent: bool) -> str | None:
+    """The reason that the full coefficients are not identified, or None if they are."""
+    names = aligned.terms
+    if len(projection.relations):
+        involved = np.flatnonzero(np.abs(projection.relations).max(axis=0) > 1e-4)
+        return (
+            f"The terms {quoted([names[j] for j in involved], 20)} are collinear within every site "
+            "that holds them all, so their coefficients are not identified. Remove "
+            f"{len(projection.relations)} of them, or merge levels. {_WHAT_REMAINS}"
+        )
+    if projection.unseen.any() and not independent:
+        pairs = listed(unseen_pairs(aligned, projection))
+        return (
+            f"No site holds these pairs together, with both varying: {pairs}. Their covariance is "
+            "unknown, so the coefficients on all columns are not identified. "
+            f"Supply {option('covariance')}, or declare "
+            f"{option('conditional_independence', True)} if each pair is unrelated given the "
+            f"other columns. {_WHAT_REMAINS}"
+        )
+    return None
+
+
+def unseen_pairs(aligned: Aligned, projection: Projection) -> tuple[tuple[str, str], ...]:
+    """The pairs of terms that no site sees together."""
+    names = aligned.terms
+    return tuple((names[j], names[k]) for j, k in np.argwhere(np.triu(projection.unseen)))
+
+
+def listed(pairs: Sequence[tuple[str, str]]) -> str:
+    """Pairs of terms for a message."""
+    text = ", ".join(f"({quoted(pair)})" for pair in pairs[:_MOST_PAIRS])
+    return text + (f" and {len(pairs) - _MOST_PAIRS} more" if len(pairs) > _MOST_PAIRS else "")

@@ -8,8 +8,7 @@ import numpy as np
 
 from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.errors import NotIdentifiedError
-from fedquantile.notes import option
-from fedquantile.quantile.linear import (
+from fedquantile.linear import (
     COLLINEAR,
     conjugate_gradients,
     correlation,
@@ -18,6 +17,7 @@ from fedquantile.quantile.linear import (
     symmetric,
     whitener,
 )
+from fedquantile.notes import option
 
 _EM_STEPS = 4
 _MAX_STEPS = 300

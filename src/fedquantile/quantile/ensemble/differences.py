@@ -12,9 +12,11 @@ import numpy as np
 from scipy.special import ndtri
 
 from fedquantile.arrays import Floats
+from fedquantile.linear import correlation
 from fedquantile.quantile.between_sites import shrunk
 from fedquantile.quantile.ensemble.estimate import Estimate
 from fedquantile.quantile.ensemble.projection import Projection
+from fedquantile.quantile.inference import score_covariance
 from fedquantile.quantile.joint import JointCovariance
 
 _LEAST_SHARE = 0.25  # of the differences that must survive, at two standard errors below
@@ -111,8 +113,9 @@ def _noise(projection: Projection, quantiles: Floats, slopes: Floats, covariance
     sites = [projection.sites[m] for m in projection.lacking]
     scores = ndtri(quantiles) - ndtri(quantiles).mean()
     scores /= scores @ scores
+    linkage = correlation(score_covariance(quantiles))
     scales = np.array([scores @ site.fits[:, 0] for site in sites])
-    variances = np.array([site.variance_at_mean(scores) for site in sites])
+    variances = np.array([site.variance_at_mean(scores, linkage) for site in sites])
     rows = np.array([site.rows for site in sites])
     added, mean, whole = np.empty(len(sites)), np.zeros_like(covariance), projection.covariance
     squares = np.outer(slopes, slopes) - covariance

@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from fedquantile.arrays import Floats
+from fedquantile.linear import symmetric, whitener
 from fedquantile.quantile.ensemble.information import Coupling
 from fedquantile.quantile.ensemble.projection import Projection
-from fedquantile.quantile.linear import symmetric, whitener
 
 _CHUNK_SITES = 64
 

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from fedquantile.arrays import Bools, Floats
+from fedquantile.linear import correlation, inverse
 from fedquantile.quantile.between_sites import between_variance
 from fedquantile.quantile.ensemble.align import AlignedSite
 from fedquantile.quantile.ensemble.covariance import pair_counts
 from fedquantile.quantile.ensemble.estimate import Estimate
 from fedquantile.quantile.ensemble.projection import Projection
-from fedquantile.quantile.linear import correlation, inverse
 from fedquantile.quantile.model import SiteMoments
 
 # A site's moments are unusual if they are off by this much, and by four standard errors.

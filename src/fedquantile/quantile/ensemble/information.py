@@ -11,8 +11,7 @@ import numpy as np
 from scipy.linalg import cho_factor, cho_solve, solve_triangular
 
 from fedquantile.arrays import Bools, Floats
-from fedquantile.quantile.ensemble.covariance import HeldCovariance, barrier_rows
-from fedquantile.quantile.linear import (
+from fedquantile.linear import (
     conjugate_gradients,
     inverse,
     solve_definite,
@@ -20,6 +19,7 @@ from fedquantile.quantile.linear import (
     symmetric,
     whitener,
 )
+from fedquantile.quantile.ensemble.covariance import HeldCovariance, barrier_rows
 
 # Up to here one factorisation (at most 220 MB) beats a solve for each term; beyond, memory rules.
 MAX_DENSE_TERMS = 102

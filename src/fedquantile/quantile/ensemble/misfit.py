@@ -12,10 +12,10 @@ import numpy as np
 from scipy.special import fdtrc, ndtri
 
 from fedquantile.arrays import Floats
+from fedquantile.linear import inverse
 from fedquantile.quantile.density import normal_density
 from fedquantile.quantile.ensemble.estimate import Estimate, Evidence, normal_matrix, point_estimate
 from fedquantile.quantile.ensemble.projection import Projection
-from fedquantile.quantile.linear import inverse
 
 # Between these, the weights move from the inverse covariances to the pooled fit's.
 _MISFIT_SCORES = (2.0, 4.0)  # the test's p-value as a normal score
@@ -55,17 +55,13 @@ def misfit_error_df(projection: Projection) -> Floats:
     return np.asarray(2 / noise)
 
 
-def misfit_of(projection: Projection, q: int, evidence: Evidence, best: Estimate) -> Misfit:
+def misfit_of(projection: Projection, evidence: Evidence, best: Estimate) -> Misfit:
     """That of the `best` estimate for common slopes, with its error in Σ kept as it is."""
     sites = projection.sites
     pairs = zip(sites, best.at_sites, evidence.slopes, strict=True)
     errors = [b - site.combinations @ at.values for site, at, b in pairs]
-    before = sum(error @ w @ error for error, w in zip(errors, evidence.weights, strict=True))
-    # Where the linear model is only an approximation, the test needs the full sandwich.
-    weights = [
-        w if site.kernel is None else inverse(site.kernel_covariance(q)[1:, 1:])
-        for site, w in zip(sites, evidence.weights, strict=True)
-    ]
+    weights = evidence.weights
+    before = sum(error @ w @ error for error, w in zip(errors, weights, strict=True))
     again = point_estimate(projection, Evidence(errors, weights))
     weighted = [t.T @ w for t, w in zip(projection.designs, weights, strict=True)]
     each = list(zip(weighted, projection.designs, errors, strict=True))
@@ -104,7 +100,7 @@ def as_pooled(
     usual = np.bincount(sets, rows) / np.bincount(sets, rows / scales / np.maximum(narrowness, 1))
     hessians, noises = [], []
     for site, ratio in zip(sites, scales / usual[sets], strict=True):
-        hessian, covariance = inverse(site.bread[q, 1:, 1:]), site.covariances[q, 1:, 1:]
+        hessian, covariance = site.correlation, inverse(site.precisions[q])
         hessians.append(hessian * ratio * len(hessian) / max(np.vdot(hessian, covariance), 1e-300))
         noises.append(np.vdot(site.correlation, covariance))
     widening = _widening(projection, Evidence(evidence.slopes, hessians), scales, np.array(noises))
@@ -114,22 +110,6 @@ def as_pooled(
     ]
     stretch = _stretch(projection, Evidence(evidence.slopes, weights), widening**share)
     return Weighting(weights, widening**share, stretch)
-
-
-def capped(projection: Projection, q: int, evidence: Evidence) -> Evidence:
-    """With no site weighted as if its times varied less than the mean of like sites' do.
-
-    Where events come early, slopes and their errors are both small. Such a site would set the
-    result, and the others' wide errors would hide that from the test.
-    """
-    sites = projection.sites
-    rows, scales = np.array([(site.rows, site.sparsity[q]) for site in sites]).T
-    _, sets = np.unique([site.held.tobytes().hex() for site in sites], return_inverse=True)
-    usual = (np.bincount(sets, rows * scales) / np.bincount(sets, rows))[sets]
-    factors = np.minimum(scales / usual, 1) ** 2
-    return evidence._replace(
-        weights=[w * f for w, f in zip(evidence.weights, factors, strict=True)]
-    )
 
 
 def misfit_p_value(projection: Projection, q: int, statistic: float) -> float:

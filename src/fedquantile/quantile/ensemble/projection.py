@@ -2,10 +2,14 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
+from scipy.special import ndtri
 
 from fedquantile.arrays import Bools, Floats
+from fedquantile.linear import inverse, solve_definite, submatrix
+from fedquantile.quantile.density import normal_density
 from fedquantile.quantile.ensemble.align import AlignedSite
 from fedquantile.quantile.ensemble.covariance import (
     linear_relations,
@@ -15,7 +19,7 @@ from fedquantile.quantile.ensemble.covariance import (
     unseen_pairs,
 )
 from fedquantile.quantile.ensemble.information import Information
-from fedquantile.quantile.linear import solve_definite, submatrix
+from fedquantile.quantile.losses import CheckLoss, own_intercepts
 
 
 class Projection:
@@ -66,3 +70,63 @@ class Projection:
         if len(lacks):
             result[:, lacks] = self.solve_held(site, self.covariance[np.ix_(site.held, lacks)])
         return result
+
+
+class Anchor(NamedTuple):
+    """The intercept is Σ shares[m] (site m's quantile at its means − means[m] · β)."""
+
+    shares: Floats
+    means: Floats
+    identified: bool
+    column_mean: Floats
+    mean_covariance: Floats  # of the error that imputing puts in Σ shares[m] means[m]
+
+    @property
+    def centre(self) -> Floats:
+        result: Floats = self.shares @ self.means
+        return result
+
+
+def anchor(projection: Projection) -> Anchor:
+    """The sites that set the intercept, and their means of all terms."""
+    sites, size = projection.sites, projection.size
+    precision, total = np.zeros((size, size)), np.zeros(size)
+    for site in sites:
+        weight = site.block.rows * projection.solve_held(site, np.eye(len(site.held)))
+        precision[np.ix_(site.held, site.held)] += weight
+        total[site.held] += weight @ site.mean
+    error = inverse(precision)
+    mean = error @ total
+    complete = np.array([len(site.held) == size for site in sites])
+    shares = np.array([site.rows for site in sites]) * (complete if complete.any() else 1.0)
+    shares = shares / shares.sum()
+    means, imputed = np.empty((len(sites), size)), np.eye(size)
+    for m, (site, onto) in enumerate(zip(sites, projection.maps, strict=True)):
+        means[m] = mean + (site.mean - mean[site.held]) @ onto
+        means[m, site.held] = site.mean
+        imputed[site.held] -= shares[m] * onto
+    return Anchor(shares, means, bool(complete.any()), mean, imputed.T @ error @ imputed)
+
+
+def marginal_shift(
+    projection: Projection, base: Anchor, slopes: Floats, quantiles: Floats
+) -> Floats:
+    """From the mean intercept to that of all sites' people together, whose spread is wider.
+
+    Near each quantile, every site's errors are taken to be normal.
+    """
+    used = np.flatnonzero(base.shares)
+    sites, shares, scores = (
+        [projection.sites[m] for m in used.tolist()],
+        base.shares[used],
+        ndtri(quantiles),
+    )
+    apart = np.array([site.fits[:, 0] for site in sites]) - base.means[used] @ slopes.T
+    apart -= shares @ apart
+    noise = (shares * (1 - shares)) @ [site.covariances[:, 0, 0] for site in sites]
+    apart *= np.sqrt(np.clip(1 - noise / np.maximum(shares @ np.square(apart), 1e-300), 0, 1))
+    scales = np.array([site.sparsity for site in sites]) * normal_density(scores)
+    below = CheckLoss(quantiles[:, None] - 1, 1.0, scales.T)
+    return own_intercepts(
+        below, (apart - scores * scales).T, np.zeros((len(quantiles), 1)), shares
+    )[:, 0]

@@ -14,14 +14,15 @@ from msgspec.structs import replace as replace_fields
 from threadpoolctl import threadpool_limits
 
 from fedquantile.arrays import Bools, Floats, Ints
-from fedquantile.disclosure.gaps import gaps_by_row
 from fedquantile.disclosure.messages.summary import Summary
 from fedquantile.disclosure.policy import Policy
+from fedquantile.disclosure.screen import gaps_by_row
 from fedquantile.disclosure.site import Site
 from fedquantile.errors import InputError
 from fedquantile.notes import recorded
 from fedquantile.steps.audit import attacks
 from fedquantile.steps.audit.attacks import Share
+from fedquantile.steps.audit.last_cell import LastCell, last_cell
 from fedquantile.steps.audit.readings import LEAST_SQUARES, Reading, least_squares, read_summary
 from fedquantile.steps.summarizing import study_summary
 from fedquantile.tables.rows import Rows
@@ -29,7 +30,7 @@ from fedquantile.tables.splits import at_most
 
 MOST_ROWS = 2000  # a summary of more reveals less of each
 _ROWS_IN_ALL = 24_000  # of the draws together, which sets their number
-_FEWEST_DRAWS, _MOST_DRAWS = 14, 100
+_FEWEST_DRAWS, _MOST_DRAWS = 14, 60
 _FEWEST_CANDIDATES = 10
 
 
@@ -49,6 +50,7 @@ class Audit:
     rows: int
     draws: int
     findings: list[Finding]
+    last_cell: LastCell | None
 
 
 class _Draw(NamedTuple):
@@ -69,9 +71,10 @@ def audit(
 ) -> Audit:
     """Measure what a summary of these rows would reveal. Nothing is written or logged."""
     progress("Summarizing", 0)
-    door = Site(given, site=site, policy=policy)
-    summary, data = study_summary(door, seed=seed, only=only), door.data
-    rows = replace(given, table=given.table.select(data.table.names)).take(data.positions)
+    own = Site(given, site=site, policy=policy, rehearsal=seed)
+    own.require_figures()
+    summary, data = study_summary(own, seed=seed, only=only), own.data
+    rows = replace(own.given, table=own.given.table.select(data.table.names)).take(data.positions)
     real = read_summary(summary, rows) | {LEAST_SQUARES: least_squares(data, rows)}
     people = at_most(rows.n_people, seed, max(MOST_ROWS * rows.n_people // len(rows), 20))
     sampled = np.flatnonzero(np.isin(rows.people, people))
@@ -88,7 +91,8 @@ def audit(
     findings = [
         _finding(part, one, rows.y, drawn[part], sampled, some) for part, one in real.items()
     ]
-    return Audit(summary, len(some), count, findings)
+    progress("Guessing the last cell", count / (count + 1))
+    return Audit(summary, len(some), count, findings, last_cell(rows, policy, seed))
 
 
 def _draw(rows: Rows, times: Ints, policy: Policy, only: str | None, seed: int) -> dict[str, _Draw]:
@@ -103,13 +107,13 @@ def _draw(rows: Rows, times: Ints, policy: Policy, only: str | None, seed: int) 
         sample = replace(sample, ids=groups.astype(str), people=groups)
     with recorded():
         try:
-            door = Site(sample, site="draw", policy=policy)
-            summary = study_summary(door, seed=seed, only=only)
+            site = Site(sample, site="draw", policy=policy, rehearsal=seed)
+            site.require_figures()
+            summary = study_summary(site, seed=seed, only=only)
         except InputError:
             return {}
-    members = np.bincount(chosen[door.data.positions], minlength=len(rows)) == 1
-    readings = read_summary(summary, rows) | {LEAST_SQUARES: least_squares(door.data, rows)}
-    return {part: _Draw(reading, members, each == 0) for part, reading in readings.items()}
+    readings = read_summary(summary, rows) | {LEAST_SQUARES: least_squares(site.data, rows)}
+    return {part: _Draw(reading, each == 1, each == 0) for part, reading in readings.items()}
 
 
 def _finding(

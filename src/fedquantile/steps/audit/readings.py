@@ -11,9 +11,9 @@ import numpy as np
 from fedquantile.arrays import Bools, Floats
 from fedquantile.conformal.source import released_outputs
 from fedquantile.disclosure.messages.description import Described
-from fedquantile.disclosure.messages.moments import Moments
-from fedquantile.disclosure.messages.quantile import QuantilePart
+from fedquantile.disclosure.messages.fits import FitPart
 from fedquantile.disclosure.messages.summary import Summary
+from fedquantile.linear import unpacked
 from fedquantile.study.names import match_levels
 from fedquantile.tables.design import Design
 from fedquantile.tables.models import FormulaTerms, in_subgroup, with_outcome, within_domains
@@ -84,8 +84,9 @@ def least_squares(fitting: Rows, rows: Rows) -> Reading:
 class _ReleasedFit(NamedTuple):
     """The summary's own moments and fit, or one model's, with the candidates that are in it."""
 
-    moments: Moments
-    part: QuantilePart | None
+    mean: Floats
+    covariance: Floats
+    part: FitPart | None
     inside: Bools
     terms: Floats
     y: Floats
@@ -96,7 +97,9 @@ def _moments_and_coefficients(summary: Summary, rows: Rows) -> Readings:
     every = np.ones(len(rows), bool)
     terms = Design(summary.columns).encode(rows.table)
     fits: dict[str | None, _ReleasedFit] = {
-        None: _ReleasedFit(summary.moments, None, every, terms, rows.y)
+        None: _ReleasedFit(
+            summary.moments.mean, np.diag(summary.moments.variance), None, every, terms, rows.y
+        )
     }
     fits |= dict(_planned_fits(summary, rows))
     # Each model and quantile keeps its place, whichever of them a draw lacks.
@@ -106,15 +109,15 @@ def _moments_and_coefficients(summary: Summary, rows: Rows) -> Readings:
     places = [(name, quantile) for name, quantiles in models.items() for quantile in quantiles]
     unusual, losses = (np.full((len(rows), len(one)), np.nan) for one in (models, places))
     distance = np.full(len(rows), np.nan)
-    for name, (moments, part, inside, terms, y) in fits.items():
-        covariance = np.diag(moments.variance) if moments.covariance is None else moments.covariance
-        squares = read_moments(terms, moments.mean, covariance)
+    for name, (mean, covariance, part, inside, terms, y) in fits.items():
+        squares = read_moments(terms, mean, covariance)
         unusual[inside, list(models).index(name)] = np.log1p(squares)
         if part is not None and len(part.quantiles) and len(y):
-            planes = part.at_mean + (terms - moments.mean)[:, part.terms] @ part.slopes.T
+            planes = part.at_mean + (terms - mean)[:, part.terms] @ part.slopes.T
             loss, nearest = read_planes(planes, part.quantiles, y)
             for quantile, each in zip(part.quantiles, loss.T, strict=True):
-                losses[inside, places.index((name, quantile))] = each
+                if (name, quantile) in places:
+                    losses[inside, places.index((name, quantile))] = each
             # In the units of the study's outcome.
             unit = np.std(rows.y[inside]) / (np.std(y) or 1)
             distance[inside] = np.fmin(distance[inside], unit * nearest)
@@ -127,12 +130,19 @@ def _planned_fits(summary: Summary, rows: Rows) -> Iterator[tuple[str | None, _R
         if (model := summary.models.get(name)) is None or formula.outcome is None:
             continue
         table = within_domains(formula, Design(model.columns).conformed(rows.table))
-        table = FormulaTerms(formula, model.columns, model.withheld).table(table)
+        table = FormulaTerms(formula, model.columns, (*model.withheld, *model.adjusted)).table(
+            table
+        )
         terms, y = Design(model.terms).encode(table), with_outcome(rows, formula).y
         inside = in_subgroup(rows.table, where) & ~np.isnan(terms).any(axis=1) & ~np.isnan(y)
         inside &= ~formula.outcome.outside_domain(y)
         y = formula.outcome.transformed(y[inside])
-        yield name, _ReleasedFit(model.moments, model.quantile, inside, terms[inside], y)
+        yield (
+            name,
+            _ReleasedFit(
+                model.mean, unpacked(model.covariance), model.fit, inside, terms[inside], y
+            ),
+        )
 
 
 def _predictions(summary: Summary, rows: Rows) -> Readings:

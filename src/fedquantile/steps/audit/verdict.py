@@ -1,11 +1,9 @@
 """An audit's findings in plain words, with the settings that would lower them."""
 
-import math
-
-from fedquantile.disclosure.messages.summary import Summary, contents
+from fedquantile.disclosure.messages.summary import Summary
+from fedquantile.disclosure.sheet import EXACT
 from fedquantile.steps.audit.measure import Audit, Finding
 from fedquantile.steps.audit.readings import COEFFICIENTS, DESCRIPTION, LEAST_SQUARES, MOMENTS
-from fedquantile.tables.design import Design
 
 LOW = 0.04  # of the members recognised, at 1% false alarms
 
@@ -21,6 +19,11 @@ def verdict(audit: Audit) -> list[str]:
             f"about {round((worst.read_off or 0) * rows)} of the {rows:,} rows, from the "
             f"{worst.part}. Do not send this summary.",
             f"To stop that: {_remedy(worst, summary)}.",
+        ]
+    if not summary.noise:
+        return [
+            f"Verdict: HIGH risk. This summary {EXACT}",
+            f"To stop that: {_remedy(parts[0], summary)}.",
         ]
     shares = {one: one.recognised.value for one in parts if one.recognised is not None}
     if not shares:
@@ -41,31 +44,21 @@ def verdict(audit: Audit) -> list[str]:
 
 
 def _remedy(finding: Finding, summary: Summary) -> str:
-    policy, people = summary.policy, summary.rows.units
+    policy = summary.policy
+    if policy.allow_order_statistics:
+        return "set allow_order_statistics = false in the policy file"
     if finding.part == MOMENTS:
-        if summary.moments.covariance is None:
-            return "use fewer columns, or a lower max_row_share in the policy file"
-        terms = len(Design(summary.columns, reference=True).terms)
         return (
-            "use fewer columns, or take logarithms of those with outliers. Or set "
-            f"max_parameters_per_row = {_rounded_down(terms / people)} in the policy file, which "
-            "holds back the covariance and the coefficients"
+            "use fewer columns, take logarithms of those with outliers, or raise noise in "
+            "the policy file"
         )
     if finding.part == COEFFICIENTS:
-        if policy.allow_order_statistics:
-            return "set allow_order_statistics = false in the policy file"
         return "use fewer columns or quantiles, or summarize with --only predictions"
     if finding.part == DESCRIPTION:
-        return "raise min_cell in the policy file, or summarize with --only, which leaves it out"
+        return (
+            "raise noise or min_cell in the policy file, or summarize with --only, which "
+            "leaves it out"
+        )
     if "trees" in finding.part:
         return "set allow_trees = false in the policy file, or summarize with --only coefficients"
-    most = max(item.parameters or 0 for item in contents(summary)) / people
-    return (
-        f"set max_parameters_per_row = {_rounded_down(most / 2)} in the policy file, or summarize "
-        "with --only coefficients"
-    )
-
-
-def _rounded_down(value: float) -> str:
-    step = 10 ** (math.floor(math.log10(max(value, 1e-9))) - 1)
-    return f"{math.floor(value / step) * step:.2g}"
+    return "raise noise in the policy file, or summarize with --only coefficients"

@@ -13,9 +13,7 @@ from msgspec.structs import replace
 from fedquantile.arrays import Floats, Ints
 from fedquantile.disclosure.policy import Policy
 from fedquantile.disclosure.rules import coded_columns
-from fedquantile.disclosure.site import Site
-from fedquantile.errors import FedQuantileError, InputError, quoted
-from fedquantile.notes import recorded
+from fedquantile.errors import InputError, quoted
 from fedquantile.study.column import Column, with_codes
 from fedquantile.study.formula import Formula
 from fedquantile.study.names import MissingCode, is_code, level_text, plain_spelling, sorted_levels
@@ -40,7 +38,6 @@ from fedquantile.tables.events import (
 from fedquantile.tables.numbers import is_number, looks_numeric
 from fedquantile.tables.readers.cells import RawTable
 from fedquantile.tables.rows import Rows
-from fedquantile.tables.splits import random_order
 from fedquantile.tables.table import without_codes
 from fedquantile.tables.typing import column_levels
 
@@ -246,33 +243,21 @@ def without_events(rows: Rows, policy: Policy) -> dict[str, str]:
     return found
 
 
-def reached_quantiles(rows: Rows, sites: Sequence[Ints], policy: Policy) -> tuple[float, ...]:
-    """Quantiles well within the follow-up, which the fit reaches in all arms at most sites."""
-    from fedquantile.quantile.site_models import site_part
-
+def reached_quantiles(rows: Rows) -> tuple[float, ...]:
+    """Quantiles well within the follow-up of all the rows together, in every common level."""
     used = rows.take(rows.usable)
     assert used.event is not None
-    times, surviving = kaplan_meier(used.y, used.event)
-    share = 1 - surviving[times.searchsorted(np.quantile(used.y, 0.95, method="lower"))]
-    reaches = []
-    for site in sorted(sites, key=len, reverse=True)[:_MOST_SITES]:
-        some = site[np.sort(random_order(len(site))[:_MOST_ROWS])]
-        try:
-            with recorded():
-                data = Site(rows.take(some), site="draft", policy=policy).data
-                reaches.append(site_part(data, _QUANTILES[:1]).reach)
-        except FedQuantileError:
-            continue  # its own summary will say why
-    enough = sorted(reach for reach in reaches if reach >= _QUANTILES[0])
-    if reaches and not enough:
-        raise InputError(
-            "The events are too few for any quantile of a model on all these columns. Choose "
-            "fewer with --include, or give --quantile if other sites have more events."
-        )
-    reach = enough[(len(enough) - 1) // 2] if enough else 1.0
-    if used.event.mean() > 0.95 and reach >= 0.9:
+    if used.event.mean() > 0.95:
         return (0.1, 0.5, 0.9)
-    reached = [quantile for quantile in _QUANTILES if quantile <= min(0.8 * share, reach)]
+    groups, end = [np.ones(len(used), bool)], np.quantile(used.y, 0.95, method="lower")
+    groups += [
+        codes == code for codes in coded_columns(used.table).values() for code in np.unique(codes)
+    ]
+    shares = []
+    for group in (group for group in groups if group.mean() > _MOST_WITHOUT_EVENTS):
+        times, surviving = kaplan_meier(used.y[group], used.event[group])
+        shares.append(1 - surviving[times <= end].min(initial=1))
+    reached = [quantile for quantile in _QUANTILES if quantile <= 0.8 * min(shares)]
     return tuple(reached[len(reached) > 1 :][-3:]) or _QUANTILES[:1]
 
 

@@ -10,8 +10,8 @@ import numpy as np
 from scipy.linalg import solve_triangular
 
 from fedquantile.arrays import Floats, Ints
-from fedquantile.disclosure.gaps import gaps_by_row, rows_and_sparse
 from fedquantile.disclosure.policy import Policy
+from fedquantile.disclosure.screen import gaps_by_row, rows_and_sparse
 from fedquantile.disclosure.site import Site
 from fedquantile.errors import InputError, quoted
 from fedquantile.notes import recorded, remark
@@ -233,19 +233,16 @@ def _reason(dependence: _Dependence, *, several: bool) -> str:
 
 
 def _judged(rows: Rows, policy: Policy) -> _Site | None:
-    """A site's columns on the rows that its fit will use; None if it will have no summary."""
-    kept, sparse = rows_and_sparse(rows, np.flatnonzero(rows.usable), policy.min_rows, "auto")
+    """A site's columns on the rows that its fit will use; None if they are refused."""
+    kept, sparse = rows_and_sparse(rows, np.flatnonzero(rows.usable), "auto")
     table = rows.table.select(name for name in rows.table.names if name not in sparse).take(kept)
     offered, y, found = set(table.names), None if rows.classes else rows.y[kept], {}
     if len(kept) <= _MOST_IMPUTED or not gaps_by_row(table).any():
         try:
             with recorded():
-                data = Site(rows, site="draft", policy=policy).data
+                data = Site(rows, site="draft", policy=policy, rehearsal=0).data
         except InputError:
             return None
-        if data.withheld:  # another site may release the last of a set of dummies
-            numeric = table.select(column.name for column in table.columns if not column.levels)
-            found = _where_filled(numeric, y)
         table, y = data.observed, None if rows.classes else data.y
         found |= _dependencies(data.table, y)
     if gaps_by_row(table).any():  # imputed cells blur a dependency

@@ -10,9 +10,9 @@ import pandas as pd
 from msgspec.structs import replace
 
 from fedquantile.arrays import Ints
-from fedquantile.disclosure.gaps import FEW_ROWS, people_in
 from fedquantile.disclosure.policy import Policy, as_policy, parameter_budget
-from fedquantile.disclosure.screen import MAX_RARE_SHARE
+from fedquantile.disclosure.rules import count_people
+from fedquantile.disclosure.screen import FEW_ROWS
 from fedquantile.errors import InputError, naming
 from fedquantile.files import FilePath
 from fedquantile.notes import recorded
@@ -41,12 +41,15 @@ from fedquantile.study.column import Column, conditional_columns, with_codes
 from fedquantile.study.limits import MAX_DRAFT_COLUMNS, MAX_TERMS, require_at_most
 from fedquantile.study.names import column_key
 from fedquantile.study.study import Study, Task
+from fedquantile.tables.checks.conformance import FEWEST_IN_LEVEL
 from fedquantile.tables.checks.identifiers import FEW_VALUES
 from fedquantile.tables.design import Design
 from fedquantile.tables.numbers import column_numbers
 from fedquantile.tables.readers.cells import RawTable
 from fedquantile.tables.rows import Rows, table_rows
 from fedquantile.tables.typing import column_levels, column_values
+
+_MOST_UNLISTED = 0.2  # of the rows
 
 MAX_LEVELS = 60  # a column with more is taken for names or free text
 MAX_CLASSES = 200
@@ -164,7 +167,7 @@ def draft_study(
     kept = {column.name: column for column in rows.study.columns}
     study = replace(study, columns=tuple(kept[c.name] for c in columns if c.name in kept))
     if event and not quantiles:
-        study = replace(study, quantiles=reached_quantiles(rows, sites, policy))
+        study = replace(study, quantiles=reached_quantiles(rows))
     advice, splines = advice_on(study, values), []
     for name in dict.fromkeys(raw.name(raw.require(name)) for name in knots):
         if not any(column.name == name and not column.levels for column in study.columns):
@@ -214,7 +217,8 @@ def _judged(
     rows = rows_with(columns) if conditional else rows
     rows = without(without_events(rows, policy))
     counted = rows.usable if rows.event is None else rows.usable & rows.event
-    budgets = [parameter_budget(policy, people_in(rows, s[counted[s]])) for s in sites]
+    # Sealed totals fit all the sites' people together.
+    budgets = [parameter_budget(policy, count_people(counted, rows.groups))]
     rows = without(_too_wide(_remaining(raw, columns, left_out), np.median(budgets)))
     while True:
         found = redundant_columns(rows, policy, sites)
@@ -282,7 +286,7 @@ def _outcome(
                 f"{'--event' if timed else '--task'} to take them as classes, or choose another."
             )
     counts = kind.counts or level_counts(raw, position)
-    classes = _common_levels(counts, policy)
+    classes = tuple(level for level, rows in counts.items() if rows >= policy.min_cell)
     if not 2 <= len(classes) <= MAX_CLASSES or _rare_share(counts, classes) > 0.5:
         raise InputError(
             f"{where} has {len(counts):,} different values, {len(classes):,} of them in at least "
@@ -318,33 +322,34 @@ def _columns(
             kind = column_kind(table, position)
             if kind.reason and included:
                 kind = numbers_or_levels(table, position)
-        if reason := kind.reason or _fault(kind, policy):
+        if reason := kind.reason or _fault(kind):
             left_out[name] = reason
             continue
         drafted[column_key(name)] = name
-        levels = _common_levels(kind.counts or {}, policy)
+        levels = _listed_levels(kind.counts or {})
         column = Column(name, "categorical" if levels else "numeric", levels)
         columns.append(_declared(column, raw, position))
         values[name] = column_levels(table, position, levels) if levels else kind.numbers
     return columns, values, left_out
 
 
-def _fault(kind: Kind, policy: Policy) -> str:
+def _fault(kind: Kind) -> str:
     if kind.numbers is not None:
         known = kind.numbers[~np.isnan(kind.numbers)]
         return "" if (known != known[:1]).any() else "it has one value"
     if not kind.counts:
         return "it is empty"
-    levels = _common_levels(kind.counts, policy)
+    levels = _listed_levels(kind.counts)
     if len(kind.counts) == 1:
         return "it has one value"
-    if len(levels) > MAX_LEVELS or _rare_share(kind.counts, levels) > MAX_RARE_SHARE:
+    if len(levels) > MAX_LEVELS or _rare_share(kind.counts, levels) > _MOST_UNLISTED:
         return f"it looks like an identifier or free text ({len(kind.counts):,} different values)"
-    return "" if len(levels) > 1 else f"only one of its levels has {policy.min_cell} rows or more"
+    return "" if len(levels) > 1 else f"only one of its levels has {FEWEST_IN_LEVEL} rows or more"
 
 
-def _common_levels(counts: dict[str, int], policy: Policy) -> tuple[str, ...]:
-    return tuple(level for level, rows in counts.items() if rows >= policy.min_cell)
+def _listed_levels(counts: dict[str, int]) -> tuple[str, ...]:
+    """The study file leaves the site, and a text that one or two rows have may be a name."""
+    return tuple(level for level, rows in counts.items() if rows >= FEWEST_IN_LEVEL)
 
 
 def _rare_share(counts: dict[str, int], common: Sequence[str]) -> float:
@@ -352,7 +357,7 @@ def _rare_share(counts: dict[str, int], common: Sequence[str]) -> float:
 
 
 def _too_wide(columns: Sequence[Column], budget: float) -> dict[str, str]:
-    """The columns of many levels without which a typical site could release a model."""
+    """The columns of many levels without which the rows could carry a model."""
     excess = 1 + len(Design(columns, reference=True).terms) - budget
     dropped = {}
     for column in sorted(columns, key=lambda column: -len(column.levels)):

@@ -17,11 +17,13 @@ from fedquantile.tables.checks.identifiers import FEW_VALUES, named_as
 from fedquantile.tables.rows import Rows
 from fedquantile.tables.table import Table
 
+FEWEST_IN_LEVEL = 3  # rows, from which a study must list it
 
-def check_against_study(rows: Rows, study: Study, site: str, min_cell: int) -> None:
+
+def check_against_study(rows: Rows, study: Study, site: str) -> None:
     """Refuse unlisted levels and outcomes out of bounds, and warn of misspelt columns.
 
-    An unlisted level of fewer than `min_cell` rows could not be released anyway, so it only warns.
+    An unlisted level of a row or two is most likely a slip, so it only warns.
     """
     table, outcome, classes = rows.table, rows.y, rows.classes
     if not table.columns:
@@ -30,10 +32,10 @@ def check_against_study(rows: Rows, study: Study, site: str, min_cell: int) -> N
     for column, codes in zip(table.columns, table.values, strict=True):
         if column.levels:
             where = f"Site {site!r}: column {column.name!r}"
-            _check_listed(codes, column.levels, listed[column.name], where, "levels", min_cell)
+            _check_listed(codes, column.levels, listed[column.name], where, "levels")
     if study.task == "classification":
         where = f"Site {site!r}: the outcome {study.outcome!r}"
-        _check_listed(outcome, classes, study.classes, where, "classes", min_cell)
+        _check_listed(outcome, classes, study.classes, where, "classes")
     elif outside := np.count_nonzero((outcome < study.bounds[0]) | (outcome > study.bounds[1])):
         raise InputError(
             f"Site {site!r}: {outside} values of {study.outcome!r} are outside the study's bounds "
@@ -90,7 +92,7 @@ def _is_used_across(study: Study | None, name: str, other: str) -> bool:
 
 
 def _check_listed(
-    codes: Ints, found: Sequence[str], listed: Sequence[str], where: str, key: str, min_cell: int
+    codes: Ints, found: Sequence[str], listed: Sequence[str], where: str, key: str
 ) -> None:
     counts = np.bincount(codes[codes >= 0], minlength=len(found))
     unlisted = {lv: int(n) for lv, n in zip(found, counts, strict=True) if lv not in listed}
@@ -102,12 +104,14 @@ def _check_listed(
         f"{' and more' if len(unlisted) > len(shown) else ''}, which the study does not list."
     )
     line = f"{key} = {toml_value([*listed, *shown])}"
-    if max(unlisted.values()) >= min_cell:
+    if max(unlisted.values()) >= FEWEST_IN_LEVEL:
         raise InputError(
             f"{text} Correct the cells, or map them in the site's mapping. If they are new {key}, "
             f"the other sites' summaries stay valid when the study's line reads: {line}"
         )
-    warn(DataWarning, f"{text} So few rows may not be released in any case; to list them: {line}")
+    warn(
+        DataWarning, f"{text} Those rows are in no sealed total. Correct them, or list them: {line}"
+    )
 
 
 def _warn_of_misspellings(table: Table, site: str, study: Study) -> None:

@@ -1,1 +1,0 @@
-"""The pooled fit, reached by rounds of sums."""

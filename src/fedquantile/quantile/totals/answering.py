@@ -1,0 +1,416 @@
+"""A site's answer to a request: its noisy sums, and the seal that it puts on them."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from fedquantile.arrays import Floats, Ints
+from fedquantile.disclosure import codec
+from fedquantile.disclosure.messages.totals import (
+    MAX_NUMBERS,
+    Answer,
+    Member,
+    Query,
+    Request,
+    SealedCounts,
+)
+from fedquantile.disclosure.noise import home
+from fedquantile.disclosure.policy import require_opt_in
+from fedquantile.disclosure.rules import count_people
+from fedquantile.disclosure.screen import ScreenedRows
+from fedquantile.disclosure.site import Site
+from fedquantile.errors import InputError, PolicyError, SummaryError, quoted
+from fedquantile.quantile.totals.census import Census
+from fedquantile.quantile.totals.start import (
+    LOCATE_LARGEST,
+    LOCATE_SIZE,
+    OUTCOME,
+    WEIGHT,
+    characteristic,
+    column_name,
+    model_name,
+)
+from fedquantile.quantile.totals.sums import SiteSums, SumsKind, blocks
+from fedquantile.study.column import Column
+from fedquantile.study.names import column_key
+from fedquantile.study.plan import Model
+from fedquantile.study.study import Study
+from fedquantile.tables.design import Design
+
+# At the usual policy, the noise's standard deviation is half of a person's largest contribution.
+_NOISE = 1.5
+_USUAL_PLANES, _USUAL_MODELS = 3, 2  # with more in one answer, each sum gets more noise
+
+
+class SiteSet(NamedTuple):
+    """The sites that hold the same columns of a model."""
+
+    model: Model
+    columns: frozenset[str]  # their keys
+    sites: tuple[str, ...]
+
+
+def sets_of(plan: Sequence[Model], roster: Sequence[Member]) -> list[SiteSet]:
+    """They follow from the roster, so that no request can ask about fewer sites."""
+    sets = []
+    for model in plan:
+        wanted, alike = {*map(column_key, model.formula.columns)}, defaultdict(list)
+        for member in (one for one in roster if model.name in one.models):
+            alike[frozenset(wanted.intersection(map(column_key, member.columns)))].append(
+                member.site
+            )
+        sets += [
+            SiteSet(model, columns, tuple(sites)) for columns, sites in alike.items() if columns
+        ]
+    return sets
+
+
+def set_of(query: Query, sets: Sequence[SiteSet]) -> SiteSet:
+    key = query.model, frozenset(column_key(column.name) for column in query.columns)
+    if (found := next((one for one in sets if (one.model.name, one.columns) == key), None)) is None:
+        raise SummaryError(
+            "The request asks about a model, or a set of columns, that the study and its roster "
+            "do not have."
+        )
+    return found
+
+
+def repeats(planes: int) -> float:
+    """The factor on the noise's variance, for so many planes about each person."""
+    return max(planes / _USUAL_PLANES, 1)
+
+
+class Contribution:
+    """A site's numbers for one request, before they are sealed.
+
+    Each site adds so much noise that the others' alone is enough, unless it is not `trusting`.
+    """
+
+    def __init__(self, site: Site, request: Request, label: str, *, trusting: bool = True) -> None:
+        self._site, self._question, self._trusting = site, request.question, trusting
+        self._roster, self._sets = request.roster, sets_of(site.plan, request.roster)
+        self._rng = site.data.noise.generator("answer", site.name, label, trusting)
+        self._for_whom = _counts_label(request)
+        self._census = Census(site.data.study, len(self._sets))
+        if request.question.exact:
+            require_opt_in(
+                site.policy, "allow_unsmoothed_rounds", site.name, "totals without noise"
+            )
+        # Each site relies on the others' noise, so all follow the strictest.
+        noise = max(site.policy.noise, *(min(one.noise, 1) for one in request.roster))
+        self._level = _NOISE * noise * (not request.question.exact)
+
+    def sums(self) -> Floats:
+        """What is located; and then for each query the noise's two variances, and its blocks."""
+        site, question, parts = self._site, self._question, [np.zeros(0)]
+        outcomes = sum(not name.startswith(column_name("")) for name in question.locate)
+        for name in question.locate:
+            spread = LOCATE_LARGEST * self._level * self._share(len(self._roster))
+            spread *= 1 if name.startswith(column_name("")) else repeats(outcomes) ** 0.5
+            parts.append(
+                characteristic(*self._number(name)) + self._noise(np.full(LOCATE_SIZE, spread))
+            )
+        sets = [set_of(query, self._sets) for query in question.queries]
+        layouts = [
+            blocks(query, self._kind(one))
+            for query, one in zip(question.queries, sets, strict=True)
+        ]
+        if (
+            len(question.locate) * LOCATE_SIZE
+            + sum(math.prod(b.shape) for layout in layouts for b in layout.values())
+            > MAX_NUMBERS
+        ):
+            raise InputError(
+                f"The request asks for over {MAX_NUMBERS:,} sums, which is the limit. Use fewer "
+                "models, quantiles or terms."
+            )
+        own = [
+            query
+            for query, one in zip(question.queries, sets, strict=True)
+            if site.name in one.sites
+        ]
+        factors = np.sqrt(
+            [max(len(own) / _USUAL_MODELS, 1), repeats(sum(len(query.quantiles) for query in own))]
+        )
+        for query, one, layout in zip(question.queries, sets, layouts, strict=True):
+            spreads, found = np.zeros(2), {}
+            if site.name in one.sites:
+                spreads = self._level * factors * self._share(len(one.sites))
+                local = (
+                    (lambda sizes: self._noise(sizes * self._level * factors[1]))
+                    if self._level
+                    else None
+                )
+                self._require_as_planned(query, one.model)
+                found = SiteSums(self._rows(one), one.model, self._kind(one), query, local).sums()
+            parts.append(np.square(spreads))
+            for name, block in layout.items():
+                noise = self._noise(
+                    np.broadcast_to(spreads[int(block.of_outcomes)] * block.largest, block.shape)
+                )
+                parts.append(np.ravel(found.get(name, 0) + noise))
+        return np.concatenate(parts)
+
+    def counts(self) -> Floats:
+        """Each is lowered at random, so that two rosters' cannot be subtracted. Zero stays zero."""
+        counts = self._census.counts(self._site.data, self._set_sizes())
+        return counts * self._site.data.noise.generator("counts", self._for_whom).uniform(
+            0.6, 1, len(counts)
+        )
+
+    def table(self, counts: Floats) -> Floats | None:
+        """Its part of Table 1, given the roster's `counts`; None if it would stand out."""
+        data, sizes, fewest = (
+            self._site.data,
+            self._set_sizes(),
+            max(one.min_cell for one in self._roster),
+        )
+        allowed = self._census.allowed(counts, fewest)
+        if len(self._roster) < 3:
+            # The other site can subtract its own.
+            own = self._census.allowed(self._census.counts(data, sizes), fewest)
+            if any((given & ~safe).any() for given, safe in zip(allowed, own, strict=True)):
+                return None
+        holders = Counter(column_key(name) for one in self._roster for name in one.columns)
+        alone = {name for name in data.table.names if holders[column_key(name)] < 2}
+        return self._census.figures(data, sizes, self._question.grids or {}, allowed, alone)
+
+    @property
+    def table_size(self) -> int:
+        return self._census.size()
+
+    def _share(self, sites: int) -> float:
+        return float(1 / np.sqrt(max(sites - 1, 1))) if self._trusting else 1.0
+
+    def _noise(self, spreads: Floats) -> Floats:
+        return spreads * self._rng.standard_normal(spreads.shape)
+
+    def _kind(self, one: SiteSet) -> SumsKind:
+        return SumsKind.of(one.model, self._site.data.event is not None)
+
+    def _rows(self, one: SiteSet) -> ScreenedRows:
+        rows = self._site.models[one.model.name]
+        assert isinstance(rows, ScreenedRows)
+        return rows
+
+    def _require_as_planned(self, query: Query, model: Model) -> None:
+        """Fewer levels would pick out a cell, and more planes would repeat a question."""
+        study = self._site.data.study
+        listed = {
+            column_key(c.name): within(c, model).levels for c in (study.columns if study else ())
+        }
+        if any(listed.get(column_key(c.name), c.levels) != c.levels for c in query.columns) or (
+            model.family != "quantile" and len(query.quantiles) > 1
+        ):
+            raise SummaryError(
+                "The request's levels or planes are not those of the study's model. Ask for it "
+                "again."
+            )
+        types = {column_key(column.name): column.type for column in self._site.data.table.columns}
+        if any(types[column_key(column.name)] != column.type for column in query.columns):
+            raise SummaryError(
+                "The request gives a column another type than the study does. Ask for it again."
+            )
+
+    def _set_sizes(self) -> list[tuple[int, int]]:
+        sizes, study = [], self._site.data.study
+        for one in self._sets:
+            if self._site.name not in one.sites:
+                sizes.append((0, 0))
+                continue
+            rows = self._rows(one)
+            listed = (
+                [c for c in study.columns if c.levels and column_key(c.name) in one.columns]
+                if study
+                else []
+            )
+            kept = np.isnan(Design(listed).encode(rows.table)).sum(axis=1) == 0
+            sizes.append((int(kept.sum()), count_people(kept, rows.groups)))
+        return sizes
+
+    def _number(self, name: str) -> tuple[Floats, Ints]:
+        data = self._site.data
+        numbers = {
+            column_name(c.name): v
+            for c, v in zip(data.table.columns, data.table.values, strict=True)
+            if not c.levels
+        }
+        numbers |= {WEIGHT: data.weights} | ({} if data.classes else {OUTCOME: data.y})
+        for model, rows in self._site.models.items():
+            if name == model_name(model) and isinstance(rows, ScreenedRows):
+                return rows.y if rows.event is None else np.where(
+                    rows.event, rows.y, np.nan
+                ), rows.people
+        return numbers.get(name, np.full(len(data), np.nan)), data.people
+
+
+def within(column: Column, model: Model) -> Column:
+    """The column with only those levels that the model's subgroup has."""
+    kept = model.where.get(column.name, column.levels)
+    return replace(
+        column, levels=tuple(level for level in column.levels if level in kept), level_labels={}
+    )
+
+
+def order_of(study: Study | None) -> str:
+    """The sums are laid out in the study's order, which its fingerprint ignores."""
+    if study is None:
+        return ""
+    columns = [(column_key(column.name), column.levels) for column in study.columns]
+    models = [(model.name, [*map(column_key, model.formula.columns)]) for model in study.plan]
+    return codec.checksum([columns, study.classes, models])[:16]
+
+
+class SealedAnswer(NamedTuple):
+    """An answer's file, and what the log is to note of it."""
+
+    content: bytes
+    facts: dict[str, Any]
+
+
+def sealed_answer(
+    site: Site, request: Request, code: str | None, *, must_confirm: bool = True
+) -> SealedAnswer:
+    """`code` is the roster's, as the site has it by another channel.
+
+    Without it, and unless the site `must_confirm`, it trusts no other site to add noise.
+    """
+    from fedquantile.disclosure import seal
+
+    study, question, member, keys = site.data.study, request.question, site.member, site.keys
+    assert study is not None
+    if request.study != study.fingerprint:
+        raise SummaryError(
+            "The request is for another study, or another version of it. Use the study file that "
+            "the coordinator has."
+        )
+    label, listed = codec.checksum(codec.to_body(request)), seal.signing_keys(request.roster)
+    answer = Answer(
+        study=request.study,
+        member=member,
+        roster=seal.roster_code(listed),
+        request=label,
+        question=question,
+    )
+    if not request.roster:
+        return SealedAnswer(codec.encode(keys.signed(answer)), {})
+    if question.order != order_of(study):
+        raise SummaryError(
+            "The coordinator's study file lists the columns, levels or models in another order. "
+            "Use that very file."
+        )
+    _require_own_entry(member, request.roster)
+    if forged := [one.site for one in request.roster if not seal.is_signed(one, one)]:
+        raise SummaryError(
+            f"In the request, the entry of site {quoted(forged)} was changed. Ask for it as "
+            "combine wrote it."
+        )
+    earlier = site.log.earlier()
+    known = [
+        entry.roster
+        for entry in earlier
+        if entry.roster and (entry.site, entry.study) == (site.name, request.study)
+    ]
+    trusting = _confirmed(site, listed, answer.roster, code, known, must_confirm=must_confirm)
+    own, table, token = Contribution(site, request, label, trusting=trusting), np.zeros(0), ""
+    if question.grids is not None:
+        # Two rosters' exact totals would differ by a site, and so would a total and an exact
+        # summary.
+        token = codec.checksum([_counts_label(request), codec.to_body(question)["grids"]])
+        first = all(entry.exact in ("", token) for entry in earlier) and bool(site.data.noise.size)
+        figures = own.table(_verified_counts(request)) if trusting and first else None
+        table, token = (np.zeros(own.table_size), "") if figures is None else (figures, token)
+    numbers = np.append(own.sums(), table)
+    answer = replace(
+        answer,
+        sealed=keys.seal(site.name, numbers, request.roster, label, len(table) * (not token)),
+        gives_table=bool(token),
+    )
+    if question.count:
+        counts = keys.seal(site.name, own.counts(), request.roster, f"counts {label}")
+        answer = replace(
+            answer, counts=keys.signed(SealedCounts(_counts_label(request), counts, ""))
+        )
+    remembered = listed if trusting and listed not in known else {}
+    return SealedAnswer(
+        codec.encode(keys.signed(answer)),
+        {"request": label, "exact": "figures" if question.exact else token, "roster": remembered},
+    )
+
+
+def _require_own_entry(member: Member, roster: Sequence[Member]) -> None:
+    listed = next((one for one in roster if one.site == member.site), None)
+    if listed is None:
+        raise InputError(
+            f"The request does not list site {member.site!r}. Its sites are "
+            f"{quoted((one.site for one in roster), 20)}."
+        )
+    if listed.signing_key != member.signing_key:
+        raise InputError(
+            f"The request lists another key for site {member.site!r} than the one in {home()}: "
+            "the key that wrote its summary is lost, or is on another machine. Restore site.key, "
+            "or summarize again."
+        )
+    if listed != member:
+        raise InputError(
+            f"Site {member.site!r} has other rows, or another policy, than its summary was "
+            "written from. Use the same table and policy, or summarize again."
+        )
+
+
+def _confirmed(
+    site: Site,
+    listed: dict[str, str],
+    code: str,
+    given: str | None,
+    known: Sequence[dict[str, str]],
+    *,
+    must_confirm: bool,
+) -> bool:
+    """Whether the site trusts the roster. One of made-up sites could unmask it."""
+    if given is not None and given.upper().replace("-", "").replace(" ", "") == code.replace(
+        "-", ""
+    ):
+        return True
+    if given is None and listed in known:
+        return True
+    changed = sorted({name for name, _ in listed.items() ^ known[-1].items()}) if known else []
+    how = f" It differs from the one that this site confirmed, in {quoted(changed, 20)}." * bool(
+        changed
+    )
+    if given is not None and must_confirm:
+        raise PolicyError(
+            f"The request's roster does not have the code {given}.{how} Ask the other sites "
+            "which code they have."
+        )
+    if (must_confirm and (len(listed) > 2 or changed)) or site.data.too_few:
+        raise PolicyError(
+            f"Site {site.name!r} has not confirmed this roster of {len(listed)} sites.{how} Read "
+            "it with fedquantile inspect, compare its code with the other sites by another "
+            "channel, and give it as --roster."
+        )
+    return False
+
+
+def _counts_label(request: Request) -> str:
+    return codec.checksum(
+        [request.study, sorted((one.site, one.exchange_key) for one in request.roster)]
+    )
+
+
+def _verified_counts(request: Request) -> Floats:
+    from fedquantile.disclosure import seal
+
+    label, signed = _counts_label(request), zip(request.counts, request.roster, strict=False)
+    if not request.counts or not all(
+        counts.request == label and seal.is_signed(counts, member) for counts, member in signed
+    ):
+        raise SummaryError(
+            "The request's counts are not those that the sites signed. Ask for it as combine "
+            "wrote it."
+        )
+    return seal.opened([counts.sealed for counts in request.counts])

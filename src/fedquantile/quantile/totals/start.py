@@ -1,0 +1,155 @@
+"""Where the exchanges start: each column's centre and spread, and a metric for the terms."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from msgspec.structs import astuple
+from scipy.special import ndtri
+
+from fedquantile.arrays import Floats, Ints
+from fedquantile.disclosure.messages.fits import OutcomeScale
+from fedquantile.disclosure.messages.summary import Summary
+from fedquantile.errors import NotIdentifiedError
+from fedquantile.linear import scatter
+from fedquantile.quantile.model_summaries import column_moments
+from fedquantile.study.column import Column
+from fedquantile.study.names import column_key
+from fedquantile.tables.design import Design
+from fedquantile.tables.models import FormulaTerms, within_domains
+from fedquantile.tables.table import Table
+
+# The characteristic function at these frequencies locates a number of any size, with bounded sums.
+FREQUENCIES = 2 * np.pi * 2.0 ** np.arange(-44, 21)
+LOCATE_SIZE, LOCATE_LARGEST = 1 + 2 * len(FREQUENCIES), 6.0
+_COHERENT = 0.6
+_SYNTHETIC_ROWS = 2000
+OUTCOME, WEIGHT = "outcome", "weight"
+
+
+def column_name(name: str) -> str:
+    return f"column {column_key(name)}"
+
+
+def model_name(name: str) -> str:
+    return f"model {name}"
+
+
+def characteristic(values: Floats, people: Ints) -> Floats:
+    """A site's sums by which to locate a number: its people, and their cosines and sines."""
+    known = ~np.isnan(values)
+    each = 1 / np.bincount(people[known])[people[known]]
+    sums = np.array([each @ np.exp(1j * frequency * values[known]) for frequency in FREQUENCIES])
+    return np.concatenate([[each.sum()], sums.real, sums.imag])
+
+
+def located(sums: Floats, people: float) -> OutcomeScale:
+    """From the total of `characteristic`. `people` are all those who could have the number."""
+    count = max(sums[0], 1)
+    waves = (sums[1 : 1 + len(FREQUENCIES)] + 1j * sums[1 + len(FREQUENCIES) :]) / count
+    # If most people share one value, the waves fall only by the share of the others.
+    fall = min(1 - _COHERENT, (1 - np.abs(waves).min()) / 2)
+    constant = fall < 2 * LOCATE_LARGEST / count  # within the noise
+    centre = spread = step = 0.0
+    for frequency, wave in zip(FREQUENCIES, waves, strict=True):
+        if abs(wave) < 1 - fall and not constant:
+            spread = np.sqrt(-2 * np.log(max(abs(wave), 0.15))) / frequency
+            step = float(frequency < 2 * np.pi and waves[2 * np.pi == FREQUENCIES][0].real > 0.75)
+            break
+        centre += np.angle(wave * np.exp(-1j * frequency * centre)) / frequency
+    centre = round(centre, 6) if constant else centre
+    return OutcomeScale(float(centre), float(spread), step, float(np.clip(count / people, 0.01, 1)))
+
+
+def summarized(summaries: Sequence[Summary], columns: Sequence[Column]) -> dict[str, OutcomeScale]:
+    """What the summaries say of each number, by the name that a request would give it."""
+    mean, spread, rows = column_moments(columns, summaries)
+    known = {
+        column_name(column.name): OutcomeScale(float(mean[at.start]), float(spread[at.start]))
+        for column, at in Design(columns).by_column
+        if not column.levels and rows[at.start]
+    }
+    with_figures = [one for one in summaries if one.rows.used]
+    each: dict[str, list[tuple[int, OutcomeScale]]] = defaultdict(list)
+    for one in with_figures:
+        moments = one.moments
+        each[WEIGHT].append(
+            (
+                one.rows.used,
+                OutcomeScale(
+                    moments.weight,
+                    moments.weight
+                    * np.sqrt(max(one.rows.used / max(moments.effective_rows, 1) - 1, 0)),
+                ),
+            )
+        )
+        if moments.outcome_mean is not None and moments.outcome_spread:
+            each[OUTCOME].append(
+                (one.rows.used, OutcomeScale(moments.outcome_mean, moments.outcome_spread))
+            )
+        for name, scale in one.outcomes.items():
+            each[model_name(name)].append((one.rows.used, scale))
+    for name, found in each.items():
+        weights = np.array([count for count, _ in found])
+        means, spreads, steps, shares = np.array([astuple(scale) for _, scale in found]).T
+        centre = np.average(means, weights=weights)
+        whole = np.sqrt(np.average(spreads**2 + (means - centre) ** 2, weights=weights))
+        # A site that gave no scale had hardly any event.
+        unseen = sum(one.rows.used for one in with_figures) - weights.sum()
+        share = (
+            weights @ shares + min(unseen * shares.min(), 5 * (len(with_figures) - len(found)))
+        ) / (weights.sum() + unseen)
+        known[name] = OutcomeScale(
+            float(centre), float(whole), float(np.median(steps)), float(share)
+        )
+    return known
+
+
+class Synthetic(NamedTuple):
+    """The moments of a model's terms in rows whose columns are drawn independently."""
+
+    mean: Floats
+    covariance: Floats
+    of_levels: Floats  # the part that a change of levels makes, if all are equally common
+
+
+def synthetic(terms: FormulaTerms, mean: Floats, spread: Floats) -> Synthetic:
+    """`mean` and `spread` are of each column and level. A number with no spread is 0 or 1."""
+    rng, n = np.random.default_rng(0), _SYNTHETIC_ROWS
+    drawn: list[list[Any]] = [[], [], []]
+    for column, at in Design(terms.columns).by_column:
+        centre, size = mean[at.start], spread[at.start]
+        binary = (
+            not column.levels
+            and -0.1 < centre < 1.1
+            and (
+                size < 0.1 * (centre % 1 == 0) or abs(size**2 - centre * (1 - centre)) < 0.03 < size
+            )
+        )
+        if column.levels or binary:
+            shares = np.clip([1 - centre, centre] if binary else mean[at], 0, 1) + 0.03
+            codes = [
+                rng.choice(len(shares), n, p=shares / shares.sum()),
+                *rng.integers(len(shares), size=(2, n)),
+            ]
+            for table, own in zip(drawn, codes, strict=True):
+                table.append(own.astype(float) if binary else own)
+        else:
+            values = centre + (size or abs(centre) / 2 or 1) * rng.permutation(
+                ndtri((np.arange(n) + 0.5) / n)
+            )
+            for table in drawn:
+                table.append(values)
+    design = Design(terms.term_columns, reference=True)
+    tables = (
+        within_domains(terms.formula, Table(tuple(terms.columns), tuple(one), n)) for one in drawn
+    )
+    matrices = np.array([design.encode(terms.table(table)) for table in tables])
+    usual, first, second = matrices[:, ~np.isnan(matrices).any(axis=(0, 2))]
+    if len(usual) < 2 * len(design.terms) + 20:
+        raise NotIdentifiedError(
+            "The columns lie outside the domain of the formula's functions. Check the formula."
+        )
+    even = np.ones(len(usual))
+    return Synthetic(usual.mean(axis=0), scatter(usual, even), scatter(first - second, even) / 2)

@@ -1,0 +1,331 @@
+"""A site's sums for one query. No person adds more to a block than its `largest`."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.sparse import csr_array
+from scipy.special import ndtr, ndtri
+
+from fedquantile.arrays import Floats, Ints
+from fedquantile.disclosure.messages.totals import Query
+from fedquantile.disclosure.screen import ScreenedRows, gaps_by_row
+from fedquantile.errors import SummaryError
+from fedquantile.linear import power, symmetric
+from fedquantile.quantile.losses import (
+    CheckLoss,
+    LogisticLoss,
+    Loss,
+    SquaredLoss,
+    censored_loss,
+    own_intercepts,
+    smoothed_loss,
+)
+from fedquantile.study.plan import Family, Model
+from fedquantile.tables.arguments import as_groups
+from fedquantile.tables.design import Design
+from fedquantile.tables.models import FormulaTerms
+
+BAND_CUTS = ndtri(np.array([0.05, 0.2, 0.4, 0.6, 0.8, 0.95]))  # in spreads of a spline's column
+COLUMN_REACH = 4.0  # in spreads
+# The pull of a site's intercept towards the common one, which bounds a person's effect on it.
+PENALTY = 0.3
+_LEAST_WIDTH = 0.1  # of the site's median absolute residual
+
+
+class SumBlock(NamedTuple):
+    shape: tuple[int, ...]
+    largest: Any
+    of_outcomes: bool = True
+
+
+class SumsKind(NamedTuple):
+    """What decides which sums a model needs."""
+
+    family: Family
+    censored: bool
+    site_intercepts: bool
+    axis: str | None  # the column along which its curves are checked
+
+    @classmethod
+    def of(cls, model: Model, timed: bool) -> "SumsKind":
+        censored = timed and model.family == "quantile"
+        own = not censored if model.site_intercepts is None else model.site_intercepts
+        splines = (
+            v.column
+            for v in model.formula.variables
+            if v.knots and model.family == "quantile" and not timed
+        )
+        return cls(model.family, censored, own, next(splines, None))
+
+
+def blocks(query: Query, kind: SumsKind) -> dict[str, SumBlock]:
+    """The sums, in their order in an answer."""
+    count, size = query.planes.shape
+    bound, each, square = query.bound, _most_weight(query), (count, size, size)
+    score = (
+        np.maximum(query.quantiles, 1 - query.quantiles)[:, None]
+        if kind.family == "quantile"
+        else np.ones((1, 1))
+    )
+    found = {
+        "counts": SumBlock((7,), 2.0, False),
+        "columns": SumBlock((2, len(query.column_centre)), np.sqrt(len(query.columns)), False),
+        "mean": SumBlock((size,), np.sqrt(bound), False),
+        "moments": SumBlock((size, size), bound, False),
+        "score": SumBlock((count, size), np.sqrt(bound) * score),
+        "curvature": SumBlock(square, bound),
+        "meat": SumBlock(square, bound * np.square(score)[..., None]),
+    }
+    if kind.site_intercepts:
+        found["intercepts"] = SumBlock(
+            (3, count), each * (np.sqrt(bound) if kind.family == "linear" else 1)
+        )
+    else:
+        found["within"] = SumBlock((size, size), bound, False)
+    if kind.censored:
+        found |= {"censored": SumBlock(square, bound), "beyond": SumBlock((count,), 2.0)}
+    if query.by_site:
+        found["sites"] = SumBlock((size, size), 2 * bound / query.by_site, False)
+    if kind.axis in [column.name for column in query.columns]:
+        found["below"] = SumBlock((count + 1, len(BAND_CUTS) + 1), each)
+    return found
+
+
+def _most_weight(query: Query) -> float:
+    """One person's, in the sums that have no terms."""
+    return float(max(np.sqrt(query.bound / query.planes.shape[1]), 1))
+
+
+class SiteSums:
+    """One model's rows, as a query has them. `local` is the noise on a sum over several people."""
+
+    def __init__(
+        self,
+        data: ScreenedRows,
+        model: Model,
+        kind: SumsKind,
+        query: Query,
+        local: Callable[[Floats], Floats] | None,
+    ) -> None:
+        self._kind, self._query, self._local = kind, query, local
+        terms, columns = FormulaTerms(model.formula, query.columns), Design(query.columns)
+        design = Design(terms.term_columns, reference=True)
+        if len(design.terms) != len(query.centre):
+            raise SummaryError(
+                "The request's terms are not those of the study's model. Ask for it again."
+            )
+        matrices = np.array(
+            [
+                design.encode(terms.table(columns.conformed(t)))
+                for t in data.completions or [data.table]
+            ]
+        )
+        # A level that the study does not list has no term.
+        kept = ~np.isnan(matrices).any(axis=(0, 2))
+        self._rows, self._gaps = data.take(kept), gaps_by_row(data.observed)[kept]
+        self._columns = columns.encode(data.table)[kept]
+        self._left_out = data.counts.incomplete + np.count_nonzero(~kept)
+        self._z = np.ones((len(matrices), len(self._rows), 1 + len(query.centre)))
+        self._z[..., 1:] = ((matrices[:, kept] - query.centre) @ query.whitener).clip(-1e60, 1e60)
+
+    def sums(self) -> dict[str, Floats]:
+        rows, query, kind = self._rows, self._query, self._kind
+        if not len(rows):
+            return {}
+        given = rows.weights / query.unit_weight
+        plain = given * np.minimum(_most_weight(query) / self._by_person(given), 1)[rows.people]
+        fitted, z = query.planes @ self._z.transpose(0, 2, 1), self._z.copy()
+        within = self._z - np.average(self._z, axis=1, weights=given)[:, None]
+        if kind.site_intercepts:
+            z[..., 1:] = within[..., 1:]
+        lengths = np.sqrt(np.square(z).sum(axis=2).max(axis=0))
+        weights = given * self._scaled_down(given, lengths)
+        loss, wide = self._losses(fitted, weights * lengths)
+        found = self._of_columns(given, plain) | {"moments": z[0].T * weights @ z[0]}
+        marginal = fitted[0] + (query.marginal - query.planes[:, 0])[:, None]
+        if kind.site_intercepts:
+            found["intercepts"] = self._intercepts(loss, fitted[0], marginal, plain)
+            near = fitted[0] + own_intercepts(wide, rows.y, fitted[0], weights)
+            fitted = fitted + own_intercepts(loss, rows.y, fitted, weights)
+        else:
+            near = marginal = fitted[0]
+            found["within"] = (
+                within[0].T
+                * (given * self._scaled_down(given, np.linalg.norm(within[0], axis=1)))
+                @ within[0]
+            )
+        scores = loss.at(rows.y, fitted)[0] * weights
+        summed = scores @ z
+        found["score"] = summed.mean(axis=0)
+        found["meat"] = self._meat(scores[0], z[0], summed)
+        # Where the site has widened the kernel, it is lower by as much.
+        kernels = (
+            wide.at(rows.y, near)[1]
+            * weights
+            * (query.windows[:, None] / getattr(wide, "width", query.windows[:, None]))
+        )
+        found |= self._curvatures(kernels, z[0], near)
+        if query.by_site:
+            share = power(found["moments"] / query.by_site, 1)
+            found["sites"] = share @ share / max(np.linalg.eigvalsh(share)[-1], 1) ** 2
+        if kind.axis in (names := [column.name for column in query.columns]):
+            at = Design(query.columns).places[names.index(kind.axis)].start
+            bands = np.searchsorted(
+                query.column_centre[at] + query.column_spread[at] / COLUMN_REACH * BAND_CUTS,
+                self._columns[:, at],
+            )
+            found["below"] = (
+                np.vstack([rows.y < marginal, np.ones(len(rows))])
+                * plain
+                @ np.eye(len(BAND_CUTS) + 1)[bands]
+            )
+        return found
+
+    def _by_person(self, values: Floats) -> Floats:
+        return np.asarray(np.bincount(self._rows.people, values), float)
+
+    def _scaled_down(self, weights: Floats, lengths: Floats) -> Floats:
+        """The factor on each row's weight that keeps its person within the bound.
+
+        Where most are beyond it, all are scaled down alike, so that a request cannot pick one out.
+        """
+        sizes = np.maximum(
+            self._by_person(weights * np.square(lengths)) / self._query.bound,
+            self._by_person(weights * lengths) / np.sqrt(self._query.bound),
+        )
+        return np.asarray(1 / np.maximum(sizes, max(2 * np.median(sizes), 1)))[self._rows.people]
+
+    def _losses(self, fitted: Floats, sizes: Floats) -> tuple[Loss, Loss]:
+        """The loss, and the more smoothed one that gives the curvature."""
+        query, rows = self._query, self._rows
+        if self._kind.family == "logistic":
+            return LogisticLoss(), LogisticLoss()
+        residuals, least = rows.y - fitted[0], 0.0
+        if self._local is not None:
+            # A kernel far narrower than the residuals would only ask on which side one person is.
+            centre = np.median(residuals, axis=1, keepdims=True) * self._kind.site_intercepts
+            least = _LEAST_WIDTH * np.median(np.abs(residuals - centre), axis=1, keepdims=True)
+        width, window = (np.maximum(one[:, None], least) for one in (query.widths, query.windows))
+        if self._kind.family == "linear":
+            limits = np.sqrt(query.bound) / self._by_person(sizes)[rows.people]
+            squared = SquaredLoss(query.widths[:, None], limits if self._local else np.inf)
+            return squared, squared
+        if rows.event is not None and self._kind.censored:
+            # Those who are censored late lie far from every plane, and must not widen the kernel.
+            width, window = (
+                np.minimum(one, 2 * asked[:, None])
+                for one, asked in ((width, query.widths), (window, query.windows))
+            )
+            return censored_loss(
+                query.quantiles, ndtr((rows.y - fitted) / width), rows.event, width
+            ), CheckLoss(0, 1, window)
+        quantiles, scales = query.quantiles[:, None], query.scales[:, None]
+        return smoothed_loss(quantiles, width, scales), smoothed_loss(quantiles, window, scales)
+
+    def _of_columns(self, given: Floats, plain: Floats) -> dict[str, Floats]:
+        rows, query = self._rows, self._query
+        each = 1 / self._by_person(np.ones(len(rows)))[rows.people]
+        standard = np.clip((self._columns - query.column_centre) / query.column_spread, -1, 1)
+        people = self._summed(rows.people) @ (self._z[0] * plain[:, None])
+        people *= np.minimum(np.sqrt(query.bound) / np.linalg.norm(people, axis=1), 1)[:, None]
+        free = (
+            0
+            if rows.strata is None or rows.clusters is None
+            else len(np.unique(rows.clusters)) - len(np.unique(rows.strata))
+        )
+        counts = [
+            len(rows),
+            rows.n_people,
+            plain.sum(),
+            np.square(self._by_person(plain)).sum(),
+            np.count_nonzero(self._gaps),
+            self._left_out,
+            free,
+        ]
+        return {
+            "counts": np.array(counts, float),
+            "columns": np.stack([each @ standard, each @ np.square(standard)]),
+            "mean": people.sum(axis=0),
+        }
+
+    def _intercepts(self, loss: Loss, fitted: Floats, marginal: Floats, weights: Floats) -> Floats:
+        """Scores for the sites' mean intercept, and scores and kernels for the marginal one."""
+        query, y = self._query, self._rows.y
+        tails = np.minimum(query.quantiles, 1 - query.quantiles)[:, None]
+        penalty = PENALTY * tails * weights.sum() / query.spread
+        own = penalty * own_intercepts(loss, y, fitted, weights, penalty)
+        wide = CheckLoss(0, 1, 0.35 * query.spread) if isinstance(loss, CheckLoss) else loss
+        if isinstance(loss, SquaredLoss) and self._local:
+            loss = wide = loss._replace(limit=np.sqrt(query.bound))
+        return np.stack(
+            [
+                own[:, 0] * isinstance(loss, CheckLoss),
+                loss.at(y, marginal)[0] @ weights,
+                wide.at(y, marginal)[1] @ weights,
+            ]
+        )
+
+    def _curvatures(self, kernels: Floats, z: Floats, fitted: Floats) -> dict[str, Floats]:
+        def moments(each: Floats) -> Floats:
+            return np.array([z.T * kernel @ z for kernel in each])
+
+        if (event := self._rows.event) is not None and self._kind.censored:
+            each = 1 / self._by_person(np.ones(len(z)))[self._rows.people]
+            beyond = (self._rows.y > fitted) @ (event * each)
+            return {
+                "curvature": moments(kernels * event),
+                "censored": moments(kernels * ~event),
+                "beyond": beyond,
+            }
+        matrices = moments(kernels)
+        if self._kind.site_intercepts:
+            # The site's intercept follows the slopes, and takes up what it can of their change.
+            matrices -= (
+                matrices[:, :, :1] * matrices[:, :1] / np.maximum(matrices[:, :1, :1], 1e-300)
+            )
+        return {"curvature": matrices}
+
+    def _meat(self, scores: Floats, z: Floats, summed: Floats) -> Floats:
+        """The covariance of each quantile's summed scores. `summed` has each imputation's."""
+        rows, meats = self._rows, []
+        # A site's own intercept takes up one person's worth of them.
+        absorbed = rows.n_people / max(rows.n_people - 1, 1) if self._kind.site_intercepts else 1
+        for q, score in enumerate(scores):
+            each = z * score[:, None]
+            if self._query.by_site:
+                meat = self._of_units(summed[:, q].mean(axis=0)[None])
+            elif rows.strata is not None and rows.clusters is not None:
+                clusters = as_groups(rows.clusters)
+                strata = as_groups(rows.strata)[np.unique(clusters, return_index=True)[1]]
+                units, sizes = self._summed(clusters) @ each, np.bincount(strata)[strata, None]
+                # A stratum's lone cluster is taken about zero, which errs on the wide side.
+                units -= (self._summed(strata) @ units)[strata] / sizes * (sizes > 1)
+                meat = self._of_units(units * np.sqrt(sizes / np.maximum(sizes - 1, 1)))
+            else:
+                people = each if rows.ids is None else self._summed(rows.people) @ each
+                meat = people.T @ people * absorbed
+            if len(summed) > 1 and not self._query.by_site:
+                # Rubin's rules. The imputations treat a person's rows as unrelated, and so differ
+                # too little.
+                apart, count = summed[:, q] - summed[:, q].mean(axis=0), len(summed)
+                related = np.sqrt(len(rows) / rows.n_people)
+                meat = meat + self._of_units(apart * np.sqrt(related)) * (1 + 1 / count) / (
+                    count - 1
+                )
+            meats.append(meat)
+        return np.array(meats)
+
+    def _of_units(self, units: Floats) -> Floats:
+        """Σ u uᵀ. A long u would magnify one person's part in it, so it gets noise of its own."""
+        if self._local is None:
+            return units.T @ units
+        size = np.sqrt(self._query.bound)
+        spreads = size * np.clip(np.linalg.norm(units, axis=1, keepdims=True) / size - 1, 0, 1) / 2
+        noise = self._local(spreads + 0 * units)
+        # The product of two noisy copies is unbiased.
+        return symmetric((units + noise).T @ (units + self._local(spreads + 0 * units)))
+
+    @staticmethod
+    def _summed(codes: Ints) -> Any:
+        return csr_array((np.ones(len(codes)), (codes, np.arange(len(codes)))))

@@ -1,0 +1,219 @@
+"""The figures of Table 1: from the sites' descriptions, or from their exact totals."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy.special import ndtri
+
+from fedquantile.arrays import Floats
+from fedquantile.disclosure.messages.description import EVENT_LEVELS, Described, Description, Group
+from fedquantile.disclosure.messages.summary import Summary
+from fedquantile.quantile.totals.census import described_columns
+from fedquantile.study.column import Column
+from fedquantile.study.names import column_key
+from fedquantile.study.study import Study
+from fedquantile.tables.design import Design
+
+QUARTILES = {"lower quartile": 0.25, "median": 0.5, "upper quartile": 0.75}
+_GRID = ndtri((np.arange(400) + 0.5) / 400)
+NOT_HELD = "not held"
+
+
+class Figure(NamedTuple):
+    column: str
+    level: str
+    statistic: str
+    value: float
+    rows: int  # behind it
+
+
+class _Contribution(NamedTuple):
+    """One site's part in one column of one group."""
+
+    rows: int  # with a value
+    weight: float
+    own: Described
+
+
+class _Member(NamedTuple):
+    """One site's part in a group, by the key of each column that it holds."""
+
+    rows: int
+    people: int
+    shares: dict[str, _Contribution]
+
+
+def descriptive_statistics(
+    study: Study, summaries: Sequence[Summary], exact: Description | None = None
+) -> pd.DataFrame:
+    """One line for each figure: site, exposure, group, column, level, statistic, value and rows.
+
+    The site is empty for all sites together, and the exposure and its `group` for all their rows.
+    Those figures are the `exact` ones, if there are any.
+    """
+    described = {
+        one.site: one.description or _from_moments(study, one) for one in summaries if one.rows.used
+    }
+    sites = {site: _member(study, one.groups[0]) for site, one in described.items()}
+    everyone, exposed = [], defaultdict(list)
+    for first, *others in (one.groups for one in ([exact] if exact else described.values())):
+        everyone.append(_member(study, first))
+        for group in others:
+            exposed[column_key(group.exposure), group.level].append(_member(study, group))
+    columns = described_columns(study)
+    binary = {c.name for c in columns if not c.levels and _is_binary(_shares(c, everyone))}
+    groups = {("", "", ""): everyone}
+    for column in study.columns:
+        for level in ("0", "1") if column.name in binary else column.levels:
+            if members := exposed.get((column_key(column.name), level)):
+                groups["", column.name, level] = members
+    groups |= {(site, "", ""): [member] for site, member in sites.items()}
+    lines = []
+    for key, members in groups.items():
+        rows = sum(member.rows for member in members)
+        figures = [Figure("", "", "rows", rows, rows)]
+        if study.id:
+            figures.append(Figure("", "", "people", sum(one.people for one in members), rows))
+        for column in columns:
+            if column.name != key[1]:
+                figures += _of_column(column, _shares(column, members), rows, column.name in binary)
+        lines += [(*key, *figure) for figure in figures]
+    frame = pd.DataFrame(lines, columns=["site", "exposure", "group", *Figure._fields])
+    return frame.astype({"value": float})
+
+
+def survival_table(exact: Description | None) -> pd.DataFrame:
+    """Kaplan and Meier's curves: exposure, group, time, surviving and, at round times, at_risk."""
+    lines = []
+    for curve in exact.curves if exact else ():
+        at_risk = {float(time): count for time, count in curve.at_risk.items()}
+        for time in sorted({*curve.times, *at_risk}) if curve.times else ():
+            # Each step sums the events of many people, which lie between its two ends.
+            surviving = np.interp(time, [0, *curve.times], [1, *curve.surviving])
+            lines.append((curve.exposure, curve.level, time, surviving, at_risk.get(time, np.nan)))
+    return pd.DataFrame(lines, columns=["exposure", "group", "time", "surviving", "at_risk"])
+
+
+def _member(study: Study, group: Group) -> _Member:
+    named = group.columns | {study.outcome: group.outcome}
+    if study.event:
+        named[study.event] = group.event or Described()
+    shares = {}
+    for name, own in named.items():
+        rows = max(group.rows - own.empty, 0) if own.known is None else own.known
+        shares[column_key(name)] = _Contribution(rows, own.weight or rows, own)
+    return _Member(group.rows, group.people, shares)
+
+
+def _shares(column: Column, members: Sequence[_Member]) -> list[_Contribution]:
+    key = column_key(column.name)
+    return [member.shares[key] for member in members if key in member.shares]
+
+
+def _from_moments(study: Study, summary: Summary) -> Description:
+    """What a summary without a description gives. Under weights that is only its rows."""
+    moments, rows, columns = summary.moments, summary.rows.used, {}
+    for column, place in Design(summary.columns).by_column:
+        if study.weight:
+            columns[column.name] = Described()
+        elif column.levels:
+            counts = np.diff(np.rint(rows * moments.mean[place].cumsum().clip(0, 1)), prepend=0)
+            each = zip(column.levels, counts.astype(int).tolist(), strict=True)
+            columns[column.name] = Described(
+                counts={lv: n for lv, n in each if n >= summary.policy.min_cell}
+            )
+        else:
+            mean, variance = moments.mean[place.start], moments.variance[place.start]
+            columns[column.name] = Described(mean=float(mean), spread=float(np.sqrt(variance)))
+    event, events = None, summary.rows.events
+    if events and not study.weight:
+        event = Described(counts=dict(zip(EVENT_LEVELS, (rows - events, events), strict=True)))
+    people = summary.rows.units
+    group = Group(rows=rows, people=people, outcome=Described(), columns=columns, event=event)
+    return Description((group,))
+
+
+def _is_binary(shares: Sequence[_Contribution]) -> bool:
+    """Whether every site's values are 0 and 1, as far as its rounded figures tell."""
+    given = [(s.own.mean, s.own.spread or 0, s.rows) for s in shares if s.own.mean is not None]
+    two_valued = all({*share.own.centiles} <= {0, 1} for share in shares)
+    return (
+        two_valued
+        and bool(given)
+        and all(abs(s**2 - m * (1 - m)) < 0.05 / max(n, 1) ** 0.5 for m, s, n in given)
+    )
+
+
+def _of_column(
+    column: Column, shares: list[_Contribution], rows: int, binary: bool
+) -> Iterator[Figure]:
+    name, empty = column.name, sum(share.own.empty for share in shares)
+    known = sum(share.rows for share in shares)
+    yield Figure(name, "", "known", known, rows)
+    yield Figure(name, "", "empty", empty, rows)
+    yield Figure(name, "", NOT_HELD, max(rows - known - empty, 0), rows)
+    shares = [share for share in shares if share.rows]
+    given = [share for share in shares if share.own.counts]
+    for level in column.levels if given else ():
+        count = sum(share.own.counts.get(level, 0) for share in given)
+        whole = all(level in share.own.counts for share in given)
+        percent = np.average(
+            [_share_of(one, level, column) for one in given], weights=[one.weight for one in given]
+        )
+        yield from _counted(
+            name, level, {"count" if whole else "at least": count}, float(percent), given
+        )
+    if given := [share for share in shares if share.own.mean is not None]:
+        behind, weights = sum(s.rows for s in given), np.array([s.weight for s in given])
+        means, spreads = np.array([(s.own.mean, s.own.spread) for s in given]).T
+        mean = weights @ means / weights.sum()
+        if not binary:
+            squares = weights @ (spreads**2 + (means - mean) ** 2) / weights.sum()
+            yield Figure(name, "", "mean", mean, behind)
+            yield Figure(name, "", "sd", np.sqrt(squares * behind / max(behind - 1, 1)), behind)
+        else:
+            # A weighted mean does not tell how many rows there are.
+            counts = {} if any(s.own.weight for s in given) else {"count": round(mean * behind)}
+            yield from _counted(name, "1", counts, mean, given)
+    if given := [share for share in shares if share.own.centiles]:
+        for statistic, value in zip(QUARTILES, _quartiles(given), strict=True):
+            yield Figure(name, "", statistic, value, sum(share.rows for share in given))
+
+
+def _share_of(share: _Contribution, level: str, column: Column) -> float:
+    """What the counts leave is shared evenly among the levels that are held back."""
+    weights = share.own.weights or share.own.counts
+    held_back, shown = len({*column.levels} - weights.keys()), sum(weights.values())
+    rest = max(share.weight - shown, 0) if held_back else 0
+    return weights.get(level, rest / max(held_back, 1)) / (shown + rest or 1)
+
+
+def _counted(
+    name: str, level: str, counts: Mapping[str, float], share: float, given: list[_Contribution]
+) -> Iterator[Figure]:
+    behind = sum(one.rows for one in given)
+    for statistic, count in counts.items():
+        yield Figure(name, level, statistic, count, behind)
+    if counts.get("at least") != 0:
+        yield Figure(name, level, "percent", 100 * share, behind)
+
+
+def _quartiles(shares: list[_Contribution]) -> Floats:
+    """Of the mixture of the sites' laws, each linear in normal scores between its centiles."""
+    if len(shares) == 1:
+        step = (len(shares[0].own.centiles) + 1) // 4
+        return np.array(shares[0].own.centiles[step - 1 :: step])
+    values = []
+    for share in shares:
+        centiles = np.array(share.own.centiles)
+        scores = ndtri(np.arange(1, len(centiles) + 1) / (len(centiles) + 1))
+        slopes = np.diff(centiles) / np.diff(scores)
+        beyond = _GRID - _GRID.clip(scores[0], scores[-1])
+        tails = beyond * np.where(beyond < 0, slopes[0], slopes[-1])
+        values.append(np.interp(_GRID, scores, centiles) + tails)
+    weights = np.repeat([share.weight for share in shares], len(_GRID))
+    wanted = list(QUARTILES.values())
+    return np.quantile(np.concatenate(values), wanted, weights=weights, method="inverted_cdf")

@@ -1,0 +1,145 @@
+"""Sealed totals by files: sites of any size give the pooled analysis."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from msgspec.structs import replace
+
+import fedquantile as fq
+from fedquantile.disclosure import codec
+from fedquantile.disclosure.messages.totals import Answer, Request
+from fedquantile.disclosure.noise import home
+
+COLUMNS = [fq.Column("age"), fq.Column("smoker", "categorical", ("no", "yes"))]
+STUDY = fq.Study(
+    outcome="cost", columns=COLUMNS, quantiles=[0.5], models={"m": {"exposure": "smoker"}}
+)
+COMBINE = "combine study.toml in -o model.json"
+
+
+@pytest.fixture
+def begun(cli, patients):
+    """Writes the summaries of sites of these sizes, and gives all their rows."""
+
+    def begin(sizes=(90, 60, 12, 7, 15)):
+        STUDY.save("study.toml")
+        Path("in").mkdir()
+        tables = {f"s{k}": patients(k, n) for k, n in enumerate(sizes)}
+        for site, table in tables.items():
+            table.to_csv(f"{site}.csv", index=False)
+            cli(
+                f"summarize study.toml {site}.csv --site {site} -o in/{site}.json --only "
+                "coefficients"
+            )
+        return pd.concat(tables, names=["site"]).reset_index()
+
+    return begin
+
+
+def answer_line(site, number=1, code=None):
+    return (
+        f"answer study.toml {site}.csv request.json --site {site} -o in/{site}-{number}.json"
+        + f" --roster {code}" * bool(code)
+    )
+
+
+def code_in(ended):
+    return ended.out.split("--roster ")[-1].split()[0]
+
+
+def finish(cli, sites, first=1):
+    for number in range(first, 8):
+        if "Each site runs" not in (ended := cli(COMBINE)).out:
+            return number
+        for site in sites:
+            cli(answer_line(site, number, code_in(ended) if number == first else None))
+    raise AssertionError("the exchanges do not end")
+
+
+@pytest.mark.parametrize(("sizes", "exchanges"), [((90, 60, 12, 7, 15), 3), ((16,) * 14, 4)])
+def test_every_person_counts_and_the_result_is_the_pooled_one(cli, begun, sizes, exchanges):
+    rows = begun(sizes)
+    assert finish(cli, rows.site.unique()) == exchanges
+    model = fq.load("model.json")["m"]
+    pooled = (
+        fq.QuantileRegressor(0.5).fit(rows[["age", "smoker", "site"]], rows.cost).coef_table()[1:3]
+    )
+    assert (model.n_rows_, len(model.sites_)) == (len(rows), len(sizes))
+    assert (
+        np.abs(model.coef_table().estimate[1:].to_numpy() - pooled.estimate)
+        < 1.5 * pooled.std_error
+    ).all()
+    cli("describe study.toml in -o table.csv --numbers numbers.csv")
+    figures = (
+        pd.read_csv("numbers.csv")
+        .query("site.isna() and column == 'age'")
+        .set_index(["group", "statistic"])
+        .value
+    )
+    smokers = rows.age[rows.smoker == "yes"]
+    assert [figures["yes", "mean"], figures["yes", "sd"]] == pytest.approx(
+        [smokers.mean(), smokers.std()], abs=1e-4
+    )
+
+
+def test_the_first_table_is_provisional_and_a_roster_is_confirmed_once(cli, begun):
+    begun()
+    ended = cli(COMBINE)
+    assert "PROVISIONAL" in ended.out
+    assert "has not confirmed this roster" in cli(answer_line("s0"), ok=False).err
+    assert "does not have the code" in cli(answer_line("s0", code="AAAAA"), ok=False).err
+    cli(answer_line("s0", code=code_in(ended)))
+    first = Path("in/s0-1.json").read_bytes()
+    cli(answer_line("s0"))
+    assert Path("in/s0-1.json").read_bytes() == first
+    Path("in/s4.json").unlink()
+    cli(COMBINE)
+    assert "confirmed, in 's4'" in cli(answer_line("s0"), ok=False).err
+
+
+def test_a_site_that_never_answers_is_named_and_the_study_goes_on(cli, begun):
+    begun()
+    code, others = code_in(cli(COMBINE)), ["s0", "s1", "s2", "s3"]
+    for site in others:
+        cli(answer_line(site, code=code))
+    assert "site 's4' to request 1 is missing" in cli(COMBINE, ok=False).err
+    Path("in/s4.json").unlink()
+    finish(cli, others)
+    assert fq.load("model.json")["m"].n_rows_ == 169
+
+
+def test_a_damaged_answer_and_an_answer_to_a_changed_request_are_named(cli, begun):
+    sites, code = begun().site.unique(), code_in(cli(COMBINE))
+    for site in sites:
+        cli(answer_line(site, code=code))
+    answer = codec.load("in/s1-1.json", Answer)
+    codec.save(replace(answer, sealed=answer.sealed[4:8] + answer.sealed[4:]), "in/s1-1.json")
+    assert "site 's1', was changed or damaged" in cli(COMBINE, ok=False).err
+    request = codec.load("request.json", Request)
+    query = replace(request.question.queries[0], planes=request.question.queries[0].planes + 1)
+    codec.save(
+        replace(request, question=replace(request.question, queries=(query,))), "request.json"
+    )
+    cli(answer_line("s1"))
+    assert "'s1' answered another request" in cli(COMBINE, ok=False).err
+
+
+@pytest.mark.parametrize("change", ["key", "rows"])
+def test_only_the_key_and_the_rows_of_the_summary_answer(cli, begun, patients, change):
+    begun()
+    code = code_in(cli(COMBINE))
+    if change == "key":
+        (home() / "site.key").unlink()
+    else:
+        patients(0, 91).to_csv("s0.csv", index=False)
+    assert change in cli(answer_line("s0", code=code), ok=False).err
+    assert not Path("in/s0-1.json").exists()
+
+
+def test_a_study_file_in_another_order_is_refused(cli, begun):
+    begun()
+    code = code_in(cli(COMBINE))
+    replace(STUDY, columns=STUDY.columns[::-1]).save("study.toml")
+    assert "another order" in cli(answer_line("s0", code=code), ok=False).err

@@ -1,0 +1,82 @@
+"""Linear and logistic models, columns of the site and surveys, against R's pooled fits."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import fedquantile as fq
+
+pytestmark = pytest.mark.filterwarnings("ignore::fedquantile.FedQuantileWarning")
+
+ROWS = pd.read_csv(Path(__file__).parent / "survey" / "rows.csv")
+EXPECTED = pd.read_csv(Path(__file__).parent / "survey" / "expected.csv").set_index(
+    ["model", "term"]
+)
+COLUMNS = [fq.Column("age"), fq.Column("arm"), fq.Column("size")]
+LINEAR = {"formula": "y ~ age + arm", "family": "linear"}
+LOGISTIC = {"formula": "dead ~ age + arm", "family": "logistic"}
+SURVEY = {"weight": "w", "strata": "stratum", "cluster": "psu", "site_intercepts": False}
+CASES = {
+    "linear": (LINEAR, {}),
+    "logistic": (LOGISTIC, {}),
+    "by_site": (LINEAR | {"formula": "y ~ age + arm + size"}, {"site_intercepts": False}),
+    "survey": (LINEAR, SURVEY),
+    "survey_logistic": (LOGISTIC, SURVEY),
+}
+
+
+def fitted(model, rows=ROWS, **design):
+    study = fq.Study(outcome="y", columns=COLUMNS, models={"m": model}, **design)
+    return fq.FederatedQuantileRegressor(study=study).fit(rows, rows.y, sites=rows.site)["m"]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_slopes_and_errors_are_those_of_the_pooled_rows(name):
+    model, design = CASES[name]
+    expected = EXPECTED.loc[name]
+    found = fitted(model, **design).coef_table().set_index("term").loc[expected.index]
+    assert (np.abs(found.estimate - expected.estimate) < 0.5 * expected.std_error).all()
+    np.testing.assert_allclose(found.std_error, expected.std_error, rtol=0.15)
+
+
+def test_a_column_of_the_site_is_told_which_setting_it_needs():
+    with pytest.raises(fq.InputError, match="site_intercepts"):
+        fitted(LINEAR | {"formula": "y ~ size"})
+
+
+def test_a_site_with_no_event_counts():
+    model = fitted(LOGISTIC, ROWS.assign(dead=ROWS.dead * (ROWS.site != "s01")))
+    assert (len(model.sites_), model.n_rows_) == (24, 2400)
+
+
+def test_a_logistic_model_leaves_out_a_site_that_lacks_a_column():
+    model = fitted(LOGISTIC, ROWS.assign(age=ROWS.age.mask(ROWS.site == "s02")))
+    assert "logistic" in model.sites_left_out_["s02"]
+
+
+def test_separation_is_named():
+    model = fitted(LOGISTIC, ROWS.assign(dead=ROWS.dead * ROWS.arm))
+    assert np.isnan(model.coef_table().set_index("term").estimate["arm"])
+    assert any("separat" in note for note in model.notes_)
+
+
+def test_centiles_are_those_of_all_sites_people_together():
+    rng = np.random.default_rng(0)
+    site, age = np.arange(6000) % 12, rng.uniform(2, 18, 6000)
+    X, y = pd.DataFrame({"age": age}), age + np.linspace(-2, 2, 12)[site] + rng.normal(size=6000)
+    model = fq.FederatedQuantileRegressor([0.1, 0.5, 0.9]).fit(X[:3000], y[:3000], site[:3000])
+    centiles = model.predict_cdf(X[3000:], y[3000:])
+    assert [(centiles < q).mean() for q in (0.1, 0.5, 0.9)] == pytest.approx(
+        [0.1, 0.5, 0.9], abs=0.025
+    )
+
+
+@pytest.mark.parametrize("size", [1, 1000])
+def test_a_number_that_is_zero_for_nearly_everyone_at_sites_with_no_summary(size):
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"age": rng.normal(size=900), "rare": size * (np.arange(900) % 31 == 0)})
+    y = X.age + 2 * X.rare / size + rng.normal(size=900)
+    found = fq.FederatedQuantileRegressor(0.5).fit(X, y, np.arange(900) // 18).coef_table().iloc[2]
+    assert abs(found.estimate - 2 / size) < 3 * found.std_error < found.estimate
