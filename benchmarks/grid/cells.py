@@ -35,6 +35,19 @@ KNOWN = [
     Cell(terms="interaction", sites="unlike", gaps="column"),
     Cell(terms="spline", sites="unlike", gaps="column"),
 ]
+# What only a study's totals give: other families, a column of the site itself, and a survey.
+FURTHER = [
+    Cell("interaction", "three", "cells", "weighted", "logistic", "totals"),
+    Cell("rare-confounder", "unlike", "column", "repeated", "logistic", "subgroup"),
+    Cell("plain", "thirty", "none", "independent", "logistic", "totals"),
+    Cell("spline", "thirty", "none", "repeated", "linear", "strict"),
+    Cell("rare-level", "one-huge", "cells", "weighted", "linear", "totals"),
+    Cell("site-column", "thirty", "none", "independent", "skewed", "totals"),
+    Cell("site-column", "ten", "cells", "repeated", "normal", "totals"),
+    Cell("site-column", "ten", "none", "weighted", "linear", "totals"),
+    Cell("interaction", "unlike", "none", "survey", "normal", "totals"),
+    Cell("plain", "three", "cells", "survey", "logistic", "totals"),
+]
 
 
 def cells() -> list[Cell]:
@@ -45,7 +58,7 @@ def cells() -> list[Cell]:
     """
     hard = {"rare-level", "rare-confounder", "thirty", "one-huge"}
     ordinary = {name: [s for s in each if s not in hard] for name, each in FACTORS.items()}
-    return list(dict.fromkeys([*KNOWN, *every_pair(ordinary), *every_pair(FACTORS)]))
+    return list(dict.fromkeys([*KNOWN, *every_pair(ordinary), *every_pair(FACTORS), *FURTHER]))
 
 
 def every_pair(factors: dict[str, list[str]]) -> list[Cell]:

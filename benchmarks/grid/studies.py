@@ -17,8 +17,11 @@ SIZES = {
     "thirty": [30] * 30,
     "one-huge": [2000] + [30] * 10,
     "unlike": [250] * 6,
+    "ten": [60, 140] * 5,
 }
 QUANTILES = {"normal": 0.5, "skewed": 0.75, "whole": 0.5, "censored": 0.3, "tail": 0.05}
+FAMILIES = ("logistic", "linear")
+QUANTILES |= dict.fromkeys(FAMILIES, 0.5)
 KNOTS = np.array([1994, 2002, 2008, 2016])
 TERMS = {
     "plain": "arm + year + dose",
@@ -26,6 +29,7 @@ TERMS = {
     "spline": "arm + ns(year, knots=[{1}, {2}], boundary=[{0}, {3}]) + dose",
     "rare-level": "arm + year + dose + ward",
     "rare-confounder": "arm + year + dose + frail",
+    "site-column": "arm + year + dose + size",
 }
 
 
@@ -44,13 +48,16 @@ def simulate(cell: Cell, repeat: int) -> pd.DataFrame:
 
 
 def _site(cell: Cell, k: int, people: int, rng: np.random.Generator) -> pd.DataFrame:
-    drawn = people * (6 if cell.rows == "weighted" else 1)
+    weighted = cell.rows in ("weighted", "survey")
+    drawn = people * (6 if weighted else 1)
     visits = rng.integers(1, 4, drawn) if cell.rows == "repeated" else 1
     person = np.repeat(np.arange(drawn), visits)
 
+    unit = person % 12 if cell.rows == "survey" else person
+
     def normal() -> np.ndarray:
-        """Standard normal, with a correlation of a half within a person."""
-        return (rng.normal(size=drawn)[person] + rng.normal(size=len(person))) / np.sqrt(2)
+        """Standard normal, with a correlation of a half within a person or a survey's cluster."""
+        return (rng.normal(size=drawn)[unit] + rng.normal(size=len(person))) / np.sqrt(2)
 
     unlike = cell.sites == "unlike"
     dose = 5 + unlike * (k % 2 - 0.5) + (1 + unlike * 0.25 * (k % 3 - 1)) * normal()
@@ -63,6 +70,8 @@ def _site(cell: Cell, k: int, people: int, rng: np.random.Generator) -> pd.DataF
         {
             "site": k,
             "person": k * 100_000 + person,
+            "cluster": k * 100_000 + unit,
+            "stratum": 2 * k + unit % 2,
             "arm": np.where(treated, "treated", "control"),
             "year": year,
             "dose": dose,
@@ -72,19 +81,24 @@ def _site(cell: Cell, k: int, people: int, rng: np.random.Generator) -> pd.DataF
         }
     )
     centre = 10 + 1.0 * treated + 0.5 * dose + 4.0 * rare + _trend(cell, year, treated)
+    if cell.terms == "site-column":
+        rows["size"] = rng.normal()
+        centre += 0.7 * rows["size"]
     if cell.route == "subgroup":
         centre += (rows.sex == "male") * (2 * treated - 0.5 * dose)
     rows["truth"] = centre + _noise(cell, stats.norm.ppf(QUANTILES[cell.outcome]), rows)
     rows["y"] = centre + _noise(cell, score, rows)
-    if cell.route != "one-table" and cell.outcome != "censored":
+    if cell.route != "one-table" and cell.outcome != "censored" and cell.rows != "survey":
         rows["y"] += rng.normal()
+    if cell.outcome == "logistic":
+        rows["y"], rows["truth"] = 1.0 * (rows.y > 14), rows.truth / 2
     if cell.outcome == "whole":
         rows["y"] = rows.y.round()
     if cell.outcome == "censored":
         followed = rng.normal(16, 3, len(rows))
         rows["died"] = (rows.y <= followed).astype(int)
         rows["y"], rows["truth"] = np.exp(np.minimum(rows.y, followed) / 4), np.exp(rows.truth / 4)
-    if cell.rows == "weighted":
+    if weighted:
         # Treated people with low outcomes are sampled less, so a fit without weights is biased.
         rows["weight"] = rng.uniform(1, 2, len(rows)) * (1 + (treated & (score < 0)))
         rows = rows[rng.random(len(rows)) < 1 / rows.weight][:people]
@@ -100,6 +114,8 @@ def _trend(cell: Cell, year: np.ndarray, treated: np.ndarray) -> np.ndarray:
 
 def _noise(cell: Cell, score: np.ndarray, rows: pd.DataFrame) -> np.ndarray:
     """Increasing in the normal `score`, so that a quantile of the one gives that of the other."""
+    if cell.outcome == "logistic":
+        return 2 * stats.logistic.ppf(stats.norm.cdf(score))
     if cell.outcome != "skewed":
         return 2 * score
     scale = 1.5 + 0.75 * (rows.arm == "treated") + 0.2 * (rows.dose - 5)
@@ -123,8 +139,8 @@ def true_slopes(cell: Cell) -> dict[str, float]:
 
 
 def _columns(cell: Cell) -> list[str]:
-    more = {"rare-level": ["ward"], "rare-confounder": ["frail"]}.get(cell.terms, [])
-    return ["arm", "year", "dose", *more] + ["sex"] * (cell.route == "subgroup")
+    more = {"rare-level": ["ward"], "rare-confounder": ["frail"], "site-column": ["size"]}
+    return ["arm", "year", "dose", *more.get(cell.terms, [])] + ["sex"] * (cell.route == "subgroup")
 
 
 def fit(cell: Cell, rows: pd.DataFrame, *, recoded: bool = False) -> dict:
@@ -155,24 +171,32 @@ def _fitted(cell: Cell, rows: pd.DataFrame, columns: list[str], text: str, given
     quantile, X = QUANTILES[cell.outcome], rows[columns]
     if cell.route == "one-table":
         return fq.QuantileRegressor(quantile, formula=text).fit(X, rows.y, **given)
-    if cell.route == "subgroup":
-        study = fq.Study(
-            outcome="y",
-            columns=[
-                fq.Column(name)
-                if X[name].dtype == float
-                else fq.Column(name, "categorical", sorted(set(X[name])))
-                for name in columns
-            ],
-            event="died" if "died" in rows else None,
-            models={"women": {"formula": text, "where": {"sex": ["female"]}}},
-        )
-        plan = fq.FederatedQuantileRegressor(quantile, study=study)
-        return plan.fit(X, rows.y, rows.site, **given)["women"]
     settings = {
         "one-round": {"method": "one-shot"},
         "totals": {"method": "iterative"},
         "strict": {"policy": "strict"},
+        "subgroup": {},
     }[cell.route]
-    model = fq.FederatedQuantileRegressor(quantile, formula=text, **settings)
-    return model.fit(X, rows.y, rows.site, **given)
+    if cell.terms == "site-column" or cell.rows == "survey":
+        settings["site_intercepts"] = False
+    if cell.route != "subgroup" and cell.outcome not in FAMILIES and cell.rows != "survey":
+        model = fq.FederatedQuantileRegressor(quantile, formula=text, **settings)
+        return model.fit(X, rows.y, rows.site, **given)
+    model = {"formula": text, "family": cell.outcome if cell.outcome in FAMILIES else "quantile"}
+    model |= {"where": {"sex": ["female"]}} if cell.route == "subgroup" else {}
+    design = {"strata": "stratum", "cluster": "cluster"} if cell.rows == "survey" else {}
+    study = fq.Study(
+        outcome="y",
+        columns=[
+            fq.Column(name)
+            if X[name].dtype == float
+            else fq.Column(name, "categorical", sorted(set(X[name])))
+            for name in columns
+        ],
+        quantiles=[quantile],
+        event="died" if "died" in rows else None,
+        models={"the": model},
+        **design,
+    )
+    plan = fq.FederatedQuantileRegressor(study=study, **settings)
+    return plan.fit(rows[[*columns, *design.values()]], rows.y, rows.site, **given)["the"]

@@ -121,7 +121,7 @@ def unpacked(triangles: Floats) -> Floats:
     return matrices
 
 
-def power(matrices: Floats, exponent: float, least: float = 0.0) -> Floats:
+def power(matrices: Floats, exponent: float, least: Floats | float = 0.0) -> Floats:
     """Of each symmetric matrix, with its eigenvalues raised to `least` first."""
     values, vectors = np.linalg.eigh(symmetric(matrices))
     result: Floats = (

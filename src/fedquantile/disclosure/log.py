@@ -188,6 +188,12 @@ class ReleaseLog:
                 f"Site {self._site!r} has answered this request otherwise before, and two answers "
                 "could be subtracted. Send the earlier answer, or ask for a new request."
             )
+        tables = {one.exact for one in self.earlier()} - {"", entry.exact}
+        if tables and entry.exact not in ("", "figures"):
+            raise PolicyError(
+                f"Site {self._site!r} has just given other exact figures of these people. Answer "
+                "again."
+            )
         if len(used) >= most:
             raise PolicyError(
                 f"The log of site {self._site!r} shows {len(used)} different releases about mostly "

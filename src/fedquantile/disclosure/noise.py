@@ -74,10 +74,19 @@ class Noise:
 
     secret: bytes
     size: float
+    own: str = ""  # what half of the weights' and mixtures' variance is drawn for
 
     def of(self, *purpose: object) -> "Noise":
         """Independent noise."""
         return Noise(derived(self.secret, *purpose), self.size)
+
+    def sharing(self, own: str) -> "Noise":
+        """For one of many fits on the same people.
+
+        Half of its variance is common to them all, so that they cannot be averaged. The rest is its
+        own, so that two which differ by a person cannot be subtracted.
+        """
+        return Noise(self.secret, self.size, own)
 
     def generator(self, *purpose: object) -> np.random.Generator:
         return np.random.default_rng(int.from_bytes(derived(self.secret, *purpose)))
@@ -86,10 +95,9 @@ class Noise:
         """For each row, its person's secret weight, of mean 1 and standard deviation `size`."""
         if not self.size:
             return np.ones(len(people))
-        variance = self.size**2
-        return self.generator("weights").gamma(1 / variance, variance, people.max(initial=0) + 1)[
-            people
-        ]
+        variance, count = self.size**2, people.max(initial=0) + 1
+        halves = (rng.gamma(0.5 / variance, variance, count) for rng in self._halves("weights"))
+        return np.asarray(sum(halves))[people]
 
     def count(self, count: int, fewest: int) -> int:
         """Rounded at random to fives; 0 if it is, or then looks, smaller than `fewest`."""
@@ -100,7 +108,7 @@ class Noise:
 
     def blur(self, shape: tuple[int, ...], *purpose: object) -> Floats:
         """A little more noise, in standard errors, so that no equation holds exactly."""
-        return self.size / 3 * self.generator("blur", *purpose).standard_normal(shape)
+        return self.size / 3 * self.generator("blur", *purpose, self.own).standard_normal(shape)
 
     def mixtures(self, people: int, terms: int) -> float:
         """How many random mixtures of the people may stand behind a matrix of so many terms.
@@ -121,9 +129,9 @@ class Noise:
         anyone. Its error is about that of a covariance of so many further rows.
         """
         if np.isfinite(mixtures):
-            rng, rows = self.generator("mixtures", mixtures, *purpose), vectors.shape[-2]
+            (rng, own), rows = self._halves("mixtures", mixtures, *purpose), vectors.shape[-2]
             each = int(np.clip(_MOST_ENTRIES // rows, 4, 32))
-            entries = rng.standard_normal(rows * each) / np.sqrt(each)
+            entries = rng.normal(own.standard_normal(rows * each)) / np.sqrt(2 * each)
             places = rng.integers(int(mixtures), size=rows * each)
             mixing = csc_array((entries, places, np.arange(rows + 1) * each), (int(mixtures), rows))
             flat = np.moveaxis(vectors, -2, 0)
@@ -132,6 +140,9 @@ class Noise:
             )
         products: Floats = np.swapaxes(vectors, -1, -2) @ vectors
         return products
+
+    def _halves(self, *purpose: object) -> tuple[np.random.Generator, np.random.Generator]:
+        return self.generator(*purpose), self.generator(*purpose, self.own)
 
 
 def rounded(figures: Any, error: Any) -> Any:
@@ -153,7 +164,8 @@ def cell_hashes(rows: Rows) -> list[Any]:
 def canonical_order(rows: Rows) -> tuple[Ints, bytes]:
     """An order of the rows, and a hash of them, that depend on their values and on nothing else."""
     outcome, *columns = cell_hashes(rows)
-    roles = [rows.weights] + ([] if rows.event is None else [rows.event.astype(float)])
+    roles = [rows.weights / (rows.weights.max(initial=0) or 1)]
+    roles += [] if rows.event is None else [rows.event.astype(float)]
     each = scrambled(outcome)
     for values in roles:
         each = scrambled(each + _hashes(values, ()))

@@ -65,7 +65,8 @@ def model_rows(given: Rows, base: ScreenedRows, model: Model) -> ScreenedRows:
     chosen &= gaps_by_row(first) == 0
     same = np.array_equal(np.flatnonzero(chosen), base.positions)
     noise = base.noise if same else base.noise.of(np.packbits(chosen).tobytes())
-    secret = base.noise.weights(given.people) * (1 if same else noise.weights(given.people))
+    noise = noise.sharing(f"{model.family} {model.text}")
+    secret = noise.weights(given.people) * (1 if same else base.noise.weights(given.people))
     imputed = any((empty & chosen).any() for empty in gaps)
     return ScreenedRows(
         **vars(replace(rows.take(chosen), table=_rows_of(first, chosen))),

@@ -83,7 +83,9 @@ def noisy_moments(
         return usual, 0.0
     middle = np.median(values)
     apart = values - middle
-    terms = np.column_stack([np.ones(len(values)), apart / np.median(np.abs(apart[apart != 0]))])
+    # A distance that `min_cell` people reach, so that no wild value sets it.
+    reached = np.partition(np.abs(apart), -min_cell)[-min_cell] or np.abs(apart).max()
+    terms = np.column_stack([np.ones(len(values)), apart / reached])
     weights = capped_weights(terms.clip(-1e4, 1e4), weights, people, _MOST_IN_MOMENTS)[0] * secret
     weights = weights * (np.abs(terms[:, 1]) < 1e4)
     mean = np.average(apart, weights=weights)

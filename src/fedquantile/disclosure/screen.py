@@ -18,6 +18,7 @@ from fedquantile.disclosure.rules import common_levels, count_people, noisy_mome
 from fedquantile.errors import (
     DataWarning,
     InputError,
+    PolicyError,
     quoted,
 )
 from fedquantile.notes import warn
@@ -204,7 +205,7 @@ def screen(
     """
     missing = given.study.missing if given.study and missing == "auto" else missing
     if not given.usable.any():
-        raise InputError(f"Site {site!r} has no row with an outcome and a positive weight.")
+        raise PolicyError(f"Site {site!r} has no row with an outcome and a positive weight.")
     kept, sparse = rows_and_sparse(given, np.flatnonzero(given.usable), missing)
     rows = given if len(kept) == len(given) else given.take(kept)
     observed = rows.table.select(name for name in rows.table.names if name not in sparse)

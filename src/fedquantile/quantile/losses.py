@@ -15,7 +15,7 @@ from fedquantile.arrays import Bools, Floats
 from fedquantile.linear import power, solve_definite, symmetric
 
 _MAX_STEPS = 100
-_LEAST_CURVATURE = 0.1  # in any direction, of the mean over directions
+_LEAST_CURVATURE = 0.005, 0.1  # in any direction, of the mean: if it is well known, and if not
 STEP_WIDTH = 0.35  # of a tied outcome's step, so that a plane does not feel the steps
 
 
@@ -145,7 +145,8 @@ def steadied(matrices: Floats, noise: Any) -> Floats:
     level = np.trace(matrices, axis1=-2, axis2=-1)[..., None, None] / len(identity)
     distance = np.square(matrices - level * identity).sum(axis=(-2, -1))
     trust = np.clip(1 - noise / np.maximum(distance, 1e-300), 0, 1)[..., None, None]
-    return level * power(identity + trust * (matrices / level - identity), 1, _LEAST_CURVATURE)
+    least = np.clip(3 * np.sqrt(noise) / len(identity) / level[..., 0, 0], *_LEAST_CURVATURE)
+    return level * power(identity + trust * (matrices / level - identity), 1, least[..., None])
 
 
 class Curvature(NamedTuple):

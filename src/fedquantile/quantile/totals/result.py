@@ -37,6 +37,7 @@ def pooled_model(
     places = np.array(
         [own.index(term) if term in own else 0 for term in (INTERCEPT, *result.terms)]
     )
+    df = np.maximum(largest.df[rows][:, places], 1)
     by_name = {one.site: one for one in summaries}
     alone = _FirstRound(first, result, site_intercepts)
     sites = [
@@ -48,7 +49,7 @@ def pooled_model(
     result = replace(
         result,
         sites=tuple(sites),
-        df=np.minimum(result.df, largest.df[places]),
+        df=np.minimum(result.df, df) if each[1:] else df,
         noise=largest.noise[rows][:, places],
         marginal=largest.marginal[rows],
         no_error=tuple(dict.fromkeys(term for one in each for term in one.no_error)),
@@ -61,9 +62,6 @@ def pooled_model(
         misfit_error_df=alone.result.misfit_error_df if alone.result else result.misfit_error_df,
         reweighting=0.0,
     )
-    if len(each) == 1:
-        # The ensemble has nothing to add to one set's errors.
-        result = replace(result, df=np.broadcast_to(largest.df[places], result.df.shape))
     below = largest.below and replace(largest.below, shares=largest.below.shares[rows])
     releases = tuple(model_release(by_name[site.name], model.name) for site in sites)
     held = {

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec import UNSET
 from msgspec.structs import replace
-from scipy.linalg import block_diag
 from scipy.special import logit, ndtri
 
 from fedquantile.arrays import Bools, Floats, Ints
@@ -34,6 +33,7 @@ from fedquantile.quantile.losses import (
     steadied,
 )
 from fedquantile.quantile.model import ModelState, ShareBelow
+from fedquantile.quantile.totals.basis import CLEAR, Basis
 from fedquantile.quantile.totals.start import synthetic
 from fedquantile.quantile.totals.sums import BAND_CUTS, COLUMN_REACH, PENALTY, SumsKind
 from fedquantile.study.column import Column
@@ -46,8 +46,8 @@ _PATH_STEPS = 6
 _LEAST_WIDTH = 0.08  # of the errors' scale
 _LINEAR_WIDTH = 3.0  # the same, for the unit of a squared loss's scores
 _ROWS_FOR_BOUND = 60  # informative rows for each unit of the bound on a person's squared length
-_CLEAR = 3.5  # standard deviations of noise, by which a level or a term is known to be there
 _SMALL_GROUP = 0.03  # of the people, whom a free step moves by the errors' scale
+_FLAT = 0.3, 0.1  # of the mean curvature: for a logistic model, and for censored times
 _SETTLED, _SETTLED_EXACTLY = 1.25, 0.04  # the last step, in standard errors
 _FEWEST_SITES, _FEWEST_EQUAL_SITES = 10, 7  # for errors that are clustered by site
 
@@ -74,7 +74,7 @@ class Pooled(NamedTuple):
 
     summary: Summary
     marginal: Floats  # from its intercept to that of all its people together
-    df: Floats  # of each coefficient
+    df: Floats  # of each coefficient at each quantile
     noise: Floats  # the share of each one's variance that is secret noise
     no_error: tuple[str, ...]
     no_value: tuple[str, ...]
@@ -246,7 +246,7 @@ class Search:
         kind, taus = self.kind, query.quantiles
         self._rounds += 1
         rows, people, weight, squares = sums["counts"][:4]
-        if people < max(20, 2 * len(query.centre)) + _CLEAR * noise["counts"] and not self._exact:
+        if people < max(20, 2 * len(query.centre)) + CLEAR * noise["counts"] and not self._exact:
             raise NotIdentifiedError(
                 f"The {counted(len(self.sites), 'site')} with these columns have too few people "
                 "for so many terms."
@@ -256,7 +256,7 @@ class Search:
             max(float(squares * rows / weight**2), 1.0) if self._uneven > 1 else 1.0,
         )
         present = self._present(query, sums, noise)
-        basis = _Basis(
+        basis = Basis(
             query,
             sums,
             noise,
@@ -355,12 +355,16 @@ class Search:
                 )[wanted].all()
             )
         no_value = (
-            basis.weak_terms(raw[wanted], level[wanted], noise["curvature"])
+            basis.weak_terms(raw[wanted], noise["curvature"], _FLAT[kind.censored] * level[wanted])
             if kind.censored or kind.family == "logistic"
             else ()
         )
         if kind.family == "logistic" and not no_value:
+            # Under separation the steps are small beside their errors, but do not shrink.
             settled &= bool(np.abs(steps).max() < 3 + 0.1 * np.sqrt(basis.weight))
+        if not settled:
+            moves = steps @ basis.to_terms.T
+            covariances += moves[:, :, None] * moves[:, None] * (self._rounds > 1)
         if kind.censored and self._rounds > 1:
             self._require_events(taus, sums["beyond"], wanted, noise["beyond"])
         if self._exact and left < 0.5:
@@ -379,7 +383,7 @@ class Search:
                 noise,
             ),
             (marginal - planes[:, 0])[wanted],
-            df,
+            1 / (1 / df + 2 * basis.uncertainty(own, noise["curvature"])[wanted]),
             (np.einsum("qii->qi", shares) / np.einsum("qii->qi", covariances))[wanted],
             tuple(names[j] for j in no_error),
             tuple(names[j] for j in no_value),
@@ -412,7 +416,7 @@ class Search:
         self._columns = query.column_centre + first * query.column_spread, spread
         for column, at in Design(query.columns).by_column:
             counts = sums["columns"][:, at].mean(axis=0)
-            least = min(max(_CLEAR * noise["columns"] / np.sqrt(2), 0.5), counts.max())
+            least = min(max(CLEAR * noise["columns"] / np.sqrt(2), 0.5), counts.max())
             columns.append(
                 replace(
                     column, levels=tuple(compress(column.levels, counts >= least)), level_labels={}
@@ -425,7 +429,7 @@ class Search:
         query: Query,
         sums: Mapping[str, Floats],
         noise: Mapping[str, Any],
-        basis: "_Basis",
+        basis: "Basis",
         density: Floats,
     ) -> tuple[Floats, Floats, Floats]:
         """At the mean: the sites' mean fit, that of all people, and the first's extra variance."""
@@ -461,7 +465,7 @@ class Search:
         )
 
     def _choose_clustering(
-        self, sums: Mapping[str, Floats], noise: Mapping[str, Any], basis: "_Basis"
+        self, sums: Mapping[str, Floats], noise: Mapping[str, Any], basis: "Basis"
     ) -> Ints:
         """With one intercept, errors are clustered by site if the sites are enough for that.
 
@@ -482,7 +486,7 @@ class Search:
         return of_sites
 
     def _for_few_units(
-        self, query: Query, sums: Mapping[str, Floats], basis: "_Basis", meats: Floats
+        self, query: Query, sums: Mapping[str, Floats], basis: "Basis", meats: Floats
     ) -> tuple[Floats, Floats]:
         """Undo what the fit absorbs of the sites' scores, and count each slope's units."""
         if not query.by_site:
@@ -522,7 +526,7 @@ class Search:
         parts += ["clustered by site, with a correction for few sites"] * bool(query.by_site)
         parts += ["clusters within sites"] * bool(
             not query.by_site
-            and sums["counts"][0] - sums["counts"][1] > 2 * _CLEAR * noise["counts"]
+            and sums["counts"][0] - sums["counts"][1] > 2 * CLEAR * noise["counts"]
         )
         return "; ".join(parts)
 
@@ -540,7 +544,7 @@ class Search:
         self,
         present: FormulaTerms,
         sums: Mapping[str, Floats],
-        basis: "_Basis",
+        basis: "Basis",
         planes: Floats,
         covariances: Floats,
         sparsity: Floats,
@@ -548,14 +552,14 @@ class Search:
         noise: Mapping[str, Any],
     ) -> Summary:
         counts = (
-            np.rint(np.where(sums["counts"] > _CLEAR * noise["counts"], sums["counts"], 0))
+            np.rint(np.where(sums["counts"] > CLEAR * noise["counts"], sums["counts"], 0))
             .astype(int)
             .tolist()
         )
         rows = RowCounts(
             counts[0],
             incomplete=counts[5],
-            people=counts[1] if counts[0] - counts[1] > 2 * _CLEAR * noise["counts"] else UNSET,
+            people=counts[1] if counts[0] - counts[1] > 2 * CLEAR * noise["counts"] else UNSET,
             imputed=counts[4] or UNSET,
         )
         places = np.array(
@@ -636,110 +640,3 @@ def _at_the_losses_width(query: Query, density: Floats) -> tuple[Floats, Floats]
         wide = normal_density(scores / stretch) / density
         scales = np.sqrt(np.maximum(wide**2 - query.windows**2, (0.5 * wide) ** 2))
     return stretch * normal_density(scores) / normal_density(scores / stretch), scales
-
-
-class _Basis:
-    """The terms that the totals determine beyond their noise, with unit moments."""
-
-    def __init__(
-        self,
-        query: Query,
-        sums: Mapping[str, Floats],
-        noise: Mapping[str, Any],
-        kind: SumsKind,
-        present: Bools,
-    ) -> None:
-        self._own_intercepts, moments = kind.site_intercepts, symmetric(sums["moments"])
-        if kind.site_intercepts:
-            moments[0, 1:] = moments[1:, 0] = 0
-        self.weight, self._moments, self._noise = (
-            max(moments[0, 0], 1e-9),
-            moments,
-            noise["moments"],
-        )
-        self.root = np.linalg.inv(query.whitener)  # x − centre = z · root
-        self.offset = sums["mean"][1:] / max(sums["mean"][0], 1)
-        self.mean = query.centre + self.offset @ self.root
-        self.covariance = (
-            moments[1:, 1:] - np.outer(moments[0, 1:], moments[0, 1:]) / self.weight
-        ) / self.weight
-        self._least = _CLEAR * noise["moments"] / self.weight + 1e-9
-        self.free = self._determined(np.flatnonzero(present))
-        if not len(self.free):
-            raise NotIdentifiedError(
-                "No column varies within a site, so there is no slope to fit. For a column of the "
-                "site itself, set site_intercepts = false."
-            )
-        axes, upper = np.linalg.qr(self.root[:, self.free])
-        axes = block_diag(1.0, axes)
-        half = power(axes.T @ moments @ axes, -0.5, self._least * self.weight / 2)
-        self.to_white, self.size = axes @ half, len(half)
-        # From a plane on the white terms to its value at the mean, and its slopes.
-        self.to_terms = block_diag(1.0, np.linalg.inv(upper)) @ half
-        if not kind.site_intercepts:
-            self.to_terms[0] = np.append(1, self.offset) @ self.to_white
-        self.free_rows = np.arange(self.size) >= kind.site_intercepts
-        self.of_noise = self.to_white.T @ self.to_white * np.outer(self.free_rows, self.free_rows)
-
-    def metric(self, may_shrink: bool) -> Floats:
-        """For the next query. Weighting down far people would shrink it at every exchange."""
-        least = min(self._least + 1e-4, 1) if may_shrink else 1
-        return np.asarray(self.root.T @ power(self.covariance, 1, least) @ self.root)
-
-    def _determined(self, candidates: Ints) -> Ints:
-        """Each term that varies, clearly beyond the noise, given those before it."""
-        free: list[int] = []
-        for j in candidates.tolist():
-            rest = self.root[:, j] - self._projection(free) @ self.root[:, j]
-            if rest @ self.covariance @ rest > self._least * (rest @ rest):
-                free.append(j)
-        return np.array(free, np.int64)
-
-    def _projection(self, free: Sequence[int] | Ints) -> Floats:
-        axes = np.linalg.qr(self.root[:, list(free)])[0]
-        projection: Floats = axes @ np.linalg.solve(
-            axes.T @ self.covariance @ axes, axes.T @ self.covariance
-        )
-        return projection
-
-    def covariance_of(self, places: Ints) -> Floats:
-        """Of these terms, each of which is free, constant, or exactly linear in the free ones."""
-        terms = self.root[:, places]
-        varies = np.einsum("ij,ik,kj->j", terms, self.covariance, terms) > self._least * np.square(
-            terms
-        ).sum(axis=0)
-        loadings = self._projection(self.free) @ terms * (varies | np.isin(places, self.free))
-        return loadings.T @ power(self.covariance, 1) @ loadings
-
-    def matrices(self, totals: Floats) -> Floats:
-        white = self.to_white.T @ symmetric(totals) @ self.to_white
-        if self._own_intercepts:
-            # The slopes tell the density better, since a small site's intercept lies on a row.
-            white[:, 0] = white[:, :, 0] = 0
-            white[:, 0, 0] = np.einsum("qii->q", white) / (self.size - 1)
-        return white
-
-    def with_level(self, matrices: Floats, level: Floats) -> Floats:
-        """With a mean diagonal of `level`, which noise may have taken below zero."""
-        lacking = level - np.einsum("qii->q", matrices) / self.size
-        return matrices + lacking[:, None, None] * np.eye(self.size)
-
-    def noise(self, spread: Any) -> Any:
-        """The squared distance that noise of this `spread` in each total gives a white matrix."""
-        return (
-            np.square(spread) * (np.trace(self.of_noise) ** 2 + np.square(self.of_noise).sum()) / 2
-        )
-
-    def planes(self, planes: Floats, steps: Floats) -> Floats:
-        """A query's planes after these steps: each one's value at the mean, and its free slopes."""
-        return (planes @ self._moments @ self.to_white + steps) @ self.to_terms.T
-
-    def weak_terms(self, curvatures: Floats, levels: Floats, noise: float) -> tuple[int, ...]:
-        """The free terms along which some plane meets next to no row that could hold it."""
-        weak = np.zeros(self.size - 1, bool)
-        for curvature, level in zip(curvatures, levels, strict=True):
-            values, axes = np.linalg.eigh(curvature)
-            limits = values + noise * np.einsum("ij,ik,kj->j", axes, self.of_noise, axes)
-            moved = self.to_terms[1:] @ axes[:, limits < 0.07 * level]
-            weak |= np.linalg.norm(moved, axis=1) > 0.5 * np.linalg.norm(self.to_terms[1:], axis=1)
-        return tuple(np.flatnonzero(weak).tolist())

@@ -63,19 +63,16 @@ def blocks(query: Query, kind: SumsKind) -> dict[str, SumBlock]:
     """The sums, in their order in an answer."""
     count, size = query.planes.shape
     bound, each, square = query.bound, _most_weight(query), (count, size, size)
-    score = (
-        np.maximum(query.quantiles, 1 - query.quantiles)[:, None]
-        if kind.family == "quantile"
-        else np.ones((1, 1))
-    )
+    # Another outcome changes a person's score by up to 1, and its square by up to this.
+    squared = np.maximum(query.quantiles, 1 - query.quantiles)[:, None, None] ** 2
     found = {
         "counts": SumBlock((7,), 2.0, False),
         "columns": SumBlock((2, len(query.column_centre)), np.sqrt(len(query.columns)), False),
         "mean": SumBlock((size,), np.sqrt(bound), False),
         "moments": SumBlock((size, size), bound, False),
-        "score": SumBlock((count, size), np.sqrt(bound) * score),
+        "score": SumBlock((count, size), np.sqrt(bound)),
         "curvature": SumBlock(square, bound),
-        "meat": SumBlock(square, bound * np.square(score)[..., None]),
+        "meat": SumBlock(square, bound * (squared if kind.family == "quantile" else 1)),
     }
     if kind.site_intercepts:
         found["intercepts"] = SumBlock(
