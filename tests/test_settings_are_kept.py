@@ -35,8 +35,8 @@ def test_a_studys_id_keeps_patients_together_and_new_patients_covered():
 def test_a_studys_id_and_weight_are_read_from_the_frame():
     rows = visits(0)
     summary = fq.FederatedQuantileRegressor(study=STUDY).summarize(rows, rows.cost, site="north")
-    part = summary.models["main"].quantile
-    assert part == fq.summarize(STUDY, rows, site="north").models["main"].quantile
+    part = summary.models["main"].fit
+    assert part == fq.summarize(STUDY, rows, site="north").models["main"].fit
     assert part.weighted and part.clusters == 60
     lent = Regressor(study=STUDY).summarize(rows, rows.cost, site="north")
     assert lent.predictor == fq.summarize(STUDY, rows, site="north").predictor
@@ -100,7 +100,7 @@ def test_a_loaded_estimator_keeps_its_policy_and_study(tmp_path):
     for fitted in (
         Regressor(study=STUDY, policy="strict").fit_conformalize(rows, rows.cost),
         fq.FederatedQuantileRegressor(study=STUDY, policy="strict").fit(
-            rows, rows.cost, rows.w > 2
+            rows, rows.cost, rows.index < len(rows) / 2
         ),
     ):
         fitted.save(tmp_path / "saved.json")
@@ -111,7 +111,7 @@ def test_a_loaded_estimator_keeps_its_policy_and_study(tmp_path):
 
 def test_a_file_of_format_1_says_that_it_recorded_no_policy():
     rows = visits(2)
-    with pytest.warns(fq.DisclosureWarning, match="no policy"):
+    with pytest.warns(fq.DisclosureWarning, match="No policy"):
         fq.load(FIRST / "model-random-effects.json").summarize(rows[["age"]], rows.cost, site="n")
 
 

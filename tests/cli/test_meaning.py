@@ -108,7 +108,9 @@ def test_a_code_is_named_and_once_declared_is_missing(cli, init, table, code):
         assert slopes(cli)["age"] == pytest.approx(0.1, abs=0.02)
     init(None, "--missing-code age=false")
     assert "code" not in cli(SUMMARIZE).err
-    assert fq.load("north.json").moments.mean[0] == pytest.approx(table.age.mean())
+    assert fq.load("north.json").moments.mean[0] == pytest.approx(
+        table.age.mean(), abs=table.age.sem()
+    )
 
 
 def test_a_code_in_the_outcome_or_among_levels_is_named(cli, init, table):
@@ -202,7 +204,7 @@ def test_merged_cells_are_filled_down_or_named(cli, init, table):
     table.set_index(["ward", table.index]).to_excel("t.xlsx")
     assert columns(init(None, file="t.xlsx")[0])["ward"] == ("a", "b", "c")
     cli(SUMMARIZE.replace("t.csv", "t.xlsx"))
-    np.testing.assert_allclose(fq.load("north.json").moments.mean[:3], 1 / 3)
+    np.testing.assert_allclose(fq.load("north.json").moments.mean[:3], 1 / 3, atol=0.03)
     said = init(table.assign(ward=table.ward.mask(table.ward.duplicated())))[1]
     assert "'ward': its labels stand above empty cells, as if merged" in said
 

@@ -25,6 +25,8 @@ def combined(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plan")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
+        patch.setenv("FEDQUANTILE_HOME", ".")
+        Path("site.key").write_text(32 * "5a")
         STUDY.save("study.toml")
         for site, rows in patients(sites=3).groupby("site"):
             rows.drop(columns="stay" if site == 2 else []).to_csv(f"{site}.csv", index=False)
@@ -43,17 +45,18 @@ def files(cli, combined, capsys):
 def test_the_table_has_every_model_and_the_steward_sees_each(cli):
     assert pd.read_csv("t.csv")["model"].unique().tolist() == list(MODELS)
     sheet = cli("inspect 2.json").out
-    assert "Model 'crude': cost ~ arm; 400 rows" in sheet and "FAIL" not in sheet
-    assert "Model 'stay' is left out. It does not hold 'stay'." in sheet
+    assert "Model 'crude': cost ~ arm; about 400 rows" in sheet and "FAIL" not in sheet
+    assert "Model 'stay': It does not hold 'stay'." in sheet
     assert "Terms of 'surgery'" in cli("inspect model.json").out
 
 
 def test_one_request_and_one_answer_a_site_serve_all_models(cli):
+    code = re.search(r"Roster (\S+):", cli("inspect r.json").out)[1]
     for site in SITES:
-        cli(f"answer study.toml {site}.csv r.json --site {site} -o a{site}.json --log {site}")
+        cli(f"answer study.toml {site}.csv r.json --site {site} -o a{site}.json --roster {code}")
     cli(f"combine study.toml {SUMMARIES} a0.json a1.json a2.json -o more.json")
     model = fq.load("more.json")
-    assert all("2 rounds" in str(model[name]) for name in MODELS)
+    assert all("2 exchanges" in str(model[name]) for name in MODELS)
 
 
 def test_a_value_outside_a_domain_is_refused_with_its_line(cli):
@@ -78,7 +81,7 @@ def test_a_charts_table_is_the_models_band_near_the_truth(cli):
     assert table.age.unique().tolist() == list(range(18, 91))
     middle = table[table["quantile"] == 0.5]
     band = fq.load("model.json")["adjusted"].predict_band(middle).query("quantile == 0.5")
-    np.testing.assert_allclose(middle[["lower", "upper"]], band[["lower", "upper"]])
+    np.testing.assert_allclose(middle[["lower", "upper"]], band[["lower", "upper"]], rtol=0.005)
     np.testing.assert_allclose(middle.estimate, np.exp(true_median(middle)), rtol=0.12)
 
 
@@ -159,7 +162,7 @@ def test_the_test_of_a_straight_line_sees_a_bend_and_only_that(cli):
             model.wald_test(["sex", "arm:sex"]).p_value[0], abs=0
         )
         found[name] = tests["ns(age)", "a straight line"]
-    assert found["bent"] < 1e-6 < 0.01 < found["straight"]
+    assert found["bent"] < 1e-6 < 0.001 < found["straight"]
 
 
 def test_a_change_is_predicted_charted_and_reported_as_the_change(cli):
@@ -179,5 +182,5 @@ def test_a_change_is_predicted_charted_and_reported_as_the_change(cli):
     np.testing.assert_allclose(curve.estimate, 0.2 * (curve.age - 55) - 10, atol=1)
     cli("report change.json -o change.html")
     page = Path("change.html").read_text("utf-8")
-    found = re.search(r"median of post - baseline differs by (\S+) mmHg", page)
+    found = re.search(r"median of post - baseline differed by (\S+) mmHg", page)
     assert float(found[1]) == pytest.approx(-10, abs=1)

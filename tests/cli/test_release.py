@@ -28,7 +28,8 @@ def test_only_one_purpose_is_served_and_the_others_steps_pass_it_over(cli, sites
     assert set(parts_of(fq.load("b.json"))) == {"conformal", "predictor"}
 
     assert (
-        "'b' has no quantile part" in cli("combine study.toml a.json b.json c.json -o m.json").err
+        "'b' serves predictions only"
+        in cli("combine study.toml a.json b.json c.json -o m.json").err
     )
     assert fq.load("m.json").sites_ == ("a", "c")
     ended = cli("personalize study.toml c.csv a.json b.json --site c -o p.json")
@@ -40,14 +41,14 @@ def test_a_purpose_that_cannot_be_served_is_refused(cli, sites, patients):
     line = "summarize study.toml a.csv --site a -o a.json --only coefficients"
     assert "no use for" in cli(f"{line} --predictions model", ok=False).err
     Path("tight.toml").write_text("max_parameters_per_row = 0.01")
-    assert "max_parameters_per_row" in cli(f"{line} --policy tight.toml", ok=False).err
-    assert not Path("a.json").exists()
+    assert "max_parameters_per_row" in cli(f"{line} --policy tight.toml").err
+    assert not fq.load("a.json").models
     with pytest.raises(fq.InputError, match="only must be"):
         fq.summarize(STUDY, "a.csv", site="a", only="slopes")
     classes = fq.Study(
         outcome="high", task="classification", classes=("high", "low"), columns=STUDY.columns
     )
-    with pytest.raises(fq.InputError, match="no coefficients"):
+    with pytest.raises(fq.InputError, match="lists no models"):
         fq.summarize(classes, "a.csv", site="a", only="coefficients")
 
 
@@ -57,17 +58,18 @@ def test_python_and_the_command_share_a_log(cli, sites, patients):
     fq.summarize(STUDY, patients(0, 80)[1:], site="a", only="coefficients", log=True).save("1.json")
     assert hashlib.sha256(Path("1.json").read_bytes()).hexdigest() in default_path().read_text()
     line = "summarize study.toml a.csv --site a -o a.json --only coefficients"
-    assert "nearly identical" in cli(line).err
+    Path("once.toml").write_text("max_releases = 1")
+    assert "max_releases" in cli(f"{line} --policy once.toml", ok=False).err
     cli(f"{line} --log own.jsonl")
-    with pytest.warns(fq.DisclosureWarning, match="nearly identical"):
-        fq.summarize(STUDY, patients(0, 80)[2:], site="a", only="coefficients", log="own.jsonl")
+    with pytest.raises(fq.PolicyError, match="max_releases"):
+        fq.summarize(STUDY, patients(0, 80)[2:], site="a", policy="once.toml", log="own.jsonl")
 
 
 @pytest.mark.parametrize("name", ["summary-cost-north.json", "model.json"])
-def test_inspect_warns_that_an_old_file_passes_through_rows(cli, name):
+def test_inspect_warns_that_an_old_file_has_no_noise(cli, name):
     ended = cli(f"inspect {OLD / name}")
-    assert "passes through rows" in ended.out
-    assert "passes through rows" in ended.err
+    assert "no noise" in " ".join(ended.out.split())
+    assert "no noise" in ended.err
     assert "(no rows)" not in ended.out
 
 

@@ -34,15 +34,14 @@ def test_run_is_the_file_steps_in_a_loop_in_sequence_or_parallel(cli, table):
     ended = cli(f"{RUN} -o out")
     for shown in ("100%", "Columns by site", "Pooled ± error", "Coverage", "alone", "borrowing"):
         assert shown in ended.out
-    assert "'tiny' has 8 usable rows" in ended.err
+    assert "tiny" in fq.load("out/model.json").sites_
     assert set(pd.read_csv("out/coefficients.csv")["quantile"]) == {0.1, 0.5, 0.9}
     assert Path("out/report.html").stat().st_size > 10_000
 
     summaries = " ".join(sorted(map(str, Path("out/summaries").iterdir())))
     cli("summarize out/study.toml north.csv --site ../north -o n.json")
-    assert Path("n.json").read_bytes() == Path("out/summaries/1-north.json").read_bytes()
-    cli(f"combine out/study.toml {summaries} -o m.json --table c.csv")
-    assert Path("c.csv").read_bytes() == Path("out/coefficients.csv").read_bytes()
+    real, rehearsed = fq.load("n.json"), fq.load("out/summaries/1-north.json")
+    assert rehearsed.rehearsal and not real.rehearsal and real.columns == rehearsed.columns
     cli(f"personalize out/study.toml north.csv {summaries} --site ../north -o p.json")
     assert not list(Path("out").rglob("*.private-rows"))
     own, rehearsed = (
@@ -74,10 +73,11 @@ def test_run_refuses_other_units_until_it_is_told_that_they_agree(cli, patients)
     assert fq.Study.load("out/study.toml").units_agree
 
 
-def test_a_refused_run_shows_the_warnings_that_explain_it(cli, table):
+def test_a_run_in_which_no_site_may_release_a_fit_rests_on_totals(cli, table):
     Path("few.toml").write_text("max_parameters_per_row = 0.02")
-    ended = cli(f"{RUN} --policy few.toml --include age,bmi,smoker -o out", ok=False)
-    assert "max_parameters_per_row" in ended.err and "nothing to combine" in ended.err
+    cli(f"{RUN} --policy few.toml --include age,smoker -o out")
+    assert not any(fq.load(path).models for path in Path("out/summaries").iterdir())
+    assert fq.load("out/model.json").n_rows_ == 278
 
 
 def test_run_names_a_file_of_rows_that_an_earlier_run_left(cli, table):

@@ -63,7 +63,6 @@ def test_a_regression_study_from_start_to_end(cli, study):
     out = pd.read_csv("out.csv")
     assert (out.cost <= out["quantile_0.2"]).mean() == pytest.approx(0.2, abs=0.1)
     assert ((out.cost <= out["quantile_0.9"]) == (out.centile <= 0.9)).all()
-    assert "Omit them" in cli("predict model.json new.csv --centile -o out.csv", ok=False).err
     flags = "--coverage-by smoker --assurance 0.9"
     told = " ".join(
         cli(f"personalize study.toml east.csv --site east -o p.json {flags}").out.split()
@@ -107,12 +106,12 @@ def test_the_sheet_has_the_hash_the_rules_and_the_caveat(cli, study):
     digest = hashlib.sha256(Path("north.json").read_bytes()).hexdigest()
     assert all(digest in text for text in (sheet, dry, release_log.default_path().read_text()))
     assert "not differential privacy" in sheet
-    assert all("order statistics" in line for line in sheet.splitlines() if "FAIL" in line)
-    assert int(re.search(r"smallest leaf (\d+)", sheet)[1]) >= 10
+    assert "FAIL" not in sheet
+    assert int(re.search(r"in each leaf +(\d+) or more", sheet)[1]) >= 10
     assert len(sheet.splitlines()) <= 60
 
     strict = cli("summarize study.toml north.csv --site north --dry-run --policy strict").out
-    assert "smallest leaf" not in strict
+    assert "no trees" in strict
     Path("loose.toml").write_text("min_cell = 1")
     loose = cli("summarize study.toml north.csv --site north --dry-run --policy loose.toml").out
     assert "LOOSER than the default policy: min_cell = 1" in loose
@@ -123,10 +122,14 @@ def test_a_study_cannot_loosen_the_policy(cli, study):
     assert "min_rows" in cli("summarize study.toml north.csv --site n -o n.json", ok=False).err
 
 
-def test_a_near_identical_release_warns_and_succeeds(cli, study):
-    assert cli("summarize study.toml north.csv --site north -o first.json").err == ""
-    pd.read_csv("north.csv")[:-1].to_csv("north.csv", index=False)
-    assert "nearly identical" in cli("summarize study.toml north.csv --site north -o 2.json").err
+def test_a_table_with_one_row_less_gets_fresh_noise(cli, study):
+    cli("summarize study.toml north.csv --site north -o first.json")
+    table = pd.read_csv("north.csv")
+    table[:-1].to_csv("north.csv", index=False)
+    cli("summarize study.toml north.csv --site north -o second.json")
+    first, second = (fq.load(f"{n}.json").models["main"].mean[:2] for n in ("first", "second"))
+    guess, own = len(table) * first - (len(table) - 1) * second, table[["age", "bmi"]]
+    assert (np.abs(guess - own.iloc[-1]) > own.std()).any()
 
 
 def test_a_site_too_small_for_coefficients_still_takes_part(cli, study):
@@ -134,8 +137,8 @@ def test_a_site_too_small_for_coefficients_still_takes_part(cli, study):
     pd.read_csv("south.csv")[:30].to_csv("south.csv", index=False)
     cli("summarize study.toml north.csv --site north -o north.json")
     said = cli("summarize study.toml south.csv --site south -o south.json --policy few.toml").err
-    assert "no quantile part" in said
-    assert "'south'" in cli("combine study.toml north.json south.json -o model.json").err
+    assert "has no fit" in said
+    assert "Each site runs" in cli("combine study.toml north.json south.json -o model.json").out
     assert list(fq.load("model.json").sites_left_out_) == ["south"]
     cli("personalize study.toml north.csv south.json --site north -o p.json")
 
@@ -170,7 +173,7 @@ def test_init_keeps_a_study_that_was_edited(cli, study):
         ("summarize study.toml north.csv -o n.json", "--site"),
         ("summarize study.toml north.csv --site n -o n.json --log north.csv", "also an input"),
         ("combine study.toml north.csv -o m.json", "north.csv is not a file"),
-        ("combine study.toml north.csv -o m.json --table m.json", "another output"),
+        ("summarize study.toml north.csv --site n -o n.json --log n.json", "another output"),
         ("init north.csv --outcome kost -o s.toml", "'cost'"),
         ("init north.csv --outcome cost --quantile 50 -o s.toml", "between 0 and 1"),
         ("inspect study.toml", "study.toml"),

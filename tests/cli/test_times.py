@@ -41,7 +41,7 @@ def test_init_points_out_the_event_and_wants_its_coding_declared(cli):
     assert "--event" not in cli(f"{line} --event-observed 2").err
     study = fq.Study.load("study.toml")
     assert (study.event_observed, study.event_censored) == (("2",), ("1",))
-    assert study.quantiles == (0.05, 0.1, 0.25) and "status" not in [c.name for c in study.columns]
+    assert study.quantiles == (0.05, 0.1) and "status" not in [c.name for c in study.columns]
 
 
 def test_columns_that_tell_of_the_event_are_left_out(cli):
@@ -78,10 +78,9 @@ def test_from_summaries_to_coefficients_and_bounds(cli):
     for site in ("s0", "s1"):
         cli(f"summarize study.toml {site}.csv --site {site} -o {site}.json --log log")
     sheet = flat(cli("inspect s0.json").out)
-    assert f"Events: {(pd.read_csv('s0.csv').status == 2).sum()}" in sheet and "Not fitted" in sheet
-    combine = "combine study.toml s0.json s1.json -o model.json"
-    assert "highest that can be had is 0.3" in flat(cli(combine, ok=False).err)
-    assert "one round only" in cli(f"{combine} --quantile 0.2 --request r.json", ok=False).err
+    assert "Events: about 15" in sheet and "Not fitted" in sheet
+    combine = "combine study.toml s0.json s1.json -o model.json --method one-shot"
+    assert "ask for at most 0.3" in flat(cli(combine, ok=False).err)
     assert "times are censored" in flat(cli(f"{combine} --quantile 0.2").out)
     said = flat(cli("predict model.json s1.csv --site s1 -o q.csv").out)
     least, most = map(float, re.search(r"from ([\d.]+) to ([\d.]+)", said).groups())

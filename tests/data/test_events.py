@@ -81,7 +81,7 @@ def test_the_event_is_saved_and_is_part_of_the_fingerprint(tmp_path):
         ({"event_observed": [2]}, "need each other"),
         ({"event_observed": [2], "event_censored": [2.0]}, "more than once"),
         ({"task": "classification", "classes": ["a", "b"]}, "regression"),
-        ({"models": {"costs": {"formula": "cost ~ age"}}}, "every model's outcome"),
+        ({"models": {"costs": {"formula": "cost ~ age"}}}, "every quantile model's outcome"),
     ],
 )
 def test_a_study_refuses_an_event_that_makes_no_sense(change, text):

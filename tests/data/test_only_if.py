@@ -5,9 +5,11 @@ import pandas as pd
 import pytest
 
 import fedquantile as fq
+from fedquantile.linear import unpacked
 
 SMOKER = fq.Column("smoker", "categorical", ("no", "yes"))
 CIGS = fq.Column("cigs", range=(1, 80), only_if={"smoker": ["yes"]}, otherwise=0)
+EXACT = fq.Policy(allow_order_statistics=True)
 STUDY = fq.Study(outcome="y", columns=[SMOKER, CIGS], quantiles=[0.5])
 
 
@@ -40,9 +42,9 @@ def test_files_and_frames_give_the_summary_of_the_filled_table(tmp_path):
     d = smokers()
     d.to_csv(tmp_path / "a.csv", index=False)
     for table in (d, d.fillna(0), tmp_path / "a.csv"):
-        summary = fq.summarize(STUDY, table, site="a")
-        assert summary.rows.used == len(d)
-        assert summary.moments.mean[-1] == pytest.approx(d.cigs.fillna(0).mean())
+        summary = fq.summarize(STUDY, table, site="a", only="coefficients")
+        assert summary == fq.summarize(STUDY, d.fillna(0), site="a", only="coefficients")
+        assert summary.moments.mean[-1] == pytest.approx(d.cigs.fillna(0).mean(), abs=0.2)
 
 
 def test_a_predictor_reads_new_rows_in_the_same_way():
@@ -86,8 +88,8 @@ def test_a_site_that_cannot_tell_who_was_asked_does_not_hold_the_column():
 def test_a_stray_answer_is_kept_but_a_condition_the_wrong_way_round_is_refused():
     d = smokers()
     d.loc[d.index[d.smoker == "no"][:3], "cigs"] = 10
-    mean = fq.summarize(STUDY, d, site="a").moments.mean[-1]
-    assert mean == pytest.approx(d.cigs.fillna(0).mean())
+    mean = fq.summarize(STUDY, d, site="a", policy=EXACT).moments.mean[-1]
+    assert mean == pytest.approx(d.cigs.fillna(0).mean(), abs=0.006)
     d["smoker"] = d.smoker.map({"yes": "no", "no": "yes"})
     with pytest.raises(fq.InputError, match="Correct only_if"):
         fq.summarize(STUDY, d, site="a")
@@ -128,11 +130,12 @@ def test_an_empty_cell_of_someone_who_was_asked_is_imputed_from_others_who_were(
     d = smokers(4000)
     lost = np.random.default_rng(3).random(len(d)) < 0.3
     gappy = d.assign(cigs=d.cigs.mask(lost), smoker=d.smoker.mask(lost & both))
-    summary = fq.summarize(STUDY, gappy, site="a")
+    summary = fq.summarize(STUDY, gappy, site="a", policy=EXACT)
     share, mean = summary.moments.mean[1:]
     assert share == pytest.approx((d.smoker == "yes").mean(), abs=0.01)
     assert mean == pytest.approx(d.cigs.fillna(0).mean(), abs=0.1)
     # This holds only if no non-smoker was given any cigarettes.
-    assert summary.moments.covariance[1, 2] == pytest.approx(mean * (1 - share))
+    part = summary.models["main"]
+    assert unpacked(part.covariance)[1, 2] == pytest.approx(part.mean[2] * (1 - part.mean[1]))
     model = fq.FederatedQuantileRegressor(study=STUDY).combine([summary])
     assert model.coef_.ravel() == pytest.approx([2, 0.5], abs=0.25)

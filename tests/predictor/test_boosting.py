@@ -12,9 +12,9 @@ def rows(n, rng):
     return X, (2 * (X[0] > 0) * (X[1] > -0.5) + np.sin(2 * X[2]) + 0.2 * rng.normal(size=n))[None]
 
 
-def boosted(X, y, *, min_leaf=10, budget=None):
+def boosted(X, y, *, min_leaf=10):
     rng = np.random.default_rng(0)
-    sample = make_sample(X, np.arange(X.shape[1]), rng, min_leaf=min_leaf, budget=budget)
+    sample = make_sample(X, np.arange(X.shape[1]), rng)._replace(min_leaf=min_leaf)
     return boost(sample, y, Huber(), 0.0, rng)
 
 
@@ -31,7 +31,7 @@ def walk(model, X):
 @pytest.fixture(scope="module")
 def site():
     X, y = rows(300, np.random.default_rng(0))
-    return X, y, boosted(X, y, min_leaf=14, budget=40)
+    return X, y, boosted(X, y, min_leaf=14)
 
 
 @pytest.mark.parametrize("count", [1, 9, 700])
@@ -49,14 +49,14 @@ def test_every_leaf_has_its_rows_and_no_threshold_is_a_value(site):
     assert not np.isin(fitted.model.thresholds, X).any()
 
 
-def test_the_degrees_of_freedom_bound_the_hat_matrix_trace_and_keep_the_budget(site):
+def test_the_degrees_of_freedom_bound_the_hat_matrix_trace(site):
     X, _, fitted = site
     left = np.eye(300) - 1 / 300
     for leaf in walk(fitted.model, X):
         same = leaf[:, None] == leaf
         left -= 0.2 * same / (same.sum(axis=1, keepdims=True) + 1) @ left
     trace = 300 - np.trace(left)
-    assert 15 < trace <= fitted.model.degrees_of_freedom <= 40
+    assert 15 < trace <= fitted.model.degrees_of_freedom
 
 
 def test_it_predicts_as_well_as_scikit_learn():

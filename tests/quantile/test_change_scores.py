@@ -8,6 +8,8 @@ import fedquantile as fq
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedquantile.FedQuantileWarning")
 
+# Without noise, which would differ between the two tables.
+EXACT = fq.Policy(allow_order_statistics=True, allow_unsmoothed_rounds=True)
 ARM = fq.Column("arm", "categorical", ("control", "treated"))
 AGE = fq.Column("age")
 PRE = fq.Column("pre", unit="mmHg", label="baseline")
@@ -37,7 +39,7 @@ def study_of(formula=None, columns=(ARM, AGE, PRE), **more):
 
 
 def federated(rows, y=None, **settings):
-    model = fq.FederatedQuantileRegressor(0.5, **settings)
+    model = fq.FederatedQuantileRegressor(0.5, policy=EXACT, **settings)
     model.fit(rows, rows.post if y is None else y, rows.site)
     return model[model.models_[0]] if model.models_ else model
 
@@ -53,17 +55,17 @@ ROUTES = {
     "sites": lambda rows, f: federated(rows, formula=f),
     "sites, study": lambda rows, f: federated(rows, formula=f, study=study_of(bounds=(50, 300))),
     "sites, unlisted": lambda rows, f: federated(rows, formula=f, study=study_of(None, UNLISTED)),
-    "rounds": lambda rows, f: federated(rows, formula=f, method="iterative"),
+    "rounds": lambda rows, f: federated(rows, formula=f, method="exact"),
     "plan": lambda rows, f: federated(rows, study=study_of(f, bounds=(50, 300))),
     "plan, unlisted": lambda rows, f: federated(rows, study=study_of(f, UNLISTED)),
-    "plan, rounds": lambda rows, f: federated(rows, study=study_of(f), method="iterative"),
+    "plan, rounds": lambda rows, f: federated(rows, study=study_of(f), method="exact"),
 }
 
 
 def by_hand(route, rows, y, right):
     if route.startswith("one table"):
         return one_table(rows, y, formula=right)
-    method = "iterative" if "rounds" in route else "one-shot"
+    method = "exact" if "rounds" in route else "one-shot"
     return federated(rows, y, formula=right, method=method)
 
 
@@ -218,12 +220,21 @@ def test_a_subgroup_may_be_chosen_by_the_baseline():
     assert_alike(model, federated(high, high.post - high.pre, formula="arm"), rows)
 
 
-def test_no_model_is_released_whose_outcome_differs_from_another_in_a_few_people():
-    rows = trial().assign(rare=lambda rows: 1.0 * (rows.index == 3))
+def test_two_models_whose_outcomes_differ_in_one_person_cannot_be_subtracted():
     models = {"all": {"formula": "post ~ age"}, "one": {"formula": "post + 1000 * rare ~ age"}}
-    study = fq.Study(outcome="post", columns=[AGE], models=models)
-    summary = fq.FederatedQuantileRegressor(study=study).summarize(rows, rows.post, site="A")
-    assert list(summary.models) == ["all"]
+    model = fq.FederatedQuantileRegressor(
+        study=fq.Study(outcome="post", columns=[AGE], models=models)
+    )
+    rows, moved = trial(100), []
+    for person in range(60):
+        table = rows.assign(rare=1.0 * (rows.index == person))
+        plain, raised = (
+            one.fit for one in model.summarize(table, rows.post, site="A").models.values()
+        )
+        moved.append(raised.at_mean[1] - plain.at_mean[1])
+    below = (rows.post < rows.post.median())[:60]
+    # With the same noise in both, only those below the median would move it.
+    assert abs(np.corrcoef(moved, below)[0, 1]) < 0.5
 
 
 @pytest.mark.parametrize("route", ["sites", "sites, study", "plan, unlisted"])

@@ -16,7 +16,7 @@ def test_optimal_is_least_squares_with_the_covariances_error_written_out():
     """Against numerical derivatives of the projections and of the likelihood."""
     found = summaries(MODEL, rows(0, (900, 600, 300, 200), ["a", "bc", "d"]))
     given = site_fits(found)
-    sites = align(given.summaries, [0.5], given.columns).sites
+    sites = align(given.summaries, [0.5], given.columns, [0.1] * 4).sites
     projection = Projection(sites, 4)
     slopes, noise = [s.fits[0, 1:] for s in sites], [s.covariances[0, 1:, 1:] for s in sites]
     evidence = ensemble.Evidence(slopes, [np.linalg.inv(one) for one in noise])

@@ -13,7 +13,6 @@ from tests.quantile.federations import (
     NAMES,
     SLOPES,
     fitted,
-    noted,
     rows,
     summaries,
     z_scores,
@@ -73,7 +72,7 @@ def test_an_empty_cell_is_filled_with_a_warning_and_an_absent_column_refused(mod
     X = rows(4, [3]).X
     with pytest.warns(fq.DataWarning, match="3 rows have an empty cell .* in 'a'"):
         filled = model.predict(X.assign(a=np.nan))
-    assert filled[:, 1] == pytest.approx(model.predict(X.assign(a=0.6 * X.b))[:, 1], abs=0.2)
+    assert filled[:, 1] == pytest.approx(model.predict(X.assign(a=0.6 * X.b))[:, 1], abs=0.3)
     with pytest.raises(fq.InputError, match="lacks the columns 'a'"):
         model.predict(X.drop(columns="a"))
     with pytest.raises(fq.InputError, match="'elsewhere' is not in the model"):
@@ -87,9 +86,12 @@ def test_files_in_any_order_give_what_fit_gives(model, tmp_path):
         summary.save(path)
     with pytest.raises(fq.FedQuantileError, match="not fitted yet"):
         fresh.coef_table()
-    pd.testing.assert_frame_equal(fresh.combine(paths[::-1]).coef_table(), model.coef_table())
+    table = fresh.combine(paths).coef_table()
+    pd.testing.assert_frame_equal(fresh.combine(paths[::-1]).coef_table(), table)
+    # The sites' own keys give other noise than a rehearsal's seed.
+    assert np.abs(z_scores(fresh, model.coef_)).max() < 1.5
     one = fq.FederatedQuantileRegressor(0.25).combine(paths)
-    assert one.coef_ == pytest.approx(model.coef_[1])
+    assert one.coef_ == pytest.approx(fresh.coef_[1])
     with pytest.raises(fq.SummaryError, match=r"site 's0' has quantiles .* not 0\.5"):
         fq.FederatedQuantileRegressor(0.5).combine(paths)
 
@@ -105,9 +107,11 @@ def test_arrays_and_polars_frames_give_the_same_fit(model):
 
 @settings(max_examples=6)
 @given(st.sampled_from([1e-6, 1, 1e9]), st.sampled_from([1e-6, 1e9]), st.sampled_from([0, 1e6]))
-def test_units_and_origins_change_nothing(model, outcome, column, origin):
+def test_without_noise_units_and_origins_change_nothing(outcome, column, origin):
+    exact = fq.Policy(allow_order_statistics=True)
+    model = fitted(MIXED, [0.75, 0.25], policy=exact)
     X = MIXED.X.assign(a=(MIXED.X.a + origin) * column)
-    moved = fitted((X, MIXED.y * outcome, MIXED.sites), model.quantile)
+    moved = fitted((X, MIXED.y * outcome, MIXED.sites), model.quantile, policy=exact)
     units = np.array([column, 1, 1, 1]) / outcome
     assert moved.coef_ * units == pytest.approx(model.coef_, abs=1e-4)
     assert z_scores(moved, 0) == pytest.approx(z_scores(model, 0), rel=1e-3)
@@ -134,30 +138,9 @@ def test_parallel_sites_give_the_same_result_and_warnings():
             model = fq.FederatedQuantileRegressor(0.5, n_jobs=n_jobs).fit(*data)
         results.append((model.coef_.tolist(), [(w.category, str(w.message)) for w in caught]))
     assert results[0] == results[1]
-    assert [kind for kind, _ in results[0][1][-2:]] == [fq.DataWarning, fq.DisclosureWarning]
-    assert model.sites_ == ("s0", "s1")
-    assert "12 usable rows" in model.sites_left_out_["s2"]
-    assert model.site_table().left_out.tolist() == [5, 0]
-
-
-def test_any_weights_give_the_papers_estimate_and_sandwich():
-    data, rng = rows(8, lacks=["a", "cd"]), np.random.default_rng(0)
-    held = {"s0": [1, 2, 3], "s1": [0, 1], "s2": [0, 1, 2, 3]}
-    weights = {site: np.cov(rng.normal(size=(len(at), 9))) for site, at in held.items()}
-    model = fitted(data, weights=weights, covariance=COVARIANCE)
-    own = model.site_slopes().groupby("site").own_estimate
-    maps = {
-        s: np.linalg.solve(COVARIANCE[np.ix_(at, at)], COVARIANCE[at]) for s, at in held.items()
-    }
-    normal = sum(maps[s].T @ weights[s] @ maps[s] for s in held)
-    right = sum(maps[s].T @ weights[s] @ own.get_group(s).to_numpy() for s in held)
-    assert model.coef_ == pytest.approx(np.linalg.solve(normal, right))
-    best = fitted(data, covariance=pd.DataFrame(COVARIANCE, NAMES, NAMES).iloc[::-1])
-    for other in (model, fitted(data, weights="identity", covariance=COVARIANCE)):
-        assert np.linalg.eigvalsh(other.coef_covariance_ - best.coef_covariance_).min() > -1e-12
-    by_rows = fitted(data, weights="rows")
-    assert np.abs(z_scores(by_rows, SLOPES)).max() < 3.5
-    assert "delta method" in by_rows.standard_errors_
+    assert [kind for kind, _ in results[0][1]] == [fq.DataWarning]
+    assert model.sites_ == ("s0", "s1", "s2")
+    assert model.n_rows_ == 407
 
 
 @pytest.mark.parametrize("method", ["iterative", "exact"])
@@ -189,7 +172,7 @@ def test_further_rounds_reach_the_pooled_fit(method, tmp_path):
         ({"random_effects": "yes"}, "True or False"),
         ({"rounds": 1}, "rounds must be"),
         ({"n_jobs": 0}, "n_jobs must be"),
-        ({"policy": fq.Policy(min_rows=500)}, "No site can take part"),
+        ({"policy": fq.Policy(min_rows=500), "method": "one-shot"}, "fewer than 500"),
     ],
 )
 def test_refused_settings(settings, text):
@@ -197,16 +180,26 @@ def test_refused_settings(settings, text):
         fq.FederatedQuantileRegressor(**{"quantile": 0.5, **settings}).fit(*rows(10, (90, 90)))
 
 
-def test_small_sites_and_ties_are_named():
-    X, y, sites = rows(11, (150, 1000))
+def test_small_sites_go_on_to_totals_or_are_told_to():
+    small = rows(11, (150, 150))
     with pytest.warns(fq.InferenceWarning, match="sites are too small for their own fits"):
-        model = fq.FederatedQuantileRegressor(0.02).fit(*rows(11, (150, 150)))
-    assert model.coef_table().std_error.between(0.02, 0.5).all()
+        fq.FederatedQuantileRegressor(0.02, method="one-shot").fit(*small)
+    model = fitted(small, 0.02)
+    assert "sealed totals" in model.standard_errors_
+    assert np.abs(z_scores(model, SLOPES)).max() < 3.5
+
+
+def test_ties_leave_a_usable_standard_error():
+    X, y, sites = rows(11, (150, 1000))
     tied = fitted(((X > 0).astype(int), np.round(y / 4), sites))
-    assert noted(tied, "tied at a fitted quantile")
     assert tied.coef_table().std_error.between(1e-3, 1).all()
-    with pytest.raises(fq.PolicyError, match="21 rows for 9 coefficients"):
-        model.summarize(pd.concat([X, X.add_suffix("2") ** 2], axis=1)[:21], y[:21], site="tiny")
+
+
+def test_a_site_with_too_many_terms_for_its_rows_sends_no_fit(model):
+    X, y, _ = rows(11, (21,))
+    with pytest.warns(fq.DataWarning, match="max_parameters_per_row"):
+        summary = model.summarize(pd.concat([X, X.add_suffix("2") ** 2], axis=1), y, site="tiny")
+    assert not summary.models
 
 
 def test_an_outcome_without_noise_is_fitted_exactly():

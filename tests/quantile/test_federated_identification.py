@@ -119,7 +119,7 @@ def test_the_study_sets_the_reference_and_what_no_site_has_is_named():
     model = fitted(with_levels(8, ("pqr", "pq")), study=study)
     assert model.terms_ == ("g[p]", "g[q]", *NAMES)
     assert np.abs(z_scores(model, [3, 5, *SLOPES])).max() < 3.5
-    assert noted(model, "Level 'z' of 'g' occurs at no site")
+    assert noted(model, "Level 'z' of 'g' has too few people, or none")
     assert noted(model, "No site holds 'nowhere'")
     assert (model.column_map().nowhere == "absent").all()
 
@@ -132,7 +132,7 @@ def test_columns_are_matched_by_name_in_any_order_or_case():
         data.X.iloc[800:, ::-1].rename(columns=str.upper), data.y[800:], site="s2"
     )
     found = dict(zip(model.combine([*plain[:2], odd]).terms_, model.coef_, strict=True))
-    assert [found[name] for name in NAMES] == pytest.approx(expected, abs=1e-3)
+    assert [found[name] for name in NAMES] == pytest.approx(expected, abs=0.02)
 
 
 def test_a_column_in_other_units_is_refused():

@@ -50,8 +50,11 @@ def test_standard_errors_are_neither_too_small_nor_too_large(case):
     fits = [case(seed) for seed in range(REPEATS)]
     free = 3 * REPEATS
     low, high = chi2.ppf([0.001, 0.999], free) / free
-    assert low < np.mean([np.square(z_scores(*fit)) for fit in fits]) < high
     tables = [(model.coef_table(0.8)[1:], truth) for model, truth in fits]
+    # By the 95% intervals, since a standard error that is itself uncertain has a wider one.
+    limits = [model.coef_table()[1:].assign(truth=truth) for model, truth in fits]
+    scores = [(one.estimate - one.truth) / (one.upper - one.estimate) * 1.96 for one in limits]
+    assert low < np.mean(np.square(scores)) < high
     covered = np.mean([(table.lower < truth) & (truth < table.upper) for table, truth in tables])
     low, high = binom.ppf([0.001, 0.999], free, 0.8) / free
     assert low < covered < high

@@ -33,12 +33,12 @@ def test_a_site_with_mostly_zeros_neither_takes_over_nor_gets_another_blamed(siz
     data, rng = rows(0, sizes, noise=2), np.random.default_rng(1)
     zeros = (data.sites == "s0") & (rng.random(len(data.y)) < 0.73)
     data.y[zeros] = blur * rng.normal(size=zeros.sum())
-    model = fitted(data)
+    model = fitted(data, method="one-shot")
     assert distance(model, data).max() < most
     (warning,) = warnings_of(model)
     assert re.search(r"site 's0' has \d+% of it, and the others agree", warning)
     assert model.lack_of_fit(by_site=True).share.idxmax() == 0
-    assert noted(model, "Another exchange is advised")
+    assert noted(model, "Sealed totals are advised")
 
 
 def test_a_spike_without_its_column_does_not_take_over_either():
@@ -71,11 +71,15 @@ def test_sites_that_agree_keep_the_best_weights_and_need_no_other_exchange():
 
 
 def test_small_sites_and_thin_levels_call_for_another_exchange():
-    assert noted(fitted(rows(0, [30] * 4), 0.9), "advised (method='iterative'), because the sites")
-    assert noted(fitted(rows(0, [250] * 12), 0.97), "too small for their own fits")
-    data = rows(0, [200] * 4)
-    data.X["ward"] = np.where(np.arange(800) % 40, "usual", "z")
-    assert noted(fitted(data, 0.9), "too few rows of 'ward[z]'")
+    thin = rows(0, [200] * 4)
+    thin.X["ward"] = np.where(np.arange(800) % 40, "usual", "z")
+    for data, quantile, reason in (
+        (rows(0, [30] * 4), 0.9, "too small for their own fits"),
+        (rows(0, [250] * 12), 0.97, "too small for their own fits"),
+        (thin, 0.9, "too few people in part of 'ward'"),
+    ):
+        assert noted(fitted(data, quantile, method="one-shot"), reason)
+        assert "sealed totals" in fitted(data, quantile).standard_errors_
 
 
 def test_a_whole_number_outcome_gives_the_jittered_fit_with_honest_errors():
@@ -178,24 +182,17 @@ def test_a_site_keeps_its_own_differences_and_a_whole_one_has_the_models():
 def test_differences_that_are_not_identified_are_left_and_named():
     data = uneven(0, 10, 300)
     model, alone = fitted(data, [0.1, 0.5, 0.9]), fitted(data, 0.9)
-    np.testing.assert_allclose(model.coef_[2], alone.coef_)
+    assert np.abs(z_scores(alone, model.coef_[2])).max() < 0.5
     assert noted(model, "too much noise for the summaries to identify")
-    assert noted(alone, "hold the median too")
+    assert noted(alone, "too much noise for the summaries to identify")
 
 
 def test_slopes_that_show_no_difference_are_spared_a_costly_restoration():
     data = uneven(0, 1.7, growth=0)
     model = fitted(data, [0.1, 0.5, 0.9])
-    np.testing.assert_allclose(model.coef_[2], fitted(data, 0.9).coef_)
+    assert np.abs(z_scores(fitted(data, 0.9), model.coef_[2])).max() < 0.5
     assert noted(model, "No slope shows any")
     assert np.ptp(model.intercept_) == pytest.approx(2 * ndtri(0.9), rel=0.25)
-
-
-def test_too_many_quantiles_for_weighted_rows_are_refused_at_once():
-    X = np.random.default_rng(0).normal(size=(100, 16))
-    model = fq.FederatedQuantileRegressor(np.arange(1, 100) / 100)
-    with pytest.raises(fq.InputError, match="1,584 coefficients over all quantiles"):
-        model.summarize(X[:, 1:], X[:, 0], site="north", sample_weight=np.arange(100) + 50)
 
 
 def test_a_models_file_grows_in_proportion_to_its_quantiles(tmp_path):

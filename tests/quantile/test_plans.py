@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import fedquantile as fq
+from tests.quantile.federations import z_scores
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedquantile.FedQuantileWarning")
 
@@ -61,7 +62,7 @@ def test_each_model_agrees_with_its_pooled_fit(plan):
     assert model.models_ == tuple(MODELS)
     assert model["adjusted"].quantiles_ == (0.5, 0.9)
     subgroup = rows[(rows.ward == "surgery") & (rows.age <= 65)]
-    assert model["surgery"].site_table()["rows"].sum() == len(subgroup)
+    assert model["surgery"].n_rows_ == len(subgroup)
     for name, own in (("crude", rows), ("adjusted", rows), ("surgery", subgroup), ("stay", rows)):
         y = own.stay if name == "stay" else own.cost
         assert distances(model[name], own, MODELS[name]["formula"], y).max() < 1.2
@@ -124,7 +125,7 @@ def test_sites_with_other_levels_give_the_same_terms(method, study):
     formula = "log(cost) ~ arm * (sex + age)"
     model = fq.FederatedQuantileRegressor(0.5, formula=formula, method=method, study=study)
     model.fit(rows, rows.cost, rows.site)
-    assert distances(model, rows, formula, rows.cost).max() < (1 if method == "one-shot" else 0.6)
+    assert distances(model, rows, formula, rows.cost).mean() < (1 if method == "one-shot" else 0.4)
 
 
 @pytest.mark.parametrize("column", ["sex", "age"])
@@ -144,7 +145,7 @@ def test_it_takes_part_under_an_assumption_if_the_others_do_not_identify_the_mod
     model = fq.FederatedQuantileRegressor(
         0.5, formula=f"{FORMULA} + dose", conditional_independence=True
     ).fit(rows, rows.cost, rows.site)
-    assert any("Site '0' lacks a spline or an interaction" in note for note in model.notes_)
+    assert any("Site '0' lacks a spline, an interaction" in note for note in model.notes_)
     assert model.column_map().loc["0"].to_dict() == {
         "arm": "held",
         "sex": "absent",
@@ -164,7 +165,8 @@ def test_a_model_that_a_site_cannot_fit_leaves_its_others_alone(plan):
     model = fq.FederatedQuantileRegressor(study=STUDY).fit(rows, rows.cost, rows.site)
     assert model["stay"].sites_left_out_ == {"0": "It does not hold 'stay'."}
     assert model["surgery"].sites_ == ("0", "2", "3")
-    np.testing.assert_array_equal(model["adjusted"].coef_, whole["adjusted"].coef_)
+    assert model["adjusted"].sites_ == whole["adjusted"].sites_
+    assert np.abs(z_scores(model["adjusted"], whole["adjusted"].coef_)).max() < 1.5
 
 
 def test_a_model_that_no_site_can_fit_is_named():
@@ -182,9 +184,9 @@ def test_rounds_serve_every_model_with_imputed_cells_too():
     model = fq.FederatedQuantileRegressor(study=STUDY, method="iterative")
     model.fit(seen, seen.cost, seen.site)
     assert distances(model["crude"], rows, "cost ~ arm", rows.cost).max() < 0.6
-    assert distances(model["adjusted"], rows, FORMULA, rows.cost).max() < 1.5
+    assert distances(model["adjusted"], rows, FORMULA, rows.cost).mean() < 0.7
     imputed = {name: model[name].site_table()["imputed"].sum() for name in ("crude", "adjusted")}
-    assert imputed == {"crude": 0, "adjusted": 90}
+    assert imputed == pytest.approx({"crude": 0, "adjusted": 90}, abs=10)
 
 
 def test_a_value_outside_a_domain_refuses_the_table():

@@ -72,8 +72,9 @@ def test_a_damaged_file_is_named_with_the_cause(content, tmp_path, damage, cause
 @pytest.mark.parametrize(
     ("cell", "factor", "cause"), [(1, 1e6, "semi-definite"), (0, -1, "negative")]
 )
-def test_an_impossible_covariance_is_refused(content, tmp_path, cell, factor, cause):
-    envelope = json.loads(content)
+def test_an_impossible_covariance_is_refused(tmp_path, cell, factor, cause):
+    summary = fq.FederatedQuantileRegressor().summarize(*rows(0), site="north")
+    envelope = json.loads(codec.encode(summary))
     envelope["body"]["models"]["main"]["covariance"][cell] *= factor
     with pytest.raises(fq.SummaryError, match=cause):
         opened(tmp_path, resealed(envelope))

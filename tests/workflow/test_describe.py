@@ -1,3 +1,4 @@
+import re
 import warnings
 from pathlib import Path
 
@@ -60,78 +61,80 @@ def figures(study, summaries):
 
 
 @pytest.mark.parametrize(("site", "arm"), [("", ""), ("", "drug"), ("south", "")])
-def test_the_figures_are_those_of_the_pooled_rows(frames, summaries, site, arm):
+def test_the_figures_are_those_of_the_pooled_rows_within_the_noise(frames, summaries, site, arm):
     rows = frames[site] if site else pd.concat(frames.values())
     rows, found = rows[rows.arm == arm] if arm else rows, figures(STUDY, summaries)[site, arm]
-    assert found["", "", "rows"] == len(rows)
-    assert found["age", "", "empty"] == rows.age.isna().sum()
-    assert found["age", "", "mean"] == pytest.approx(rows.age.mean())
-    assert found["age", "", "sd"] == pytest.approx(rows.age.std())
-    assert found["cost", "", "mean"] == pytest.approx(rows.cost.mean(), abs=rows.cost.sem() / 5)
-    for level, count in rows.ward.value_counts().items():
-        assert found["ward", level, "count"] == count
-        assert found["ward", level, "percent"] == pytest.approx(100 * count / len(rows))
+    assert found["", "", "rows"] == pytest.approx(len(rows), abs=8)
+    assert found["age", "", "empty"] == pytest.approx(rows.age.isna().sum(), abs=15)
     for name in ("age", "cost"):
+        assert found[name, "", "mean"] == pytest.approx(
+            rows[name].mean(), abs=1.5 * rows[name].sem()
+        )
+        assert found[name, "", "sd"] == pytest.approx(rows[name].std(), rel=0.2)
         quartiles = found[name, ""][["lower quartile", "median", "upper quartile"]]
         below = [(rows[name].dropna() < value).mean() for value in quartiles]
-        assert below == pytest.approx([0.25, 0.5, 0.75], abs=0.025)
+        assert below == pytest.approx([0.25, 0.5, 0.75], abs=0.06)
+    assert found["ward", "x", "count"] == pytest.approx((rows.ward == "x").sum(), abs=8)
     if not site:
-        assert found["smoker", "1", "count"] == rows.smoker.sum()
-        assert found["smoker", "", "not held"] == rows.smoker.isna().sum()
+        assert found["smoker", "1", "count"] == pytest.approx(rows.smoker.sum(), abs=8)
+        assert found["smoker", "", "not held"] == pytest.approx(rows.smoker.isna().sum(), abs=4)
 
 
 def test_weights_count_within_and_between_sites(frames):
     study = replace(STUDY, weight="w")
     found, rows = figures(study, summarize(study, frames))["", ""], pd.concat(frames.values())
     seen = rows.dropna(subset="age")
-    assert found["age", "", "mean"] == pytest.approx(np.average(seen.age, weights=seen.w))
+    assert found["age", "", "mean"] == pytest.approx(np.average(seen.age, weights=seen.w), abs=0.8)
     below = np.average(seen.age < found["age", "", "median"], weights=seen.w)
-    assert below == pytest.approx(0.5, abs=0.02)
+    assert below == pytest.approx(0.5, abs=0.04)
     share = np.average(rows.ward == "z", weights=rows.w)
-    assert found["ward", "z", "percent"] == pytest.approx(100 * share)
-    assert found["ward", "z", "count"] == (rows.ward == "z").sum()
+    assert found["ward", "z", "percent"] == pytest.approx(100 * share, abs=2.5)
+    assert found["ward", "z", "count"] == pytest.approx((rows.ward == "z").sum(), abs=8)
 
 
 def test_the_table_reads_as_a_papers(frames, summaries):
     table = table_one(STUDY, summaries).set_index(["Characteristic", "Statistic"])
-    assert list(table) == ["All sites", "Treatment: placebo", "Treatment: drug", "north", "south"]
+    assert list(table) == [
+        "All sites",
+        "Treatment: placebo",
+        "Treatment: drug",
+        "SMD",
+        "north",
+        "south",
+    ]
     age = frames["north"].age
-    assert table.north["Age (years)", "mean (SD)"] == f"{age.mean():.1f} ({age.std():.1f})"
+    shown = re.fullmatch(r"(\d+\.\d) \((\d+\.\d)\)", table.north["Age (years)", "mean (SD)"])
+    assert [*map(float, shown.groups())] == pytest.approx([age.mean(), age.std()], abs=0.8)
     assert table.south["smoker", "1, n (%)"] == "not held"
     assert list(table_one(STUDY, summaries, by_exposure=False, by_site=False))[2:] == ["All sites"]
 
 
-def test_a_count_that_a_site_holds_back_is_a_range_and_a_rare_level_no_zero(frames, summaries):
-    small = patients(2, 40).assign(arm=["placebo", "drug"] * 20)
-    more = {
-        "west": small.assign(ward=[*"z" * 3 + "y" * 12 + "x" * 25]),
-        "east": small.assign(ward=[*"z" * 1 + "y" * 12 + "x" * 27], cost=small.cost + 9),
-    }
-    table = table_one(STUDY, summaries + summarize(STUDY, more)).set_index("Statistic")
-    drug = pd.concat(frames.values()).query("arm == 'drug'").ward.value_counts()
-    assert table["Treatment: drug"]["z, n (%)"].startswith(f"{drug.z} to {drug.z + 3} (")
-    assert table["Treatment: drug"]["y, n (%)"].startswith(f"{drug.y + 10} to {drug.y + 13} (")
-    assert table["Treatment: drug"]["x, n (%)"].startswith(f"{drug.x + 27} (")
-    assert list(table.loc["z, n (%)", ["west", "east"]]) == ["3 (7.5)", "<3"]
+def test_a_count_that_a_site_holds_back_is_a_lower_limit_and_no_zero(frames, summaries):
+    west = patients(2, 40).assign(ward=[*"z" * 3 + "y" * 12 + "x" * 25])
+    found = figures(STUDY, summaries + summarize(STUDY, {"west": west}))
+    known = (pd.concat(frames.values()).ward == "z").sum()
+    assert found["", "", "ward", "z", "at least"] == pytest.approx(known, abs=8)
+    assert found["west", "", "ward", "x", "count"] == 25
+    assert "count" not in found["west", "", "ward", "z"]
 
 
 def test_a_summary_for_one_purpose_gives_what_its_moments_hold(frames, summaries):
     study = fq.Study(outcome="cost", columns=[COLUMNS[0], COLUMNS[2], fq.Column("w")])
     bare = summarize(study, frames, only="coefficients")
     found, rows = figures(study, bare)["", ""], pd.concat(frames.values())
-    assert found["w", "", "sd"] == pytest.approx(rows.w.std())
-    assert found["ward", "y", "count"] == (rows.ward == "y").sum()
+    assert found["w", "", "sd"] == pytest.approx(rows.w.std(), rel=0.05)
+    assert found["ward", "y", "count"] == pytest.approx((rows.ward == "y").sum(), abs=10)
     assert set(table_one(study, bare).iloc[-1, 2:]) == {"not given"}
     assert "'north', 'south' is of format 1, or" in " ".join(table_notes(study, bare))
 
 
 def test_the_flow_adds_up_and_shows_no_small_count(frames):
-    north = frames["north"].assign(cost=frames["north"].cost.mask(np.arange(300) < 7))
-    south = frames["south"].assign(cost=frames["south"].cost.mask(np.arange(120) < 2))
+    north = frames["north"].assign(cost=frames["north"].cost.mask(np.arange(300) < 15))
+    south = frames["south"].assign(cost=frames["south"].cost.mask(np.arange(120) < 5))
     found = summarize(STUDY, {"north": north, "south": south}, only="coefficients")
     flow = flow_of_rows(found, {"east": "Too few rows."}).set_index("Site")
     counts = flow[["Read", "No outcome", "Analysed"]].fillna(-1).to_numpy().tolist()
-    assert counts == [[300, 7, 293], [118, 0, 118], [-1, -1, -1], [418, 7, 411]]
+    assert counts == [[300, 15, 285], [115, 0, 115], [-1, -1, -1], [415, 15, 400]]
     assert flow.Remark["east"] == "Refused. Too few rows."
     with pytest.raises(fq.InputError, match="not refused"):
         flow_of_rows(found, {"north": ""})
@@ -142,8 +145,8 @@ def test_the_flow_gives_each_models_rows(frames):
     flow = flow_of_rows(summarize(study, frames, only="coefficients")).set_index("Site")
     smokers = frames["north"].smoker.sum()
     assert flow["In all"].tolist() == [300, 120, 420]
-    assert flow["In smokers"].tolist() == [smokers, 0, smokers]
-    assert flow.Remark["south"] == "Not in 'smokers'. It does not hold 'smoker'."
+    assert flow["In smokers"].tolist() == pytest.approx([smokers, 0, smokers], abs=4)
+    assert flow.Remark["south"] == "No fit of 'smokers'. It does not hold 'smoker'."
 
 
 def test_the_command_writes_three_tables(summaries, tmp_path, monkeypatch, capsys):
@@ -176,11 +179,10 @@ def test_events_and_follow_up_are_given_and_no_event_time():
     south = south.assign(died=south.index.isin([0, *range(1, 60, 2)]))
     found = summarize(study, {"north": north, "south": south})
     table = table_one(study, found).set_index(["Characteristic", "Statistic"])
-    events, placebo = table.loc["died", "event, n (%)"], north[north.arm == "placebo"]
-    assert events["All sites"].startswith(f"{north.died.sum() + 31} (")
-    assert events["Treatment: placebo"].startswith(f"{placebo.died.sum()} to ")
-    assert table["Treatment: placebo"]["Follow-up: cost", "mean (SD)"].endswith("of 60")
+    events = table.loc["died", "event, n (%)"]
+    assert int(events["All sites"].split()[0]) == pytest.approx(north.died.sum() + 31, abs=8)
+    assert not found[1].description.groups[1].event.counts
     for summary, rows in zip(found, (north, south), strict=True):
         times = rows.cost[rows.died].to_numpy()
         for group in summary.description.groups:
-            assert np.abs(np.subtract.outer(group.outcome.centiles, times)).min() > 1e-6
+            assert not np.isin(group.outcome.centiles, times).any()

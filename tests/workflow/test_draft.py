@@ -102,11 +102,10 @@ def test_spellings_are_one_level_under_the_commonest(table, draft):
     assert levels(drafted, "x") == ("no", "yes")
 
 
-def test_only_levels_and_classes_that_pass_the_policy_are_listed(table, draft):
-    table["x"] = ["rare"] * 10 + list(cycle("a", "b")[10:])
+def test_a_text_of_one_or_two_rows_is_not_listed_nor_a_class_below_min_cell(table, draft):
+    table["x"] = ["rare"] * 10 + ["a name"] * 2 + list(cycle("a", "b")[12:])
     assert levels(draft(table), "x") == ("a", "b", "rare")
-    assert levels(draft(table, policy="strict"), "x") == ("a", "b")
-    assert draft(table, "x", policy="strict").study.classes == ("a", "b")
+    assert draft(table, "x").study.classes == ("a", "b")
 
 
 def test_the_task_is_inferred_or_given(table, draft):
@@ -170,11 +169,11 @@ def test_a_site_that_withholds_one_dummy_does_not_free_the_others(table, draft):
     assert "wed" in draft(table[~table.site]).left_out
 
 
-def test_of_two_rare_columns_that_no_site_releases_together_one_is_left_out(table, draft):
+def test_rare_columns_stay_since_totals_can_fit_them(table, draft):
     table = table.assign(site=np.arange(N) < N / 2, first=0, second=0)
     table.loc[[0, 1, 2, 3, N - 1], "first"] = 1
     table.loc[[10, 100, 101, 102, 103], "second"] = 1
-    assert list(draft(table, site_column="site").left_out) == ["second"]
+    assert list(draft(table, site_column="site").left_out) == []
 
 
 def test_columns_that_no_site_has_rows_for_are_left_out_unless_they_are_chosen(table, draft):
@@ -183,8 +182,7 @@ def test_columns_that_no_site_has_rows_for_are_left_out_unless_they_are_chosen(t
     study = draft(table).study
     assert 30 < len(study.columns) < 0.33 * N
     assert (
-        fq.summarize(study, table, site="north", only="coefficients").models["main"].quantile
-        is not None
+        fq.summarize(study, table, site="north", only="coefficients").models["main"].fit is not None
     )
     assert len(draft(table, include=list(more)).study.columns) == 50
 

@@ -117,8 +117,8 @@ def _show_next_step(request: Any, place: Path, study_file: Path) -> None:
     if request.roster:
         command += ["--roster", seal.roster_code(seal.signing_keys(request.roster))]
         say(
-            "Before their first answer, the sites check with each other that they have the same "
-            "code for --roster."
+            "Before its first answer, each site reads the roster (fedquantile inspect), checks "
+            "that it knows every site there, and compares the code for --roster with theirs."
         )
     say("Each site runs:")
     say_line(join(command))

@@ -33,12 +33,16 @@ from fedquantile.tables.table import Table
 
 # Of the people's mean leverage, the most that one keeps. Twice that marks a cell of a few.
 _LEVERAGE, _LEAST_CAP = 3.0, 0.1
+# Imputation flattens a slope in proportion to the share of empty cells, times the terms over the
+# rows that have a value. That adds up over many small sites.
+_MOST_FLATTENING = 0.05
 
 
-def model_rows(given: Rows, base: ScreenedRows, model: Model) -> ScreenedRows:
+def model_rows(given: Rows, base: ScreenedRows, model: Model, *, impute: bool) -> ScreenedRows:
     """A model's rows, with its columns and its outcome. They may be none.
 
-    All models share the imputations of the rows in `base`, since two could be subtracted.
+    All models share the imputations of the rows in `base`, since two could be subtracted. A site
+    that is too small for sound ones uses its complete rows, unless it is told to `impute`.
     """
     formula = model.formula
     rows = replace(with_outcome(given, formula), study=None, predictions=None)
@@ -52,12 +56,19 @@ def model_rows(given: Rows, base: ScreenedRows, model: Model) -> ScreenedRows:
         raise InputError("A logistic model needs an outcome of 0 and 1, or one with levels.")
     rows = replace(rows, y=np.zeros(len(rows)))
     rows.y[chosen] = y
+    gaps, wanted = [observed.empty_cells(j) for j in range(len(observed.columns))], chosen.sum()
     # Imputed from other rows, a column that the subgroup hardly has would only seem complete.
-    gaps = [observed.empty_cells(j) for j in range(len(observed.columns))]
-    for empty in [
-        empty for empty in gaps if empty[chosen].sum() > (1 - MIN_COMPLETE_SHARE) * chosen.sum()
-    ]:
-        chosen &= ~empty
+    dropped = [one for one in gaps if one[chosen].sum() > (1 - MIN_COMPLETE_SHARE) * wanted]
+    terms = len(Design(held.columns, reference=True).terms) + 1
+    shares = [one[base.positions].mean() * (not impute) for one in gaps]
+    few = [
+        one
+        for one, share in zip(gaps, shares, strict=True)
+        if share * terms > _MOST_FLATTENING * (1 - share) * len(base)
+    ]
+    if (chosen & ~np.any(few, axis=0)).sum() >= MIN_COMPLETE_SHARE * wanted:
+        dropped += few
+    chosen &= ~np.any(dropped, axis=0)
     first, *further = (
         within_domains(formula, _filled(observed, base.positions, table))
         for table in (base.table, *base.completions)
@@ -75,7 +86,9 @@ def model_rows(given: Rows, base: ScreenedRows, model: Model) -> ScreenedRows:
         noise=noise,
         secret=secret[chosen],
         positions=np.flatnonzero(chosen),
-        counts=base.counts if same else RowCounts(int(chosen.sum())),
+        counts=base.counts
+        if same
+        else RowCounts(int(chosen.sum()), incomplete=int(wanted - chosen.sum())),
         observed=_rows_of(observed, chosen),
         completions=tuple(_rows_of(_or_else(table, first), chosen) for table in further if imputed),
     )

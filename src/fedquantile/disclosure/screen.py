@@ -140,6 +140,16 @@ class ScreenedRows(Rows):
             return f"fewer than {policy.min_cell} {who} differ from one outcome (min_cell)"
         return ""
 
+    @property
+    def between_imputations(self) -> float:
+        """The factor on the scatter of the `completions`' fits that gives their added variance.
+
+        It is Rubin's, and more by the share of empty cells, since no parameter was drawn.
+        """
+        table, count = self.observed, len(self.completions)
+        empty = max(table.empty_cells(j).mean() for j in range(len(table.columns)))
+        return float(1 + empty + 1 / count) / (count - 1)
+
     def moments(self, values: Floats, chosen: Bools | None = None) -> tuple[float, float]:
         """The noisy mean and spread of some values, in the `chosen` rows."""
         at = np.ones(len(self), bool) if chosen is None else chosen

@@ -67,6 +67,7 @@ class Site:
         self.plan = (study.plan if study else ()) if plan is None else plan
         self.rehearsal, self._log = rehearsal is not None, log
         require_few_terms(len(Design(rows.table.columns).terms), f"Site {self.name!r}")
+        self._impute = "impute" in (missing, study and study.missing)
         if study and study.models and missing == study.missing == "auto":
             missing = "impute"  # so that Table 1 and the models are of the same rows
         if study is not None:
@@ -103,7 +104,7 @@ class Site:
 
     def _model_rows(self, model: Model) -> ScreenedRows:
         try:
-            return model_rows(self.given, self.data, model)
+            return model_rows(self.given, self.data, model, impute=self._impute)
         except InputError:
             # Again in the table's own order, so that the refusal names its first faulty line.
             given = self._unordered

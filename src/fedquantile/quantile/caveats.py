@@ -52,13 +52,22 @@ def absences(reasons: Mapping[str, str], known: Collection[str]) -> Iterator[Not
         )
 
 
+def standing_in(lacking: Collection[str]) -> Iterator[Note]:
+    """For sites that are used though they lack a term for which others can hardly stand in."""
+    if lacking:
+        yield Note(
+            f"Site {quoted(lacking, 20)} lacks a spline, an interaction or a rare column, and "
+            "the others alone do not identify the model. The slopes assume that its people have "
+            "the same means and spreads of those columns as the other sites' do.",
+            _INFERENCE,
+        )
+
+
 def unsettled(left: float, rounds: int) -> Iterator[Note]:
     if left:
         text = (
-            f"After {rounds} exchanges the slopes are still moving, by about {left:.2g} standard "
-            "errors. These are the best so far. "
-            f"{either('Allow more with rounds=', 'Merge rare levels')}, or use less extreme "
-            "quantiles."
+            f"After {rounds} exchanges the slopes still moved by about {left:.2g} standard errors, "
+            "and the intervals are widened by that last step."
         )
         yield Note(text, _INFERENCE)
 

@@ -15,7 +15,7 @@ from fedquantile.disclosure.messages.totals import Member
 from fedquantile.errors import InputError, NotIdentifiedError, SummaryError, quoted
 from fedquantile.notes import Note, recorded
 from fedquantile.quantile.agreement import by_totals, doubt
-from fedquantile.quantile.caveats import absences, notes_on, unsettled
+from fedquantile.quantile.caveats import absences, notes_on, standing_in, unsettled
 from fedquantile.quantile.ensemble.align import SiteFit
 from fedquantile.quantile.model import ModelState, PlanState, Release
 from fedquantile.quantile.model_summaries import fit_model, fitted_columns, lacking_curved_terms
@@ -30,6 +30,7 @@ from fedquantile.study.names import column_key
 from fedquantile.study.plan import ONLY_MODEL, Model, main_effects
 
 _Fitted: TypeAlias = tuple[ModelState, list[SiteFit]]
+_FAR_FROM_SETTLED = 5.0  # the last step, in standard errors
 
 
 def fit_summaries(
@@ -170,9 +171,7 @@ class Combination:
         for model in self.plan:
             try:
                 state = self._model_state(model, provisional)
-                models[model.name] = replace(
-                    state, name=model.name * self._named, provisional=provisional
-                )
+                models[model.name] = replace(state, provisional=provisional)
             except InputError as error:
                 if not self._named or isinstance(error, SummaryError):
                     raise
@@ -237,6 +236,7 @@ class Combination:
             if name in self._refusals:
                 raise self._refusals[name]
             state, fits = self._firsts[name]
+            state = replace(state, name=name * self._named)
             return replace(
                 state,
                 notes=(
@@ -248,18 +248,27 @@ class Combination:
         state, fits = self._joined(model, sets)
         left_out = exchanges.left_out[name] if exchanges and searches else {}
         rounds = 1 + self._earlier_rounds + (exchanges.answered if exchanges else 0)
-        state = replace(state, rounds=rounds, left_out=self._left_out | left_out)
+        state = replace(
+            state, name=name * self._named, rounds=rounds, left_out=self._left_out | left_out
+        )
+        held = {release.site: release.columns for release in state.releases}
         if exchanges and searches and all(sizes := [exchanges.exact_rows(one) for one in searches]):
             rows, people = map(sum, zip(*filter(None, sizes), strict=True))
             state = replace(
                 state, totals=replace(state.rows, used=rows, people=people), exact_totals=True
             )
         left = 0 if provisional else max(one.left for one in sets.values())
+        if left > _FAR_FROM_SETTLED:
+            raise NotIdentifiedError(
+                f"After {rounds} exchanges the slopes are far from settled. Merge rare levels, use "
+                "less extreme quantiles, or take the logarithm of a skewed outcome."
+            )
         return replace(
             state,
             notes=(
                 *unsettled(left, rounds),
                 *absences(left_out, {}),
+                *standing_in(lacking_curved_terms(held, model.formula)),
                 *notes_on(state, fits, advise=False),
             ),
         )
@@ -330,15 +339,8 @@ class Combination:
                 "No site holds all the columns of this logistic model. Leave some out."
             )
         state, fits = fit_model(self._settings, model, found, self._order)
-        assumed = Note(
-            f"Site {quoted(lacking, 20)} lacks a spline, an interaction or a rare column, and "
-            "the others alone do not identify the model. The slopes assume that its people have "
-            "the same means and spreads of those columns as the other sites' do.",
-            "InferenceWarning",
-        )
-        return replace(
-            state, left_out=self._left_out | absent, notes=(assumed,) * bool(lacking)
-        ), fits
+        notes = tuple(standing_in(lacking))
+        return replace(state, left_out=self._left_out | absent, notes=notes), fits
 
     def _require_reach(self, model: Model, found: Sequence[Summary]) -> None:
         """The sites that happen to reach a quantile are those whose people died early."""

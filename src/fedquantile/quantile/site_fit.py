@@ -378,11 +378,7 @@ class _SiteFit:
                 plane = minimised(loss, white, data.y, self._shares, start)
                 found[q] = start if plane is None else plane
         apart = (planes - planes.mean(axis=0)).transpose(1, 0, 2)
-        # The imputations treat a person's rows as unrelated, and so differ too little.
-        related = 2 * self._rows / self._independent_rows() - 1
-        added = (
-            apart.transpose(0, 2, 1) @ apart * (1 + 1 / len(planes)) / (len(planes) - 1) * related
-        )
+        added = apart.transpose(0, 2, 1) @ apart * data.between_imputations
         if count_people(gaps_by_row(data.observed) > 0, data.groups) < 2 * data.policy.min_cell:
             # That would be spanned by the few rows that differ, so only its size counts.
             added = (

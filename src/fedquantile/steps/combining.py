@@ -167,6 +167,11 @@ def _replay(exchanges: Exchanges, answers: Mapping[str, Answer], study: Study) -
 def _for_coefficients(
     study: Study, summaries: Sequence[SummaryLike], left_out: Mapping[str, str]
 ) -> tuple[list[Summary], dict[str, str]]:
+    if study.classes and not study.plan:
+        raise InputError(
+            "A classification study has no coefficients, unless it lists a model with "
+            'family = "logistic". Each site can go on to personalize.'
+        )
     found = collect(summaries, study=study, check_units=False)
     lacking = [one.site for one in found if not (one.models or one.models_left_out or one.member)]
     text = f"The summary of {quoted(lacking)} serves predictions only"

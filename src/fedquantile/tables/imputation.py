@@ -19,6 +19,8 @@ from fedquantile.study.names import column_key
 from fedquantile.tables.design import Design, fill_cells
 from fedquantile.tables.models import FormulaTerms, LacksColumn, with_outcome
 from fedquantile.tables.outcome_density import (
+    BinaryDensity,
+    Density,
     OutcomeDensity,
     TimeDensity,
     residualiser,
@@ -29,7 +31,7 @@ from fedquantile.tables.rows import Rows
 from fedquantile.tables.table import Table
 
 COMPLETIONS = 10
-_DONORS = 15
+_DONORS, _MOST_NEIGHBOURS = 10, 100
 _MOST_POOL = 3000  # rows among which donors are sought
 _MOST_DIRECTIONS = 4  # in which a categorical column's donors are matched
 _FIRST_SWEEPS = 4
@@ -82,8 +84,6 @@ class _Chain:
         self._order = np.lexsort([*(table.values[j] for j in by_name), *event_key, rows.y])
         self._rows = rows.take(self._order)
         self._terms = [FormulaTerms(formula, table.columns) for formula in formulas]
-        _, firsts, units = np.unique(self._rows.people, return_index=True, return_inverse=True)
-        self._leaders = firsts[units]
         empty = {j: self._rows.table.empty_cells(j) for j in by_name}
         self._gaps = {j: np.flatnonzero(cells) for j, cells in empty.items() if cells.any()}
         self._rng = rng
@@ -104,6 +104,10 @@ class _Chain:
             self._outcomes, self._counted = np.zeros((len(rows), 0)), np.ones((len(rows), 0), bool)
         else:
             self._outcomes, self._counted = _outcomes(self._rows, formulas)
+        self._kinds = [
+            BinaryDensity if len(np.unique(y[~np.isnan(y)])) == 2 else OutcomeDensity
+            for y in self._outcomes.T
+        ]
         self._earlier = fill_cells(self._outcomes.copy(), np.nanmean(self._outcomes, axis=0))
         self._earlier *= self._counted.all(axis=0)
         self._matrix = with_constant(matrix, matrix.mean(axis=0), matrix.std(axis=0))
@@ -113,10 +117,11 @@ class _Chain:
         return replace(self._table, values=tuple(values[back] for values in self._values))
 
     def sweep(self) -> None:
-        """Draw every model's parameters by the Bayesian bootstrap, and then every empty cell."""
-        matrix, given = self._matrix, self._rows.weights
-        weights = self._rng.exponential(size=len(matrix))[self._leaders]
-        weights *= 1 if given is None else given / given.mean()
+        """Fit every model, and then draw every empty cell.
+
+        Drawing the parameters too would add noise that flattens the slopes at a small site.
+        """
+        matrix, weights = self._matrix, self._rows.weights / self._rows.weights.mean()
         densities = self._densities(weights)
         gram = matrix.T * weights @ matrix
         for block, gaps, pool in self._draws():
@@ -166,25 +171,39 @@ class _Chain:
         pool = pool[self._rng.permutation(n)[:_MOST_POOL]]
         predicted = self._matrix[np.append(pool, gaps)] @ slopes
         predicted += self._rng.normal(scale=1e-6, size=predicted.shape)  # parts tied rows
-        ranks = np.arange(min(_DONORS, n // 4 + 1)) + 1
-        from scipy.spatial import KDTree  # slow to import, and most tables need none
+        # Drawn afresh from many neighbours, or the choice would be among the same few for ever.
+        near = min(n // 4 + 1, _MOST_NEIGHBOURS)
+        drawn = self._rng.integers(near, size=(len(gaps), _DONORS))
+        donors, own = predicted[: len(pool)], predicted[len(pool) :]
+        if predicted.shape[1] > 1:
+            from scipy.spatial import KDTree  # slow to import, and most tables need none
 
-        nearest = KDTree(predicted[: len(pool)]).query(predicted[len(pool) :], ranks)[1]
-        return np.column_stack([gaps, pool[nearest]])
+            nearest = KDTree(donors).query(own, np.arange(near) + 1)[1]
+            return np.column_stack([gaps, pool[np.take_along_axis(nearest, drawn, axis=1)]])
+        order = np.argsort(donors[:, 0])
+        first = np.searchsorted(donors[order, 0], own) - near // 2
+        chosen = order[first.clip(0, len(pool) - near) + drawn]
+        if len(place) == 1:
+            # Neighbours that are not near would weaken the column's relations. So each lends its
+            # residual, and the row with the nearest value stands in.
+            values = self._matrix[pool, place[0]]
+            wanted, order = (values - donors[:, 0])[chosen] + own, np.argsort(values)
+            chosen = order[np.searchsorted((values[order][1:] + values[order][:-1]) / 2, wanted)]
+        return np.column_stack([gaps, pool[chosen]])
 
-    def _densities(self, weights: Floats) -> list[OutcomeDensity | TimeDensity]:
+    def _densities(self, weights: Floats) -> list[Density]:
         """Each outcome's, given the terms and the outcomes before it."""
         terms = np.column_stack([self._matrix[:, :-1], self._further(self._table)])
         if self._rows.event is not None:
             return [TimeDensity(terms, self._outcomes[:, 0], self._rows.event, weights)]
         return [
-            OutcomeDensity(np.column_stack([terms, self._earlier[:, :k]]), y, weights)
-            for k, y in enumerate(self._outcomes.T)
+            kind(np.column_stack([terms, self._earlier[:, :k]]), y, weights)
+            for k, (kind, y) in enumerate(zip(self._kinds, self._outcomes.T, strict=True))
         ]
 
     def _likelihood(
         self,
-        densities: list[OutcomeDensity | TimeDensity],
+        densities: list[Density],
         block: list[int],
         place: Ints,
         donors: Ints,

@@ -1,5 +1,7 @@
 """The outcome's density given a row's terms, by which imputation chooses among donors."""
 
+from typing import TypeAlias
+
 import numpy as np
 from scipy.special import expit
 
@@ -88,11 +90,40 @@ class TimeDensity:
     def logarithm(self, terms: Floats, rows: Ints, changed: Ints, trials: Floats) -> Floats:
         """For a censored row, of the chance of outliving its time."""
         y, event = self._y[rows], self._event[rows]
-        given = np.column_stack([terms, y])[:, None].repeat(trials.shape[1], axis=1)
-        given[:, :, changed] = trials
-        matrix = with_constant(given.reshape(-1, given.shape[2]), self._centre, self._spread)
-        errors = (matrix @ self._slopes).reshape(len(y), -1)
+        given = np.column_stack([terms, y])
+        errors = _tried(given, changed, trials, self._centre, self._spread) @ self._slopes
         return np.asarray(event[:, None] * errors - (1 + event[:, None]) * np.logaddexp(0, errors))
+
+
+class BinaryDensity:
+    """The same for an outcome of two values: a logistic regression."""
+
+    def __init__(self, terms: Floats, y: Floats, weights: Floats) -> None:
+        known, self._y = ~np.isnan(y), np.where(np.isnan(y), np.nan, y > np.nanmin(y))
+        self._centre, self._spread = terms.mean(axis=0), terms.std(axis=0)
+        matrix, weights = with_constant(terms, self._centre, self._spread)[known], weights[known]
+        self._slopes = np.zeros(matrix.shape[1])
+        for _ in range(6):
+            chance = expit(matrix @ self._slopes)
+            gradient = weights * (self._y[known] - chance) @ matrix - self._slopes / 4
+            curvature = matrix.T * (weights * chance * (1 - chance)) @ matrix
+            self._slopes += np.linalg.solve(curvature + np.eye(len(curvature)) / 4, gradient)
+
+    def logarithm(self, terms: Floats, rows: Ints, changed: Ints, trials: Floats) -> Floats:
+        odds = _tried(terms, changed, trials, self._centre, self._spread) @ self._slopes
+        return np.asarray(self._y[rows, None] * odds - np.logaddexp(0, odds))
+
+
+Density: TypeAlias = OutcomeDensity | TimeDensity | BinaryDensity
+
+
+def _tried(terms: Floats, changed: Ints, trials: Floats, centre: Floats, spread: Floats) -> Floats:
+    """(rows, trials, terms `with_constant`)."""
+    given = terms[:, None].repeat(trials.shape[1], axis=1)
+    given[:, :, changed] = trials
+    return with_constant(given.reshape(-1, given.shape[2]), centre, spread).reshape(
+        *given.shape[:2], -1
+    )
 
 
 def with_constant(matrix: Floats, centre: Floats, spread: Floats) -> Floats:

@@ -101,8 +101,10 @@ def as_pooled(
     hessians, noises = [], []
     for site, ratio in zip(sites, scales / usual[sets], strict=True):
         hessian, covariance = site.correlation, inverse(site.precisions[q])
-        hessians.append(hessian * ratio * len(hessian) / max(np.vdot(hessian, covariance), 1e-300))
-        noises.append(np.vdot(site.correlation, covariance))
+        noises.append(np.vdot(hessian, covariance))
+        # Rows that are tied on the fit make its errors smaller than its density alone would.
+        least = quantile * (1 - quantile) * site.sparsity[q] ** 2 / site.rows
+        hessians.append(hessian * ratio / max(noises[-1] / len(hessian), least))
     widening = _widening(projection, Evidence(evidence.slopes, hessians), scales, np.array(noises))
     weights = [
         (1 - share) * best / factor**2 + share * hessian / factor

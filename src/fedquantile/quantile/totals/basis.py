@@ -15,7 +15,7 @@ from fedquantile.quantile.totals.sums import SumsKind
 CLEAR = 3.5  # standard deviations of noise, by which a level or a term is known to be there
 
 
-class Basis:
+class WhiteBasis:
     """The terms that the totals determine beyond their noise, with unit moments."""
 
     def __init__(

@@ -33,7 +33,7 @@ from fedquantile.quantile.losses import (
     steadied,
 )
 from fedquantile.quantile.model import ModelState, ShareBelow
-from fedquantile.quantile.totals.basis import CLEAR, Basis
+from fedquantile.quantile.totals.basis import CLEAR, WhiteBasis
 from fedquantile.quantile.totals.start import synthetic
 from fedquantile.quantile.totals.sums import BAND_CUTS, COLUMN_REACH, PENALTY, SumsKind
 from fedquantile.study.column import Column
@@ -256,7 +256,7 @@ class Search:
             max(float(squares * rows / weight**2), 1.0) if self._uneven > 1 else 1.0,
         )
         present = self._present(query, sums, noise)
-        basis = Basis(
+        basis = WhiteBasis(
             query,
             sums,
             noise,
@@ -429,7 +429,7 @@ class Search:
         query: Query,
         sums: Mapping[str, Floats],
         noise: Mapping[str, Any],
-        basis: "Basis",
+        basis: "WhiteBasis",
         density: Floats,
     ) -> tuple[Floats, Floats, Floats]:
         """At the mean: the sites' mean fit, that of all people, and the first's extra variance."""
@@ -465,7 +465,7 @@ class Search:
         )
 
     def _choose_clustering(
-        self, sums: Mapping[str, Floats], noise: Mapping[str, Any], basis: "Basis"
+        self, sums: Mapping[str, Floats], noise: Mapping[str, Any], basis: "WhiteBasis"
     ) -> Ints:
         """With one intercept, errors are clustered by site if the sites are enough for that.
 
@@ -486,7 +486,7 @@ class Search:
         return of_sites
 
     def _for_few_units(
-        self, query: Query, sums: Mapping[str, Floats], basis: "Basis", meats: Floats
+        self, query: Query, sums: Mapping[str, Floats], basis: "WhiteBasis", meats: Floats
     ) -> tuple[Floats, Floats]:
         """Undo what the fit absorbs of the sites' scores, and count each slope's units."""
         if not query.by_site:
@@ -544,7 +544,7 @@ class Search:
         self,
         present: FormulaTerms,
         sums: Mapping[str, Floats],
-        basis: "Basis",
+        basis: "WhiteBasis",
         planes: Floats,
         covariances: Floats,
         sparsity: Floats,

@@ -121,6 +121,7 @@ class SiteSums:
         # A level that the study does not list has no term.
         kept = ~np.isnan(matrices).any(axis=(0, 2))
         self._rows, self._gaps = data.take(kept), gaps_by_row(data.observed)[kept]
+        self._between = data.between_imputations if data.completions else 0.0
         self._columns = columns.encode(data.table)[kept]
         self._left_out = data.counts.incomplete + np.count_nonzero(~kept)
         self._z = np.ones((len(matrices), len(self._rows), 1 + len(query.centre)))
@@ -303,12 +304,8 @@ class SiteSums:
                 people = each if rows.ids is None else self._summed(rows.people) @ each
                 meat = people.T @ people * absorbed
             if len(summed) > 1 and not self._query.by_site:
-                # Rubin's rules. The imputations treat a person's rows as unrelated, and so differ
-                # too little.
-                apart, count = summed[:, q] - summed[:, q].mean(axis=0), len(summed)
-                related = np.sqrt(len(rows) / rows.n_people)
-                meat = meat + self._of_units(apart * np.sqrt(related)) * (1 + 1 / count) / (
-                    count - 1
+                meat = (
+                    meat + self._of_units(summed[:, q] - summed[:, q].mean(axis=0)) * self._between
                 )
             meats.append(meat)
         return np.array(meats)

@@ -275,8 +275,7 @@ def suggested_spline(name: str, values: Floats, people: Ints, policy: Policy) ->
 def suggested_knots(values: Floats, people: Ints, policy: Policy) -> tuple[float, ...]:
     """Round numbers near set quantiles, boundary included; none if the values are too few.
 
-    Enough people lie between any two, and beyond the boundary. A knot is the value of nobody, or
-    of at least `min_cell` people.
+    Enough people lie between any two, and beyond the boundary.
     """
     count, least = len(np.unique(people)), max(policy.min_cell, policy.min_leaf)
     if count < 4 * least:
@@ -294,8 +293,7 @@ def suggested_knots(values: Floats, people: Ints, policy: Policy) -> tuple[float
             passing = (
                 knot
                 for knot in _round_numbers(aim, gap)
-                if not 0 < heads(values == knot) < policy.min_cell
-                and heads((values > knots[-1]) & (values <= knot)) >= least
+                if heads((values > knots[-1]) & (values <= knot)) >= least
                 and heads(values > knot) >= least
             )
             if (knot := next(passing, None)) is not None:
