@@ -173,7 +173,7 @@ def test_init_keeps_a_study_that_was_edited(cli, study):
         ("summarize study.toml north.csv -o n.json", "--site"),
         ("summarize study.toml north.csv --site n -o n.json --log north.csv", "also an input"),
         ("combine study.toml north.csv -o m.json", "north.csv is not a file"),
-        ("summarize study.toml north.csv --site n -o n.json --log n.json", "another output"),
+        ("summarize study.toml north.csv --site n -o n.json --log n.json", "also an input"),
         ("init north.csv --outcome kost -o s.toml", "'cost'"),
         ("init north.csv --outcome cost --quantile 50 -o s.toml", "between 0 and 1"),
         ("inspect study.toml", "study.toml"),

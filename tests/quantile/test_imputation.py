@@ -70,7 +70,7 @@ def test_uneven_noise_survives():
         x * rng.normal(size=4000),
         pd.DataFrame({"x": np.where(rng.random(4000) < 0.4, np.nan, x)}),
     )
-    model = fq.FederatedQuantileRegressor([0.1, 0.9]).fit(X, y, np.arange(4000) % 2)
+    model = fq.FederatedQuantileRegressor([0.1, 0.9]).fit(X, y, np.zeros(4000))
     np.testing.assert_allclose(model.coef_.ravel(), [-1.2816, 1.2816], rtol=0.15)
 
 

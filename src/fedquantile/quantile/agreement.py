@@ -36,11 +36,12 @@ def misfit_notes(result: Result) -> Iterator[Note]:
     assert site.misfit_without is not None
     df = table.df[q] - site.misfit_df
     rest = site.misfit_without[q] / max(df, 1)
-    alone = len(result.sites) > 2 and not fdtrc(df, result.misfit_error_df[q], rest) < level
+    names = [one.name for one in result.sites if one.misfit_df]
+    alone = len(names) > 2 and not fdtrc(df, result.misfit_error_df[q], rest) < level
     errors = result.coefficients.std_errors[:, 1:]
     shift = np.inf if site.shift is None else float(np.abs(site.shift / errors).max())
-    if len(result.sites) == 2:
-        where = f"sites {quoted([one.name for one in result.sites])} disagree"
+    if len(names) == 2:
+        where = f"sites {quoted(names)} disagree"
     else:
         where = f"site {site.name!r} has {site.misfit[q] / table.statistic[q]:.0%} of it"
         where += ", and the others agree" if alone else ", the most"

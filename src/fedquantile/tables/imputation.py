@@ -7,6 +7,7 @@ White and Carpenter (2015), with donors in place of a law for each column.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import count
 
 import numpy as np
 
@@ -34,7 +35,7 @@ COMPLETIONS = 10
 _DONORS, _MOST_NEIGHBOURS = 10, 100
 _MOST_POOL = 3000  # rows among which donors are sought
 _MOST_DIRECTIONS = 4  # in which a categorical column's donors are matched
-_FIRST_SWEEPS = 4
+_DISCARDED = 6  # completions, before the chain has forgotten its start
 
 
 def completions(
@@ -48,12 +49,12 @@ def completions(
     # The emptier a column, the longer the chain remembers.
     emptiest = max(rows.table.empty_cells(j).mean() for j in range(len(rows.table.columns)))
     sweeps = 1 + int(5 * emptiest)
-    for _ in range(_FIRST_SWEEPS * sweeps):
-        chain.sweep()
-    while True:
+    for done in count():
+        densities = chain.densities()
         for _ in range(sweeps):
-            chain.sweep()
-        yield chain.completed()
+            chain.sweep(densities)
+        if done >= _DISCARDED:
+            yield chain.completed()
 
 
 def _asked_and_not(table: Table, j: int, empty: Bools) -> list[tuple[Bools, Bools]]:
@@ -86,7 +87,7 @@ class _Chain:
         self._terms = [FormulaTerms(formula, table.columns) for formula in formulas]
         empty = {j: self._rows.table.empty_cells(j) for j in by_name}
         self._gaps = {j: np.flatnonzero(cells) for j, cells in empty.items() if cells.any()}
-        self._rng = rng
+        self._rng, self._weights = rng, self._rows.weights / rows.weights.mean()
         self._values = [values.copy() for values in self._rows.table.values]
         for j, gaps in self._gaps.items():
             asked = ~empty[j] & ~_is_otherwise(self._rows.table, j)
@@ -116,13 +117,9 @@ class _Chain:
         back = np.argsort(self._order)
         return replace(self._table, values=tuple(values[back] for values in self._values))
 
-    def sweep(self) -> None:
-        """Fit every model, and then draw every empty cell.
-
-        Drawing the parameters too would add noise that flattens the slopes at a small site.
-        """
-        matrix, weights = self._matrix, self._rows.weights / self._rows.weights.mean()
-        densities = self._densities(weights)
+    def sweep(self, densities: list[Density]) -> None:
+        """Draw every empty cell. Drawing parameters too would flatten a small site's slopes."""
+        matrix, weights = self._matrix, self._weights
         gram = matrix.T * weights @ matrix
         for block, gaps, pool in self._draws():
             place = np.r_[tuple(self._design.places[j] for j in block)]
@@ -191,8 +188,9 @@ class _Chain:
             chosen = order[np.searchsorted((values[order][1:] + values[order][:-1]) / 2, wanted)]
         return np.column_stack([gaps, pool[chosen]])
 
-    def _densities(self, weights: Floats) -> list[Density]:
+    def densities(self) -> list[Density]:
         """Each outcome's, given the terms and the outcomes before it."""
+        weights = self._weights
         terms = np.column_stack([self._matrix[:, :-1], self._further(self._table)])
         if self._rows.event is not None:
             return [TimeDensity(terms, self._outcomes[:, 0], self._rows.event, weights)]

@@ -400,6 +400,7 @@ class Exchanges:
         first, fits = self._firsts.get(one.model.name, (None, []))
         scales = np.zeros(0)
         if first is not None:
+            fits = [fit for fit in fits if fit.site in one.sites] or fits
             taus, rows = first.result.quantiles, [fit.rows.used for fit in fits]
             each = [
                 np.interp(taus, *_in_order(fit.fit.quantiles, fit.fit.sparsity)) for fit in fits

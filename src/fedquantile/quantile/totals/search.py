@@ -136,12 +136,12 @@ class Search:
             np.full(len(taus), self._spread),
             np.full(len(taus), self._spread),
         )
-        if (first := start.first) is not None and set(first.result.terms) <= set(
-            self._design.terms
+        if (first := start.first) is not None and (
+            own := [j for j, term in enumerate(first.result.terms) if term in self._design.terms]
         ):
-            result = first.result
+            result, whole = first.result, first.result.column_covariance
             places, order = (
-                [self._design.terms.index(term) for term in result.terms],
+                [self._design.terms.index(result.terms[j]) for j in own],
                 np.argsort(result.quantiles),
             )
             planes = np.column_stack(
@@ -153,23 +153,24 @@ class Search:
             planes = np.array(
                 [np.interp(taus, result.quantiles[order], one[order]) for one in planes.T]
             ).T
-            slopes[:, places], mean[places] = planes[:, 1:-1], result.column_mean
-            at_mean = planes[:, 0] + slopes @ mean
+            # The terms that these sites lack act through those that they hold, and as noise.
+            known, full = whole[np.ix_(own, own)], planes[:, 1:-1]
+            slopes[:, places] = np.linalg.lstsq(known, whole[own] @ full.T)[0].T
+            mean[places] = result.column_mean[own]
+            at_mean = planes[:, 0] + full @ result.column_mean
             marginal = at_mean + planes[:, -1]
-            explained = np.einsum(
-                "qi,ij,qj->q", planes[:, 1:-1], result.column_covariance, planes[:, 1:-1]
-            )
+            explained = (slopes[:, places] @ known * slopes[:, places]).sum(axis=1)
             scales = np.minimum(
                 np.interp(taus, result.quantiles[order], start.scales[order]), self._spread
             )
             self._spread = float(
                 max(np.sqrt(max(self._spread**2 - explained.mean(), 0)), scales.mean())
             )
-            off = scales * (0.1 if len(places) == size and not self.kind.censored else 0.5)
-            if len(places) == size and self.kind.site_intercepts:
-                covariance = (
-                    result.column_covariance[np.ix_(*[np.argsort(places)] * 2)] + 1e-4 * covariance
-                )
+            complete = len(places) == size
+            near = complete and len(own) == len(result.terms) and not self.kind.censored
+            off = scales * (0.1 if near else 0.3 if complete else 0.5)
+            if complete and self.kind.site_intercepts:
+                covariance = known[np.ix_(*[np.argsort(places)] * 2)] + 1e-4 * covariance
         at_mean = at_mean if self.kind.site_intercepts else marginal
         return self._query(
             mean, covariance, np.column_stack([at_mean, slopes]), marginal, scales, off
@@ -190,8 +191,9 @@ class Search:
         if self.kind.family == "logistic":
             informative = 4 * outcome.mean * (1 - outcome.mean)
         informative *= self._rows * (outcome.observed if self.kind.censored else 1)
+        heavy = 1 + 2.5 * min(self._start.weight.spread / self._start.weight.mean, 100)
         bound = max(
-            2.5 * size * self._uneven**2,
+            2.5 * size * self._uneven * max(self._uneven, heavy),
             informative * self._uneven / _ROWS_FOR_BOUND / self._repeats,
         )
         # So that the people of a rare level stay within the bound.
@@ -234,6 +236,7 @@ class Search:
             spread=self._spread,
             bound=1e8 if self._exact else float(bound),
             unit_weight=self._start.weight.mean,
+            heavy=float(heavy),
             column_centre=np.where(coded, 0, centre),
             column_spread=np.where(
                 coded, 1, COLUMN_REACH * np.where(spread > 0, spread, np.maximum(np.abs(centre), 1))
@@ -359,6 +362,9 @@ class Search:
             if kind.censored or kind.family == "logistic"
             else ()
         )
+        if kind.family != "logistic" and self._rounds > 1:
+            # An outcome that the terms give exactly has no error to measure the step by.
+            settled |= bool(moved.max() < 1e-6 * self._start.outcome.spread)
         if kind.family == "logistic" and not no_value:
             # Under separation the steps are small beside their errors, but do not shrink.
             settled &= bool(np.abs(steps).max() < 3 + 0.1 * np.sqrt(basis.weight))

@@ -91,7 +91,7 @@ def blocks(query: Query, kind: SumsKind) -> dict[str, SumBlock]:
 
 def _most_weight(query: Query) -> float:
     """One person's, in the sums that have no terms."""
-    return float(max(np.sqrt(query.bound / query.planes.shape[1]), 1))
+    return float(max(np.sqrt(query.bound / query.planes.shape[1]), 2 * query.heavy - 1))
 
 
 class SiteSums:
@@ -186,13 +186,17 @@ class SiteSums:
     def _scaled_down(self, weights: Floats, lengths: Floats) -> Floats:
         """The factor on each row's weight that keeps its person within the bound.
 
+        It follows the columns as far as it can, since a sampling weight may follow the outcome.
         Where most are beyond it, all are scaled down alike, so that a request cannot pick one out.
         """
-        sizes = np.maximum(
-            self._by_person(weights * np.square(lengths)) / self._query.bound,
-            self._by_person(weights * lengths) / np.sqrt(self._query.bound),
-        )
-        return np.asarray(1 / np.maximum(sizes, max(2 * np.median(sizes), 1)))[self._rows.people]
+
+        def sizes(each: Floats) -> Floats:
+            reach = lengths / np.sqrt(self._query.bound)
+            return np.maximum(self._by_person(each * reach**2), self._by_person(each * reach))
+
+        people, first = self._rows.people, sizes(np.full(len(weights), self._query.heavy))
+        factors = 1 / np.maximum(first, max(2 * np.median(first), 1))[people]
+        return np.asarray(factors / np.maximum(sizes(weights * factors), 1)[people])
 
     def _losses(self, fitted: Floats, sizes: Floats) -> tuple[Loss, Loss]:
         """The loss, and the more smoothed one that gives the curvature."""
