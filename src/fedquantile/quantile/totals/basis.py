@@ -126,7 +126,10 @@ class WhiteBasis:
         return tuple(np.flatnonzero(weak).tolist())
 
     def uncertainty(self, curvatures: Floats, noise: float) -> Floats:
-        """The variance that noise in the curvature gives each standard error's logarithm."""
+        """What noise in the curvature adds to the reciprocal of each error's degrees of freedom.
+
+        It would be twice this, but shrinking the curvature takes out about half of the noise.
+        """
         along = self.to_terms @ np.linalg.inv(curvatures)
         errors = noise * (along @ self.of_noise * along).sum(axis=2)
         return np.asarray(np.square(errors / (along @ curvatures * along).sum(axis=2)))

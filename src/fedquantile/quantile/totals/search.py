@@ -47,6 +47,7 @@ _LEAST_WIDTH = 0.08  # of the errors' scale
 _LINEAR_WIDTH = 3.0  # the same, for the unit of a squared loss's scores
 _ROWS_FOR_BOUND = 60  # informative rows for each unit of the bound on a person's squared length
 _SMALL_GROUP = 0.03  # of the people, whom a free step moves by the errors' scale
+_WINDOW_OVER_NOISE = 5.0
 _FLAT = 0.3, 0.1  # of the mean curvature: for a logistic model, and for censored times
 _SETTLED, _SETTLED_EXACTLY = 1.25, 0.04  # the last step, in standard errors
 _FEWEST_SITES, _FEWEST_EQUAL_SITES = 10, 7  # for errors that are clustered by site
@@ -112,6 +113,7 @@ class Search:
             start.outcome.spread or 1.0,
             (start.column_mean, start.column_spread),
         )
+        self._noise = 0.0 if exact else 0.5 * repeats**0.5  # in a curvature, over the bound
         self.query: Query | None = self._first_query()
 
     def _first_query(self) -> Query:
@@ -206,11 +208,14 @@ class Search:
             np.maximum(least * scales * (0.4**self._rounds if self._exact else 1), off / 2),
             STEP_WIDTH * outcome.step * (not self._exact),
         )
+        inside = self._rows * np.sqrt(2 * np.pi) * normal_density(ndtri(self._quantiles))
         windows = np.max(
             [
                 widths,
                 relative_window(max(self._rows, 5)) * scales,
                 0.7 * off,
+                # Wide enough for the rows inside to outweigh the noise.
+                scales * np.minimum(_WINDOW_OVER_NOISE * self._noise * bound / inside, 1.5),
                 STEP_WIDTH * outcome.step + 0 * off,
             ],
             axis=0,
@@ -247,7 +252,7 @@ class Search:
     def receive(self, query: Query, sums: Mapping[str, Floats], noise: Mapping[str, Any]) -> None:
         """Take one step from the totals, each of which has this standard deviation of `noise`."""
         kind, taus = self.kind, query.quantiles
-        self._rounds += 1
+        self._rounds, self._noise = self._rounds + 1, noise["curvature"] / query.bound
         rows, people, weight, squares = sums["counts"][:4]
         if people < max(20, 2 * len(query.centre)) + CLEAR * noise["counts"] and not self._exact:
             raise NotIdentifiedError(
@@ -273,7 +278,7 @@ class Search:
         }[kind.family]
         raw, meats = basis.matrices(sums["curvature"]), basis.matrices(sums["meat"])
         level = np.maximum(
-            np.einsum("qii->q", raw) / basis.size, 3 * noise["curvature"] / basis.weight + 1e-9
+            np.einsum("qii->q", raw) / basis.size, noise["curvature"] / basis.weight + 1e-9
         )
         near = np.minimum(level * np.sqrt(2), 1) * rows / self._uneven
         chance = (
@@ -389,7 +394,7 @@ class Search:
                 noise,
             ),
             (marginal - planes[:, 0])[wanted],
-            1 / (1 / df + 2 * basis.uncertainty(own, noise["curvature"])[wanted]),
+            1 / (1 / df + basis.uncertainty(own, noise["curvature"])[wanted]),
             (np.einsum("qii->qi", shares) / np.einsum("qii->qi", covariances))[wanted],
             tuple(names[j] for j in no_error),
             tuple(names[j] for j in no_value),

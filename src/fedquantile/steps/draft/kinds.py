@@ -236,7 +236,7 @@ def _judged(rows: Rows, policy: Policy) -> _Site | None:
     """A site's columns on the rows that its fit will use; None if they are refused."""
     kept, sparse = rows_and_sparse(rows, np.flatnonzero(rows.usable), "auto")
     table = rows.table.select(name for name in rows.table.names if name not in sparse).take(kept)
-    offered, y, found = set(table.names), None if rows.classes else rows.y[kept], {}
+    offered, y = set(table.names), None if rows.classes else rows.y[kept]
     if len(kept) <= _MOST_IMPUTED or not gaps_by_row(table).any():
         try:
             with recorded():
