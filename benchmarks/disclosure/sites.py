@@ -8,6 +8,8 @@ import pandas as pd
 import fedquantile as fq
 from benchmarks.protocols.tables import read
 from benchmarks.real_tables import sited_table
+from fedquantile.disclosure.site import Site
+from fedquantile.tables.rows import table_rows
 
 # The last two have outcomes in whole numbers.
 TABLES = ("houses", "california", "nhanes", "stroke", "stays")
@@ -39,7 +41,13 @@ def population(name: str, folder: str) -> pd.DataFrame:
     return frame.dropna().sample(frac=1, random_state=0).reset_index(drop=True)
 
 
-def study_of(frame: pd.DataFrame, plan: str | None = None) -> fq.Study:
+def site_of(
+    frame: pd.DataFrame, study: fq.Study, policy: fq.Policy, key: int, name: str = "a"
+) -> Site:
+    return Site(table_rows(frame, study), site=name, policy=policy, rehearsal=key)
+
+
+def study_of(frame: pd.DataFrame, plan: str | None = None, **settings) -> fq.Study:
     columns = [
         fq.Column(name)
         if pd.api.types.is_numeric_dtype(frame[name])
@@ -49,7 +57,7 @@ def study_of(frame: pd.DataFrame, plan: str | None = None) -> fq.Study:
     if "died" in frame:
         return fq.Study(outcome="y", event="died", columns=columns, quantiles=[0.05, 0.1, 0.15])
     if plan is None:
-        return fq.Study(outcome="y", columns=columns)
+        return fq.Study(outcome="y", columns=columns, **{k: v for k, v in settings.items() if v})
     exposure, curve, where = PLANS[plan]
     models = {
         "crude": {"formula": exposure, "exposure": exposure},

@@ -3,11 +3,14 @@
 import base64
 
 import numpy as np
+import pandas as pd
 import pytest
 from msgspec.structs import replace
 from scipy.stats import chisquare
 
 import fedquantile as fq
+from benchmarks.disclosure.forged import FORGERIES, forged_requests
+from benchmarks.disclosure.recover import POLICIES
 from fedquantile.disclosure import seal
 from fedquantile.disclosure.message import InvalidMessage
 from fedquantile.disclosure.messages.totals import Member, Question
@@ -56,3 +59,17 @@ def test_a_site_that_copies_anothers_key_does_not_unmask_the_third():
 def test_a_number_cannot_be_asked_for_twice():
     with pytest.raises(InvalidMessage, match="twice"):
         Question(number=1, locate=("outcome", "outcome"))
+
+
+@pytest.mark.parametrize("forgery", ["slopes of a million", "a metric that isolates a site of one"])
+def test_a_forged_request_finds_an_outcome_only_where_there_is_no_noise(forgery):
+    rng = np.random.default_rng(0)
+    whole = pd.DataFrame(
+        rng.normal([70, 20, 160], [10, 10, 25], (400, 3)), columns=["age", "delay", "y"]
+    )
+    settings, right = FORGERIES[forgery] | {"alone": True}, {}
+    for name, policy in POLICIES.items():
+        samples = (whole.sample(40, random_state=seed) for seed in range(8))
+        found = [forged_requests(one, whole, policy, 0, **settings) for one in samples]
+        right[name] = sum(abs(truth - guess) < 2.5 for truth, guess, _ in found)
+    assert right["unprotected"] >= 6 and right["default"] <= 3

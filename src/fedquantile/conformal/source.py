@@ -167,7 +167,7 @@ def predictor_part(
     part = PredictorPart(
         link=link,
         constant=constant[:, 0],
-        skill=round(max(1 - float(left / whole), -1.0), 3) if whole > 1e-12 else 0.0,
+        skill=_blurred(1 - float(left / whole), data, "skill") if whole > 1e-12 else 0.0,
         fewest_rows=policy.min_cell,
         smooth=smooth,
         trees=trees,

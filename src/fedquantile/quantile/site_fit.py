@@ -161,10 +161,8 @@ class _SiteFit:
         elif data.completions:
             planes, added = self._over_completions(fits)
             covariances = covariances + added
-        planes = (
-            planes
-            + (power(covariances, 0.5) @ noise.blur(planes.shape, "planes")[..., None])[..., 0]
-        )
+        roots = power(covariances, 0.5)
+        planes = planes + (roots @ noise.blur(planes.shape, "planes")[..., None])[..., 0]
         mixtures = noise.mixtures(data.n_people, len(self._shown) + 1)
         centre, covariance = self._moments(mixtures)
         # From planes on the white terms to the fit at the centre and the released slopes.
@@ -175,14 +173,14 @@ class _SiteFit:
             terms.released.term_columns, centre[terms.places], covariance
         )
         kept = np.isin(fits.quantiles, model.quantiles) | (not self._censored)
-        planes, size = planes[kept] @ release.T, len(release)
+        planes, roots, size = planes[kept] @ release.T, release @ roots[kept], len(release)
         fit = FitPart(
             asked=tuple(model.quantiles),
             quantiles=fits.quantiles[kept],
             terms=places[np.searchsorted(terms.places, self._order[self._shown])],
             at_mean=planes[:, 0],
             slopes=planes[:, 1:],
-            errors=packed(release @ covariances[kept] @ release.T),
+            errors=packed(roots @ roots.transpose(0, 2, 1)),
             sparsity=sparsity[kept],
             sparsity_rows=np.rint(near[kept]).clip(1),
             spread=float(f"{fits.spread:.3g}"),

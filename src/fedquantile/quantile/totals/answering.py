@@ -137,7 +137,7 @@ class Contribution:
             [max(len(own) / _USUAL_MODELS, 1), repeats(sum(len(query.quantiles) for query in own))]
         )
         for query, one, layout in zip(question.queries, sets, layouts, strict=True):
-            spreads, found = np.zeros(2), {}
+            spreads, found, loudness = np.zeros(2), {}, 1.0
             if site.name in one.sites:
                 spreads = self._level * factors * self._share(len(one.sites))
                 local = (
@@ -146,13 +146,14 @@ class Contribution:
                     else None
                 )
                 self._require_as_planned(query, one.model)
-                found = SiteSums(self._rows(one), one.model, self._kind(one), query, local).sums()
+                rows = SiteSums(self._rows(one), one.model, self._kind(one), query, local)
+                found, loudness = rows.sums(), rows.loudness()
             parts.append(np.square(spreads))
             for name, block in layout.items():
                 noise = self._noise(
                     np.broadcast_to(spreads[int(block.of_outcomes)] * block.largest, block.shape)
                 )
-                parts.append(np.ravel(found.get(name, 0) + noise))
+                parts.append(np.ravel(found.get(name, 0) + loudness * noise))
         return np.concatenate(parts)
 
     def counts(self) -> Floats:

@@ -30,6 +30,8 @@ BAND_CUTS = ndtri(np.array([0.05, 0.2, 0.4, 0.6, 0.8, 0.95]))  # in spreads of a
 COLUMN_REACH = 4.0  # in spreads
 # The pull of a site's intercept towards the common one, which bounds a person's effect on it.
 PENALTY = 0.3
+# Beyond what an honest query gives most of a site's people: in bounds, and in widths.
+_FAR, _STEEP, _LOUDEST = 2.0, 30.0, 100.0
 _LEAST_WIDTH = 0.1  # of the site's median absolute residual
 
 
@@ -180,6 +182,23 @@ class SiteSums:
             )
         return found
 
+    def loudness(self) -> float:
+        """The factor on the site's noise, which is 1 unless the query is absurd for its people.
+
+        Far from the centre, or from a steep plane, they would add nothing that depends on their
+        outcomes, and so would be no cover for someone at another site.
+        """
+        query, z = self._query, self._z[0]
+        if not len(z) or self._local is None:
+            return 1.0
+        z = z - z.mean(axis=0) * self._kind.site_intercepts
+        fitted = query.planes @ z.T
+        errors = self._rows.y - fitted
+        steep = np.minimum(*(_deviation(one) for one in (fitted, errors)))
+        steep = (steep / query.widths).max() * (self._kind.family != "logistic")
+        far = np.median(np.square(z).sum(axis=1)) / query.bound
+        return float(np.clip(max(far / _FAR, steep / _STEEP), 1, _LOUDEST))
+
     def _by_person(self, values: Floats) -> Floats:
         return np.asarray(np.bincount(self._rows.people, values), float)
 
@@ -327,3 +346,8 @@ class SiteSums:
     @staticmethod
     def _summed(codes: Ints) -> Any:
         return csr_array((np.ones(len(codes)), (codes, np.arange(len(codes)))))
+
+
+def _deviation(values: Floats) -> Floats:
+    """Each row's median absolute one."""
+    return np.asarray(np.median(np.abs(values - np.median(values, axis=1)[:, None]), axis=1))

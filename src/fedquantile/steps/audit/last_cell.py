@@ -4,7 +4,7 @@ The attacker works out the exact figures under each value, and takes the one tha
 the released figures, each counted by its precision.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ from fedquantile.tables.splits import at_most
 
 _MOST_PEOPLE = 500  # a summary of more reveals less of each
 _SUMMARIES, _CELLS = 16, 12
+_UNTELLING = ("fit", "centiles", "covariance_rows", "effective_rows")
 
 
 class LastCell(NamedTuple):
@@ -76,14 +77,18 @@ def _figures(rows: Rows, policy: Policy, seed: int | None) -> pd.Series:
             **{f"model {n}": m for n, m in models.items()},
         }
     return pd.Series(
-        dict(_leaves({name: codec.to_body(part) for name, part in parts.items()}, "")), dtype=float
+        dict(numbers_in({name: codec.to_body(part) for name, part in parts.items()}, _UNTELLING)),
+        dtype=float,
     )
 
 
-def _leaves(value: Any, path: str) -> Iterator[tuple[str, float]]:
+def numbers_in(
+    value: Any, without: Collection[str] = (), path: str = ""
+) -> Iterator[tuple[str, float]]:
+    """Each number in a message's body, by its path."""
     if isinstance(value, dict | list | tuple):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if key not in ("fit", "centiles", "covariance_rows", "effective_rows"):
-                yield from _leaves(item, f"{path}/{key}")
+            if key not in without:
+                yield from numbers_in(item, without, f"{path}/{key}")
     elif isinstance(value, int | float):
         yield path, value

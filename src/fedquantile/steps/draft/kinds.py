@@ -237,6 +237,7 @@ def _judged(rows: Rows, policy: Policy) -> _Site | None:
     kept, sparse = rows_and_sparse(rows, np.flatnonzero(rows.usable), "auto")
     table = rows.table.select(name for name in rows.table.names if name not in sparse).take(kept)
     offered, y = set(table.names), None if rows.classes else rows.y[kept]
+    found: dict[str, _Dependence] = {}
     if len(kept) <= _MOST_IMPUTED or not gaps_by_row(table).any():
         try:
             with recorded():
