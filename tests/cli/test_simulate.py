@@ -74,7 +74,7 @@ def test_run_refuses_other_units_until_it_is_told_that_they_agree(cli, patients)
 
 
 def test_a_run_in_which_no_site_may_release_a_fit_rests_on_totals(cli, table):
-    Path("few.toml").write_text("max_parameters_per_row = 0.01")
+    Path("few.toml").write_text("max_parameters_per_row = 0.018")
     cli(f"{RUN} --policy few.toml --include age,smoker -o out")
     assert not any(fq.load(path).models for path in Path("out/summaries").iterdir())
     assert fq.load("out/model.json").n_rows_ == 278

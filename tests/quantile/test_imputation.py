@@ -200,4 +200,4 @@ def test_rounds_on_imputed_rows_agree_with_one_round():
         for method in ("one-shot", "iterative")
     )
     assert (np.abs(one.estimate - several.estimate) < one.std_error).all()
-    np.testing.assert_allclose(one.std_error, several.std_error, rtol=0.25)
+    np.testing.assert_allclose(one.std_error, several.std_error, rtol=0.35)

@@ -164,10 +164,13 @@ def predictor_part(
     smooth, trees, held_out = fit_models(sample, y, loss, rng, trees=policy.allow_trees)
     scores, constant = held_out.mean(axis=0), loss.constant(y, sample.weights)
     left, whole = (loss.of(y, one) @ sample.weights for one in (scores, constant + 0 * y))
+    # The share explained is blurred as a correlation, whose error is the same at any size.
+    skill = 1 - float(left / whole) if whole > 1e-12 else 0.0
+    root = _blurred(float(np.sign(skill) * abs(skill) ** 0.5), data, "explained")
     part = PredictorPart(
         link=link,
         constant=constant[:, 0],
-        skill=_blurred(1 - float(left / whole), data, "skill") if whole > 1e-12 else 0.0,
+        skill=round(root * abs(root), 4),
         fewest_rows=policy.min_cell,
         smooth=smooth,
         trees=trees,

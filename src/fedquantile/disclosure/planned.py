@@ -18,7 +18,7 @@ from fedquantile.errors import InputError, PolicyError
 from fedquantile.linear import correlation, independent_terms, scatter, whitened
 from fedquantile.study.formula import Effect, Formula
 from fedquantile.study.names import match_levels
-from fedquantile.study.plan import Model
+from fedquantile.study.plan import Model, effect_name
 from fedquantile.tables.arguments import as_groups
 from fedquantile.tables.design import Design
 from fedquantile.tables.models import (
@@ -76,7 +76,15 @@ def model_rows(given: Rows, base: ScreenedRows, model: Model, *, impute: bool) -
     chosen &= gaps_by_row(first) == 0
     same = np.array_equal(np.flatnonzero(chosen), base.positions)
     noise = base.noise if same else base.noise.of(np.packbits(chosen).tobytes())
-    noise = noise.sharing(f"{model.family} {model.text}")
+    noise = noise.sharing(
+        repr(
+            [
+                model.family,
+                formula.outcome,
+                *sorted(map(effect_name, FormulaTerms(formula, observed.columns).effects)),
+            ]
+        )
+    )
     secret = noise.weights(given.people) * (1 if same else base.noise.weights(given.people))
     imputed = any((empty & chosen).any() for empty in gaps)
     return ScreenedRows(
