@@ -14,6 +14,7 @@ import pandas as pd
 import fedquantile as fq
 from benchmarks import harness
 from benchmarks.real_tables import REGRESSIONS, sited_table
+from fedquantile.quantile.combined import model_state
 
 QUANTILES = [0.1, 0.5, 0.9]
 SITES, ROWS, FEWEST_ROWS = 12, 300, 50
@@ -80,22 +81,18 @@ def jittered(rows: Draw) -> dict:
 
 
 def one_round(rows: Draw) -> dict:
-    return slopes(fq.FederatedQuantileRegressor(QUANTILES).fit(*rows))
+    return slopes(fq.FederatedQuantileRegressor(QUANTILES, method="one-shot").fit(*rows))
 
 
-def by_files(rows: Draw, most: int = 8) -> dict:
-    """The rounds in one process, which pass the very messages of `combine` and `answer`."""
-    from fedquantile.quantile.combined import model_state
-
-    model = fq.FederatedQuantileRegressor(QUANTILES, method="iterative", rounds=most).fit(*rows)
+def by_totals(rows: Draw) -> dict:
+    model = fq.FederatedQuantileRegressor(QUANTILES, method="iterative").fit(*rows)
     return slopes(model, model_state(model).rounds)
 
 
 # A method takes a draw and returns `slopes(model, exchanges)`.
 METHODS: dict[str, Callable[[Draw], dict]] = {
     "one round": one_round,
-    "by files": by_files,
-    "three exchanges": partial(by_files, most=3),
+    "totals": by_totals,
 }
 
 

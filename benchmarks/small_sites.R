@@ -9,8 +9,8 @@ set.seed(1)
 slopes <- function(d) {
   d$y <- d$y + step * (runif(nrow(d)) - 0.5)
   if (kind == "censored") {
-    grid <- seq(0.005, max(taus) + 0.03, 0.005)
-    fit <- crq(update(f, Surv(y, event) ~ .), data = d, method = "Portnoy", grid = grid)
+    grid <- seq(0.01, max(taus) + 0.02, 0.01)
+    fit <- crq(update(f, Surv(y, event) ~ .), data = d, method = "PengHuang", grid = grid)
     return(c(coef(fit, taus)[x, ]))
   }
   w <- d$w / mean(d$w)
