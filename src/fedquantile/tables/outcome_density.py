@@ -31,7 +31,7 @@ class OutcomeDensity:
                 self._improve_scale(matrix.clip(-3, 3), np.abs(errors) / scale, weights, step == 3)
                 scale = np.exp((matrix.clip(-3, 3) @ self._log_scale).clip(-2.5, 2.5))
         self._unit = 1.5 * _typical(np.abs(errors) / scale)
-        self._shape = _log_shape(np.arcsinh(errors / scale / self._unit))
+        self._shape = _log_shape(np.arcsinh(errors / scale / self._unit), weights)
 
     def logarithm(self, terms: Floats, rows: Ints, changed: Ints, trials: Floats) -> Floats:
         """(rows, trials), less a constant. `trials` has other values of the `changed` terms."""
@@ -155,12 +155,13 @@ def _typical(sizes: Floats) -> float:
     return float(max(np.median(sizes), sizes.mean() / 10, 1e-100))
 
 
-def _log_shape(values: Floats) -> Floats:
+def _log_shape(values: Floats, weights: Floats) -> Floats:
     """The log density on the grid, of the errors whose inverse hyperbolic sines are `values`."""
-    width, middle = 0.8 * len(values) ** -0.2, values.mean()
+    width, middle = 0.8 * len(values) ** -0.2, np.average(values, weights=weights)
+    variance = np.average(np.square(values - middle), weights=weights)
     # Drawn in by as much as the kernel spreads them out.
-    values = middle + (values - middle) * np.sqrt(1 - width**2 / max(values.var(), 2 * width**2))
-    counts = np.bincount(np.searchsorted(_GRID[1:] + _GRID[:-1], 2 * values), minlength=len(_GRID))
+    values = middle + (values - middle) * np.sqrt(1 - width**2 / max(variance, 2 * width**2))
+    counts = np.bincount(np.searchsorted(_GRID[1:] + _GRID[:-1], 2 * values), weights, len(_GRID))
     smooth = np.convolve(counts, np.exp(-0.5 * np.square(_GRID / width)), "same")
     result: Floats = np.log((smooth + 0.1 / np.cosh(_GRID)) / np.cosh(_GRID))
     return result
