@@ -33,7 +33,7 @@ def test_no_two_classes_share_a_name():
 @pytest.mark.parametrize("function", ["screen", "Summary", "ScoreSummary", "ReleaseLog"])
 def test_there_is_one_door_out_of_a_site(function):
     # The coordinator joins the totals of sites with other columns as if each set were a site.
-    at_coordinator = {"quantile/totals/search.py"} if function == "Summary" else set()
+    at_coordinator = {"quantile/totals/pooled.py"} if function == "Summary" else set()
     assert callers(function) - at_coordinator == {"disclosure/site.py"}
 
 

@@ -15,7 +15,7 @@ from fedquantile.disclosure.messages.summary import Summary
 from fedquantile.disclosure.screen import RowCounts
 from fedquantile.errors import SummaryError, quoted
 from fedquantile.linear import packed, symmetric
-from fedquantile.quantile.totals.search import Pooled
+from fedquantile.quantile.totals.pooled import Pooled
 from fedquantile.study.column import Column
 from fedquantile.study.study import Study
 from fedquantile.tables.design import Design

@@ -21,8 +21,8 @@ from fedquantile.quantile.model import ModelState, PlanState, Release
 from fedquantile.quantile.model_summaries import fit_model, fitted_columns, lacking_curved_terms
 from fedquantile.quantile.settings import ModelSettings
 from fedquantile.quantile.totals.exchanges import Absent, Exchange, Exchanges
+from fedquantile.quantile.totals.pooled import Pooled
 from fedquantile.quantile.totals.result import pooled_model
-from fedquantile.quantile.totals.search import Pooled
 from fedquantile.quantile.totals.sums import SumsKind
 from fedquantile.study.column import Column
 from fedquantile.study.formula import parse_formula

@@ -46,11 +46,12 @@ from fedquantile.quantile.totals.answering import (
     within,
 )
 from fedquantile.quantile.totals.census import Census, grid_of
-from fedquantile.quantile.totals.search import NotReached, Search, Start
+from fedquantile.quantile.totals.search import NotReached, Search
 from fedquantile.quantile.totals.start import (
     LOCATE_SIZE,
     OUTCOME,
     WEIGHT,
+    Start,
     column_name,
     located,
     model_name,

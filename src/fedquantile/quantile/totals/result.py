@@ -12,7 +12,7 @@ from fedquantile.quantile.ensemble.align import SiteFit
 from fedquantile.quantile.model import ModelState, Result, SiteMoments, SiteResult
 from fedquantile.quantile.model_summaries import fit_model, model_release
 from fedquantile.quantile.settings import ModelSettings
-from fedquantile.quantile.totals.search import Pooled
+from fedquantile.quantile.totals.pooled import Pooled
 from fedquantile.study.plan import Model
 from fedquantile.tables.design import UNSEEN, Design
 

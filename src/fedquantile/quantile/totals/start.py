@@ -6,14 +6,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import astuple
-from scipy.special import ndtri
+from scipy.special import logit, ndtri
 
 from fedquantile.arrays import Floats, Ints
-from fedquantile.disclosure.messages.fits import OutcomeScale
+from fedquantile.disclosure.messages.fits import (
+    OutcomeScale,
+)
 from fedquantile.disclosure.messages.summary import Summary
 from fedquantile.errors import NotIdentifiedError
 from fedquantile.linear import scatter
+from fedquantile.quantile.model import ModelState
 from fedquantile.quantile.model_summaries import column_moments
+from fedquantile.quantile.totals.sums import SumsKind
 from fedquantile.study.column import Column
 from fedquantile.study.names import column_key
 from fedquantile.tables.design import Design
@@ -153,3 +157,69 @@ def synthetic(terms: FormulaTerms, mean: Floats, spread: Floats) -> Synthetic:
         )
     even = np.ones(len(usual))
     return Synthetic(usual.mean(axis=0), scatter(usual, even), scatter(first - second, even) / 2)
+
+
+class Start(NamedTuple):
+    """What is known before any totals."""
+
+    column_mean: Floats  # of each column and level
+    column_spread: Floats
+    outcome: OutcomeScale
+    weight: OutcomeScale
+    rows: Floats  # of each site, roughly
+    rows_per_person: float
+    first: ModelState | None  # the one-round fit, if it has these columns
+    scales: Floats  # of its errors, at each of its quantiles
+
+
+class Approximation(NamedTuple):
+    """What a query is made from."""
+
+    mean: Floats  # of the terms
+    covariance: Floats
+    planes: Floats  # the fit at `mean`, and the slopes
+    marginal: Floats  # that fit for all sites' people together
+    scales: Floats  # of the errors near each plane
+    off: Floats  # how far each plane may be from the right one
+    spread: float  # of the outcome about the planes, between sites too
+
+
+def first_guess(start: Start, terms: FormulaTerms, kind: SumsKind, taus: Floats) -> Approximation:
+    """The one-round fit, as far as there is one; and otherwise flat planes."""
+    names, outcome = Design(terms.term_columns, reference=True).terms, start.outcome
+    mean, covariance, _ = synthetic(terms, start.column_mean, start.column_spread)
+    slopes, spread = np.zeros((len(taus), len(names))), outcome.spread or 1.0
+    result = start.first.result if start.first else None
+    if result is None or not (own := [j for j, term in enumerate(result.terms) if term in names]):
+        shares = np.minimum(taus / outcome.observed, 0.95) if kind.censored else taus
+        flat, scales = outcome.mean + spread * ndtri(shares), np.full(len(taus), spread)
+        if kind.family == "logistic":
+            flat = logit(np.clip([outcome.mean], 0.02, 0.98))
+        return Approximation(
+            mean, covariance, np.column_stack([flat, slopes]), flat, scales, scales, spread
+        )
+    order, places = np.argsort(result.quantiles), [names.index(result.terms[j]) for j in own]
+
+    def along(values: Floats) -> Floats:
+        return np.asarray(np.interp(taus, result.quantiles[order], values[order]))
+
+    planes, whole = np.column_stack([*map(along, result.estimates.T)]), result.column_covariance
+    # The terms that these sites lack act through those that they hold, and as noise.
+    known, mean[places] = whole[np.ix_(own, own)], result.column_mean[own]
+    slopes[:, places] = np.linalg.lstsq(known, whole[own] @ planes[:, 1:].T)[0].T
+    at_mean = planes @ np.append(1, result.column_mean)
+    marginal = at_mean if result.marginal is None else at_mean + along(result.marginal)
+    explained = (slopes[:, places] @ known * slopes[:, places]).sum(axis=1).mean()
+    scales, complete = np.minimum(along(start.scales), spread), len(places) == len(names)
+    near = complete and len(own) == len(result.terms) and not kind.censored
+    if complete and kind.site_intercepts:
+        covariance = known[np.ix_(*[np.argsort(places)] * 2)] + 1e-4 * covariance
+    return Approximation(
+        mean,
+        covariance,
+        np.column_stack([at_mean if kind.site_intercepts else marginal, slopes]),
+        marginal,
+        scales,
+        scales * (0.1 if near else 0.3 if complete else 0.5),
+        float(max(np.sqrt(max(spread**2 - explained, 0)), scales.mean())),
+    )

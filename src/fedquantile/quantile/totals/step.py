@@ -1,0 +1,219 @@
+"""One step of Newton's method from a set of totals, with the sandwich at its end."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import ndtri
+
+from fedquantile.arrays import Bools, Floats
+from fedquantile.disclosure.messages.totals import Query
+from fedquantile.linear import power, symmetric
+from fedquantile.quantile.density import normal_density
+from fedquantile.quantile.losses import (
+    Curvature,
+    steadied,
+)
+from fedquantile.quantile.totals.basis import WhiteBasis
+from fedquantile.quantile.totals.start import Approximation
+from fedquantile.quantile.totals.sums import PENALTY, SumsKind
+
+_SMALL_GROUP = 0.03  # of the people, whom a free step moves by the errors' scale
+_FLAT = 0.3, 0.1  # of the mean curvature: for a logistic model, and for censored times
+
+
+class Sampling(NamedTuple):
+    """How the rows were drawn."""
+
+    sites: int
+    uneven: float  # the rows, over what they are worth given their weights and people
+    surveyed: bool
+    weighted: bool
+
+
+class NewtonStep:
+    """`planes` are each quantile's new fit at the mean, and its free slopes.
+
+    `distance` is the step in standard errors, and `moved` in the outcome's units.
+    """
+
+    scales: Floats  # of the errors near each plane
+    _level: Floats  # the mean over directions of the curvature's kernel sums
+
+    def __init__(
+        self,
+        query: Query,
+        sums: Mapping[str, Floats],
+        noise: Mapping[str, Any],
+        kind: SumsKind,
+        basis: WhiteBasis,
+        sampling: Sampling,
+        outcome_spread: float,
+        damping: float,
+    ) -> None:
+        self.query, self.sums, self.noise, self.kind = query, sums, noise, kind
+        self.basis, self.sampling, self.spread = basis, sampling, query.spread
+        curvature, own = self._curvature(outcome_spread)
+        meats, df = self._meats()
+        steps, self.cut = curvature.steps(sums["score"] @ basis.to_white * basis.free_rows), False
+        if kind.family == "quantile":
+            free = query.scales * np.sqrt(basis.weight * _SMALL_GROUP)
+            steps, self.cut = _guarded(steps, own / self._level[:, None, None], free)
+        reach: Any = {"quantile": query.scales, "linear": np.inf, "logistic": 2.0}[kind.family]
+        length = np.linalg.norm(steps, axis=1) / np.sqrt(basis.weight)
+        self.moved = np.minimum(length, reach)
+        steps *= (self.moved / np.maximum(length, 1e-300))[:, None]
+        self.steps, self.planes = steps * damping, basis.planes(query.planes, steps * damping)
+        secret = Curvature(curvature.own, query.quantiles).sandwich(
+            noise["score"] ** 2 * basis.of_noise
+        )
+        total, slopes = curvature.sandwich(meats) + secret, slice(int(kind.site_intercepts), None)
+        self.distance = np.sqrt(
+            np.square(steps[:, slopes]).sum(axis=1)
+            / np.einsum("qii->qi", total)[:, slopes].sum(axis=1)
+        )
+        self.covariances, self._secret = (
+            basis.to_terms @ np.array([total, secret]) @ basis.to_terms.T
+        )
+        self.df = 1 / (1 / df + basis.uncertainty(own, noise["curvature"]))
+        self.marginal = self._own_intercepts() if kind.site_intercepts else self.planes[:, 0]
+        if kind.family != "logistic":
+            # The step has taken so much out of the errors.
+            self.scales = np.sqrt(
+                np.maximum(self.scales**2 - self.moved**2, (0.3 * self.scales) ** 2)
+            )
+
+    @property
+    def noise_shares(self) -> Floats:
+        """Of each coefficient's variance."""
+        return np.asarray(
+            np.einsum("qii->qi", self._secret) / np.einsum("qii->qi", self.covariances)
+        )
+
+    def weak_terms(self, wanted: Bools) -> tuple[int, ...]:
+        """Those that separation, or a lack of events, leaves without a value."""
+        if not (self.kind.censored or self.kind.family == "logistic"):
+            return ()
+        most = _FLAT[self.kind.censored] * self._level[wanted]
+        return self.basis.weak_terms(self._raw[wanted], self.noise["curvature"], most)
+
+    def widen_by_itself(self) -> None:
+        """For a step that may not be the last that is needed."""
+        moves = self.steps @ self.basis.to_terms.T
+        self.covariances += moves[:, :, None] * moves[:, None]
+
+    def guess(self, *, first: bool) -> Approximation:
+        """For the next query."""
+        basis, whole = self.basis, np.zeros(self.query.planes.shape)
+        whole[:, np.append(0, 1 + basis.free)] = self.planes
+        off = 0.7 * self.moved * np.minimum(self.moved / np.maximum(self.scales, 1e-300), 1)
+        return Approximation(
+            basis.mean, basis.metric(first), whole, self.marginal, self.scales, off, self.spread
+        )
+
+    def _curvature(self, outcome_spread: float) -> tuple[Curvature, Floats]:
+        """The loss's; and the steadied kernel sums behind it. It finds the errors' density too."""
+        query, basis, kind, noise = self.query, self.basis, self.kind, self.noise["curvature"]
+        height = {
+            "quantile": 1 / (np.sqrt(2 * np.pi) * query.windows),
+            "linear": 1 / query.widths,
+            "logistic": np.array([0.25]),
+        }[kind.family]
+        self._raw, self.scales = basis.matrices(self.sums["curvature"]), query.scales
+        self._level = level = np.maximum(
+            np.einsum("qii->q", self._raw) / basis.size, noise / basis.weight + 1e-9
+        )
+        self.near = (
+            np.minimum(level * np.sqrt(2), 1) * self.sums["counts"][0] / self.sampling.uneven
+        )
+        chance = 0.0
+        if kind.family == "quantile":
+            chance = basis.size * (basis.size + 2) * np.square(level) / self.near
+            factor, scales = _at_the_losses_width(query, level * height)
+            height, self.scales = height * factor, np.minimum(scales, outcome_spread or np.inf)
+        own = steadied(basis.with_level(self._raw, level), chance + basis.noise(noise))
+        self.density, height = level * height, height[:, None, None]
+        censored = (
+            power(basis.matrices(self.sums["censored"]), 1) * height if kind.censored else None
+        )
+        return Curvature(own * height, query.quantiles, censored), own
+
+    def _meats(self) -> tuple[Floats, Floats]:
+        """The scores' covariances, and the degrees of freedom of each coefficient's error."""
+        query, basis, sampling, noise = (
+            self.query,
+            self.basis,
+            self.sampling,
+            np.ravel(self.noise["meat"]),
+        )
+        meats, counts = basis.matrices(self.sums["meat"]), self.sums["counts"]
+        level = np.maximum(np.einsum("qii->q", meats) / basis.size, noise / basis.weight + 1e-12)
+        meats = basis.with_level(meats, level)
+        if self.kind.family == "linear":
+            self.scales = query.widths * np.sqrt(level / sampling.uneven)
+        if not (query.by_site or sampling.surveyed):
+            meats = steadied(meats, basis.noise(noise))
+        if not query.by_site:
+            units = counts[6] if sampling.surveyed else counts[1] - basis.size
+            return power(meats, 1), np.full(basis.size, max(np.rint(units), 1.0))
+        # The fit absorbs Σ P² of the sites' scores, for each site's share P of the moments. That is
+        # 1 / K in every direction if K sites are alike.
+        unit = basis.to_white * np.sqrt(query.by_site)
+        squares = power(unit.T @ symmetric(self.sums["sites"]) @ unit, 1, 1 / sampling.sites)
+        widen = power(np.eye(basis.size) - squares, -0.5, 0.15)
+        contrasts = basis.to_terms / np.linalg.norm(basis.to_terms, axis=1, keepdims=True)
+        df = 1.3 / np.einsum("ij,jk,ik->i", contrasts, squares, contrasts) - 1
+        return widen @ power(meats, 1) @ widen, np.clip(df, 1, sampling.sites - 1)
+
+    def _own_intercepts(self) -> Floats:
+        """Put the sites' mean fit into `planes`, and return that of all their people together."""
+        query, family, noise = self.query, self.kind.family, self.noise["intercepts"]
+        (own, score, kernel), (rows, _, weight) = self.sums["intercepts"], self.sums["counts"][:3]
+        taus, carried = query.quantiles, query.planes[:, 1:] @ self.basis.offset
+        height, reach = {
+            "quantile": (1 / (np.sqrt(2 * np.pi) * 0.35 * query.spread), query.spread),
+            "linear": (1 / float(query.widths[0]), np.inf),
+            "logistic": (0.25, 2.0),
+        }[family]
+        curvature = np.maximum(kernel, 3 * noise * (family != "linear") + 1e-9) * height
+        marginal: Floats = query.marginal + carried + np.clip(score / curvature, -reach, reach)
+        if family != "quantile":
+            self.planes[:, 0] = marginal
+            self.covariances[:, 0, 0] += np.square(noise / curvature)
+            return marginal
+        penalty = PENALTY * np.minimum(taus, 1 - taus) / query.spread
+        factor = (1 / penalty + 1 / self.density) / weight
+        self.spread = float(np.median(normal_density(ndtri(taus)) * weight / curvature))
+        # A small site's quantile is off by a part of the gap between its residuals, which does not
+        # average out.
+        bias = 0.6 * self.sampling.sites / rows / self.density * np.abs(taus - 0.5)
+        self.planes[:, 0] = query.planes[:, 0] + carried + own * factor
+        self.covariances[:, 0, 0] += np.square(noise * factor) + np.square(bias)
+        return marginal
+
+
+def _guarded(steps: Floats, curvatures: Floats, free: Floats) -> tuple[Floats, bool]:
+    """The steps, and whether any was cut short.
+
+    A plane that misses a small group meets little curvature there, and would jump far past it. So
+    beyond the length that is `free`, a step is that of the usual curvature, which is 1.
+    """
+    values, axes = np.linalg.eigh(curvatures)
+    along = np.einsum("qij,qi->qj", axes, steps)
+    limits = np.maximum(np.abs(along) * np.minimum(values / 0.7, 1), free[:, None])
+    return np.einsum("qij,qj->qi", axes, np.clip(along, -limits, limits)), bool(
+        (np.abs(along) > limits).any()
+    )
+
+
+def _at_the_losses_width(query: Query, density: Floats) -> tuple[Floats, Floats]:
+    """The factor from the `density` in the window to the loss's curvature; and the errors' scale.
+
+    Either kernel flattens the density, as it would that of normal errors.
+    """
+    scores, scales = ndtri(query.quantiles), query.scales
+    for _ in range(3):
+        stretch = np.hypot(scales, query.windows) / np.hypot(scales, query.widths)
+        wide = normal_density(scores / stretch) / density
+        scales = np.sqrt(np.maximum(wide**2 - query.windows**2, (0.5 * wide) ** 2))
+    return stretch * normal_density(scores) / normal_density(scores / stretch), scales
