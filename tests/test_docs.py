@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 WITH_EXAMPLES = [p for p in PAGES if "```python\n" in p.read_text(encoding="utf-8")]
+STUDY, SITES = ROOT / "docs/study.md", ("north", "south", "east")
 DOCTESTED = [p for p in sorted((ROOT / "src").rglob("*.py")) if ">>> " in p.read_text("utf-8")]
 
 
@@ -24,19 +25,46 @@ def name(path):
     return str(path.relative_to(ROOT))
 
 
-@pytest.mark.filterwarnings("ignore::fedquantile.errors.FedQuantileWarning")
-@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=name)
-def test_a_pages_examples_run(page, tmp_path, monkeypatch):
-    """Python blocks share a namespace, and `sh` blocks of fedquantile commands run among them."""
-    monkeypatch.chdir(tmp_path)
-    namespace = {"__name__": "__main__"}
+def follow(page, capsys):
+    """Do as a reader would, and return all that was printed.
+
+    Python blocks share a namespace, and a TOML block that starts with a file's name is saved. A
+    command with NAME runs for each site, and CODE is the roster's, as `combine` last printed it.
+    """
+    namespace, printed = {"__name__": "__main__"}, ""
     for language, code in BLOCK.findall(page.read_text(encoding="utf-8")):
         if language == "python":
             exec(compile(code, name(page), "exec"), namespace)
+        elif language == "toml" and code.startswith("# "):
+            Path(code.split()[1]).write_text(code, encoding="utf-8")
         elif language == "sh" and code.startswith("fedquantile "):
             for line in code.splitlines():
-                assert run_command(shlex.split(line, comments=True)[1:]) == 0, line
+                if "CODE" in line:
+                    line = line.replace("CODE", re.findall(r"--roster (\S+)", printed)[-1])
+                for command in dict.fromkeys(line.replace("NAME", site) for site in SITES):
+                    assert run_command(shlex.split(command, comments=True)[1:]) == 0, command
+                    printed += capsys.readouterr().out
     plt.close("all")
+    return printed
+
+
+@pytest.mark.filterwarnings("ignore::fedquantile.errors.FedQuantileWarning")
+@pytest.mark.parametrize("page", [page for page in WITH_EXAMPLES if page != STUDY], ids=name)
+def test_a_pages_examples_run(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    follow(page, capsys)
+
+
+@pytest.mark.filterwarnings("ignore::fedquantile.errors.FedQuantileWarning")
+def test_the_stroke_study_goes_as_its_page_says(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    printed = follow(STUDY, capsys)
+    assert printed.count("PROVISIONAL") == 2
+    assert "No further exchange is needed" in printed
+    assert fq.load("model.json").n_rows_ == 909
+    heparin = pd.read_csv("coefficients.csv").query("term == 'heparin[Y]'")
+    assert len(heparin) == 3
+    assert (abs(heparin.estimate + 5) < 3 * heparin.std_error).all()
 
 
 @pytest.mark.filterwarnings("ignore::fedquantile.errors.FedQuantileWarning")
