@@ -19,12 +19,9 @@ from scipy.optimize import brentq
 
 import fedquantile as fq
 from benchmarks import harness
-from benchmarks.protocols.tables import read
 
 QUANTILES = [0.25, 0.5]
 SLOPES, SPREADS = np.array([0.5, -0.4, 0.3, 0, 0]), np.array([0.2, 0.1, 0, 0, 0])
-STROKE = ["age", "sex", "sbp", "conscious", "aspirin"]
-COINS = ["coin1", "coin2", "coin3"]
 # For each line that names a file and a number of bootstrap draws: the CPU seconds, and the fits.
 R_PROGRAM = """suppressMessages({library(quantreg); library(survival)})
 input <- file("stdin", "r"); taus <- c(0.25, 0.5)
@@ -58,7 +55,7 @@ def simulate(seed: list[int], censored: float, sizes: list[int], kind: str = "co
     X = rng.uniform(-1.7, 1.7, (n, 5)) + 0.5 * rng.uniform(-1, 1, (n, 1))
     X[:, 0] = rng.integers(2, size=n)
     noise = np.log(rng.exponential(size=n))
-    times = X @ SLOPES + rng.normal(0, 0.2, len(sizes))[sites] + (0.7 + X @ SPREADS) * noise
+    times = X @ SLOPES + (0.7 + X @ SPREADS) * noise
     limits = np.log(rng.exponential(size=n)) + 0.4 * X[:, 0] + 0.3 * X[:, 2]
     limits += rng.uniform(-0.3, 0.3, len(sizes))[sites] + noise * (kind == "informative")
     limits += brentq(lambda shift: np.mean(times > limits + shift) - censored, -20, 20)
@@ -88,22 +85,21 @@ def slopes(model, terms: list[str]) -> dict:
 
 def one_simulation(censored: float, repeat: int) -> dict:
     rows = simulate([1, round(100 * censored), repeat], censored, [300] * 10)
-    terms, whole = list(rows.X), rows.X.assign(site=np.char.add("s", rows.sites))
+    terms, whole = list(rows.X), rows.X
     found = {"crq": crq(whole.assign(y=rows.y, event=rows.event * 1))[1:]}
     model = fq.FederatedQuantileRegressor(QUANTILES)
-    tables = {"one round": rows.X}
+    tables = {"totals": rows.X}
     if censored == 0.45:
         tables["x1 at half the sites"] = rows.X.assign(x1=rows.X.x1.mask(rows.sites < "5"))
     for name, X in tables.items():
         model.fit(X, rows.y, rows.sites, event=rows.event)
-        own = model.site_slopes().query("term == 'x0' and quantile == 0.5").own_estimate
-        found[name] = slopes(model, terms) | {"sites": int(own.count())}
+        found[name] = slopes(model, terms) | {"sites": len(model.sites_)}
     table = fq.QuantileRegressor(QUANTILES).fit(whole, rows.y, event=rows.event)
     return found | {"one table": slopes(table, terms) | {"sites": 10}}
 
 
 def simulated(arguments: Namespace, store: harness.Store) -> Iterator[list[object]]:
-    yield ["censored", "method", "repeats", "sites at 0.5", "coverage, %", "error over crq's"]
+    yield ["censored", "method", "repeats", "sites", "coverage, %", "error over crq's"]
     truth = np.concatenate([SLOPES + SPREADS * np.log(-np.log(1 - q)) for q in QUANTILES])
     for censored in (0.2, 0.45, 0.7):
         every = [
@@ -125,42 +121,6 @@ def simulated(arguments: Namespace, store: harness.Store) -> Iterator[list[objec
                 harness.mean_and_error(covers, 1),
                 f"{np.sqrt(ratio):.2f} ± {error:.2f}",
             ]
-
-
-def stroke_rows(folder: Path) -> pd.DataFrame:
-    rows = read(folder, "stroke_trial.csv.gz").dropna(subset="time")
-    return rows[rows.country.isin(rows.country.value_counts().index[:12])]
-
-
-def one_trial(rows: pd.DataFrame, outcome: str, repeat: int) -> dict:
-    rng = np.random.default_rng([2, repeat])
-    rows = rows.sample(frac=1, random_state=rng).groupby("country").head(500)
-    X = rows[STROKE].assign(**dict(zip(COINS, rng.integers(2, size=(3, len(rows))), strict=True)))
-    y = np.log1p(rows.time) if outcome == "log(time + 1)" else rows.time
-    model = fq.FederatedQuantileRegressor([0.05, 0.1]).fit(X, y, rows.country, event=rows.died)
-    pooled = fq.QuantileRegressor([0.05, 0.1]).fit(X.assign(site=rows.country), y, event=rows.died)
-    return {
-        "coins": [np.mean(slopes(one, COINS)["p_value"] < 0.05) for one in (model, pooled)],
-        "fits": [slopes(one, list(model.terms_)) for one in (model, pooled)],
-    }
-
-
-def stroke(arguments: Namespace, store: harness.Store) -> Iterator[list[object]]:
-    yield ["outcome", "false findings, %", "the pooled fit's, %", "distance: median, 95th", "width"]
-    rows = stroke_rows(arguments.data)
-    for outcome in ("log(time + 1)", "time"):
-        found = [
-            store.get([outcome, r], partial(one_trial, rows, outcome, r))
-            for r in range(max(arguments.repeats // 4, 2))
-        ]
-        own, pooled = (pd.concat(pd.DataFrame(one["fits"][j]) for one in found) for j in (0, 1))
-        distance = ((own.estimate - pooled.estimate).abs() / pooled.std_error).quantile([0.5, 0.95])
-        yield [
-            outcome,
-            *(harness.mean_and_error((100 * one["coins"][j] for one in found), 1) for j in (0, 1)),
-            ", ".join(f"{one:.2f}" for one in distance),
-            f"{(own.std_error / pooled.std_error).median():.2f}",
-        ]
 
 
 def one_target(censored: float, kind: str, repeat: int) -> dict:
@@ -225,7 +185,7 @@ def speed(arguments: Namespace, store: harness.Store) -> Iterator[list[object]]:
     yield [f"{size:,} × 10", f"{ours:.2f}", f"{theirs:.1f}", f"{theirs / ours:.0f}"]
 
 
-PARTS = {part.__name__: part for part in (simulated, stroke, bounds, speed)}
+PARTS = {part.__name__: part for part in (simulated, bounds, speed)}
 
 if __name__ == "__main__":
     parser = harness.parser(__doc__)

@@ -1,15 +1,14 @@
-"""Analysis plans: the manual's examples against pooled R, centiles and time."""
+"""Analysis plans: the manual's examples against pooled R, and held-out centiles."""
 
 import contextlib
 import io
 import os
 import subprocess
-import sys
 import tempfile
 import warnings
+from itertools import count
 from pathlib import Path
 
-import msgspec
 import numpy as np
 import pandas as pd
 from scipy import stats
@@ -18,6 +17,8 @@ import fedquantile as fq
 from benchmarks import harness
 from benchmarks.protocols.tables import read
 from fedquantile.cli.main import run_command
+from fedquantile.disclosure import codec, seal
+from fedquantile.disclosure.messages.totals import Request
 
 EXAMPLES = Path(__file__).parents[1] / "docs" / "examples"
 TABLES = {"stroke": ("stroke_trial.csv.gz", "country"), "nhanes": ("nhanes.csv.gz", "SDMVSTRA")}
@@ -36,17 +37,17 @@ def example(name: str, data: Path) -> dict:
     table = read(data, file).rename(columns={column: "site"})
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         Path("study.toml").write_bytes((EXAMPLES / f"{name}.toml").read_bytes())
-        sites = []
+        os.environ["FEDQUANTILE_HOME"], sites = folder, table.site.unique()
         for site, rows in table.groupby("site"):
             rows.to_csv(f"{site}.csv", index=False)
-            if not command(
-                f"summarize study.toml {site}.csv --site {site} -o 0-{site}.json --log {site}.log"
-            ):
-                sites.append(site)
-        table[table.site.isin(sites)].to_csv("pooled.csv", index=False)
+            assert not command(
+                f"summarize study.toml {site}.csv --site {site} -o 0-{site}.json --only "
+                "coefficients"
+            )
+        table.to_csv("pooled.csv", index=False)
         subprocess.run(["Rscript", Path(__file__).with_suffix(".R"), name], check=True)
         pooled, distances = pd.read_csv("r.csv"), []
-        for number in (1, 2, 3):
+        for number in count(1):
             assert not command(
                 "combine study.toml ./?-*.json -o m.json --table t.csv --request q.json"
             )
@@ -60,11 +61,13 @@ def example(name: str, data: Path) -> dict:
             gaps = {c: (both.estimate - both[c]).abs() / both.error for c in ("exact", "jittered")}
             assert gaps["exact"].notna().all()
             distances.append({kind: gap.tolist() for kind, gap in gaps.items()})
-            if number == 3 or not Path("q.json").exists():
+            if not Path("q.json").exists():
                 break
+            request = codec.decode(Path("q.json").read_bytes(), Request, source="")
+            code = seal.roster_code(seal.signing_keys(request.roster))
             for site in sites:
-                options = f"--site {site} -o {number}-{site}.json --log {site}.log"
-                command(f"answer study.toml {site}.csv q.json {options}")
+                options = f"--site {site} -o {number}-{site}.json --roster {code}"
+                assert not command(f"answer study.toml {site}.csv q.json {options}")
     return {"sites": len(sites), "distances": distances}
 
 
@@ -77,48 +80,14 @@ def held_out_centiles(data: Path, repeat: int) -> dict:
         rest, out = table[fold != k], table[fold == k]
         model = fq.FederatedQuantileRegressor(study=EXAMPLES / "nhanes.toml")
         model.fit(rest, rest.BMI, rest.SDMVSTRA)
-        curves = model.predict(out)[:, [model.quantiles_.index(q) for q in CENTILES]]
-        below[fold == k] = out.BMI.to_numpy()[:, None] < curves
+        below[fold == k] = model.predict_cdf(out, out.BMI)[:, None] < CENTILES
     bands = pd.DataFrame(below).groupby(np.digitize(table.Age, AGE_BANDS))
     return {"rows": bands.size().to_numpy(), "below": bands.sum().to_numpy()}
 
 
-def cpu_ratio(data: Path, rows: int, only: str) -> float:
-    """The whole `summarize` command, for the stroke plan and a fifth model against one model."""
-    study = fq.Study.load(EXAMPLES / "stroke.toml")
-    fifth = msgspec.structs.replace(study.models[1], name="women", where={"sex": ("F",)})
-    plans = {"one": study.models[1:2], "five": (*study.models, fifth)}
-    table, seconds = read(data, TABLES["stroke"][0]).sample(rows, random_state=0), {}
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        table.to_csv("rows.csv", index=False)
-        for name, models in plans.items():
-            msgspec.structs.replace(study, models=models).save("study.toml")
-            line = f"summarize study.toml rows.csv --site s -o s.json --log {name} {only}"
-            before = _children_seconds()
-            subprocess.run(
-                [sys.executable, "-m", "fedquantile", *line.split()],
-                check=True,
-                capture_output=True,
-            )
-            seconds[name] = _children_seconds() - before
-    return seconds["five"] / seconds["one"]
-
-
-def _children_seconds() -> float:
-    return sum(os.times()[2:4])
-
-
-SPLINE = "ns(age, knots=[45, 65], boundary=[20, 90])"
-FORMULAS = {
-    "straight": "arm + dose + age",
-    "spline": f"arm + dose + {SPLINE}",
-    "interaction": "arm * age + dose",
-}
-
-
 def main() -> None:
     parser = harness.parser(__doc__)
-    parser.add_argument("--parts", default="examples,centiles,time")
+    parser.add_argument("--parts", default="examples,centiles")
     options = parser.parse_args()
     data, store = options.data.resolve(), harness.Store(options.out.resolve(), "plans")
     warnings.simplefilter("ignore", fq.FedQuantileWarning)
@@ -149,7 +118,7 @@ def _examples(store: harness.Store, data: Path, quick: bool) -> tuple:
 def _centiles(store: harness.Store, data: Path, quick: bool) -> tuple:
     runs = [
         store.get(["centiles", r], lambda r=r: held_out_centiles(data, r))
-        for r in range(1 if quick else 5)
+        for r in range(1 if quick else 2)
     ]
     below, rows = np.mean([run["below"] for run in runs], axis=0), []
     for j, (n, counts) in enumerate(zip(runs[0]["rows"], below, strict=True)):
@@ -159,20 +128,7 @@ def _centiles(store: harness.Store, data: Path, quick: bool) -> tuple:
     return ["age", "rows", "below the 3rd", "below the 50th", "below the 97th"], rows
 
 
-def _time(store: harness.Store, data: Path, quick: bool) -> tuple:
-    rows = []
-    for n in (300, 2000, 19000):
-        rows.append([f"{n:,}"])
-        for only in ("", "--only coefficients"):
-            each = (
-                store.get(["time", n, only, r], lambda n=n, only=only: cpu_ratio(data, n, only))
-                for r in range(2 if quick else 5)
-            )
-            rows[-1].append(harness.mean_and_error(each, 2))
-    return ["rows", "whole summary", "--only coefficients"], rows
-
-
-PARTS = {"examples": _examples, "centiles": _centiles, "time": _time}
+PARTS = {"examples": _examples, "centiles": _centiles}
 
 if __name__ == "__main__":
     main()

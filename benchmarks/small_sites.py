@@ -3,9 +3,12 @@
 An outcome with ties is jittered for R, and its fits are averaged, as sealed totals smooth the ties.
 """
 
+import contextlib
 import io
+import os
 import re
 import subprocess
+import sys
 import tempfile
 import warnings
 from functools import partial
@@ -18,7 +21,14 @@ import pandas as pd
 import fedquantile as fq
 from benchmarks.harness import Store, markdown, parser
 from benchmarks.protocols.tables import read
+from benchmarks.speed.clock import command_cost, environment
+from fedquantile.disclosure import codec, seal
+from fedquantile.disclosure.messages.totals import Request
+from fedquantile.disclosure.site import Site
 from fedquantile.quantile.combined import model_state
+from fedquantile.quantile.totals.answering import sealed_answer
+from fedquantile.steps.summarizing import study_summary
+from fedquantile.tables.rows import table_rows
 
 STROKE, STAYS, NHANES = "stroke_trial.csv.gz", "hospital_stays.csv", "nhanes.csv.gz"
 SCRIPT = Path(__file__).with_suffix(".R")
@@ -103,6 +113,46 @@ def federated(case: Case, rows: pd.DataFrame) -> dict:
     return slopes[["estimate", "std_error"]].to_dict("list") | facts
 
 
+def many_sites(folder: Path, count: int = 1000) -> dict:
+    """CPU seconds of the whole commands, among so many sites of 20 to 40 patients."""
+    rows = (
+        read(folder, STROKE).dropna(subset="sbp").sample(30 * count, replace=True, random_state=0)
+    )
+    columns = [fq.Column("age"), fq.Column("delay"), fq.Column("sex", "categorical", ("F", "M"))]
+    study, sizes = fq.Study(outcome="sbp", columns=columns), np.tile([20, 40], count // 2)
+    tables = dict(list(rows.groupby(np.repeat(np.arange(count), sizes).astype(str))))
+    with tempfile.TemporaryDirectory() as place, contextlib.chdir(place):
+        os.environ["FEDQUANTILE_HOME"] = place
+        study.save("study.toml")
+        tables["1"].to_csv("1.csv", index=False)
+        Path("in").mkdir()
+        sites = [
+            Site(table_rows(own, study), site=name, policy="default")
+            for name, own in tables.items()
+        ]
+        for site in sites:
+            Path(f"in/{site.name}.json").write_bytes(
+                codec.encode(study_summary(site, only="coefficients"))
+            )
+        combine = "combine study.toml in -o model.json"
+        lines = {"summarize": "summarize study.toml 1.csv --site 1 -o 1.json", "combine": combine}
+        seconds = {name: _seconds(line) for name, line in lines.items()}
+        request = codec.decode(Path("request.json").read_bytes(), Request, source="")
+        code = seal.roster_code(seal.signing_keys(request.roster))
+        seconds["answer"] = _seconds(
+            f"answer study.toml 1.csv request.json --site 1 -o a.json --roster {code}"
+        )
+        for site in sites:
+            Path(f"in/{site.name}-1.json").write_bytes(sealed_answer(site, request, code).content)
+        return seconds | {"combine with the answers": _seconds(combine)}
+
+
+def _seconds(line: str) -> float:
+    return command_cost(
+        [sys.executable, "-m", "fedquantile", *line.split()], environment(), Path.cwd()
+    )["cpu"]
+
+
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--only", default="", help="a pattern that the cases' names match")
@@ -135,6 +185,9 @@ def main() -> None:
                 "|",
                 flush=True,
             )
+    if re.search(given.only, "1,000 sites") and not given.quick:
+        seconds = ours.get(["1,000 sites"], partial(many_sites, given.data.resolve()))
+        print("\nCPU seconds among 1,000 sites:", {k: round(v, 1) for k, v in seconds.items()})
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--repeats", type=float, default=1.0, help="a factor on all repeats")
+    parser.add_argument("--rows", type=int, nargs="+", help="only these of the paper's site sizes")
     arguments = parser.parse_args()
     store = harness.Store(arguments.out, "ensemble")
     warnings.simplefilter("ignore", fq.FedQuantileWarning)

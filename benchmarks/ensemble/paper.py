@@ -67,6 +67,7 @@ def one_draw(rng, rows: int, noise="normal", columns="normal", quantiles=QUANTIL
 
 def simulations(store: Store, arguments: Namespace) -> Tables:
     sizes = {100: 2, 200: 2} if arguments.quick else REPEATS
+    sizes = {rows: count for rows, count in sizes.items() if rows in (arguments.rows or sizes)}
     noises = ["exponential"] if arguments.quick else list(NOISES)
     runs = {
         (noise, rows): repeated(

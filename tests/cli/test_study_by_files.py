@@ -78,7 +78,7 @@ def test_a_regression_study_from_start_to_end(cli, study):
 def test_a_classification_study_with_two_levels(cli, tables):
     cli("init north.csv --outcome high --exclude model,cost --confidence-level 0.8,0.95")
     summarize_all(cli)
-    assert "no coefficients" in cli(f"combine study.toml {SUMMARIES} -o m.json", ok=False).err
+    assert "lists no models" in cli(f"combine study.toml {SUMMARIES} -o m.json", ok=False).err
     cli(f"personalize study.toml north.csv {SUMMARIES} --site north -o p.json")
     cli("predict p.json new.csv -o out.csv")
     out = pd.read_csv("out.csv")

@@ -143,3 +143,14 @@ def test_a_study_file_in_another_order_is_refused(cli, begun):
     code = code_in(cli(COMBINE))
     replace(STUDY, columns=STUDY.columns[::-1]).save("study.toml")
     assert "another order" in cli(answer_line("s0", code=code), ok=False).err
+
+
+def test_a_small_site_in_plainly_other_units_is_told_and_no_result_is_given(patients):
+    rows = patients(0, 310).assign(site=np.minimum(np.arange(310) // 150, 2))
+    rows.loc[rows.site == 2, "age"] *= 365
+    model = fq.FederatedQuantileRegressor(0.5)
+    with (
+        pytest.warns(fq.DataWarning, match="site '2' lie far"),
+        pytest.raises(fq.InputError, match="drowns"),
+    ):
+        model.fit(rows[["age", "smoker"]], rows.cost, rows.site)

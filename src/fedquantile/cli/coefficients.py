@@ -155,7 +155,7 @@ def answer(
         rows = read_rows(data, study, options=options, progress=advance)
         advance("Computing the sums", 0.2)
         own = Site(rows, site=site, policy=rules, log=log)
-        content, facts = sealed_answer(own, asked, roster)
+    content, facts = sealed_answer(own, asked, roster)
     own.log.write(content, output, **facts)
     say(
         f"Answered request {asked.question.number}. That is {len(own.log.used('max_answers'))} of "

@@ -97,7 +97,7 @@ def predict(
         Option(metavar="NUMBER", help="With a predictor: add these quantiles, such as 0.03,0.97."),
     ] = None,
     centile: Annotated[
-        bool, Option("--centile", help="With a predictor: add each outcome's centile, from 0 to 1.")
+        bool, Option("--centile", help="Add each outcome's centile, from 0 to 1, and its z-score.")
     ] = False,
     reading: Any = o.reading,
     mapping: o.Mapping = None,

@@ -1,5 +1,6 @@
 """The rows of each model of a plan, and which of its terms a site may release."""
 
+import zlib
 from dataclasses import replace
 
 import numpy as np
@@ -76,15 +77,8 @@ def model_rows(given: Rows, base: ScreenedRows, model: Model, *, impute: bool) -
     chosen &= gaps_by_row(first) == 0
     same = np.array_equal(np.flatnonzero(chosen), base.positions)
     noise = base.noise if same else base.noise.of(np.packbits(chosen).tobytes())
-    noise = noise.sharing(
-        repr(
-            [
-                model.family,
-                formula.outcome,
-                *sorted(map(effect_name, FormulaTerms(formula, observed.columns).effects)),
-            ]
-        )
-    )
+    effects = sorted(map(effect_name, FormulaTerms(formula, observed.columns).effects))
+    noise = noise.sharing(repr([model.family, effects, zlib.crc32(y.astype(np.float32))]))
     secret = noise.weights(given.people) * (1 if same else base.noise.weights(given.people))
     imputed = any((empty & chosen).any() for empty in gaps)
     return ScreenedRows(

@@ -61,7 +61,8 @@ class FederatedQuantileRegressor(CombinedModel):
         Allow for slopes that differ between sites.
     missing : "auto", "impute" or "drop", default="auto"
         Whether a site imputes its empty cells, or drops those rows. "auto" follows
-        the study, or else imputes unless at most 5% of the rows have an empty cell.
+        the study, or else imputes unless at most 5% of the rows have an empty cell,
+        or the site is too small for sound imputation.
     study : Study or path, optional
         The study that all sites share. If it has models, all are fitted: `self[name]` picks one.
     policy : Policy, path, "default" or "strict", default="default"

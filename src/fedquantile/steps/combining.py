@@ -92,8 +92,9 @@ def combine_files(study: Study, files: Received, **settings: Any) -> Combined:
                 "effects. Leave out that option, or combine the summaries alone."
             )
         settings["method"] = "iterative"
+    checked = model_settings(study, **settings)
     usable, left_out = _for_coefficients(study, files.summaries, {})
-    combination = Combination(model_settings(study, **settings), usable, left_out)
+    combination = Combination(checked, usable, left_out)
     request, settled = None, False
     if files.old_answers:
         fits, rounds = pooled_so_far(files.old_answers, combination.summaries, study)
@@ -167,11 +168,6 @@ def _replay(exchanges: Exchanges, answers: Mapping[str, Answer], study: Study) -
 def _for_coefficients(
     study: Study, summaries: Sequence[SummaryLike], left_out: Mapping[str, str]
 ) -> tuple[list[Summary], dict[str, str]]:
-    if study.classes and not study.plan:
-        raise InputError(
-            "A classification study has no coefficients, unless it lists a model with "
-            'family = "logistic". Each site can go on to personalize.'
-        )
     found = collect(summaries, study=study, check_units=False)
     lacking = [one.site for one in found if not (one.models or one.models_left_out or one.member)]
     text = f"The summary of {quoted(lacking)} serves predictions only"

@@ -26,7 +26,7 @@ UNSEEN = -2  # it has the column, but no term for the level
 
 @dataclass(frozen=True)
 class Design:
-    """The terms of `columns`. A formula's terms become columns first, in `formula/terms.py`.
+    """The terms of `columns`. A formula's terms become columns first, in `tables/models.py`.
 
     A numeric column is one term, and a categorical one has a term for each level, less the first
     with `reference`. Matrices are (rows, terms).

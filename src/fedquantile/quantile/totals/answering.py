@@ -23,7 +23,8 @@ from fedquantile.disclosure.policy import require_opt_in
 from fedquantile.disclosure.rules import count_people
 from fedquantile.disclosure.screen import ScreenedRows
 from fedquantile.disclosure.site import Site
-from fedquantile.errors import InputError, PolicyError, SummaryError, quoted
+from fedquantile.errors import DataWarning, InputError, PolicyError, SummaryError, quoted
+from fedquantile.notes import warn
 from fedquantile.quantile.totals.census import Census
 from fedquantile.quantile.totals.start import (
     LOCATE_LARGEST,
@@ -43,6 +44,7 @@ from fedquantile.tables.design import Design
 
 # At the usual policy, the noise's standard deviation is half of a person's largest contribution.
 _NOISE = 1.5
+_NOTABLY_LOUD = 5.0
 _USUAL_PLANES, _USUAL_MODELS = 3, 2  # with more in one answer, each sum gets more noise
 
 
@@ -148,6 +150,13 @@ class Contribution:
                 self._require_as_planned(query, one.model)
                 rows = SiteSums(self._rows(one), one.model, self._kind(one), query, local)
                 found, loudness = rows.sums(), rows.loudness()
+            if loudness > _NOTABLY_LOUD:
+                text = (
+                    f"The values of site {site.name!r} lie far from those that the request "
+                    "expects, so its answer carries much more noise. Check its units and missing "
+                    "codes."
+                )
+                warn(DataWarning, text, site=site.name, topic="far")
             parts.append(np.square(spreads))
             for name, block in layout.items():
                 noise = self._noise(

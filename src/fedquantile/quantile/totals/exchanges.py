@@ -67,6 +67,7 @@ from fedquantile.tables.design import Design
 
 _SMALL_SITE = 10  # rows, as a guess for a site that gives no count
 _FEWEST_TO_LOCATE = 20
+_DROWNED = 25.0  # times the usual variance of the noise
 
 
 class Totals(NamedTuple):
@@ -260,6 +261,16 @@ class Exchanges:
                 np.sqrt(np.abs(numbers.take((2,)))),
             )
             sums = {name: numbers.take(block.shape) for name, block in layout.items()}
+            # A ratio of under 2 may be chance.
+            heard = np.square(sums["silence"]).mean() / spreads[0] ** 2 if spreads[0] else 1
+            spreads *= np.sqrt(heard) if heard > 2 else 1
+            if heard > _DROWNED:
+                self.refusals[query.model] = NotIdentifiedError(
+                    "At some site the values lie so far from the others' that its noise drowns the "
+                    "total. That site was warned when it answered: have it check its units and "
+                    "missing codes, or leave it out."
+                )
+                self.searches[query.model].clear()
             noise = {
                 name: spreads[int(block.of_outcomes)] * block.largest
                 for name, block in layout.items()

@@ -88,7 +88,8 @@ def blocks(query: Query, kind: SumsKind) -> dict[str, SumBlock]:
         found["sites"] = SumBlock((size, size), 2 * bound / query.by_site, False)
     if kind.axis in [column.name for column in query.columns]:
         found["below"] = SumBlock((count + 1, len(BAND_CUTS) + 1), each)
-    return found
+    # Nothing but noise, from which the coordinator learns if some site's `loudness` was above 1.
+    return found | {"silence": SumBlock((48,), 1.0, False)}
 
 
 def _most_weight(query: Query) -> float:
