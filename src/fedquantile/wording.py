@@ -13,6 +13,8 @@ def with_error(value: float, error: float) -> str:
 
 def rounded(value: float, error: float) -> str:
     """To the second digit of `error`."""
+    if math.isnan(value):
+        return "undefined"
     if not (0 < error < math.inf and math.isfinite(value)):
         return f"{value:.3g}"
     places = 1 - math.floor(math.log10(error))
@@ -24,7 +26,17 @@ def rounded(value: float, error: float) -> str:
 
 def span(lower: float, upper: float, error: float) -> str:
     """An interval, to the second digit of `error`."""
+    if math.isnan(lower) or math.isnan(upper):
+        return "undefined"
     return f"{rounded(lower, error)} to {rounded(upper, error)}"
+
+
+def ratio(value: float, lower: float, upper: float) -> str:
+    """Such as `1.50 (1.21 to 1.86)`, with more places only if the interval is narrow."""
+    if not 0 < lower < upper < 1e6:
+        return "undefined" if math.isnan(value) else f"{value:.3g} (no finite interval)"
+    places = max(2, 1 - math.floor(math.log10(upper - lower)))
+    return f"{value:.{places}f} ({lower:.{places}f} to {upper:.{places}f})"
 
 
 def p_value(p: float) -> str:

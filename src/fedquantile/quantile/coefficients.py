@@ -16,7 +16,7 @@ from fedquantile.document import Grid
 from fedquantile.errors import InputError, NotIdentifiedError, quoted
 from fedquantile.quantile.joint import linked_quantiles
 from fedquantile.study.column import as_probability
-from fedquantile.wording import p_value, percent, span, with_error
+from fedquantile.wording import p_value, percent, ratio, span, with_error
 
 INTERCEPT = "Intercept"
 
@@ -219,21 +219,23 @@ def coefficient_grid(table: pd.DataFrame, level: float, pooled: pd.DataFrame | N
     """A `coef_table` as it is shown everywhere, beside the `pooled` fit's if there is one."""
     beside = {} if pooled is None else pooled.set_index(["quantile", "term"]).to_dict("index")
     rows, odds = [], "odds_ratio" in table and bool(table["odds_ratio"].notna().any())
+    of_quantiles = bool(table["quantile"].notna().any())
     for term, part in table.groupby("term", sort=False):
         for position, row in enumerate(part.itertuples()):
             cells = [
                 "" if position else term,
-                f"{row.quantile:g}".replace("nan", ""),
+                *[f"{row.quantile:g}"] * of_quantiles,
                 with_error(row.estimate, row.std_error),
                 span(row.lower, row.upper, row.std_error),
                 p_value(row.p_value),
             ]
             if odds:
-                limits = f"{row.odds_ratio_lower:.3g} to {row.odds_ratio_upper:.3g}"
-                cells.append("" if term == INTERCEPT else f"{row.odds_ratio:.3g} ({limits})")
+                text = ratio(row.odds_ratio, row.odds_ratio_lower, row.odds_ratio_upper)
+                cells.append(text * (term != INTERCEPT))
             if beside:
                 other = beside.get((row.quantile, term))
                 cells.append(with_error(other["estimate"], other["std_error"]) if other else "")
             rows.append(cells)
-    header = ["Term", "Quantile", "Estimate ± error", f"{percent(level)} interval", "p"]
+    header = ["Term", *["Quantile"] * of_quantiles, "Estimate ± error"]
+    header += [f"{percent(level)} interval", "p"]
     return Grid(header + ["Odds ratio"] * odds + ["Pooled ± error"] * bool(beside), "n", rows)
