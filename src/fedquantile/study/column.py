@@ -99,6 +99,10 @@ class Column(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defau
             labels = {level_text(level): str(text) for level, text in self.level_labels.items()}
             force_setattr(self, "level_labels", labels)
 
+    def label_of(self, value: object) -> str:
+        """A level or a number, as a paper names it."""
+        return self.level_labels.get(text := level_text(value), text)
+
     def _check_only_if(self) -> None:
         value: Any = self.otherwise
         if not (self.only_if and isinstance(self.only_if, Mapping)) or value is None:
