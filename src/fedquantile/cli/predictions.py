@@ -110,6 +110,7 @@ def predict(
     from fedquantile.steps.loading import load
     from fedquantile.steps.predict import predict_table
     from fedquantile.tables.writing import check_table_name, write_table
+    from fedquantile.wording import counted
 
     check_outputs([output], [file, data, mapping])
     check_table_name(output)
@@ -135,7 +136,7 @@ def predict(
         show_time_coverage(predicted.times, quantiles=of_quantiles)
         if not of_quantiles:
             say("The bounds are on the true time, and the prediction is of the observed one.")
-    say(f"Wrote {predicted.raw.n_rows:,} rows to {output}.")
+    say(f"Wrote {counted(predicted.raw.n_rows, 'row')} to {output}.")
 
 
 def monitor(

@@ -108,12 +108,16 @@ def _show_models(state: Any, source: str) -> None:
     say(f"Study fingerprint: {state.study.fingerprint if state.study else 'none'}")
     for model in models:
         say(f"Terms{f' of {model.name!r}' if model.name else ''}: {quoted(model.result.terms, 30)}")
+    pooled = any(model.totals is not None for model in models)
     say(
         "It holds no rows. It holds the coefficients with their covariance, and each site's "
         "slopes, column means and spreads, and share of the lack of fit. It reveals no more than "
-        "what these sites released:"
+        f"what these sites released{', in summaries and sealed totals' * pooled}:"
     )
-    rows = [[r.site, r.checksum[:16], f"{r.rows.used:,}", len(r.columns)] for r in state.releases]
+    rows = [
+        [r.site, r.checksum[:16], f"{r.rows.used:,}" if r.rows.used else "few", len(r.columns)]
+        for r in state.releases
+    ]
     show(Grid(["site", "summary's checksum", "rows", "columns"], "nn", rows))
     if exact := [r.site for r in state.releases if r.is_exact]:
         _alarm(
