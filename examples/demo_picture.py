@@ -20,7 +20,7 @@ def draw(run: RunResult, path: str) -> None:
     left.set_title("Sites hold different columns", weight="bold")
 
     fq.plots.forest(model, "educ", quantile=0.5, ax=middle)
-    middle.set_title("One slope from summaries", weight="bold")
+    middle.set_title("One slope, with no rows shared", weight="bold")
     middle.set_xlabel("Slope of median log wage on schooling")
 
     alone, borrowed = (

@@ -15,9 +15,11 @@ from fedquantile.arrays import Floats
 from fedquantile.disclosure.messages.summary import Summary
 from fedquantile.errors import InputError, quoted
 from fedquantile.quantile.coefficients import INTERCEPT
+from fedquantile.quantile.combined import model_state
 from fedquantile.study.column import as_probabilities
 from fedquantile.tables.arguments import as_labels, as_outcome
 from fedquantile.views import model_plots, prediction_plots
+from fedquantile.views.wording import target
 
 __all__ = [
     "borrowing",
@@ -49,7 +51,7 @@ def coefficients(
     confidence_level : float, default=0.95
         Of the intervals.
     compare : fitted estimator, optional
-        A second quantile regression, drawn as a dashed line.
+        A second quantile regression, or a linear model of a plan, drawn as a dashed line.
     ax : matplotlib Axes, optional
         Where to draw. By default a new figure.
 
@@ -65,10 +67,14 @@ def coefficients(
     >>> ax = fq.plots.coefficients(model, "age")
     """
     table = _term_rows(_member(model, "coef_table", "model")(confidence_level), term)
-    other = None
+    if table["quantile"].isna().all():
+        raise InputError("This model has no quantiles. Give it as compare=, or use forest.")
+    other = mean = None
     if compare is not None:
         other = _term_rows(_member(compare, "coef_table", "compare")(), table["term"].iloc[0])
-    return model_plots.draw_coefficients(ax, table, confidence_level, other, "comparison")
+        if other["quantile"].isna().all():
+            other, mean = None, other["estimate"].iloc[0]
+    return model_plots.draw_coefficients(ax, table, confidence_level, other, "comparison", mean)
 
 
 def forest(
@@ -110,7 +116,7 @@ def forest(
     """
     sites = _member(model, "site_slopes", "model")()
     table = model.coef_table(confidence_level)
-    table = _term_rows(table[table["term"] != INTERCEPT], term)
+    table = _term_rows(table[table["term"] != INTERCEPT], term).fillna({"quantile": 0.5})
     distance = np.abs(table["quantile"].to_numpy() - (0.5 if quantile is None else quantile))
     if quantile is not None and not distance.min() < 1e-9:
         raise InputError(f"The model has no quantile {quantile}, only {list(model.quantiles_)}.")
@@ -118,7 +124,8 @@ def forest(
     chosen = (sites["term"] == combined["term"]) & (sites["quantile"] == combined["quantile"])
     between = model.heterogeneity(confidence_level).set_index(["quantile", "term"])
     between = between.loc[combined["quantile"], combined["term"]]
-    return model_plots.draw_forest(ax, sites[chosen], combined, between, confidence_level)
+    of = target(model_state(model), combined["quantile"])
+    return model_plots.draw_forest(ax, sites[chosen], combined, between, confidence_level, of)
 
 
 def column_map(model: Any, *, ax: Axes | None = None) -> Axes:

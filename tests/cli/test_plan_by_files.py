@@ -130,7 +130,7 @@ def test_a_predictor_has_a_chart_too(cli):
 def test_the_report_reads_as_a_papers_results(cli):
     cli(f"report model.json {SUMMARIES} --refused east")
     page, model = Page(Path()).sections, fq.load("model.json")
-    assert page["found"].split()[:4] == ["What", "was", "found", "arm."]
+    assert "provisional" in page["found"] and "arm. Effects are given" in page["found"]
     assert "median (quartiles)" in page["baseline"] and "east" in page["baseline"]
     assert "side by side" in page["coefficients"] and "a straight line" in page["coefficients"]
     assert "\nns(age)[1]" not in page["coefficients"]
@@ -182,5 +182,5 @@ def test_a_change_is_predicted_charted_and_reported_as_the_change(cli):
     np.testing.assert_allclose(curve.estimate, 0.2 * (curve.age - 55) - 10, atol=1)
     cli("report change.json -o change.html")
     page = Path("change.html").read_text("utf-8")
-    found = re.search(r"median of post - baseline differed by (\S+) mmHg", page)
-    assert float(found[1]) == pytest.approx(-10, abs=1)
+    found = re.search(r"median of post - baseline was (\S+) mmHg lower", page)
+    assert float(found[1]) == pytest.approx(10, abs=1)

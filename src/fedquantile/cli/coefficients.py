@@ -211,7 +211,7 @@ def describe(
     from fedquantile.errors import InputError
     from fedquantile.files import all_or_nothing
     from fedquantile.steps import combining
-    from fedquantile.steps.descriptive import descriptive_statistics, survival_table
+    from fedquantile.steps.descriptive import CURVES_NOTE, descriptive_statistics, survival_table
     from fedquantile.steps.flow import flow_grid, flow_note, flow_of_rows
     from fedquantile.steps.table_one import table_grid, table_notes, table_one
     from fedquantile.study.study import Study
@@ -243,13 +243,15 @@ def describe(
     show(Heading("The flow of rows"), flow_grid(passage), Text(flow_note(found)))
     show(Heading("Table 1"), table_grid(table_one(study, found, exact, by_site=False)))
     if len(at_risk := survival.dropna(subset="at_risk")):
+        columns = {column.name: column for column in study.columns}
         lines = [
-            [f"{e}: {g}" if e else "All", f"{t:g}", f"{s:.3f}", f"{n:,.0f}"]
+            [f"{e}: {columns[e].label_of(g)}" if e else "All", f"{t:g}", f"{s:.3f}", f"{n:,.0f}"]
             for e, g, t, s, n in at_risk.to_numpy()
         ]
         show(
             Heading("Kaplan-Meier estimates"),
             Grid(["group", "time", "surviving", "at risk"], "n", lines),
+            Text(CURVES_NOTE),
         )
     show(map(Text, table_notes(study, found, exact)))
     say(f"Wrote {', '.join(map(str, paths))}. The file has each site's figures too.")

@@ -21,7 +21,7 @@ def chart(
     by: Annotated[str | None, Option(metavar="COLUMN", help="A panel for each level.")] = None,
     model: o.ModelName = None,
     site: Annotated[
-        str | None, Option(help="Use this site's columns and intercept [default: the mean one].")
+        str | None, Option(help="Use this site's columns and intercept [default: all sites'].")
     ] = None,
     at: Annotated[
         list[str] | None,
@@ -77,22 +77,32 @@ def chart(
 def report(
     files: Annotated[
         list[Path],
-        Argument(metavar="FILE", help="Any number of summaries and predictors, and a model."),
+        Argument(metavar="FILE", help="Summaries and predictors, or their folder, and a model."),
     ],
     output: o.Output = Path("report.html"),
     refused: o.Refused = None,
 ) -> None:
     """Write one self-contained HTML page on any of a study's files, and its tables as CSV."""
     from fedquantile.cli.terminal import say
+    from fedquantile.disclosure import codec
     from fedquantile.disclosure.messages.summary import Summary
+    from fedquantile.files import read_bytes
     from fedquantile.quantile.federated import FederatedQuantileRegressor
     from fedquantile.steps.loading import load
     from fedquantile.views.page import table_files, tables_folder, write_report
 
+    found = (sorted(one.rglob("*.json")) if one.is_dir() else [one] for one in files)
+    files = list({file.resolve(): file for some in found for file in some}.values())
     check_outputs([output], files)
     folder = tables_folder(output)
     check_folder(folder, [file.name for file in table_files(output)], files)
-    loaded = [load(file) for file in files]
+    # The model has all that the requests and answers gave.
+    kinds = (codec.kind_of(read_bytes(file, codec.MAX_BYTES), source=str(file)) for file in files)
+    loaded = [
+        load(file)
+        for file, kind in zip(files, kinds, strict=True)
+        if not kind.endswith(("request", "answer"))
+    ]
     models = [one for one in loaded if isinstance(one, FederatedQuantileRegressor)]
     if len(models) > 1:
         raise InputError("A report covers one combined model. Write a report for each.")

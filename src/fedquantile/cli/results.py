@@ -69,6 +69,7 @@ def show_predictor(predictor: Any) -> None:
 
 
 def show_coverage(covered: Mapping[float, Bools], *, quantiles: bool) -> None:
+    covered = {level: hits for level, hits in covered.items() if len(hits) > 1}
     for level, hits in covered.items():
         low, high = binomial_interval(hits.sum(), (~hits).sum())
         what = (

@@ -6,16 +6,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy.special import ndtr, ndtri
 
+from fedquantile.arrays import Floats
 from fedquantile.disclosure.messages.summary import Summary
 from fedquantile.disclosure.screen import site_name
 from fedquantile.errors import InputError, quoted
 from fedquantile.notes import recorded
 from fedquantile.quantile.combined import model_state
+from fedquantile.quantile.density import normal_density
 from fedquantile.quantile.federated import FederatedQuantileRegressor
+from fedquantile.quantile.model import ModelState
 from fedquantile.steps.effects import TypicalRows
 from fedquantile.study.column import Column, as_probabilities
 from fedquantile.study.names import column_key, level_text
+from fedquantile.study.plan import ONLY_MODEL
+from fedquantile.tables.design import Design
 
 CENTILES = (0.03, 0.1, 0.25, 0.5, 0.75, 0.9, 0.97)
 _MOST_PANELS = 24
@@ -78,6 +84,27 @@ def chart(
     return Chart(curves, x, split, source.outcome, method + f" Held fixed: {fixed}." * bool(fixed))
 
 
+def shares_below_by_site(
+    state: ModelState, summaries: Sequence[Summary]
+) -> list[tuple[str, float, Floats]]:
+    """Each site's rows, and an estimate of their share below each quantile of all sites' people.
+
+    At the site's mean terms, that quantile lies a gap away from the site's own. Near there the
+    site's errors are taken to be normal, with the density that its summary gives.
+    """
+    fit, found = state.fit.for_everyone(), []
+    scores = ndtri(fit.quantiles)
+    for summary in summaries if state.family == "quantile" and not state.censored else ():
+        part = summary.models.get(state.name or ONLY_MODEL)
+        mean = dict(zip(Design(part.terms).terms, part.mean, strict=True)) if part else {}
+        if part and {*fit.terms[1:]} <= mean.keys() and {*fit.quantiles} <= {*part.fit.quantiles}:
+            at = [part.fit.quantiles.tolist().index(quantile) for quantile in fit.quantiles]
+            gap = fit.values @ [1, *(mean[term] for term in fit.terms[1:])] - part.fit.at_mean[at]
+            shares = ndtr(scores + gap / (part.fit.sparsity[at] * normal_density(scores)))
+            found += [(summary.site, part.rows.used, shares)] * bool(np.isfinite(shares).all())
+    return found
+
+
 def _is_model(fitted: Any) -> bool:
     if isinstance(fitted, Summary):
         raise InputError("A summary has no curves. Give the output of combine or personalize.")
@@ -111,7 +138,11 @@ class _Model:
         fit = state.fit.for_everyone() if self._site is None else state.fit_at(self._site)
         band = fit.band(X, level).sort_values(["row", "quantile"])
         which = "all sites' people together" if self._site is None else f"site {self._site!r}"
-        method = f"Fitted quantiles for {which}, with pointwise {level * 100:g}% confidence limits."
+        what = {"quantile": "quantiles", "linear": "means", "logistic": "chances"}[state.family]
+        method = (
+            f"Fitted {what} for {which}, with pointwise {level * 100:g}% confidence limits. The "
+            f"{'provisional ' * state.provisional}model rests on {state.rests_on}."
+        )
         return band[band["quantile"].isin(quantiles or model.quantiles_)], method
 
 

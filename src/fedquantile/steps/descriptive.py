@@ -20,6 +20,10 @@ from fedquantile.tables.design import Design
 QUARTILES = {"lower quartile": 0.25, "median": 0.5, "upper quartile": 0.75}
 _GRID = ndtri((np.arange(400) + 0.5) / 400)
 NOT_HELD = "not held"
+CURVES_NOTE = (
+    "The Kaplan-Meier estimates are joined by straight lines, each over enough events that it "
+    "shows no one's time. Where events are sparse a line is long, and values on it are rough."
+)
 
 
 class Figure(NamedTuple):
@@ -71,7 +75,7 @@ def descriptive_statistics(
             if members := exposed.get((column_key(column.name), level)):
                 groups["", column.name, level] = members
     groups |= {(site, "", ""): [member] for site, member in sites.items()}
-    lines = []
+    lines, cell = [], max(one.policy.min_cell for one in summaries)
     for key, members in groups.items():
         rows = sum(member.rows for member in members)
         figures = [Figure("", "", "rows", rows, rows)]
@@ -80,7 +84,11 @@ def descriptive_statistics(
         for column in columns:
             if column.name != key[1]:
                 figures += _of_column(column, _shares(column, members), rows, column.name in binary)
-        lines += [(*key, *figure) for figure in figures]
+        lines += [
+            (*key, *figure)
+            for figure in figures
+            if not (figure.statistic in ("empty", NOT_HELD) and 0 < figure.value < cell)
+        ]
     frame = pd.DataFrame(lines, columns=["site", "exposure", "group", *Figure._fields])
     return frame.astype({"value": float})
 

@@ -1,6 +1,7 @@
 """A model's effects, at typical values of the other columns."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
@@ -18,7 +19,7 @@ from fedquantile.quantile import coefficients
 from fedquantile.quantile.model import ModelState
 from fedquantile.study.column import Column
 from fedquantile.study.formula import Effect
-from fedquantile.study.names import column_key, level_text, match_levels
+from fedquantile.study.names import column_key, match_levels
 from fedquantile.study.plan import effect_name
 from fedquantile.study.variables import Variable, natural_spline
 from fedquantile.tables.checks.units import Extent, is_indicator
@@ -130,7 +131,7 @@ class TypicalRows:
         """Such as 'Age = 52, ward = medicine': where the columns that do not vary are held."""
         held = {c: given.get(c.name, self.value(c)) for c in self.columns if c.name not in varied}
         return ", ".join(
-            f"{c.label or c.name} = {'unknown' if pd.isna(value) else level_text(value)}"
+            f"{c.label or c.name} = {'unknown' if pd.isna(value) else c.label_of(value)}"
             for c, value in held.items()
         )
 
@@ -168,9 +169,11 @@ def exposure_effects(state: ModelState, exposure: Column) -> pd.DataFrame:
             before, after = state.fit.terms_of(X)
         if not (change := np.append(0, after - before)).any():
             continue  # the sites cannot tell these two apart
-        variances = fit.covariances @ change @ change
-        df = np.broadcast_to(fit.df, fit.values.shape)[:, change != 0].min(axis=1)
-        size, error = fit.values @ change, np.sqrt(variances)
+        # Another term that has no estimate must not spoil this effect.
+        used, change = change != 0, change[change != 0]
+        variances = fit.covariances[:, used][:, :, used] @ change @ change
+        df = np.broadcast_to(fit.df, fit.values.shape)[:, used].min(axis=1)
+        size, error = fit.values[:, used] @ change, np.sqrt(variances)
         margin, p = (
             -special.stdtrit(df, 0.025) * error,
             2 * special.stdtr(df, -np.abs(size) / error),
@@ -183,7 +186,7 @@ def exposure_effects(state: ModelState, exposure: Column) -> pd.DataFrame:
             "p_value": p,
         }
         group = ", ".join(
-            f"{c.label or c.name} = {level_text(value)}" for c, value in among.items()
+            f"{c.label or c.name} = {c.label_of(value)}" for c, value in among.items()
         )
         tables.append(
             pd.DataFrame({"comparison": name, "among": group, "quantile": fit.quantiles, **table})
@@ -196,13 +199,14 @@ def _comparisons(rows: TypicalRows, column: Column, straight: bool) -> Iterator[
     first, *others = rows.groups(column) or [rows.value(column)]
     if not others and not column.levels:
         if straight:
-            yield f"one unit{f' ({column.unit})' if column.unit else ''} more", [first, first + 1]
+            unit = re.sub(r"^(year|month|week|day|hour|minute)s$", r"\1", column.unit or "unit")
+            yield f"each further {unit}", [first, first + 1]
             return
         spread = float(f"{rows.extents[column.name].spread:.2g}")
         candidates = np.round(first + np.array([spread, -spread]), 12)
         others = candidates[rows.defined(column, candidates)][:1].tolist()
     for other in others:
-        yield f"{level_text(other)} against {level_text(first)}", [first, other]
+        yield f"{column.label_of(other)} against {column.label_of(first)}", [first, other]
 
 
 def joint_tests(state: ModelState) -> pd.DataFrame:

@@ -21,45 +21,47 @@ def flow_of_rows(
     summaries: Sequence[Summary],
     refused: Mapping[str, str] | None = None,
     exact: Description | None = None,
+    in_models: Mapping[str, int] | None = None,
 ) -> pd.DataFrame:
     """A line for each site, for each `refused` one with its reason, and last for all.
 
     The columns are Site, Read, each reason for which any row was left out, Analysed, Imputed (if
     any of those were), 'In NAME' for each model of a plan, and Remark. The counts of a site that
-    gives none are missing. With the `exact` Table 1, a last line has its rows.
+    gives none are missing. With the `exact` Table 1, a last line has its rows and those that are
+    `in_models`. A site's own part in a model is then sealed, and is not that of its summary.
     """
     if both := [summary.site for summary in summaries if summary.site in (refused or {})]:
         raise InputError(f"{quoted(both)} sent a summary, and so was not refused.")
     lines = []
     models = dict.fromkeys(
-        name for one in summaries for name in (*one.models, *one.models_left_out)
+        name for one in summaries for name in (*one.models, *one.models_left_out) if not exact
     )
     for summary in summaries:
         rows, cell = summary.rows, summary.policy.min_cell
         # Format 1 has smaller counts.
         out = {t: n * (n >= cell) for t, field in _LEFT_OUT.items() for n in [getattr(rows, field)]}
         counts = {"Read": rows.used + sum(out.values()), **out, "Analysed": rows.used}
-        in_models = {
+        fitted = {
             f"In {name}": summary.models[name].rows.used if name in summary.models else 0
             for name in models
         }
-        lines.append(counts | {"Imputed": rows.imputed or 0} | in_models)
+        lines.append(counts | {"Imputed": rows.imputed or 0} | fitted)
     counted = pd.DataFrame(lines, dtype="Int64")
     counted = counted.loc[:, counted.any() | counted.columns.str.match("In |Analysed")]
     counted.loc[[not one.rows.used for one in summaries]] = pd.NA
     absent = counted.reindex(range(-len(refused or {}), 0))
     frame = pd.concat([counted, absent, counted.sum().to_frame().T], ignore_index=True)
-    frame.insert(0, "Site", [*(one.site for one in summaries), *(refused or {}), "All sites"])
+    total = "All summaries" if exact else "All sites"
+    frame.insert(0, "Site", [*(one.site for one in summaries), *(refused or {}), total])
     reasons = (f"Refused. {reason}".strip() for reason in (refused or {}).values())
-    frame = frame.assign(Remark=[*map(_remark, summaries), *reasons, ""])
+    frame = frame.assign(Remark=[*(_remark(one, bool(exact)) for one in summaries), *reasons, ""])
     if exact is None:
         return frame
-    last = {
-        "Site": ["All sites, exactly"],
-        "Analysed": pd.array([exact.groups[0].rows], "Int64"),
-        "Remark": ["From sealed totals."],
-    }
-    return pd.concat([frame, pd.DataFrame(last)], ignore_index=True)
+    counts = {"Analysed": exact.groups[0].rows}
+    counts |= {f"In {name}": count for name, count in (in_models or {}).items() if name}
+    last = pd.DataFrame([counts], dtype="Int64").assign(Site="All sites", Remark="Sealed totals.")
+    frame = pd.concat([frame, last], ignore_index=True)
+    return frame[[*frame.columns.drop("Remark"), "Remark"]]
 
 
 def flow_note(summaries: Sequence[Summary]) -> str:
@@ -71,9 +73,11 @@ def flow_note(summaries: Sequence[Summary]) -> str:
     ) + " Each site rounds its counts at random to fives." * any(one.noise for one in summaries)
 
 
-def _remark(summary: Summary) -> str:
+def _remark(summary: Summary, pooled: bool) -> str:
     if not summary.rows.used:
         return "Its summary holds no figure. It counts in sealed totals."
+    if pooled:  # what the summary lacks is in the totals
+        return f"Too many empty cells in {quoted(summary.sparse)}." * bool(summary.sparse)
     remarks = {
         f"No figure of {quoted(summary.withheld)}.": summary.withheld,
         f"Too many empty cells in {quoted(summary.sparse)}.": summary.sparse,

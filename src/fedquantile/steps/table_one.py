@@ -50,9 +50,7 @@ def table_one(
             column = replace(column, label=f"Follow-up: {column.label or column.name}")
         lines += _lines(column, groups)
     names = [
-        f"{columns[by].label or by}: {columns[by].level_labels.get(group, group)}"
-        if by
-        else site or "All sites"
+        f"{columns[by].label or by}: {columns[by].label_of(group)}" if by else site or "All sites"
         for site, by, group in found
     ]
     table = pd.DataFrame(
@@ -96,15 +94,19 @@ def table_notes(
     described = {s.site: s.description for s in summaries if s.description is not None}
     notes = [
         "The table is of the rows that were analysed. A percentage is of those with a value.",
-        f"A count of fewer than {cell} people is held back, so a sum over sites may be a lower "
-        "limit (\N{GREATER-THAN OR EQUAL TO}). A figure that rests on fewer rows says on how many.",
+        f"A count of fewer than {cell} people is held back, and a site gives so few empty cells as "
+        "0. A figure that rests on fewer rows says on how many.",
     ]
     if exact:
         notes.append(
             "The figures of all sites together are exact, from sealed totals. Quartiles are read "
-            "from a fine grid. Each site's own figures carry noise, and so do not add up to them."
+            "from a fine grid. Each site's own figures carry noise, and so do not add up to them. "
+            "A count that is held back may follow from the others, so merge such a level before "
+            "you publish."
         )
-    elif any(summary.noise for summary in summaries):
+    else:
+        notes.append("A sum over sites may be a lower limit (\N{GREATER-THAN OR EQUAL TO}).")
+    if not exact and any(summary.noise for summary in summaries):
         notes.append(
             "Every figure carries a little secret noise, and each site rounds its counts at "
             "random to fives. Sealed totals give the exact table."
@@ -157,7 +159,7 @@ def _lines(column: Column, groups: list[_Figures]) -> Iterator[list[str]]:
     binary = (name, "1", "percent") in whole
     for level in ("1",) if binary and not column.levels else column.levels:
         yield [
-            *line(f"{column.level_labels.get(level, level)}, n (%)", level, "", "percent"),
+            *line(f"{column.label_of(level)}, n (%)", level, "", "percent"),
             name,
             level,
         ]
@@ -172,10 +174,14 @@ def _lines(column: Column, groups: list[_Figures]) -> Iterator[list[str]]:
             )
             yield line("median (quartiles)", "", "{} ({} to {})", *wanted, places=places)
     for statistic in ("empty", NOT_HELD):
-        if whole[name, "", statistic].value:
-            found = (one.get((name, "", statistic)) for one in groups)
-            counts = (f"{f.value:,.0f} ({100 * f.value / f.rows:.1f})" if f else "" for f in found)
-            yield [title, f"{statistic}, n (%)", *counts]
+        if (overall := whole.get((name, "", statistic))) is None or overall.value:
+            yield [title, f"{statistic}, n (%)", *(_gaps(one, name, statistic) for one in groups)]
+
+
+def _gaps(figures: _Figures, name: str, statistic: str) -> str:
+    if (found := figures.get((name, "", statistic))) is None:
+        return HELD_BACK * ((name, "", "known") in figures)
+    return f"{found.value:,.0f} ({100 * found.value / found.rows:.1f})"
 
 
 def _cell(
@@ -186,7 +192,8 @@ def _cell(
     if (first := figures.get((name, level, wanted[0]))) is None:
         if (name, level, "at least") in figures:
             return HELD_BACK
-        return NOT_HELD if figures[name, "", NOT_HELD].value == known.rows else NOT_GIVEN
+        lacking = figures.get((name, "", NOT_HELD))
+        return NOT_HELD if (lacking and lacking.value == known.rows) else NOT_GIVEN
     fewer = first.rows < known.value
     if count := figures.get((name, level, "count")):
         return f"{count.value:,.0f}{f'/{first.rows:,}' * fewer} ({first.value:.1f})"

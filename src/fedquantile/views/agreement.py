@@ -8,10 +8,11 @@ import pandas as pd
 
 from fedquantile.document import Block, Fold, Gallery, Grid, Text
 from fedquantile.errors import quoted
-from fedquantile.quantile.combined import whole_state
+from fedquantile.quantile.combined import model_state, whole_state
 from fedquantile.quantile.federated import FederatedQuantileRegressor
 from fedquantile.views.model_plots import draw_forest
 from fedquantile.views.style import height_for, picture
+from fedquantile.views.wording import slope_labels, target
 from fedquantile.wording import p_value
 
 _LEVEL = 0.95
@@ -33,9 +34,11 @@ def findings(model: FederatedQuantileRegressor) -> Iterator[Block]:
 def blocks(model: FederatedQuantileRegressor, slopes: pd.DataFrame) -> Iterator[Block]:
     """The forest plots of these rows of `coef_table`, which are of one quantile, and the tests."""
     sites, slopes = model.site_slopes(), slopes.fillna({"quantile": 0.5})
-    slopes = slopes[slopes["term"].isin(sites["term"][np.isfinite(sites["std_error"])])]
+    state, sites = model_state(model), sites[sites["own_estimate"].notna()]
+    slopes = slopes[slopes["term"].isin(sites["term"]) & slopes["std_error"].notna()]
     if slopes.empty:  # no site has a fit of its own
         return
+    fitted, labels = sites["site"].nunique(), slope_labels(state)
     largest = model.site_table().nlargest(_MOST_SITES, "rows")["site"]
     sites = sites[sites["site"].isin(largest) & (sites["quantile"] == slopes["quantile"].iloc[0])]
     between = model.heterogeneity(_LEVEL).set_index(["quantile", "term"])
@@ -48,7 +51,12 @@ def blocks(model: FederatedQuantileRegressor, slopes: pd.DataFrame) -> Iterator[
             " A site that lacks columns estimates another quantity: compare its hollow marker with "
             "the tick, which is what the combined model expects without those columns."
         )
-    if len(largest) < len(model.sites_):
+    if fitted < len(model.sites_):
+        text += (
+            f" Only {fitted} of the {len(model.sites_)} sites have a fit of their own, and the "
+            "checks here rest on those. The combined slope rests on all."
+        )
+    if len(largest) < fitted:
         text += f" These are the {len(largest)} largest sites."
     yield Text(text)
     yield Gallery(
@@ -57,9 +65,10 @@ def blocks(model: FederatedQuantileRegressor, slopes: pd.DataFrame) -> Iterator[
                 partial(
                     draw_forest,
                     sites=sites[sites["term"] == row.term],
-                    combined=row,
+                    combined=row.replace({row.term: labels[row.term]}),
                     between=between.loc[row["quantile"], row.term],
                     level=_LEVEL,
+                    of=target(state, row["quantile"]),
                 ),
                 f"Each site's slope of {row.term}",
                 height_for(int((sites["term"] == row.term).sum()) + 3),
@@ -72,7 +81,7 @@ def blocks(model: FederatedQuantileRegressor, slopes: pd.DataFrame) -> Iterator[
         shares = model.lack_of_fit(by_site=True).sort_values("share").groupby("quantile").last()
         rows = [
             [
-                f"{row.quantile:g}",
+                target(state, row.quantile),
                 f"{row.statistic:.1f}",
                 row.df,
                 p_value(row.p_value),
@@ -82,31 +91,35 @@ def blocks(model: FederatedQuantileRegressor, slopes: pd.DataFrame) -> Iterator[
         ]
         yield Text("The lack-of-fit test asks whether all sites share one set of slopes.")
         yield Grid(
-            ["Quantile", "Statistic", "df", "p", "Site with the largest share"], "nffft", rows
+            ["Slopes of the", "Statistic", "df", "p", "Site with the largest share"], "nffft", rows
         )
     yield from _diagnostics(model)
 
 
 def _diagnostics(model: FederatedQuantileRegressor) -> Iterator[Block]:
-    without = model.leave_one_site_out()
+    state, without = model_state(model), model.leave_one_site_out()
+    labels = slope_labels(state)
     known = without[without["shift_in_errors"].notna()]
     largest = known.loc[known["shift_in_errors"].abs().groupby(known["site"]).idxmax()]
     largest = largest.sort_values("shift_in_errors", key=np.abs, ascending=False)
     rows = [
         [
             row.site,
-            row.term,
-            f"{row.quantile:g}",
+            labels.get(row.term, row.term),
+            target(state, row.quantile),
             f"{row.shift:+.2g}",
             f"{row.shift_in_errors:+.1f}",
         ]
         for row in largest.head(_MOST_SITES).itertuples()
     ]
-    header = ["Without", "Slope that moves most", "Quantile", "Shift", "In standard errors"]
-    parts: list[Block] = [Grid(header, "nnfff", rows)] if rows else []
-    if needed := list(without.loc[~without["identified"], "site"].unique()):
+    header = ["Without", "Slope that moves most", "Of the", "Shift", "In standard errors"]
+    parts: list[Block] = [Grid(header, "nnnff", rows)] if rows else []
+    # After sealed totals, a missing shift means only that the site has no fit of its own.
+    needed = list(without.loc[~without["identified"], "site"].unique())
+    if needed and state.totals is None:
         parts.append(Text(f"Without {quoted(needed)}, the slopes are not determined."))
-    yield Fold("Leaving out one site", parts)
+    if parts:
+        yield Fold("Leaving out one site", parts)
     unusual = model.moment_check().query("unusual").head(_MOST_OPEN_ROWS)
     if len(unusual):
         rows = [

@@ -21,7 +21,7 @@ def tables(inputs: ReportInputs) -> dict[str, pd.DataFrame]:
     exact = inputs.description
     frames = {
         "table1": table_one(inputs.study, found, exact),
-        "flow": flow_of_rows(found, refused, exact),
+        "flow": flow_of_rows(found, refused, exact, {s.name: s.rows.used for s in inputs.states}),
     }
     return frames | ({} if (curves := survival_table(exact)).empty else {"survival": curves})
 

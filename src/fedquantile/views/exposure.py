@@ -18,7 +18,7 @@ from fedquantile.views.wording import (
     target,
     term_labels,
 )
-from fedquantile.wording import centile, middle, p_value, rounded, span
+from fedquantile.wording import centile, middle, p_value, ratio, rounded, span
 
 _MOST_FINDINGS = 10
 _MOST_QUANTILES = 5
@@ -65,21 +65,29 @@ def findings(states: Sequence[ModelState], effects: pd.DataFrame) -> Iterator[Bl
 
 
 def _sentence(state: ModelState, row: Any) -> str:
+    among = "; ".join(filter(None, [subgroup(state), row.among, state.rests_on]))
+    start = f"Model {state.name!r} ({among}): for {row.comparison},"
+    if np.isnan(row.std_error):
+        return f"{start} the {row.measure} or its error could not be estimated. See the warnings."
+    values, error = np.array([row.estimate, row.lower, row.upper]), row.std_error
+    p = "< 0.001" if row.p_value < 0.001 else f"= {p_value(row.p_value)}"
+    if state.family == "logistic":
+        size = ratio(*values).replace("(", "(95% CI ").removesuffix(")")
+        return f"{start} the odds ratio for {row.outcome} was {size}; p {p})."
     unit = f" {state.outcome.unit}" if state.outcome and state.outcome.unit else ""
     unit = unit if row.outcome == outcome_name(state) else ""
-    size = rounded(row.estimate, row.std_error)
-    what = f"the {target(state, row.quantile)} of {row.outcome}"
-    if state.family == "logistic":
-        change = f"the odds ratio of {row.outcome} was {size}"
-    elif is_ratio(state):
-        change = f"{what} was {size} times as {'long' if state.censored else 'high'}"
-    else:
-        change = f"{what} differed by {size}{unit}"
-    among = "; ".join(filter(None, [subgroup(state), row.among]))
-    p = "< 0.001" if row.p_value < 0.001 else f"= {p_value(row.p_value)}"
+    if is_ratio(state):
+        values, error, unit = 100 * (values - 1), 100 * (row.upper - row.lower), "%"
+    timed = state.censored and row.outcome == outcome_name(state)
+    less, more = ("shorter", "longer") if timed else ("lower", "higher")
+    size, lower, upper = (
+        f"{rounded(abs(value), error)}{unit} {less if value < 0 else more}" for value in values
+    )
+    if np.sign(values[1]) == np.sign(values[2]):
+        lower, upper = (f"{rounded(one, error)}{unit}" for one in np.sort(abs(values[1:])))
     return (
-        f"Model {state.name!r}{f' ({among})' if among else ''}: for {row.comparison}, {change} "
-        f"(95% CI {span(row.lower, row.upper, row.std_error)}; p {p})."
+        f"{start} the {target(state, row.quantile)} of {row.outcome} was {size} "
+        f"(95% CI {lower} to {upper}; p {p})."
     )
 
 
@@ -118,18 +126,22 @@ def _effect_rows(table: pd.DataFrame, quantiles: Sequence[float]) -> list[list[s
     return rows
 
 
-def shown_quantiles(quantiles: Any) -> list[float]:
+def shown_quantiles(quantiles: Any, most: int = _MOST_QUANTILES) -> list[float]:
     """All, or as many as a table has room for: the outermost, the middle and some between."""
     every = sorted(set(quantiles))
     centre = every.index(middle(every))
-    half = _MOST_QUANTILES // 2 + 1
+    half = most // 2 + 1
     spaced = np.r_[np.linspace(0, centre, half), np.linspace(centre, len(every) - 1, half)]
     picked = sorted(set(spaced.round().astype(int)))
-    return every if len(every) <= _MOST_QUANTILES else [every[j] for j in picked]
+    return every if len(every) <= most else [every[j] for j in picked]
 
 
 def with_interval(row: Any) -> str:
     """A row of `coef_table`, such as `0.62 (0.40 to 0.84)`."""
+    if np.isnan(row.estimate):
+        return "undefined"
+    if getattr(row, "measure", "") == "odds ratio":
+        return ratio(row.estimate, row.lower, row.upper)
     return f"{rounded(row.estimate, row.std_error)} ({span(row.lower, row.upper, row.std_error)})"
 
 

@@ -15,7 +15,8 @@ from fedquantile.wording import centile, counted, listed
 
 def blocks(inputs: ReportInputs) -> Iterator[Block]:
     if states := inputs.states:
-        yield Text(" ".join([*_design(inputs), *map(_model, states), *_estimation(states)]))
+        models = (_model(inputs, state) for state in states)
+        yield Text(" ".join([*_design(inputs), *models, *_estimation(states)]))
 
 
 def _design(inputs: ReportInputs) -> Iterator[str]:
@@ -37,22 +38,32 @@ def _design(inputs: ReportInputs) -> Iterator[str]:
     if any(one.noise for one in giving):
         yield (
             "To protect individuals, each person had a secret random weight in those figures and "
-            "counts were rounded at random. The standard errors include this noise."
-        )
+            "counts were rounded at random."
+        ) + " The standard errors include this noise." * all(s.rounds == 1 for s in inputs.states)
+    if small := {one.site for one in inputs.releases if not one.rows.used} - {*inputs.absent}:
+        yield f"{counted(len(small), 'smaller site')} sent only sealed sums."
+    counts = {"no outcome": "no_outcome", "a weight of zero": "zero_weight"}
+    for reason, field in counts.items():
+        each = ((getattr(one.rows, field), one.policy.min_cell) for one in inputs.releases)
+        if count := sum(n for n, cell in each if n >= cell):
+            yield f"By the sites' summaries, about {count:,} rows had {reason} and were excluded."
+    if inputs.description:
+        yield "The characteristics of all sites together are exact totals."
 
 
 def _by_reason(absent: Mapping[str, str]) -> dict[str, list[str]]:
     return {why: [site for site in absent if absent[site] == why] for why in absent.values()}
 
 
-def _model(state: ModelState) -> str:
+def _model(inputs: ReportInputs, state: ModelState) -> str:
     quantiles = sorted(state.result.quantiles.tolist())
     which = (
         listed(list(map(centile, quantiles)))
         if len(quantiles) < 10
         else f"{len(quantiles)} quantiles"
     )
-    which = which.replace(" centile,", ",") if 0.5 not in quantiles else which
+    if 1 < len(quantiles) < 10:
+        which = which.replace("median", "50th").replace(" centile", "") + " centiles"
     which = {"quantile": which, "linear": "mean", "logistic": "log odds"}[state.family]
     terms, parts = state.formula.terms, []
     for effect in terms.effects:
@@ -65,10 +76,16 @@ def _model(state: ModelState) -> str:
             )
         parts.append(label)
     where = f" where {subgroup(state)}" if subgroup(state) else ""
+    left_out = {site: why for site, why in state.left_out.items() if site not in inputs.absent}
+    if state.left_side and state.study and {*state.left_side.columns} != {state.study.outcome}:
+        where += ", without any rows that lacked this outcome"
     return (
         f"{f'The model {state.name!r}' if state.name else 'The model'} related the {which} of "
         f"{outcome_name(state, transformed=True)} to {listed(parts)}, in {state.rests_on}{where}."
-    ) + f" It left out {counted(len(state.left_out), 'site')}." * bool(state.left_out)
+    ) + "".join(
+        f" It left out {counted(len(names), 'site')} ({quoted(names)}). {reason}"
+        for reason, names in _by_reason(left_out).items()
+    )
 
 
 def _estimation(states: Sequence[ModelState]) -> Iterator[str]:
@@ -82,7 +99,10 @@ def _estimation(states: Sequence[ModelState]) -> Iterator[str]:
     else:
         yield "The intercept and slopes were common to all sites."
     if any(state.family == "quantile" and state.method != "exact" for state in states):
-        yield "The check loss was smoothed with a narrow normal kernel, which also resolves ties."
+        yield (
+            "The quantiles' check loss was smoothed with a narrow normal kernel, so tied outcomes "
+            "were treated as if slightly jittered."
+        )
     yield from times.methods(states)
     if (rounds := max(state.rounds for state in states)) == 1:
         yield "The sites' fits were combined in one round, as a weighted mean."
@@ -116,7 +136,7 @@ def _estimation(states: Sequence[ModelState]) -> Iterator[str]:
     if any(one.imputed for one in counts):
         yield (
             "Missing values were imputed within each site by chained equations, assuming that "
-            "they were missing at random, and the fits were combined by Rubin's rules."
+            "they were missing at random, and the standard errors allow for it by Rubin's rules."
         )
     if any(one.incomplete for one in counts):
         yield "Rows with a missing value were excluded" + (
@@ -129,9 +149,10 @@ def _estimation(states: Sequence[ModelState]) -> Iterator[str]:
             f"{k} ({v})" for k, v in (("strata", study.strata), ("clusters", study.cluster)) if v
         ]
     ):
-        yield f"Standard errors allow for the survey's {listed(design)}, by linearisation."
+        yield f"The survey's {listed(design)} were allowed for by linearisation."
+    errors = dict.fromkeys(part for one in results for part in one.errors.split("; "))
     yield (
-        f"Standard errors: {listed(list(dict.fromkeys(one.errors for one in results)))}. "
+        f"Standard errors: {'; '.join(errors)}. "
         "Intervals are 95% Wald intervals, joint tests are Wald F tests, and neither is adjusted "
         "for multiple comparisons."
     )

@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from scipy.special import ndtri
 
-from fedquantile.disclosure.messages.summary import Summary
+from fedquantile.disclosure.messages.summary import Summary, held_columns
 from fedquantile.errors import printable
 from fedquantile.steps.chart import Chart
 from fedquantile.study.column import Column
@@ -83,13 +83,14 @@ def draw_coefficients(
         ax.axhline(0, color=INK, linewidth=0.7, linestyle=":")
     # Censored times may reach only low quantiles.
     top = min(2 * table["quantile"].max(), 1)
-    ax.set(xlim=(0, top), xlabel="Quantile", ylabel=as_label(table["term"].iloc[0]))
+    name = "\n".join(map(as_label, table["term"].iloc[0].split(": ", 1)))
+    ax.set(xlim=(0, top), xlabel="Quantile", ylabel=name)
     legend(ax, 3)
     return ax
 
 
 def draw_forest(
-    ax: Axes | None, sites: pd.DataFrame, combined: Any, between: Any, level: float
+    ax: Axes | None, sites: pd.DataFrame, combined: Any, between: Any, level: float, of: str
 ) -> Axes:
     """One term's and quantile's rows of `site_slopes`, `coef_table` and `heterogeneity`."""
     sites = sites[sites["own_estimate"].notna()]
@@ -125,7 +126,7 @@ def draw_forest(
     name_rows(ax, names)
     ax.get_yticklabels()[len(sites)].set_fontweight("bold")
     ax.locator_params(axis="x", nbins=5)
-    title = f"{as_label(combined.term)} at quantile {combined['quantile']:g}"
+    title = f"Slope of the {of}: {as_label(combined.term, 32)}"
     if np.isfinite(between.spread):
         spread = np.format_float_positional(between.spread, 2, fractional=False, trim="-")
         title += f"\nI² = {between.i_squared:.0%}, spread between sites {spread}"
@@ -175,7 +176,7 @@ def column_states(summaries: Sequence[Summary]) -> pd.DataFrame:
     names: dict[str, str] = {}
     rows = []
     for summary in summaries:
-        states = dict.fromkeys((column.name for column in summary.columns), "held")
+        states = dict.fromkeys(held_columns(summary), "held")
         states |= dict.fromkeys(summary.sparse, "sparse")
         states |= dict.fromkeys(summary.withheld, "withheld")
         rows.append({names.setdefault(column_key(name), name): states[name] for name in states})
@@ -204,7 +205,7 @@ def draw_centiles(ax: Axes | None, chart: Chart, group: str) -> Axes:
         )
         # A name moves up to make room, or among many curves is left out.
         end, room = curve["estimate"].iloc[-1], last + 0.045 * (high - low)
-        if few or end > room:
+        if len(curves) > 1 and (few or end > room):
             last = max(end, room)
             place = ax.get_yaxis_transform()
             ax.text(1.01, last, f"{quantile * 100:.4g}%", transform=place, va="center", fontsize=8)
@@ -214,7 +215,7 @@ def draw_centiles(ax: Axes | None, chart: Chart, group: str) -> Axes:
     ax.set_axisbelow(True)
     if chart.by is not None:
         name = as_label(chart.by.label or chart.by.name)
-        ax.set_title(f"{name}: {as_label(group)}", loc="left", fontsize=9.5)
+        ax.set_title(f"{name}: {as_label(chart.by.label_of(group))}", loc="left", fontsize=9.5)
     return ax
 
 
@@ -245,7 +246,8 @@ def _limits(curves: pd.DataFrame) -> tuple[float, float]:
     values = curves.filter(["estimate", "lower", "upper"]).replace([-np.inf, np.inf], np.nan)
     low, high = values["estimate"].min(), values["estimate"].max()
     span = high - low or abs(high) or 1
-    low, high = max(values.min().min(), low - span), min(values.max().max(), high + span)
+    room = span / curves["quantile"].nunique()
+    low, high = max(values.min().min(), low - room), min(values.max().max(), high + room)
     return low - 0.04 * span, high + 0.04 * span
 
 
@@ -254,7 +256,7 @@ def draw_survival(ax: Axes | None, curves: pd.DataFrame, outcome: Column) -> Axe
     ax, styles = axes(ax), cycle(["-", "--", ":", "-."])
     for group, own in curves.groupby("group", sort=False):
         ax.plot([0, *own["time"]], [1, *own["surviving"]], next(styles), label=as_label(group))
-    name = (outcome.label or outcome.name) + f" ({outcome.unit})" * bool(outcome.unit)
-    ax.set(xlabel=as_label(name, 50), ylabel="Share without the event", ylim=(0, 1.02))
+    ax.set(xlabel=axis_name(outcome), ylabel="Share without the event", ylim=(0, 1.02))
+    ax.set_xticks(curves.dropna(subset="at_risk")["time"].unique())
     legend(ax, 3)
     return ax

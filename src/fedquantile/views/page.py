@@ -20,7 +20,7 @@ from fedquantile.views import baseline, methods, predictions, provenance, regres
 from fedquantile.views.inputs import ReportInputs
 from fedquantile.wording import counted
 
-_TABLES = ("table1", "flow", "exposure", "coefficients", "joint-tests")
+_TABLES = ("table1", "flow", "survival", "exposure", "coefficients", "joint-tests")
 
 
 def write_report(
@@ -118,10 +118,13 @@ def _subtitle(inputs: ReportInputs) -> str:
         unit = inputs.study and inputs.study.outcome_unit
         name = (inputs.study and inputs.study.outcome_label) or inputs.outcome
         event = inputs.study and inputs.study.event
-        name += f" ({unit})" * bool(unit) + f", the time to {event!r}" * bool(event)
+        name += f" ({unit})" * bool(unit) + f", with the event {event!r}" * bool(event)
         parts.append(f"Outcome: {name}")
     if sizes := {release.site: release.rows.used for release in inputs.releases}:
-        parts += [counted(len(sizes), "site"), f"{counted(sum(sizes.values()), 'row')} summarized"]
+        rows = f"about {counted(sum(sizes.values()), 'row')} summarized"
+        if exact := inputs.description:
+            rows = counted(exact.groups[0].rows, "row")
+        parts += [counted(len(sizes), "site"), rows]
     if inputs.predictors and inputs.run is None:
         parts.append(counted(len(inputs.predictors), "predictor"))
     return " · ".join(parts)

@@ -27,8 +27,8 @@ _MOST_SITES = 60
 _MOST_COLUMNS = 60
 _LIBRARIES = ("numpy", "scipy", "pandas", "scikit-learn")
 _COEFFICIENTS = (
-    "Intervals and p-values are large-sample approximations. They assume that each quantile of "
-    "the outcome is linear in the columns, and that sites are independent of one another.",
+    "Intervals and p-values are large-sample approximations. They assume that each quantile, mean "
+    "or log odds is linear in the terms, and that sites are independent of one another.",
     "An empty cell is imputed, or its row is left out. Imputing is harmless only if no cell is "
     "empty on account of its own value, and leaving out only if none is on account of the outcome.",
     "Slopes are associations. They are causal effects only if the study's design makes them so.",
@@ -95,8 +95,7 @@ def sites(inputs: ReportInputs) -> Iterator[Block]:
 
 def assumptions(inputs: ReportInputs) -> Iterator[Block]:
     if (model := inputs.model) is not None:
-        state = model_state(inputs.models[0])
-        common = "All sites are taken to share one set of slopes, each with its own intercept."
+        state, common = model_state(inputs.models[0]), "All sites are taken to share their slopes."
         own = [note.text for note in whole_state(model).notes if note.warning is None]
         yield Heading("Coefficients")
         yield Bullets([*([common] if state.result.between_sites is None else []), *own])
@@ -172,7 +171,11 @@ def releases(inputs: ReportInputs) -> Iterator[Block]:
     ]
     yield Fold("Each site's summary", sheets)
     if further := max((model_state(model).rounds - 1 for model in inputs.models), default=0):
-        yield Text(f"Sites also sent answers in {counted(further, 'further exchange')}.")
+        sealed = " They were sealed, so that only their totals over all sites could be read."
+        yield Text(
+            f"Sites also sent answers in {counted(further, 'further exchange')}."
+            + sealed * any(state.totals is not None for state in inputs.states)
+        )
 
 
 def _policy_name(policy: Policy) -> str:

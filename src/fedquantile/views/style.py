@@ -122,20 +122,20 @@ def picture(
 def _leave_margins(figure: Figure, ax: Axes) -> None:
     """Room for the labels by a rule of thumb: matplotlib's own layout doubles a picture's time."""
     width, height = figure.get_size_inches()
-    left = 0.14 + max(map(_inches, ax.get_yticklabels())) + 0.22 * bool(ax.get_ylabel())
     drop = max(
         _inches(label) * math.sin(math.radians(label.get_rotation()))
         for label in ax.get_xticklabels()
     )
-    left = max(left, drop * (ax.get_xticklabels()[0].get_rotation() < 90))
     bottom = 0.26 + drop + 0.22 * len(ax.get_xlabel().splitlines())
+    # The height decides the ticks, and so comes first.
+    figure.subplots_adjust(bottom=min(bottom / height, 0.6), top=1 - 0.3 / height)
+    left = 0.14 + max(map(_inches, ax.get_yticklabels())) + 0.22 * len(ax.get_ylabel().splitlines())
+    left = max(left, drop * (ax.get_xticklabels()[0].get_rotation() < 90))
     if _inches(ax.xaxis.label) > width - left:
         ax.set_xlabel(ax.get_xlabel(), loc="right")
     beside = (text for text in ax.texts if text.get_transform() == ax.get_yaxis_transform())
     right = 0.2 + max(map(_inches, beside), default=0)
-    figure.subplots_adjust(
-        min(left / width, 0.6), min(bottom / height, 0.6), 1 - right / width, 1 - 0.3 / height
-    )
+    figure.subplots_adjust(left=min(left / width, 0.6), right=1 - right / width)
 
 
 def _inches(label: Label) -> float:

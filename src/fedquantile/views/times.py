@@ -5,8 +5,9 @@ from functools import partial
 
 import pandas as pd
 
-from fedquantile.document import Block, Gallery, Grid, Text
+from fedquantile.document import Block, Gallery, Grid, Heading, Text
 from fedquantile.quantile.model import ModelState
+from fedquantile.steps.descriptive import CURVES_NOTE
 from fedquantile.steps.run import RunResult
 from fedquantile.study.column import Column
 from fedquantile.study.study import Study
@@ -45,24 +46,17 @@ def survival(study: Study, curves: pd.DataFrame) -> Iterator[Block]:
     for name, own in (split if len(split) else curves).groupby("exposure", sort=False):
         column = columns.get(str(name), Column("All sites"))
         title = column.label or column.name
-        own = own.assign(
-            group=[column.level_labels.get(level, level) or title for level in own["group"]]
-        )
+        own = own.assign(group=[column.label_of(level) or title for level in own["group"]])
         draw = partial(draw_survival, curves=own, outcome=study.outcome_column)
-        yield Gallery(
-            [picture(draw, f"Kaplan-Meier curves{f' by {title}' * bool(name)}", 3.0, 5.0)]
-        )
+        yield Heading(about := f"Kaplan-Meier curves{f' by {title}' * bool(name)}")
+        yield Gallery([picture(draw, about, 3.0, 5.0)])
         at_risk = own.pivot_table("at_risk", "group", "time", sort=False).sort_index(axis=1)
         rows = [
             [str(group), *("" if pd.isna(n) else f"{n:,.0f}" for n in row)]
             for group, row in at_risk.iterrows()
         ]
         yield Grid(["At risk at time", *(f"{time:g}" for time in at_risk.columns)], "n", rows)
-    yield Text(
-        "The curves join points between which enough people had the event, so that they show no "
-        "one's time.",
-        small=True,
-    )
+    yield Text(CURVES_NOTE, small=True)
 
 
 def findings(run: RunResult) -> Iterator[Block]:

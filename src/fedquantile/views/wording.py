@@ -14,6 +14,8 @@ TIMES = " \N{MULTIPLICATION SIGN} "
 
 def outcome_name(state: ModelState, *, transformed: bool = False) -> str:
     name = (state.outcome.label or state.outcome.name) if state.outcome else "the outcome"
+    if state.family == "logistic" and state.outcome and state.outcome.levels:
+        name += f" ({state.outcome.label_of(state.outcome.levels[-1])})"
     variable = state.formula.terms.formula.outcome
     return replace(variable, column=name).name if transformed and variable else name
 
@@ -28,7 +30,13 @@ def target(state: ModelState, quantile: float) -> str:
     """What of the outcome a model describes."""
     if state.family == "quantile":
         return centile(quantile)
-    return "odds" if state.family == "logistic" else "geometric mean" if is_ratio(state) else "mean"
+    return (
+        "log odds"
+        if state.family == "logistic"
+        else "geometric mean"
+        if is_ratio(state)
+        else "mean"
+    )
 
 
 def subgroup(state: ModelState) -> str:
@@ -49,12 +57,17 @@ def term_labels(state: ModelState, effect: Effect) -> dict[str, str]:
         column, label = columns[variable.column], _label(state, variable)
         unit = f" ({column.unit})" if column.unit and effect == (Variable(column.name),) else ""
         levels = [
-            (f"{variable.name}[{lv}]", f"{label}: {column.level_labels.get(lv, lv)}")
-            for lv in column.levels
+            (f"{variable.name}[{lv}]", f"{label}: {column.label_of(lv)}") for lv in column.levels
         ]
         parts.append(levels or [(variable.name, label + unit)])
     pairs = (tuple(zip(*one, strict=True)) for one in product(*parts))
     return {":".join(names): TIMES.join(labels) for names, labels in pairs}
+
+
+def slope_labels(state: ModelState) -> dict[str, str]:
+    """For all terms but a spline's."""
+    plain = (e for e in state.formula.terms.effects if not any(v.knots for v in e))
+    return {term: label for e in plain for term, label in term_labels(state, e).items()}
 
 
 def _label(state: ModelState, variable: Variable) -> str:
