@@ -41,7 +41,7 @@ def test_an_unlisted_level_is_named_with_its_count_and_the_line_to_add():
         screened(*rows(ward=["a"] * 55 + ["c"] * 5), study=study)
     with pytest.warns(fq.DataWarning) as caught:
         assert screened(*rows(ward=["a"] * 59 + ["c"]), study=study).counts.used == 60
-    assert "'c' (1 rows)" in str(caught[0].message)
+    assert "'c' (a few rows)" in str(caught[0].message)
 
 
 def test_a_misspelt_column_is_pointed_out():

@@ -99,8 +99,10 @@ def _check_listed(
     if not unlisted:
         return
     shown = sorted(unlisted, key=lambda level: -unlisted[level])[:8]
+    # A warning reaches the report of a run, which must count no single person.
+    sizes = {level: n if n >= FEWEST_IN_LEVEL else "a few" for level, n in unlisted.items()}
     text = (
-        f"{where} has {', '.join(f'{level!r} ({unlisted[level]} rows)' for level in shown)}"
+        f"{where} has {', '.join(f'{level!r} ({sizes[level]} rows)' for level in shown)}"
         f"{' and more' if len(unlisted) > len(shown) else ''}, which the study does not list."
     )
     line = f"{key} = {toml_value([*listed, *shown])}"
