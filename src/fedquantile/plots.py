@@ -73,7 +73,7 @@ def coefficients(
     if compare is not None:
         other = _term_rows(_member(compare, "coef_table", "compare")(), table["term"].iloc[0])
         if other["quantile"].isna().all():
-            other, mean = None, other["estimate"].iloc[0]
+            mean, other = other["estimate"].iloc[0], None
     return model_plots.draw_coefficients(ax, table, confidence_level, other, "comparison", mean)
 
 

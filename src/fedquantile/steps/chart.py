@@ -86,7 +86,7 @@ def chart(
 
 def shares_below_by_site(
     state: ModelState, summaries: Sequence[Summary]
-) -> list[tuple[str, float, Floats]]:
+) -> list[tuple[str, int, Floats]]:
     """Each site's rows, and an estimate of their share below each quantile of all sites' people.
 
     At the site's mean terms, that quantile lies a gap away from the site's own. Near there the
