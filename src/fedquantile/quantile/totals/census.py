@@ -308,7 +308,8 @@ def _curve(
     times = grid[0] + grid[1] * (np.arange(len(ended)) - _BINS // 2 - 1)
     at_risk = ended[::-1].cumsum()[::-1]
     surviving = np.cumprod(1 - np.clip(events / np.maximum(at_risk, 1e-9), 0, 1))
-    followed = np.flatnonzero(at_risk[:-1] >= min_cell - 1e-6)
+    # Beyond a tenth at risk, one long step would stand for a curve that is hardly known.
+    followed = np.flatnonzero(at_risk[:-1] >= max(min_cell, at_risk[0] / 10) - 1e-6)
     last, so_far, kept = int(followed.max(initial=0)), np.cumsum(events), [0]
     for j in range(1, last):
         if min(so_far[j] - so_far[kept[-1]], so_far[last] - so_far[j]) >= min_cell - 1e-6:

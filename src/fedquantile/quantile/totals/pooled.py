@@ -85,7 +85,7 @@ def as_one_site(
         sparsity_rows=np.maximum(4 * step.near[wanted], 1),
         spread=float(sparsity.mean()),
         errors_rows=1e9,
-        smoothed=bool(noise["score"]),
+        smoothed=bool(noise["mean"]),
         reach=float(taus.max()) if step.kind.censored else 1.0,
     )
     part = ModelPart(
@@ -119,7 +119,7 @@ def as_one_site(
 def errors_in_words(step: NewtonStep) -> str:
     (rows, people), by_site = step.sums["counts"][:2], bool(step.query.by_site)
     parts = {
-        "sandwich from sealed totals" + ", with their noise" * bool(step.noise["score"]): True,
+        "sandwich from sealed totals" + ", with their noise" * bool(step.noise["mean"]): True,
         "Portnoy's censored fit": step.kind.censored,
         "sampling weights": step.sampling.weighted,
         "the survey's strata and clusters": step.sampling.surveyed,

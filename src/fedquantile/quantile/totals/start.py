@@ -29,6 +29,7 @@ FREQUENCIES = 2 * np.pi * 2.0 ** np.arange(-44, 21)
 LOCATE_SIZE, LOCATE_LARGEST = 1 + 2 * len(FREQUENCIES), 6.0
 _COHERENT = 0.6
 _SYNTHETIC_ROWS = 2000
+_RARE = 0.15
 OUTCOME, WEIGHT = "outcome", "weight"
 
 
@@ -115,7 +116,7 @@ class Synthetic(NamedTuple):
 
     mean: Floats
     covariance: Floats
-    of_levels: Floats  # the part that a change of levels makes, if all are equally common
+    of_levels: Floats  # the part that rare levels would make, if they were as common as any
 
 
 def synthetic(terms: FormulaTerms, mean: Floats, spread: Floats) -> Synthetic:
@@ -133,10 +134,9 @@ def synthetic(terms: FormulaTerms, mean: Floats, spread: Floats) -> Synthetic:
         )
         if column.levels or binary:
             shares = np.clip([1 - centre, centre] if binary else mean[at], 0, 1) + 0.03
-            codes = [
-                rng.choice(len(shares), n, p=shares / shares.sum()),
-                *rng.integers(len(shares), size=(2, n)),
-            ]
+            codes = [rng.choice(len(shares), n, p=shares / shares.sum())]
+            uniform = rng.integers(len(shares), size=(2, n))
+            codes += [*uniform] if shares.min() < _RARE else codes * 2
             for table, own in zip(drawn, codes, strict=True):
                 table.append(own.astype(float) if binary else own)
         else:

@@ -38,6 +38,7 @@ class NewtonStep:
     """
 
     scales: Floats  # of the errors near each plane
+    _alone: Floats  # how far each quantile's curvature rests on its own sums
     _level: Floats  # the mean over directions of the curvature's kernel sums
 
     def __init__(
@@ -65,7 +66,7 @@ class NewtonStep:
         steps *= (self.moved / np.maximum(length, 1e-300))[:, None]
         self.steps, self.planes = steps * damping, basis.planes(query.planes, steps * damping)
         secret = Curvature(curvature.own, query.quantiles).sandwich(
-            noise["score"] ** 2 * basis.of_noise
+            noise["score"][..., None] ** 2 * basis.of_noise
         )
         total, slopes = curvature.sandwich(meats) + secret, slice(int(kind.site_intercepts), None)
         self.distance = np.sqrt(
@@ -75,7 +76,9 @@ class NewtonStep:
         self.covariances, self._secret = (
             basis.to_terms @ np.array([total, secret]) @ basis.to_terms.T
         )
-        self.df = 1 / (1 / df + basis.uncertainty(own, noise["curvature"]))
+        self.df = 1 / (
+            1 / df + basis.uncertainty(own, noise["curvature"]) * self._alone[:, None] ** 0.5
+        )
         self.marginal = self._own_intercepts() if kind.site_intercepts else self.planes[:, 0]
         if kind.family != "logistic":
             # The step has taken so much out of the errors.
@@ -131,7 +134,9 @@ class NewtonStep:
             chance = basis.size * (basis.size + 2) * np.square(level) / self.near
             factor, scales = _at_the_losses_width(query, level * height)
             height, self.scales = height * factor, np.minimum(scales, outcome_spread or np.inf)
-        own = steadied(basis.with_level(self._raw, level), chance + basis.noise(noise))
+        own, self._alone = _steadied_together(
+            basis.with_level(self._raw, level), level, chance + basis.noise(noise)
+        )
         self.density, height = level * height, height[:, None, None]
         censored = (
             power(basis.matrices(self.sums["censored"]), 1) * height if kind.censored else None
@@ -148,11 +153,9 @@ class NewtonStep:
         )
         meats, counts = basis.matrices(self.sums["meat"]), self.sums["counts"]
         level = np.maximum(np.einsum("qii->q", meats) / basis.size, noise / basis.weight + 1e-12)
-        meats = basis.with_level(meats, level)
+        meats = _steadied_together(basis.with_level(meats, level), level, basis.noise(noise))[0]
         if self.kind.family == "linear":
             self.scales = query.widths * np.sqrt(level / sampling.uneven)
-        if not (query.by_site or sampling.surveyed):
-            meats = steadied(meats, basis.noise(noise))
         if not query.by_site:
             units = counts[6] if sampling.surveyed else counts[1] - basis.size
             return power(meats, 1), np.full(basis.size, max(np.rint(units), 1.0))
@@ -190,6 +193,19 @@ class NewtonStep:
         self.planes[:, 0] = query.planes[:, 0] + carried + own * factor
         self.covariances[:, 0, 0] += np.square(noise * factor) + np.square(bias)
         return marginal
+
+
+def _steadied_together(matrices: Floats, levels: Floats, noises: Any) -> tuple[Floats, Floats]:
+    """Each quantile's matrix drawn to their common shape; and each one's share in that shape."""
+    precisions = np.square(levels) / (noises + 1e-12 * np.square(levels))
+    shares = precisions / precisions.sum()
+    common = steadied(np.tensordot(shares / levels, matrices, 1), 1 / precisions.sum())
+    root, half = power(common, 0.5), power(common, -0.5)
+    noises = noises * (np.square(half).sum() / len(half)) ** 2
+    each = half @ matrices @ half
+    # Noise may have taken a mean diagonal below zero in the new basis.
+    lacking = np.maximum(levels / 2 - np.einsum("qii->q", each) / len(half), 0)
+    return root @ steadied(each + lacking[:, None, None] * np.eye(len(half)), noises) @ root, shares
 
 
 def _guarded(steps: Floats, curvatures: Floats, free: Floats) -> tuple[Floats, bool]:

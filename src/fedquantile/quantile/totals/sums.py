@@ -65,14 +65,18 @@ def blocks(query: Query, kind: SumsKind) -> dict[str, SumBlock]:
     """The sums, in their order in an answer."""
     count, size = query.planes.shape
     bound, each, square = query.bound, _most_weight(query), (count, size, size)
-    # Another outcome changes a person's score by up to 1, and its square by up to this.
     squared = np.maximum(query.quantiles, 1 - query.quantiles)[:, None, None] ** 2
+    # Another outcome changes a person's scores by up to 1. A tail's vary less, and so get less of
+    # the
+    # noise, though the planes together tell no more.
+    spreads = np.sqrt(query.quantiles * (1 - query.quantiles)) ** (not kind.censored)
+    shares = np.sqrt(spreads * np.mean(1 / spreads))[:, None]
     found = {
         "counts": SumBlock((7,), 2.0, False),
         "columns": SumBlock((2, len(query.column_centre)), np.sqrt(len(query.columns)), False),
         "mean": SumBlock((size,), np.sqrt(bound), False),
         "moments": SumBlock((size, size), bound, False),
-        "score": SumBlock((count, size), np.sqrt(bound)),
+        "score": SumBlock((count, size), np.sqrt(bound) * shares),
         "curvature": SumBlock(square, bound),
         "meat": SumBlock(square, bound * (squared if kind.family == "quantile" else 1)),
     }
@@ -215,7 +219,7 @@ class SiteSums:
             return np.maximum(self._by_person(each * reach**2), self._by_person(each * reach))
 
         people, first = self._rows.people, sizes(np.full(len(weights), self._query.heavy))
-        factors = 1 / np.maximum(first, max(2 * np.median(first), 1))[people]
+        factors = 1 / np.maximum(first, max(2 * np.median(first) / self._query.heavy, 1))[people]
         return np.asarray(factors / np.maximum(sizes(weights * factors), 1)[people])
 
     def _losses(self, fitted: Floats, sizes: Floats) -> tuple[Loss, Loss]:
