@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from fedquantile.arrays import Floats, Ints
 from fedquantile.disclosure import codec
+from fedquantile.disclosure.log import Entry
 from fedquantile.disclosure.messages.totals import (
     MAX_NUMBERS,
     Answer,
@@ -320,12 +321,12 @@ def sealed_answer(
             "combine wrote it."
         )
     earlier = site.log.earlier()
-    known = [
-        entry.roster
-        for entry in earlier
-        if entry.roster and (entry.site, entry.study) == (site.name, request.study)
-    ]
+    known = confirmed_rosters(site, earlier)
     trusting = _confirmed(site, listed, answer.roster, code, known, must_confirm=must_confirm)
+    if (site.name, label) in (answered := [(entry.site, entry.request) for entry in earlier]):
+        # A request has one answer, even if its roster was confirmed only after that was given.
+        until_then = earlier[: answered.index((site.name, label)) + 1]
+        trusting = listed in confirmed_rosters(site, until_then)
     own, table, token = Contribution(site, request, label, trusting=trusting), np.zeros(0), ""
     if question.grids is not None:
         # Two rosters' exact totals would differ by a site, and so would a total and an exact
@@ -350,6 +351,12 @@ def sealed_answer(
         codec.encode(keys.signed(answer)),
         {"request": label, "exact": "figures" if question.exact else token, "roster": remembered},
     )
+
+
+def confirmed_rosters(site: Site, entries: Sequence[Entry]) -> list[dict[str, str]]:
+    """Those that these entries of its log show the site to have confirmed, in its study."""
+    own = site.name, site.data.study and site.data.study.fingerprint
+    return [entry.roster for entry in entries if entry.roster and (entry.site, entry.study) == own]
 
 
 def _require_own_entry(member: Member, roster: Sequence[Member]) -> None:
