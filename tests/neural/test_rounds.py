@@ -26,7 +26,8 @@ OPEN = fq.Policy(allow_networks=True)
 
 
 def steps(site, X, scores, policy=OPEN, score="signed"):
-    return network_answerer(Site(make_rows(X, scores), site=site, policy=policy), scores, score)
+    own = Site(make_rows(X, scores), site=site, policy=policy)
+    return network_answerer(own, own.data.y, score)  # a site puts its rows in its own order
 
 
 def gaussian(rng, n, x_mean=0.0, shift=0.0):
@@ -162,7 +163,8 @@ def test_the_papers_configuration_from_frames_to_a_file_that_needs_no_pytorch(tm
         "cp, row = fq.load('predictor.json'), pd.read_json('row.json')\n"
         "print(cp.predict_interval(row, predictions=[0])[1][0, 1, 0], 'torch' in sys.modules)"
     )
-    output = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
+    command = [sys.executable, "-c", program]
+    output = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=120)
     upper, imported = output.split()
     assert (float(upper), imported) == (pytest.approx(bounds[0, 1, 0], rel=1e-9), "False")
 
