@@ -36,10 +36,13 @@ class Command:
 
     def close(self):
         self._process.terminate()
-        self._process.wait()
+        try:
+            self._process.wait(PATIENCE)
+        finally:
+            self._process.kill()
 
 
-def site_command(folder, site, keys=None, **settings):
+def site_command(folder, site, *options, keys=None, **settings):
     keys = keys or site
     arguments = ["live", "site", "study.toml", f"{site}.csv", "--site", site, "--keys", keys]
-    return Command(folder, keys, *arguments, "-o", f"{keys}.predictor.json", **settings)
+    return Command(folder, keys, *arguments, "-o", f"{keys}.predictor.json", *options, **settings)

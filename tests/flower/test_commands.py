@@ -1,26 +1,23 @@
 """A study by the three commands alone: a SuperLink, nginx and three SuperNodes on 127.0.0.1."""
 
 import hashlib
-from contextlib import ExitStack, chdir, closing
+import re
+from contextlib import ExitStack, closing
 from importlib import metadata
 from types import SimpleNamespace
 
 import pandas as pd
 import pytest
 
-from fedquantile.cli.main import run_command
+import fedquantile as fq
 from fedquantile.flower.processes import free_port
 from tests.flower.commands import Command, site_command
-from tests.flower.consortium import SITES, logged, write_tables
+from tests.flower.consortium import SMALL, at_home, by_files, command, logged, write_tables
 from tests.flower.watching import processes_naming, until
 
+SITES = ("north", "south", SMALL)
 CARDS = [f"{site}/card.json" for site in SITES]
 COORDINATE = ["live", "coordinate", "study.toml", *CARDS, "--keys", "hub", "-o", "out"]
-
-
-def command(folder, *arguments):
-    with chdir(folder):
-        return run_command(list(map(str, arguments)))
 
 
 def set_up(folder):
@@ -28,52 +25,66 @@ def set_up(folder):
     assert command(folder, "live", "setup", "hub", "--port", free_port()) == 0
     for site in SITES:
         joining = "--site", site, "--invitation", "hub/invitation.json"
-        assert command(folder, "live", "setup", site, *joining) == 0
+        with at_home(folder, site):
+            assert command(folder, "live", "setup", site, *joining) == 0
     return folder
 
 
 @pytest.fixture(scope="module")
 def study(tmp_path_factory):
+    """With default settings. The small site is started without the code, and asks for it."""
     folder = set_up(tmp_path_factory.mktemp("study"))
     with ExitStack() as stack:
         hub = stack.enter_context(closing(Command(folder, "hub", *COORDINATE)))
-        sites = {s: stack.enter_context(closing(site_command(folder, s))) for s in SITES}
-        until(
-            lambda: not all(one.running for one in (hub, *sites.values())) or "Summ" in hub.output
-        )
+        sites = {SMALL: stack.enter_context(closing(site_command(folder, SMALL)))}
+
+        def wait_for(pattern, speaker):
+            def found():
+                for one in (hub, *sites.values()):
+                    assert one.running, one.output
+                return re.search(pattern, " ".join(speaker.output.split()))
+
+            return until(found)
+
+        code = wait_for(r"--roster (\S{29})", hub)[1]
+        for site in SITES[:2]:
+            sites[site] = stack.enter_context(closing(site_command(folder, site, "--roster", code)))
+        wait_for("too small to answer until it is given that code", sites[SMALL])
         during = processes_naming(folder)
+        (folder / SMALL / "roster.txt").write_text(code)
         for one in (*sites.values(), hub):
             assert one.status() == 0, one.output
     return SimpleNamespace(folder=folder, hub=hub, sites=sites, during=during)
 
 
 def test_the_results_equal_the_file_workflows_byte_for_byte(study, tmp_path):
-    write_tables(tmp_path)
-    summaries = [f"{site}.json" for site in SITES]
-    own = {site: ["study.toml", f"{site}.csv", "--site", site] for site in SITES}
-    for site in SITES:
-        assert command(tmp_path, "summarize", *own[site], "-o", f"{site}.json") == 0
-    outputs = "-o", "model.json", "--table", "coefficients.csv"
-    assert command(tmp_path, "combine", "study.toml", *summaries, *outputs) == 0
+    by_files(tmp_path, SITES)
+    summaries = [f"in/{site}.json" for site in SITES]
     same = {"out/model.json": "model.json", "out/coefficients.csv": "coefficients.csv"}
     for number, site in enumerate(SITES, 1):
-        predictor = f"{site}.predictor.json"
-        assert command(tmp_path, "personalize", *own[site], *summaries, "-o", predictor) == 0
-        same |= {predictor: predictor, f"out/summaries/{number}-{site}.json": f"{site}.json"}
+        own, predictor = ["study.toml", f"{site}.csv", "--site", site], f"{site}.predictor.json"
+        with at_home(tmp_path, site):
+            assert command(tmp_path, "personalize", *own, *summaries, "-o", predictor) == 0
+        same |= {predictor: predictor, f"out/summaries/{number}-{site}.json": f"in/{site}.json"}
     for live, by_hand in same.items():
         assert (study.folder / live).read_bytes() == (tmp_path / by_hand).read_bytes(), live
+    assert fq.load(study.folder / "out/model.json").n_rows_ == 309
 
 
-def test_each_site_logged_the_one_file_that_the_coordinator_has(study):
+def test_each_site_logged_the_files_that_the_coordinator_has(study):
+    out = study.folder / "out"
     for number, site in enumerate(SITES, 1):
-        received = (study.folder / f"out/summaries/{number}-{site}.json").read_bytes()
+        received = [out / f"summaries/{number}-{site}.json", *sorted(out.glob(f"answers/*{site}*"))]
+        hashes = [hashlib.sha256(path.read_bytes()).hexdigest() for path in received]
         entries = logged(study.folder / f"{site}.home" / "releases.jsonl")
-        assert [entry["sha256"] for entry in entries] == [hashlib.sha256(received).hexdigest()]
+        assert [entry["sha256"] for entry in entries] == hashes
+        assert len(hashes) >= 3
 
 
 def test_progress_and_the_result_say_who_took_part(study):
     assert "Summaries: 3 of 3 sites answered." in study.hub.output
     assert "Released: summary" in study.sites["north"].output
+    assert "'live coordinate' prints the code" in " ".join(study.sites[SMALL].output.split())
     participation = pd.read_csv(study.folder / "out" / "participation.csv")
     assert participation.groupby("site")["took_part"].all().to_dict() == dict.fromkeys(SITES, True)
 
@@ -104,7 +115,8 @@ def test_a_study_that_fails_exits_with_status_1_and_leaves_nothing(tmp_path):
     ("arguments", "text"),
     [
         ([*COORDINATE, "--quorum", 4], "between 1 and the 3 sites"),
-        ([*COORDINATE, "--rounds", 5], "--rounds needs"),
+        ([*COORDINATE, "--rounds", 5, "--method", "one-shot"], "--rounds needs"),
+        ([*COORDINATE, "--neural-rounds", 5], "needs --neural"),
         ([*COORDINATE, "hub/invitation.json"], "where a 'site-card' is needed"),
         (["live", "setup", "new", "--site", "east"], "--site and --invitation"),
     ],

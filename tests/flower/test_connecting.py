@@ -44,6 +44,7 @@ def test_a_site_waits_behind_a_pass_through_and_a_fast_clock_is_named(tmp_path, 
         north = stack.enter_context(closing(site_command(tmp_path, "north")))
         for _ in range(2):
             with relay.accept()[0] as call:
+                call.settimeout(PATIENCE)
                 call.recv(65536)
     stack.enter_context(start_hub(consortium))
     south = stack.enter_context(closing(site_command(tmp_path, "south", before=FAST_CLOCK)))

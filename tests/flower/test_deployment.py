@@ -24,7 +24,7 @@ from tests.flower.consortium import MARKER, SITES, STUDY, Consortium, logged
 from tests.flower.watching import PATIENCE, processes_naming, until
 
 FAULTY = f"""
-from fedquantile.steps import combining, personalizing, summarizing
+from fedquantile.steps import personalizing
 def fail(*arguments, **settings):
     raise ValueError("no good: {MARKER}")
 personalizing.personalize = fail
@@ -67,7 +67,8 @@ def status_of(deployment, path, method="POST", headers=None, port=None):
     """The path is sent exactly as it is written."""
     invitation = deployment.consortium.hub.invitation
     context = ssl.create_default_context(cadata=invitation.certificate)
-    connection = http.client.HTTPSConnection("127.0.0.1", port or invitation.port, context=context)
+    address = "127.0.0.1", port or invitation.port
+    connection = http.client.HTTPSConnection(*address, timeout=PATIENCE, context=context)
     with closing(connection):
         kind = {"Content-Type": "application/protobuf"}
         connection.request(method, path, b"", kind | (headers or {}))
@@ -129,7 +130,7 @@ def test_headers_cannot_redirect_a_fleet_call_or_skip_its_authentication(deploym
 
 def test_the_proxy_speaks_only_tls(deployment):
     port = deployment.consortium.hub.invitation.port
-    with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+    with closing(http.client.HTTPConnection("127.0.0.1", port, PATIENCE)) as connection:
         connection.request("POST", "/v1/fleet/get-run")
         assert connection.getresponse().status == 400
 

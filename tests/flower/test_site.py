@@ -2,7 +2,7 @@ import hashlib
 
 import pytest
 
-from fedquantile import Policy, Study, Summary, summarize
+from fedquantile import Policy, Study, Summary
 from fedquantile.disclosure import codec
 from fedquantile.disclosure.messages.networks import Profile, ProfileRequest
 from fedquantile.disclosure.messages.totals import Answer, Question, Request
@@ -12,14 +12,18 @@ from fedquantile.flower.environment import LiveError
 from fedquantile.flower.parcel import Absence, Parcel, Sealed, seal, unseal
 from fedquantile.flower.site_work import SiteWork
 from fedquantile.quantile.totals.answering import order_of
-from tests.flower.consortium import MARKER, STUDY, logged, table
+from tests.flower.consortium import MARKER, SITES, SMALL, STUDY, logged, table
 
 
-def sums_request(noisy=True, number=1):
-    """The site's key is each test's own, so this is made within the test."""
-    summary = summarize(STUDY, table("north"), site="north", only="coefficients")
-    question = Question(number=number, order=order_of(STUDY), locate=("outcome",), exact=not noisy)
-    return Request(study=STUDY.fingerprint, question=question, roster=(summary.member,))
+@pytest.fixture
+def sums_request(consortium, tmp_path):
+    def sums_request(noisy=True, number=1, sites=("north",)):
+        roster = tuple(consortium.work(site, tmp_path).site.member for site in sites)
+        asked = {"order": order_of(STUDY), "locate": ("outcome",), "exact": not noisy}
+        question = Question(number=number, **asked)
+        return Request(study=STUDY.fingerprint, question=question, roster=roster)
+
+    return sums_request
 
 
 @pytest.fixture
@@ -27,12 +31,13 @@ def ask(consortium):
     def ask(site, step, *messages, to="north", study=STUDY, key=consortium.hub.key, target=None):
         encoded = tuple(m if isinstance(m, bytes) else codec.encode(m) for m in messages)
         request = Parcel(to, study.fingerprint, step, b"once", encoded, target=target)
-        return unseal(site.handle(seal(request, key)), consortium.keys["north"].card.public_key)
+        signer = consortium.keys[SMALL if to == SMALL else "north"]
+        return unseal(site.handle(seal(request, key)), signer.card.public_key)
 
     return ask
 
 
-def test_every_release_is_logged_with_its_hash(consortium, ask, tmp_path):
+def test_every_release_is_logged_with_its_hash(consortium, ask, sums_request, tmp_path):
     site = consortium.site("north", tmp_path)
     (summary,), (sums,) = (
         ask(site, "summarize").messages,
@@ -54,7 +59,9 @@ def test_what_cannot_be_logged_is_not_released(consortium, ask, tmp_path):
 
 
 @pytest.mark.parametrize("step", ["summarize", "round", "personalize"])
-def test_a_study_that_the_site_did_not_approve_gets_nothing(consortium, ask, tmp_path, step):
+def test_a_study_that_the_site_did_not_approve_gets_nothing(
+    consortium, ask, sums_request, tmp_path, step
+):
     other = Study(outcome="cost", columns=STUDY.columns, quantiles=[0.01])
     reply = ask(consortium.site("north", tmp_path), step, sums_request(), study=other)
     assert (reply.messages, reply.refusal) == ((), Absence.OTHER_STUDY)
@@ -84,7 +91,7 @@ def test_a_damaged_request_is_refused(consortium, ask, tmp_path, messages):
 
 
 @pytest.mark.parametrize("opt_in", ["allow_unsmoothed_rounds", "allow_networks"])
-def test_the_sites_own_policy_decides(consortium, ask, tmp_path, opt_in):
+def test_the_sites_own_policy_decides(consortium, ask, sums_request, tmp_path, opt_in):
     request_ = ProfileRequest() if opt_in == "allow_networks" else sums_request(False)
     refusing = consortium.site("north", tmp_path)
     assert ask(refusing, "round", request_).refusal is Absence.POLICY
@@ -93,13 +100,41 @@ def test_the_sites_own_policy_decides(consortium, ask, tmp_path, opt_in):
     assert len(ask(willing, "round", request_).messages) == 1
 
 
-def test_the_policy_caps_the_answers(consortium, ask, tmp_path):
+def test_the_policy_caps_the_answers(consortium, ask, sums_request, tmp_path):
     site = consortium.site("north", tmp_path, policy=Policy(max_answers=2))
     refusals = [ask(site, "round", sums_request(number=n)).refusal for n in (1, 2, 1, 3)]
     assert refusals == [None, None, None, Absence.POLICY]
 
 
-def test_rounds_are_limited_and_refused_ones_count(consortium, ask, tmp_path):
+def test_a_small_site_answers_only_the_roster_whose_code_it_has(
+    consortium, ask, sums_request, tmp_path
+):
+    def refusal(sites, code):
+        site = consortium.site(SMALL, tmp_path, roster=code)
+        return ask(site, "round", sums_request(sites=sites), to=SMALL).refusal
+
+    everyone, code = (*SITES, SMALL), consortium.code((*SITES, SMALL))
+    assert refusal(everyone, None) is refusal(everyone, code[:-1]) is Absence.ROSTER
+    assert refusal(everyone, code.lower().replace("-", " ")) is None
+    assert refusal(everyone, None) is None  # its log remembers
+    assert refusal(everyone[1:], code) is refusal([SMALL], code) is Absence.ROSTER
+
+
+def test_a_request_keeps_its_answer_when_the_roster_is_confirmed_later(
+    consortium, ask, sums_request, tmp_path
+):
+    def answer(number, code, folder=tmp_path):
+        site = consortium.site("north", folder, roster=code)
+        (message,) = ask(site, "round", sums_request(number=number, sites=SITES)).messages
+        return message
+
+    first, code = answer(1, None), consortium.code(SITES)
+    assert answer(1, code) == first != answer(1, code, tmp_path / "another log")
+    assert answer(2, code) == answer(2, None) == answer(2, code, tmp_path / "another log")
+    assert answer(1, code) == first
+
+
+def test_rounds_are_limited_and_refused_ones_count(consortium, ask, sums_request, tmp_path):
     site = consortium.site("north", tmp_path, max_rounds=2)
     refusals = [ask(site, "round", sums_request(s)).refusal for s in (True, False, True)]
     assert refusals == [None, Absence.POLICY, Absence.ROUND_LIMIT]
@@ -113,12 +148,14 @@ def test_rounds_are_limited_and_refused_ones_count(consortium, ask, tmp_path):
         (MissingExtraError, Absence.MISSING_EXTRA),
     ],
 )
-def test_an_exceptions_text_stays_at_the_site(consortium, ask, tmp_path, monkeypatch, kind, code):
+def test_an_exceptions_text_stays_at_the_site(
+    consortium, ask, sums_request, tmp_path, monkeypatch, kind, code
+):
     def fail(*_, **__):
         raise kind(MARKER)
 
     said = []
-    site = consortium.site("north", tmp_path, said=said)
+    site = consortium.site("north", tmp_path, progress=said.append)
     monkeypatch.setattr(SiteWork, "answer", fail)
     reply = ask(site, "round", sums_request())
     assert reply == Parcel("north", STUDY.fingerprint, "round", b"once", (), code)

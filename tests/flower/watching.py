@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 # Only a failing test waits this long.
-PATIENCE = 600
+PATIENCE = 90
 
 
 def until(condition):

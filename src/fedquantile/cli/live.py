@@ -106,12 +106,13 @@ def site(
 
     environment.require_flower()
     from fedquantile.disclosure.policy import as_policy
-    from fedquantile.flower.keys import SITE_FILES, load_site
+    from fedquantile.flower.keys import ROSTER_CODE, SITE_FILES, load_site
     from fedquantile.study.study import Study
 
     own, study, rules = load_site(keys, site), Study.load(study_file), as_policy(policy)
     home = environment.prepare(keys)
     from fedquantile.cli.results import show_predictor
+    from fedquantile.conformal.state import rows_path
     from fedquantile.disclosure import log as release_log
     from fedquantile.flower.node import serve
     from fedquantile.flower.site import SiteEndpoint
@@ -121,7 +122,7 @@ def site(
     own_files = [keys / name for name in SITE_FILES]
     inputs = [study_file, data, mapping, o.policy_file(policy), *own_files]
     check_outputs([log], inputs)
-    check_outputs([output], [*inputs, log or release_log.default_path()])
+    check_outputs([output, Path(rows_path(output))], [*inputs, log or release_log.default_path()])
     say(f"Site {own.card.site!r} approves the study with fingerprint {study.fingerprint}.")
     options = o.read_options(reading, mapping)
     work = SiteWork(
@@ -132,10 +133,15 @@ def site(
         output=output,
         seed=seed,
         calibration_share=calibration_share,
-        roster=roster,
         log=log,
     )
-    end = SiteEndpoint(own, work, max_rounds=max_rounds, progress=say)
+    end = SiteEndpoint(own, work, roster=roster, max_rounds=max_rounds, progress=say)
+    if work.site.data.too_few and study.plan and roster is None:
+        say(
+            "This site is too small for a summary, so it answers only a roster whose code it has "
+            "confirmed. 'live coordinate' prints the code. Check that the other sites have the "
+            f"same, and give it as --roster, or write it in {keys / ROSTER_CODE} while this runs."
+        )
     serve(own, home, end.handle, done=lambda: end.ended, wait=wait, progress=say)
     end.require_success()
     show_predictor(work.predictor)
@@ -188,8 +194,10 @@ def coordinate(
 
     own, study, invited = load_coordinator(keys), Study.load(study_file), load_cards(cards)
     quorum = checked_quorum(quorum, len(invited))
-    if (rounds and method == "one-shot") or (neural_rounds and not neural):
-        raise InputError("--rounds needs a --method of rounds, and --neural-rounds needs --neural.")
+    if rounds and method == "one-shot":
+        raise InputError("--rounds needs a --method other than one-shot. Leave out one of them.")
+    if neural_rounds and not neural:
+        raise InputError("--neural-rounds needs --neural.")
     settings = o.model_settings(random_effects, conditional_independence, covariance)
     settings |= {} if method is None else {"method": method.value}
     settings |= {} if rounds is None else {"rounds": rounds}
@@ -204,8 +212,10 @@ def coordinate(
     say(f"Study {study.fingerprint}, with a quorum of {quorum} of these sites:")
     for card in invited:
         say(f"  {card.fingerprint}  {card.site}")
-    code = seal.roster_code({card.site: card.signing_key for card in invited})
-    say(f"The roster's code, which the sites check with each other and give as --roster: {code}")
+    # Earlier releases' cards lack that key. The code is then known once the summaries have come.
+    if study.plan and all(card.signing_key for card in invited):
+        code = seal.roster_code({card.site: card.signing_key for card in invited})
+        say(f"The sites check this code with each other, and give it as --roster {code}")
     with closing(Hub(own, home, invited)) as hub, hub.run() as transport:
         say(f"Listening on {join_address(own.listen, own.invitation.port)}.")
         session = Session(
@@ -232,8 +242,7 @@ def _show_result(coordinator: "Coordinator", confidence_level: float) -> None:
     show(Heading("Who took part"))
     rows = []
     for name, stages in coordinator.participation().groupby("site", sort=False):
-        missed = stages[~stages["took_part"]]
         rows.append([name, ", ".join(stages["stage"][stages["took_part"]][1:]) or "nothing"])
-        if len(missed):
-            complain("warning", f"Site {name!r} {missed['reason'].iloc[0]}.")
+        for reason in stages["reason"][~stages["took_part"]].unique():
+            complain("warning", f"Site {name!r} {reason}.")
     show(Grid(["site", "in"], "nn", rows))

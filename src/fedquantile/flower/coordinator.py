@@ -16,6 +16,7 @@ from fedquantile.disclosure import codec
 from fedquantile.disclosure.collect import collect
 from fedquantile.disclosure.messages.summary import Summary
 from fedquantile.disclosure.messages.totals import Answer, Request
+from fedquantile.disclosure.seal import roster_code, signing_keys
 from fedquantile.errors import InputError, NotIdentifiedError, SummaryError, quoted
 from fedquantile.files import write_atomic
 from fedquantile.flower.environment import LiveError
@@ -71,6 +72,7 @@ class Coordinator:
         self._plan = plan
         self._files: dict[str, bytes] = {}
         self._summaries: dict[str, Summary] = {}
+        self._answers: list[Answer] = []  # those behind the model
 
     def run(self, wait: float) -> None:
         """All stages, after waiting up to `wait` seconds for the sites. They learn how it ended."""
@@ -95,24 +97,23 @@ class Coordinator:
 
         Each of a plan's models is a stage, since a site can be in one and not in another.
         """
-        rows, models = [], each_model(self.model) if self.model else []
+        rows = []
         for site, card in self._session.cards.items():
             why = None
             for stage in self._session.stages:
                 why = stage.absent.get(site, why)
-                taking = {stage.name: (site in stage.sites, "")}
-                if stage.name == _COEFFICIENTS and models:
-                    taking = {
-                        " of ".join([stage.name, *map(repr, model.models_)]): (
-                            site in model.sites_,
-                            f"is left out. {model.sites_left_out_.get(site, '')}".rstrip(". "),
-                        )
-                        for model in models
-                    }
-                for name, (took_part, reason) in taking.items():
-                    reason = "" if took_part else why.meaning if why else reason
-                    rows.append((site, card.fingerprint, name, took_part, reason))
+                parts = {stage.name: ""}
+                if stage.name == _COEFFICIENTS and self.model is not None:
+                    parts = _by_model(self.model, site)
+                for name, left_out in parts.items():
+                    reason = why.meaning if why and site not in stage.sites else left_out
+                    rows.append((site, card.fingerprint, name, not reason, reason))
         return pd.DataFrame(rows, columns=["site", "key", "stage", "took_part", "reason"])
+
+    @property
+    def _small(self) -> list[str]:
+        """Their summaries hold no figure. They train no networks, and may have no predictor."""
+        return [site for site, summary in self._summaries.items() if not summary.rows.used]
 
     def _collect(self, sites: Sequence[str]) -> None:
         stage = self._session.stage("Summaries", sites)
@@ -155,16 +156,38 @@ class Coordinator:
         # The rounds know who dropped out, but not why.
         causes = self._left_out()
         reasons = {site: causes.get(site, reason) for site, reason in whole.left_out.items()}
-        return restore_model(replace(whole, left_out=reasons))
+        whole = replace(whole, left_out=reasons)
+        if self._answers and settings.get("method", "auto") == "auto":
+            # As `combine` records it, once it is given answers.
+            models = tuple(replace(one, method="iterative") for one in whole.models)
+            whole = replace(whole, models=models)
+        return restore_model(whole)
 
     def _exchange(self, stage: Stage, request: Request) -> Totals:
         sites, study = [member.site for member in request.roster], self._plan.study
-        answers = {
-            f"The reply of {site!r}": one for site, one in stage.ask(request, Answer, sites).items()
-        }
-        if not answers:
-            raise Absent("No site answered.", sites)
-        return opened_totals(answers, request.roster, study.plan, study)
+        if request.question.number == 1:
+            self._announce(request)
+        answers = stage.ask(request, Answer, sites)
+        if absent := [site for site in sites if site not in answers]:
+            self._answers.clear()
+            raise Absent("No total can be read without every site's answer.", absent)
+        self._answers += answers.values()
+        withheld = [site for site, answer in answers.items() if not answer.gives_table]
+        if request.question.grids is not None and withheld:
+            self._session.progress(
+                f"There is no exact Table 1, since {quoted(withheld)} withheld a part. A site "
+                "gives it for one roster only, and only if it has that roster's code."
+            )
+        named = {f"The reply of {site!r}": answer for site, answer in answers.items()}
+        return opened_totals(named, request.roster, study.plan, study)
+
+    def _announce(self, request: Request) -> None:
+        listed, say = signing_keys(request.roster), self._session.progress
+        say(f"Going on to sealed totals of {quoted(listed)}, with the code {roster_code(listed)}.")
+        if small := [site for site in listed if site in self._small]:
+            say(
+                f"Site {quoted(small)} is too small for a summary, and answers only with that code."
+            )
 
     def _left_out(self) -> dict[str, str]:
         return {site: f"It {why.meaning}." for site, why in self._session.absences.items()}
@@ -175,6 +198,9 @@ class Coordinator:
             f"summaries/{names[site]}": partial(write_atomic, data=content)
             for site, content in self._files.items()
         }
+        for answer in self._answers:
+            stem = Path(names[answer.member.site]).stem
+            writers[f"answers/{stem}-{answer.question.number}.json"] = partial(codec.save, answer)
         writers[PARTICIPATION] = partial(write_frame, frame=self.participation())
         if self.model is not None:
             table = self.model.coef_table(self._plan.confidence_level)
@@ -186,7 +212,7 @@ class Coordinator:
     def _personalize(self) -> None:
         targets = [site for site in self._summaries if site in self._plan.targets]
         trained = {target: self._train(target) for target in targets}
-        stage = self._session.stage("Predictors", self._summaries)
+        stage = self._session.stage("Predictors", self._summaries, excused=self._small)
         for target, result in trained.items():
             if isinstance(result, Absence):
                 stage.drop(target, result)
@@ -199,7 +225,9 @@ class Coordinator:
 
     def _train(self, target: str) -> bytes | Absence:
         """The target's networks, or why it dropped out of their training."""
-        stage = self._session.stage(f"Networks for {target!r}", self._summaries, target)
+        stage = self._session.stage(
+            f"Networks for {target!r}", self._summaries, target, excused=self._small
+        )
         try:
             rounds = self._plan.network_rounds or networks.ROUNDS
             trained = networks.train_networks(stage, target=target, rounds=rounds)
@@ -208,6 +236,18 @@ class Coordinator:
                 return stage.absent[target]
             raise
         return codec.encode(trained)
+
+
+def _by_model(fitted: FederatedQuantileRegressor, site: str) -> dict[str, str]:
+    """For each model's stage, why the site is not in that model; empty if it is."""
+    reasons = {}
+    for model in each_model(fitted):
+        name, why = "".join(model.models_), model.sites_left_out_.get(site, "")
+        text = f"is left out of {repr(name) if name else 'the model'}. {why}".rstrip(". ")
+        reasons[name] = "" if site in model.sites_ else text
+    for name in whole_state(fitted).refusals:
+        reasons[name] = f"is not in {name!r}, which could not be fitted"
+    return {_COEFFICIENTS + f" of {name!r}" * bool(name): why for name, why in reasons.items()}
 
 
 def _deliver(stage: Stage, messages: Sequence[bytes], sites: Sequence[str]) -> None:

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Protocol, TypeVar
 
 from fedquantile.disclosure import codec
@@ -87,10 +87,19 @@ class Session:
         stage.require_quorum()
         return stage.sites
 
-    def stage(self, name: str, sites: Iterable[str], target: str | None = None) -> "Stage":
-        """A new stage for those of `sites` that are still in touch."""
+    def stage(
+        self,
+        name: str,
+        sites: Iterable[str],
+        target: str | None = None,
+        excused: Collection[str] = (),
+    ) -> "Stage":
+        """A new stage for those of `sites` that are still in touch.
+
+        The `excused` may be unable to do it, and count towards the quorum even if they refuse.
+        """
         lost = self.absences
-        stage = Stage(self, name, list(sites), target)
+        stage = Stage(self, name, list(sites), target, excused)
         stage.absent.update({s: lost[s] for s in stage.sites if lost.get(s) in _OUT_OF_TOUCH})
         self.stages.append(stage)
         stage.require_quorum()
@@ -113,7 +122,7 @@ class Session:
     ) -> dict[str, tuple[bytes, ...] | Absence]:
         nonce = secrets.token_bytes(16)
         requests = {
-            site: Parcel(site, self.study, step, nonce, tuple(messages), target=target)
+            site: Parcel(site, self.study, step, nonce, tuple(messages), None, target, timeout)
             for site in sites
         }
         sealed = {site: seal(request, self._key) for site, request in requests.items()}
@@ -136,7 +145,12 @@ class Stage:
     """Some rounds with one purpose. It is the `Federation` that a server step is given."""
 
     def __init__(
-        self, session: Session, name: str, invited: Sequence[str], target: str | None
+        self,
+        session: Session,
+        name: str,
+        invited: Sequence[str],
+        target: str | None,
+        excused: Collection[str],
     ) -> None:
         self.name = name
         self.absent: dict[str, Absence] = {}
@@ -144,6 +158,7 @@ class Stage:
         self._session = session
         self._invited = invited
         self._target = target
+        self._excused = excused
 
     @property
     def sites(self) -> list[str]:
@@ -192,9 +207,11 @@ class Stage:
         self._session.progress(f"Site {site!r} {why.meaning}.")
 
     def require_quorum(self) -> None:
-        left, quorum = len(self.sites), self._session.quorum
+        refused = {site for site, why in self.absent.items() if why not in _OUT_OF_TOUCH}
+        counted = {*self.sites, *refused.intersection(self._excused)}
+        left, quorum = len(counted), self._session.quorum
         if left < quorum:
-            missing = {s: why for s, why in self._session.absences.items() if s not in self.sites}
+            missing = {s: why for s, why in self._session.absences.items() if s not in counted}
             raise QuorumError(
                 f"{self.name}: {left} site(s) remain, below the quorum of {quorum} "
                 f"({described(missing)}). Bring them back, or lower --quorum."

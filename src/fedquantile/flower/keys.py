@@ -32,7 +32,8 @@ SERVER_KEY = "server.key"
 SITE_KEY = "site.key"
 _COORDINATOR_KEY = "coordinator.key"
 LISTEN = "listen.txt"
-SITE_FILES = (INVITATION, CARD, AUTHORITY, SITE_KEY)
+ROSTER_CODE = "roster.txt"
+SITE_FILES = (INVITATION, CARD, AUTHORITY, SITE_KEY, ROSTER_CODE)
 
 _LABEL = r"[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
 

@@ -31,6 +31,7 @@ class Absence(enum.Enum):
     UNKNOWN_REQUEST = "unknown-request"
     OTHER_STUDY = "other-study"
     POLICY = "policy"
+    ROSTER = "roster"
     ROUND_LIMIT = "round-limit"
     MISSING_EXTRA = "missing-extra"
     NO_QUANTILE_PART = "no-quantile-part"
@@ -50,6 +51,7 @@ _MEANINGS = {
     Absence.UNKNOWN_REQUEST: "could not read the request, or does not know its sender",
     Absence.OTHER_STUDY: "has approved another study, not this one",
     Absence.POLICY: "refused: its policy or its columns do not allow the release",
+    Absence.ROSTER: "refused: it is too small for a summary, and was not given the roster's code",
     Absence.ROUND_LIMIT: "refused: it has answered as many rounds as it allows",
     Absence.MISSING_EXTRA: "lacks an extra that the method needs",
     Absence.NO_QUANTILE_PART: "sent a summary that has no quantile part",
@@ -77,6 +79,7 @@ class Parcel(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     messages: tuple[bytes, ...] = ()
     refusal: Absence | None = None
     target: str | None = None  # the site whose networks a round trains
+    timeout: float = 0  # the seconds for which the coordinator waits for the reply
 
 
 class Sealed(NamedTuple):

@@ -1,15 +1,27 @@
 """A site's end of a live study: which requests it answers, and all that it ever says."""
 
+import re
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
 from fedquantile.disclosure import codec
-from fedquantile.errors import FedQuantileError, MissingExtraError, PolicyError, SummaryError
+from fedquantile.disclosure.messages.totals import MAX_ROSTER, Request
+from fedquantile.disclosure.seal import roster_code, signing_keys
+from fedquantile.errors import (
+    FedQuantileError,
+    MissingExtraError,
+    PolicyError,
+    SummaryError,
+    quoted,
+)
+from fedquantile.files import read_bytes
 from fedquantile.flower.environment import LiveError
-from fedquantile.flower.keys import SiteKeys
+from fedquantile.flower.keys import ROSTER_CODE, SiteKeys
 from fedquantile.flower.parcel import Absence, Parcel, Sealed, seal, unseal
+from fedquantile.flower.processes import POLL_SECONDS
 from fedquantile.flower.site_work import SiteWork
-from fedquantile.quantile.totals.answering import SealedAnswer
+from fedquantile.quantile.totals.answering import SealedAnswer, confirmed_rosters
 
 
 class _Refusal(FedQuantileError):
@@ -34,12 +46,15 @@ class SiteEndpoint:
         keys: SiteKeys,
         work: SiteWork,
         *,
+        roster: str | None,
         max_rounds: int,
         progress: Callable[[str], None],
     ) -> None:
         self.ended = False
         self._keys = keys
         self._work = work
+        self._roster, self._roster_file = roster or "", keys.folder / ROSTER_CODE
+        self._shown_code = ""
         self._max_rounds = max_rounds
         self._progress = progress
         self._rounds = 0
@@ -106,7 +121,51 @@ class SiteEndpoint:
             )
         if len(request.messages) != 1:
             raise SummaryError("A round's request must hold one message.")
-        return self._work.answer(request.messages[0], as_target=request.target == request.site)
+        (message,), source = request.messages, "The request"
+        if codec.kind_of(message, source=source) != Request.KIND:
+            return self._work.train(message, as_target=request.target == request.site)
+        asked = codec.decode(message, Request, source=source)
+        # Half of the coordinator's patience, so that a refusal still reaches it in time.
+        return self._work.answer(asked, self._confirmed_code(asked, request.timeout / 2))
+
+    def _confirmed_code(self, request: Request, seconds: float) -> str | None:
+        """The roster's code, if the site has confirmed it. A small site waits `seconds` for that.
+
+        The roster changes when a site drops out, so a code can also be given while the study runs.
+        """
+        site, listed = self._work.site, signing_keys(request.roster)
+        code, deadline = roster_code(listed), time.monotonic() + seconds
+        new, self._shown_code = code != self._shown_code, code
+        if new:
+            self._progress(f"The roster has the code {code}, and is {quoted(listed, MAX_ROSTER)}.")
+        if listed in confirmed_rosters(site, site.log.earlier()) or self._was_given(code):
+            return code
+        if not site.data.too_few:
+            if new:
+                self._progress(
+                    "This site was not given that code, so it adds all the noise itself and "
+                    "withholds its part of the exact Table 1."
+                )
+            return None
+        remedy = "Check by telephone that the roster's other sites have the same code, and"
+        self._progress(
+            f"This site is too small to answer until it is given that code. {remedy} write it in "
+            f"{self._roster_file} within {seconds:.0f} s."
+        )
+        while not self._was_given(code):
+            if not time.monotonic() < deadline:
+                raise _Refusal(
+                    Absence.ROSTER,
+                    f"It was not given the code of the roster {quoted(listed, 20)}. {remedy} give "
+                    "it as --roster when the coordinator runs the study again.",
+                )
+            time.sleep(POLL_SECONDS)
+        return code
+
+    def _was_given(self, code: str) -> bool:
+        file = self._roster_file
+        written = read_bytes(file, 2**16).decode(errors="replace") if file.exists() else ""
+        return code.replace("-", "") in re.sub("[^A-Z2-7]", "", (self._roster + written).upper())
 
     def _refuse(self, error: Exception) -> Absence:
         """Show the cause at the site, and choose the code that leaves it."""

@@ -36,12 +36,11 @@ class SiteWork:
         output: Path,
         seed: int = 0,
         calibration_share: float | None = None,
-        roster: str | None = None,
         log: Path | None = None,
     ) -> None:
         self.study = study
         self.output = output
-        self.site, self._roster = Site(rows, site=site, policy=policy, log=log), roster
+        self.site = Site(rows, site=site, policy=policy, log=log)
         self.predictor: Personalized | None = None
         self._rows = rows
         self._seed = seed
@@ -54,11 +53,12 @@ class SiteWork:
         exact = "figures" * bool(summary.rows.used and not summary.noise)
         self.summary = SealedAnswer(codec.encode(summary), {"exact": exact})
 
-    def answer(self, request: bytes, *, as_target: bool) -> SealedAnswer:
-        """One round, with what to log of it: of totals, or of training networks."""
-        if codec.kind_of(request, source="The request") == Request.KIND:
-            asked = codec.decode(request, Request, source="The request")
-            return sealed_answer(self.site, asked, self._roster, must_confirm=False)
+    def answer(self, request: Request, code: str | None) -> SealedAnswer:
+        """Its part of some totals. `code` is the roster's, if the site has it from the others."""
+        return sealed_answer(self.site, request, code, must_confirm=False)
+
+    def train(self, request: bytes, *, as_target: bool) -> SealedAnswer:
+        """One round of training networks."""
         networks.require_networks(self.site.data)
         return SealedAnswer((self._as_target if as_target else self._as_source)(request), {})
 
