@@ -1,4 +1,5 @@
 import signal
+import sys
 
 import pytest
 
@@ -9,6 +10,16 @@ from tests.flower.watching import PATIENCE
 @pytest.fixture(scope="session")
 def consortium(tmp_path_factory):
     return Consortium(tmp_path_factory.mktemp("consortium"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compiled_once(tmp_path_factory):
+    """Where Python keeps no bytecode, each of a dozen processes would compile all its imports."""
+    with pytest.MonkeyPatch.context() as patch:
+        if sys.dont_write_bytecode:
+            patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+            patch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path_factory.mktemp("bytecode")))
+        yield
 
 
 @pytest.hookimpl(wrapper=True)

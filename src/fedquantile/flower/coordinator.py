@@ -185,9 +185,7 @@ class Coordinator:
         listed, say = signing_keys(request.roster), self._session.progress
         say(f"Going on to sealed totals of {quoted(listed)}, with the code {roster_code(listed)}.")
         if small := [site for site in listed if site in self._small]:
-            say(
-                f"Site {quoted(small)} is too small for a summary, and answers only with that code."
-            )
+            say(f"Site {quoted(small)} is too small for a summary, and must be given that code.")
 
     def _left_out(self) -> dict[str, str]:
         return {site: f"It {why.meaning}." for site, why in self._session.absences.items()}
