@@ -290,15 +290,6 @@ class FurtherTerms(NamedTuple):
     constants: Floats
     slopes: Floats
 
-    def appended(self, table: Table) -> Table:
-        """A table of the site's own terms, with these."""
-        if not self.columns:
-            return table
-        values = Design(table.columns).encode(table) @ self.slopes + self.constants
-        return replace(
-            table, columns=(*table.columns, *self.columns), values=(*table.values, *values.T)
-        )
-
 
 def further_terms(own: FormulaTerms, levels: tuple[Column, ...]) -> FurtherTerms:
     """The terms that a site lacks, when the columns have all sites' `levels`.

@@ -14,7 +14,6 @@ MOST_ROWS = 20_000  # more would cost time and hardly change models of this size
 _FEWEST_LEFT_OUT = 5000
 # Each use of a seed has its own stream of random numbers.
 CALIBRATION, COMPARISON, HELD_OUT = 1, 2, 3
-_ORDER = 4
 
 
 class Split(NamedTuple):
@@ -55,11 +54,6 @@ def at_most(n_rows: int, seed: int, most: int = MOST_ROWS) -> Ints:
     if n_rows < most * (1 + _FEWEST_LEFT_OUT / MOST_ROWS):
         return np.arange(n_rows)
     return np.sort(np.random.default_rng([seed, HELD_OUT]).permutation(n_rows)[:most])
-
-
-def random_order(n_rows: int) -> Ints:
-    """The rows' positions in an order that is random, and always the same."""
-    return np.random.default_rng([0, _ORDER]).permutation(n_rows)
 
 
 def pilot_order(n_rows: int, seed: int) -> Ints:
