@@ -34,8 +34,8 @@ def tuning_tables() -> Iterator[tuple[str, pd.DataFrame]]:
             yield f"statsmodels.{name}", module.load_pandas().data
 
 
-def reporting_tables(folder: Path) -> list[tuple[str, pd.DataFrame]]:
-    """A hundred of R's tables, spread evenly over all that qualify in the order of their names."""
+def r_tables(folder: Path, *, further: bool) -> list[tuple[str, pd.DataFrame]]:
+    """A hundred of R's tables, spread evenly over the names of all that qualify; or the rest."""
     if not folder.exists():
         with tempfile.TemporaryDirectory(dir=folder.parent) as aside:
             script = Path(__file__).with_suffix(".R")
@@ -46,7 +46,7 @@ def reporting_tables(folder: Path) -> list[tuple[str, pd.DataFrame]]:
     ]
     tables = [(name, table) for name, table in tables if outcome_of(table)]
     chosen = np.linspace(0, len(tables) - 1, min(MOST_TABLES, len(tables))).round().astype(int)
-    return [tables[j] for j in chosen]
+    return [one for j, one in enumerate(tables) if (j in chosen) != further]
 
 
 def outcome_of(table: pd.DataFrame) -> str | None:
@@ -135,7 +135,7 @@ def report(results: dict[str, dict[str, Any]]) -> None:
 
 def main() -> None:
     arguments = parser(__doc__)
-    arguments.add_argument("tables", choices=["tuning", "reporting"])
+    arguments.add_argument("tables", choices=["tuning", "reporting", "further"])
     arguments.add_argument("--only", default="", help="a pattern that the tables' names match")
     arguments.add_argument("--steps", choices=["run", "files"], default="run")
     args = arguments.parse_args()
@@ -143,7 +143,7 @@ def main() -> None:
     if args.tables == "tuning":
         tables = [(name, table) for name, table in tuning_tables() if outcome_of(table)]
     else:
-        tables = reporting_tables(args.out / "r_tables")
+        tables = r_tables(args.out / "r_tables", further=args.tables == "further")
     report(
         {
             name: store.get((args.steps, name), partial(study_of, table, args.steps))

@@ -163,3 +163,10 @@ def test_help_imports_nothing_heavy():
     out = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
     assert "summarize" in out
     assert out.endswith("set()\n")
+
+
+def test_sites_of_a_few_people_give_the_coefficients_and_no_file_of_their_own_rows(cli, patients):
+    patients(0, 240).assign(hospital=np.arange(240) // 6).to_csv("all.csv", index=False)
+    cli(f"{RUN} -o out")
+    assert fq.load("out/model.json").n_rows_ == 240
+    assert not Path("out/predictors").exists() and not Path("out/holdout.csv").exists()

@@ -222,3 +222,13 @@ def test_a_row_with_an_empty_cell_gets_the_quantiles_given_its_other_cells():
     np.testing.assert_allclose(below, [0.1, 0.5, 0.9], atol=0.025)
     with pytest.warns(fq.DataWarning, match="NaN"):
         assert np.isnan(fitted((X, y, sites), quantile=0.9).predict(empty)).all()
+
+
+def test_where_noise_would_hide_the_totals_the_summaries_serve_or_the_cause_is_named():
+    rng = np.random.default_rng(0)
+    X, sites = pd.DataFrame(rng.normal(size=(160, 20))), np.arange(160) % 2
+    y = X.sum(axis=1) + rng.normal(size=160)
+    model = fitted((X, y, sites), method="iterative")
+    assert noted(model, "result is from the summaries") and np.abs(z_scores(model, 1)).max() < 4
+    with pytest.raises(fq.NotIdentifiedError, match="Use fewer columns"):
+        fitted((X, y, np.arange(160) % 16))

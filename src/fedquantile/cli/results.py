@@ -38,7 +38,8 @@ def show_run(result: "RunResult") -> None:
     _show_map(result.study, result.summaries)
     if result.model is not None:
         show_model(result.model, 0.95, result.pooled)
-    show(held_out_tables(result))
+    if len(result.holdout):
+        show(held_out_tables(result))
 
 
 def show_model(model: Any, level: float, pooled: pd.DataFrame | None = None) -> None:

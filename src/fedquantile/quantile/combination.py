@@ -20,9 +20,10 @@ from fedquantile.quantile.ensemble.align import SiteFit
 from fedquantile.quantile.model import ModelState, PlanState, Release
 from fedquantile.quantile.model_summaries import fit_model, fitted_columns, lacking_curved_terms
 from fedquantile.quantile.settings import ModelSettings
-from fedquantile.quantile.totals.exchanges import Absent, Exchange, Exchanges
+from fedquantile.quantile.totals.exchanges import Absent, Drowned, Exchange, Exchanges
 from fedquantile.quantile.totals.pooled import Pooled
 from fedquantile.quantile.totals.result import pooled_model
+from fedquantile.quantile.totals.search import NotReached
 from fedquantile.quantile.totals.sums import SumsKind
 from fedquantile.study.column import Column
 from fedquantile.study.formula import parse_formula
@@ -225,26 +226,39 @@ class Combination:
         ]
 
     def _model_state(self, model: Model, provisional: bool) -> ModelState:
+        """From the totals; or from one round, where there are none or their noise hides a term."""
+        exchanges, name = self._exchanges, model.name
+        first = self._firsts.get(name) if name not in self._refusals else None
+        usable, notes = first is not None and first[0].result.refusal is None, []
+        try:
+            pooled = self._pooled_state(model, provisional)
+            if pooled is not None and not (pooled.result.refusal and usable):
+                return pooled
+        except NotIdentifiedError as error:
+            if not usable or isinstance(error, NotReached | Drowned):
+                raise
+        if first is None:
+            raise self._refusals[name]
+        if tried := exchanges is not None and model in self._poolable and not provisional:
+            text = (
+                "The people are too few for sealed totals of so many terms, so the result is from "
+                "the summaries. Fewer columns would give the pooled fit."
+            )
+            notes.append(Note(text, "InferenceWarning"))
+        state, fits = replace(first[0], name=name * self._named), first[1]
+        notes += [*absences(state.left_out, self._left_out), *state.notes]
+        return replace(
+            state, notes=(*notes, *notes_on(state, fits, advise=not (provisional or tried)))
+        )
+
+    def _pooled_state(self, model: Model, provisional: bool) -> ModelState | None:
         exchanges, name = self._exchanges, model.name
         if exchanges is not None and name in exchanges.refusals:
             raise exchanges.refusals[name]
         searches = exchanges.searches.get(name, []) if exchanges else []
-        sets = {
-            tuple(one.sites): one.pooled for one in searches if one.pooled
-        } or self._earlier.get(name)
-        if not sets:
-            if name in self._refusals:
-                raise self._refusals[name]
-            state, fits = self._firsts[name]
-            state = replace(state, name=name * self._named)
-            return replace(
-                state,
-                notes=(
-                    *absences(state.left_out, self._left_out),
-                    *state.notes,
-                    *notes_on(state, fits, advise=not provisional),
-                ),
-            )
+        found = {tuple(one.sites): one.pooled for one in searches if one.pooled}
+        if not (sets := found or self._earlier.get(name)):
+            return None
         state, fits = self._joined(model, sets)
         left_out = exchanges.left_out[name] if exchanges and searches else {}
         rounds = 1 + self._earlier_rounds + (exchanges.answered if exchanges else 0)

@@ -18,6 +18,7 @@ from fedquantile.arrays import Ints
 from fedquantile.conformal.restore import Personalized
 from fedquantile.disclosure.messages.summary import Summary
 from fedquantile.disclosure.policy import Policy
+from fedquantile.disclosure.rules import count_people
 from fedquantile.disclosure.site import Site
 from fedquantile.document import Block, Grid, Heading, Text
 from fedquantile.errors import (
@@ -113,10 +114,10 @@ def run_study(plan: RunPlan, progress: Progress) -> RunResult:
         raise
     warn_of(notes)
     frames = [target.held_out for target in targets.values() if target.held_out is not None]
-    if not frames:
+    if not frames and model is None:
         warn_of(site_notes)
         raise InputError("No site has enough rows to fit, calibrate and test a predictor.")
-    held_out = pd.concat(frames, ignore_index=True)
+    held_out = pd.concat(frames, ignore_index=True) if frames else pd.DataFrame()
     return RunResult(
         study=study,
         left_out=plan.left_out,
@@ -134,8 +135,8 @@ def run_study(plan: RunPlan, progress: Progress) -> RunResult:
         pooled=pooled,
         predictors={site: target.predictor for site, target in targets.items()},
         held_out=held_out,
-        holdout=holdout_table(held_out),
-        overall=holdout_table(held_out, by_site=False),
+        holdout=holdout_table(held_out) if frames else held_out,
+        overall=holdout_table(held_out, by_site=False) if frames else held_out,
         warnings=[note.text for note in gathered(notes) if note.warning],
         site_notes=[
             note.text for note in gathered([*site_notes, *(n for n in notes if not n.warning)])
@@ -169,7 +170,7 @@ def _personalize_all(
     plan: RunPlan, summaries: Sequence[Summary], progress: Progress, site_notes: list[Note]
 ) -> dict[str, _Personalized]:
     targets, raised_at, failures = {}, defaultdict(list), {}
-    more = summaries, plan.seed, plan.kept_rows
+    more = summaries, plan.seed, plan.kept_rows, plan.policy.min_cell
     results = each_site(_personalize, plan.rows, plan.sites, plan.n_jobs, *more)
     for done, (site, target, notes) in enumerate(results, start=1):
         share = _SUMMARY_SHARE + (1 - _SUMMARY_SHARE) * done / len(plan.sites)
@@ -187,7 +188,7 @@ def _personalize_all(
     ]
     if failures:
         which = f"There is no predictor for {quoted(failures, 40)}."
-        warn(DataWarning, f"{which} {next(iter(failures.values()))}")
+        remark(f"{which} {next(iter(failures.values()))}")
     return targets
 
 
@@ -197,9 +198,16 @@ def _summarize(rows: Rows, name: str, policy: Policy, seed: int) -> tuple[Site, 
 
 
 def _personalize(
-    rows: Rows, site: str, summaries: Sequence[Summary], seed: int, kept_rows: int | None
+    rows: Rows,
+    site: str,
+    summaries: Sequence[Summary],
+    seed: int,
+    kept_rows: int | None,
+    fewest: int,
 ) -> _Personalized | str:
     """The site's predictor, or why it has none."""
+    if count_people(rows.usable, rows.groups) < fewest:
+        return f"With under {fewest} people (min_cell), it would show too much of each."
     predictor = held_out = None
     refit = kept_rows is None
     try:
@@ -249,8 +257,9 @@ def run_writers(result: RunResult, sites: Iterable[str]) -> Writers:
         "study.toml": partial(
             write_atomic, data=study_file(result.study, result.left_out, result.advice)
         ),
-        "holdout.csv": partial(write_frame, frame=result.holdout),
     }
+    if len(result.holdout):
+        writers["holdout.csv"] = partial(write_frame, frame=result.holdout)
     if result.model is not None:
         writers["model.json"] = result.model.save
         writers["coefficients.csv"] = partial(write_frame, frame=result.model.coef_table())

@@ -37,6 +37,8 @@ _SCORE = (
 
 def findings(inputs: ReportInputs) -> Iterator[Block]:
     """Whether borrowing helped, and whether coverage held."""
+    if inputs.run is not None and inputs.run.holdout.empty:
+        return
     if inputs.run is not None and inputs.run.study.event:
         yield from times.findings(inputs.run)
     elif inputs.run is not None:
@@ -46,7 +48,9 @@ def findings(inputs: ReportInputs) -> Iterator[Block]:
 
 
 def blocks(inputs: ReportInputs) -> Iterator[Block]:
-    if (run := inputs.run) is not None and run.study.event:
+    if (run := inputs.run) is not None and run.holdout.empty:
+        yield Text("No site has enough rows to test a predictor.")
+    elif run is not None and run.study.event:
         yield from held_out_tables(run)
     elif run is not None:
         yield Text(

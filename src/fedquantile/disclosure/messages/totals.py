@@ -48,6 +48,7 @@ class Query(Message, frozen=True, kw_only=True):
     spread: float  # of the outcome about the planes, between sites too
     bound: float
     unit_weight: float  # the mean sampling weight
+    repeats: float = 1.0  # the usual rows of a person, whose matrices are so much below the bound
     heavy: float = 1.0  # a large sampling weight, over that mean
     column_centre: Floats  # of each column and level
     column_spread: Floats
@@ -69,7 +70,7 @@ class Query(Message, frozen=True, kw_only=True):
             all(1e-90 < one < 1e90 for one in np.concatenate(scales)), "a scale is out of range"
         )
         require(1 <= self.bound < 1e9 and 0 <= self.by_site < 1e15, "the bound is out of range")
-        require(1 <= self.heavy < 1e4, "the weight is out of range")
+        require(1 <= self.heavy < 1e4 and 1 <= self.repeats < 1e4, "a weight is out of range")
 
 
 class Question(Message, frozen=True, kw_only=True, omit_defaults=True):

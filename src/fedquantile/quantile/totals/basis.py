@@ -40,7 +40,7 @@ class WhiteBasis:
         self.covariance = (
             moments[1:, 1:] - np.outer(moments[0, 1:], moments[0, 1:]) / self.weight
         ) / self.weight
-        self._least = CLEAR * noise["moments"] / self.weight + 1e-9
+        self.least = CLEAR * noise["moments"] / self.weight + 1e-9
         self.free = self._determined(np.flatnonzero(present))
         if not len(self.free):
             raise NotIdentifiedError(
@@ -49,7 +49,7 @@ class WhiteBasis:
             )
         axes, upper = np.linalg.qr(self.root[:, self.free])
         axes = block_diag(1.0, axes)
-        half = power(axes.T @ moments @ axes, -0.5, self._least * self.weight / 2)
+        half = power(axes.T @ moments @ axes, -0.5, self.least * self.weight / 2)
         self.to_white, self.size = axes @ half, len(half)
         # From a plane on the white terms to its value at the mean, and its slopes.
         self.to_terms = block_diag(1.0, np.linalg.inv(upper)) @ half
@@ -60,7 +60,7 @@ class WhiteBasis:
 
     def metric(self, may_shrink: bool) -> Floats:
         """For the next query. Weighting down far people would shrink it at every exchange."""
-        least = min(self._least + 1e-4, 1) if may_shrink else 1
+        least = min(self.least + 1e-4, 1) if may_shrink else 1
         return np.asarray(self.root.T @ power(self.covariance, 1, least) @ self.root)
 
     def _determined(self, candidates: Ints) -> Ints:
@@ -68,7 +68,7 @@ class WhiteBasis:
         free: list[int] = []
         for j in candidates.tolist():
             rest = self.root[:, j] - self._projection(free) @ self.root[:, j]
-            if rest @ self.covariance @ rest > self._least * (rest @ rest):
+            if rest @ self.covariance @ rest > self.least * (rest @ rest):
                 free.append(j)
         return np.array(free, np.int64)
 
@@ -82,7 +82,7 @@ class WhiteBasis:
     def covariance_of(self, places: Ints) -> Floats:
         """Of these terms, each of which is free, constant, or exactly linear in the free ones."""
         terms = self.root[:, places]
-        varies = np.einsum("ij,ik,kj->j", terms, self.covariance, terms) > self._least * np.square(
+        varies = np.einsum("ij,ik,kj->j", terms, self.covariance, terms) > self.least * np.square(
             terms
         ).sum(axis=0)
         loadings = self._projection(self.free) @ terms * (varies | np.isin(places, self.free))

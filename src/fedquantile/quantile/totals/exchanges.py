@@ -87,6 +87,10 @@ class Absent(FedQuantileError):
         self.sites = sites
 
 
+class Drowned(NotIdentifiedError):
+    """A site's noise is so loud that the total says nothing."""
+
+
 Exchange: TypeAlias = Callable[[Request], Totals]
 
 
@@ -265,7 +269,7 @@ class Exchanges:
             heard = np.square(sums["silence"]).mean() / spreads[0] ** 2 if spreads[0] else 1
             spreads *= np.sqrt(heard) if heard > 2 else 1
             if heard > _DROWNED:
-                self.refusals[query.model] = NotIdentifiedError(
+                self.refusals[query.model] = Drowned(
                     "At some site the values lie so far from the others' that its noise drowns the "
                     "total. That site was warned when it answered: have it check its units and "
                     "missing codes, or leave it out."

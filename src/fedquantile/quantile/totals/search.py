@@ -35,12 +35,18 @@ _LEAST_WIDTH = 0.08  # of the errors' scale
 _LINEAR_WIDTH = 3.0  # the same, for the unit of a squared loss's scores
 _ROWS_FOR_BOUND = 60  # informative rows for each unit of the bound on a person's squared length
 _WINDOW_OVER_NOISE = 5.0  # the curvature in the window, in standard deviations of its noise
+_MOST_BLUR, _RESOLVED = 0.7, 0.002
 _SETTLED, _SETTLED_EXACTLY = 1.25, 0.04  # the last step, in standard errors
 _FEWEST_SITES, _FEWEST_EQUAL_SITES = 10, 7  # for errors that are clustered by site
 
 
 class NotReached(NotIdentifiedError):
     """The follow-up ends before a quantile."""
+
+
+def most_terms(people: int) -> float:
+    """About as many as the totals of so many people can carry, the intercept included."""
+    return float((people / 6) ** (2 / 3))
 
 
 class Search:
@@ -69,6 +75,7 @@ class Search:
         self._rows, self._by_site = float(start.rows.sum()), 0.0
         self._uneven = start.rows_per_person * (1 + (start.weight.spread / start.weight.mean) ** 2)
         self._columns = start.column_mean, start.column_spread
+        self._resolution = 1.0  # the least variance, over the first metric's, that would have shown
         self._noise = 0.0 if exact else 0.5 * repeats**0.5  # in a curvature, over the bound
         self.query: Query | None = self._query(
             first_guess(start, self._terms, kind, self._quantiles)
@@ -76,12 +83,18 @@ class Search:
 
     def receive(self, query: Query, sums: Mapping[str, Floats], noise: Mapping[str, Any]) -> None:
         """Take one step from the totals, each of which has this standard deviation of `noise`."""
-        self._rounds, self._noise = self._rounds + 1, noise["curvature"] / query.bound
+        self._rounds, self._noise = (
+            self._rounds + 1,
+            noise["curvature"] * query.repeats / query.bound,
+        )
         rows, people, weight, squares = sums["counts"][:4]
-        if people < max(20, 2 * len(query.centre)) + CLEAR * noise["counts"] and not self._exact:
+        # The eigenvalues of noise in a matrix reach about √(2 terms) times that in one entry.
+        blurred = noise["moments"] * np.sqrt(2 * query.planes.shape[1]) > _MOST_BLUR * weight
+        if blurred or people < 20 + CLEAR * noise["counts"]:
             raise NotIdentifiedError(
-                f"The {counted(len(self.sites), 'site')} with these columns have too few people "
-                "for so many terms."
+                f"The people of {counted(len(self.sites), 'site')} are too few for totals of "
+                f"{counted(len(query.centre), 'term')}, which the noise would hide. Use fewer "
+                "columns, or merge levels."
             )
         self._rows = float(rows)
         self._uneven = max(float(squares * rows / weight**2), 1.0) if self._uneven > 1 else 1.0
@@ -103,7 +116,10 @@ class Search:
         )
         left = float(max(step.distance[wanted].mean(), step.distance[wanted].max() / 1.5))
         no_error, no_value = self._choose_clustering(sums, basis), step.weak_terms(wanted)
-        settled = self._has_settled(step, left, wanted, separated=bool(no_value))
+        # A term that is hidden in the noise may show once the metric has magnified it.
+        self._resolution *= basis.least
+        hidden = len(basis.free) < held.sum() and self._resolution > _RESOLVED and self._rounds < 5
+        settled = not hidden and self._has_settled(step, left, wanted, separated=bool(no_value))
         if not settled and self._rounds > 1:
             step.widen_by_itself()
         if self.kind.censored and self._rounds > 1:
@@ -122,7 +138,9 @@ class Search:
             share_below(step, wanted),
             0.0 if settled else left,
         )
-        self.query = None if settled else self._query(step.guess(first=self._rounds == 1))
+        self.query = (
+            None if settled else self._query(step.guess(magnify=hidden or self._rounds == 1))
+        )
 
     def _has_settled(
         self, step: NewtonStep, left: float, wanted: Bools, *, separated: bool
@@ -152,13 +170,14 @@ class Search:
         if self.kind.family == "logistic":
             informative = 4 * outcome.mean * (1 - outcome.mean)
         informative *= self._rows * (outcome.observed if self.kind.censored else 1)
+        repeats = float(min(self._start.rows_per_person, self._uneven, 1e3))
         heavy = 1 + 2.5 * min(self._start.weight.spread / self._start.weight.mean, 100)
         bound = max(
             2.5 * size * self._uneven * max(self._uneven, heavy),
             informative * self._uneven / _ROWS_FOR_BOUND / self._repeats,
         )
         # So that the people of a rare level stay within the bound.
-        ridge = 8 / bound * (self._rounds < 2)
+        ridge = 8 * repeats / bound * (self._rounds < 2)
         metric = covariance + ridge * synthetic(self._terms, *self._columns).of_levels
         spreads = np.sqrt(np.maximum(metric.diagonal(), 1e-180))
         root = spreads[:, None] * np.linalg.cholesky(correlation(metric) + 1e-13 * np.eye(size - 1))
@@ -174,7 +193,8 @@ class Search:
                 relative_window(max(self._rows, 5)) * scales,
                 0.7 * off,
                 # Wide enough for the rows inside to outweigh the noise.
-                scales * np.minimum(_WINDOW_OVER_NOISE * self._noise * bound / inside, 1.5),
+                scales
+                * np.minimum(_WINDOW_OVER_NOISE * self._noise * bound / repeats / inside, 1.5),
                 STEP_WIDTH * outcome.step + 0 * off,
             ],
             axis=0,
@@ -200,6 +220,7 @@ class Search:
             spread=whole_spread,
             bound=1e8 if self._exact else float(bound),
             unit_weight=self._start.weight.mean,
+            repeats=repeats,
             heavy=float(heavy),
             column_centre=np.where(coded, 0, centre),
             column_spread=np.where(

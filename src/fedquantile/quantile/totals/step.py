@@ -105,13 +105,13 @@ class NewtonStep:
         moves = self.steps @ self.basis.to_terms.T
         self.covariances += moves[:, :, None] * moves[:, None]
 
-    def guess(self, *, first: bool) -> Approximation:
+    def guess(self, *, magnify: bool) -> Approximation:
         """For the next query."""
         basis, whole = self.basis, np.zeros(self.query.planes.shape)
         whole[:, np.append(0, 1 + basis.free)] = self.planes
         off = 0.7 * self.moved * np.minimum(self.moved / np.maximum(self.scales, 1e-300), 1)
         return Approximation(
-            basis.mean, basis.metric(first), whole, self.marginal, self.scales, off, self.spread
+            basis.mean, basis.metric(magnify), whole, self.marginal, self.scales, off, self.spread
         )
 
     def _curvature(self, outcome_spread: float) -> tuple[Curvature, Floats]:

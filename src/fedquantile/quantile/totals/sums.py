@@ -65,6 +65,7 @@ def blocks(query: Query, kind: SumsKind) -> dict[str, SumBlock]:
     """The sums, in their order in an answer."""
     count, size = query.planes.shape
     bound, each, square = query.bound, _most_weight(query), (count, size, size)
+    matrix = bound / query.repeats
     squared = np.maximum(query.quantiles, 1 - query.quantiles)[:, None, None] ** 2
     # Another outcome changes a person's scores by up to 1. A tail's vary less, and so get less of
     # the
@@ -75,9 +76,9 @@ def blocks(query: Query, kind: SumsKind) -> dict[str, SumBlock]:
         "counts": SumBlock((7,), 2.0, False),
         "columns": SumBlock((2, len(query.column_centre)), np.sqrt(len(query.columns)), False),
         "mean": SumBlock((size,), np.sqrt(bound), False),
-        "moments": SumBlock((size, size), bound, False),
+        "moments": SumBlock((size, size), matrix, False),
         "score": SumBlock((count, size), np.sqrt(bound) * shares),
-        "curvature": SumBlock(square, bound),
+        "curvature": SumBlock(square, matrix),
         "meat": SumBlock(square, bound * (squared if kind.family == "quantile" else 1)),
     }
     if kind.site_intercepts:
@@ -85,11 +86,11 @@ def blocks(query: Query, kind: SumsKind) -> dict[str, SumBlock]:
             (3, count), each * (np.sqrt(bound) if kind.family == "linear" else 1)
         )
     else:
-        found["within"] = SumBlock((size, size), bound, False)
+        found["within"] = SumBlock((size, size), matrix, False)
     if kind.censored:
-        found |= {"censored": SumBlock(square, bound), "beyond": SumBlock((count,), 2.0)}
+        found |= {"censored": SumBlock(square, matrix), "beyond": SumBlock((count,), 2.0)}
     if query.by_site:
-        found["sites"] = SumBlock((size, size), 2 * bound / query.by_site, False)
+        found["sites"] = SumBlock((size, size), 2 * matrix / query.by_site, False)
     if kind.axis in [column.name for column in query.columns]:
         found["below"] = SumBlock((count + 1, len(BAND_CUTS) + 1), each)
     # Nothing but noise, from which the coordinator learns if some site's `loudness` was above 1.
@@ -216,7 +217,10 @@ class SiteSums:
 
         def sizes(each: Floats) -> Floats:
             reach = lengths / np.sqrt(self._query.bound)
-            return np.maximum(self._by_person(each * reach**2), self._by_person(each * reach))
+            return np.maximum(
+                self._by_person(each * reach**2) * self._query.repeats,
+                self._by_person(each * reach),
+            )
 
         people, first = self._rows.people, sizes(np.full(len(weights), self._query.heavy))
         factors = 1 / np.maximum(first, max(2 * np.median(first) / self._query.heavy, 1))[people]

@@ -16,6 +16,7 @@ from fedquantile.disclosure.screen import FEW_ROWS
 from fedquantile.errors import InputError, naming
 from fedquantile.files import FilePath
 from fedquantile.notes import recorded
+from fedquantile.quantile.totals.search import most_terms
 from fedquantile.steps.draft.advice import (
     NONE,
     advice_on,
@@ -217,13 +218,16 @@ def _judged(
     rows = rows_with(columns) if conditional else rows
     rows = without(without_events(rows, policy))
     counted = rows.usable if rows.event is None else rows.usable & rows.event
-    # Sealed totals fit all the sites' people together.
-    budgets = [parameter_budget(policy, count_people(counted, rows.groups))]
-    rows = without(_too_wide(_remaining(raw, columns, left_out), np.median(budgets)))
+    # Either the usual site can fit the model alone, or sealed totals can.
+    each = [
+        count_people(counted[at], None if rows.groups is None else rows.groups[at]) for at in sites
+    ]
+    budget = max(parameter_budget(policy, int(np.median(each))), most_terms(sum(each)))
+    rows = without(_too_wide(_remaining(raw, columns, left_out), budget))
     while True:
         found = redundant_columns(rows, policy, sites)
         if not found and not chosen and not rows.classes:
-            found = _too_many(_remaining(raw, columns, left_out), budgets)
+            found = _too_many(_remaining(raw, columns, left_out), budget)
         if not found:
             return rows
         # Without one column, more rows may be complete, and other columns held.
@@ -367,15 +371,13 @@ def _too_wide(columns: Sequence[Column], budget: float) -> dict[str, str]:
     return dropped
 
 
-def _too_many(columns: Sequence[Column], budgets: Sequence[float]) -> dict[str, str]:
-    """If no site could release a model on all columns, the last ones, so that most sites can."""
+def _too_many(columns: Sequence[Column], budget: float) -> dict[str, str]:
+    """The last columns, if the rows could not carry a model on them all."""
     terms = 1 + np.cumsum([len(Design([column], reference=True).terms) for column in columns])
     # A few rows may yet be left out.
-    typical, most = (1 - FEW_ROWS) * np.quantile(budgets, [0.5, 1], method="lower")
-    if terms[-1] <= most or terms[0] > typical:
-        return {}
+    most = max((1 - FEW_ROWS) * budget, terms[0])
     reason = "the rows are too few for more columns; choose among them with --include"
-    return {c.name: reason for c, count in zip(columns, terms, strict=True) if count > typical}
+    return {c.name: reason for c, count in zip(columns, terms, strict=True) if count > most}
 
 
 def _remaining(
