@@ -4,10 +4,12 @@ Run it only while that format is not yet released. The rows, studies and policy 
 """
 
 import json
+import os
 import shutil
 import warnings
 from contextlib import chdir
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pandas as pd
@@ -93,5 +95,9 @@ def write():
 if __name__ == "__main__":
     folder = HERE / f"v{FORMAT_VERSION}"
     folder.mkdir(exist_ok=True)
-    with chdir(folder), warnings.catch_warnings(action="ignore", category=fq.FedQuantileWarning):
+    with (
+        TemporaryDirectory() as os.environ["FEDQUANTILE_HOME"],
+        chdir(folder),
+        warnings.catch_warnings(action="ignore", category=fq.FedQuantileWarning),
+    ):
         write()

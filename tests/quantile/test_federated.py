@@ -13,6 +13,7 @@ from tests.quantile.federations import (
     NAMES,
     SLOPES,
     fitted,
+    noted,
     rows,
     summaries,
     z_scores,
