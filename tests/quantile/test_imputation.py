@@ -201,3 +201,16 @@ def test_rounds_on_imputed_rows_agree_with_one_round():
     )
     assert (np.abs(one.estimate - several.estimate) < one.std_error).all()
     np.testing.assert_allclose(one.std_error, several.std_error, rtol=0.35)
+
+
+def test_a_subgroup_keeps_slopes_that_are_not_the_other_rows():
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame({"x": rng.normal(size=3000), "women": np.arange(3000) % 2})
+    rows["y"] = np.where(rows.women, 2, -2) * rows.x + rng.normal(size=3000)
+    rows["x"] = rows.x.mask(rng.random(3000) < 0.3)
+    models = {"women": {"formula": "y ~ x", "where": {"women": 1}}}
+    study = fq.Study(
+        outcome="y", columns=[fq.Column("x"), fq.Column("women")], quantiles=[0.5], models=models
+    )
+    model = fq.FederatedQuantileRegressor(study=study).fit(rows, rows.y, np.zeros(3000))["women"]
+    assert model.coef_.item() == pytest.approx(2, abs=0.12)

@@ -101,7 +101,8 @@ def _predicted(
     settings: Settings, data: ScreenedRows, *, every_row: bool
 ) -> tuple[Rule, Rows, Sample, PredictorPart | None]:
     """The rows to learn from, with predictions that were made without them."""
-    kind, rng = settings.kind(data), np.random.default_rng(settings.seed)
+    # With folds that anyone could repeat, one cell would change them all in a way that shows.
+    kind, rng = settings.kind(data), data.noise.generator("folds", settings.seed)
     rows, part = source_rows(kind, data), None
     rule = kind.rule(rows.y)
     if not every_row:

@@ -21,6 +21,7 @@ from fedquantile.arrays import Floats, Ints
 from fedquantile.errors import InputError
 from fedquantile.files import write_atomic
 from fedquantile.tables.rows import Rows
+from fedquantile.tables.table import Table
 
 _KEY_BYTES = 32
 _MIXERS = (np.uint64(0x9E3779B97F4A7C15), np.uint64(0xBF58476D1CE4E5B9))
@@ -159,6 +160,12 @@ def cell_hashes(rows: Rows) -> list[Any]:
     for table in filter(None, (rows.table, rows.other_outcomes)):
         hashes += map(_hashes, table.values, (column.levels for column in table.columns))
     return hashes
+
+
+def fingerprints(terms: Table, y: Floats) -> list[int]:
+    """Of a model's outcome and terms, by their values alone."""
+    each = map(_hashes, (y, *terms.values), ((), *(column.levels for column in terms.columns)))
+    return sorted(int(scrambled(one).sum()) for one in each)
 
 
 def canonical_order(rows: Rows) -> tuple[Ints, bytes]:

@@ -1,12 +1,12 @@
 """The rows of each model of a plan, and which of its terms a site may release."""
 
-import zlib
 from dataclasses import replace
 
 import numpy as np
 from msgspec.structs import replace as replace_fields
 
 from fedquantile.arrays import Bools, Floats, Ints
+from fedquantile.disclosure.noise import fingerprints
 from fedquantile.disclosure.rules import (
     capped_weights,
     coded_columns,
@@ -19,7 +19,7 @@ from fedquantile.errors import InputError, PolicyError
 from fedquantile.linear import correlation, independent_terms, scatter, whitened
 from fedquantile.study.formula import Effect, Formula
 from fedquantile.study.names import match_levels
-from fedquantile.study.plan import Model, effect_name
+from fedquantile.study.plan import Model
 from fedquantile.tables.arguments import as_groups
 from fedquantile.tables.design import Design
 from fedquantile.tables.models import (
@@ -60,12 +60,12 @@ def model_rows(given: Rows, base: ScreenedRows, model: Model, *, impute: bool) -
     gaps, wanted = [observed.empty_cells(j) for j in range(len(observed.columns))], chosen.sum()
     # Imputed from other rows, a column that the subgroup hardly has would only seem complete.
     dropped = [one for one in gaps if one[chosen].sum() > (1 - MIN_COMPLETE_SHARE) * wanted]
-    terms = len(Design(held.columns, reference=True).terms) + 1
+    size = len(Design(held.columns, reference=True).terms) + 1
     shares = [one[base.positions].mean() * (not impute) for one in gaps]
     few = [
         one
         for one, share in zip(gaps, shares, strict=True)
-        if share * terms > _MOST_FLATTENING * (1 - share) * len(base)
+        if share * size > _MOST_FLATTENING * (1 - share) * len(base)
     ]
     if (chosen & ~np.any(few, axis=0)).sum() >= MIN_COMPLETE_SHARE * wanted:
         dropped += few
@@ -77,12 +77,13 @@ def model_rows(given: Rows, base: ScreenedRows, model: Model, *, impute: bool) -
     chosen &= gaps_by_row(first) == 0
     same = np.array_equal(np.flatnonzero(chosen), base.positions)
     noise = base.noise if same else base.noise.of(np.packbits(chosen).tobytes())
-    effects = sorted(map(effect_name, FormulaTerms(formula, observed.columns).effects))
-    noise = noise.sharing(repr([model.family, effects, zlib.crc32(y.astype(np.float32))]))
+    table = _rows_of(first, chosen)
+    terms = FormulaTerms(formula, table.columns).table(table)
+    noise = noise.sharing(repr([model.family, *fingerprints(terms, y)]))
     secret = noise.weights(given.people) * (1 if same else base.noise.weights(given.people))
     imputed = any((empty & chosen).any() for empty in gaps)
     return ScreenedRows(
-        **vars(replace(rows.take(chosen), table=_rows_of(first, chosen))),
+        **vars(replace(rows.take(chosen), table=table)),
         site=base.site,
         policy=base.policy,
         noise=noise,
@@ -92,7 +93,7 @@ def model_rows(given: Rows, base: ScreenedRows, model: Model, *, impute: bool) -
         if same
         else RowCounts(int(chosen.sum()), incomplete=int(wanted - chosen.sum())),
         observed=_rows_of(observed, chosen),
-        completions=tuple(_rows_of(_or_else(table, first), chosen) for table in further if imputed),
+        completions=tuple(_rows_of(_or_else(one, first), chosen) for one in further if imputed),
     )
 
 

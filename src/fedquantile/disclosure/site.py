@@ -76,7 +76,7 @@ class Site:
             refuse_gaps_by_design(rows, allow_unasked="drop" in (missing, study and study.missing))
         self._key = site_key() if rehearsal is None else rehearsal_key(rehearsal)
         self.given, noise = with_noise(rows, self._key, self.policy)
-        formulas = [model.formula for model in self.plan]
+        formulas = [model.on_all_rows for model in self.plan]
         self.data = screen(
             self.given,
             noise,

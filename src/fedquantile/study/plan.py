@@ -59,6 +59,15 @@ class Model(NamedTuple):
     site_intercepts: bool | None = None  # by default there are, unless times are censored
 
     @property
+    def on_all_rows(self) -> Formula:
+        """With slopes of its own in the subgroup, as an imputation of all the rows needs them."""
+        effects = list(self.formula.effects)
+        for name in self.where:
+            others = (one for one in self.formula.effects if name not in {v.column for v in one})
+            effects += [(*one, Variable(name)) for one in ((), *others)]
+        return Formula(self.formula.outcome, tuple(dict.fromkeys(effects)))
+
+    @property
     def text(self) -> str:
         """The formula as files carry it: empty for all columns."""
         return self.formula.text if self.written else ""
