@@ -7,6 +7,7 @@ import fedquantile as fq
 from fedquantile.cli.main import run_command
 from fedquantile.disclosure.log import default_path
 from fedquantile.steps.audit import attacks, measure
+from fedquantile.steps.audit.last_cell import last_cell
 from fedquantile.steps.audit.readings import Reading, read_summary
 from fedquantile.steps.audit.verdict import verdict
 from fedquantile.tables.rows import table_rows
@@ -130,3 +131,9 @@ def test_the_command_ends_in_a_verdict_and_releases_nothing(tmp_path, capsys, mo
     ), said
     assert {path.name for path in tmp_path.iterdir()} == {"d.csv", "s.toml"}
     assert not default_path().exists()
+
+
+@pytest.mark.parametrize(("policy", "least", "most"), [(EXACT, 0.99, 1), (fq.Policy(), 0.55, 0.9)])
+def test_the_last_cell_is_told_surely_only_from_exact_figures(policy, least, most):
+    frame = sales(120).assign(a=np.arange(120) % 2, b=lambda rows: rows.b.mask(rows.index < 20))
+    assert least <= last_cell(table_rows(frame, STUDY), policy, 0).share <= most

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from msgspec.structs import replace as replace_fields
 
 from fedquantile.disclosure import codec
 from fedquantile.disclosure.describing import description_of, moments_of
-from fedquantile.disclosure.noise import Noise
 from fedquantile.disclosure.policy import Policy
-from fedquantile.disclosure.rules import coded_columns
+from fedquantile.disclosure.rules import coded_columns, count_people
+from fedquantile.disclosure.screen import gaps_by_row
 from fedquantile.disclosure.site import Site
 from fedquantile.notes import recorded
 from fedquantile.quantile.site_fit import coefficient_parts
@@ -33,12 +34,17 @@ class LastCell(NamedTuple):
 
 
 def last_cell(rows: Rows, policy: Policy, seed: int) -> LastCell | None:
-    """Over cells of the columns with levels or two values; None if there is no such column."""
-    rows = rows.take(np.isin(rows.people, at_most(rows.n_people, seed, _MOST_PEOPLE)))
+    """Over cells of the columns with levels or two values; None if there is no such cell."""
+    # The attacker knows every other cell, so none is imputed.
+    known = (gaps_by_row(rows.table) == 0) & np.isin(
+        rows.people, at_most(rows.n_people, seed, _MOST_PEOPLE)
+    )
+    if count_people(known, rows.groups) < policy.min_rows:
+        return None
+    rows = rows.take(known)
     table, rng = rows.table, np.random.default_rng(seed)
     coded = [j for j, name in enumerate(table.names) if name in coded_columns(table)]
-    known = {j: np.flatnonzero(~table.empty_cells(j)) for j in coded}
-    if not (coded := [j for j in coded if len(np.unique(table.values[j][known[j]])) > 1]):
+    if not (coded := [j for j in coded if np.ptp(table.values[j])]):
         return None
     released = pd.DataFrame([_figures(rows, policy, seed + n) for n in range(_SUMMARIES)]).dropna(
         axis=1
@@ -46,8 +52,8 @@ def last_cell(rows: Rows, policy: Policy, seed: int) -> LastCell | None:
     exact, right = _figures(rows, policy, None), []
     noise, variance = released - released.mean(), released.var()
     for j in rng.choice(coded, _CELLS):
-        values, row = table.values[j].copy(), rng.choice(known[j])
-        values[row] = rng.choice(values[known[j]][values[known[j]] != values[row]])
+        values, row = table.values[j].copy(), rng.integers(len(rows))
+        values[row] = rng.choice(values[values != values[row]])
         other = replace(table, values=(*table.values[:j], values, *table.values[j + 1 :]))
         apart = (
             (_figures(replace(rows, table=other), policy, None) - exact)
@@ -67,9 +73,9 @@ def last_cell(rows: Rows, policy: Policy, seed: int) -> LastCell | None:
 def _figures(rows: Rows, policy: Policy, seed: int | None) -> pd.Series:
     """The counts and moments, which show a column's cell best. Without a seed they are exact."""
     with recorded():
-        site = Site(rows, site="draw", policy=policy, rehearsal=seed or 0)
         if seed is None:
-            site.data = replace(site.data, noise=Noise(site.data.noise.secret, 0.0))
+            policy = replace_fields(policy, allow_order_statistics=True)
+        site = Site(rows, site="draw", policy=policy, rehearsal=seed or 0)
         models = coefficient_parts(site)["models"]
         parts = {
             "moments": moments_of(site.data),

@@ -30,7 +30,7 @@ from fedquantile.tables.splits import at_most
 
 MOST_ROWS = 2000  # a summary of more reveals less of each
 _ROWS_IN_ALL = 24_000  # of the draws together, which sets their number
-_FEWEST_DRAWS, _MOST_DRAWS = 14, 60
+_FEWEST_DRAWS, _MOST_DRAWS = 14, 36
 _FEWEST_CANDIDATES = 10
 
 
