@@ -230,6 +230,7 @@ class Combination:
         exchanges, name = self._exchanges, model.name
         first = self._firsts.get(name) if name not in self._refusals else None
         usable, notes = first is not None and first[0].result.refusal is None, []
+        reason = "The noise would hide some of its terms. Use fewer columns, or merge levels."
         try:
             pooled = self._pooled_state(model, provisional)
             if pooled is not None and not (pooled.result.refusal and usable):
@@ -237,13 +238,11 @@ class Combination:
         except NotIdentifiedError as error:
             if not usable or isinstance(error, NotReached | Drowned):
                 raise
+            reason = str(error)
         if first is None:
             raise self._refusals[name]
         if tried := exchanges is not None and model in self._poolable and not provisional:
-            text = (
-                "The people are too few for sealed totals of so many terms, so the result is from "
-                "the summaries. Fewer columns would give the pooled fit."
-            )
+            text = f"Sealed totals gave no fit, so the result is from the summaries. {reason}"
             notes.append(Note(text, "InferenceWarning"))
         state, fits = replace(first[0], name=name * self._named), first[1]
         notes += [*absences(state.left_out, self._left_out), *state.notes]

@@ -336,9 +336,10 @@ class SiteSums:
                 people = each if rows.ids is None else self._summed(rows.people) @ each
                 meat = people.T @ people * absorbed
             if len(summed) > 1 and not self._query.by_site:
-                meat = (
-                    meat + self._of_units(summed[:, q] - summed[:, q].mean(axis=0)) * self._between
-                )
+                # The imputations treat rows as unrelated, and so differ too little by this factor.
+                related = max(np.trace(meat) / max(np.square(each).sum(), 1e-300), 1)
+                apart = (summed[:, q] - summed[:, q].mean(axis=0)) * np.sqrt(related)
+                meat = meat + self._of_units(apart) * self._between
             meats.append(meat)
         return np.array(meats)
 
