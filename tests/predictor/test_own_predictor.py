@@ -254,3 +254,14 @@ def test_a_source_with_a_single_class_is_summarized_and_does_no_harm(tmp_path):
     ]
     assert fq.load(tmp_path / "s.json").predictor is None
     assert sizes[0] < 1.1 * sizes[1]
+
+
+def test_sources_of_a_skewed_outcome_in_other_units_are_not_used_by_a_small_target():
+    def site(n, seed, unit=1):
+        X = rows(n, seed)[0]
+        return X, unit * np.exp(X.a / 2 + np.random.default_rng(seed).normal(0, 0.5, n)).to_numpy()
+
+    sources = [summary_of(*site(200, seed, 1000), f"site {seed}") for seed in (1, 2, 3)]
+    with pytest.warns(fq.FedQuantileWarning, match="other units"):
+        found = fit(*site(30, 0), sources).predict_interval(NEW)[1]
+    np.testing.assert_allclose(found, fit(*site(30, 0)).predict_interval(NEW)[1])

@@ -219,7 +219,8 @@ def _enlargement(name: str, small: Extent, large: Extent, rows: float) -> float 
         return 1.8
     variation = max(e.spread / abs(e.mean) if e.mean else math.inf for e in (small, large))
     skewed = variation > 0.5
-    if skewed and rows < _FEWEST_IF_SKEWED:
+    # The mean of a few skewed values may be off by a factor of ten, but not of a hundred.
+    if skewed and rows < _FEWEST_IF_SKEWED and (variation > 2 or large.mean / small.mean < 100):
         return None
     if variation > 2 or small.mean * large.mean < 0:
         # Such a mean is mostly noise, and a rare count's spread varies widely by itself.
