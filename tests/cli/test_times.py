@@ -84,7 +84,8 @@ def test_from_summaries_to_coefficients_and_bounds(cli):
     assert "times are censored" in flat(cli(f"{combine} --quantile 0.2").out)
     said = flat(cli("predict model.json s1.csv --site s1 -o q.csv").out)
     least, most = map(float, re.search(r"from ([\d.]+) to ([\d.]+)", said).groups())
-    assert least < 0.22 and most > 0.18 and most > least
+    # A share of 400 rows has a standard error of 0.02.
+    assert least < 0.24 and most > 0.16 and most > least
 
     said = flat(cli("personalize study.toml s0.csv s1.json --site s0 -o cp.json").out)
     assert "assumes nothing about the censoring" in said

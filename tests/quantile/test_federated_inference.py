@@ -46,9 +46,11 @@ def random_slopes(seed):
     "case", [small_complete_site, unequal_noise, weighted, clustered, random_slopes]
 )
 def test_standard_errors_are_neither_too_small_nor_too_large(case):
-    """Each bound is falsely crossed about once in 1,000 runs, counting 3 of 4 slopes as free."""
-    fits = [case(seed) for seed in range(REPEATS)]
-    free = 3 * REPEATS
+    """Each bound is falsely crossed about once in 1,000 runs."""
+    fits = [case(seed) for seed in range(3 * REPEATS)]
+    # The four slopes' errors are correlated, and so count as fewer.
+    alike = np.corrcoef([model.coef_ for model, _ in fits], rowvar=False)
+    free = round(len(fits) * 16 / np.square(alike).sum())
     low, high = chi2.ppf([0.001, 0.999], free) / free
     tables = [(model.coef_table(0.8)[1:], truth) for model, truth in fits]
     # By the 95% intervals, since a standard error that is itself uncertain has a wider one.
