@@ -29,11 +29,7 @@ class WhiteBasis:
         self._own_intercepts, moments = kind.site_intercepts, symmetric(sums["moments"])
         if kind.site_intercepts:
             moments[0, 1:] = moments[1:, 0] = 0
-        self.weight, self._moments, self._noise = (
-            max(moments[0, 0], 1e-9),
-            moments,
-            noise["moments"],
-        )
+        self.weight, self._moments = max(moments[0, 0], 1e-9), moments
         self.root = np.linalg.inv(query.whitener)  # x − centre = z · root
         self.offset = sums["mean"][1:] / max(sums["mean"][0], 1)
         self.mean = query.centre + self.offset @ self.root

@@ -68,8 +68,7 @@ def blocks(query: Query, kind: SumsKind) -> dict[str, SumBlock]:
     matrix = bound / query.repeats
     squared = np.maximum(query.quantiles, 1 - query.quantiles)[:, None, None] ** 2
     # Another outcome changes a person's scores by up to 1. A tail's vary less, and so get less of
-    # the
-    # noise, though the planes together tell no more.
+    # the noise, though the planes together tell no more.
     spreads = np.sqrt(query.quantiles * (1 - query.quantiles)) ** (not kind.censored)
     shares = np.sqrt(spreads * np.mean(1 / spreads))[:, None]
     found = {
