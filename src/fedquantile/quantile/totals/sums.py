@@ -201,7 +201,7 @@ class SiteSums:
         errors = self._rows.y - fitted
         steep = np.minimum(*(_deviation(one) for one in (fitted, errors)))
         steep = (steep / query.widths).max() * (self._kind.family != "logistic")
-        far = np.median(np.square(z).sum(axis=1)) / query.bound
+        far = np.median(np.square(z).sum(axis=1)) * query.repeats / query.bound
         return float(np.clip(max(far / _FAR, steep / _STEEP), 1, _LOUDEST))
 
     def _by_person(self, values: Floats) -> Floats:
