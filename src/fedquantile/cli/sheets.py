@@ -188,7 +188,7 @@ def _show_question(question: Question) -> None:
         for query in question.queries
     ]
     asked += ["roughly where each number lies"] * bool(question.locate)
-    asked += ["how many people are in each group of Table 1"] * question.count
+    asked += ["about how many people are in each level, and each group of Table 1"] * question.count
     asked += ["Table 1: counts, sums and a histogram of each number"] * (question.grids is not None)
     say("The request asks for:")
     show(Bullets(asked or ["the site's public keys, and no figure"]))

@@ -252,10 +252,14 @@ class ReleasedTerms:
             max(_LEVERAGE * own.shape[1] / data.n_people, _LEAST_CAP),
             2 / 3 * data.policy.max_row_share,
         )
-        self.weights, leverage = capped_weights(
-            own, data.weights / data.weights.mean(), data.people, cap
-        )
-        if leverage.max() < min(2 * cap, data.policy.max_row_share):
+        # The cap follows the columns as far as it can, since a sampling weight may follow the
+        # outcome, and trimming it would bias the slopes.
+        most = min(2 * cap, data.policy.max_row_share)
+        self.weights, leverage = capped_weights(own, np.ones(len(data)), data.people, cap)
+        if data.weighted and leverage.max() < most:
+            weights = self.weights * data.weights / data.weights.mean()
+            self.weights, leverage = capped_weights(own, weights, data.people, 0.8 * most)
+        if leverage.max() < most:
             return None
         terms = white[data.people == leverage.argmax(), 1 + self.hidden :]
         sizes = np.square(terms @ np.linalg.inv(root[1 + self.hidden :, 1 + self.hidden :])).sum(

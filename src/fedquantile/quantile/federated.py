@@ -244,7 +244,7 @@ class FederatedQuantileRegressor(CombinedModel):
         return self._fit(
             settings,
             [summary for summary, _ in results.values()],
-            exchange=rehearsed({name: site for name, (_, site) in results.items()}),
+            exchange=rehearsed({n: site for n, (_, site) in results.items()}, rows.table.columns),
             left_out=left_out,
             earlier=[*notes, *refusal_notes(left_out)],
             columns=rows.table.columns,

@@ -81,7 +81,7 @@ class Question(Message, frozen=True, kw_only=True, omit_defaults=True):
     locate: tuple[str, ...] = ()  # numbers of which no summary gives the centre and spread
     queries: tuple[Query, ...] = ()
     exact: bool = False  # with no noise
-    count: bool = False  # whether each group of Table 1 is large enough
+    count: bool = False  # the people in each cell of the models, and each group of Table 1
     grids: dict[str, tuple[float, float]] | None = (
         None  # for Table 1 itself: each number's centre and step
     )
@@ -109,7 +109,7 @@ class Request(Message, frozen=True, kw_only=True):
     study: str | None  # the fingerprint
     question: Question
     roster: tuple[Member, ...]
-    counts: tuple[SealedCounts, ...] = ()  # in the roster's order, with `question.grids`
+    counts: tuple[SealedCounts, ...] = ()  # in the roster's order, once they are known
 
     def __post_init__(self) -> None:
         names = [member.site for member in self.roster]

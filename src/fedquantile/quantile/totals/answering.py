@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from fedquantile.arrays import Floats, Ints
+from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.disclosure import codec
 from fedquantile.disclosure.log import Entry
 from fedquantile.disclosure.messages.totals import (
@@ -27,6 +27,7 @@ from fedquantile.disclosure.site import Site
 from fedquantile.errors import DataWarning, InputError, PolicyError, SummaryError, quoted
 from fedquantile.notes import warn
 from fedquantile.quantile.totals.census import Census
+from fedquantile.quantile.totals.cover import Cells
 from fedquantile.quantile.totals.start import (
     LOCATE_LARGEST,
     LOCATE_SIZE,
@@ -46,6 +47,8 @@ from fedquantile.tables.design import Design
 # At the usual policy, the noise's standard deviation is half of a person's largest contribution.
 _NOISE = 1.5
 _NOTABLY_LOUD = 5.0
+# Before the cells are counted anyone may stand alone, so the noise on outcomes is so much larger.
+_BEFORE_COUNTS = 3.0
 _USUAL_PLANES, _USUAL_MODELS = 3, 2  # with more in one answer, each sum gets more noise
 
 
@@ -55,6 +58,10 @@ class SiteSet(NamedTuple):
     model: Model
     columns: frozenset[str]  # their keys
     sites: tuple[str, ...]
+
+    @property
+    def key(self) -> tuple[str, frozenset[str]]:
+        return self.model.name, self.columns
 
 
 def sets_of(plan: Sequence[Model], roster: Sequence[Member]) -> list[SiteSet]:
@@ -74,7 +81,7 @@ def sets_of(plan: Sequence[Model], roster: Sequence[Member]) -> list[SiteSet]:
 
 def set_of(query: Query, sets: Sequence[SiteSet]) -> SiteSet:
     key = query.model, frozenset(column_key(column.name) for column in query.columns)
-    if (found := next((one for one in sets if (one.model.name, one.columns) == key), None)) is None:
+    if (found := next((one for one in sets if one.key == key), None)) is None:
         raise SummaryError(
             "The request asks about a model, or a set of columns, that the study and its roster "
             "do not have."
@@ -91,21 +98,45 @@ class Contribution:
     """A site's numbers for one request, before they are sealed.
 
     Each site adds so much noise that the others' alone is enough, unless it is not `trusting`.
+    `counts` are the roster's. Until they are known, `uncounted` is how many answers the site has
+    given without them, this one included. `columns` have all sites' levels, if no study does.
     """
 
-    def __init__(self, site: Site, request: Request, label: str, *, trusting: bool = True) -> None:
+    def __init__(
+        self,
+        site: Site,
+        request: Request,
+        label: str,
+        counts: Floats | None = None,
+        *,
+        columns: Sequence[Column] = (),
+        uncounted: int = 1,
+        trusting: bool = True,
+    ) -> None:
         self._site, self._question, self._trusting = site, request.question, trusting
         self._roster, self._sets = request.roster, sets_of(site.plan, request.roster)
         self._rng = site.data.noise.generator("answer", site.name, label, trusting)
         self._for_whom = _counts_label(request)
+        self._columns = site.data.study.columns if site.data.study else columns
         self._census = Census(site.data.study, len(self._sets))
         if request.question.exact:
             require_opt_in(
                 site.policy, "allow_unsmoothed_rounds", site.name, "totals without noise"
             )
         # Each site relies on the others' noise, so all follow the strictest.
-        noise = max(site.policy.noise, *(min(one.noise, 1) for one in request.roster))
-        self._level = _NOISE * noise * (not request.question.exact)
+        self._policy_noise = max(site.policy.noise, *(min(m.noise, 1) for m in request.roster))
+        self._level = _NOISE * self._policy_noise * (not request.question.exact)
+        self._fewest = max(one.min_cell for one in request.roster)
+        self._cells = {one.key: Cells(one.model.formula, self._listed(one)) for one in self._sets}
+        # The noise grows so fast that all such answers together tell little more than the first.
+        self._louder = _BEFORE_COUNTS * uncounted if counts is None and trusting else 1.0
+        self._of_table, self._tiny = np.zeros(0), {}
+        if counts is not None or not trusting:
+            counts = self._exact_counts() if counts is None or not trusting else counts
+            ends = np.cumsum([len(cells) for cells in self._cells.values()])
+            *of_cells, self._of_table = np.split(counts, ends)
+            for key, people in zip(self._cells, of_cells, strict=True):
+                self._tiny[key] = (people < self._fewest // 2) & bool(self._level)
 
     def sums(self) -> Floats:
         """What is located; and then for each query the noise's two variances, and its blocks."""
@@ -138,7 +169,7 @@ class Contribution:
         ]
         factors = np.sqrt(
             [max(len(own) / _USUAL_MODELS, 1), repeats(sum(len(query.quantiles) for query in own))]
-        )
+        ) * [1, self._louder]
         for query, one, layout in zip(question.queries, sets, layouts, strict=True):
             spreads, found, loudness = np.zeros(2), {}, 1.0
             if site.name in one.sites:
@@ -149,7 +180,9 @@ class Contribution:
                     else None
                 )
                 self._require_as_planned(query, one.model)
-                rows = SiteSums(self._rows(one), one.model, self._kind(one), query, local)
+                rows = SiteSums(
+                    self._rows(one), self._covered(one), one.model, self._kind(one), query, local
+                )
                 found, loudness = rows.sums(), rows.loudness()
             if loudness > _NOTABLY_LOUD:
                 text = (
@@ -167,20 +200,19 @@ class Contribution:
         return np.concatenate(parts)
 
     def counts(self) -> Floats:
-        """Each is lowered at random, so that two rosters' cannot be subtracted. Zero stays zero."""
-        counts = self._census.counts(self._site.data, self._set_sizes())
-        return counts * self._site.data.noise.generator("counts", self._for_whom).uniform(
-            0.6, 1, len(counts)
-        )
+        """The people in each model's cells, with noise; and in each group of Table 1.
 
-    def table(self, counts: Floats) -> Floats | None:
-        """Its part of Table 1, given the roster's `counts`; None if it would stand out."""
-        data, sizes, fewest = (
-            self._site.data,
-            self._set_sizes(),
-            max(one.min_cell for one in self._roster),
-        )
-        allowed = self._census.allowed(counts, fewest)
+        The latter are lowered at random instead, since an empty group must be known to be empty.
+        """
+        cells, groups = np.split(self._exact_counts(), [sum(map(len, self._cells.values()))])
+        rng = self._site.data.noise.generator("counts", self._for_whom, self._trusting)
+        spread = 2 * _NOISE * self._policy_noise * self._share(len(self._roster))
+        return np.append(rng.normal(cells, spread), groups * rng.uniform(0.6, 1, len(groups)))
+
+    def table(self) -> Floats | None:
+        """Its part of Table 1; None if that would stand out."""
+        data, sizes, fewest = self._site.data, self._set_sizes(), self._fewest
+        allowed = self._census.allowed(self._of_table, fewest)
         if len(self._roster) < 3:
             # The other site can subtract its own.
             own = self._census.allowed(self._census.counts(data, sizes), fewest)
@@ -227,19 +259,30 @@ class Contribution:
                 "The request gives a column another type than the study does. Ask for it again."
             )
 
+    def _listed(self, one: SiteSet) -> list[Column]:
+        return [column for column in self._columns if column_key(column.name) in one.columns]
+
+    def _covered(self, one: SiteSet) -> Bools:
+        cells = self._cells[one.key]
+        return cells.covered(self._rows(one), self._tiny.get(one.key, np.zeros(0, bool)))
+
+    def _exact_counts(self) -> Floats:
+        cells = [
+            self._cells[one.key].counts(self._rows(one))
+            if self._site.name in one.sites
+            else np.zeros(len(self._cells[one.key]))
+            for one in self._sets
+        ]
+        return np.concatenate([*cells, self._census.counts(self._site.data, self._set_sizes())])
+
     def _set_sizes(self) -> list[tuple[int, int]]:
-        sizes, study = [], self._site.data.study
+        sizes = []
         for one in self._sets:
             if self._site.name not in one.sites:
                 sizes.append((0, 0))
                 continue
-            rows = self._rows(one)
-            listed = (
-                [c for c in study.columns if c.levels and column_key(c.name) in one.columns]
-                if study
-                else []
-            )
-            kept = np.isnan(Design(listed).encode(rows.table)).sum(axis=1) == 0
+            rows, coded = self._rows(one), [c for c in self._listed(one) if c.levels]
+            kept = self._covered(one) & ~np.isnan(Design(coded).encode(rows.table)).any(axis=1)
             sizes.append((int(kept.sum()), count_people(kept, rows.groups)))
         return sizes
 
@@ -323,17 +366,21 @@ def sealed_answer(
     earlier = site.log.earlier()
     known = confirmed_rosters(site, earlier)
     trusting = _confirmed(site, listed, answer.roster, code, known, must_confirm=must_confirm)
+    before = earlier
     if (site.name, label) in (answered := [(entry.site, entry.request) for entry in earlier]):
         # A request has one answer, even if its roster was confirmed only after that was given.
-        until_then = earlier[: answered.index((site.name, label)) + 1]
-        trusting = listed in confirmed_rosters(site, until_then)
-    own, table, token = Contribution(site, request, label, trusting=trusting), np.zeros(0), ""
+        *before, same = earlier[: answered.index((site.name, label)) + 1]
+        trusting = listed in confirmed_rosters(site, [*before, same])
+    counted = _verified_counts(request) if trusting and request.counts else None
+    uncounted = 1 + sum(entry.uncounted for entry in before)
+    own = Contribution(site, request, label, counted, uncounted=uncounted, trusting=trusting)
+    table, token = np.zeros(0), ""
     if question.grids is not None:
         # Two rosters' exact totals would differ by a site, and so would a total and an exact
         # summary.
         token = codec.checksum([_counts_label(request), codec.to_body(question)["grids"]])
         first = all(entry.exact in ("", token) for entry in earlier) and bool(site.data.noise.size)
-        figures = own.table(_verified_counts(request)) if trusting and first else None
+        figures = own.table() if counted is not None and first else None
         table, token = (np.zeros(own.table_size), "") if figures is None else (figures, token)
     numbers = np.append(own.sums(), table)
     answer = replace(
@@ -347,10 +394,13 @@ def sealed_answer(
             answer, counts=keys.signed(SealedCounts(_counts_label(request), counts, ""))
         )
     remembered = listed if trusting and listed not in known else {}
-    return SealedAnswer(
-        codec.encode(keys.signed(answer)),
-        {"request": label, "exact": "figures" if question.exact else token, "roster": remembered},
-    )
+    facts = {
+        "request": label,
+        "exact": "figures" if question.exact else token,
+        "roster": remembered,
+        "uncounted": trusting and counted is None and bool(question.queries),
+    }
+    return SealedAnswer(codec.encode(keys.signed(answer)), facts)
 
 
 def confirmed_rosters(site: Site, entries: Sequence[Entry]) -> list[dict[str, str]]:
@@ -422,8 +472,8 @@ def _counts_label(request: Request) -> str:
 def _verified_counts(request: Request) -> Floats:
     from fedquantile.disclosure import seal
 
-    label, signed = _counts_label(request), zip(request.counts, request.roster, strict=False)
-    if not request.counts or not all(
+    label, signed = _counts_label(request), zip(request.counts, request.roster, strict=True)
+    if not all(
         counts.request == label and seal.is_signed(counts, member) for counts, member in signed
     ):
         raise SummaryError(

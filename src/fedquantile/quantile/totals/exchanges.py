@@ -157,18 +157,21 @@ def opened_totals(
     )
 
 
-def rehearsed(sites: Mapping[str, Site]) -> Exchange:
+def rehearsed(sites: Mapping[str, Site], columns: Sequence[Column] = ()) -> Exchange:
     """The exchanges of simulated sites. Their masks would cancel exactly, and so are left out."""
-    counts: list[Floats] = []
+    counts: Floats | None = None
 
     def exchange(request: Request) -> Totals:
+        nonlocal counts
         question = request.question
+        counts = None if question.count else counts
         parts = [
-            Contribution(sites[one.site], request, str(question.number)) for one in request.roster
+            Contribution(sites[one.site], request, str(question.number), counts, columns=columns)
+            for one in request.roster
         ]
         if question.count:
-            counts[:] = [np.sum([part.counts() for part in parts], axis=0)]
-        tables = [part.table(counts[0]) for part in parts] if question.grids is not None else [None]
+            counts = np.sum([part.counts() for part in parts], axis=0)
+        tables = [part.table() for part in parts] if question.grids is not None else [None]
         table = None if any(one is None for one in tables) else np.sum(np.array(tables), axis=0)
         return Totals(question, np.sum([part.sums() for part in parts], axis=0), table)
 
@@ -241,7 +244,7 @@ class Exchanges:
             study=study.fingerprint if study else None,
             question=question,
             roster=self.roster,
-            counts=(self._counts or ()) * census,
+            counts=self._counts or (),
         )
 
     def receive(self, totals: Totals) -> None:

@@ -63,6 +63,7 @@ def as_one_site(
     rows = RowCounts(
         counts[0],
         incomplete=counts[5],
+        rare=counts[7],
         people=counts[1] if counts[0] - counts[1] > 2 * CLEAR * noise["counts"] else UNSET,
         imputed=counts[4] or UNSET,
     )

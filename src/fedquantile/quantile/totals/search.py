@@ -83,10 +83,10 @@ class Search:
 
     def receive(self, query: Query, sums: Mapping[str, Floats], noise: Mapping[str, Any]) -> None:
         """Take one step from the totals, each of which has this standard deviation of `noise`."""
-        self._rounds, self._noise = (
-            self._rounds + 1,
-            noise["curvature"] * query.repeats / query.bound,
-        )
+        self._rounds += 1
+        # The first answer has more noise on its outcomes than the next will.
+        usual = min(noise["curvature"], noise["moments"] * self._repeats**0.5)
+        self._noise = usual * query.repeats / query.bound
         rows, people, weight, squares = sums["counts"][:4]
         # The eigenvalues of noise in a matrix reach about √(2 terms) times that in one entry.
         blurred = noise["moments"] * np.sqrt(2 * query.planes.shape[1]) > _MOST_BLUR * weight

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.sparse import csr_array
 from scipy.special import ndtr, ndtri
 
-from fedquantile.arrays import Floats, Ints
+from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.disclosure.messages.totals import Query
 from fedquantile.disclosure.screen import ScreenedRows, gaps_by_row
 from fedquantile.errors import SummaryError
@@ -72,7 +72,7 @@ def blocks(query: Query, kind: SumsKind) -> dict[str, SumBlock]:
     spreads = np.sqrt(query.quantiles * (1 - query.quantiles)) ** (not kind.censored)
     shares = np.sqrt(spreads * np.mean(1 / spreads))[:, None]
     found = {
-        "counts": SumBlock((7,), 2.0, False),
+        "counts": SumBlock((8,), 2.0, False),
         "columns": SumBlock((2, len(query.column_centre)), np.sqrt(len(query.columns)), False),
         "mean": SumBlock((size,), np.sqrt(bound), False),
         "moments": SumBlock((size, size), matrix, False),
@@ -102,11 +102,12 @@ def _most_weight(query: Query) -> float:
 
 
 class SiteSums:
-    """One model's rows, as a query has them. `local` is the noise on a sum over several people."""
+    """A model's `covered` rows, as a query has them. `local` is noise for a sum over several."""
 
     def __init__(
         self,
         data: ScreenedRows,
+        covered: Bools,
         model: Model,
         kind: SumsKind,
         query: Query,
@@ -126,11 +127,12 @@ class SiteSums:
             ]
         )
         # A level that the study does not list has no term.
-        kept = ~np.isnan(matrices).any(axis=(0, 2))
+        listed = ~np.isnan(matrices).any(axis=(0, 2))
+        kept, self._rare = listed & covered, np.count_nonzero(listed & ~covered)
         self._rows, self._gaps = data.take(kept), gaps_by_row(data.observed)[kept]
         self._between = data.between_imputations if data.completions else 0.0
         self._columns = columns.encode(data.table)[kept]
-        self._left_out = data.counts.incomplete + np.count_nonzero(~kept)
+        self._left_out = data.counts.incomplete + np.count_nonzero(~listed)
         self._z = np.ones((len(matrices), len(self._rows), 1 + len(query.centre)))
         self._z[..., 1:] = ((matrices[:, kept] - query.centre) @ query.whitener).clip(-1e60, 1e60)
 
@@ -271,6 +273,7 @@ class SiteSums:
             np.count_nonzero(self._gaps),
             self._left_out,
             free,
+            self._rare,
         ]
         return {
             "counts": np.array(counts, float),
