@@ -66,6 +66,9 @@ def _site(cell: Cell, k: int, people: int, rng: np.random.Generator) -> pd.DataF
     rare = (rng.random(drawn) < 0.04)[person] & cell.terms.startswith("rare")
     treated = rng.random(drawn)[person] < np.where(rare, 0.9, 0.5)
     score = normal()
+    if cell.terms == "site-column":
+        # With one intercept the quantiles are those of all sites' people, so the site is noise.
+        score = (2 * score + rng.normal()) / np.sqrt(5)
     rows = pd.DataFrame(
         {
             "site": k,
@@ -88,7 +91,8 @@ def _site(cell: Cell, k: int, people: int, rng: np.random.Generator) -> pd.DataF
         centre += (rows.sex == "male") * (2 * treated - 0.5 * dose)
     rows["truth"] = centre + _noise(cell, stats.norm.ppf(QUANTILES[cell.outcome]), rows)
     rows["y"] = centre + _noise(cell, score, rows)
-    if cell.route != "one-table" and cell.outcome != "censored" and cell.rows != "survey":
+    shared = cell.outcome == "censored" or cell.rows == "survey" or cell.terms == "site-column"
+    if cell.route != "one-table" and not shared:
         rows["y"] += rng.normal()
     if cell.outcome == "logistic":
         rows["y"], rows["truth"] = 1.0 * (rows.y > 14), rows.truth / 2

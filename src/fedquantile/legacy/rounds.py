@@ -211,6 +211,7 @@ def _as_pooled(name: str, summary: Summary, part: ModelPart, left: float) -> Poo
     return Pooled(
         summary=replace(summary, rows=part.rows, models={name: part}),
         marginal=np.zeros(count),
+        marginal_variance=np.zeros(count),
         df=np.full((count, size + 1), max(part.rows.units - size - 1.0, 1)),
         noise=np.zeros((count, size + 1)),
         no_error=(),

@@ -36,13 +36,16 @@ class Fit(Estimates):
     given: Sequence[str] = ()  # the names of an array's columns
     family: Family = "quantile"
     marginal: Floats | None = None  # from the intercept to that of all sites' people together
+    marginal_variance: Floats | None = None  # and from the one's variance to the other's
 
     def for_everyone(self) -> "Fit":
         """With the intercept of all sites' people together, in place of the sites' mean one."""
         if self.marginal is None:
             return self
         shift = np.outer(self.marginal, np.arange(len(self.terms)) == 0)
-        return replace(self, values=self.values + shift, marginal=None)
+        blocks = self.covariances.copy()
+        blocks[:, 0, 0] += 0 if self.marginal_variance is None else self.marginal_variance
+        return replace(self, values=self.values + shift, blocks=blocks, marginal=None)
 
     def table(self, confidence_level: float) -> pd.DataFrame:
         """`coef_table`, with no quantile for another family, and a logistic model's odds ratios."""

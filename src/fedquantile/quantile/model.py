@@ -123,6 +123,7 @@ class Result(Message, frozen=True, kw_only=True):
     restored: bool = False  # whether the rest was restored. The intercepts' is, if it is known
     noise: Floats | None = None  # the share of each estimate's variance that is secret noise
     marginal: Floats | None = None  # from the intercept to that of all sites' people together
+    marginal_variance: Floats | None = None  # and from the one's variance to the other's
     no_error: tuple[str, ...] = ()  # terms whose standard errors too few sites inform
     no_value: tuple[str, ...] = ()  # terms that the events do not determine
 
@@ -141,7 +142,8 @@ class Result(Message, frozen=True, kw_only=True):
         for field, shape in (("df", (count, size + 1)), ("misfit_error_df", (count,))):
             require(bool((self.expect(field, shape, finite=False) > 0).all()), f"{field} is low")
         self.expect("column_mean", (size,))
-        for field, wanted in (("noise", (count, size + 1)), ("marginal", (count,))):
+        shapes = {"noise": (count, size + 1), "marginal": (count,), "marginal_variance": (count,)}
+        for field, wanted in shapes.items():
             if getattr(self, field) is not None:
                 self.expect(field, wanted)
         self.expect_covariance("column_covariance", size)
@@ -396,6 +398,7 @@ class ModelState(Message, frozen=True, kw_only=True):
             **vars(result.coefficients),
             family=self.family,
             marginal=result.marginal,
+            marginal_variance=result.marginal_variance,
             formula=self.formula.terms,
             extents=self.formula.extents,
             study=self.study,

@@ -30,6 +30,7 @@ class Pooled(NamedTuple):
 
     summary: Summary
     marginal: Floats  # from its intercept to that of all its people together
+    marginal_variance: Floats  # and from the one's variance to the other's
     df: Floats  # of each coefficient at each quantile
     noise: Floats  # the share of each one's variance that is secret noise
     no_error: tuple[str, ...]

@@ -52,6 +52,7 @@ def pooled_model(
         df=np.minimum(result.df, df) if each[1:] else df,
         noise=largest.noise[rows][:, places],
         marginal=largest.marginal[rows],
+        marginal_variance=None if each[1:] else largest.marginal_variance[rows],
         no_error=tuple(dict.fromkeys(term for one in each for term in one.no_error)),
         no_value=tuple(
             term for term in largest.no_value if all(term in one.no_value for one in each)

@@ -79,6 +79,7 @@ class NewtonStep:
         self.df = 1 / (
             1 / df + basis.uncertainty(own, noise["curvature"]) * self._alone[:, None] ** 0.5
         )
+        self.marginal_variance = np.zeros(len(steps))  # less that of the sites' mean intercept
         self.marginal = self._own_intercepts() if kind.site_intercepts else self.planes[:, 0]
         if kind.family != "logistic":
             # The step has taken so much out of the errors.
@@ -154,6 +155,8 @@ class NewtonStep:
         meats, counts = basis.matrices(self.sums["meat"]), self.sums["counts"]
         level = np.maximum(np.einsum("qii->q", meats) / basis.size, noise / basis.weight + 1e-12)
         meats = _steadied_together(basis.with_level(meats, level), level, basis.noise(noise))[0]
+        # The shape of a few clusters' scores is far from round, and would change their size.
+        meats *= (level / (np.einsum("qii->q", meats) / basis.size))[:, None, None]
         if self.kind.family == "linear":
             self.scales = query.widths * np.sqrt(level / sampling.uneven)
         if not query.by_site:
@@ -191,7 +194,9 @@ class NewtonStep:
         # average out.
         bias = 0.6 * self.sampling.sites / rows / self.density * np.abs(taus - 0.5)
         self.planes[:, 0] = query.planes[:, 0] + carried + own * factor
-        self.covariances[:, 0, 0] += np.square(noise * factor) + np.square(bias)
+        added = np.square(noise * factor) + np.square(bias)
+        self.covariances[:, 0, 0] += added
+        self.marginal_variance = np.square(noise / curvature) - added
         return marginal
 
 
