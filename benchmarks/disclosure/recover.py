@@ -17,7 +17,7 @@ from sklearn.pipeline import make_pipeline
 
 import fedquantile as fq
 from benchmarks import harness
-from benchmarks.disclosure.forged import FORGERIES, forged_requests
+from benchmarks.disclosure.forged import FORGERIES, forged_requests, only_one_in_a_level
 from benchmarks.disclosure.sites import population, site_of, study_of
 from fedquantile.disclosure import codec
 from fedquantile.linear import unpacked
@@ -163,6 +163,14 @@ ATTACKS = {
     **{
         f"forged requests, {name}: a blood pressure": (partial(forged_requests, **settings), 2.5)
         for name, settings in FORGERIES.items()
+    },
+    **{
+        f"forged requests, the only person in a level, {when} the counts: {what}": (
+            partial(only_one_in_a_level, counted=when == "with", binary=within < 1),
+            within,
+        )
+        for when in ("before", "with")
+        for what, within in (("a yes or no", 0.5), ("a blood pressure", 2.5))
     },
 }
 

@@ -1,5 +1,6 @@
 """Sealed totals by files: sites of any size give the pooled analysis."""
 
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 import fedquantile as fq
-from fedquantile.disclosure import codec
+from fedquantile.disclosure import codec, seal
 from fedquantile.disclosure.messages.totals import Answer, Request
 from fedquantile.disclosure.noise import home
 
@@ -154,3 +155,32 @@ def test_a_small_site_in_plainly_other_units_is_told_and_no_result_is_given(pati
         pytest.raises(fq.InputError, match="drowns"),
     ):
         model.fit(rows[["age", "smoker"]], rows.cost, rows.site)
+
+
+@pytest.mark.parametrize("coded", ["as levels", "as 0 and 1"])
+def test_a_level_of_two_people_has_no_slope_and_the_result_says_so(patients, coded):
+    rows = pd.concat({k: patients(k, 100) for k in range(4)}, names=["site"]).reset_index()
+    few = np.isin(np.arange(len(rows)), [3, 150])
+    X = rows[["age", "smoker"]].assign(ward=np.where(few, "c", np.tile(["a", "b"], 200)))
+    X = X if coded == "as levels" else X.assign(ward=few * 1.0)
+    with warnings.catch_warnings(action="ignore", category=fq.FedQuantileWarning):
+        model = fq.FederatedQuantileRegressor(method="iterative").fit(X, rows.cost, rows.site)
+    assert not {"ward", "ward[c]"} & {*model.terms_} and "smoker[yes]" in model.terms_
+    assert any("'ward'" in note and "o coefficient" in note for note in model.notes_)
+
+
+def test_an_answer_without_the_counts_has_more_noise_each_time(cli, begun):
+    begun()
+    code, variances = code_in(cli(COMBINE)), []
+    first = codec.decode(Path("request.json").read_bytes(), Request, source="")
+    for number in (1, 2):
+        asked = replace(first, question=replace(first.question, number=number))
+        Path("request.json").write_bytes(codec.encode(asked))
+        sealed = []
+        for site in (one.site for one in first.roster):
+            cli(answer_line(site, number, code))
+            content = Path(f"in/{site}-{number}.json").read_bytes()
+            sealed.append(codec.decode(content, Answer, source="").sealed)
+        of_columns, of_outcomes = seal.opened(sealed)[:2]
+        variances.append(of_outcomes / of_columns)
+    assert variances == pytest.approx([9, 36])

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from scipy.stats import chisquare
 
 import fedquantile as fq
-from benchmarks.disclosure.forged import FORGERIES, forged_requests
+from benchmarks.disclosure.forged import FORGERIES, forged_requests, only_one_in_a_level
 from benchmarks.disclosure.recover import POLICIES
 from fedquantile.disclosure import seal
 from fedquantile.disclosure.message import InvalidMessage
@@ -73,3 +73,15 @@ def test_a_forged_request_finds_an_outcome_only_where_there_is_no_noise(forgery)
         found = [forged_requests(one, whole, policy, 0, **settings) for one in samples]
         right[name] = sum(abs(truth - guess) < 2.5 for truth, guess, _ in found)
     assert right["unprotected"] >= 6 and right["default"] <= 3
+
+
+@pytest.mark.parametrize(("counted", "most"), [(True, 0.65), (False, 0.85)])
+def test_all_of_a_forgers_answers_do_not_tell_the_outcome_of_a_levels_only_person(counted, most):
+    whole, right = pd.DataFrame({"y": np.random.default_rng(0).normal(160, 25, 40)}), {}
+    for name, policy in POLICIES.items():
+        found = [
+            only_one_in_a_level(whole, whole, policy, seed, counted=counted, binary=True)
+            for seed in range(40 if name == "default" else 6)
+        ]
+        right[name] = np.mean([truth == guess for truth, guess, _ in found])
+    assert right["unprotected"] == 1 and right["default"] <= most

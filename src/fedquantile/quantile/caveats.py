@@ -14,7 +14,7 @@ from fedquantile.quantile.ensemble.combine import listed
 from fedquantile.quantile.ensemble.differences import median_weights
 from fedquantile.quantile.fit import notes_of
 from fedquantile.quantile.model import ModelState, Result
-from fedquantile.study.column import subgroup_text
+from fedquantile.study.column import Column, subgroup_text
 from fedquantile.study.plan import effect_name
 from fedquantile.tables.design import Design
 
@@ -22,14 +22,20 @@ _DATA, _INFERENCE = "DataWarning", "InferenceWarning"
 _LEAST_EIGENVALUE = 5e-4
 
 
-def notes_on(state: ModelState, summaries: Sequence[SiteFit], *, advise: bool) -> Iterator[Note]:
-    """Every note, the gravest first. After totals, each summary is that of a set of sites."""
+def notes_on(
+    state: ModelState, summaries: Sequence[SiteFit], columns: Sequence[Column], *, advise: bool
+) -> Iterator[Note]:
+    """Every note, the gravest first. After totals, each summary is that of a set of sites.
+
+    `columns` have all the levels that the study or the user's table has.
+    """
     result = state.result
     if result.refusal is not None:
         yield Note(result.refusal, _INFERENCE)
     if advise:
         yield from advice(state, summaries)
     yield from _absent_terms(state, {name for one in summaries for name in one.part.adjusted})
+    yield from _absent_levels(state, columns)
     yield from misfit_notes(result)
     yield from _model_notes(state)
     yield from _projection(state, summaries)
@@ -114,13 +120,18 @@ def _absent_terms(state: ModelState, adjusted: Collection[str]) -> Iterator[Note
         yield Note(f"No coefficient for {quoted(constant, 20)}: {cause}", _INFERENCE)
     for name in (name for name in wanted if name not in found and name not in adjusted):
         yield Note(f"No site holds {name!r}, so the other slopes are not adjusted for it.", _DATA)
+
+
+def _absent_levels(state: ModelState, columns: Sequence[Column]) -> Iterator[Note]:
+    found = {column.name: column for column in state.columns}
     where = state.planned.where if state.planned else {}
-    for column in (column for column in agreed if column.name in found):
+    for column in (column for column in columns if column.name in found):
         levels = where.get(column.name, column.levels) if column.levels else ()
         if absent := [lv for lv in levels if lv not in found[column.name].levels]:
             text = (
                 f"Level {quoted(absent)} of {column.name!r} has too few people, or none, and has "
-                f"no coefficient. The reference level is {found[column.name].levels[0]!r}."
+                f"no coefficient. {'Any such people are left out. ' * bool(state.totals)}"
+                f"The reference level is {found[column.name].levels[0]!r}."
             )
             yield Note(text, _DATA if absent[0] == levels[0] else None)
 

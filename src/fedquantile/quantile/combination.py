@@ -246,9 +246,8 @@ class Combination:
             notes.append(Note(text, "InferenceWarning"))
         state, fits = replace(first[0], name=name * self._named), first[1]
         notes += [*absences(state.left_out, self._left_out), *state.notes]
-        return replace(
-            state, notes=(*notes, *notes_on(state, fits, advise=not (provisional or tried)))
-        )
+        notes += notes_on(state, fits, self._columns, advise=not (provisional or tried))
+        return replace(state, notes=tuple(notes))
 
     def _pooled_state(self, model: Model, provisional: bool) -> ModelState | None:
         exchanges, name = self._exchanges, model.name
@@ -282,7 +281,7 @@ class Combination:
                 *unsettled(left, rounds),
                 *absences(left_out, {}),
                 *standing_in(lacking_curved_terms(held, model.formula)),
-                *notes_on(state, fits, advise=False),
+                *notes_on(state, fits, self._columns, advise=False),
             ),
         )
 
