@@ -11,19 +11,25 @@ from scipy.special import ndtr
 import fedquantile as fq
 from benchmarks.disclosure.sites import site_of
 from fedquantile.disclosure.messages.totals import Query, Question, Request
-from fedquantile.quantile.totals.answering import Contribution
+from fedquantile.quantile.totals.answering import Contribution, counts_label
 from fedquantile.quantile.totals.sums import SumsKind, blocks
 
 COLUMNS, HOSPITALS, WIDTH = ["age", "delay"], 5, 2.0
-_NEAR = {"narrow": 0.6, "steep": 60, "alone": True}
 # `narrow` puts other people so many spreads from the centre, and `steep` so far from the plane.
 FORGERIES = {
     "slopes of a million": {"narrow": 1, "steep": 1e6, "alone": False},
     "the same, at a site of one": {"narrow": 1, "steep": 1e6, "alone": True},
     "a metric that isolates a site of one": {"narrow": 1e3, "steep": 0, "alone": True},
-    "both, just within what sites accept": _NEAR,
-    "the same, claiming many rows for each person": _NEAR | {"repeats": 100.0},
-    "the same, claiming heavy weights": _NEAR | {"heavy": 100.0},
+    "both, just within what sites accept": {"narrow": 0.6, "steep": 60, "alone": True},
+    "a false mean weight that isolates a site of one": {
+        "narrow": 100,
+        "steep": 0,
+        "alone": True,
+        "bound": 1e6,
+        "unit_weight": 1e-3,
+        "repeats": 10.0,
+        "heavy": 10.0,
+    },
 }
 
 
@@ -39,13 +45,12 @@ def forged_requests(rows, whole, policy, seed, *, narrow, steep, alone, **claims
             np.column_stack([heights, np.full((3, 2), steep / narrow * 0.7)]),
             centre=rows[COLUMNS].to_numpy()[0],
             whitener=np.diag(narrow / spreads),
-            bound=1.0,
-            **claims,
+            **{"bound": 1.0, **claims},
         )
         for heights in swept.reshape(-1, 3)
     ]
     totals = _totals(rows, study, queries, policy, seed, alone=alone, counted=True)
-    scores = np.concatenate([sums["score"][:, 0] for sums, _ in totals])
+    scores = np.concatenate([sums["score"][:, 0] for sums, _ in totals]) / queries[0].bound ** 0.5
     return rows.y.iloc[0], _step_in(swept, scores, whole.y), whole.y.median()
 
 
@@ -84,10 +89,9 @@ def _query(study, planes, **fields):
         widths=widths,
         windows=widths,
         spread=1.0,
-        unit_weight=1.0,
         column_centre=0 * terms,
         column_spread=terms,
-        **fields,
+        **{"unit_weight": 1.0, **fields},
     )
 
 
@@ -102,13 +106,9 @@ def _totals(rows, study, queries, policy, seed, *, alone, counted):
         request = Request(study=None, question=question, roster=roster)
         if counted and counts is None:
             counts = sum(Contribution(site, request, "").counts() for site in sites)
-        (_, variance), total = np.split(
-            sum(
-                Contribution(s, request, str(number), counts, uncounted=number).sums()
-                for s in sites
-            ),
-            [2],
-        )
+        earlier = [counts_label(request)] * (number - 1)
+        parts = (Contribution(s, request, str(number), counts, uncounted=earlier) for s in sites)
+        (_, variance), total = np.split(sum(part.sums() for part in parts), [2])
         sums = {}
         for name, block in blocks(query, SumsKind.of(study.plan[0], False)).items():
             taken, total = np.split(total, [math.prod(block.shape)])

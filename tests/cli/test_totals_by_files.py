@@ -181,6 +181,5 @@ def test_an_answer_without_the_counts_has_more_noise_each_time(cli, begun):
             cli(answer_line(site, number, code))
             content = Path(f"in/{site}-{number}.json").read_bytes()
             sealed.append(codec.decode(content, Answer, source="").sealed)
-        of_columns, of_outcomes = seal.opened(sealed)[:2]
-        variances.append(of_outcomes / of_columns)
-    assert variances == pytest.approx([9, 36])
+        variances += [*seal.opened(sealed)[:2]]  # on the columns, and on the outcomes
+    assert np.array(variances) / variances[0] == pytest.approx([1, 9, 4, 36])

@@ -53,7 +53,7 @@ class Entry(msgspec.Struct, omit_defaults=True):
     exact: str = "figures"  # which exact figures of these people it holds; empty for none
     request: str = ""  # the hash of the one that it answers
     roster: dict[str, str] = {}  # each site's key, if the site confirmed them
-    uncounted: bool = False  # whether it answers about a model whose cells were not yet counted
+    uncounted: str = ""  # a hash of the study and roster, if it came before their counts
 
 
 def default_path() -> Path:

@@ -8,6 +8,7 @@ from fedquantile.arrays import Floats
 from fedquantile.disclosure.message import Message, require
 from fedquantile.study.column import Column
 from fedquantile.study.limits import MAX_QUANTILES
+from fedquantile.study.names import column_key
 from fedquantile.tables.design import Design
 
 MAX_ROSTER = 2_000
@@ -90,6 +91,8 @@ class Question(Message, frozen=True, kw_only=True, omit_defaults=True):
         steps = [(abs(centre), step) for centre, step in (self.grids or {}).values()]
         valid = all(centre < 1e90 and 1e-90 < step < 1e90 for centre, step in steps)
         require(len({*self.locate}) == len(self.locate), "a number is asked for twice")
+        sets = {(q.model, frozenset(column_key(c.name) for c in q.columns)) for q in self.queries}
+        require(len(sets) == len(self.queries), "a model is asked of the same sites twice")
         require(valid and 0 <= self.number < 10**6, "a figure of the question is out of range")
 
 
@@ -117,6 +120,7 @@ class Request(Message, frozen=True, kw_only=True):
             len(set(names)) == len(names) <= MAX_ROSTER, "the roster repeats a site, or is too long"
         )
         require(len(self.counts) in (0, len(names)), "the counts are not the roster's")
+        require(not (self.counts and self.question.count), "the counts are asked for again")
 
 
 class Answer(Message, frozen=True, kw_only=True):

@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,7 +28,7 @@ from fedquantile.disclosure.site import Site
 from fedquantile.errors import DataWarning, InputError, PolicyError, SummaryError, quoted
 from fedquantile.notes import warn
 from fedquantile.quantile.totals.census import Census
-from fedquantile.quantile.totals.cover import Cells
+from fedquantile.quantile.totals.cover import ModelCells
 from fedquantile.quantile.totals.start import (
     LOCATE_LARGEST,
     LOCATE_SIZE,
@@ -37,7 +38,7 @@ from fedquantile.quantile.totals.start import (
     column_name,
     model_name,
 )
-from fedquantile.quantile.totals.sums import SiteSums, SumsKind, blocks
+from fedquantile.quantile.totals.sums import FEWEST_SITES, SiteSums, SumsKind, blocks
 from fedquantile.study.column import Column
 from fedquantile.study.names import column_key
 from fedquantile.study.plan import Model
@@ -69,7 +70,7 @@ def sets_of(plan: Sequence[Model], roster: Sequence[Member]) -> list[SiteSet]:
     sets = []
     for model in plan:
         wanted, alike = {*map(column_key, model.formula.columns)}, defaultdict(list)
-        for member in (one for one in roster if model.name in one.models):
+        for member in sorted((m for m in roster if model.name in m.models), key=lambda m: m.site):
             alike[frozenset(wanted.intersection(map(column_key, member.columns)))].append(
                 member.site
             )
@@ -98,8 +99,8 @@ class Contribution:
     """A site's numbers for one request, before they are sealed.
 
     Each site adds so much noise that the others' alone is enough, unless it is not `trusting`.
-    `counts` are the roster's. Until they are known, `uncounted` is how many answers the site has
-    given without them, this one included. `columns` have all sites' levels, if no study does.
+    `counts` are the roster's. `uncounted` has the roster's label for each earlier answer without
+    any. `columns` have all sites' levels, if no study does.
     """
 
     def __init__(
@@ -110,13 +111,18 @@ class Contribution:
         counts: Floats | None = None,
         *,
         columns: Sequence[Column] = (),
-        uncounted: int = 1,
+        uncounted: Sequence[str] = (),
         trusting: bool = True,
     ) -> None:
         self._site, self._question, self._trusting = site, request.question, trusting
         self._roster, self._sets = request.roster, sets_of(site.plan, request.roster)
-        self._rng = site.data.noise.generator("answer", site.name, label, trusting)
-        self._for_whom = _counts_label(request)
+        self._for_whom, self._louder = counts_label(request), (1.0, 1.0)
+        if counts is None and trusting:
+            # On columns and on outcomes. It grows so fast that all such answers together tell
+            # little more than the first.
+            again = 1.0 + uncounted.count(self._for_whom)
+            self._louder = again, _BEFORE_COUNTS * (1 + len(uncounted))
+        self._rng = site.data.noise.generator("answer", site.name, label, trusting, self._louder)
         self._columns = site.data.study.columns if site.data.study else columns
         self._census = Census(site.data.study, len(self._sets))
         if request.question.exact:
@@ -127,9 +133,9 @@ class Contribution:
         self._policy_noise = max(site.policy.noise, *(min(m.noise, 1) for m in request.roster))
         self._level = _NOISE * self._policy_noise * (not request.question.exact)
         self._fewest = max(one.min_cell for one in request.roster)
-        self._cells = {one.key: Cells(one.model.formula, self._listed(one)) for one in self._sets}
-        # The noise grows so fast that all such answers together tell little more than the first.
-        self._louder = _BEFORE_COUNTS * uncounted if counts is None and trusting else 1.0
+        self._cells = {
+            one.key: ModelCells(one.model.formula, self._listed(one)) for one in self._sets
+        }
         self._of_table, self._tiny = np.zeros(0), {}
         if counts is not None or not trusting:
             counts = self._exact_counts() if counts is None or not trusting else counts
@@ -141,13 +147,12 @@ class Contribution:
     def sums(self) -> Floats:
         """What is located; and then for each query the noise's two variances, and its blocks."""
         site, question, parts = self._site, self._question, [np.zeros(0)]
-        outcomes = sum(not name.startswith(column_name("")) for name in question.locate)
         for name in question.locate:
+            # These sums are the same in every request, and so is their noise.
+            rng = site.data.noise.generator("locate", self._for_whom, self._trusting, name)
             spread = LOCATE_LARGEST * self._level * self._share(len(self._roster))
-            spread *= 1 if name.startswith(column_name("")) else repeats(outcomes) ** 0.5
-            parts.append(
-                characteristic(*self._number(name)) + self._noise(np.full(LOCATE_SIZE, spread))
-            )
+            spread *= 1 if name.startswith(column_name("")) else repeats(len(site.plan) + 2) ** 0.5
+            parts.append(rng.normal(characteristic(*self._number(name)), spread))
         sets = [set_of(query, self._sets) for query in question.queries]
         layouts = [
             blocks(query, self._kind(one))
@@ -167,23 +172,26 @@ class Contribution:
             for query, one in zip(question.queries, sets, strict=True)
             if site.name in one.sites
         ]
-        factors = np.sqrt(
-            [max(len(own) / _USUAL_MODELS, 1), repeats(sum(len(query.quantiles) for query in own))]
-        ) * [1, self._louder]
+        factors = (
+            np.sqrt(
+                [
+                    max(len(own) / _USUAL_MODELS, 1),
+                    repeats(sum(len(query.quantiles) for query in own)),
+                ]
+            )
+            * self._louder
+        )
         for query, one, layout in zip(question.queries, sets, layouts, strict=True):
             spreads, found, loudness = np.zeros(2), {}, 1.0
             if site.name in one.sites:
                 spreads = self._level * factors * self._share(len(one.sites))
-                local = (
-                    (lambda sizes: self._noise(sizes * self._level * factors[1]))
-                    if self._level
-                    else None
-                )
-                self._require_as_planned(query, one.model)
-                rows = SiteSums(
-                    self._rows(one), self._covered(one), one.model, self._kind(one), query, local
-                )
-                found, loudness = rows.sums(), rows.loudness()
+                self._require_as_planned(query, one)
+                kind, exact = self._kind(one), not self._level
+                rows = SiteSums(self._rows(one), self._covered(one), one.model, kind, query)
+                # The noise shows its own size, so that must not be an exact figure of the rows.
+                loudness = 1.0 if exact else rows.loudness(self._rng.lognormal(sigma=0.4))
+                local = partial(self._noise, factor=self._level * factors[1] * loudness)
+                found = rows.sums(None if exact else local)
             if loudness > _NOTABLY_LOUD:
                 text = (
                     f"The values of site {site.name!r} lie far from those that the request "
@@ -229,8 +237,8 @@ class Contribution:
     def _share(self, sites: int) -> float:
         return float(1 / np.sqrt(max(sites - 1, 1))) if self._trusting else 1.0
 
-    def _noise(self, spreads: Floats) -> Floats:
-        return spreads * self._rng.standard_normal(spreads.shape)
+    def _noise(self, spreads: Floats, factor: float = 1.0) -> Floats:
+        return factor * spreads * self._rng.standard_normal(spreads.shape)
 
     def _kind(self, one: SiteSet) -> SumsKind:
         return SumsKind.of(one.model, self._site.data.event is not None)
@@ -240,9 +248,11 @@ class Contribution:
         assert isinstance(rows, ScreenedRows)
         return rows
 
-    def _require_as_planned(self, query: Query, model: Model) -> None:
+    def _require_as_planned(self, query: Query, one: SiteSet) -> None:
         """Fewer levels would pick out a cell, and more planes would repeat a question."""
-        study = self._site.data.study
+        study, model = self._site.data.study, one.model
+        if query.by_site and len(one.sites) < FEWEST_SITES:
+            raise SummaryError("The request clusters by too few sites. Ask for it again.")
         listed = {
             column_key(c.name): within(c, model).levels for c in (study.columns if study else ())
         }
@@ -372,13 +382,13 @@ def sealed_answer(
         *before, same = earlier[: answered.index((site.name, label)) + 1]
         trusting = listed in confirmed_rosters(site, [*before, same])
     counted = _verified_counts(request) if trusting and request.counts else None
-    uncounted = 1 + sum(entry.uncounted for entry in before)
+    uncounted = [entry.uncounted for entry in before if entry.uncounted]
     own = Contribution(site, request, label, counted, uncounted=uncounted, trusting=trusting)
     table, token = np.zeros(0), ""
     if question.grids is not None:
         # Two rosters' exact totals would differ by a site, and so would a total and an exact
         # summary.
-        token = codec.checksum([_counts_label(request), codec.to_body(question)["grids"]])
+        token = codec.checksum([counts_label(request), codec.to_body(question)["grids"]])
         first = all(entry.exact in ("", token) for entry in earlier) and bool(site.data.noise.size)
         figures = own.table() if counted is not None and first else None
         table, token = (np.zeros(own.table_size), "") if figures is None else (figures, token)
@@ -391,14 +401,15 @@ def sealed_answer(
     if question.count:
         counts = keys.seal(site.name, own.counts(), request.roster, f"counts {label}")
         answer = replace(
-            answer, counts=keys.signed(SealedCounts(_counts_label(request), counts, ""))
+            answer, counts=keys.signed(SealedCounts(counts_label(request), counts, ""))
         )
     remembered = listed if trusting and listed not in known else {}
     facts = {
         "request": label,
         "exact": "figures" if question.exact else token,
         "roster": remembered,
-        "uncounted": trusting and counted is None and bool(question.queries),
+        "uncounted": counts_label(request)
+        * (trusting and not request.counts and bool(question.queries)),
     }
     return SealedAnswer(codec.encode(keys.signed(answer)), facts)
 
@@ -463,7 +474,7 @@ def _confirmed(
     return False
 
 
-def _counts_label(request: Request) -> str:
+def counts_label(request: Request) -> str:
     return codec.checksum(
         [request.study, sorted((one.site, one.exchange_key) for one in request.roster)]
     )
@@ -472,7 +483,7 @@ def _counts_label(request: Request) -> str:
 def _verified_counts(request: Request) -> Floats:
     from fedquantile.disclosure import seal
 
-    label, signed = _counts_label(request), zip(request.counts, request.roster, strict=True)
+    label, signed = counts_label(request), zip(request.counts, request.roster, strict=True)
     if not all(
         counts.request == label and seal.is_signed(counts, member) for counts, member in signed
     ):

@@ -23,7 +23,7 @@ from fedquantile.tables.table import Table
 _CODES = np.array([0, 1, 2])  # a number that nearly everyone has at one of these acts as a level
 
 
-class Cells:
+class ModelCells:
     """The groups of rows that a model's terms can single out, in an order that the study fixes."""
 
     def __init__(self, formula: Formula, columns: Sequence[Column]) -> None:

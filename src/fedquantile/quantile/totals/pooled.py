@@ -65,7 +65,7 @@ def as_one_site(
         counts[0],
         incomplete=counts[5],
         rare=counts[7],
-        people=counts[1] if counts[0] - counts[1] > 2 * CLEAR * noise["counts"] else UNSET,
+        people=counts[1] if counts[0] - counts[1] > 2 * CLEAR * noise["counts"][0] else UNSET,
         imputed=counts[4] or UNSET,
     )
     places = np.array(
@@ -127,7 +127,7 @@ def errors_in_words(step: NewtonStep) -> str:
         "the survey's strata and clusters": step.sampling.surveyed,
         "clustered by site, with a correction for few sites": by_site,
         "clusters within sites": not by_site
-        and rows - people > 2 * CLEAR * step.noise["counts"] + 0.5,
+        and rows - people > 2 * CLEAR * step.noise["counts"][0] + 0.5,
     }
     return "; ".join(text for text, applies in parts.items() if applies)
 

@@ -23,7 +23,7 @@ from fedquantile.quantile.totals.basis import CLEAR, WhiteBasis
 from fedquantile.quantile.totals.pooled import Pooled, as_one_site, errors_in_words, share_below
 from fedquantile.quantile.totals.start import Approximation, Start, first_guess, synthetic
 from fedquantile.quantile.totals.step import NewtonStep, Sampling
-from fedquantile.quantile.totals.sums import COLUMN_REACH, SumsKind
+from fedquantile.quantile.totals.sums import COLUMN_REACH, FEWEST_SITES, SumsKind
 from fedquantile.study.column import Column
 from fedquantile.study.plan import Model
 from fedquantile.tables.design import Design
@@ -37,7 +37,7 @@ _ROWS_FOR_BOUND = 60  # informative rows for each unit of the bound on a person'
 _WINDOW_OVER_NOISE = 5.0  # the curvature in the window, in standard deviations of its noise
 _MOST_BLUR, _RESOLVED = 0.7, 0.002
 _SETTLED, _SETTLED_EXACTLY = 1.25, 0.04  # the last step, in standard errors
-_FEWEST_SITES, _FEWEST_EQUAL_SITES = 10, 7  # for errors that are clustered by site
+_FEWEST_EQUAL_SITES = 7  # for errors that are clustered by site
 
 
 class NotReached(NotIdentifiedError):
@@ -90,7 +90,7 @@ class Search:
         rows, people, weight, squares = sums["counts"][:4]
         # The eigenvalues of noise in a matrix reach about √(2 terms) times that in one entry.
         blurred = noise["moments"] * np.sqrt(2 * query.planes.shape[1]) > _MOST_BLUR * weight
-        if blurred or people < 20 + CLEAR * noise["counts"]:
+        if blurred or people < 20 + CLEAR * noise["counts"][1]:
             raise NotIdentifiedError(
                 f"The people of {counted(len(self.sites), 'site')} are too few for totals of "
                 f"{counted(len(query.centre), 'term')}, which the noise would hide. Use fewer "
@@ -113,6 +113,7 @@ class Search:
             sampling,
             self._start.outcome.spread,
             self._damping,
+            first=self._rounds == 1,
         )
         left = float(max(step.distance[wanted].mean(), step.distance[wanted].max() / 1.5))
         no_error, no_value = self._choose_clustering(sums, basis), step.weak_terms(wanted)
@@ -266,7 +267,7 @@ class Search:
         )
         of_sites, sizes = np.flatnonzero(within < 0.2 * whole), self._start.rows
         equal = sizes.sum() ** 2 / (sizes @ sizes) >= _FEWEST_EQUAL_SITES
-        if len(sizes) >= _FEWEST_SITES and (self._by_site or equal or len(of_sites)):
+        if len(sizes) >= FEWEST_SITES and (self._by_site or equal or len(of_sites)):
             self._by_site = float(basis.weight)
             return of_sites[:0]
         return of_sites

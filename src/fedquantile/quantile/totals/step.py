@@ -51,12 +51,20 @@ class NewtonStep:
         sampling: Sampling,
         outcome_spread: float,
         damping: float,
+        *,
+        first: bool,
     ) -> None:
         self.query, self.sums, self.noise, self.kind = query, sums, noise, kind
         self.basis, self.sampling, self.spread = basis, sampling, query.spread
         curvature, own = self._curvature(outcome_spread)
         meats, df = self._meats()
         steps, self.cut = curvature.steps(sums["score"] @ basis.to_white * basis.free_rows), False
+        secret = Curvature(curvature.own, query.quantiles).sandwich(
+            noise["score"][..., None] ** 2 * basis.of_noise
+        )
+        if first:
+            # Its noise is loud, and should not spoil a good start.
+            steps *= max(1 - np.einsum("qii->", secret) / max(np.square(steps).sum(), 1e-300), 0)
         if kind.family == "quantile":
             free = query.scales * np.sqrt(basis.weight * _SMALL_GROUP)
             steps, self.cut = _guarded(steps, own / self._level[:, None, None], free)
@@ -65,9 +73,6 @@ class NewtonStep:
         self.moved = np.minimum(length, reach)
         steps *= (self.moved / np.maximum(length, 1e-300))[:, None]
         self.steps, self.planes = steps * damping, basis.planes(query.planes, steps * damping)
-        secret = Curvature(curvature.own, query.quantiles).sandwich(
-            noise["score"][..., None] ** 2 * basis.of_noise
-        )
         total, slopes = curvature.sandwich(meats) + secret, slice(int(kind.site_intercepts), None)
         self.distance = np.sqrt(
             np.square(steps[:, slopes]).sum(axis=1)

@@ -1,6 +1,7 @@
 """A site's sums for one query. No person adds more to a block than its `largest`."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +33,8 @@ COLUMN_REACH = 4.0  # in spreads
 PENALTY = 0.3
 # Beyond what an honest query gives most of a site's people: in bounds, and in widths.
 _FAR, _STEEP, _LOUDEST = 2.0, 30.0, 100.0
+_FEWEST_LOUD = 5  # people, or the size of a site's noise would tell of one of them
+FEWEST_SITES = 10  # for errors that are clustered by site
 _LEAST_WIDTH = 0.1  # of the site's median absolute residual
 
 
@@ -72,7 +75,7 @@ def blocks(query: Query, kind: SumsKind) -> dict[str, SumBlock]:
     spreads = np.sqrt(query.quantiles * (1 - query.quantiles)) ** (not kind.censored)
     shares = np.sqrt(spreads * np.mean(1 / spreads))[:, None]
     found = {
-        "counts": SumBlock((8,), 2.0, False),
+        "counts": SumBlock((8,), np.array([2, 2, each, each**2, 2, 2, 2, 2]), False),
         "columns": SumBlock((2, len(query.column_centre)), np.sqrt(len(query.columns)), False),
         "mean": SumBlock((size,), np.sqrt(bound), False),
         "moments": SumBlock((size, size), matrix, False),
@@ -102,7 +105,9 @@ def _most_weight(query: Query) -> float:
 
 
 class SiteSums:
-    """A model's `covered` rows, as a query has them. `local` is noise for a sum over several."""
+    """A model's `covered` rows, as a query has them."""
+
+    _local: Callable[[Floats], Floats] | None
 
     def __init__(
         self,
@@ -111,9 +116,8 @@ class SiteSums:
         model: Model,
         kind: SumsKind,
         query: Query,
-        local: Callable[[Floats], Floats] | None,
     ) -> None:
-        self._kind, self._query, self._local = kind, query, local
+        self._kind, self._query = kind, query
         terms, columns = FormulaTerms(model.formula, query.columns), Design(query.columns)
         design = Design(terms.term_columns, reference=True)
         if len(design.terms) != len(query.centre):
@@ -136,10 +140,11 @@ class SiteSums:
         self._z = np.ones((len(matrices), len(self._rows), 1 + len(query.centre)))
         self._z[..., 1:] = ((matrices[:, kept] - query.centre) @ query.whitener).clip(-1e60, 1e60)
 
-    def sums(self) -> dict[str, Floats]:
-        rows, query, kind = self._rows, self._query, self._kind
+    def sums(self, local: Callable[[Floats], Floats] | None) -> dict[str, Floats]:
+        """`local` is the noise for a sum over several people; None if the sums are to be exact."""
+        rows, query, kind, self._local = self._rows, self._query, self._kind, local
         if not len(rows):
-            return {}
+            return {"counts": np.array([0, 0, 0, 0, 0, self._left_out, 0, self._rare], float)}
         given = rows.weights / query.unit_weight
         plain = given * np.minimum(_most_weight(query) / self._by_person(given), 1)[rows.people]
         fitted, z = query.planes @ self._z.transpose(0, 2, 1), self._z.copy()
@@ -166,12 +171,10 @@ class SiteSums:
         summed = scores @ z
         found["score"] = summed.mean(axis=0)
         found["meat"] = self._meat(scores[0], z[0], summed)
-        # Where the site has widened the kernel, it is lower by as much.
-        kernels = (
-            wide.at(rows.y, near)[1]
-            * weights
-            * (query.windows[:, None] / getattr(wide, "width", query.windows[:, None]))
-        )
+        kernels = wide.at(rows.y, near)[1] * weights
+        if isinstance(wide, CheckLoss):
+            # Where the site has widened the kernel, it is lower by as much.
+            kernels *= query.windows[:, None] / wide.width
         found |= self._curvatures(kernels, z[0], near)
         if query.by_site:
             share = power(found["moments"] / query.by_site, 1)
@@ -189,22 +192,32 @@ class SiteSums:
             )
         return found
 
-    def loudness(self) -> float:
+    def loudness(self, blur: float) -> float:
         """The factor on the site's noise, which is 1 unless the query is absurd for its people.
 
         Far from the centre, or from a steep plane, they would add nothing that depends on their
         outcomes, and so would be no cover for someone at another site.
         """
         query, z = self._query, self._z[0]
-        if not len(z) or self._local is None:
+        if self._rows.n_people < _FEWEST_LOUD:
             return 1.0
         z = z - z.mean(axis=0) * self._kind.site_intercepts
         fitted = query.planes @ z.T
         errors = self._rows.y - fitted
         steep = np.minimum(*(_deviation(one) for one in (fitted, errors)))
         steep = (steep / query.widths).max() * (self._kind.family != "logistic")
-        far = np.median(np.square(z).sum(axis=1)) * query.repeats / query.bound
-        return float(np.clip(max(far / _FAR, steep / _STEEP), 1, _LOUDEST))
+        weights = self._rows.weights / query.unit_weight
+        rows = len(z) / self._rows.n_people
+        far = np.median(self._sizes(np.maximum(weights, 1), np.linalg.norm(z, axis=1))) / rows
+        return float(np.clip(blur * max(far / _FAR, steep / _STEEP), 1, _LOUDEST))
+
+    def _sizes(self, weights: Floats, lengths: Floats) -> Floats:
+        """Each person's greatest contribution to a matrix or a score, over what is allowed."""
+        reach = lengths / np.sqrt(self._query.bound)
+        return np.maximum(
+            self._by_person(weights * reach**2) * self._query.repeats,
+            self._by_person(weights * reach),
+        )
 
     def _by_person(self, values: Floats) -> Floats:
         return np.asarray(np.bincount(self._rows.people, values), float)
@@ -215,14 +228,7 @@ class SiteSums:
         It follows the columns as far as it can, since a sampling weight may follow the outcome.
         Where most are beyond it, all are scaled down alike, so that a request cannot pick one out.
         """
-
-        def sizes(each: Floats) -> Floats:
-            reach = lengths / np.sqrt(self._query.bound)
-            return np.maximum(
-                self._by_person(each * reach**2) * self._query.repeats,
-                self._by_person(each * reach),
-            )
-
+        sizes = partial(self._sizes, lengths=lengths)
         people, first = self._rows.people, sizes(np.full(len(weights), self._query.heavy))
         factors = 1 / np.maximum(first, max(2 * np.median(first) / self._query.heavy, 1))[people]
         return np.asarray(factors / np.maximum(sizes(weights * factors), 1)[people])
