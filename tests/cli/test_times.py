@@ -8,6 +8,8 @@ import pandas as pd
 import pytest
 
 import fedquantile as fq
+from fedquantile.steps.pooled_fit import pooled_table
+from fedquantile.tables.rows import make_rows
 from tests.quantile.federations import censored_rows
 
 
@@ -104,6 +106,20 @@ def test_the_rehearsal_and_its_report_speak_of_times(cli):
     assert (held.coverage <= held.coverage_at_most).all() and 0.8 < held.coverage.mean() < 0.98
     page = Path("out/report.html").read_text("utf-8")
     assert "have had the event" in page and "Portnoy" in page and "held-out times" in page
+
+
+@pytest.mark.parametrize(("site_intercepts", "slope"), [(None, 1.0), (True, 0.0)])
+def test_the_pooled_fit_has_the_intercepts_of_the_model(site_intercepts, slope):
+    # Within a site x does nothing. Across the two, its slope is 2 · var(site) / var(x) = 1.
+    rng, site = np.random.default_rng(0), np.repeat([0, 1], 500)
+    X = pd.DataFrame({"x": site + rng.normal(0, 0.5, 1000)})
+    true, followed = 30 + 2 * site + rng.normal(0, 2, 1000), rng.uniform(28, 60, 1000)
+    y, event = np.minimum(true, followed), true <= followed
+    model = fq.FederatedQuantileRegressor(0.5, site_intercepts=site_intercepts)
+    model.fit(X, y, sites=site, event=event)
+    positions = {str(j): np.flatnonzero(site == j) for j in (0, 1)}
+    pooled = pooled_table(model, make_rows(X, y, event=event), positions)
+    assert pooled.estimate.item() == pytest.approx(slope, abs=0.4)
 
 
 def test_monitor_takes_short_follow_up_for_no_miss_and_notices_early_events(cli):

@@ -24,7 +24,7 @@ _MAX_CELLS = 10**8
 def pooled_table(
     model: FederatedQuantileRegressor, rows: Rows, sites: Mapping[str, Ints]
 ) -> pd.DataFrame | None:
-    """The slopes from the sites' complete rows together, with an intercept for each site.
+    """The slopes from the sites' complete rows together, with the model's intercepts.
 
     It is like `coef_table`, with the number of rows in a column.
     """
@@ -49,7 +49,8 @@ def _pooled(
     state = model_state(model)
     positions = np.concatenate([sites[site] for site in model.sites_])
     labels = np.repeat(np.arange(len(model.sites_)), [len(sites[site]) for site in model.sites_])
-    if len(model.sites_) > _MAX_SITES or len(labels) * len(model.sites_) > _MAX_CELLS:
+    intercepts = len(model.sites_) if state.site_intercepts else 1
+    if intercepts > _MAX_SITES or len(labels) * intercepts > _MAX_CELLS:
         _explain("There are too many sites and rows for an intercept each.")
         return None
     inside = in_subgroup(rows.table, state.planned.where if state.planned else {})[positions]
@@ -63,13 +64,15 @@ def _pooled(
         _explain("No row has all the columns.")
         return None
     rows, labels = rows.take(complete), labels[complete]
-    ids = rows.groups
-    # Longer than any term, so that it is none of them.
-    site = "site" + "." * max(map(len, model.terms_))
+    design, ids = design.iloc[complete], rows.groups
+    if state.site_intercepts:
+        # Longer than any term, so that it is none of them.
+        site = "site" + "." * max(map(len, model.terms_))
+        design = design.assign(**{site: pd.Categorical(labels)})
     try:
         with recorded():
             fit = QuantileRegressor(list(model.quantiles_)).fit(
-                design.iloc[complete].assign(**{site: pd.Categorical(labels)}),
+                design,
                 rows.y,
                 rows.weights,
                 groups=None if ids is None else ids * len(model.sites_) + labels,
