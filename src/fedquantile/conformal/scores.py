@@ -59,10 +59,6 @@ class Signed:
     def scores(self, y: Floats, predictions: Floats) -> Floats:
         return y - predictions
 
-    def between(self, low: Floats, high: Floats, predictions: Floats) -> tuple[Floats, Floats]:
-        """The outcomes whose scores lie from `low` to `high`."""
-        return _below(predictions, -low), _above(predictions, high)
-
 
 class Outcome:
     """y itself, with both tails bad: distributional conformal prediction."""
@@ -71,10 +67,6 @@ class Outcome:
 
     def scores(self, y: Floats, predictions: Floats) -> Floats:
         return y
-
-    def between(self, low: Floats, high: Floats, predictions: Floats) -> tuple[Floats, Floats]:
-        """The outcomes whose scores lie from `low` to `high`."""
-        return low, high
 
 
 INTERVAL_SCORES = {"signed": Signed, "absolute": Absolute, "outcome": Outcome, "quantile": Quantile}
@@ -210,7 +202,7 @@ class IntervalRule:
         low, high = curve.inverse(_SIDES * threshold, outward=_SIDES)
         if not isinstance(self.score, Signed):
             return low, high
-        lower, upper = self.score.between(np.minimum(low, 0), np.maximum(high, 0), values)
+        lower, upper = _below(values, -np.minimum(low, 0)), _above(values, np.maximum(high, 0))
         floor = np.where(threshold < _NEGATIVE, self._floor(predicted), -np.inf)
         return np.maximum(lower, floor), upper
 
@@ -226,7 +218,6 @@ class SetRule:
     """Regions are (n, classes, levels) flags. Outcomes are positions in the classes, or −1."""
 
     score: SetScore
-    two_sided = False
     nonnegative = False
 
     def modelled_around(self, predicted: Predictions) -> Modelled:
@@ -247,12 +238,6 @@ class SetRule:
     def scores(self, y: Any, predicted: Predictions) -> Floats:
         return self.all_scores(predicted)[np.arange(len(y)), y]
 
-    def conformity(self, curve: Curve | None, y: Any, predicted: Predictions) -> Floats:
-        return np.where(y < 0, np.inf, self.values(curve, predicted)[np.arange(len(y)), y])
-
-    def regions(self, curve: Curve | None, thresholds: Floats, predicted: Predictions) -> Bools:
-        return self.sets(self.values(curve, predicted), thresholds, predicted)
-
     def sets(self, values: Floats, thresholds: Floats, predicted: Predictions) -> Bools:
         """For (rows, classes) values of V, and thresholds (levels,) or (classes, levels)."""
         sets: Bools = values[:, :, None] <= thresholds + _SET_SLACK
@@ -264,9 +249,7 @@ class SetRule:
         values = predicted.values
         return checked(self.score.scores(values), values.shape, "conformity_score")
 
-    def values(
-        self, curve: Curve | None, predicted: Predictions, likeliest_first: bool = False
-    ) -> Floats:
+    def values(self, curve: Curve | None, predicted: Predictions, likeliest_first: bool) -> Floats:
         """(rows, classes). If the likeliest class is always in, other sets can be smaller."""
         values = self.all_scores(predicted).copy()
         if curve is not None:
