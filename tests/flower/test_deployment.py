@@ -80,7 +80,7 @@ def superlink_log(deployment):
 
 
 def test_the_control_api_is_open_on_loopback_which_is_why_there_is_a_proxy(deployment):
-    port = int(deployment.hub.control_address.rpartition(":")[2])
+    port = int(deployment.hub._tasks.address.rpartition(":")[2])
     assert status_of(deployment, "/v1/control/list-federations", port=port) == 200
 
 

@@ -106,7 +106,7 @@ def test_the_table_reads_as_a_papers(frames, summaries):
     shown = re.fullmatch(r"(\d+\.\d) \((\d+\.\d)\)", table.north["Age (years)", "mean (SD)"])
     assert [*map(float, shown.groups())] == pytest.approx([age.mean(), age.std()], abs=0.8)
     assert table.south["smoker", "1, n (%)"] == "not held"
-    assert list(table_one(STUDY, summaries, by_exposure=False, by_site=False))[2:] == ["All sites"]
+    assert list(table_one(STUDY, summaries, by_site=False))[2:] == list(table)[:-2]
 
 
 def test_a_count_that_a_site_holds_back_is_a_lower_limit_and_no_zero(frames, summaries):

@@ -121,10 +121,6 @@ class Hub:
             proxy.wait_for((home / "nginx.pid").exists)
             self._stack = stack.pop_all()
 
-    @property
-    def control_address(self) -> str:
-        return self._tasks.address
-
     @contextmanager
     def run(self, app: Mapping[str, bytes] = APP) -> Iterator[GridTransport]:
         """Start a Flower run, and do its server's part in this process."""

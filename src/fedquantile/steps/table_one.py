@@ -26,7 +26,6 @@ def table_one(
     summaries: Sequence[Summary],
     exact: Description | None = None,
     *,
-    by_exposure: bool = True,
     by_site: bool = True,
 ) -> pd.DataFrame:
     """Texts: Characteristic, Statistic, All sites, each level of each exposure, and each site.
@@ -36,7 +35,7 @@ def table_one(
     columns = {column.name: column for column in study.columns}
     found: dict[tuple[str, str, str], _Figures] = {}
     for site, exposure, group, *rest in descriptive_statistics(study, summaries, exact).to_numpy():
-        if (by_site or not site) and (by_exposure or not exposure):
+        if by_site or not site:
             figure = Figure(*rest)
             found.setdefault((site, exposure, group), {})[figure[:3]] = figure
     groups = list(found.values())

@@ -77,8 +77,7 @@ def audit(
     rows = replace(own.given, table=own.given.table.select(data.table.names)).take(data.positions)
     real = read_summary(summary, rows) | {LEAST_SQUARES: least_squares(data, rows)}
     people = at_most(rows.n_people, seed, max(MOST_ROWS * rows.n_people // len(rows), 20))
-    sampled = np.flatnonzero(np.isin(rows.people, people))
-    some = rows.take(sampled)
+    some = rows.take(np.flatnonzero(np.isin(rows.people, people)))
     count = int(np.clip(_ROWS_IN_ALL // len(some), _FEWEST_DRAWS, _MOST_DRAWS))
     # The site has passed the rule on its size, which a sample of it need not.
     policy = replace_fields(policy, min_rows=min(policy.min_rows, some.n_people // 2 + 1))
@@ -88,9 +87,7 @@ def audit(
         times = rng.multinomial(some.n_people, np.full(some.n_people, 1 / some.n_people))
         for part, draw in _draw(some, times, policy, only, seed + done).items():
             drawn[part].append(draw)
-    findings = [
-        _finding(part, one, rows.y, drawn[part], sampled, some) for part, one in real.items()
-    ]
+    findings = [_finding(part, one, rows.y, drawn[part], some) for part, one in real.items()]
     progress("Guessing the last cell", count / (count + 1))
     return Audit(summary, len(some), count, findings, last_cell(rows, policy, seed))
 
@@ -116,9 +113,7 @@ def _draw(rows: Rows, times: Ints, policy: Policy, only: str | None, seed: int) 
     return {part: _Draw(reading, each == 1, each == 0) for part, reading in readings.items()}
 
 
-def _finding(
-    part: str, real: Reading, y: Floats, draws: list[_Draw], sampled: Ints, some: Rows
-) -> Finding:
+def _finding(part: str, real: Reading, y: Floats, draws: list[_Draw], some: Rows) -> Finding:
     """Outcomes are read off the site's real summary, and members recognised in the draws."""
     members = np.array([one.members for one in draws], bool).reshape(-1, len(some))
     absent = np.array([one.absent for one in draws], bool).reshape(-1, len(some))

@@ -1,9 +1,6 @@
-"""What an outsider can compute about candidate rows from each part of a summary.
+"""What an outsider can compute about candidate rows from each part of a summary."""
 
-To audit a new kind of part, add a function to `READERS`.
-"""
-
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -35,7 +32,6 @@ Readings: TypeAlias = dict[str, Reading]  # by the part's name, such as "predict
 
 
 def read_summary(summary: Summary, rows: Rows) -> Readings:
-    """The readings of all the summary's parts."""
     known = np.flatnonzero(~np.isnan(Design(summary.columns).encode(rows.table)).any(axis=1))
 
     def of_all_rows(values: Floats) -> Floats:
@@ -46,7 +42,7 @@ def read_summary(summary: Summary, rows: Rows) -> Readings:
     some = rows.take(known)
     return {
         name: Reading(of_all_rows(loss), None if distance is None else of_all_rows(distance))
-        for reader in READERS
+        for reader in (_moments_and_coefficients, _predictions, _description)
         for name, (loss, distance) in reader(summary, some).items()
     }
 
@@ -203,10 +199,3 @@ def _misfit(values: Any, levels: tuple[str, ...], one: Described, known: int) ->
 def _of_own_class(values: Floats, classes: tuple[str, ...], rows: Rows) -> Floats:
     own = recode(rows.y, match_levels(rows.classes, classes))
     return np.where(own >= 0, values[np.arange(len(rows)), own], np.nan)
-
-
-READERS: tuple[Callable[[Summary, Rows], Readings], ...] = (
-    _moments_and_coefficients,
-    _predictions,
-    _description,
-)

@@ -123,7 +123,7 @@ def draft_study(
                 f"--id and not with --include. If each row is another person, give --id {NONE}."
             )
         roles["id"] = found
-    columns, values, left_out = _columns(raw, excluded, included, roles, policy)
+    columns, values, left_out = _columns(raw, excluded, included, roles)
     names = {role: raw.name(position) for role, position in roles.items()}
     values[names["outcome"]] = y
     about = _declared(
@@ -271,8 +271,6 @@ def _outcome(
     raw: RawTable, position: int, task: Task | None, policy: Policy, *, timed: bool
 ) -> tuple[tuple[str, ...], Any]:
     """The classes, of which a regression has none, and the outcome's values."""
-    if task not in (None, "regression", "classification"):
-        raise InputError("The task must be 'regression' or 'classification'.")
     where = f"{raw.source}: the outcome {raw.name(position)!r}"
     task = "regression" if timed else task
     kind = Kind() if task else numbers_or_levels(raw, position)
@@ -301,7 +299,7 @@ def _outcome(
 
 
 def _columns(
-    raw: RawTable, excluded: set[int], included: set[int], roles: dict[str, int], policy: Policy
+    raw: RawTable, excluded: set[int], included: set[int], roles: dict[str, int]
 ) -> tuple[list[Column], dict[str, Any], dict[str, str]]:
     """The usable columns, their values, and the reason for each of the others."""
     columns, values, left_out = [], {}, {}
