@@ -3,7 +3,6 @@
 import datetime
 import hashlib
 import ipaddress
-import os
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
@@ -15,7 +14,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from fedquantile.disclosure.message import InvalidMessage
 from fedquantile.errors import InputError
-from fedquantile.files import read_bytes
+from fedquantile.files import read_bytes, write_atomic
 from fedquantile.flower.environment import LOOPBACK
 
 PrivateKey: TypeAlias = ec.EllipticCurvePrivateKey
@@ -39,20 +38,10 @@ def new_key() -> PrivateKey:
     return ec.generate_private_key(ec.SECP384R1())
 
 
-def write_secret(path: Path, secret: bytes) -> None:
-    """Write a file that no other user can read at any moment."""
-    try:
-        path.unlink(missing_ok=True)
-        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-            file.write(secret)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Check the folder.") from None
-
-
 def save_key(key: PrivateKey, path: Path) -> None:
     """In OpenSSH's format, which a SuperNode reads."""
     form = serialization.PrivateFormat.OpenSSH
-    write_secret(path, key.private_bytes(_PEM, form, serialization.NoEncryption()))
+    write_atomic(path, key.private_bytes(_PEM, form, serialization.NoEncryption()), private=True)
 
 
 def load_key(path: Path) -> PrivateKey:

@@ -32,7 +32,7 @@ from flwr.supercore.task_identity import TaskIdentity
 from flwr.superlink.grid import HttpGrid
 from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, push_task_output
 
-from fedquantile.flower.certificates import write_secret
+from fedquantile.files import write_atomic
 from fedquantile.flower.parcel import Sealed
 
 __all__ = [
@@ -90,7 +90,7 @@ class Tasks:
 
     def __init__(self, home: Path, port: int, certificate: bytes | None = None) -> None:
         secret, file = secrets.token_bytes(32), home / "executor.secret"
-        write_secret(file, secret)
+        write_atomic(file, secret, private=True)
         self.address = f"{environment.LOOPBACK}:{port}"
         self.flags = [
             *("--host", environment.LOOPBACK, "--port", str(port)),

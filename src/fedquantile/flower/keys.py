@@ -107,7 +107,7 @@ def set_up_coordinator(folder: Path, *, host: str, port: int, listen: str) -> Co
     with _new_folder(folder, invitation) as draft:
         write_atomic(draft / SERVER_CERTIFICATE, issued.server)
         write_atomic(draft / LISTEN, f"{listen}\n".encode())
-        certificates.write_secret(draft / SERVER_KEY, issued.server_key)
+        write_atomic(draft / SERVER_KEY, issued.server_key, private=True)
         certificates.save_key(key, draft / _COORDINATOR_KEY)
     return load_coordinator(folder)
 
