@@ -8,8 +8,8 @@ from fedquantile.cli.main import run_command
 from fedquantile.disclosure.log import default_path
 from fedquantile.steps.audit import attacks, measure
 from fedquantile.steps.audit.last_cell import last_cell
+from fedquantile.steps.audit.measure import verdict
 from fedquantile.steps.audit.readings import Reading, read_summary
-from fedquantile.steps.audit.verdict import verdict
 from fedquantile.tables.rows import table_rows
 
 STUDY = fq.Study(outcome="price", columns=[fq.Column(name) for name in "abcde"])

@@ -96,7 +96,6 @@ def audit(
     from fedquantile.disclosure.policy import as_policy
     from fedquantile.disclosure.screen import MAX_SITE_NAME
     from fedquantile.steps.audit import measure
-    from fedquantile.steps.audit.verdict import verdict
     from fedquantile.steps.reading import read_rows
     from fedquantile.study.study import Study
 
@@ -136,7 +135,7 @@ def audit(
             f"one's level from another {result.last_cell.share:.0%} of the time. Guessing gives "
             "50%."
         )
-    first, *remedies = verdict(result)
+    first, *remedies = measure.verdict(result)
     show(Heading(first))
     for line in remedies:
         say(line)

@@ -35,9 +35,7 @@ def show_file(path: Path) -> None:
         show_sheet(found, content, source)
         return
     else:
-        from fedquantile.cli.predictor_sheet import show_predictor
-
-        (show_predictor if found.KIND.endswith("-predictor") else _show_models)(found, source)
+        (_show_predictor if found.KIND.endswith("-predictor") else _show_models)(found, source)
     show_identity(content)
     say(sheet.NOT_PRIVATE)
 
@@ -99,6 +97,23 @@ def show_identity(content: bytes) -> None:
     header = codec.header_of(content)
     say(f"{len(content):,} bytes, format {header.format_version}, fedquantile {header.software}")
     say(f"SHA-256: {hashlib.sha256(content).hexdigest()}")
+
+
+def _show_predictor(state: Any, source: str) -> None:
+    from fedquantile.conformal.state import rows_path
+    from fedquantile.conformal.text import overview, weights_blocks, weights_table
+
+    show(overview(state, has_rows=True), weights_blocks(weights_table(state)))
+    say(f"Study fingerprint: {state.study or 'none'}")
+    if not state.holds_rows:
+        say(f"{source} holds no rows.")
+    say(
+        "It holds fitted models, the warnings of the fit, rounded quantiles of the standardised "
+        "errors, and limits that may each be one calibration row's transformed score. No "
+        "disclosure policy has screened it: it is for use at the site."
+    )
+    if state.private_rows:
+        say(lead=f"A second file, {rows_path(source)}, HOLDS ROWS and must stay at the site.")
 
 
 def _show_models(state: Any, source: str) -> None:

@@ -9,14 +9,17 @@ import pandas as pd
 
 from fedquantile.conformal.restore import Personalized
 from fedquantile.disclosure.messages.summary import Summary
-from fedquantile.document import Block, Bullets, Text, escaped, to_html
+from fedquantile.document import Block, Bullets, Fold, Text, escaped, to_html
 from fedquantile.errors import InputError
 from fedquantile.files import FilePath, all_or_nothing, write_atomic
 from fedquantile.quantile.federated import FederatedQuantileRegressor
+from fedquantile.steps.descriptive import survival_table
 from fedquantile.steps.effects import joint_tests
+from fedquantile.steps.flow import flow_grid, flow_note, flow_of_rows
 from fedquantile.steps.run import RunResult
+from fedquantile.steps.table_one import table_grid, table_notes, table_one
 from fedquantile.tables.writing import write_frame
-from fedquantile.views import baseline, methods, predictions, provenance, regression
+from fedquantile.views import methods, predictions, provenance, regression, times
 from fedquantile.views.inputs import ReportInputs
 from fedquantile.wording import counted
 
@@ -42,7 +45,7 @@ def write_report(
     if run is not None:
         model, predictors, summaries = run.model, list(run.predictors.values()), run.summaries
     inputs = ReportInputs(model, predictors, summaries, run, refused)
-    tables, folder = baseline.tables(inputs) | _result_tables(inputs), tables_folder(path)
+    tables, folder = _descriptive_tables(inputs) | _result_tables(inputs), tables_folder(path)
     page = _html(inputs, tables, files)
     with all_or_nothing([Path(path), *table_files(path)]):
         write_atomic(path, page.encode())
@@ -64,6 +67,20 @@ def table_files(report: FilePath) -> list[Path]:
     return [tables_folder(report) / f"{name}.csv" for name in _TABLES]
 
 
+def _descriptive_tables(inputs: ReportInputs) -> dict[str, pd.DataFrame]:
+    """Table 1 and the flow; neither without the study and its summaries."""
+    if inputs.study is None or not (found := inputs.described):
+        return {}
+    sent = {summary.site for summary in inputs.summaries}
+    refused = {site: reason for site, reason in inputs.absent.items() if site not in sent}
+    exact = inputs.description
+    frames = {
+        "table1": table_one(inputs.study, found, exact),
+        "flow": flow_of_rows(found, refused, exact, {s.name: s.rows.used for s in inputs.states}),
+    }
+    return frames | ({} if (curves := survival_table(exact)).empty else {"survival": curves})
+
+
 def _result_tables(inputs: ReportInputs) -> dict[str, pd.DataFrame]:
     if inputs.model is None or not inputs.states:
         return {}
@@ -80,7 +97,7 @@ def _html(inputs: ReportInputs, tables: dict[str, pd.DataFrame], files: Sequence
     caveats = provenance.warnings_of(inputs)
     parts = {
         "found": ("What was found", _findings(inputs, len(caveats))),
-        "baseline": ("Table 1: the rows", baseline.blocks(inputs, tables)),
+        "baseline": ("Table 1: the rows", _baseline(inputs, tables)),
         "coefficients": ("Coefficients", regression.blocks(inputs)),
         "methods": ("Methods, for a manuscript", methods.blocks(inputs)),
         "predictions": ("Predictions", predictions.blocks(inputs)),
@@ -142,3 +159,22 @@ def _findings(inputs: ReportInputs, warnings: int) -> Iterator[Block]:
         yield Text("See the list below.", f"{counted(warnings, 'warning')}.")
     if inputs.run is not None:
         yield Text(inputs.run.simulated, small=True)
+
+
+def _baseline(inputs: ReportInputs, frames: dict[str, pd.DataFrame]) -> Iterator[Block]:
+    if inputs.study is None:
+        return
+    if not (found := inputs.described):
+        yield Text("For Table 1, give the summaries of all the model's sites to the report too.")
+        return
+    table, sites = frames["table1"], sum(bool(one.rows.used) for one in found)
+    yield table_grid(table.iloc[:, : table.shape[1] - sites])
+    yield Text(" ".join(table_notes(inputs.study, found, inputs.description)), small=True)
+    if "survival" in frames:
+        yield from times.survival(inputs.study, frames["survival"])
+    if sites:
+        yield Fold("Table 1 by site", [table_grid(table.iloc[:, [0, 1, *range(-sites, 0)]])])
+    grid = flow_grid(frames["flow"])
+    yield Fold(
+        "The flow of rows, from read to analysed", [grid, Text(flow_note(found), small=True)]
+    )
