@@ -186,9 +186,8 @@ def _holds_request(path: Path) -> bool:
     from fedquantile.files import read_bytes
 
     with suppress(SummaryError):
-        return path.is_file() and codec.kind_of(read_bytes(path, codec.MAX_BYTES)).endswith(
-            "request"
-        )
+        if path.is_file():
+            return codec.kind_of(read_bytes(path, codec.MAX_BYTES)).endswith("request")
     return False
 
 
@@ -217,10 +216,8 @@ def describe(
     from fedquantile.study.study import Study
     from fedquantile.tables.writing import check_table_name, write_frame
 
-    paths, files = (
-        [path for path in (output, numbers, flow, curves) if path is not None],
-        combining.received(summaries),
-    )
+    paths = [path for path in (output, numbers, flow, curves) if path is not None]
+    files = combining.received(summaries)
     check_outputs(paths, [study_file, *files.summaries, *map(Path, files.answers)])
     for path in paths:
         check_table_name(path)

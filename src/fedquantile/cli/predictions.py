@@ -104,7 +104,6 @@ def predict(
 ) -> None:
     """Write every row of a table again, with its interval, label set or quantiles."""
     from fedquantile.cli import results
-    from fedquantile.cli.results import show_time_coverage
     from fedquantile.cli.terminal import progress_bar, say
     from fedquantile.quantile.federated import pick_model
     from fedquantile.steps.loading import load
@@ -133,7 +132,7 @@ def predict(
     if predicted.times is None:
         results.show_coverage(predicted.covered, quantiles=of_quantiles)
     else:
-        show_time_coverage(predicted.times, quantiles=of_quantiles)
+        results.show_time_coverage(predicted.times, quantiles=of_quantiles)
         if not of_quantiles:
             say("The bounds are on the true time, and the prediction is of the observed one.")
     say(f"Wrote {counted(predicted.raw.n_rows, 'row')} to {output}.")

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -25,14 +25,11 @@ from fedquantile.study.column import subgroup_text
 from fedquantile.study.study import Study
 from fedquantile.wording import centile, counted, with_error
 
-if TYPE_CHECKING:
-    from fedquantile.steps.run import RunResult
-
 _MOST_SITES = 60
 _MAP_WIDTH = 80
 
 
-def show_run(result: "RunResult") -> None:
+def show_run(result: RunResult) -> None:
     say()
     say(result.simulated)
     _show_map(result.study, result.summaries)

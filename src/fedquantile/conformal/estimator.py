@@ -72,8 +72,8 @@ class ConformalEstimator(FittedConformal):
         """
         settings = settings_of(self)
         rows = settings.rows(X, y, predictions, groups, event, site_name(site))
-        door = Site(rows, site=site, policy=settings.policy)
-        return door.summarize(**prediction_parts(settings, door.data), log=log)
+        source = Site(rows, site=site, policy=settings.policy)
+        return source.summarize(**prediction_parts(settings, source.data), log=log)
 
     def fit(
         self,

@@ -53,10 +53,8 @@ class Sources:
     others: tuple[Summary, ...] = ()
     own: tuple[Summary, ...] = ()
     trained: TrainedSources | None = None
-    earlier: int = (
-        0  # so many of the first fitting rows are the target's own, but may not calibrate
-    )
-    changed: bool = False  # since those rows
+    earlier: int = 0  # the number of first rows that may fit, but not calibrate
+    changed: bool = False  # whether the population has drifted since those rows
 
 
 def fit_target(
@@ -83,10 +81,9 @@ def fit_target(
     # These say only how new rows are read. The models have their own, from the pilot rows.
     table = rows.table if len(rows) else every.table
     columns = known_columns(table, table, listed)
+    by = None
     if settings.coverage_by is not None and not settings.by_class:
         by = column_for(settings.coverage_by, columns, table)
-    else:
-        by = None
     # The mean of a cell or two would be a row's value.
     filled = [n for j, n in enumerate(table.names) if (~table.empty_cells(j)).sum() > 2]
     if settings.method == "split" and rows.predictions is not None:
@@ -195,7 +192,7 @@ def learn(settings: Settings, rule: Rule, rows: Rows, sources: Sources, full: bo
 
 
 def _pilot_sizes(settings: Settings, given: Rows) -> list[int]:
-    """With sources that fit, and without."""
+    """The number of pilot rows if the sources suit the target, and if they do not."""
     sizes, rows = [], len(given)
     users = given.classes and given.predictions is not None
     for shares, fewest in (
@@ -203,7 +200,7 @@ def _pilot_sizes(settings: Settings, given: Rows) -> list[int]:
         (_ALONE, MIN_FITTING_ROWS),
     ):
         share = float(np.interp(np.log(max(rows, 1)), np.log(_SIZES), shares))
-        if settings.coverage_by:  # small groups need every row that can be spared
+        if settings.coverage_by:  # small groups need as many calibration rows as possible
             sizes.append(max(round(rows * min(share, 1 / 3)), fewest))
         else:
             wanted = max(round(rows * share), fewest)
@@ -219,10 +216,8 @@ def _candidates(settings: Settings, rows: Rows, sources: Sources) -> Sequence[Su
 def _learn_on(
     settings: Settings, rule: Rule, rows: Rows, sources: Sources, pilot: int, full: bool
 ) -> Fitting:
-    learnt, summaries = (
-        Fitting(settings, rule, rows, pilot, full, sources.earlier * sources.changed),
-        _candidates(settings, rows, sources),
-    )
+    learnt = Fitting(settings, rule, rows, pilot, full, sources.earlier * sources.changed)
+    summaries = _candidates(settings, rows, sources)
     learnt.usable, learnt.refused = _screened(
         settings, rule, rows.take(slice(pilot)), summaries, settings.has_few(rows)
     )
@@ -284,12 +279,8 @@ def open_sources(sources: Any, site: Any, settings: Settings) -> Sources:
 
 def _train(learnt: Fitting, sources: Sources) -> None:
     """Add the sources' networks to the score's distribution."""
-    settings, rule, rows, localizer = (
-        learnt.settings,
-        learnt.rule,
-        learnt.rows,
-        learnt.calibrator.localizer,
-    )
+    settings, rule, rows = learnt.settings, learnt.rule, learnt.rows
+    localizer = learnt.calibrator.localizer
     assert localizer is not None and sources.trained is not None and sources.site is not None
     features = localizer.features(rows.table, rule.derived(rows.predicted))
     borrowed = sources.trained.lend(

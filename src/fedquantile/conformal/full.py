@@ -1,6 +1,6 @@
-"""Full conformal prediction for a ridge regression, in closed form (Vovk, Gammerman and
-Shafer).
+"""Full conformal prediction for a ridge regression, in closed form.
 
+The method is that of Vovk, Gammerman and Shafer.
 Let t be a new row's studentised residual. If that row joined the fit, calibration row i's would be
 
     (eᵢ − ηt) / √(aᵢ + η²),   η = fᵀCfᵢ / √v,
@@ -30,8 +30,10 @@ _CELLS = 2**16  # of the matrices that are worked on at once
 
 
 class Tails(NamedTuple):
-    """How many ranks are left out below and above. With a `shift`, these are the same ranks:
-    those of the distance from it. `lone` marks a row that counts as the most extreme.
+    """How many of the calibration rows' ranks are left out below the interval, and above it.
+
+    With a `shift`, rows are ranked by their distance from it, and both counts are the whole number
+    left out. `lone` marks a row that is ranked as the most extreme.
     """
 
     below: int
@@ -71,9 +73,9 @@ def tails_at(
 def passing(
     errors: Floats, variances: Floats, qs: list[Floats], tails: Tails
 ) -> tuple[Floats, Floats]:
-    """(..., calibration rows): the t below which, and above which, the new row is the stranger.
+    """The lower and upper t at which the new row's score equals each calibration row's.
 
-    With two `qs` the results hold for any q between them.
+    Both are (..., calibration rows). With two `qs` they hold for any q between them.
     """
     low, high = _ends([errors / q for q in qs])
     if tails.shift is not None:
@@ -107,7 +109,7 @@ def limits_without_rows(errors: Floats, variances: Floats, tails: Tails) -> Floa
 
 
 def rounded_up(values: Floats) -> Floats:
-    """To seven bits."""
+    """Rounded up to seven significant bits, which is by less than 2%."""
     fraction, exponent = np.frexp(values)
     rounded: Floats = np.ldexp(np.ceil(fraction * 128) / 128, exponent)
     return rounded
@@ -156,11 +158,8 @@ class CalibrationRows(Message):
         for level, tails in enumerate(by_level):
             rows = self._contenders(reach, tails)
             tails = tails._replace(lone=tails.lone[rows[: len(tails.lone)]])
-            errors, variances, step = (
-                self.errors[rows],
-                self.variances[rows],
-                _CELLS // (int(rows.sum()) + 1) + 1,
-            )
+            errors, variances = self.errors[rows], self.variances[rows]
+            step = _CELLS // (len(errors) + 1) + 1
             for start in range(0, len(root), step):
                 some = slice(start, start + step)
                 eta = np.ascontiguousarray(
@@ -176,7 +175,7 @@ class CalibrationRows(Message):
         errors, variances = self.errors, self.variances
         qs = _q_range(variances, reach * 1.000001)
         low, high = passing(errors, variances, qs, tails)
-        # Whatever q is, the ends are at least as far out as the row's own passing point.
+        # For any q, the ends are at least as far out as the t at which the scores are equal.
         least, most = _ends([errors / q for q in qs])
         inner = ranked(most, least, tails)
         kept: Bools = (low <= inner[0]) | (high >= inner[1])

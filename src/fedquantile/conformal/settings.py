@@ -143,7 +143,7 @@ class Settings:
             plain = not self.wraps(rows) and not (self.assurance or self.coverage_by)
             share, level = 1 / 3 if plain else 1 / 2, max(self.confidence_levels)
             size = calibration_size(usable.n_people, share, level, self.assurance)
-            if self.coverage_by:  # small groups need every row that can be spared
+            if self.coverage_by:  # small groups need as many calibration rows as possible
                 size = max(size, usable.n_people // 2)
         fitting, aside = split_rows(usable.people, size, self.seed, CALIBRATION)
         return Split(known[fitting], known[aside])

@@ -65,7 +65,7 @@ class Cell(Message, kw_only=True):
     level: str | None  # of the column; None for all rows, or for those where it is empty
     units: int  # the rows, or groups of rows, that calibrated it
     # (confidence levels, ...): a threshold on V; one for each class; or two limits on
-    # t, which in full conformal prediction are tabulated at `REACHES`.
+    # the studentised residual t, which full conformal prediction tabulates at `REACHES`.
     limits: Floats
     floors: Floats  # the least outcome at each confidence level
     table: Floats | None = None  # as that of all rows, if the group has enough

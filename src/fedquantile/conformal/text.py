@@ -175,7 +175,6 @@ def weights_blocks(weights: pd.DataFrame) -> Iterator[Block]:
         for row in weights.head(_MOST_SOURCES).itertuples()
     ]
     yield Grid(["Source", "In the prediction", "In the spread", ""], "nfft", rows)
-    more = f" {counted(len(weights) - len(rows), 'lighter source')} not shown." * (
-        len(rows) < len(weights)
-    )
+    hidden = len(weights) - len(rows)
+    more = f" {counted(hidden, 'lighter source')} not shown." if hidden else ""
     yield Text(f"The site's own rows have the rest of each weight.{more}", small=True)

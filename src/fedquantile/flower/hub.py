@@ -113,7 +113,7 @@ class Hub:
                 )
             )
             self._link.wait_for(self._answers)
-            # Before the door opens: a site that is turned away does not try again.
+            # Before the proxy starts: a site that is turned away does not try again.
             self._nodes = {card.site: self._register(card) for card in cards}
             listen = join_address(keys.listen, keys.invitation.port)
             proxy = start_proxy(nginx, home, listen=listen, superlink=tasks.address)

@@ -145,10 +145,8 @@ def _replay(exchanges: Exchanges, answers: Mapping[str, Answer], study: Study) -
     """Every answer repeats its question, so the answers so far are the whole state."""
     from fedquantile.disclosure import seal
 
-    code, by_number = (
-        seal.roster_code(seal.signing_keys(exchanges.roster)),
-        defaultdict[int, dict[str, Answer]](dict),
-    )
+    code = seal.roster_code(seal.signing_keys(exchanges.roster))
+    by_number: dict[int, dict[str, Answer]] = defaultdict(dict)
     for name, answer in answers.items():
         if answer.study != study.fingerprint:
             raise SummaryError(f"{name} is an answer for another study, or another version of it.")

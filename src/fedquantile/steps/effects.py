@@ -160,9 +160,8 @@ def exposure_effects(state: ModelState, exposure: Column) -> pd.DataFrame:
     each = product(*(rows.groups(column) or [rows.value(column)] for column in modifying))
     straight = all(v.is_plain for effect in own for v in effect if v.column == exposure.name)
     fit, tables = state.result.coefficients, []
-    for values, (name, pair) in list(product(each, _comparisons(rows, exposure, straight)))[
-        :_MOST_COMPARISONS
-    ]:
+    compared = list(product(each, _comparisons(rows, exposure, straight)))
+    for values, (name, pair) in compared[:_MOST_COMPARISONS]:
         among = dict(zip(modifying, values, strict=True))
         X = rows.frame({c.name: value for c, value in among.items()} | {exposure.name: pair})
         with recorded():
@@ -174,10 +173,8 @@ def exposure_effects(state: ModelState, exposure: Column) -> pd.DataFrame:
         variances = fit.covariances[:, used][:, :, used] @ change @ change
         df = np.broadcast_to(fit.df, fit.values.shape)[:, used].min(axis=1)
         size, error = fit.values[:, used] @ change, np.sqrt(variances)
-        margin, p = (
-            -special.stdtrit(df, 0.025) * error,
-            2 * special.stdtr(df, -np.abs(size) / error),
-        )
+        margin = -special.stdtrit(df, 0.025) * error
+        p = 2 * special.stdtr(df, -np.abs(size) / error)
         table = {
             "estimate": size,
             "std_error": error,
@@ -232,9 +229,8 @@ def joint_tests(state: ModelState) -> pd.DataFrame:
                 table = pd.DataFrame({"quantile": fit.quantiles})
             tables.append(table.assign(effect=effect_name(effect), test=name))
     names = ["effect", "test", "quantile", "statistic", "df", "df_denominator", "p_value"]
-    return (pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()).reindex(
-        columns=names
-    )
+    found = pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
+    return found.reindex(columns=names)
 
 
 def terms_of_effect(state: ModelState, effect: Effect) -> list[str]:

@@ -12,9 +12,7 @@ from fedquantile.disclosure.messages.summary import Summary
 from fedquantile.disclosure.policy import Policy
 from fedquantile.disclosure.screen import site_name
 from fedquantile.disclosure.site import Log, Site
-from fedquantile.errors import (
-    InputError,
-)
+from fedquantile.errors import InputError
 from fedquantile.files import FilePath
 from fedquantile.quantile.site_fit import coefficient_parts
 from fedquantile.steps.reading import read_rows

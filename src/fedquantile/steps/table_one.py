@@ -167,10 +167,8 @@ def _lines(column: Column, groups: list[_Figures]) -> Iterator[list[str]]:
         yield [*line("mean (SD)", "", "{} ({})", "mean", "sd", places=_places(sd, 3)), name, ""]
         if (name, "", "median") in whole:
             low, _, high = (whole[name, "", statistic].value for statistic in QUARTILES)
-            wanted, places = (
-                ("median", "lower quartile", "upper quartile"),
-                _places(high - low or sd, 2),
-            )
+            wanted = "median", "lower quartile", "upper quartile"
+            places = _places(high - low or sd, 2)
             yield line("median (quartiles)", "", "{} ({} to {})", *wanted, places=places)
     for statistic in ("empty", NOT_HELD):
         if (overall := whole.get((name, "", statistic))) is None or overall.value:

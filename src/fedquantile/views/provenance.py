@@ -109,7 +109,7 @@ def assumptions(inputs: ReportInputs) -> Iterator[Block]:
 
 
 def warnings_of(inputs: ReportInputs) -> list[str]:
-    """Every warning that the inputs carries, each once, those on the coefficients first."""
+    """Every warning that the inputs carry, each once, those on the coefficients first."""
     notes = whole_state(inputs.model).notes if inputs.model else ()
     found = [note.text for note in notes if note.warning is not None]
     if inputs.run is not None:

@@ -39,10 +39,8 @@ def methods(states: Sequence[ModelState]) -> Iterator[str]:
 
 def survival(study: Study, curves: pd.DataFrame) -> Iterator[Block]:
     """Kaplan and Meier's curves by each exposure, with the numbers at risk."""
-    columns, split = (
-        {column.name: column for column in study.columns},
-        curves[curves["exposure"] != ""],
-    )
+    columns = {column.name: column for column in study.columns}
+    split = curves[curves["exposure"] != ""]
     for name, own in (split if len(split) else curves).groupby("exposure", sort=False):
         column = columns.get(str(name), Column("All sites"))
         title = column.label or column.name

@@ -30,13 +30,9 @@ def target(state: ModelState, quantile: float) -> str:
     """What of the outcome a model describes."""
     if state.family == "quantile":
         return centile(quantile)
-    return (
-        "log odds"
-        if state.family == "logistic"
-        else "geometric mean"
-        if is_ratio(state)
-        else "mean"
-    )
+    if state.family == "logistic":
+        return "log odds"
+    return "geometric mean" if is_ratio(state) else "mean"
 
 
 def subgroup(state: ModelState) -> str:

@@ -82,9 +82,8 @@ def _unusually_good(losses: Floats, absent: Bools) -> Floats:
 
 def _centred(values: Floats, absent: Bools) -> Floats:
     used = absent & np.isfinite(values)
-    centred: Floats = values - np.where(used, values, 0).sum(axis=0) / np.maximum(
-        used.sum(axis=0), 1
-    )
+    mean = np.where(used, values, 0).sum(axis=0) / np.maximum(used.sum(axis=0), 1)
+    centred: Floats = values - mean
     return centred
 
 

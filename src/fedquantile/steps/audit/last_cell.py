@@ -36,9 +36,8 @@ class LastCell(NamedTuple):
 def last_cell(rows: Rows, policy: Policy, seed: int) -> LastCell | None:
     """Over cells of the columns with levels or two values; None if there is no such cell."""
     # The attacker knows every other cell, so none is imputed.
-    known = (gaps_by_row(rows.table) == 0) & np.isin(
-        rows.people, at_most(rows.n_people, seed, _MOST_PEOPLE)
-    )
+    sampled = np.isin(rows.people, at_most(rows.n_people, seed, _MOST_PEOPLE))
+    known = (gaps_by_row(rows.table) == 0) & sampled
     if count_people(known, rows.groups) < policy.min_rows:
         return None
     rows = rows.take(known)
@@ -46,26 +45,19 @@ def last_cell(rows: Rows, policy: Policy, seed: int) -> LastCell | None:
     coded = [j for j, name in enumerate(table.names) if name in coded_columns(table)]
     if not (coded := [j for j in coded if np.ptp(table.values[j])]):
         return None
-    released = pd.DataFrame([_figures(rows, policy, seed + n) for n in range(_SUMMARIES)]).dropna(
-        axis=1
-    )
+    drawn = [_figures(rows, policy, seed + n) for n in range(_SUMMARIES)]
+    released = pd.DataFrame(drawn).dropna(axis=1)
     exact, right = _figures(rows, policy, None), []
     noise, variance = released - released.mean(), released.var()
     for j in rng.choice(coded, _CELLS):
         values, row = table.values[j].copy(), rng.integers(len(rows))
         values[row] = rng.choice(values[values != values[row]])
         other = replace(table, values=(*table.values[:j], values, *table.values[j + 1 :]))
-        apart = (
-            (_figures(replace(rows, table=other), policy, None) - exact)
-            .reindex(released.columns)
-            .fillna(0)
-        )
+        changed = _figures(replace(rows, table=other), policy, None)
+        apart = (changed - exact).reindex(released.columns).fillna(0)
         # A figure that never varies is exact, unless it is only rounded.
-        weights = (
-            apart
-            / (variance + (1e-9 * released.mean()) ** 2 + 1e-300)
-            * ((variance > 1e-20) | policy.allow_order_statistics)
-        )
+        telling = (variance > 1e-20) | policy.allow_order_statistics
+        weights = apart / (variance + (1e-9 * released.mean()) ** 2 + 1e-300) * telling
         right.append(np.mean(np.sign(apart @ weights / 2 - noise @ weights) + 1) / 2)
     return LastCell(float(np.mean(right)), len(rows))
 

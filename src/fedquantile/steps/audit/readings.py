@@ -126,19 +126,14 @@ def _planned_fits(summary: Summary, rows: Rows) -> Iterator[tuple[str | None, _R
         if (model := summary.models.get(name)) is None or formula.outcome is None:
             continue
         table = within_domains(formula, Design(model.columns).conformed(rows.table))
-        table = FormulaTerms(formula, model.columns, (*model.withheld, *model.adjusted)).table(
-            table
-        )
+        effects = FormulaTerms(formula, model.columns, (*model.withheld, *model.adjusted))
+        table = effects.table(table)
         terms, y = Design(model.terms).encode(table), with_outcome(rows, formula).y
         inside = in_subgroup(rows.table, where) & ~np.isnan(terms).any(axis=1) & ~np.isnan(y)
         inside &= ~formula.outcome.outside_domain(y)
         y = formula.outcome.transformed(y[inside])
-        yield (
-            name,
-            _ReleasedFit(
-                model.mean, unpacked(model.covariance), model.fit, inside, terms[inside], y
-            ),
-        )
+        covariance = unpacked(model.covariance)
+        yield name, _ReleasedFit(model.mean, covariance, model.fit, inside, terms[inside], y)
 
 
 def _predictions(summary: Summary, rows: Rows) -> Readings:
