@@ -113,17 +113,13 @@ class Hub:
                 )
             )
             self._link.wait_for(self._answers)
-            # Before the door opens: a site that is turned away does not try again.
+            # Before the proxy starts: a site that is turned away does not try again.
             self._nodes = {card.site: self._register(card) for card in cards}
             listen = join_address(keys.listen, keys.invitation.port)
             proxy = start_proxy(nginx, home, listen=listen, superlink=tasks.address)
             self._proxy = stack.enter_context(closing(proxy))
             proxy.wait_for((home / "nginx.pid").exists)
             self._stack = stack.pop_all()
-
-    @property
-    def control_address(self) -> str:
-        return self._tasks.address
 
     @contextmanager
     def run(self, app: Mapping[str, bytes] = APP) -> Iterator[GridTransport]:

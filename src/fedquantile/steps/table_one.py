@@ -26,7 +26,6 @@ def table_one(
     summaries: Sequence[Summary],
     exact: Description | None = None,
     *,
-    by_exposure: bool = True,
     by_site: bool = True,
 ) -> pd.DataFrame:
     """Texts: Characteristic, Statistic, All sites, each level of each exposure, and each site.
@@ -36,7 +35,7 @@ def table_one(
     columns = {column.name: column for column in study.columns}
     found: dict[tuple[str, str, str], _Figures] = {}
     for site, exposure, group, *rest in descriptive_statistics(study, summaries, exact).to_numpy():
-        if (by_site or not site) and (by_exposure or not exposure):
+        if by_site or not site:
             figure = Figure(*rest)
             found.setdefault((site, exposure, group), {})[figure[:3]] = figure
     groups = list(found.values())
@@ -168,10 +167,8 @@ def _lines(column: Column, groups: list[_Figures]) -> Iterator[list[str]]:
         yield [*line("mean (SD)", "", "{} ({})", "mean", "sd", places=_places(sd, 3)), name, ""]
         if (name, "", "median") in whole:
             low, _, high = (whole[name, "", statistic].value for statistic in QUARTILES)
-            wanted, places = (
-                ("median", "lower quartile", "upper quartile"),
-                _places(high - low or sd, 2),
-            )
+            wanted = "median", "lower quartile", "upper quartile"
+            places = _places(high - low or sd, 2)
             yield line("median (quartiles)", "", "{} ({} to {})", *wanted, places=places)
     for statistic in ("empty", NOT_HELD):
         if (overall := whole.get((name, "", statistic))) is None or overall.value:
