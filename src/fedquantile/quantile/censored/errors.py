@@ -28,17 +28,13 @@ class PathDensity(NamedTuple):
     events: Floats  # B
     censored: Floats  # D
     sparsity: float  # the reciprocal of the mean density, had no time been censored
-    spread: float  # the same from a window twice as wide
-    near: float  # the events behind the sparsity
 
 
-class PathErrors(NamedTuple):
-    covariance: Floats  # of the planes laid end to end; none is in a fit's unknown directions
-    densities: list[PathDensity]
+def path_errors(times: CensoredRows, path: Path, groups: Ints | None) -> tuple[Floats, Floats]:
+    """The covariance of `path.fits`, laid end to end, and each one's sparsity.
 
-
-def path_errors(times: CensoredRows, path: Path, groups: Ints | None) -> PathErrors:
-    """The errors of `path.fits`. `groups` are codes from 0."""
+    A fit has no variance in its unknown directions. `groups` are codes from 0.
+    """
     white, _, _, weights = times
     n, size = white.shape
     place = {fit.quantile: q for q, fit in enumerate(path.fits)}
@@ -47,11 +43,11 @@ def path_errors(times: CensoredRows, path: Path, groups: Ints | None) -> PathErr
     # What a step's noise adds to every fit's error. It is found from the last step backwards.
     effect = np.zeros((len(place) * size, size))
     modelled, influence = np.zeros((len(effect),) * 2), np.zeros((n, len(effect)))
-    densities = {}
+    sparsities = np.zeros(len(place))
     for now, before in pairwise(steps):
         density, low, high = _density(times, path.grid, now), 1 - before.quantile, 1 - now.quantile
         if (q := place.get(now.quantile)) is not None:
-            densities[q] = density
+            sparsities[q] = density.sparsity
             effect[q * size : (q + 1) * size] = high * _inverse(density.events, now)
         kept = density.events @ _inverse(density.events + (low / high - 1) * density.censored, now)
         middle, effect = effect @ (np.eye(size) + kept) / 2, effect @ kept
@@ -62,8 +58,7 @@ def path_errors(times: CensoredRows, path: Path, groups: Ints | None) -> PathErr
     if groups is not None:
         influence = csr_array((np.ones(n), (groups, np.arange(n)))) @ influence
     plain = groups is None and np.ptp(weights) == 0
-    covariance = _blended(modelled, influence, size, rescale=not plain)
-    return PathErrors(covariance, [densities[q] for q in range(len(place))])
+    return _blended(modelled, influence, size, rescale=not plain), sparsities
 
 
 def _scores(times: CensoredRows, fit: PathFit) -> Floats:
@@ -82,17 +77,15 @@ def _unknown(fit: PathFit) -> Floats:
 def _inverse(matrix: Floats, fit: PathFit) -> Floats:
     """Within the directions that the fit determines."""
     scale, unknown = matrix.trace(), _unknown(fit)
-    return (
-        inverse(symmetric(matrix + scale * (unknown + 1e-12 * np.eye(len(matrix)))))
-        - unknown / scale
-    )
+    regular = symmetric(matrix + scale * (unknown + 1e-12 * np.eye(len(matrix))))
+    return inverse(regular) - unknown / scale
 
 
 def _density(times: CensoredRows, grid: list[PathFit], fit: PathFit) -> PathDensity:
     """B is that of one density for all rows above the fit, as far as the kernel does not belie it.
 
-    The kernel's matrix rests on few events, and would be a noisy weight for a small site. The one
-    density is Siddiqui's, from how fast the path rises.
+    The kernel's matrix rests on few events, and is noisy in a small table. The one density is
+    Siddiqui's, from how fast the path rises.
     """
     white, tau = times.white, fit.quantile
     risk = times.weights * fit.above / (1 - tau)
@@ -101,10 +94,9 @@ def _density(times: CensoredRows, grid: list[PathFit], fit: PathFit) -> PathDens
     near = kernel * times.event
     mean = risk @ white / risk.sum()
     width = _WINDOW * followed ** (-1 / 3)
-    (rise, share), (wide, _) = (_rise(grid, tau, one) for one in (width, 2 * width))
+    rise, wide = (mean @ _rise(grid, tau, one) for one in (width, 2 * width))
     # Where the path is flat, as among tied times, only the kernel can tell.
-    spread = mean @ wide if mean @ wide > 0 else risk.sum() / near.sum()
-    sparsity = mean @ rise if mean @ rise > 0 else spread
+    sparsity = rise if rise > 0 else wide if wide > 0 else risk.sum() / near.sum()
     even = risk / sparsity
     model = _moments(white, even)
     unit = white @ whitener(model + model.trace() * _unknown(fit)).T
@@ -115,8 +107,6 @@ def _density(times: CensoredRows, grid: list[PathFit], fit: PathFit) -> PathDens
         events=trust * _moments(white, near) + (1 - trust) * model,
         censored=_moments(white, kernel * ~times.event),
         sparsity=float(1 / (kernel_part + (1 - trust) / sparsity)),
-        spread=float(1 / (kernel_part + (1 - trust) / spread)),
-        near=max(followed * share, 1),
     )
 
 
@@ -134,8 +124,8 @@ def _kernel(times: CensoredRows, fit: PathFit, count: float) -> Floats:
     return kernel
 
 
-def _rise(grid: list[PathFit], tau: float, width: float) -> tuple[Floats, float]:
-    """The planes' derivative at `tau`, and the share of the rows that it rests on.
+def _rise(grid: list[PathFit], tau: float, width: float) -> Floats:
+    """The planes' derivative at `tau`.
 
     It is their slope against normal scores, which removes most of the bias of a wide window.
     """
@@ -143,30 +133,26 @@ def _rise(grid: list[PathFit], tau: float, width: float) -> tuple[Floats, float]
     width = max(min(width, 0.75 * angle, 0.75 * (math.pi / 2 - angle)), 2.1 * STEP)
     near = grid[max(math.ceil((angle - width) / STEP), 1) : int((angle + width) / STEP) + 1]
     if len(near) < 2:
-        return np.zeros_like(grid[0].plane), 0.0
+        return np.zeros_like(grid[0].plane)
     scores = ndtri([fit.quantile for fit in near])
     scores -= scores.mean()
     slope = scores @ np.array([fit.plane - near[0].plane for fit in near]) / (scores @ scores)
-    return slope / normal_density(ndtri(tau)), near[-1].quantile - near[0].quantile
+    return np.asarray(slope / normal_density(ndtri(tau)))
 
 
 def _blended(modelled: Floats, influence: Floats, size: int, *, rescale: bool) -> Floats:
     """The model's covariance, moved towards the observed one as far as that is trusted.
 
     The observed one rests on the few events below a fit, and its noise goes with the fit's own.
-    As a site's weight it would cost coverage, so it counts only as far as it clearly differs.
+    That would cost coverage, so it counts only as far as it clearly differs from the model's.
     """
     units = len(influence)
     observed = influence.T @ influence * (units / (units - 1))
     noise, distance, scale = 0.0, 0.0, np.ones(len(modelled))
     for start in range(0, len(modelled), size):
         own = slice(start, start + size)
-        white = (
-            influence[:, own]
-            @ whitener(
-                symmetric(modelled[own, own]) + 1e-10 * modelled[own, own].trace() * np.eye(size)
-            ).T
-        )
+        ridge = 1e-10 * modelled[own, own].trace() * np.eye(size)
+        white = influence[:, own] @ whitener(symmetric(modelled[own, own]) + ridge).T
         if rescale:
             scale[own] = math.sqrt(np.square(white).sum() / size * units / (units - 1))
         white /= scale[start]

@@ -66,26 +66,16 @@ def last_quantile(y: Floats, event: Bools, weights: Floats) -> float:
     return float(1 - surviving[np.logical_and.accumulate(steady)][-1])
 
 
-def fit_path(times: CensoredRows, quantiles: Sequence[float], fitted: Bools, end: float) -> Path:
-    """Follow the grid to the quantile `end`, or as far as the events fix the plane.
-
-    Rows that are not `fitted` are treated as those of a level without events.
-    """
+def fit_path(times: CensoredRows, quantiles: Sequence[float]) -> Path:
+    """Follow the grid to the `last_quantile`, or as far as the events fix the plane."""
     n, size = times.white.shape
-    what = "coefficients over all quantiles"
-    require_at_most(
-        size * len(quantiles),
-        MAX_JOINT_COEFFICIENTS,
-        "A censored fit",
-        what,
-        "Use fewer quantiles.",
-    )
+    what, count = "coefficients over all quantiles", size * len(quantiles)
+    require_at_most(count, MAX_JOINT_COEFFICIENTS, "A censored fit", what, "Use fewer quantiles.")
+    end = angle_of(last_quantile(times.y, times.event, times.weights))
     # A row that is censored at the time of an event outlived that event.
     times = times._replace(y=times.y + 1e-7 * np.ptp(times.y) * ~times.event)
-    end = angle_of(end)
-    ones = np.ones(n, np.float32)
-    unknown = free_directions(times.white[fitted])
-    grid = [PathFit(0.0, np.zeros(size), fitted.astype(np.float16), ones, fitted, unknown)]
+    above, carried, fitted = np.ones(n, np.float16), np.ones(n, np.float32), np.ones(n, bool)
+    grid = [PathFit(0.0, np.zeros(size), above, carried, fitted, free_directions(times.white))]
     steps = min(math.ceil(end / STEP), int(math.pi / 2 / STEP))
     while len(grid) <= steps and (
         fit := _next_fit(times, grid[-1], math.sin(len(grid) * STEP) ** 2)
