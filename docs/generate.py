@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from typer.main import get_command
 
 import fedquantile as fq
@@ -61,10 +62,33 @@ def pages() -> dict[str, str]:
 
 def _schema(cls: type) -> str:
     """One line for each definition."""
-    schema = codec.json_schema(cls)
+    schema = _json_schema(cls)
     definitions = schema.pop("$defs")
     lines = [f"  {json.dumps(name)}: {json.dumps(body)}" for name, body in definitions.items()]
     return json.dumps(schema)[:-1] + ', "$defs": {\n' + ",\n".join(lines) + "\n}}\n"
+
+
+def _json_schema(cls: Any) -> dict[str, Any]:
+    """The JSON Schema of a file that holds a `cls`. Shapes and ranges are checked in code."""
+    array = {"$ref": "#/$defs/array"}
+    (body,), definitions = msgspec.json.schema_components([cls], schema_hook=lambda _: array)
+    cells = [{"type": ["number", "boolean"]}, {"enum": list(codec.INFINITIES)}, array]
+    definitions["array"] = {"type": "array", "items": {"anyOf": cells}}
+    properties = {
+        "format": {"const": codec.PREFIX + cls.KIND},
+        "format_version": {"const": codec.FORMAT_VERSION},
+        "software": {"type": "string"},
+        "checksum": {"type": "string", "pattern": "^[0-9a-f]{64}$"},
+        "body": body,
+    }
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "type": "object",
+        "properties": properties,
+        "required": list(properties),
+        "additionalProperties": False,
+        "$defs": definitions,
+    }
 
 
 def _api_page() -> str:

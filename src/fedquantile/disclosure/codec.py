@@ -21,12 +21,12 @@ MAX_BYTES = 256 * 2**20
 MAX_SUMMARY_BYTES = 64 * 2**20
 MAX_DEPTH = 24
 
-_PREFIX = "fedquantile."
+PREFIX = "fedquantile."
 _STRINGS = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _LONG_WHOLE = re.compile(rb"(?<=[\[,:])-?\d{17,300}(?=[\],}])")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _CELL_TYPES: dict[str, set[type]] = {"f": {float, int}, "i": {int}, "b": {bool}}
-_INFINITIES = {"inf": np.inf, "-inf": -np.inf}
+INFINITIES = {"inf": np.inf, "-inf": -np.inf}
 
 
 class FileHeader(msgspec.Struct):
@@ -46,7 +46,7 @@ def encode(message: Message) -> bytes:
     """The message in its envelope, with one array or value to a line."""
     body = to_body(message)
     envelope = {
-        "format": _PREFIX + message.KIND,
+        "format": PREFIX + message.KIND,
         "format_version": FORMAT_VERSION,
         "software": __version__,
         "checksum": checksum(body),
@@ -63,18 +63,19 @@ def decode(data: bytes, cls: type[M], *, source: str = "the message") -> M:
     try:
         envelope = msgspec.json.decode(_without_mark(data), type=_Envelope)
         body, old = envelope.body, envelope.format_version < FORMAT_VERSION
-        if not (
-            legacy.is_intact(body, envelope.checksum, _without_mark(data))
-            if old
-            else checksum(body) == envelope.checksum
-        ):
+        if old:
+            intact = legacy.is_intact(body, envelope.checksum, _without_mark(data))
+        else:
+            intact = checksum(body) == envelope.checksum
+        if not intact:
             raise SummaryError(
                 f"{source} does not match its checksum: it was edited or damaged. "
                 "Ask for the file as it was written."
             )
         if old:
-            body = legacy.current_body(envelope.format.removeprefix(_PREFIX), body)
-        message = _to_message(body, cls)
+            body = legacy.current_body(envelope.format.removeprefix(PREFIX), body)
+        with np.errstate(all="ignore"):
+            message = msgspec.convert(body, cls, dec_hook=_to_array)
     except (msgspec.DecodeError, ValueError, OverflowError, LookupError, TypeError) as error:
         if type(error) is SummaryError:
             raise
@@ -98,24 +99,24 @@ def header_of(data: bytes, *, source: str = "the message") -> FileHeader:
     try:
         header = msgspec.json.decode(_without_mark(data), type=FileHeader)
     except (msgspec.DecodeError, UnicodeDecodeError):
-        if _PREFIX.encode() not in data[:200] and data.strip():
+        if PREFIX.encode() not in data[:200] and data.strip():
             raise foreign from None
         raise SummaryError(f"{source} is cut off or damaged. Ask for it again.") from None
-    if not header.format.startswith(_PREFIX) or header.format_version < 1:
+    if not header.format.startswith(PREFIX) or header.format_version < 1:
         raise foreign
     if header.format_version > FORMAT_VERSION:
         raise SummaryError(
             f"{source} has format version {header.format_version}, newer than this release reads "
             f"({FORMAT_VERSION}). Upgrade fedquantile."
         )
-    if header.format == _PREFIX + "summary" and len(data) > MAX_SUMMARY_BYTES:
+    if header.format == PREFIX + "summary" and len(data) > MAX_SUMMARY_BYTES:
         raise SummaryError(f"{source} is over a summary's limit of {MAX_SUMMARY_BYTES:,} bytes.")
     return header
 
 
 def kind_of(data: bytes, *, source: str = "the message") -> str:
     """The `KIND` of the message that `data` holds."""
-    return legacy.current_kind(header_of(data, source=source).format.removeprefix(_PREFIX))
+    return legacy.current_kind(header_of(data, source=source).format.removeprefix(PREFIX))
 
 
 def save(message: Message, path: FilePath, *, private: bool = False) -> None:
@@ -162,34 +163,6 @@ def digest(message: Message) -> str:
     return getattr(message, "__dict__", {}).get("checksum") or checksum(to_body(message))
 
 
-def json_schema(cls: type[Message]) -> dict[str, Any]:
-    """The JSON Schema of a file that holds a `cls`. Shapes and ranges are checked in code."""
-    array = {"$ref": "#/$defs/array"}
-    (body,), definitions = msgspec.json.schema_components([cls], schema_hook=lambda _: array)
-    cells = [{"type": ["number", "boolean"]}, {"enum": list(_INFINITIES)}, array]
-    definitions["array"] = {"type": "array", "items": {"anyOf": cells}}
-    properties = {
-        "format": {"const": _PREFIX + cls.KIND},
-        "format_version": {"const": FORMAT_VERSION},
-        "software": {"type": "string"},
-        "checksum": {"type": "string", "pattern": "^[0-9a-f]{64}$"},
-        "body": body,
-    }
-    return {
-        "$schema": "https://json-schema.org/draft/2020-12/schema",
-        "type": "object",
-        "properties": properties,
-        "required": list(properties),
-        "additionalProperties": False,
-        "$defs": definitions,
-    }
-
-
-def _to_message(body: Any, cls: type[M]) -> M:
-    with np.errstate(all="ignore"):
-        return msgspec.convert(body, cls, dec_hook=_to_array)
-
-
 def _to_plain(value: Any) -> Any:
     if not isinstance(value, np.ndarray | np.generic):
         raise TypeError(f"A message cannot hold a {type(value).__name__}")
@@ -220,7 +193,7 @@ def _to_array(annotation: Any, value: Any) -> Any:
     cells = np.array(value, dtype=object)
     found = set(map(type, cells.flat))
     if dtype.kind == "f" and str in found:
-        cells.flat[:] = [_INFINITIES.get(c, c) if isinstance(c, str) else c for c in cells.flat]
+        cells.flat[:] = [INFINITIES.get(c, c) if isinstance(c, str) else c for c in cells.flat]
         found = set(map(type, cells.flat))
     if not found <= _CELL_TYPES[dtype.kind]:
         raise InvalidMessage(f"expected a rectangular array of {dtype.name}")
