@@ -55,9 +55,9 @@ class Message(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=True)
         force_setattr(self, field, array)
         return array
 
-    def expect_covariance(self, field: str, size: int, *leading: int) -> Any:
-        """Check that a field of shape (*leading, size, size) is symmetric and semi-definite."""
-        return check_covariance(self.expect(field, (*leading, size, size)), field)
+    def expect_covariance(self, field: str, size: int) -> None:
+        """Check that a field of shape (size, size) is symmetric and semi-definite."""
+        check_covariance(self.expect(field, (size, size)), field)
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and _same(self, other)
@@ -69,7 +69,7 @@ class Message(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=True)
         return hash(type(self))
 
 
-def check_covariance(matrices: Floats, field: str) -> Floats:
+def check_covariance(matrices: Floats, field: str) -> None:
     variances = np.diagonal(matrices, axis1=-2, axis2=-1)
     require(bool((variances >= 0).all()), f"{field} has a negative variance")
     scale = np.sqrt(variances)
@@ -83,7 +83,6 @@ def check_covariance(matrices: Floats, field: str) -> Floats:
         np.linalg.cholesky(unit + 1e-7 * np.eye(unit.shape[-1]))
     except np.linalg.LinAlgError:
         raise InvalidMessage(f"{field} is not semi-definite") from None
-    return matrices
 
 
 def require(condition: bool, fault: str) -> None:

@@ -136,9 +136,8 @@ class Noise:
             places = rng.integers(int(mixtures), size=rows * each)
             mixing = csc_array((entries, places, np.arange(rows + 1) * each), (int(mixtures), rows))
             flat = np.moveaxis(vectors, -2, 0)
-            vectors = np.moveaxis(
-                (mixing @ flat.reshape(rows, -1)).reshape(-1, *flat.shape[1:]), 0, -2
-            )
+            mixed = (mixing @ flat.reshape(rows, -1)).reshape(-1, *flat.shape[1:])
+            vectors = np.moveaxis(mixed, 0, -2)
         products: Floats = np.swapaxes(vectors, -1, -2) @ vectors
         return products
 
@@ -188,9 +187,8 @@ def canonical_order(rows: Rows) -> tuple[Ints, bytes]:
     people = np.zeros(rows.n_people, np.uint64)
     np.add.at(people, rows.people, each)
     order = np.lexsort([each, rows.people * (rows.ids is not None), people[rows.people]])
-    return order, hashlib.sha256(
-        people[rows.people][order].tobytes() + each[order].tobytes()
-    ).digest()
+    content = people[rows.people][order].tobytes() + each[order].tobytes()
+    return order, hashlib.sha256(content).digest()
 
 
 def scrambled(bits: Any) -> Any:

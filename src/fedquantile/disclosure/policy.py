@@ -1,5 +1,6 @@
 """A site's disclosure policy. It is the site's own: nothing that the site receives can alter it."""
 
+import os
 from typing import Any, Literal, TypeAlias, overload
 
 import msgspec
@@ -117,7 +118,7 @@ def as_policy(policy: Policy | FilePath | None) -> Policy | None:
         return policy
     if isinstance(policy, str) and policy in _PRESETS:
         return _PRESETS[policy]
-    if not isinstance(policy, str) and not hasattr(policy, "__fspath__"):
+    if not isinstance(policy, str | os.PathLike):
         raise InputError("policy must be 'default', 'strict', a fedquantile.Policy or a path.")
     return Policy.load(policy)
 

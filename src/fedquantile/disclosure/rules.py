@@ -47,7 +47,7 @@ def common_levels(
     return tuple(levels[j] for j in np.flatnonzero(people >= min_cell).tolist())
 
 
-def usual_value(values: Floats, min_cell: int, groups: Ints | None = None) -> float | None:
+def usual_value(values: Floats, min_cell: int, groups: Ints | None) -> float | None:
     """The value, if there is one, that fewer than `min_cell` people are off."""
     # Any 2·min_cell + 1 people show which value that could be.
     each = values if groups is None else values[np.unique(groups, return_index=True)[1]]

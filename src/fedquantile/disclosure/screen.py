@@ -15,12 +15,7 @@ from fedquantile.disclosure.message import Message, require
 from fedquantile.disclosure.noise import Noise, canonical_order, derived
 from fedquantile.disclosure.policy import Policy
 from fedquantile.disclosure.rules import common_levels, count_people, noisy_moments, usual_value
-from fedquantile.errors import (
-    DataWarning,
-    InputError,
-    PolicyError,
-    quoted,
-)
+from fedquantile.errors import DataWarning, InputError, PolicyError, quoted
 from fedquantile.notes import warn
 from fedquantile.study.column import Column
 from fedquantile.study.formula import Formula
@@ -156,9 +151,6 @@ class ScreenedRows(Rows):
         secret, people = self.secret_within(at), as_groups(self.people[at])
         return noisy_moments(values[at], self.weights[at], secret, people, self.policy.min_cell)
 
-    def noise_within(self, chosen: Bools) -> Noise:
-        return self.noise if chosen.all() else self.noise.of(np.packbits(chosen).tobytes())
-
     def secret_within(self, chosen: Bools) -> Floats:
         """The weights of a part of the rows.
 
@@ -167,7 +159,8 @@ class ScreenedRows(Rows):
         """
         if chosen.all():
             return self.secret
-        return (self.secret * self.noise_within(chosen).weights(self.people))[chosen]
+        fresh = self.noise.of(np.packbits(chosen).tobytes()).weights(self.people)
+        return (self.secret * fresh)[chosen]
 
     @cached_property
     def common_columns(self) -> tuple[Column, ...]:
@@ -195,8 +188,8 @@ def with_noise(rows: Rows, key: bytes, policy: Policy) -> tuple[Rows, Noise]:
     ordered = rows.take(order)
     ordered = replace(ordered, people=pd.factorize(ordered.people)[0])
     if ordered.strata is not None and ordered.clusters is not None:
-        design = (pd.factorize(codes)[0] for codes in (ordered.strata, ordered.clusters))
-        ordered = replace(ordered, strata=next(design), clusters=next(design))
+        strata, clusters = pd.factorize(ordered.strata)[0], pd.factorize(ordered.clusters)[0]
+        ordered = replace(ordered, strata=strata, clusters=clusters)
     return ordered, Noise(derived(key, digest), policy.noise * (not policy.allow_order_statistics))
 
 
@@ -206,8 +199,8 @@ def screen(
     *,
     site: str,
     policy: Policy,
-    missing: Missing = "auto",
-    formulas: Sequence[Formula] = (),
+    missing: Missing,
+    formulas: Sequence[Formula],
 ) -> ScreenedRows:
     """Apply the rule for empty cells, and warn of what it leaves out or fills.
 
@@ -223,10 +216,8 @@ def screen(
     further: tuple[Table, ...] = ()
     if gaps_by_row(observed).any():
         drawn = completions(rows, formulas, noise.generator("imputation"))
-        rows, further = (
-            replace(rows, table=next(drawn)),
-            tuple(islice(drawn, COMPLETIONS * bool(formulas))),
-        )
+        rows = replace(rows, table=next(drawn))
+        further = tuple(islice(drawn, COMPLETIONS if formulas else 0))
     data = ScreenedRows(
         **vars(rows.with_classes(rows.occurring_classes)),
         site=site,
@@ -280,9 +271,6 @@ def _report(data: ScreenedRows) -> None:
         warn(DataWarning, text, site=site, topic=f"sparse {data.sparse}")
 
     # These notes reach a rehearsal's report, so they keep to the policy too.
-    def some(count: int) -> str:
-        return f"{count:,}" if count >= data.policy.min_cell else "a few"
-
     if counts.left_out:
         reasons = counts.reasons(data.policy.min_cell)
         warn(
@@ -293,8 +281,9 @@ def _report(data: ScreenedRows) -> None:
         )
     if imputed := np.count_nonzero(gaps_by_row(table)):
         names = quoted(name for j, name in enumerate(table.names) if table.empty_cells(j).any())
+        some = f"{imputed:,}" if imputed >= data.policy.min_cell else "a few"
         text = (
-            f"Site {site!r}: {some(int(imputed))} rows have an empty cell in {names}. They "
+            f"Site {site!r}: {some} rows have an empty cell in {names}. They "
             "stay in, and those cells are imputed."
         )
         warn(DataWarning, text, site=site, topic="imputed")

@@ -59,10 +59,11 @@ class Site:
         rehearsal: int | None = None,
     ) -> None:
         if policy is None:
-            text = (
+            warn(
+                DisclosureWarning,
                 "No policy is recorded, so the default one applies. If the site has another, call "
+                "set_params(policy=...) and summarize again.",
             )
-            warn(DisclosureWarning, text + "set_params(policy=...) and summarize again.")
         self.name, self.policy, study = site_name(site), as_policy(policy) or Policy(), rows.study
         self.plan = (study.plan if study else ()) if plan is None else plan
         self.rehearsal, self._log = rehearsal is not None, log
@@ -93,10 +94,9 @@ class Site:
         found: dict[str, ScreenedRows | LacksColumn] = {}
         named = bool(self.given.study and self.given.study.models)
         for model in self.plan:
+            place = f"Site {self.name!r}" + f", model {model.name!r}" * named
             try:
-                with naming(
-                    f"Site {self.name!r}" + f", model {model.name!r}" * named, but=(LacksColumn,)
-                ):
+                with naming(place, but=(LacksColumn,)):
                     found[model.name] = self._model_rows(model)
             except LacksColumn as error:
                 found[model.name] = error
@@ -108,10 +108,8 @@ class Site:
         except InputError:
             # Again in the table's own order, so that the refusal names its first faulty line.
             given = self._unordered
-            modelled(
-                with_outcome(given, model.formula).take(in_subgroup(given.table, model.where)),
-                model.formula,
-            )
+            chosen = in_subgroup(given.table, model.where)
+            modelled(with_outcome(given, model.formula).take(chosen), model.formula)
             raise
 
     @cached_property
@@ -120,7 +118,7 @@ class Site:
 
     @cached_property
     def keys(self) -> "SealKeys":
-        """The second is bound to the rows and the policy, so that others cannot answer for them."""
+        """Its exchange key depends on its rows and policy, so no other rows can answer for it."""
         from fedquantile.disclosure.seal import SealKeys
 
         study = self.data.study.base_fingerprint if self.data.study else None
@@ -156,6 +154,7 @@ class Site:
                 f"{data.too_few}. It takes part through sealed totals."
             )
             warn(DisclosureWarning, text, site=self.name, topic="no figures")
+        no_moments = Moments(mean=np.zeros(0), variance=np.zeros(0), effective_rows=0)
         summary = Summary(
             site=self.name,
             study=data.study.fingerprint if data.study else None,
@@ -172,9 +171,7 @@ class Site:
             noise=data.noise.size,
             rehearsal=self.rehearsal,
             member=self.member if self.plan and "models" in parts else None,
-            moments=moments_of(data)
-            if figures
-            else Moments(mean=np.zeros(0), variance=np.zeros(0), effective_rows=0),
+            moments=moments_of(data) if figures else no_moments,
             **parts,
         )
         return self._handed_over(summary, log, exact="figures" * (figures and not data.noise.size))

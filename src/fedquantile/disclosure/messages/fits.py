@@ -6,11 +6,10 @@ import numpy as np
 
 from fedquantile.arrays import Floats, Ints
 from fedquantile.disclosure.message import Message, check_covariance, require
-from fedquantile.disclosure.messages.networks import MAX_TERMS
 from fedquantile.disclosure.screen import RowCounts
 from fedquantile.linear import symmetric, unpacked
 from fedquantile.study.column import Column
-from fedquantile.study.limits import MAX_FORMULA_LENGTH, MAX_QUANTILES
+from fedquantile.study.limits import MAX_FORMULA_LENGTH, MAX_QUANTILES, MAX_TERMS
 from fedquantile.tables.design import Design
 
 
@@ -77,9 +76,8 @@ class FitPart(Message, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         quantiles = self.expect("quantiles", (None,))
         count, size = len(quantiles), len(self.expect("terms", (None,)))
-        require(
-            0 < len(self.asked) <= MAX_QUANTILES >= count - 1, "there are no quantiles, or too many"
-        )
+        few = len(self.asked) <= MAX_QUANTILES and count - 1 <= MAX_QUANTILES
+        require(bool(self.asked) and few, "there are no quantiles, or too many")
         inside = all(0 < quantile < 1 for quantile in (*quantiles, *self.asked))
         require(inside and len(set(quantiles)) == count, "a quantile is repeated or out of range")
         require(bool((np.diff(self.terms, prepend=-1) > 0).all()), "terms are not in order")
@@ -110,9 +108,7 @@ class ModelPart(Message, frozen=True, kw_only=True):
     rows: RowCounts
     columns: tuple[Column, ...]
     terms: tuple[Column, ...]
-    adjusted: tuple[
-        str, ...
-    ] = ()  # columns in the fit, of which some or all slopes are not released
+    adjusted: tuple[str, ...] = ()  # fitted columns, of which not all slopes are released
     withheld: tuple[str, ...] = ()  # columns and effects that are not in the fit
     mean: Floats  # of the terms, with every level's indicator
     covariance: Floats  # its lower triangle, given the terms that are not released
@@ -124,9 +120,8 @@ class ModelPart(Message, frozen=True, kw_only=True):
         names = Design(self.terms).terms
         require(len(set(names)) == len(names) <= MAX_TERMS, "a model's terms repeat, or are many")
         self.expect("mean", (len(names),))
-        check_covariance(
-            unpacked(self.expect("covariance", (len(names) * (len(names) + 1) // 2,))), "covariance"
-        )
+        triangle = self.expect("covariance", (len(names) * (len(names) + 1) // 2,))
+        check_covariance(unpacked(triangle), "covariance")
         require(
             1 <= self.covariance_rows < 1e12 and self.rows.used > 0,
             "a count of rows is out of range",
@@ -139,11 +134,8 @@ def with_references(
 ) -> tuple[Floats, Floats, Ints]:
     """From moments that lack each first level to those with it; and where the given terms lie."""
     whole, design = Design(terms), Design(terms, reference=True)
-    places, coding, first = (
-        design.positions_in(whole),
-        np.zeros((len(whole.terms), len(mean))),
-        np.zeros(len(whole.terms)),
-    )
+    places = design.positions_in(whole)
+    coding, first = np.zeros((len(whole.terms), len(mean))), np.zeros(len(whole.terms))
     coding[places, np.arange(len(mean))] = 1
     for column, place, own in zip(terms, whole.places, design.places, strict=True):
         if column.levels:

@@ -7,11 +7,11 @@ import numpy as np
 from fedquantile.arrays import Floats
 from fedquantile.disclosure.message import Message, require
 from fedquantile.study.column import Column
+from fedquantile.study.limits import MAX_TERMS
 from fedquantile.tables.design import Design
 
 GENERATOR_UNITS = 100
 RATIO_UNITS = 30
-MAX_TERMS = 1000
 MAX_LOCAL_STEPS = 200
 MAX_WEIGHT = 1e4  # far above any trained weight, and safe in single precision
 

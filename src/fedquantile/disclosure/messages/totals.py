@@ -83,9 +83,8 @@ class Question(Message, frozen=True, kw_only=True, omit_defaults=True):
     queries: tuple[Query, ...] = ()
     exact: bool = False  # with no noise
     count: bool = False  # the people in each cell of the models, and each group of Table 1
-    grids: dict[str, tuple[float, float]] | None = (
-        None  # for Table 1 itself: each number's centre and step
-    )
+    # If it asks for Table 1 itself, each number's centre and step.
+    grids: dict[str, tuple[float, float]] | None = None
 
     def __post_init__(self) -> None:
         steps = [(abs(centre), step) for centre, step in (self.grids or {}).values()]
