@@ -13,9 +13,7 @@ import msgspec
 from msgspec.structs import force_setattr, replace
 
 from fedquantile.errors import InputError, quoted
-from fedquantile.study.limits import (
-    require_few_codes,
-)
+from fedquantile.study.limits import require_few_codes
 from fedquantile.study.names import MissingCode, column_key, is_code, level_text, match_levels
 
 # None is accepted for no bound, as JSON has no infinity. It is made infinite at once.
@@ -141,10 +139,8 @@ def conditional_columns(columns: Sequence[Column]) -> list[Column]:
 def as_bounds(bounds: Any, name: str = "bounds") -> tuple[float, float]:
     try:
         low, high = bounds
-        low, high = (
-            float(-math.inf if low is None else low),
-            float(math.inf if high is None else high),
-        )
+        low = float(-math.inf if low is None else low)
+        high = float(math.inf if high is None else high)
     except (TypeError, ValueError):
         low = high = math.nan
     if not low < high:
@@ -190,7 +186,7 @@ def subgroup_text(where: Mapping[str, Sequence[Any]], columns: Sequence[Column])
 def condition_fields(condition: Mapping[str, Any]) -> dict[str, Any]:
     """A `where` or `only_if` as people type it, with a tuple for each column."""
     return {
-        column: tuple(str(one) if isinstance(one, bool) else one for one in listed(kept))
+        column: tuple(str(one) if isinstance(one, bool) else one for one in as_list(kept))
         for column, kept in condition.items()
     }
 
@@ -227,7 +223,7 @@ def checked_condition(
     )
 
 
-def listed(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 

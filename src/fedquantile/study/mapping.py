@@ -1,6 +1,7 @@
 """A site's own file that maps its table to the study: other names, level codes and units."""
 
 import math
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -143,9 +144,8 @@ def _with_sections(settings: Mapping[str, Any]) -> dict[str, Any]:
     columns = {}
     for name, section in settings["columns"].items():
         with naming(f"[columns.{name}]"):
-            if isinstance(section, Mapping) and isinstance(
-                levels := section.get("levels"), Mapping
-            ):
+            levels = section.get("levels") if isinstance(section, Mapping) else None
+            if isinstance(levels, Mapping):
                 _require_one_meaning(levels.items())
                 section = {**section, "levels": {level_text(k): v for k, v in levels.items()}}
             columns[str(name)] = _converted(section, ColumnSource)
@@ -169,7 +169,7 @@ def as_mapping(mapping: FilePath | Mapping[str, Any] | None) -> SiteMapping | No
     """The mapping that a file's path, or a dictionary of its settings, gives."""
     if mapping is None:
         return None
-    if isinstance(mapping, str) or hasattr(mapping, "__fspath__"):
+    if isinstance(mapping, str | os.PathLike):
         return read_toml(mapping, SiteMapping, _with_sections)
     if not isinstance(mapping, Mapping):
         raise InputError("mapping must be a mapping file's path, or a dict of its settings.")

@@ -13,10 +13,10 @@ import msgspec
 from fedquantile.errors import InputError, quoted
 from fedquantile.study.column import (
     Column,
+    as_list,
     as_probabilities,
     checked_condition,
     condition_fields,
-    listed,
 )
 from fedquantile.study.formula import Effect, Formula, parse_formula
 from fedquantile.study.limits import MAX_QUANTILES, require_at_most, require_few_terms
@@ -52,9 +52,7 @@ class Model(NamedTuple):
     written: bool  # whether the formula was given, or stands for all columns
     where: Mapping[str, Sequence[Any]] = {}
     exposure: str = ""
-    quantiles: tuple[float, ...] = (
-        DEFAULT_QUANTILES  # of another family, 0.5 stands for its one fit
-    )
+    quantiles: tuple[float, ...] = DEFAULT_QUANTILES  # another family has 0.5, for its one fit
     family: Family = "quantile"
     site_intercepts: bool | None = None  # by default there are, unless times are censored
 
@@ -129,7 +127,7 @@ def model_fields(name: str, settings: Any) -> dict[str, Any]:
         raise InputError(f"Model {name!r} must be a section: [models.{name}]")
     fields = {**settings, "name": name}
     if "quantiles" in fields:
-        fields["quantiles"] = listed(fields["quantiles"])
+        fields["quantiles"] = as_list(fields["quantiles"])
     if isinstance(fields.get("where"), Mapping):
         fields["where"] = condition_fields(fields["where"])
     return fields

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
@@ -17,6 +18,7 @@ from fedquantile.study.column import (
     Column,
     as_bounds,
     as_codes,
+    as_list,
     as_probabilities,
     checked_condition,
     condition_meaning,
@@ -25,12 +27,7 @@ from fedquantile.study.column import (
     with_codes,
 )
 from fedquantile.study.formula import Formula
-from fedquantile.study.limits import (
-    MAX_MODELS,
-    MAX_QUANTILES,
-    require_at_most,
-    require_few_terms,
-)
+from fedquantile.study.limits import MAX_MODELS, MAX_QUANTILES, require_at_most, require_few_terms
 from fedquantile.study.names import MissingCode, column_key, level_text, match_levels
 from fedquantile.study.plan import (
     DEFAULT_QUANTILES,
@@ -48,7 +45,6 @@ from fedquantile.study.toml import read_toml, study_fields, study_text
 
 Task: TypeAlias = Literal["regression", "classification"]
 Missing: TypeAlias = Literal["auto", "impute", "drop"]
-_EVENT_VALUES = ("event_observed", "event_censored")
 # A column's name, or false to say that there is none. msgspec cannot decode the narrower type.
 if TYPE_CHECKING:
     Role: TypeAlias = str | Literal[False] | None
@@ -238,16 +234,15 @@ class Study(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
             )
 
     def _check_removed_terms(self) -> None:
-        """A saved model may hold a misspelling there and must still open, so this stands apart."""
+        """Not for a saved study, which must open even if a removed term is misspelt."""
         for model in self.plan:
             with naming(f"Model {model.name!r}"):
                 require_columns(model.formula.removed, self.names, "the study")
 
     def _check_event(self) -> None:
-        for field in _EVENT_VALUES:
+        for field in ("event_observed", "event_censored"):
             values = getattr(self, field)
-            listed = values if isinstance(values, list | tuple) else [values]
-            force_setattr(self, field, tuple(map(level_text, listed)))
+            force_setattr(self, field, tuple(map(level_text, as_list(values))))
         declared = self.event_observed + self.event_censored
         refuse_repeats(map(column_key, declared), "event_observed and event_censored")
         if declared and not (self.event and self.event_observed and self.event_censored):
@@ -371,7 +366,7 @@ def as_study(study: Study | FilePath | None) -> Study | None:
     """The study that a `study=` argument gives."""
     if study is None or isinstance(study, Study):
         return study
-    if not isinstance(study, str) and not hasattr(study, "__fspath__"):
+    if not isinstance(study, str | os.PathLike):
         raise InputError("study must be a fedquantile.Study, the path of a study file, or None.")
     return Study.load(study)
 

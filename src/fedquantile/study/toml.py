@@ -177,9 +177,8 @@ def _whole(value: Any) -> Any:
     """-999.0 as people write it."""
     if isinstance(value, list | tuple):
         return list(map(_whole, value))
-    return (
-        int(value) if isinstance(value, float) and value % 1 == 0 and abs(value) < 1e15 else value
-    )
+    whole = isinstance(value, float) and value % 1 == 0 and abs(value) < 1e15
+    return int(value) if whole else value
 
 
 def _comments(lines: Sequence[str]) -> list[str]:

@@ -131,9 +131,9 @@ def is_likely_event(name: str, cells: pd.Series, outcome: str) -> bool:
 def refuse_undeclared_event(raw: RawTable, outcome: str) -> None:
     """For rows that have no event: refuse a time that stands beside a column of events."""
     for j, name in enumerate(raw.header):
-        if may_be_event(name, outcome) and is_likely_event(
-            name, pd.Series(event_levels(raw, j)), outcome
-        ):
+        if not may_be_event(name, outcome):
+            continue
+        if is_likely_event(name, pd.Series(event_levels(raw, j)), outcome):
             raise InputError(
                 f"The outcome {outcome!r} looks like a time, and {name!r} like its event. If some "
                 f'times are censored, put event = "{name}" in the study, or pass it as event=. If '
@@ -178,7 +178,7 @@ def kaplan_meier(y: Floats, event: Bools, weights: Floats | None = None) -> tupl
     return times, np.cumprod(1 - np.bincount(rank, weights * event) / at_risk).clip(0)
 
 
-def _refuse_turned_event(cells: Any, study: Study, source: ColumnSource, label: str = "") -> None:
+def _refuse_turned_event(cells: Any, study: Study, source: ColumnSource, label: str) -> None:
     """Refuse events whose 1 may mean the opposite, by the site's own name or label for them."""
     # Words such as "dead" mean the same under any name.
     if source.levels or usual_events(factorize(pd.Series(cells))[1], "censored") is not None:

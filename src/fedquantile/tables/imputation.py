@@ -200,11 +200,7 @@ class _Chain:
         ]
 
     def _likelihood(
-        self,
-        densities: list[Density],
-        block: list[int],
-        place: Ints,
-        donors: Ints,
+        self, densities: list[Density], block: list[int], place: Ints, donors: Ints
     ) -> Floats:
         """The log density of each gap's outcomes, with each donor's values in these columns."""
         gaps, size = donors[:, 0], self._matrix.shape[1] - 1
@@ -256,9 +252,8 @@ def _outcomes(rows: Rows, formulas: Sequence[Formula]) -> tuple[Floats, Bools]:
     partly, counted = [], []
     for formula in formulas:
         names = formula.outcome_columns if rows.study else [None]
-        if formula.outcome is None or not (
-            free := [n for n in names if n in found.keys() - scaled]
-        ):
+        free = [name for name in names if name in found.keys() - scaled]
+        if formula.outcome is None or not free:
             continue
         try:
             values = with_outcome(rows, formula).y

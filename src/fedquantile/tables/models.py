@@ -94,18 +94,16 @@ def with_outcome(rows: Rows, formula: Formula) -> Rows:
 
 def outcome_cells(rows: Rows, formula: Formula) -> dict[str, Floats]:
     """The values of each column on the left side, if the rows are a study's. None is imputed."""
+    if (study := rows.study) is None:
+        return {}
     cells, others = {}, rows.other_outcomes
-    for name in formula.outcome_columns if rows.study else ():
-        if rows.study and column_key(name) == column_key(rows.study.outcome):
-            cells[name] = _as_number(rows.y, rows.classes, rows.study.classes)
+    for name in formula.outcome_columns:
+        if column_key(name) == column_key(study.outcome):
+            cells[name] = _as_number(rows.y, rows.classes, study.classes)
         else:
             table = others if others is not None and others.select([name]).columns else rows.table
             held = _held(table, name)
-            listed = (
-                next((c.levels for c in rows.study.columns if c.name == name), ())
-                if rows.study
-                else ()
-            )
+            listed = next((c.levels for c in study.columns if c.name == name), ())
             cells[name] = _as_number(held.values[0], held.columns[0].levels, listed)
     return cells
 

@@ -83,9 +83,8 @@ class TimeDensity:
             gradient[time] += events / self._slopes[time]
             curvature[time, time] += events / self._slopes[time] ** 2
             step = np.linalg.solve(curvature + np.eye(time + 2) / 4, gradient)
-            self._slopes += step / max(
-                1, np.std(matrix @ step), -2 * step[time] / self._slopes[time]
-            )
+            damping = max(1, np.std(matrix @ step), -2 * step[time] / self._slopes[time])
+            self._slopes += step / damping
 
     def logarithm(self, terms: Floats, rows: Ints, changed: Ints, trials: Floats) -> Floats:
         """For a censored row, of the chance of outliving its time."""
@@ -121,9 +120,8 @@ def _tried(terms: Floats, changed: Ints, trials: Floats, centre: Floats, spread:
     """(rows, trials, terms `with_constant`)."""
     given = terms[:, None].repeat(trials.shape[1], axis=1)
     given[:, :, changed] = trials
-    return with_constant(given.reshape(-1, given.shape[2]), centre, spread).reshape(
-        *given.shape[:2], -1
-    )
+    flat = with_constant(given.reshape(-1, given.shape[2]), centre, spread)
+    return flat.reshape(*given.shape[:2], -1)
 
 
 def with_constant(matrix: Floats, centre: Floats, spread: Floats) -> Floats:

@@ -185,10 +185,8 @@ def make_rows(
         raise InputError(f"The study's task is {study.task}, but this estimator is for {task}.")
     raw = raw_table(X, study.columns if study else None)
     n, labels, frame = raw.n_rows, task == "classification", to_pandas(X)
-    place = (
-        raw.source if raw.unit == "line" else None if site is None else f"Site {level_text(site)!r}"
-    )
-    with naming(place):
+    place = None if site is None else f"Site {level_text(site)!r}"
+    with naming(raw.source if raw.unit == "line" else place):
         y, event = time_and_event(y, event)
         given = {"sample_weight": sample_weight, "groups": groups, "event": event, "sites": sites}
         refuse_other_order(frame, y=y, predictions=predictions, **given)
@@ -197,10 +195,9 @@ def make_rows(
         happened = None if y is UNKNOWN else _events(raw, event, study, labels=labels)
         if happened is not None:
             outcome = np.where(np.isnan(happened), np.nan, outcome)
-        weights, ids = (
-            _weights(raw, sample_weight, study if weighted else None),
-            _ids(raw, groups, study),
-        )
+        weights = _weights(raw, sample_weight, study if weighted else None)
+        ids = _ids(raw, groups, study)
+        others = study.other_outcomes if study else ()
         rows = Rows(
             table=table,
             y=outcome,
@@ -214,9 +211,7 @@ def make_rows(
             **(_design(raw, study, ids) if study and weighted and y is not UNKNOWN else {}),
             predictions=as_predictions(predictions, n),
             study=study,
-            other_outcomes=as_table(raw, like=others)
-            if study and (others := study.other_outcomes)
-            else None,
+            other_outcomes=as_table(raw, like=others) if others else None,
             labels=row_labels(raw),
         )
         if y is not UNKNOWN:
@@ -302,11 +297,10 @@ def _outcome(
         raw, position = raw_column(as_series(y, raw.n_rows, "y"), "y"), 0
     if not labels:
         return column_values(raw, position, column), ()
-    cells = (
-        column_values(raw, position, column)
-        if study
-        else column_levels(raw, 0, found_levels(raw, 0))
-    )
+    if study:
+        cells = column_values(raw, position, column)
+    else:
+        cells = column_levels(raw, 0, found_levels(raw, 0))
     return cells.codes.astype(np.int64), tuple(cells.categories)
 
 
@@ -417,11 +411,8 @@ def _check_outcome(column: Column, y: Floats, *, declared: bool) -> None:
         return
     low, high = known.min(), known.max()
     could_be_more = column.range is not None and column.range[1] > high
-    if (
-        (low, high) in ((0, 1), (1, 2), (-1, 1))
-        and not could_be_more
-        and ((known == low) | (known == high)).all()
-    ):
+    two_values = (low, high) in ((0, 1), (1, 2), (-1, 1)) and np.isin(known, (low, high)).all()
+    if two_values and not could_be_more:
         raise InputError(
             f"The outcome {column.name!r} has only two values, and each of its quantiles is one of "
             'them. Treat it as classes: task = "classification" in a study, or a classifier. If it '

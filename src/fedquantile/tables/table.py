@@ -19,8 +19,6 @@ from fedquantile.study.names import (
     sorted_levels,
 )
 
-RANGE_REMEDY = "Correct or empty them, or give their missing_codes or factor in the site's mapping."
-
 
 @dataclass(frozen=True)
 class Table:

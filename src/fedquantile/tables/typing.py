@@ -28,14 +28,7 @@ from fedquantile.tables.checks.cells import refuse_codes
 from fedquantile.tables.numbers import column_numbers, is_number, looks_numeric
 from fedquantile.tables.readers.cells import RawTable
 from fedquantile.tables.readers.frames import FrameCells, raw_column, raw_table
-from fedquantile.tables.table import (
-    RANGE_REMEDY,
-    Table,
-    outside_range,
-    range_fault,
-    recode,
-    without_codes,
-)
+from fedquantile.tables.table import Table, outside_range, range_fault, recode, without_codes
 
 _INVISIBLE = str.maketrans("", "", "\u200b\u200e\u200f\ufeff")
 
@@ -67,7 +60,10 @@ def as_table(X: Any, study: Study | None = None, *, like: Sequence[Column] | Non
             cells = cells.codes.astype(np.int64)
         elif not new and len(rows := outside_range(column, cells)):
             first = f"{level_text(cells[rows[0]])} {place_of(row_labels(raw), rows[0])}"
-            raise InputError(f"{range_fault(column, len(rows), first)} {RANGE_REMEDY}")
+            raise InputError(
+                f"{range_fault(column, len(rows), first)} Correct or empty them, or give their "
+                "missing_codes or factor in the site's mapping."
+            )
         columns.append(column)
         values.append(cells)
     table = Table(tuple(columns), tuple(values), raw.n_rows, raw.header)

@@ -233,9 +233,8 @@ def _are_dates(distinct: Floats) -> bool:
         (distinct % 10_000, distinct // 1e6, distinct // 10_000 % 100),
     ]
     return any(
-        (
-            (year >= 1900) & (year < 2100) & (month >= 1) & (month <= 12) & (day >= 1) & (day <= 31)
-        ).all()
+        ((year >= 1900) & (year < 2100)).all()
+        and ((month >= 1) & (month <= 12) & (day >= 1) & (day <= 31)).all()
         for year, month, day in readings
     )
 

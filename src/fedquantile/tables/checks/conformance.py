@@ -118,10 +118,10 @@ def _check_listed(
 
 def _warn_of_misspellings(table: Table, site: str, study: Study) -> None:
     given = {column_key(name): name for name in table.given}
-    spare = given.keys() - set(map(column_key, study.names))
+    unused = given.keys() - set(map(column_key, study.names))
     for column in study.columns:
         key = column_key(column.name)
-        if key not in given and (near := difflib.get_close_matches(key, spare, 1, cutoff=0.85)):
+        if key not in given and (near := difflib.get_close_matches(key, unused, 1, cutoff=0.85)):
             warn(
                 DataWarning,
                 f"Site {site!r} has no column {column.name!r}, so it counts as not held. "

@@ -20,7 +20,8 @@ _PERSON = re.compile(
 )
 _PLACES = (
     r"(hospital|hosp|site|cent(re|er)|clinic|ward|practice|school|sch|class|teacher|tch|doctor"
-    r"|physician|surgeon|provider|facility|county|community|district|region|state|country|cluster|stratum|strata)"
+    r"|physician|surgeon|provider|facility|county|community|district|region|state|country|cluster"
+    r"|stratum|strata)"
 )
 _CODE = re.compile(
     rf".*{_PLACES}{_NUMBER}|(.*_)?(zip|zip_?code|post_?code|fips|psu)|(tele)?phone({_NUMBER})?"
@@ -91,17 +92,17 @@ def clusters_the_outcome(codes: Ints, outcome: Floats) -> bool:
 
     known = (codes >= 0) & ~np.isnan(outcome)
     _, group, sizes = np.unique(codes[known], return_inverse=True, return_counts=True)
-    count, spare = len(sizes), len(group) - len(sizes)
-    if min(count, spare) < 30 or len(group) > _MOST_ROWS_EACH * count:
+    count, df = len(sizes), len(group) - len(sizes)
+    if min(count, df) < 30 or len(group) > _MOST_ROWS_EACH * count:
         return False
     ranks = pd.Series(outcome[known]).rank().to_numpy()
     means = np.bincount(group, ranks) / sizes
-    within = np.square(ranks - means[group]).sum() / spare
+    within = np.square(ranks - means[group]).sum() / df
     noise = 1 / sizes[1:] + 1 / sizes[:-1]
     between = np.mean(np.square(np.diff(means)) / noise)
     shared = (between - within) / np.mean(2 / noise)
     # Overlapping differences have two thirds of the degrees of freedom.
-    chance = fdtrc(2 * count / 3, spare, between / within) if within else float(not between)
+    chance = fdtrc(2 * count / 3, df, between / within) if within else float(not between)
     return bool(shared > within / 2 and chance < 1e-6)
 
 
