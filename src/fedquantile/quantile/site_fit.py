@@ -1,6 +1,7 @@
 """A site's own fit of each model of the plan, for its summary."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,7 +59,7 @@ class _Planes(NamedTuple):
 
     quantiles: Floats
     planes: Floats
-    losses: list[Loss]
+    losses: Sequence[Loss]
     scales: Floats  # of the errors near each plane
     spread: float  # of all the errors
     relative: Floats  # each row's scale of error
@@ -79,27 +80,24 @@ def coefficient_parts(site: Site) -> dict[str, Any]:
             if scale := outcome_scale(data):
                 outcomes[model.name] = scale
             try:
-                parts[model.name] = model_part(data, model, spent, site.data.n_people)
+                parts[model.name] = _model_part(data, model, spent, site.data.n_people)
             except (PolicyError, SolverError) as error:
                 reasons[model.name] = f"Its summary has no fit, because {error}."
-    for name, reason in reasons.items() if not (site.rehearsal or site.data.too_few) else ():
-        warn(
-            DataWarning,
-            f"Site {site.name!r}, model {name!r}: {reason}",
-            site=site.name,
-            topic=f"{name} {reason}",
-        )
+    if not (site.rehearsal or site.data.too_few):
+        for name, reason in reasons.items():
+            text = f"Site {site.name!r}, model {name!r}: {reason}"
+            warn(DataWarning, text, site=site.name, topic=f"{name} {reason}")
     return {"models": parts, "outcomes": outcomes, "models_left_out": reasons}
 
 
-def model_part(
+def _model_part(
     data: ScreenedRows, model: Model, spent: dict[bytes, set[str]], people: int
 ) -> ModelPart:
     """One model's fit, or a `PolicyError` with the reason, which has no figure of the rows.
 
     `spent` has the terms that the site's `people` have given so far, for each set of rows.
     """
-    seen = data.event if data.event is not None else None
+    seen = data.event
     if model.family == "logistic":
         seen = data.y == (data.y.mean() < 0.5)
     informative = data.n_people if seen is None else count_people(seen, data.groups)
@@ -114,9 +112,8 @@ def model_part(
         )
     own = spent[data.noise.secret] | {*Design(terms.released.term_columns, reference=True).terms}
     others = sum(len(names) for rows, names in spent.items() if rows != data.noise.secret)
-    if len(own) > parameter_budget(data.policy, data.n_people) or len(
-        own
-    ) + others > _MOST_TERMS_IN_ALL * parameter_budget(data.policy, people):
+    in_all = _MOST_TERMS_IN_ALL * parameter_budget(data.policy, people)
+    if len(own) > parameter_budget(data.policy, data.n_people) or len(own) + others > in_all:
         raise PolicyError(
             "the models together have too many terms for its rows (max_parameters_per_row)"
         )
@@ -134,13 +131,10 @@ class _SiteFit:
         weights, order = terms.weights * data.secret, terms.order
         if self._censored and terms.unusual.any():
             # A level with hardly an event has no finite quantile, and tells nothing of the others.
-            weights = weights * ~terms.unusual
-            kept = independent_terms(
-                correlation(
-                    scatter(terms.matrix[~terms.unusual][:, order], weights[~terms.unusual])
-                )
-            )
-            order = order[kept]
+            usual = ~terms.unusual
+            weights = weights * usual
+            covariance = scatter(terms.matrix[usual][:, order], weights[usual])
+            order = order[independent_terms(correlation(covariance))]
         self._order, self._shares = order, weights / weights.sum()
         self._white, self._root = whitened(terms.matrix[:, order], self._shares)
         self._mean = self._shares @ terms.matrix
@@ -154,16 +148,16 @@ class _SiteFit:
         data, model, terms, noise = self._data, self._model, self._terms, self._data.noise
         fits = self._censored_planes() if self._censored else self._planes()
         covariances, sparsity, near = self._covariances(fits)
-        planes, rows = fits.planes, self._independent_rows()
-        smoothed = fits.exact is None or bool(noise.size or data.completions)
-        if not smoothed and fits.exact is not None:
-            planes = fits.exact
+        planes, exact = fits.planes, None if noise.size or data.completions else fits.exact
+        if exact is not None:
+            planes = exact
         elif data.completions:
             planes, added = self._over_completions(fits)
             covariances = covariances + added
         roots = power(covariances, 0.5)
         planes = planes + (roots @ noise.blur(planes.shape, "planes")[..., None])[..., 0]
         mixtures = noise.mixtures(data.n_people, len(self._shown) + 1)
+        worth = round(1 / (1 / mixtures + 1 / self._independent_rows()), 1)
         centre, covariance = self._moments(mixtures)
         # From planes on the white terms to the fit at the centre and the released slopes.
         to_slopes = np.linalg.inv(self._root).T
@@ -173,7 +167,7 @@ class _SiteFit:
             terms.released.term_columns, centre[terms.places], covariance
         )
         kept = np.isin(fits.quantiles, model.quantiles) | (not self._censored)
-        planes, roots, size = planes[kept] @ release.T, release @ roots[kept], len(release)
+        planes, roots = planes[kept] @ release.T, release @ roots[kept]
         fit = FitPart(
             asked=tuple(model.quantiles),
             quantiles=fits.quantiles[kept],
@@ -184,16 +178,9 @@ class _SiteFit:
             sparsity=sparsity[kept],
             sparsity_rows=np.rint(near[kept]).clip(1),
             spread=float(f"{fits.spread:.3g}"),
-            errors_rows=round(1 / (1 / mixtures + 1 / rows), 1),
-            smoothed=smoothed,
-            tied=not smoothed
-            and fits.exact is not None
-            and bool(
-                (
-                    (np.abs(data.y - fits.exact @ self._white.T) < 1e-9 * fits.spread).sum(axis=1)
-                    > size + max(size, 0.02 * len(data))
-                ).any()
-            ),
+            errors_rows=worth,
+            smoothed=exact is None,
+            tied=exact is not None and self._lies_on_ties(exact, fits.spread),
             weighted=data.weighted,
             clusters=None if data.n_people == len(data) else data.released_counts.units,
             reach=fits.reach,
@@ -206,9 +193,15 @@ class _SiteFit:
             adjusted=terms.adjusted,
             mean=mean,
             covariance=packed(covariance),
-            covariance_rows=max(round(1 / (1 / mixtures + 1 / rows), 1), 1),
+            covariance_rows=max(worth, 1),
             fit=fit,
         )
+
+    def _lies_on_ties(self, planes: Floats, spread: float) -> bool:
+        """Whether some plane passes through far more rows than it has released coefficients."""
+        y, size = self._data.y, len(self._shown) + 1
+        on_plane = (np.abs(y - planes @ self._white.T) < 1e-9 * spread).sum(axis=1)
+        return bool((on_plane > size + max(size, 0.02 * len(y))).any())
 
     def _planes(self) -> _Planes:
         y, white, shares, size = self._data.y, self._white, self._shares, len(self._root)
@@ -251,7 +244,7 @@ class _SiteFit:
                 raise SolverError("its columns are nearly collinear, or have extreme values")
             planes.append(plane)
         return _Planes(
-            quantiles, np.array(planes), [*losses], np.array(scales), spread, relative, exact
+            quantiles, np.array(planes), losses, np.array(scales), spread, relative, exact
         )
 
     def _censored_planes(self) -> _Planes:
@@ -265,15 +258,8 @@ class _SiteFit:
             STEP_WIDTH * outcome_step(y[event]),
         )
         # One standard error short of the end, which some samples would pass by luck alone.
-        end = (
-            np.sin(
-                max(
-                    angle_of(last_quantile(y[used], event[used], shares[used])) - self._rows**-0.5,
-                    0,
-                )
-            )
-            ** 2
-        )
+        last = angle_of(last_quantile(y[used], event[used], shares[used]))
+        end = np.sin(max(last - self._rows**-0.5, 0)) ** 2
         path, planes, losses = path_to(asked, _PATH_STEPS), [], []
         plane: Floats | None = np.eye(len(self._root))[0] * y[event].min()
         above = np.zeros((len(path), len(y)))
@@ -284,37 +270,22 @@ class _SiteFit:
                 break
             above[k] = ndtr((y - white @ plane) / width)
             # With no event on or above it in some direction, a plane could rise there at no cost.
-            if (
-                np.linalg.eigvalsh(white.T * (shares * event * above[k]) @ white)[0] * self._rows
-                < 0.1
-            ):
+            beyond = white.T * (shares * event * above[k]) @ white
+            if np.linalg.eigvalsh(beyond)[0] * self._rows < 0.1:
                 break
             planes.append(plane)
             losses.append(loss)
         reached = path[: len(planes)]
         if not np.isin(asked, reached).any():
             raise PolicyError("its follow-up reaches no quantile")
-        reach = (
-            float(reached[-1])
-            if len(reached) < len(path)
-            else max(np.floor(20 * end) / 20, path[-1])
-        )
-        return _Planes(
-            reached,
-            np.array(planes),
-            [*losses],
-            np.full(len(planes), spread),
-            spread,
-            np.ones(len(y)),
-            reach=float(reach),
-        )
+        reach = reached[-1] if len(reached) < len(path) else max(np.floor(20 * end) / 20, path[-1])
+        scales, even = np.full(len(planes), spread), np.ones(len(y))
+        return _Planes(reached, np.array(planes), losses, scales, spread, even, reach=float(reach))
 
     def _covariances(self, fits: _Planes) -> tuple[Floats, Floats, Floats]:
         """Each plane's sandwich, its sparsity, and the rows behind that."""
         data, white, shares, size = self._data, self._white, self._shares, len(self._root)
-        events = (
-            data.event if self._censored and data.event is not None else np.ones(len(data), bool)
-        )
+        events = np.ones(len(data), bool) if data.event is None else data.event
         even = white.T * (shares / fits.relative) @ white
         root, half = power(even, 0.5), power(even, -0.5)
         own, censored, scores, densities, near = [], [], [], [], []
@@ -322,9 +293,8 @@ class _SiteFit:
             score, kernel = loss.at(data.y, white @ plane)
             kernel = shares * kernel * loss.height
             matrix = white.T * kernel @ white
-            reach = (
-                white @ np.linalg.inv(matrix + 1e-9 * kernel.sum() * np.eye(size)) * white
-            ).sum(axis=1)
+            bread = np.linalg.inv(matrix + 1e-9 * kernel.sum() * np.eye(size))
+            reach = (white @ bread * white).sum(axis=1)
             # A row draws the plane towards itself, so its kernel counts as it would without that.
             others = np.maximum(1 - kernel * reach, 1e-12)
             held_out = white @ plane - shares * score * reach / others
@@ -344,26 +314,22 @@ class _SiteFit:
             scores.append(self._people @ (white * (shares * score)[:, None]))
         mixtures = data.noise.mixtures(data.n_people, len(self._shown) + 1)
         # The fit absorbs some of each person's summed score.
-        absorbed = (1 - size / len(data)) / np.sqrt(
-            (1 - size / data.n_people) / (1 - size / len(data))
-        )
+        of_rows, of_people = 1 - size / len(data), 1 - size / data.n_people
+        absorbed = of_rows / np.sqrt(of_people / of_rows)
         meats = data.noise.mixed(np.array(scores), mixtures, "scores") * absorbed
         if fits.exact is not None and not data.noise.size:
             smoothed = [
                 shares @ np.square(loss.at(data.y, white @ plane)[0])
                 for loss, plane in zip(fits.losses, fits.planes, strict=True)
             ]
-            meats *= np.maximum(
-                fits.quantiles * (1 - fits.quantiles) * (1 - size / len(data) / 2) / smoothed, 1
-            )[:, None, None]
+            # The scores of an unsmoothed fit vary more than these smoothed ones.
+            unsmoothed = fits.quantiles * (1 - fits.quantiles) * (1 - size / len(data) / 2)
+            meats *= np.maximum(unsmoothed / smoothed, 1)[:, None, None]
         curvature = Curvature(
             np.array(own), fits.quantiles, np.array(censored) if self._censored else None
         )
-        return (
-            curvature.sandwich(meats),
-            np.array([float(f"{1 / one:.3g}") for one in densities]),
-            np.array(near),
-        )
+        sparsity = np.array([float(f"{1 / one:.3g}") for one in densities])
+        return curvature.sandwich(meats), sparsity, np.array(near)
 
     def _over_completions(self, fits: _Planes) -> tuple[Floats, Floats]:
         """Rubin's rules: the mean of the imputations' planes, and the covariance that they add."""
@@ -379,11 +345,8 @@ class _SiteFit:
         added = apart.transpose(0, 2, 1) @ apart * data.between_imputations
         if count_people(gaps_by_row(data.observed) > 0, data.groups) < 2 * data.policy.min_cell:
             # That would be spanned by the few rows that differ, so only its size counts.
-            added = (
-                np.trace(added, axis1=1, axis2=2)[:, None, None]
-                * np.eye(len(to_white))
-                / len(to_white)
-            )
+            traces = np.trace(added, axis1=1, axis2=2)
+            added = traces[:, None, None] * np.eye(len(to_white)) / len(to_white)
         return planes.mean(axis=0), added
 
     def _moments(self, mixtures: float) -> tuple[Floats, Floats]:
@@ -393,16 +356,12 @@ class _SiteFit:
         loadings = (terms.matrix - self._mean)[:, terms.places].T * shares @ white
         # A term that follows from the hidden ones has nothing left but rounding.
         whole = scatter(terms.matrix[shares > 0][:, terms.places], shares[shares > 0]).diagonal()
-        loadings *= (
-            terms.shown & (np.square(loadings).sum(axis=1) > COLLINEAR * whole) & (whole > 0)
-        )[:, None]
-        centre = terms.centre(shares)
-        centre[terms.places] += (
-            loadings @ noise.blur((len(self._shown),), "centre") / np.sqrt(self._rows)
-        )
-        return centre, loadings @ noise.mixed(
-            white * np.sqrt(shares)[:, None], mixtures, "terms"
-        ) @ loadings.T
+        varies = (np.square(loadings).sum(axis=1) > COLLINEAR * whole) & (whole > 0)
+        loadings *= (terms.shown & varies)[:, None]
+        centre, blur = terms.centre(shares), noise.blur((len(self._shown),), "centre")
+        centre[terms.places] += loadings @ blur / np.sqrt(self._rows)
+        moments = noise.mixed(white * np.sqrt(shares)[:, None], mixtures, "terms")
+        return centre, loadings @ moments @ loadings.T
 
     def _independent_rows(self) -> float:
         """What the rows are worth for a covariance: Kish's count, less if a person's repeat."""
@@ -424,6 +383,5 @@ def _scale_of_errors(white: Floats, errors: Floats, every: Floats) -> tuple[Floa
     slopes = (logs - logs.mean()) @ white[:, 1:] / len(logs)
     slopes *= max(1 - (len(slopes) + 2) * logs.var() / len(logs) / max(slopes @ slopes, 1e-300), 0)
     relative = sizes / np.exp(np.clip(white[:, 1:] @ slopes, -2, 2))
-    return np.exp(np.clip(every[:, 1:] @ slopes, -2, 2)), 1.25 * float(
-        np.minimum(relative, 5 * usual).mean()
-    )
+    spread = 1.25 * float(np.minimum(relative, 5 * usual).mean())
+    return np.exp(np.clip(every[:, 1:] @ slopes, -2, 2)), spread
