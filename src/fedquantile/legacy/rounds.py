@@ -141,11 +141,7 @@ def _pooled(name: str, summaries: Sequence[Summary], answered: Mapping[str, Sums
         terms=places[free],
         at_mean=at_mean,
         slopes=query.points[-1][:, free] + step / max(left / _SETTLED, 1),
-        errors=packed(
-            np.array(
-                [block_diag(v, e) for v, e in zip(meat[:, 0, 0] / density**2, errors, strict=True)]
-            )
-        ),
+        errors=packed(np.array([*map(block_diag, meat[:, 0, 0] / density**2, errors)])),
         sparsity=weights.sum() / density,
         sparsity_rows=np.full(len(density), float(sum(one.near_people for one in each))),
         spread=float(np.mean(weights.sum() / density)),
@@ -163,12 +159,8 @@ def _pooled(name: str, summaries: Sequence[Summary], answered: Mapping[str, Sums
         covariance_rows=sum(part.covariance_rows for part in parts),
         fit=fit,
     )
-    return _as_pooled(
-        name,
-        replace(summaries[0], **_joined_moments(summaries, part.columns)),
-        part,
-        left * (left > _SETTLED),
-    )
+    joined = replace(summaries[0], **_joined_moments(summaries, part.columns))
+    return _as_pooled(name, joined, part, left * (left > _SETTLED))
 
 
 def _meat(sums: Sums) -> Floats:
@@ -183,19 +175,12 @@ def _meat(sums: Sums) -> Floats:
 
 def _joined_moments(summaries: Sequence[Summary], columns: tuple[Column, ...]) -> dict[str, Any]:
     terms, rows = Design(columns).terms, [one.rows.used for one in summaries]
-    own = [
-        dict(
-            zip(
-                Design(one.columns).terms,
-                np.column_stack([one.moments.mean, one.moments.variance + one.moments.mean**2]),
-                strict=True,
-            )
-        )
-        for one in summaries
-    ]
-    mean, square = np.average(
-        [[one.get(term, (0, 0)) for term in terms] for one in own], axis=0, weights=rows
-    ).T
+    each = []
+    for one in summaries:
+        powers = np.column_stack([one.moments.mean, one.moments.variance + one.moments.mean**2])
+        own = dict(zip(Design(one.columns).terms, powers, strict=True))
+        each.append([own.get(term, (0, 0)) for term in terms])
+    mean, square = np.average(np.array(each), axis=0, weights=rows).T
     moments = Moments(mean=mean, variance=np.maximum(square - mean**2, 0), effective_rows=sum(rows))
     return {
         "columns": columns,

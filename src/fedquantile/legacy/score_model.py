@@ -69,9 +69,8 @@ class AveragedSources(Message, tag=True):
     def quantiles(self, rows: Any, probabilities: Floats) -> Floats:
         model, shape, z = self.model, self.model.shape, ndtri(probabilities)
         skew = shape.skew if abs(shape.skew) >= 1e-9 else 1e-9
-        law = shape.centre + shape.spread * np.expm1(skew * z) / skew * np.exp(
-            shape.tail * z**2 / 2
-        )
+        tails = np.exp(shape.tail * z**2 / 2)
+        law = shape.centre + shape.spread * np.expm1(skew * z) / skew * tails
         logs, usual = predict_additive(model.log_scale, rows.inputs.T), model.log_scale.constant
         scale = np.exp(np.clip(logs, usual - _MAX_LOG_SCALE, usual + _MAX_LOG_SCALE))
         return (predict_additive(model.location, rows.inputs.T) + law[:, None] * scale).T

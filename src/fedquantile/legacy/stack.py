@@ -172,17 +172,20 @@ class Stack(Message, tag=True):
     def at(self, rows: Rows) -> Predicted:
         """A row's result has the same bits alone and in any batch."""
         matrix = matrix_of(self.inputs, rows.table)
-        point = outcomes(point_scores(self.point, matrix.X, self.link), self.link)
+        scores = point_scores(self.point, matrix.X, self.link)
         if self.scale is None or self.link is None:
-            return Predicted(Predictions(point))
+            return Predicted(Predictions(np.exp(log_shares(scores)).T))
+        point = backward(self.link, scores[0])
         logs = self._log_scale(self.scale, self.link, matrix.X, point)
         scale = widened(self.scale, self.inputs, matrix, logs) * stretch(self.link, point)
         return Predicted(Predictions(point, scale))
 
     def _log_scale(self, scale: Scale, link: Link, X: Floats, point: Floats) -> Floats:
-        logs = scale.intercept + sources_log_scale(
-            self.point.sources, scale.source_weights, X, point, link
-        )
+        of_sources, own = np.zeros(len(point)), np.log(stretch(link, point))
+        for j in np.flatnonzero(scale.source_weights):
+            theirs = source_log_scale(self.point.sources[j], X, point)
+            of_sources += scale.source_weights[j] * (theirs - own)
+        logs = scale.intercept + of_sources
         if scale.own is not None:
             logs += scores_of(scale.own, np.vstack([X, point]))[0]
         return logs
@@ -202,21 +205,6 @@ def point_scores(point: Point, X: Floats, link: Link | None) -> Floats:
     if point.shape is not None:
         scores += scores_of(point.shape, scores)
     return scores
-
-
-def outcomes(scores: Floats, link: Link | None) -> Floats:
-    """Scores as outcomes (rows,), or as probabilities (rows, classes)."""
-    return np.exp(log_shares(scores)).T if link is None else backward(link, scores[0])
-
-
-def sources_log_scale(
-    sources: tuple[SourceModels, ...], weights: Floats, X: Floats, point: Floats, link: Link
-) -> Floats:
-    """The weighted sum of the sources' log scales, on the target's link's scale."""
-    total, own = np.zeros(len(point)), np.log(stretch(link, point))
-    for j in np.flatnonzero(weights):
-        total += weights[j] * (source_log_scale(sources[j], X, point) - own)
-    return total
 
 
 def widened(scale: Scale, inputs: PredictorInputs, matrix: FilledMatrix, logs: Floats) -> Floats:

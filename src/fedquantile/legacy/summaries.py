@@ -37,11 +37,8 @@ def _model(old: Body) -> Body:
     terms, follow_up = np.array(fit["terms"], int), fit.get("follow_up", {})
     errors = _errors(fit, block_diag(1.0, covariance[np.ix_(terms, terms)]), old["rows"]["used"])
     kept = ("quantiles", "terms", "slopes", "sparsity", "sparsity_rows", "weighted", "clusters")
-    return {
-        name: old[name]
-        for name in ("formula", "rows", "columns", "terms", "withheld")
-        if name in old
-    } | {
+    shared = ("formula", "rows", "columns", "terms", "withheld")
+    return {name: old[name] for name in shared if name in old} | {
         "mean": moments["mean"],
         "covariance": packed(covariance).tolist(),
         "covariance_rows": fit["independent_rows"],

@@ -27,11 +27,8 @@ def misfit_notes(result: Result) -> Iterator[Note]:
     level = _MISFIT_LEVEL / len(table)
     if not table.p_value.min() < level:
         return
-    q = int(
-        (table.statistic / table.df).argmax()
-        if table.p_value.min() == 0
-        else table.p_value.argmin()
-    )
+    ratios = table.statistic / table.df
+    q = int(ratios.argmax() if table.p_value.min() == 0 else table.p_value.argmin())
     site = max(result.sites, key=lambda one: one.misfit[q])
     assert site.misfit_without is not None
     df = table.df[q] - site.misfit_df
@@ -100,9 +97,8 @@ def doubt(state: ModelState, summaries: Sequence[SiteFit]) -> str:
     rows = np.array([one.rows.units for one in summaries])
     tail = 0.5 - np.abs(result.quantiles - 0.5).max()
     # A small fit's bias does not average away, while the standard errors fall with the sites.
-    if rows @ rows / rows.sum() * tail < max(
-        5.0, len(rows) / 2, (len(result.terms) + 1) * len(rows) ** 0.5 / 2
-    ):
+    needed = max(5.0, len(rows) / 2, (len(result.terms) + 1) * len(rows) ** 0.5 / 2)
+    if rows @ rows / rows.sum() * tail < needed:
         return "the sites are too small for their own fits to be unbiased"
     if result.reweighting > _NOTABLE_SHIFT:
         return (

@@ -35,9 +35,9 @@ def meta_analysis(values: Floats, errors: Floats, confidence_level: float) -> Me
         statistic = (weights * np.square(residuals)).sum(axis=0)
         # Σw − Σw²/Σw, in a form that one huge weight does not spoil.
         ranked = np.sort(weights, axis=0)
-        spare = 2 * (ranked[1:] * ranked.cumsum(axis=0)[:-1]).sum(axis=0) / weights.sum(axis=0)
+        scaling = 2 * (ranked[1:] * ranked.cumsum(axis=0)[:-1]).sum(axis=0) / weights.sum(axis=0)
         df = np.where(counts > 1, counts - 1, np.nan)
-        between = _restricted(values, variances, np.maximum(statistic - df, 0) / spare)
+        between = _restricted(values, variances, np.maximum(statistic - df, 0) / scaling)
         weights, mean, _ = _weighted(values, variances + between)
         variance = 1 / weights.sum(axis=0)
         margin = -special.stdtrit(df - 1, (1 - confidence_level) / 2) * np.sqrt(between + variance)
@@ -46,7 +46,7 @@ def meta_analysis(values: Floats, errors: Floats, confidence_level: float) -> Me
             mean=mean,
             std_error=np.sqrt(variance),
             spread=np.sqrt(between),
-            i_squared=between / (between + df / spare),
+            i_squared=between / (between + df / scaling),
             p_value=special.chdtrc(df, statistic),
             new_site_lower=mean - margin,
             new_site_upper=mean + margin,

@@ -10,7 +10,7 @@ from fedquantile.linear import correlation
 from fedquantile.notes import Note, either, option
 from fedquantile.quantile.agreement import advice, misfit_notes, moment_notes
 from fedquantile.quantile.ensemble.align import SiteFit
-from fedquantile.quantile.ensemble.combine import listed
+from fedquantile.quantile.ensemble.combine import pairs_in_words
 from fedquantile.quantile.ensemble.differences import median_weights
 from fedquantile.quantile.fit import notes_of
 from fedquantile.quantile.model import ModelState, Result
@@ -164,8 +164,8 @@ def _projection(state: ModelState, summaries: Sequence[SiteFit]) -> Iterator[Not
         yield Note("The columns' covariance was supplied, and is treated as known exactly.")
     if result.unseen_pairs and state.conditional_independence:
         yield Note(
-            f"Assumed, and not testable: conditional independence of {listed(result.unseen_pairs)}"
-            " given the other columns."
+            "Assumed, and not testable: conditional independence of "
+            f"{pairs_in_words(result.unseen_pairs)} given the other columns."
         )
     if not lacking:
         return
@@ -180,7 +180,7 @@ def _projection(state: ModelState, summaries: Sequence[SiteFit]) -> Iterator[Not
 
 def _differences(result: Result, summaries: Sequence[SiteFit]) -> Iterator[Note]:
     """What missing columns have done to the differences between quantiles."""
-    if result.refusal or all(len(site.held) == len(result.varying) for site in result.sites):
+    if result.refusal:
         return
     shared = set.intersection(*(set(one.fit.quantiles) for one in summaries))
     outer = (result.quantiles != 0.5).any()

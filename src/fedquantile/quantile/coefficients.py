@@ -206,12 +206,10 @@ def _f_test(estimates: Estimates, contrasts: Any, wanted: Floats | float) -> dic
             "test at once. Give fewer."
         )
     statistic = float(np.square(excess / scale @ axes) @ (1 / spectrum)) / count
-    infinite = math.isinf(df)
-    p = (
-        special.chdtrc(count, count * statistic)
-        if infinite
-        else special.fdtrc(count, df, statistic)
-    )
+    if math.isinf(df):
+        p = special.chdtrc(count, count * statistic)
+    else:
+        p = special.fdtrc(count, df, statistic)
     return {"statistic": statistic, "df": count, "df_denominator": df, "p_value": float(p)}
 
 

@@ -104,10 +104,8 @@ class Combination:
         earlier: Sequence[Note] = (),
         columns: Sequence[Column] = (),
     ) -> None:
-        self._left_out, self._columns = (
-            dict(left_out),
-            settings.study.columns if settings.study else columns,
-        )
+        self._left_out = dict(left_out)
+        self._columns = settings.study.columns if settings.study else columns
         self._order = [column.name for column in columns]
         with recorded() as received:
             found = collect(summaries, study=settings.study, part="models")
@@ -182,18 +180,16 @@ class Combination:
             raise type(first)(f"No model can be fitted. Model {name!r}: {first}")
         reasons = {site: why for one in models.values() for site, why in one.left_out.items()}
         used = {release.site for one in models.values() for release in one.releases}
-        notes = [
-            Note(
-                "These files are a rehearsal's: the sites were simulated, and their noise is "
-                "from a seed."
-            )
-        ]
+        notes = [*self._notes]
+        if any(one.rehearsal for one in self.summaries):
+            text = "the sites were simulated, and their noise is from a seed."
+            notes.append(Note(f"These files are a rehearsal's: {text}"))
         return PlanState(
             models=tuple(models.values()),
             refusals={name: str(error) for name, error in refusals.items()},
             releases=tuple(Release.of(one) for one in self.summaries if one.site in used),
             left_out={site: why for site, why in reasons.items() if site not in used},
-            own_notes=(*self._notes, *notes * any(one.rehearsal for one in self.summaries)),
+            own_notes=tuple(notes),
             description=self._exchanges.description if self._exchanges else None,
         )
 
@@ -207,12 +203,8 @@ class Combination:
 
     def _in_doubt(self, model: Model) -> bool:
         kind = self._kind(model)
-        if (
-            model.name in self._refusals
-            or model.family != "quantile"
-            or not kind.site_intercepts
-            or kind.axis
-        ):
+        usual = model.family == "quantile" and kind.site_intercepts and not kind.axis
+        if model.name in self._refusals or not usual:
             return True
         state, fits = self._firsts[model.name]
         return bool(
@@ -323,13 +315,13 @@ class Combination:
         parts = {one.site: one.models[name] for one in found}
         held = {site: fitted_columns(part) for site, part in parts.items()}
         every = {column_key(column) for columns in held.values() for column in columns}
-        unreleased = every - {
-            column_key(c.name)
+        released = {
+            column_key(column.name)
             for part in parts.values()
-            for c in part.columns
-            if c.name not in part.adjusted
+            for column in part.columns
+            if column.name not in part.adjusted
         }
-        lacking = lacking_curved_terms(held, model.formula, unreleased)
+        lacking = lacking_curved_terms(held, model.formula, every - released)
         if model.family == "logistic":
             lacking = {
                 site: "It lacks a column, and a logistic model needs them all."
@@ -337,11 +329,8 @@ class Combination:
                 if len(own) < len(every)
             }
         others = [summary for summary in found if summary.site not in lacking]
-        if (
-            lacking
-            and others
-            and {column_key(c) for one in others for c in held[one.site]} == every
-        ):
+        at_others = {column_key(column) for one in others for column in held[one.site]}
+        if lacking and others and at_others == every:
             with suppress(NotIdentifiedError):
                 state, fits = fit_model(self._settings, model, others, self._order)
                 if state.result.refusal is None:
@@ -368,15 +357,11 @@ class Combination:
 
     def _require_one_round(self, model: Model) -> None:
         study = self._settings.study
-        if model.site_intercepts is False or (study and (study.strata or study.cluster)):
-            what = (
-                "One intercept for all sites"
-                if model.site_intercepts is False
-                else "A survey's design"
-            )
-            raise NotIdentifiedError(
-                f"{what} needs sealed totals, which summaries alone do not give ({by_totals()})."
-            )
+        needs = f"needs sealed totals, which summaries alone do not give ({by_totals()})."
+        if model.site_intercepts is False:
+            raise NotIdentifiedError(f"One intercept for all sites {needs}")
+        if study and (study.strata or study.cluster):
+            raise NotIdentifiedError(f"A survey's design {needs}")
 
     def _without_model(self, model: Model) -> dict[str, str]:
         """The sites that left the model out, with the reason."""

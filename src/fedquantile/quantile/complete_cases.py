@@ -57,10 +57,10 @@ def complete_cases(
         rows = make_rows(X, y, table=bare, **roles)
         if rows.usable.all():
             with contextlib.suppress(NotFinite):
-                names = numbers.names
-                matrix = SolverMatrix(numbers.matrix, _unless_equal(rows.weights), names)
+                values, names = numbers
+                matrix = SolverMatrix(values, _unless_equal(rows.weights), names)
                 columns = tuple(map(Column, names))
-                refuse_codes_in(numbers.matrix, names)
+                refuse_codes_in(values, names)
                 extents = dict(zip(names, map(Extent, *matrix.moments()), strict=True))
                 counts = RowCounts(len(X))
                 return CompleteCases(
@@ -99,21 +99,16 @@ def complete_cases(
     )
 
 
-class _NumberMatrix(NamedTuple):
-    matrix: Floats
-    names: tuple[str, ...]
-
-
-def _plain_numbers(X: Any) -> _NumberMatrix | None:
-    """An array or pandas frame of NumPy numbers as one matrix; None if it needs typing."""
+def _plain_numbers(X: Any) -> tuple[Floats, tuple[str, ...]] | None:
+    """An array or a frame of NumPy numbers as a matrix and its names; None if it needs typing."""
     if type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.kind in "biuf":
-        return _NumberMatrix(np.asarray(X, dtype=float), tuple(f"x{j}" for j in range(X.shape[1])))
+        return np.asarray(X, dtype=float), tuple(f"x{j}" for j in range(X.shape[1]))
     if isinstance(X, pd.DataFrame) and X.size:
         names = tuple(X.columns.tolist())
         keys = {column_key(name) for name in names if isinstance(name, str)}
         kinds = {kind.kind if isinstance(kind, np.dtype) else "O" for kind in X.dtypes.tolist()}
         if len(keys) == len(names) and kinds <= set("biuf"):
-            return _NumberMatrix(X.to_numpy(dtype=float), names)
+            return X.to_numpy(dtype=float), names
     return None
 
 
@@ -139,8 +134,8 @@ def _complete(table: Table, usable: Bools) -> Bools:
     return complete
 
 
-def _unless_equal(weights: Floats | None) -> Floats | None:
-    return None if weights is None or weights.min() == weights.max() else weights
+def _unless_equal(weights: Floats) -> Floats | None:
+    return None if weights.min() == weights.max() else weights
 
 
 def _require_rows(used: int, table: Table) -> None:

@@ -187,9 +187,10 @@ def _first_on_fit(errors: Floats, ranks: Floats, quantile: float, parameters: in
 
 def _window(errors: Floats, distance: Floats, width: float) -> Bools:
     """The rows within `width`, widened until ties with the fit fill no more than half of it."""
-    while width < 1 and 2 * np.count_nonzero(errors[distance <= width]) <= np.sum(
-        distance <= width
-    ):
+    while width < 1:
+        inside = errors[distance <= width]
+        if 2 * np.count_nonzero(inside) > len(inside):
+            break
         width *= 1.5
     near: Bools = distance <= width
     return near

@@ -105,12 +105,9 @@ def lack_of_fit(result: Result) -> pd.DataFrame:
 
 def misfit_shares(result: Result) -> pd.DataFrame:
     parts = np.maximum([site.misfit for site in result.sites], 0) * (result.misfit_df > 0)
-    counts, repeat = (
-        np.array([s.misfit_df * s.reached for s in result.sites]),
-        len(result.quantiles),
-    )
+    counts = np.array([site.misfit_df * site.reached for site in result.sites])
     columns = {
-        "site": np.repeat([site.name for site in result.sites], repeat),
+        "site": np.repeat([site.name for site in result.sites], len(result.quantiles)),
         "quantile": np.tile(result.quantiles, len(counts)),
         "statistic": parts.ravel(),
         "slopes": counts.ravel(),

@@ -1,6 +1,5 @@
 """Quantile regression from one summary of each site, whose columns may differ."""
 
-import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
@@ -339,7 +338,7 @@ def _site(
     rehearsal: int | None = None,
 ) -> Site:
     if formula := settings.parsed_formula:
-        rows = dataclasses.replace(rows, table=rows.table.select(formula.columns))
+        rows = replace(rows, table=rows.table.select(formula.columns))
     return Site(
         rows,
         site=name,

@@ -1,7 +1,7 @@
 """The covariance of one table's quantile regression coefficients, within and across quantiles."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal, NamedTuple, TypeAlias
@@ -125,20 +125,6 @@ def fit_with_covariance(
     )
 
 
-def bootstrap_weights(
-    design: SolverMatrix, groups: Ints | None, draws: int, seed: int | None
-) -> Iterator[Floats]:
-    """The rows' weights, times an exponential draw for each row or group.
-
-    Unlike resampling, this never loses a rare level.
-    """
-    rng = np.random.default_rng(seed)
-    units = np.arange(design.n_rows) if groups is None else groups
-    for _ in range(draws):
-        factors = rng.standard_exponential(units.max() + 1)[units]
-        yield factors if design.weights is None else factors * design.weights
-
-
 def _bootstrapped(
     design: SolverMatrix,
     y: Floats,
@@ -148,8 +134,12 @@ def _bootstrapped(
 ) -> Inference:
     # The kernel still tells which terms rest on too few rows for any method.
     fit = fit_with_covariance(design, y, quantiles, "ker", None)
-    draws = []
-    for weights in bootstrap_weights(design, groups, BOOTSTRAP_DRAWS, seed):
+    rng, draws = np.random.default_rng(seed), []
+    units = np.arange(design.n_rows) if groups is None else groups
+    for _ in range(BOOTSTRAP_DRAWS):
+        # Unlike resampling, a random weight for each row or group never loses a rare level.
+        factors = rng.standard_exponential(units.max() + 1)[units]
+        weights = factors if design.weights is None else factors * design.weights
         solution = solve_design(SolverMatrix(design.X, weights), y, quantiles)
         draws.append(np.column_stack([solution.intercept, solution.coef]).ravel())
     covariance = np.atleast_2d(np.cov(draws, rowvar=False))

@@ -29,7 +29,9 @@ class JointCovariance:
         if factors is not None:
             own *= factors.diagonal()[:, None, None]
             across *= factors[:, None, self.linked, None]
-        return self._added(own, across)
+        self.blocks = self.blocks + own
+        self.strip += across
+        return own
 
     def add_to_first(self, matrix: Floats) -> None:
         """Add a covariance over quantiles of each fit's first entry."""
@@ -53,11 +55,8 @@ class JointCovariance:
     def keep(self, kept: Ints, linked: Ints) -> None:
         """Keep only these fits, and of them as linked those at `linked`, which must have been."""
         places = np.searchsorted(self.linked, kept[linked])
-        self.blocks, self.strip, self.linked = (
-            self.blocks[kept],
-            self.strip[kept][:, :, places],
-            linked,
-        )
+        self.blocks, self.strip = self.blocks[kept], self.strip[kept][:, :, places]
+        self.linked = linked
 
     @property
     def among_linked(self) -> Floats:
@@ -68,11 +67,6 @@ class JointCovariance:
     def blocks_beyond(self) -> Floats | None:
         """The `blocks`, unless `among_linked` has them all."""
         return None if len(self.linked) == len(self.blocks) else symmetric(self.blocks)
-
-    def _added(self, own: Floats, across: Floats) -> Floats:
-        self.blocks = self.blocks + own
-        self.strip += across
-        return own
 
 
 def _between(left: Floats, middle: Floats, right: Floats) -> Floats:

@@ -172,12 +172,8 @@ class Curvature(NamedTuple):
         gains = power(np.diff(meats / np.square(rest)[:, None, None], axis=0, prepend=0), 1)
         bread = self._inverse(self.censored) * rest[:, None]
         later = np.flip(np.cumsum(np.flip(bread, 2), axis=2), 2)
-        return symmetric(
-            np.sum(
-                [later[:, :, r] @ gains[r] @ later[:, :, r].transpose(0, 2, 1) for r in each],
-                axis=0,
-            )
-        )
+        parts = [later[:, :, r] @ gains[r] @ later[:, :, r].transpose(0, 2, 1) for r in each]
+        return symmetric(np.sum(parts, axis=0))
 
     def _inverse(self, censored: Floats) -> Floats:
         count, size, _ = self.own.shape

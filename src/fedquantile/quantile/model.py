@@ -87,9 +87,8 @@ class SiteResult(Message, frozen=True, kw_only=True):
 
     @property
     def intercept(self) -> Floats:
-        result: Floats = (
-            np.where(self.reached, self.at_mean, np.nan) - self.slopes @ self.moments.mean
-        )
+        at_mean = np.where(self.reached, self.at_mean, np.nan)
+        result: Floats = at_mean - self.slopes @ self.moments.mean
         return result
 
 
@@ -151,9 +150,8 @@ class Result(Message, frozen=True, kw_only=True):
             self.expect("between_sites", (count, size))
         for site in self.sites:
             _require_positions(site.held, size)
-            fits = len(site.at_mean) == count and (
-                site.shift is None or site.shift.shape[1] == size
-            )
+            same_terms = site.shift is None or site.shift.shape[1] == size
+            fits = same_terms and len(site.at_mean) == count
             require(fits, "a site's results do not match the model")
 
     @property
@@ -320,16 +318,7 @@ class ModelState(Message, frozen=True, kw_only=True):
         if self.totals is not None:
             return self.totals
         each = [release.rows for release in self.releases]
-        fields = (
-            "used",
-            "no_outcome",
-            "zero_weight",
-            "incomplete",
-            "rare",
-            "imputed",
-            "imputed_cells",
-            "events",
-        )
+        fields = (name for name in RowCounts.__struct_fields__ if name != "people")
         return RowCounts(
             people=sum(one.units for one in each),
             **{name: sum(getattr(one, name) or 0 for one in each) for name in fields},

@@ -157,10 +157,8 @@ def _view(summary: Summary, part: ModelPart, further: FurtherTerms) -> SiteFit:
         covariance = slopes.T @ covariance @ slopes
         # A term that is constant at the site must have no variance at all.
         varies = covariance.diagonal() > 1e-12 * (variances @ np.square(slopes))
-        mean, covariance = (
-            np.append(mean, mean @ further.slopes + further.constants),
-            covariance * np.outer(varies, varies),
-        )
+        mean = np.append(mean, mean @ further.slopes + further.constants)
+        covariance = covariance * np.outer(varies, varies)
     return SiteFit(
         summary.site, _counts(summary, part), part.terms + further.columns, mean, covariance, part
     )
@@ -179,16 +177,13 @@ def _with_hidden_terms(
         total[places >= 0] += view.rows.used * view.mean[places[places >= 0]]
         rows += view.rows.used * (places != ABSENT)
     for view in views:
-        fitted, has = (
-            {*map(column_key, fitted_columns(view.part))},
-            {column_key(c.name) for c in view.columns},
-        )
+        if not view.part.adjusted:
+            result.append(view)
+            continue
+        fitted = {*map(column_key, fitted_columns(view.part))}
         effects = (e for e in common.effects if {column_key(v.column) for v in e} <= fitted)
-        names = (
-            {name for effect in effects for name in common.names_of(effect)}
-            if view.part.adjusted
-            else set()
-        )
+        names = {name for effect in effects for name in common.names_of(effect)}
+        has = {column_key(column.name) for column in view.columns}
         hidden = [
             (c, at)
             for c, at in design.by_column
@@ -196,11 +191,8 @@ def _with_hidden_terms(
         ]
         mean = np.concatenate([view.mean, *(total[at] / rows[at] for _, at in hidden)])
         covariance = np.pad(view.covariance, (0, len(mean) - len(view.mean)))
-        result.append(
-            view._replace(
-                columns=(*view.columns, *(c for c, _ in hidden)), mean=mean, covariance=covariance
-            )
-        )
+        columns = (*view.columns, *(column for column, _ in hidden))
+        result.append(view._replace(columns=columns, mean=mean, covariance=covariance))
     return result
 
 
@@ -255,10 +247,10 @@ def fit_model(
     )
     if options.random_effects and len(found) < 2:
         raise InputError(f"{option('random_effects', True)} needs at least two sites.")
+    as_list = settings.quantile is None or np.ndim(settings.quantile) > 0
     state = ModelState(
         study=settings.study,
-        listed=model.family == "quantile"
-        and (settings.quantile is None or np.ndim(settings.quantile) > 0),
+        listed=model.family == "quantile" and as_list,
         method=settings.method,
         family=model.family,
         asked_site_intercepts=settings.site_intercepts,

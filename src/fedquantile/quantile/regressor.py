@@ -231,10 +231,10 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
         residuals = outcome - fitted.reshape(len(outcome), -1).T
         if unscored := np.count_nonzero(np.isnan(residuals[0])):
             raise InputError(f"{unscored} rows have no outcome or no prediction. Leave them out.")
-        shares, scale = [], 1.0 if weights is None else weights
+        shares = []
         for tau, errors in zip(self._fit.quantiles, residuals, strict=True):
             constant = np.quantile(outcome, tau, method="inverted_cdf", weights=weights)
-            loss, base = (check_loss(r * scale, tau) for r in (errors, outcome - constant))
+            loss, base = (check_loss(r * weights, tau) for r in (errors, outcome - constant))
             shares.append(1 - loss / base if base else float(loss == 0))
         return float(np.mean(shares))
 
@@ -290,6 +290,7 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
         if rows.groups is not None:
             method += f", clustered in {rows.groups.max() + 1:,} groups"
         df = np.minimum(fit.df, max(df, 1))
+        columns = (column.name for column in rows.columns)
         self._fit = Fit(
             quantiles=quantiles,
             terms=(tables.INTERCEPT, *names),
@@ -297,8 +298,7 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
             covariance=fit.covariance,
             method=method,
             df=df,
-            formula=rows.formula
-            or FormulaTerms(main_effects(c.name for c in rows.columns), rows.columns),
+            formula=rows.formula or FormulaTerms(main_effects(columns), rows.columns),
             extents=rows.extents,
             study=self._study,
             rows=rows.counts.used,

@@ -58,11 +58,8 @@ class ModelSettings:
         if self.has_plan and self.formula is not None:
             raise InputError("The study has models, each with its formula. Leave out formula=.")
         require_missing(self.missing)
-        if (
-            self.study
-            and "auto" not in (self.missing, agreed := self.study.missing)
-            and self.missing != agreed
-        ):
+        agreed = self.study.missing if self.study else "auto"
+        if "auto" not in (self.missing, agreed) and self.missing != agreed:
             raise InputError(
                 f"missing={self.missing!r} contradicts the study's {agreed!r}. Omit it."
             )
@@ -110,35 +107,27 @@ class ModelSettings:
         if self.formula is None:
             return None
         formula = estimator_formula(self.formula, self.study, self.dot)
-        return (
-            replace(formula, outcome=None)
-            if formula.outcome and formula.outcome.is_plain
-            else formula
-        )
+        if formula.outcome and formula.outcome.is_plain:
+            return replace(formula, outcome=None)
+        return formula
 
     def plan(self, names: Sequence[str] = ()) -> list[Model]:
         """The models to fit. Without a formula or a study, one is on all these columns."""
-        if (formula := self.parsed_formula) is not None or self.study is None:
-            only = Model(ONLY_MODEL, formula or main_effects(names), formula is not None)
-            study = self.study
-            models = [
-                only._replace(quantiles=study.quantiles, site_intercepts=study.site_intercepts)
-                if study
-                else only
-            ]
-        else:
-            models = list(self.study.plan)
-        return [self.applied(model) for model in models]
+        formula, study = self.parsed_formula, self.study
+        if study and formula is None:
+            return [self.applied(model) for model in study.plan]
+        only = Model(ONLY_MODEL, formula or main_effects(names), formula is not None)
+        if study:
+            only = only._replace(quantiles=study.quantiles, site_intercepts=study.site_intercepts)
+        return [self.applied(only)]
 
     def applied(self, model: Model) -> Model:
         """The model with the quantiles and the intercepts that these settings ask for."""
         if self.quantile is not None and model.family == "quantile":
             model = model._replace(quantiles=as_probabilities(self.quantile, "quantile"))
-        return (
-            model
-            if self.site_intercepts is None
-            else model._replace(site_intercepts=self.site_intercepts)
-        )
+        if self.site_intercepts is not None:
+            model = model._replace(site_intercepts=self.site_intercepts)
+        return model
 
 
 def given_covariance(covariance: Any, aligned: Aligned) -> Floats | None:

@@ -53,8 +53,8 @@ def allowing_for_few_groups(fit: Inference, design: SolverMatrix, groups: Ints) 
     contrasts = to_columns @ (axes / np.sqrt(np.where(lost, 1, left))) @ axes.T
     df = []
     for contrast in contrasts:
-        pulls = moments @ contrast
-        form = np.diag(pulls @ contrast) - pulls @ pulls.T
+        scores = moments @ contrast
+        form = np.diag(scores @ contrast) - scores @ scores.T
         df.append(max(form.trace() ** 2 / max(np.square(form).sum(), 1e-300), 1))
     widen = block_diag(*[contrasts @ np.linalg.inv(to_columns)] * len(fit.values))
     covariance = np.where(

@@ -89,9 +89,8 @@ class AlignedSite:
         factor, shape = self.combinations[rows, places], (len(self.fits), len(self.held))
         slopes, errors = np.zeros(shape), np.full(shape, np.inf)
         slopes[:, places] = self.fits[:, 1 + rows] / factor
-        errors[:, places] = np.sqrt(np.einsum("qii->qi", self.covariances))[:, 1 + rows] / abs(
-            factor
-        )
+        spreads = np.sqrt(np.einsum("qii->qi", self.covariances))
+        errors[:, places] = spreads[:, 1 + rows] / abs(factor)
         return slopes, errors
 
     def variance_at_mean(self, multipliers: Floats, linkage: Floats) -> float:
@@ -123,10 +122,10 @@ def align(
     columns: tuple[Column, ...],
     noises: Sequence[float],
 ) -> Aligned:
-    """Express summaries that have a quantile part in the terms of `columns`.
+    """Express the sites' fits in the terms of `columns`.
 
-    If sites lack columns, any other quantiles that all have follow those asked
-    for. They help to restore the differences between quantiles.
+    If sites lack columns, any other quantiles that all have follow those asked for. They help to
+    restore the differences between quantiles.
     """
     design = Design(columns, reference=True)
     size = len(design.terms)
@@ -147,22 +146,14 @@ def align(
         for one, (held, coding) in zip(summaries, codings, strict=True)
     ]
     spread = np.sqrt(within_site_variances(blocks, size))
-    sparsities = shrunk_sparsity(parts, [summary.rows.used for summary in summaries])
+    sparsities = _shrunk_sparsity(parts, [summary.rows.used for summary in summaries])
     sites = []
     for m, (summary, (held, coding)) in enumerate(zip(summaries, codings, strict=True)):
         kept = spread[held] > 0
         scaled = coding[:, kept] / spread[held[kept]]
+        block = standardised(blocks[m], spread)
         try:
-            sites.append(
-                _site(
-                    summary,
-                    parts[m],
-                    standardised(blocks[m], spread),
-                    scaled,
-                    sparsities[m],
-                    noises[m],
-                )
-            )
+            sites.append(_site(summary, parts[m], block, scaled, sparsities[m], noises[m]))
         except np.linalg.LinAlgError:
             raise _inconsistent(summary) from None
     sites, varying = _with_weights(sites, parts), np.flatnonzero(spread)
@@ -209,15 +200,10 @@ def _natural(name: str) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
 
 
-def position_of(quantile: float, part: FitPart) -> int | None:
-    """Where a part has this quantile, up to rounding."""
-    matches = np.flatnonzero(np.abs(part.quantiles - quantile) < 1e-12)
-    return int(matches[0]) if len(matches) else None
-
-
 def _at_quantiles(summary: SiteFit, quantiles: Sequence[float]) -> FitPart:
     part = summary.fit
-    found = [position_of(quantile, part) for quantile in quantiles]
+    matches = (np.flatnonzero(np.abs(part.quantiles - quantile) < 1e-12) for quantile in quantiles)
+    found = [int(match[0]) if len(match) else None for match in matches]
     if found == list(range(len(part.quantiles))):
         return part
     if None in found:
@@ -312,7 +298,7 @@ def _with_weights(sites: list[AlignedSite], parts: Sequence[FitPart]) -> list[Al
     return result
 
 
-def shrunk_sparsity(parts: Sequence[FitPart], rows: Sequence[int]) -> Floats:
+def _shrunk_sparsity(parts: Sequence[FitPart], rows: Sequence[int]) -> Floats:
     """The (sites, quantiles) sparsities, by empirical Bayes on the log scale.
 
     A sparsity is the site's spread, which rests on all its rows, times a shape, which rests on the

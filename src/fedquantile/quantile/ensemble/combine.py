@@ -112,7 +112,7 @@ def _result(
     joint = JointCovariance(len(fits), len(shift), needed)
     linkage = correlation(score_covariance(quantiles))
     df, noise = _add_covariance(joint, projection, fits, base, shift, linkage)
-    refused, restored = refusal(aligned, projection, options.independent), None
+    refused, restored = _refusal(aligned, projection, options.independent), None
     combined = _Combined(fits, wanted, joint.blocks[:, 1:, 1:], None, joint.blocks[:, 1:, 1:])
     if refused is None:
         estimates = [fit.estimate for fit in fits]
@@ -140,7 +140,7 @@ def _result(
         marginal=marginal_shift(projection, base, planes[:, 1:], quantiles)[wanted],
         errors=_errors(aligned, projection, options, fits),
         refusal=refused,
-        unseen_pairs=unseen_pairs(aligned, projection),
+        unseen_pairs=_unseen_pairs(aligned, projection),
         intercept_identified=base.identified,
         column_mean=base.column_mean * unit,
         column_covariance=symmetric(projection.covariance) * np.outer(unit, unit),
@@ -208,13 +208,13 @@ def _add_random_part(
 ) -> None:
     """What slopes and intercepts that vary over sites add to the covariance."""
     random = [fit.random for fit in fits if fit.random]
-    # For each slope, a root of its covariance across quantiles, correlated as the sites' pulls are.
-    pulls = np.array([one.pulls for one in random]).transpose(2, 0, 1)
-    linked = np.array([correlation(one @ one.T) for one in pulls])
+    # For each slope, a root of its covariance across quantiles, correlated as the sites' gaps are.
+    gaps = np.array([one.gaps for one in random]).transpose(2, 0, 1)
+    linked = np.array([correlation(one @ one.T) for one in gaps])
     values, vectors = np.linalg.eigh(linked)
     spreads = np.sqrt([one.variances for one in random]).T
     roots = spreads[:, :, None] * vectors * np.sqrt(np.maximum(values, 0))[:, None, :]
-    roots = roots[:, :, -len(projection.sites) :]  # the pulls' rank
+    roots = roots[:, :, -len(projection.sites) :]  # the rank of the gaps
     for m, design in enumerate(projection.designs):
         moved = np.array([fit.estimate.influence[m] @ design for fit in fits])
         loadings = _of_slopes(
@@ -298,7 +298,7 @@ def _errors(
     return "; ".join(parts)
 
 
-def refusal(aligned: Aligned, projection: Projection, independent: bool) -> str | None:
+def _refusal(aligned: Aligned, projection: Projection, independent: bool) -> str | None:
     """The reason that the full coefficients are not identified, or None if they are."""
     names = aligned.terms
     if len(projection.relations):
@@ -309,7 +309,7 @@ def refusal(aligned: Aligned, projection: Projection, independent: bool) -> str 
             f"{len(projection.relations)} of them, or merge levels. {_WHAT_REMAINS}"
         )
     if projection.unseen.any() and not independent:
-        pairs = listed(unseen_pairs(aligned, projection))
+        pairs = pairs_in_words(_unseen_pairs(aligned, projection))
         return (
             f"No site holds these pairs together, with both varying: {pairs}. Their covariance is "
             "unknown, so the coefficients on all columns are not identified. "
@@ -320,13 +320,12 @@ def refusal(aligned: Aligned, projection: Projection, independent: bool) -> str 
     return None
 
 
-def unseen_pairs(aligned: Aligned, projection: Projection) -> tuple[tuple[str, str], ...]:
+def _unseen_pairs(aligned: Aligned, projection: Projection) -> tuple[tuple[str, str], ...]:
     """The pairs of terms that no site sees together."""
     names = aligned.terms
     return tuple((names[j], names[k]) for j, k in np.argwhere(np.triu(projection.unseen)))
 
 
-def listed(pairs: Sequence[tuple[str, str]]) -> str:
-    """Pairs of terms for a message."""
+def pairs_in_words(pairs: Sequence[tuple[str, str]]) -> str:
     text = ", ".join(f"({quoted(pair)})" for pair in pairs[:_MOST_PAIRS])
     return text + (f" and {len(pairs) - _MOST_PAIRS} more" if len(pairs) > _MOST_PAIRS else "")

@@ -20,10 +20,10 @@ _CORRELATION_GAP = 0.25
 
 
 class RandomSlopes(NamedTuple):
-    """Each slope's variance over sites, and each site's standardised pull on each slope."""
+    """Each slope's variance over sites, and each site's standardised gap from each slope."""
 
     variances: Floats
-    pulls: Floats
+    gaps: Floats
 
 
 def widened(projection: Projection, covariances: Sequence[Floats], between: Floats) -> list[Floats]:

@@ -2,7 +2,7 @@
 
 Inverse covariances are the best weights for common slopes. Otherwise they estimate a mean that no
 pooled analysis would give, and one site that seems very precise can set it. The pooled fit weights
-each site by its Hessian, and its loss bounds the pull of each row. So do the weights here.
+each site by its Hessian, and its loss bounds each row's influence. So do the weights here.
 """
 
 from collections.abc import Sequence
@@ -39,7 +39,7 @@ class Misfit(NamedTuple):
 
     @property
     def parts(self) -> Floats:
-        """Its own terms would blame the others for a site that has drawn the fit to itself."""
+        """Shared out by the fall without each site, as an influential one has a small residual."""
         return np.asarray(self.statistic * self.falls / max(self.falls.sum(), 1e-300))
 
 
@@ -66,11 +66,11 @@ def misfit_of(projection: Projection, evidence: Evidence, best: Estimate) -> Mis
     weighted = [t.T @ w for t, w in zip(projection.designs, weights, strict=True)]
     each = list(zip(weighted, projection.designs, errors, strict=True))
     normals = _others(np.array([one @ t for one, t, _ in each]))
-    pulls = _others(np.array([one @ (error - t @ again.slopes) for one, t, error in each]))
+    scores = _others(np.array([one @ (error - t @ again.slopes) for one, t, error in each]))
     # The others may say nothing of some direction.
     ridge = 1e-9 * np.einsum("mii->mi", normals) + 1e-100
-    moves = np.linalg.solve(normals + ridge[:, None] * np.eye(projection.size), pulls[..., None])
-    falls = np.maximum(again.misfit, 0) + (moves[..., 0] * pulls).sum(axis=1)
+    moves = np.linalg.solve(normals + ridge[:, None] * np.eye(projection.size), scores[..., None])
+    falls = np.maximum(again.misfit, 0) + (moves[..., 0] * scores).sum(axis=1)
     return Misfit(max(best.misfit.sum() - before + again.misfit.sum(), 0), falls)
 
 
@@ -141,15 +141,15 @@ def _widening(projection: Projection, evidence: Evidence, scales: Floats, noises
 
 
 def _stretch(projection: Projection, evidence: Evidence, widening: Floats) -> Floats:
-    """A site's pull is bounded, so it holds the fit less firmly along its own gap than across."""
+    """A site's score is bounded, so its curvature is lower in the direction of its own gap."""
     fit = point_estimate(projection, evidence).slopes
     weighted = [t.T @ w for t, w in zip(projection.designs, evidence.weights, strict=True)]
     normal = normal_matrix(projection, weighted)
     curvature = normal.copy()
     for design, b, w, factor in zip(projection.designs, *evidence, widening, strict=True):
         gap = b - design @ fit
-        pull = design.T @ w @ gap
-        curvature -= np.outer(pull, pull) * min(1 - factor**-2, 0.99) / max(gap @ w @ gap, 1e-300)
+        score = design.T @ w @ gap
+        curvature -= np.outer(score, score) * min(1 - factor**-2, 0.99) / max(gap @ w @ gap, 1e-300)
     return np.asarray(np.linalg.solve(curvature, normal), dtype=float)
 
 

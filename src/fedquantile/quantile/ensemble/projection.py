@@ -116,17 +116,13 @@ def marginal_shift(
     Near each quantile, every site's errors are taken to be normal.
     """
     used = np.flatnonzero(base.shares)
-    sites, shares, scores = (
-        [projection.sites[m] for m in used.tolist()],
-        base.shares[used],
-        ndtri(quantiles),
-    )
+    sites = [projection.sites[m] for m in used.tolist()]
+    shares, scores = base.shares[used], ndtri(quantiles)
     apart = np.array([site.fits[:, 0] for site in sites]) - base.means[used] @ slopes.T
     apart -= shares @ apart
     noise = (shares * (1 - shares)) @ [site.covariances[:, 0, 0] for site in sites]
     apart *= np.sqrt(np.clip(1 - noise / np.maximum(shares @ np.square(apart), 1e-300), 0, 1))
     scales = np.array([site.sparsity for site in sites]) * normal_density(scores)
     below = CheckLoss(quantiles[:, None] - 1, 1.0, scales.T)
-    return own_intercepts(
-        below, (apart - scores * scales).T, np.zeros((len(quantiles), 1)), shares
-    )[:, 0]
+    centres = (apart - scores * scales).T
+    return own_intercepts(below, centres, np.zeros((len(quantiles), 1)), shares)[:, 0]
