@@ -265,3 +265,17 @@ def test_calls_out_of_order_and_bad_settings_are_refused(trial):
     for settings in ({"quantile": 50}, {"quantile": [0.5, 0.5]}, {"standard_errors": "boot"}):
         with pytest.raises(fq.InputError):
             fq.QuantileRegressor(**settings).fit(*trial)
+
+
+def test_a_study_s_clusters_widen_the_errors():
+    rng = np.random.default_rng(0)
+    school = np.arange(2400) // 40
+    x, effect = rng.normal(size=(2, 60))[:, school]
+    rows = pd.DataFrame({"x": x, "region": school // 2, "unit": school % 2})
+    y = pd.Series(effect + 0.3 * rng.normal(size=2400)).mask(school == 7)
+    study = fq.Study(outcome="y", columns=[fq.Column("x")], strata="region", cluster="unit")
+    with pytest.warns(fq.DataWarning, match="left out"):
+        model = fq.QuantileRegressor(study=study).fit(rows, y)
+    # A median slope on 59 independent schools has an error of about 1.25 / √59.
+    assert 0.1 < model.coef_table().std_error[1] < 0.3
+    assert "59 groups" in model.standard_errors_

@@ -18,6 +18,7 @@ from fedquantile.study.formula import Formula
 from fedquantile.study.names import column_key
 from fedquantile.study.plan import require_columns
 from fedquantile.study.study import Study
+from fedquantile.tables.arguments import as_groups
 from fedquantile.tables.checks.cells import refuse_codes_in
 from fedquantile.tables.checks.conformance import refuse_gaps_by_design
 from fedquantile.tables.checks.units import Extent, extents_of
@@ -85,11 +86,11 @@ def complete_cases(
         rows = replace(rows, table=terms.table(rows.table))
     design = Design(rows.table.columns, reference=True)
     matrix = SolverMatrix(design.encode(rows.table), _unless_equal(rows.weights), design.terms)
-    counts = RowCounts.of(given, len(rows))
+    counts, clustered = RowCounts.of(given, len(rows)), study and study.cluster
     return CompleteCases(
         matrix,
         rows.y,
-        rows.groups,
+        as_groups(rows.clusters) if clustered and rows.clusters is not None else rows.groups,
         rows.table.columns,
         table.given,
         counts,

@@ -73,8 +73,9 @@ class QuantileRegressor(RegressorMixin, QuantileEstimator):
     random_state : int or None, default=0
         Seeds the bootstrap.
     study : Study or path, optional
-        Gives the columns with their levels, codes and ranges, and names the weight, id and event.
-        `quantile` and `formula` say what to fit.
+        Gives the columns with their levels, codes and ranges, and names the weight, id, cluster
+        and event. The standard errors take no credit for a survey's strata. `quantile` and
+        `formula` say what to fit.
 
     Attributes
     ----------
