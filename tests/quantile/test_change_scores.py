@@ -245,3 +245,33 @@ def test_a_saved_model_is_still_of_the_change(route, tmp_path):
     loaded = fq.load(tmp_path / "model.json")
     np.testing.assert_array_equal(loaded.predict(rows), model.predict(rows))
     np.testing.assert_allclose(loaded.fit(rows, rows.post, rows.site).coef_, model.coef_)
+
+
+@pytest.mark.parametrize("study", [None, study_of(missing_codes=[-999])])
+def test_a_centile_is_that_of_the_change_however_the_outcome_is_given(study):
+    rows = trial()
+    model = fq.FederatedQuantileRegressor([0.1, 0.5, 0.9], formula="post - pre ~ arm", study=study)
+    model.fit(rows, rows.post, rows.site)
+    change = rows.post - rows.pre
+    centiles = model.predict_cdf(rows[["arm"]], change)
+    for share in (0.1, 0.5, 0.9):
+        assert abs(np.mean(centiles <= share) - share) < 0.04
+    for X, y in [
+        (rows, rows.post),
+        (rows, rows.post.to_numpy()),
+        (rows, change.rename("post")),
+        (rows.drop(columns="post"), rows.post),
+    ]:
+        np.testing.assert_allclose(model.predict_cdf(X, y), centiles)
+    with pytest.raises(fq.InputError, match="lacks 'pre'"):
+        model.predict_cdf(rows[["arm"]], rows.post)
+
+
+@pytest.mark.parametrize("formula", ["arm", "post - pre ~ arm"])
+def test_a_missing_code_has_no_centile(formula):
+    rows, study = trial(), study_of(missing_codes=[-999])
+    model = fq.FederatedQuantileRegressor([0.1, 0.5, 0.9], formula=formula, study=study)
+    model.fit(rows, rows.post, rows.site)
+    new = rows[:3].assign(post=[-999, 140, 150])
+    for X in (new, new.drop(columns="post")):
+        assert np.isnan(model.predict_cdf(X, new.post)).tolist() == [True, False, False]

@@ -18,8 +18,8 @@ from fedquantile.quantile.diagnostics import heterogeneity
 from fedquantile.quantile.fit import Fit
 from fedquantile.quantile.model import ModelState, PlanState
 from fedquantile.study.column import as_probability
-from fedquantile.tables.arguments import as_outcome
 from fedquantile.tables.checks.identifiers import refuse_other_order
+from fedquantile.tables.models import new_outcomes
 
 
 class CombinedModel(QuantileEstimator):
@@ -97,15 +97,15 @@ class CombinedModel(QuantileEstimator):
         return table.drop(columns="model") if not self.models_ else table
 
     def predict_cdf(self, X: Any, y: Any, site: str | None = None) -> Floats:
-        """Each person's centile: the share of people with these columns whose outcome is no
-        greater.
+        """Each person's centile: the share of people like them whose outcome is no greater.
 
         Parameters
         ----------
         X : DataFrame or array of shape (n_rows, n_columns)
             The explanatory columns.
         y : array-like of shape (n_rows,)
-            The outcome, before any transform.
+            The outcome, before any transform. For a left side such as `post - pre`, it is that
+            difference, or one of those columns if `X` has the others.
         site : str, optional
             Compare with this site's people. By default it is with those of all sites together.
 
@@ -116,7 +116,8 @@ class CombinedModel(QuantileEstimator):
             extrapolated.
         """
         refuse_other_order(X, y=y)
-        return self._fit_for(X, site).for_everyone().cdf(X, as_outcome(y, len(X)))
+        fit, state = self._fit_for(X, site).for_everyone(), self._fitted()
+        return fit.cdf(X, new_outcomes(state.left_side, state.outcome_columns, X, y))
 
     def site_table(self) -> pd.DataFrame:
         """What each site gave.

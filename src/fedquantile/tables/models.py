@@ -18,10 +18,11 @@ from fedquantile.study.names import column_key, level_text, named
 from fedquantile.study.plan import Effects, require_columns
 from fedquantile.study.study import Study
 from fedquantile.study.variables import LeftSide, Variable, natural_spline
+from fedquantile.tables.arguments import as_outcome
 from fedquantile.tables.design import Design
 from fedquantile.tables.readers.frames import named_frame
 from fedquantile.tables.rows import Rows, make_rows
-from fedquantile.tables.table import Table
+from fedquantile.tables.table import Table, without_codes
 from fedquantile.tables.typing import as_table, place_of
 
 _ROWS_PER_CELL = 30  # so that a random table misses no combination of levels
@@ -176,6 +177,35 @@ def _given_cells(outcome: LeftSide, X: Any, y_name: object, rows: Rows) -> dict[
             )
         cells[lacking[0]] = y
     return cells
+
+
+def new_outcomes(left: LeftSide | None, columns: Sequence[Column], X: Any, y: Any) -> Floats:
+    """The outcomes of new rows, without the missing codes of the left side's `columns`.
+
+    A computed outcome is `y` itself, unless `y` is one of its columns, as it is in fitting.
+    """
+    values, y_name = as_outcome(y, len(X)), str(getattr(y, "name", None))
+    if left is None or left.arithmetic is None:
+        return without_codes(values, columns[0].missing_codes if columns else ())
+    if y_name == left.column:
+        return values
+    names = column_names(X)
+    table = as_table(X, like=[column for column in columns if named(names, column.name)])
+    cells, is_column = dict(zip(table.names, table.values, strict=True)), False
+    for column in columns:
+        own = without_codes(values, column.missing_codes)
+        if named([y_name], column.name):
+            cells.setdefault(column.name, own)
+        is_column |= column.name in cells and _alike(own, cells[column.name])
+    if not is_column:
+        return values
+    if lacking := [name for name in left.columns if name not in cells]:
+        raise InputError(
+            f"The outcome is {left.name}, but X lacks {quoted(lacking)}. Add that to X, or pass "
+            f"{left.column} as y."
+        )
+    computed = left.values(cells)
+    return np.where(np.isinf(computed), np.nan, computed)
 
 
 def _alike(y: Floats, values: Floats) -> bool:
