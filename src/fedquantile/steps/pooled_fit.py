@@ -64,7 +64,7 @@ def _pooled(
         _explain("No row has all the columns.")
         return None
     rows, labels = rows.take(complete), labels[complete]
-    design, ids = design.iloc[complete], rows.groups
+    design, ids = design.iloc[complete], rows.groups if rows.clusters is None else rows.clusters
     if state.site_intercepts:
         # Longer than any term, so that it is none of them.
         site = "site" + "." * max(map(len, model.terms_))

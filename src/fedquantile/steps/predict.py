@@ -111,8 +111,7 @@ def predict_table(
         by_level = dict(zip(fitted.quantiles_, values.T, strict=True))
         added = {f"quantile_{q}": v for q, v in by_level.items()}
         if centile:
-            added["centile"] = fitted.predict_cdf(X, y, site=site)
-            added["z_score"] = ndtri(added["centile"].clip(1e-15, 1 - 1e-15))
+            added |= _placed(fitted.predict_cdf(X, y, site=site))
         if event is not None:
             limits = {q: (np.full(len(v), -np.inf), v) for q, v in by_level.items()}
             return _with_times(raw, added, X, y.to_numpy(), event, limits)
@@ -142,12 +141,16 @@ def predict_table(
             values = fitted.predict_quantiles(X, quantiles, predictions=given)
             added |= {f"quantile_{q}": v for q, v in zip(quantiles, values.T, strict=True)}
         if centile:
-            added["centile"] = fitted.predict_cdf(X, y, predictions=given)
+            added |= _placed(fitted.predict_cdf(X, y, predictions=given))
     if event is not None:
         limits = {level: (*regions[:, :, j].T,) for j, level in enumerate(levels)}
         timed = _with_times(raw, added, X, y.to_numpy(), event, limits)
         return timed._replace(given=given, event=event)
     return PredictedTable(raw, added, inside, X, y, given=given)
+
+
+def _placed(centiles: Floats) -> dict[str, Floats]:
+    return {"centile": centiles, "z_score": ndtri(centiles.clip(1e-15, 1 - 1e-15))}
 
 
 def _without_codes(y: pd.Series, column: Column) -> pd.Series:

@@ -154,7 +154,7 @@ class SiteSums:
         lengths = np.sqrt(np.square(z).sum(axis=2).max(axis=0))
         weights = given * self._scaled_down(given, lengths)
         loss, wide = self._losses(fitted, weights * lengths)
-        found = self._of_columns(given, plain) | {"moments": z[0].T * weights @ z[0]}
+        found = self._of_columns(plain) | {"moments": z[0].T * weights @ z[0]}
         marginal = fitted[0] + (query.marginal - query.planes[:, 0])[:, None]
         if kind.site_intercepts:
             found["intercepts"] = self._intercepts(loss, fitted[0], marginal, plain)
@@ -260,7 +260,7 @@ class SiteSums:
         quantiles, scales = query.quantiles[:, None], query.scales[:, None]
         return smoothed_loss(quantiles, width, scales), smoothed_loss(quantiles, window, scales)
 
-    def _of_columns(self, given: Floats, plain: Floats) -> dict[str, Floats]:
+    def _of_columns(self, plain: Floats) -> dict[str, Floats]:
         rows, query = self._rows, self._query
         each = 1 / self._by_person(np.ones(len(rows)))[rows.people]
         standard = np.clip((self._columns - query.column_centre) / query.column_spread, -1, 1)
