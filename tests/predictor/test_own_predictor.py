@@ -265,3 +265,18 @@ def test_sources_of_a_skewed_outcome_in_other_units_are_not_used_by_a_small_targ
     with pytest.warns(fq.FedQuantileWarning, match="other units"):
         found = fit(*site(30, 0), sources).predict_interval(NEW)[1]
     np.testing.assert_allclose(found, fit(*site(30, 0)).predict_interval(NEW)[1])
+
+
+def test_sources_lend_the_whole_of_an_interaction():
+    rng = np.random.default_rng(0)
+
+    def site(n):
+        X = pd.DataFrame({"a": rng.choice([-1.0, 1.0], n), "b": rng.choice([-1.0, 1.0], n)})
+        return X, (2 * X.a + X.b + X.a * X.b).to_numpy() + 0.5 * rng.normal(size=n)
+
+    cp = fq.PersonalizedConformalRegressor()
+    lent = [cp.summarize(*site(300), site=str(j)) for j in range(4)]
+    with pytest.warns(fq.CalibrationWarning, match="NOT GUARANTEED"):
+        cp.fit_conformalize(*site(0), sources=lent, site="new")
+    X = site(500)[0]
+    assert np.abs(cp.predict(X) - (2 * X.a + X.b + X.a * X.b)).max() < 0.2

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.conformal.predictors.fixed_point import GRID, on_grid
-from fedquantile.conformal.predictors.losses import LogScale, Loss
+from fedquantile.conformal.predictors.losses import Huber, LogScale, Loss
 from fedquantile.conformal.predictors.smooth import (
     INDICATOR_SPREAD,
     Sample,
@@ -50,6 +50,10 @@ def fit_models(
 ) -> SiteModels:
     """Models of what `offset` leaves of y (outputs, rows)."""
     smooth = fit_smooth(sample, y, loss, offset)
+    if sample.lending and isinstance(loss, Huber):
+        # A target averages the two models over many sources, which leaves mostly their bias.
+        # So the trees aim at what makes that average right, and make up for the smooth model.
+        y = 2 * y - offset - smooth.held_out
     grow = trees and len(y) <= _MOST_TREE_CLASSES
     if grow and (boosted := boost(sample, y, loss, offset, rng)):
         return SiteModels(
