@@ -17,17 +17,16 @@ _FEWEST_AT_KNOT = 6
 _LARGEST = 1e3  # of a ramp's rise
 
 
-def mend(sample: Sample, y: Floats, loss: Loss, scale: Floats) -> tuple[Smooth | None, Floats]:
+def mend(sample: Sample, y: Floats, loss: Loss, offset: Floats) -> tuple[Smooth | None, Floats]:
     """A correction on many knots, if one is needed, and its values out of fold.
 
-    `y` are the held-out errors and `scale` their expected sizes; or, for a model of those sizes,
-    the errors' own sizes and the logarithms that it expects.
+    `y` are the held-out errors; or, for a model of their scale, their sizes, with the logarithms
+    that it expects as the `offset`.
     """
     n, of_scale = len(y), isinstance(loss, LogScale)
     if len(sample.people) < FEWEST_TO_MEND:
         return None, np.zeros(n)
-    offset, scale = (scale, np.ones(n)) if of_scale else (np.zeros(n), scale)
-    misfit = loss.newton((y / scale)[None], offset[None])[0][0] * np.sqrt(sample.weights)
+    misfit = loss.newton(y[None], offset[None])[0][0] * np.sqrt(sample.weights)
     misfit = (misfit - misfit.mean()) / (misfit.std() + 1e-300)
     worst = np.array([_worst_band(values, misfit) for values in sample.X])
     chosen = [j for j in np.argsort(-worst)[:_MOST_COLUMNS] if worst[j] > _CLEAR]
@@ -46,9 +45,8 @@ def mend(sample: Sample, y: Floats, loss: Loss, scale: Floats) -> tuple[Smooth |
         phases=np.zeros(0),
     )
     ramps = steps(basis, sample.X)[lines:] / GRID
-    weights = sample.weights / scale**2
     # Each ramp enters as a line with a variance of its own, and gets no knots itself.
-    fine = sample._replace(X=ramps, weights=weights / weights.mean(), min_leaf=n)
+    fine = sample._replace(X=ramps, weights=sample.weights / sample.weights.mean(), min_leaf=n)
     unit = 1.0 if of_scale else 5 * float(np.abs(y).mean()) + 1e-300
     fit, held_out = fit_smooth(fine, y[None] / unit, loss, offset[None])
     slopes = (unit * fit.coefficients / fit.basis.spread[:, None]).clip(-_LARGEST, _LARGEST)

@@ -121,12 +121,10 @@ def fit_prior(
     smooth = trees = detail = None
     own: list[Floats] = []
     if sample is not None and modelled.located:
-        smooth, trees, held_out = fit_models(
-            with_input(sample, said.mean), left[None], Huber(), rng
-        )
-        own, left = list(held_out[:, 0]), left - held_out[:, 0].mean(axis=0)
         inputs = with_input(sample, said.mean)
-        detail, mended = mend(inputs, left, Huber(), _spread(sample, z - left, left))
+        smooth, trees, held_out = fit_models(inputs, left[None], Huber(), rng)
+        own, left = list(held_out[:, 0]), left - held_out[:, 0].mean(axis=0)
+        detail, mended = mend(inputs, left, Huber(), np.zeros(n))
         own, left = [values + mended for values in own], left - mended
     usual = float(probed.log_scale.mean())
     measured = not sources or sample is not None or (misfit and chooses)
@@ -174,14 +172,6 @@ def _terms(pilot: PilotRows, sources: Sequence[Source]) -> Terms:
     table = plan.added(pilot.table)
     more = table.columns[len(pilot.table.columns) :][:_MOST_PLAN_TERMS]
     return replace(fit_terms(table, (*pilot.columns, *more), sources), plan=plan if more else None)
-
-
-def _spread(sample: Sample, fitted: Floats, errors: Floats) -> Floats:
-    """A first guess at the size of each row's error, where there are rows enough to use it."""
-    if len(sample.people) < FEWEST_TO_MEND:
-        return np.ones(len(errors))
-    errors = errors / (np.abs(errors).mean() + 1e-300)
-    return np.exp(fit_scale(with_input(sample, fitted), errors).held_out[0].clip(-1.5, 1.5))
 
 
 def _as_another_source(
