@@ -160,7 +160,7 @@ def pooled(arguments: Namespace) -> str:
             if not draws.targets(table, size, data):
                 cells.append("")
                 continue
-            repeats = range(3 if arguments.quick or size == 1000 else 9)
+            repeats = range(3 if arguments.quick else 27)  # a draw may leave only 58 test rows
             ours = [draws.one_repeat(table, size, r, "real", data)["score"] for r in repeats]
             theirs = np.array([_pooled(table, size, r, data) for r in repeats])
             cells.append(
