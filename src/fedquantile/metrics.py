@@ -292,11 +292,12 @@ def lowest_bands(bands: pd.DataFrame, hits: Bools, fewest: float) -> pd.DataFram
     """For each column of `bands_of`, the least covered band of at least `fewest` rows."""
     found = []
     for name, band in bands.items():
-        means = pd.Series(hits, band.index).groupby(band, observed=True).agg(["size", "mean"])
-        if len(means := means[means["size"] >= fewest]):
-            rows, share = means.loc[worst := means["mean"].idxmin()]
-            ends = binomial_interval(share * rows, (1 - share) * rows)
-            found.append((name, worst, int(rows), share, *map(float, ends)))
+        codes, names = pd.factorize(band, sort=True)
+        rows, held = np.bincount(codes + 1)[1:], np.bincount(codes + 1, hits)[1:]
+        if len(large := np.flatnonzero(rows >= fewest)):
+            j = large[np.argmin(held[large] / rows[large])]
+            ends = binomial_interval(held[j], rows[j] - held[j])
+            found.append((name, names[j], int(rows[j]), held[j] / rows[j], *map(float, ends)))
     return pd.DataFrame(found, columns=["column", "band", "rows", "coverage", "lower", "upper"])
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy.stats import betabinom
 
-from fedquantile.arrays import Floats
+from fedquantile.arrays import Floats, Ints
 from fedquantile.conformal.censored import shown_covered
 from fedquantile.conformal.fitted import predictor_state
 from fedquantile.conformal.ranks import conformal_rank
@@ -113,8 +113,8 @@ def _measured(predictor: Any, test: Rows) -> list[dict[str, Any]]:
 
 
 def _means(part: pd.DataFrame) -> dict[str, Any]:
-    units = part.groupby(["site", "unit"]).ngroup().to_numpy()
-    sites = pd.factorize(part["site"])[0]
+    sites, units = pd.factorize(part["site"])[0], part["unit"].to_numpy()
+    _, people, units = np.unique(sites * (units.max() + 1) + units, True, True)
     share, error = mean_and_error(part["covered"].to_numpy(float), units)
     # Clopper and Pearson's interval, on as many independent rows as the id groups are worth.
     n = float(len(part))
@@ -134,7 +134,7 @@ def _means(part: pd.DataFrame) -> dict[str, Any]:
             "median_lower": part["lower"].median(),
             "with_upper": np.isfinite(part["upper"]).mean(),
         }
-    expected = _expected(part) if independent else (np.nan, np.nan)
+    expected = _expected(part, sites) if independent else (np.nan, np.nan)
     means["expected_lower"], means["expected_upper"] = expected
     with np.errstate(invalid="ignore"):
         values = {
@@ -148,16 +148,19 @@ def _means(part: pd.DataFrame) -> dict[str, Any]:
                 # A site's rows share one fit and calibration, whose luck shows between sites.
                 error = np.fmax(error, mean_and_error(series.to_numpy(), sites)[1])
             means[f"{name}_error"] = error
-    return means | _worst_band(part)
+    return means | _worst_band(part, people)
 
 
-def _worst_band(part: pd.DataFrame) -> dict[str, Any]:
+def _worst_band(part: pd.DataFrame, first_rows: Ints) -> dict[str, Any]:
     """The least covered band of any column, among those with enough rows for each person."""
-    people = part.drop_duplicates(["site", "unit"])
+    none = {"worst_band": "", "worst_band_rows": 0, "worst_band_coverage": np.nan}
+    if len(first_rows) < _FEWEST_IN_BAND:
+        return none
+    people = part.iloc[first_rows]
     hits = people["possibly" if "possibly" in part else "covered"].to_numpy(bool)
     found = lowest_bands(people.filter(regex=f"^{_BAND}"), hits, _FEWEST_IN_BAND)
     if found.empty:
-        return {"worst_band": "", "worst_band_rows": 0, "worst_band_coverage": np.nan}
+        return none
     worst = found.sort_values("coverage").iloc[0]
     return {
         "worst_band": f"{worst['column'].removeprefix(_BAND)}, {worst['band']}",
@@ -166,21 +169,17 @@ def _worst_band(part: pd.DataFrame) -> dict[str, Any]:
     }
 
 
-def _expected(part: pd.DataFrame) -> tuple[float, float]:
+def _expected(part: pd.DataFrame, sites: Ints) -> tuple[float, float]:
     """The range that holds a valid method's held-out coverage 95% of the time, or more.
 
     With n calibration rows and rank k, a site's covered rows are beta-binomial(k, n + 1 − k).
     Tied scores, as in label sets, can only raise them.
     """
-    chances = np.ones(1)
-    for _, rows in part.groupby("site"):
-        n, level = rows["calibration_rows"].iloc[0], rows["confidence_level"].iloc[0]
-        rank, counts = conformal_rank(float(level), int(n)), np.arange(len(rows) + 1)
-        own = (
-            betabinom.pmf(counts, len(rows), rank, n + 1 - rank)
-            if rank <= n
-            else counts == len(rows)
-        )
+    chances, level = np.ones(1), float(part["confidence_level"].iloc[0])
+    _, firsts, sizes = np.unique(sites, return_index=True, return_counts=True)
+    for n, rows in zip(part["calibration_rows"].to_numpy()[firsts], sizes, strict=True):
+        rank, counts = conformal_rank(level, int(n)), np.arange(rows + 1)
+        own = betabinom.pmf(counts, rows, rank, n + 1 - rank) if rank <= n else counts == rows
         chances = _convolve(chances, own.astype(float))
     low, high = np.searchsorted(np.cumsum(chances), [0.025, 0.975]) / len(part)
     return low, high
