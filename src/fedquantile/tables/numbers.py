@@ -34,6 +34,7 @@ _PLAIN = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | str.maketrans
 _GROUPED = re.compile(
     r"[-+]?(?:[1-9]\d{0,2}([, '])\d{3}(?:\1\d{3})*|[1-9]\d?(?:,\d\d)+,\d{3})(?:\.\d*)?"
 )
+_DECIMAL_COMMA = re.compile(r"-?[0-9]+,(?:[0-9]{1,2}|[0-9]{4,})")
 # With a decimal comma, cells are read with their points and commas swapped.
 _EMPTY = {
     spelling for word in MISSING | MAYBE_MISSING for spelling in (word, word.replace(".", ","))
@@ -179,16 +180,24 @@ def _as_json(block: str) -> Floats | None:
     """Most blocks are JSON numbers, which msgspec reads as exactly as `float`, and much faster."""
     if "," in block:
         return None
-    text = f",{block.replace(END, ',')},".replace("NA", "null")
-    text = text.replace(",,", ",null,").replace(",,", ",null,")
+    text = block.replace(END, ",")
+    if (values := _json_list(text)) is None:
+        text = f",{text},".replace("NA", "null").replace(",,", ",null,").replace(",,", ",null,")
+        values = _json_list(text[1:-1])
+    return values
+
+
+def _json_list(text: str) -> Floats | None:
     try:
-        values = np.array(_JSON.decode(f"[{text[1:-1]}]"), dtype=np.float64)
+        values = _JSON.decode(f"[{text}]")
     except (msgspec.DecodeError, UnicodeError):
         return None
-    return values if len(values) else None
+    return np.fromiter(values, np.float64, len(values)) if values else None
 
 
 def _value(cell: str) -> float:
+    if "," in cell and _DECIMAL_COMMA.fullmatch(cell):
+        return UNREADABLE  # every column is tried with both marks, so this case is the commonest
     try:
         return _unusual_value(cell) if "_" in cell else float(cell)
     except ValueError:

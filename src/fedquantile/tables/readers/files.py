@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from itertools import groupby, islice
 from typing import IO, cast
 
 import numpy as np
@@ -32,8 +33,10 @@ from fedquantile.tables.readers.cells import (
 from fedquantile.tables.readers.text import (
     HeadedRecords,
     Header,
+    PlainRows,
     delimited_rows,
     is_blank,
+    rows_in_block,
     trimmed_width,
 )
 from fedquantile.tables.readers.typed_files import (
@@ -43,7 +46,6 @@ from fedquantile.tables.readers.typed_files import (
     statistical_table,
 )
 
-_BLOCK_CELLS = 40_000  # cells that are separate strings at one time
 _BLOCK_BYTES = 2**20
 _MOST_NOTES = 20  # lines of notes below a table
 _UNSUPPORTED: dict[bytes | tuple[bytes, ...], str] = {
@@ -190,18 +192,17 @@ def _collect(
     source: str, header: Header, rows: HeadedRecords, advance: Callable[[], None]
 ) -> RawTable:
     names = header.cells
-    blocks, lines, block = [], array("q"), []
+    blocks, lines = [], array("q")
     notes: list[Record] = []
-    block_rows = max(_BLOCK_CELLS // len(names), 200)
-    for line, cells in _whole_rows(source, header, rows.records, notes):
-        lines.append(line)
-        block.append(cells)
-        if len(block) == block_rows:
-            blocks.append(list(map(Cells.of, zip(*block, strict=True))))
-            block = []
+    for kind, records in groupby(_whole_rows(source, header, rows.records, notes), type):
+        while some := list(islice(records, 1 if kind is PlainRows else rows_in_block(len(names)))):
+            if isinstance(some[0], PlainRows):
+                lines.extend(some[0].lines)
+                blocks.append(some[0].columns)
+            else:
+                lines.extend(cast(int, line) for line, _ in some)
+                blocks.append(list(map(Cells.of, zip(*(row for _, row in some), strict=True))))
             advance()
-    if block:
-        blocks.append(list(map(Cells.of, zip(*block, strict=True))))
     columns = [Cells.joined(column) for column in zip(*blocks, strict=True)]
     if notes:
         _skip_notes(source, header, notes, columns[0].head() if columns else ())
@@ -218,14 +219,20 @@ def _collect(
 
 
 def _whole_rows(
-    source: str, header: Header, records: Iterator[Record], notes: list[Record]
-) -> Iterator[Record]:
+    source: str, header: Header, records: Iterator[Record | PlainRows], notes: list[Record]
+) -> Iterator[Record | PlainRows]:
     """Rows as wide as the header. Another width may mean shifted cells, and is refused.
 
     Lines of one cell below the last row are put in `notes`.
     """
     names, width, named = header.cells, len(header.cells), trimmed_width(header.cells)
-    for line, cells in records:
+    for record in records:
+        if isinstance(record, PlainRows):
+            if notes:
+                raise _uneven(source, header, *notes[0])
+            yield record
+            continue
+        line, cells = record
         if not (cells and str(cells[0]).strip()) and is_blank(cells):
             continue
         if cells == names:  # files that were joined end to end

@@ -7,8 +7,8 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import replace
-from itertools import chain, islice
-from typing import IO, NamedTuple
+from itertools import chain, islice, repeat
+from typing import IO, NamedTuple, cast
 
 import chardet
 
@@ -16,8 +16,9 @@ from fedquantile.errors import InputError
 from fedquantile.notes import option, remark
 from fedquantile.study.limits import require_few_columns
 from fedquantile.study.names import column_key
-from fedquantile.tables.readers.cells import END, ReadOptions, Record, cell_text
+from fedquantile.tables.readers.cells import END, Cells, ReadOptions, Record, cell_text
 
+_BLOCK_CELLS = 40_000  # cells that are separate strings at one time
 HEAD_ROWS = 200  # the header is looked for among these
 _NUMBER = re.compile(r"[-+]?[\d.,]+")
 _UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
@@ -82,11 +83,22 @@ def _first_full_row(rows: Sequence[Sequence[str]]) -> int:
     return next(i for i, count in enumerate(filled) if count >= least)
 
 
+class PlainRows(NamedTuple):
+    """Consecutive lines that are all whole rows, as columns of one block."""
+
+    lines: range
+    columns: list[Cells]
+
+
+def rows_in_block(width: int) -> int:
+    return max(_BLOCK_CELLS // width, 200)
+
+
 class HeadedRecords(NamedTuple):
     """A file's header, the rows below it, and the options that were given or found."""
 
     header: Header | None
-    records: Iterator[Record]
+    records: Iterator[Record | PlainRows]
     options: ReadOptions
 
 
@@ -114,7 +126,7 @@ def delimited_rows(
     spaced = separator == " " or f"{separator} " in head[header.line - 1]
     rest = chain(head[header.line - 1 :], lines)
     records = _records(rest, source, header.line, separator, spaced=spaced)
-    names = next(records)[1]
+    names = cast(Record, next(records))[1]
     if _has_row_names(header, head):
         names = ["", *names]
     header = header._replace(cells=names)
@@ -186,24 +198,44 @@ def _merit(header: Header) -> tuple[int, bool, int]:
 
 def _records(
     lines: Iterator[str], source: str, line: int, separator: str, *, spaced: bool
-) -> Iterator[Record]:
-    """Only lines with quotation marks need the CSV reader, which is much slower than a split."""
-    held: list[str] = []
+) -> Iterator[Record | PlainRows]:
+    """The header, and then the rows. The CSV reader is slow, and only quotation marks need it."""
+    held = list(islice(lines, 1))
     feed = iter(lambda: held.pop() if held else next(lines, ""), "")
     # Strict, or one stray quote would swallow the rows below it.
     reader = csv.reader(feed, delimiter=separator, skipinitialspace=spaced, strict=True)
     try:
-        for text in lines:
-            if spaced or '"' in text:
-                held.append(text)
-                before = reader.line_num
-                yield line, next(reader, [])
-                line += reader.line_num - before
-            else:
-                yield line, text.rstrip("\r\n").split(separator)
-                line += 1
+        yield line, (names := next(reader, []))
+        line += reader.line_num
+        while block := list(islice(lines, rows_in_block(len(names) or 1))):
+            if not spaced and (columns := _plain_columns(block, separator, names)):
+                yield PlainRows(range(line, line + len(block)), columns)
+                line += len(block)
+                continue
+            held += reversed(block)
+            while held:
+                if spaced or '"' in held[-1]:
+                    before = reader.line_num
+                    yield line, next(reader, [])
+                    line += reader.line_num - before
+                else:
+                    yield line, held.pop().rstrip("\r\n").split(separator)
+                    line += 1
     except csv.Error:
         raise InputError(
             f'{source}, line {line}: a quotation mark (") is not closed at the end of its cell, '
             "or the cell is over 131,072 characters. Remove the mark, or save the file again."
         ) from None
+
+
+def _plain_columns(lines: list[str], separator: str, names: list[str]) -> list[Cells] | None:
+    """Split all at once, unless a line may be quoted, uneven, blank or the header again."""
+    text, width = "".join(lines), len(names)
+    if '"' in text or set(map(str.count, lines, repeat(separator))) != {width - 1}:
+        return None
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    cells = text.removesuffix("\n").replace("\n", separator).split(separator)
+    if names[0] in (firsts := cells[::width]) or not all(map(str.strip, firsts)):
+        return None
+    return [Cells.of(cells[j::width]) for j in range(width)]
