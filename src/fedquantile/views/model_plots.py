@@ -123,14 +123,13 @@ def draw_forest(
         low, high = ax.get_xlim()
     if low < 0 < high:
         ax.axvline(0, color=INK, linewidth=0.7, linestyle=":")
-    name_rows(ax, names)
-    ax.get_yticklabels()[len(sites)].set_fontweight("bold")
+    name_rows(ax, names, bold=len(sites))
     ax.locator_params(axis="x", nbins=5)
     title = f"Slope of the {of}: {as_label(combined.term, 32)}"
     if np.isfinite(between.spread):
         spread = np.format_float_positional(between.spread, 2, fractional=False, trim="-")
         title += f"\nI² = {between.i_squared:.0%}, spread between sites {spread}"
-    ax.set_xlabel(title)
+    ax.set(xlabel=title)
     if len(sites):
         legend(ax, 3)
     return ax

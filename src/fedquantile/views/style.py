@@ -3,7 +3,6 @@
 import base64
 import io
 import math
-import unicodedata
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,8 +17,10 @@ from matplotlib.text import Text as Label
 
 from fedquantile.document import Picture
 from fedquantile.errors import printable
+from fedquantile.views.sketch import FONTS, FRAME, STRIPE, Sketch, ems
+from fedquantile.views.sketch import INK as INK
 
-INK, BLUE, PALE, ORANGE, GREY = "#1c2530", "#17558c", "#cfe0ef", "#c2570c", "#6b7480"
+BLUE, PALE, ORANGE, GREY = "#17558c", "#cfe0ef", "#c2570c", "#6b7480"
 FILLED: dict[str, Any] = {"marker": "o", "color": BLUE}
 HOLLOW: dict[str, Any] = {"marker": "s", "color": GREY, "markerfacecolor": "white"}
 WIDTH = 4.8  # inches
@@ -30,8 +31,8 @@ _STYLE: dict[str, Any] = {
     "svg.hashsalt": "fedquantile",  # the same results give the same page
     "font.size": 9,
     "axes.titley": 1.0,  # or every label is measured to place a title
-    "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
-    "axes.edgecolor": "#8a929c",
+    "font.sans-serif": FONTS,
+    "axes.edgecolor": FRAME,
     **dict.fromkeys(["text.color", "axes.labelcolor", "xtick.color", "ytick.color"], INK),
 }
 
@@ -51,6 +52,8 @@ def height_for(rows: int, marks: int = 1) -> float:
 
 def axes(ax: Axes | None, height: float = 3.2, width: float = WIDTH) -> Axes:
     """The caller's axes, or else those of a new figure of this size."""
+    if isinstance(ax, Sketch):
+        return ax
     if ax is None:
         import matplotlib.pyplot as plt
 
@@ -59,17 +62,23 @@ def axes(ax: Axes | None, height: float = 3.2, width: float = WIDTH) -> Axes:
     return ax
 
 
-def name_rows(ax: Axes, names: Sequence[object]) -> None:
+def name_rows(ax: Axes, names: Sequence[object], bold: int | None = None) -> None:
     """One name for each of the rows 0, 1, ..., from the top, in a size that fits."""
+    labels, limits = [as_label(name) for name in names], (len(names) - 0.4, -0.6)
+    if isinstance(ax, Sketch):
+        ax.set(rows=labels, bold=bold, ylim=limits)
+        return
     points = 72 * ax.bbox.height / ax.figure.dpi / max(len(names), 1)
     size = float(np.clip(0.9 * points, 4, 9))
-    ax.set_yticks(range(len(names)), [as_label(name) for name in names], fontsize=size)
-    ax.set_ylim(len(names) - 0.4, -0.6)
+    ax.set_yticks(range(len(names)), labels, fontsize=size)
+    if bold is not None:
+        ax.get_yticklabels()[bold].set_fontweight("bold")
+    ax.set_ylim(*limits)
     ax.tick_params(axis="y", length=0)
     ax.spines["left"].set_visible(False)
     stripes = [[(x, row + y) for x, y in _STRIPE] for row in range(0, len(names), 2)]
     across = ax.get_yaxis_transform()
-    shading = PolyCollection(stripes, color="#f3f5f7", linewidth=0, zorder=0, transform=across)
+    shading = PolyCollection(stripes, color=STRIPE, linewidth=0, zorder=0, transform=across)
     ax.add_collection(shading, autolim=False)
 
 
@@ -81,6 +90,8 @@ def point_ranges(ax: Axes, rows: Any, values: Any, lower: Any, upper: Any, **sty
 
 def legend(ax: Axes, columns: int = 2) -> None:
     """Above the axes, where it hides nothing."""
+    if isinstance(ax, Sketch):  # it always has one
+        return
     ax.legend(
         loc="lower right",
         bbox_to_anchor=(1, 1),
@@ -114,7 +125,19 @@ def picture(
         draw(ax)
         _leave_margins(figure, ax)
         figure.savefig(svg, format="svg", metadata=dict.fromkeys(["Date", "Creator"]))
-    uri = "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+    return _embedded(svg.getvalue(), description, height, width)
+
+
+def sketched(
+    draw: Callable[[Any], object], description: str, height: float, width: float = WIDTH
+) -> Picture:
+    """As `picture`, for the plots that a `Sketch` can draw."""
+    draw(sketch := Sketch(width, height))
+    return _embedded(sketch.svg(), description, height, width)
+
+
+def _embedded(svg: bytes, description: str, height: float, width: float) -> Picture:
+    uri = "data:image/svg+xml;base64," + base64.b64encode(svg).decode()
     pixels = round(width * _PIXELS_PER_INCH), round(height * _PIXELS_PER_INCH)
     return Picture(uri, *pixels, description)
 
@@ -140,10 +163,4 @@ def _leave_margins(figure: Figure, ax: Axes) -> None:
 
 def _inches(label: Label) -> float:
     longest = max(label.get_text().split("\n"), key=len)
-    ems = (
-        1.0
-        if unicodedata.east_asian_width(c) in "WF" or c in "mwMW…"
-        else 0.58 + 0.16 * c.isupper()
-        for c in longest
-    )
-    return sum(ems) * float(label.get_fontsize()) / 72
+    return ems(longest) * float(label.get_fontsize()) / 72
