@@ -11,7 +11,7 @@ from fedquantile.errors import quoted
 from fedquantile.quantile.combined import model_state, whole_state
 from fedquantile.quantile.federated import FederatedQuantileRegressor
 from fedquantile.views.model_plots import draw_forest
-from fedquantile.views.style import height_for, sketched
+from fedquantile.views.style import height_for, quick_picture
 from fedquantile.views.wording import slope_labels, target
 from fedquantile.wording import p_value
 
@@ -61,7 +61,7 @@ def blocks(model: FederatedQuantileRegressor, slopes: pd.DataFrame) -> Iterator[
     yield Text(text)
     yield Gallery(
         [
-            sketched(
+            quick_picture(
                 partial(
                     draw_forest,
                     sites=sites[sites["term"] == row.term],

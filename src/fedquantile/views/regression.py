@@ -23,7 +23,7 @@ from fedquantile.study.plan import effect_name
 from fedquantile.views import agreement, exposure, times
 from fedquantile.views.inputs import ReportInputs
 from fedquantile.views.model_plots import draw_centiles, draw_coefficients
-from fedquantile.views.style import picture, sketched
+from fedquantile.views.style import picture, quick_picture
 from fedquantile.views.wording import effect_label, outcome_name, slope_labels, subgroup, target
 from fedquantile.wording import centile, counted, listed, middle, p_value
 
@@ -234,7 +234,7 @@ def _details(
     if len(model.quantiles_) > 1 and len(shown):
         yield Gallery(
             [
-                sketched(
+                quick_picture(
                     partial(
                         draw_coefficients,
                         table=table[table["term"] == term].assign(term=labels[term]),

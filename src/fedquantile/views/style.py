@@ -17,8 +17,8 @@ from matplotlib.text import Text as Label
 
 from fedquantile.document import Picture
 from fedquantile.errors import printable
-from fedquantile.views.sketch import FONTS, FRAME, STRIPE, Sketch, ems
-from fedquantile.views.sketch import INK as INK
+from fedquantile.views.svg_axes import FONTS, FRAME, STRIPE, SvgAxes, ems
+from fedquantile.views.svg_axes import INK as INK
 
 BLUE, PALE, ORANGE, GREY = "#17558c", "#cfe0ef", "#c2570c", "#6b7480"
 FILLED: dict[str, Any] = {"marker": "o", "color": BLUE}
@@ -52,7 +52,7 @@ def height_for(rows: int, marks: int = 1) -> float:
 
 def axes(ax: Axes | None, height: float = 3.2, width: float = WIDTH) -> Axes:
     """The caller's axes, or else those of a new figure of this size."""
-    if isinstance(ax, Sketch):
+    if isinstance(ax, SvgAxes):
         return ax
     if ax is None:
         import matplotlib.pyplot as plt
@@ -65,7 +65,7 @@ def axes(ax: Axes | None, height: float = 3.2, width: float = WIDTH) -> Axes:
 def name_rows(ax: Axes, names: Sequence[object], bold: int | None = None) -> None:
     """One name for each of the rows 0, 1, ..., from the top, in a size that fits."""
     labels, limits = [as_label(name) for name in names], (len(names) - 0.4, -0.6)
-    if isinstance(ax, Sketch):
+    if isinstance(ax, SvgAxes):
         ax.set(rows=labels, bold=bold, ylim=limits)
         return
     points = 72 * ax.bbox.height / ax.figure.dpi / max(len(names), 1)
@@ -90,7 +90,7 @@ def point_ranges(ax: Axes, rows: Any, values: Any, lower: Any, upper: Any, **sty
 
 def legend(ax: Axes, columns: int = 2) -> None:
     """Above the axes, where it hides nothing."""
-    if isinstance(ax, Sketch):  # it always has one
+    if isinstance(ax, SvgAxes):  # it always has one
         return
     ax.legend(
         loc="lower right",
@@ -128,12 +128,12 @@ def picture(
     return _embedded(svg.getvalue(), description, height, width)
 
 
-def sketched(
+def quick_picture(
     draw: Callable[[Any], object], description: str, height: float, width: float = WIDTH
 ) -> Picture:
-    """As `picture`, for the plots that a `Sketch` can draw."""
-    draw(sketch := Sketch(width, height))
-    return _embedded(sketch.svg(), description, height, width)
+    """As `picture`, for the plots that `SvgAxes` can draw."""
+    draw(ax := SvgAxes(width, height))
+    return _embedded(ax.svg(), description, height, width)
 
 
 def _embedded(svg: bytes, description: str, height: float, width: float) -> Picture:

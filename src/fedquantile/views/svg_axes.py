@@ -1,6 +1,6 @@
 """The two plots that a report repeats for every model, written straight to SVG.
 
-Matplotlib takes thirty times as long for each. A `Sketch` has the few methods of its `Axes` that
+Matplotlib takes over ten times as long for each. `SvgAxes` has the few methods of its `Axes` that
 those plots call, so that each is still described only once.
 """
 
@@ -33,7 +33,7 @@ class _Mark(NamedTuple):
     style: dict[str, Any]  # in matplotlib's words
 
 
-class Sketch:
+class SvgAxes:
     """Marks on two linear axes. Sizes are in points."""
 
     def __init__(self, width: float, height: float) -> None:
@@ -97,7 +97,8 @@ class Sketch:
             spans = (left, right, across), (bottom, top, up)
             return np.array([a + (b - a) * share.clip(0, 1) for a, b, share in spans])
 
-        parts, frame = [], f"M{left:.1f} {bottom if rows else top}V{bottom}H{right}"
+        parts: list[str] = []
+        frame = f"M{left:.1f} {bottom if rows else top}V{bottom}H{right}"
         for row in range(0, len(rows or ()), 2):
             corners = placed([[*_WHOLE, *_WHOLE[::-1]]], row + np.array([[-1, -1, 1, 1]]) / 2)
             parts += _paths(corners, {"filled": True, "color": STRIPE, "linewidth": 0})
