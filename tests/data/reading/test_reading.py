@@ -261,3 +261,26 @@ def test_python_is_advised_of_arguments_that_summarize_takes(tmp_path):
         summarize(study, path, header_line=99, **same)
     with pytest.raises(InputError, match="decimal= is for reading a file"):
         summarize(study, rows, decimal=",", **same)
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("row", [0, 198, 199, 200, 450, 799])
+def test_one_odd_line_among_plain_ones_keeps_its_cells_and_the_line_numbers(tmp_path, end, row):
+    header, rest = ",".join(f"c{j}" for j in range(200)), ",0" * 198
+
+    def read_with(odd):
+        lines = [f"{i},a{rest}" for i in range(800)]
+        lines.insert(row, odd)
+        (tmp_path / "t.csv").write_bytes(end.join([header, *lines]).encode())
+        return read_table(tmp_path / "t.csv", expect=["c0"])
+
+    for skipped in (header, "", "," * 199):
+        table = read_with(skipped)
+        assert list(table.columns[0]) == list(map(str, range(800)))
+        assert list(table.lines) == [i + 2 + (i >= row) for i in range(800)]
+    table = read_with(f'x,"b,{end}c"{rest}')
+    assert list(table.columns[1]) == ["a"] * row + [f"b,{end}c"] + ["a"] * (800 - row)
+    assert list(table.lines) == [i + 2 + (i > row) for i in range(801)]
+    for uneven in ("a note", f"1,a,b{rest}"):
+        with pytest.raises(InputError, match=f"line {row + 2} has"):
+            read_with(uneven)

@@ -192,17 +192,19 @@ def _collect(
     source: str, header: Header, rows: HeadedRecords, advance: Callable[[], None]
 ) -> RawTable:
     names = header.cells
-    blocks, lines = [], array("q")
+    blocks: list[list[Cells]] = []
+    lines = array("q")
     notes: list[Record] = []
     for kind, records in groupby(_whole_rows(source, header, rows.records, notes), type):
         while some := list(islice(records, 1 if kind is PlainRows else rows_in_block(len(names)))):
+            if blocks:
+                advance()
             if isinstance(some[0], PlainRows):
                 lines.extend(some[0].lines)
                 blocks.append(some[0].columns)
             else:
                 lines.extend(cast(int, line) for line, _ in some)
                 blocks.append(list(map(Cells.of, zip(*(row for _, row in some), strict=True))))
-            advance()
     columns = [Cells.joined(column) for column in zip(*blocks, strict=True)]
     if notes:
         _skip_notes(source, header, notes, columns[0].head() if columns else ())
