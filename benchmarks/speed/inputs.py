@@ -37,6 +37,9 @@ def _simulated(kind: str, n: int, p: int) -> tuple[np.ndarray, np.ndarray]:
         X[:, :half] = np.exp(X[:, :half])
         X[:, half:] = rng.random((n, p - half)) < np.geomspace(0.01, 0.5, p - half)
         noise = rng.standard_t(3, n) * (1 + X[:, 0])
+    elif kind == "noise that grows":
+        X[:, 0] = np.exp(X[:, 0])
+        noise = rng.standard_t(3, n) * X[:, 0]
     elif kind == "heavy tails":
         X, noise = rng.standard_t(3, (n, p)), rng.standard_t(3, n)
     elif kind == "a dummy with three ones":

@@ -15,7 +15,7 @@ from benchmarks.speed.clock import extra_megabytes, timed
 from benchmarks.speed.inputs import Input, load
 
 NINETEEN = [k / 20 for k in range(1, 20)]
-KINDS = ("Gaussian", "heavy tails", "skewed and dummy columns")
+KINDS = ("Gaussian", "heavy tails", "noise that grows", "skewed and dummy columns")
 SMALLER_KINDS = ("a dummy with three ones", "ties", "sorted rows")  # not run at a million rows
 OTHERS = ("conquer", "statsmodels", "sklearn", "pyfixest")
 

@@ -26,6 +26,7 @@ _NEVER_ZERO = re.compile(
     r"|creatinine|albumin|ha?emoglobin|pulse|heart_rate|age|weight)($|_)"
 )
 _SAMPLE = 4000  # rows that are looked at, besides the least and the greatest value
+_FOLDED = 64
 _TIME = re.compile("time|date|stamp|epoch|_at$")
 _DATE = re.compile(
     r"date|datum|fecha|(^|_)(dt|dob|dod|born|admitted|discharged)($|_)|(_on|dt|birth)$"
@@ -48,6 +49,12 @@ def suspect_codes(values: Floats) -> list[float]:
     if not len(values):
         return []
     ends = [np.fmin.reduce(values), np.fmax.reduce(values)]
+    return _codes_among(values, ends)
+
+
+def _codes_among(values: Floats, ends: Sequence[float] | Floats) -> list[float]:
+    if ends[0] > -1 and ends[1] < 9:  # no code lies between
+        return []
     sample = values if len(values) <= _SAMPLE else np.append(thinned(values), ends)
     distinct, counts = np.unique(sample[~np.isnan(sample)], return_counts=True)
     usual = _is_usual(distinct)
@@ -92,11 +99,22 @@ def refuse_codes(column: Column, values: Floats, *, outcome: bool = False) -> No
 
 def refuse_codes_in(matrix: Floats, names: Sequence[str]) -> None:
     """The same for each column of a complete matrix, at little cost for most columns."""
-    ends = np.column_stack([matrix.min(axis=0), matrix.max(axis=0)])
+    ends = _column_ends(matrix)
     sample = np.sort(thinned(matrix, 300).T)
     tied = (sample[:, 1:] == sample[:, :-1]).any(axis=1)
     for j in np.flatnonzero(tied | _is_usual(ends).any(axis=1)).tolist():
-        refuse_codes(Column(names[j]), matrix[:, j])
+        if _codes_among(matrix[:, j], ends[j]) or _NEVER_ZERO.search(name_words(names[j])):
+            refuse_codes(Column(names[j]), matrix[:, j])
+
+
+def _column_ends(matrix: Floats) -> Floats:
+    """(columns, 2). NumPy is slow along short rows, so many rows are taken as one."""
+    rows, width = matrix.shape
+    if matrix.flags.c_contiguous and (whole := rows - rows % _FOLDED):
+        long = matrix[:whole].reshape(-1, _FOLDED * width)
+        ends = np.reshape([long.min(axis=0), long.max(axis=0)], (-1, width))
+        matrix = np.vstack([ends, matrix[whole:]])
+    return np.column_stack([matrix.min(axis=0), matrix.max(axis=0)])
 
 
 def thinned(values: Floats, most: int = _SAMPLE) -> Floats:
