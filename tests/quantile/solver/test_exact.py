@@ -246,3 +246,11 @@ def test_the_certificate_rejects_methods_that_stop_early(monkeypatch):
     monkeypatch.setattr(reduction, "simplex", interior.interior_point)
     with pytest.raises(SolverError, match="could not be certified"):
         solve(*problem("gaussian", 100, 3)[:2], [0.4])
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_plane_through_many_tied_rows_needs_no_interior_point(monkeypatch, weighted):
+    X, y, _ = problem("ties", 3000, 5)
+    weights = np.random.default_rng(1).uniform(0.5, 2, len(y)) if weighted else None
+    monkeypatch.delattr(reduction, "interior_point")
+    assert_optimal(X, y, [0.2, 0.5, 0.8], weights)

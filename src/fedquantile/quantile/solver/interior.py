@@ -9,6 +9,7 @@ from scipy.linalg import lapack
 from fedquantile.arrays import Floats
 
 _MAX_ITERATIONS = 500
+_MAX_PROJECTIONS = 20
 _TO_BOUNDARY = 0.999
 _TRY_VERTEX = 3e-3  # of the starting complementarity
 _CONVERGED = 1e-13
@@ -163,6 +164,34 @@ def _vertex(Z: Floats, r: Floats, tau: float, linear: Floats, slack: Floats) -> 
         return None
     dual[basis] = inside
     return Optimum(step, dual, 0)
+
+
+def least_squares(Z: Floats, r: Floats) -> Floats | None:
+    """The b for which Zᵀb is nearest r, unless these rows leave a direction open."""
+    factor = _firm_factor(Z)
+    return None if factor is None else lapack.dpotrs(factor, Z.dot(r), 1)[0]
+
+
+def inner_dual(Z: Floats, tau: float, linear: Floats) -> Floats | None:
+    """An a strictly between τ − 1 and τ with Za = −linear, if alternating projections find one.
+
+    The plane through these rows is then the one optimum.
+    """
+    if (factor := _firm_factor(Z)) is None:
+        return None
+    dual = np.full(Z.shape[1], tau - 0.5)
+    for _ in range(_MAX_PROJECTIONS):
+        dual -= lapack.dpotrs(factor, Z.dot(dual) + linear, 1)[0].dot(Z)
+        if np.abs(dual - (tau - 0.5)).max() < 0.5 - _STRICTLY_INSIDE:
+            return dual
+        dual = dual.clip(tau - 0.98, tau - 0.02)
+    return None
+
+
+def _firm_factor(Z: Floats) -> Floats | None:
+    gram = Z.dot(Z.T)
+    factor, failed = lapack.dpotrf(gram, 1)
+    return None if failed or factor.diagonal().min() ** 2 < 1e-6 * gram.max() else factor
 
 
 def _length(steepest_fall: float, share: float) -> float:

@@ -15,7 +15,7 @@ from fedquantile.quantile.solver.certificate import (
     Sides,
     check_loss,
 )
-from fedquantile.quantile.solver.interior import interior_point, simplex
+from fedquantile.quantile.solver.interior import inner_dual, interior_point, least_squares, simplex
 from fedquantile.quantile.solver.matrix import SolverMatrix
 from fedquantile.quantile.solver.pilot import Band, Known, Pilot, robust_start
 
@@ -46,6 +46,7 @@ class Problem:
         spread = (sample[-1 - len(sample) // 10] - sample[len(sample) // 10]) / 2
         self._spread = float(spread or np.abs(self.y).mean())
         self._sides = Sides(design)
+        self._has_ties = np.count_nonzero(sample[1:] == sample[:-1]) > len(sample) // 10
 
     def fit(self, tau: float) -> PlaneFit:
         """The certified optimum, or a `SolverError`."""
@@ -59,7 +60,8 @@ class Problem:
         elif perfect := self._perfect_fit(tau):
             fit = perfect
         else:
-            fit = self._fit_band(tau, self._pilot.band(tau, self._sides))
+            band = self._pilot.band(tau, self._sides)
+            fit = self._fit_on_ties(tau, band) or self._fit_band(tau, band)
             self._pilot.remember(Known(tau, fit.plane, fit.residuals))
         plane = fit.plane.copy()
         plane[0] += self._level
@@ -104,6 +106,30 @@ class Problem:
             f"{fit.certificate.gap:.1e}, infeasibility {fit.certificate.infeasibility:.1e}). "
             "Look for weights or values of extreme size."
         )
+
+    def _fit_on_ties(self, tau: float, band: Band) -> PlaneFit | None:
+        """If the nearest rows lie on one plane, only a dual that proves it is left to find."""
+        if not self._has_ties:
+            return None
+        design, some = self.design, band.rows[:: len(band.rows) // (40 * self.design.size) + 1]
+        Z = design.rows(some)
+        r = self.y[some] - band.plane.dot(Z)
+        near = np.abs(r) <= np.median(np.abs(r))
+        step, noise = least_squares(Z[:, near], r[near]), 1e-11 * self._spread
+        if step is None or np.abs(r - step.dot(Z))[near].max() > noise:
+            return None
+        plane, sides = band.plane + step, Sides(design)
+        index = (np.abs(sides.reset(self.y, plane)) <= noise).nonzero()[0]
+        Z = design.rows(index)
+        if design.weights is not None:
+            Z *= design.weights[index]
+        linear = sides.score(tau) - Z.dot(tau - sides.below[index])
+        if (dual := inner_dual(Z, tau, linear)) is None:
+            return None
+        held, self._sides = self._sides, sides
+        fit = self._judged(tau, plane, Dual.of(dual, tau, Z, linear), index)
+        self._sides = sides if fit.certificate.holds else held
+        return fit if fit.certificate.holds else None
 
     def _fit_band(self, tau: float, band: Band) -> PlaneFit:
         """Solve with the other rows held to their sides, and take in those that object."""
