@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 Folder = Annotated[Path, Option("--output", "-o", help="The folder to write.")]
 
 
-def demo(output: Folder = Path("fedquantile-demo"), n_jobs: o.Jobs = -1) -> None:
+def demo(output: Folder = Path("fedquantile-demo"), n_jobs: o.Jobs = None) -> None:
     """Do the whole job on real wage data, with nine US regions as sites."""
     from fedquantile.cli.results import show_demo
     from fedquantile.steps.demo import demo_plan
@@ -55,7 +55,7 @@ def run(
     conditional_independence: o.Independence = False,
     covariance: o.Covariance = None,
     seed: o.Seed = 0,
-    n_jobs: o.Jobs = 1,
+    n_jobs: o.Jobs = None,
     mapping: o.Mapping = None,
     reading: Any = o.reading,
 ) -> None:

@@ -54,7 +54,7 @@ _STUDY = Study(
 )
 
 
-def demo_plan(n_jobs: int) -> tuple[RunPlan, pd.DataFrame]:
+def demo_plan(n_jobs: int | None) -> tuple[RunPlan, pd.DataFrame]:
     """The demo's plan, and the table that its sites hold between them."""
     full = _card()
     held = full.copy()

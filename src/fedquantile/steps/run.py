@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
+from joblib import cpu_count
 
 from fedquantile.arrays import Ints
 from fedquantile.conformal.restore import Personalized
@@ -47,6 +48,7 @@ Writers: TypeAlias = Mapping[str, Callable[[Path], None]]  # by path within the 
 FIXED_NAMES = ("study.toml", "model.json", "coefficients.csv", "holdout.csv", "report.html")
 SITE_FOLDERS = ("summaries", "predictors")
 _MOST_SITES = 60
+_MOST_PROCESSES = 8  # each takes 200 MB
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +66,14 @@ class RunPlan:
     model: Mapping[str, Any] = field(default_factory=dict)
     kept_rows: int | None = None  # to try a small site: its predictor has only so many of its rows
     seed: int = 0
-    n_jobs: int = 1
+    n_jobs: int | None = 1  # None for as many as help
+
+    @property
+    def processes(self) -> int:
+        """A worker imports for as long as ten small sites take, or 15,000 rows."""
+        worthwhile = int(len(self.sites) / 10 + len(self.rows) / 15_000)
+        usual = max(min(worthwhile, cpu_count(), _MOST_PROCESSES), 1)
+        return usual if self.n_jobs is None else self.n_jobs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,7 +161,7 @@ def _summarize_all(
         _summarize,
         plan.rows,
         plan.sites,
-        plan.n_jobs,
+        plan.processes,
         plan.policy,
         plan.seed,
         done=lambda site: progress(f"Summarized {site}", next(shares)),
@@ -171,7 +180,7 @@ def _personalize_all(
 ) -> dict[str, _Personalized]:
     targets, raised_at, failures = {}, defaultdict(list), {}
     more = summaries, plan.seed, plan.kept_rows, plan.policy.min_cell
-    results = each_site(_personalize, plan.rows, plan.sites, plan.n_jobs, *more)
+    results = each_site(_personalize, plan.rows, plan.sites, plan.processes, *more)
     for done, (site, target, notes) in enumerate(results, start=1):
         share = _SUMMARY_SHARE + (1 - _SUMMARY_SHARE) * done / len(plan.sites)
         progress(f"Personalized {site}", share)
