@@ -15,7 +15,7 @@ import sys
 from fedquantile.cli.main import run_command
 for line in sys.argv[1:]:
     assert run_command(line.split()) == 0
-print({"sklearn", "scipy.stats", "scipy.optimize", "matplotlib"} & set(sys.modules))
+print({"sklearn", "scipy.stats", "scipy.optimize", "matplotlib", "narwhals"} & set(sys.modules))
 """
 
 

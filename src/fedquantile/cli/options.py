@@ -1,9 +1,11 @@
 """Options that several commands share, and checks on where a command will write."""
 
 import os
+import sys
 from collections.abc import Callable, Iterable
 from enum import StrEnum
 from functools import wraps
+from importlib.util import LazyLoader, find_spec, module_from_spec
 from inspect import Signature, isfunction, signature
 from itertools import count
 from pathlib import Path
@@ -32,7 +34,10 @@ Refused = Annotated[
     list[str] | None, Option(metavar="SITE", help="A site that could write no summary.")
 ]
 Seed = Annotated[int, Option(min=0, max=2**31 - 1, help="Seeds the folds and splits.")]
-Jobs = Annotated[int, Option("--n-jobs", help="Processes that work on sites; -1 for all cores.")]
+Jobs = Annotated[
+    int | None,
+    Option(help="Processes that work on sites; -1 for all cores [default: as many as help]."),
+]
 Predictions = Annotated[
     str | None,
     Option(
@@ -147,6 +152,7 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     def flat(**given: Any) -> None:
         for name, build in groups.items():
             given[name] = build(**{key: given.pop(key) for key in signature(build).parameters})
+        _defer_numpy_tools()
         command(**given)
 
     listed = [one for one in own if one.name not in groups]
@@ -154,6 +160,17 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     vars(flat)["__signature__"] = Signature(listed)
     flat.__annotations__ = {one.name: one.annotation for one in listed}
     return flat
+
+
+def _defer_numpy_tools() -> None:
+    """SciPy imports these two and uses neither, which takes a tenth of a short command."""
+    import numpy as np
+
+    for name in ("f2py", "testing"):
+        if name not in vars(np) and (spec := find_spec(f"numpy.{name}")) and spec.loader:
+            spec.loader = LazyLoader(spec.loader)
+            vars(np)[name] = sys.modules[spec.name] = module = module_from_spec(spec)
+            spec.loader.exec_module(module)
 
 
 def reading(

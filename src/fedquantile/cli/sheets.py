@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fedquantile.cli.terminal import say, show
 from fedquantile.disclosure import codec, sheet
@@ -13,13 +13,18 @@ from fedquantile.disclosure.messages.totals import Answer, Question, Request
 from fedquantile.document import Bullets, Grid
 from fedquantile.errors import DisclosureWarning, quoted
 from fedquantile.files import read_bytes
-from fedquantile.legacy.rounds import OldAnswer, OldRequest
 from fedquantile.notes import warn
 from fedquantile.steps.loading import read_file
 from fedquantile.study.study import Study
 
+if TYPE_CHECKING:
+    from fedquantile.legacy.rounds import OldAnswer, OldRequest
+
 
 def show_file(path: Path) -> None:
+    # Only now, since it imports the coordinator's code, for which `summarize` should not wait.
+    from fedquantile.legacy.rounds import OldAnswer, OldRequest
+
     content, source = read_bytes(path, codec.MAX_BYTES), str(path)
     kinds: dict[Any, Callable[[Any, str], None]] = {
         ScoreSummary: _show_scores,
@@ -209,7 +214,7 @@ def _show_question(question: Question) -> None:
     show(Bullets(asked or ["the site's public keys, and no figure"]))
 
 
-def _show_old_request(request: OldRequest, source: str) -> None:
+def _show_old_request(request: "OldRequest", source: str) -> None:
     say(lead=f"{source}: request {request.number} of a coordinator")
     say(f"Study fingerprint: {request.study or 'none'}")
     for model, queries in request.models.items():
@@ -217,7 +222,7 @@ def _show_old_request(request: OldRequest, source: str) -> None:
     say("It asks for unsealed sums, which no site gives any more. Combine again for a new request.")
 
 
-def _show_old_answer(answer: OldAnswer, source: str) -> None:
+def _show_old_answer(answer: "OldAnswer", source: str) -> None:
     say(lead=f"{source}: the answer of site {answer.site!r} to request {answer.number}")
     say(f"Study fingerprint: {answer.study or 'none'}")
     for model, sums in answer.models.items():

@@ -23,7 +23,7 @@ MAX_DEPTH = 24
 
 PREFIX = "fedquantile."
 _STRINGS = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
-_LONG_WHOLE = re.compile(rb"(?<=[\[,:])-?\d{17,300}(?=[\],}])")
+_LONG_WHOLE = re.compile(rb"([\[,:])(-?\d{17,300})(?=[\],}])")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _CELL_TYPES: dict[str, set[type]] = {"f": {float, int}, "i": {int}, "b": {bool}}
 INFINITIES = {"inf": np.inf, "-inf": -np.inf}
@@ -150,7 +150,7 @@ def checksum(body: Any) -> str:
     So it survives the layout and the spelling of numbers that another JSON tool would give it.
     """
     text = _LONG_WHOLE.sub(
-        lambda found: msgspec.json.encode(float(found[0])),
+        lambda found: found[1] + msgspec.json.encode(float(found[2])),
         msgspec.json.encode(body, order="sorted"),
     )
     for end in b",]}":

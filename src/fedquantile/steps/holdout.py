@@ -57,15 +57,16 @@ def held_out_rows(
     return pd.concat(frames, ignore_index=True), predictor
 
 
-def holdout_table(rows: pd.DataFrame, *, by_site: bool = True) -> pd.DataFrame:
+def holdout_table(rows: pd.DataFrame, *, by_site: bool = True, bands: bool = True) -> pd.DataFrame:
     """Means of `held_out_rows`, with a 95% interval for coverage and standard errors.
 
     `gain` is the score alone less this method's, paired by row. The errors are those of the
     held-out rows, given one split of the rest, but over all sites the gain's is at least what its
     spread between sites gives. `expected_lower` and `expected_upper` also count
-    the chance in the calibration rows: see `_expected`.
+    the chance in the calibration rows: see `_expected`. Without `bands`, no worst one is sought.
     """
     alone = rows[rows["method"] == "alone"].set_index(["site", "row", "confidence_level"])["score"]
+    rows = rows if bands else rows.filter(regex=f"^(?!{_BAND})")
     paired = rows.join(alone.rename("alone"), on=["site", "row", "confidence_level"])
     keys = [*(["site"] if by_site else []), "confidence_level", "method"]
     return pd.DataFrame(

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import product
 from math import prod
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -80,11 +80,7 @@ def resolved(
     planned: PlannedModel, outcome: str, columns: Sequence[Column], quantiles: tuple[float, ...]
 ) -> Model:
     """The model in the spelling of the study that has this outcome, columns and quantiles."""
-    names = [column.name for column in columns]
-    formula = main_effects(names, LeftSide(outcome))
-    if planned.formula:
-        own = parse_formula(planned.formula, names).spelt_as([outcome, *names])
-        formula = dataclasses.replace(own, outcome=own.outcome or formula.outcome)
+    formula = _formula(planned.formula, outcome, tuple(column.name for column in columns))
     return Model(
         planned.name,
         formula,
@@ -95,6 +91,14 @@ def resolved(
         planned.family,
         planned.site_intercepts,
     )
+
+
+@lru_cache(maxsize=1024)  # every step asks for the whole plan
+def _formula(text: str, outcome: str, names: tuple[str, ...]) -> Formula:
+    if not text:
+        return main_effects(names, LeftSide(outcome))
+    own = parse_formula(text, names).spelt_as([outcome, *names])
+    return dataclasses.replace(own, outcome=own.outcome or LeftSide(outcome))
 
 
 def checked_model(model: PlannedModel, formula: Formula, columns: Sequence[Column]) -> PlannedModel:

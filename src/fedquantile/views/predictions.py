@@ -183,10 +183,12 @@ def _changes(run: RunResult, level: float, shown: Sequence[str]) -> dict[str, pd
     changes = {}
     for name, column in ({"set size": "size"} if run.study.classes else measures).items():
         scored = rows.assign(score=rows[column])
-        overall = holdout_table(scored[bounded] if bounded.any() else scored, by_site=False)
+        overall = holdout_table(
+            scored[bounded] if bounded.any() else scored, by_site=False, bands=False
+        )
         sites = _at_level(run.holdout, level)
         if column != "score":
-            sites = holdout_table(scored[scored["site"].isin(shown)])
+            sites = holdout_table(scored[scored["site"].isin(shown)], bands=False)
         means = _by_method(sites[sites["site"].isin(shown)], overall)
         changes[name] = means["borrowing"][["gain"]].assign(
             alone=means["alone"]["score"].to_numpy(),

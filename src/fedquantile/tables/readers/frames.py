@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-import narwhals as nw
 import numpy as np
 import pandas as pd
 
@@ -19,8 +18,10 @@ _NUMBER_KINDS = {"integer", "floating", "mixed-integer-float", "decimal", "boole
 
 def to_pandas(X: Any) -> Any:
     """Another library's frame or series as a pandas one; anything else as it is."""
-    if isinstance(X, pd.DataFrame | pd.Series | np.ndarray | list | tuple):
+    if isinstance(X, pd.DataFrame | pd.Series | np.ndarray | list | tuple | RawTable | None):
         return X
+    import narwhals as nw  # slow to import, and a command has no use for it
+
     wrapped = nw.from_native(X, pass_through=True, allow_series=True)
     if isinstance(wrapped, nw.LazyFrame):
         raise InputError("X is a lazy frame. Call .collect() on it first.")
