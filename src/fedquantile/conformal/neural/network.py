@@ -84,9 +84,9 @@ def logistic_gradient(weights: Floats, inputs: Floats, labels: Floats) -> Floats
     return _mean_gradient(weights, inputs, labels, lambda output, wanted: expit(output) - wanted)
 
 
-def batch(rows: int, rng: np.random.Generator) -> Any:
-    """All the rows, or a random `BATCH_ROWS` of them."""
-    return slice(None) if rows <= BATCH_ROWS else rng.integers(rows, size=BATCH_ROWS)
+def batch(rows: int, rng: np.random.Generator, size: int = BATCH_ROWS) -> Any:
+    """All the rows, or a random `size` of them."""
+    return slice(None) if rows <= size else rng.integers(rows, size=size)
 
 
 def adam(weights: Floats, gradient: Callable[[Floats], Floats], steps: int, rate: float) -> Floats:

@@ -48,6 +48,7 @@ from fedquantile.tables.rows import make_rows
 ROUNDS = 20
 LOCAL_STEPS = 60
 _CAUTIOUS_STEPS = 10  # on the classifier, and on a generator of unlike sources, which drift apart
+_MOMENTUM = 0.7  # of the averaged generator, from round to round
 MIN_ROUNDS = 3
 RATIO_PENALTY = 2.0  # divided by the smaller class's rows, it is the weight decay
 MAX_SPREAD_FACTOR = 10.0  # between a source's scores and the target's
@@ -75,7 +76,8 @@ def train_networks(
     generator = Progress(initial_weights(n_terms + noise_inputs(n_terms), GENERATOR_UNITS, rng))
     ratio = Progress(initial_weights(n_terms + 1, RATIO_UNITS, rng))
     decay = RATIO_PENALTY / min(profiles[target].rows, sum(p.rows for p in sources.values()))
-    few = min(int(local_steps), _CAUTIOUS_STEPS)
+    few, alike = min(int(local_steps), _CAUTIOUS_STEPS), _are_alike(sources)
+    velocity = np.zeros_like(generator.weights)
     taken: Counter[str] = Counter()
     for number in range(1, rounds):
         pace = min(1.0, 2 * (rounds - number) / rounds)
@@ -85,7 +87,7 @@ def train_networks(
             generator,
             ratio,
             few,
-            int(local_steps) if _are_alike(sources) else few,
+            int(local_steps) if alike else few,
             float(pace),
             decay,
             int(seed),
@@ -96,7 +98,12 @@ def train_networks(
         rows = {site: profile.rows for site, profile in sources.items() if site in replies}
         shares = {site: count / sum(rows.values()) for site, count in rows.items()}
         halves = {target: 0.5} | {site: share / 2 for site, share in shares.items()}
-        generator = _averaged(generator, {s: replies[s].generator for s in shares}, shares)
+        averaged = _averaged(generator, {s: replies[s].generator for s in shares}, shares)
+        if alike:
+            # No correction: over a long local run, its noise would push every step the same way.
+            velocity = _MOMENTUM * velocity + averaged.weights - generator.weights
+            averaged = Progress((generator.weights + velocity).round(6))
+        generator = averaged
         ratio = _averaged(ratio, {site: replies[site].ratio for site in halves}, halves)
         taken.update(shares)
     noise = fixed_noise(noise_inputs(n_terms), rng)

@@ -1,9 +1,10 @@
 """A site's end of the rounds that train PFCP's networks (Min, Zhang, Peng and Zou 2025).
 
-Plain averaging of local steps fails here: each site holds one class of the classifier, and
-averaged generators are narrower than the mixture. So every local gradient is corrected by the
-last round's difference between all sites' gradient and this site's, as in SCAFFOLD (Karimireddy
-et al. 2020). The site recomputes its own term from the request, and so keeps no state.
+Plain averaging of local steps fails for the classifier, since each site holds one class, and for
+the generator of unlike sources, since their average is narrower than their mixture. The request
+then holds the last round's gradient over all sites, and every local gradient is corrected by its
+difference from this site's, as in SCAFFOLD (Karimireddy et al. 2020). The site recomputes its own
+term from the request, and so keeps no state.
 """
 
 import zlib
@@ -16,6 +17,7 @@ import numpy as np
 from fedquantile.arrays import Floats
 from fedquantile.conformal.neural.engression import centre_and_spread, noisy_gradient
 from fedquantile.conformal.neural.network import (
+    BATCH_ROWS,
     adam,
     batch,
     logistic_gradient,
@@ -40,6 +42,7 @@ from fedquantile.tables.design import Design
 
 GENERATOR_RATE = 0.008
 RATIO_RATE = 0.01
+_PLAIN_BATCH_ROWS = 32
 _DECIMALS = 6
 
 # A mean gradient at some weights, given a source of noise and the rows to use.
@@ -90,7 +93,8 @@ def train(data: ScreenedRows, scores: Floats, request: TrainRequest) -> TrainRep
         generator=None
         if is_target
         else steps(request.generator, of_generator, GENERATOR_RATE, request.generator_steps),
-        ratio=steps(request.ratio, of_ratio, RATIO_RATE, request.local_steps),
+        # The first round has no correction yet, and only gathers the classifier's gradients.
+        ratio=steps(request.ratio, of_ratio, RATIO_RATE, request.local_steps * (request.round > 1)),
     )
 
 
@@ -103,21 +107,20 @@ def _local_steps(
     rate: float,
     steps: int,
 ) -> Update:
-    """Adam along g(w) − g(previous w) + all sites' gradient at the previous w."""
+    """Adam along g(w), less g(previous w) and plus all sites' gradient there if that is given."""
     # The same noise as last round, so that the sites' corrections cancel in the average.
     before, rng = (np.random.default_rng((*stream, request.round - lag)) for lag in (1, 0))
     at_start = gradient(progress.weights, rng, slice(None))
-    weights = progress.weights
-    if progress.previous is not None:
-        drift = progress.previous.gradient - gradient(
-            progress.previous.weights, before, slice(None)
-        )
-        weights = adam(
-            weights,
-            lambda weights: gradient(weights, rng, batch(rows, rng)) + drift,
-            steps,
-            rate * request.pace,
-        )
+    drift, size = np.zeros_like(at_start), _PLAIN_BATCH_ROWS
+    if (previous := progress.previous) is not None:
+        drift = previous.gradient - gradient(previous.weights, before, slice(None))
+        size = BATCH_ROWS
+    weights = adam(
+        progress.weights,
+        lambda weights: gradient(weights, rng, batch(rows, rng, size)) + drift,
+        steps,
+        rate * request.pace,
+    )
     return Update(weights.round(_DECIMALS), at_start.round(_DECIMALS))
 
 
