@@ -183,3 +183,20 @@ def test_label_sets_and_the_targets_own_opt_in():
     assert metrics.coverage(y[1500:], sets, classes=classes) == pytest.approx(0.9, abs=0.047)
     with pytest.raises(fq.PolicyError, match=r"'t'.*allow_networks"):
         cp.set_params(policy="default").fit(**target, sources=sources)
+
+
+def test_many_small_alike_sources_learn_a_spread_that_turns_with_one_column():
+    rng = np.random.default_rng(7)
+
+    def site(n):
+        X = rng.standard_normal((n, 6))
+        spread = np.where(np.abs(X[:, 0]) < 0.7, 2.0, 0.5)
+        return X, spread * np.abs(rng.standard_normal(n)), spread
+
+    sites = {name: steps(name, *site(200)[:2]) for name in ["target", *"abcdefgh"]}
+    mixture = train_networks(LocalFederation(sites), target="target").mixture
+    X, _, spread = site(1000)
+    rows = ScoreFeatures(as_table(X), np.zeros((len(X), 0)), 0)
+    reached = 2 * norm.cdf(mixture.quantiles(rows, np.array([0.9]))[:, 0] / spread) - 1
+    # The 0.9 quantile that ignores the columns is 0.096 off on average.
+    assert np.abs(reached - 0.9).mean() < 0.09

@@ -50,6 +50,14 @@ def test_one_site_that_opts_in_gives_its_own_exact_fit():
     assert local[0] == pytest.approx([alone.intercept_, *alone.coef_], abs=1e-6)
 
 
+def test_the_naive_fits_name_a_site_that_sent_no_fit():
+    data, model = rows(1, [300]), fq.FederatedQuantileRegressor(0.5)
+    with pytest.warns(fq.DisclosureWarning, match="holds no figure"):
+        sent = [model.summarize(data.X[:n], data.y[:n], site=f"of {n}") for n in (8, 300)]
+    with pytest.raises(fq.InputError, match="'of 8' hold no fit"):
+        naive_local(sent)
+
+
 def test_each_site_predicts_its_own_quantiles_from_its_own_columns(model):
     fresh, slopes = rows(2, [20_000]), model.site_slopes()
     for site, held in (("s0", "bcd"), ("s1", "ad"), ("s3", "abcd")):

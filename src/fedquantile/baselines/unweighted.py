@@ -16,7 +16,7 @@ from fedquantile.baselines.thresholds import (
 from fedquantile.disclosure.collect import SummaryLike, collect
 from fedquantile.disclosure.messages.scores import ScoreSummary, Sketch
 from fedquantile.disclosure.site import Log
-from fedquantile.errors import InputError
+from fedquantile.errors import InputError, quoted
 from fedquantile.quantile.coefficients import INTERCEPT
 from fedquantile.quantile.ensemble.align import align
 from fedquantile.quantile.model_summaries import model_summaries
@@ -205,6 +205,8 @@ def naive_local(summaries: Iterable[SummaryLike]) -> pd.DataFrame:
     """
     if not (found := collect(summaries, part="models")):
         raise InputError("There are no summaries.")
+    if unfitted := [one.site for one in found if not one.models]:
+        raise InputError(f"The summaries of {quoted(unfitted)} hold no fit. Leave them out.")
     if any(list(one.models) != [ONLY_MODEL] for one in found):
         raise InputError("The summaries are of a study with models. Summarize for one model.")
     first = found[0].models[ONLY_MODEL]
