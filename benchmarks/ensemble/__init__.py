@@ -1,1 +1,1 @@
-"""The one-shot ensemble: the paper's experiments, inference and broken assumptions."""
+"""The one-shot ensemble: its stability, its test of fit, and broken assumptions."""

@@ -1,4 +1,4 @@
-"""The one-shot ensemble's benchmark. It prints Markdown tables, and draws figures in --out."""
+"""The one-shot ensemble's stability and assumptions. It prints Markdown tables."""
 
 import warnings
 
@@ -6,12 +6,9 @@ from threadpoolctl import threadpool_limits
 
 import fedquantile as fq
 from benchmarks import harness
-from benchmarks.ensemble import assumptions, paper, real, stability
+from benchmarks.ensemble import assumptions, real, stability
 
 PARTS = {
-    "paper": paper.simulations,
-    "columns": paper.other_columns,
-    "california": real.california,
     "stability": stability.run,
     "shuffled": real.shuffled,
     "assumptions": assumptions.run,
@@ -22,7 +19,6 @@ def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--repeats", type=float, default=1.0, help="a factor on all repeats")
-    parser.add_argument("--rows", type=int, nargs="+", help="only these of the paper's site sizes")
     arguments = parser.parse_args()
     store = harness.Store(arguments.out, "ensemble")
     warnings.simplefilter("ignore", fq.FedQuantileWarning)

@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-import fedquantile as fq
 from benchmarks.harness import Store
 
 Tables = Iterator[tuple[str, str]]
@@ -84,9 +83,3 @@ class Design:
         size = len(self.slopes)
         count = size * 3 // 4 if site < sites / 4 else size * 5 // 8
         return np.sort(rng.choice(size, count, replace=False))
-
-    def summaries(self, rng, model, X, y, sites: int) -> list[fq.Summary]:
-        return [
-            model.summarize(X.iloc[rows, self.held(rng, m, sites)], y[rows], site=f"{m:04}")
-            for m, rows in enumerate(np.split(np.arange(len(y)), sites))
-        ]

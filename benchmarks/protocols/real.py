@@ -28,7 +28,7 @@ class Protocol(NamedTuple):
     rows: int  # of the target, for each of its predictor, its score distribution and calibration
     source_train: int
     test: int | None  # None is all that is left
-    clusters: int
+    clusters: int | None  # None takes the classes
 
 
 def around(y: np.ndarray, free: np.ndarray, decile: int, gaps: float, count: int, rng):
@@ -95,7 +95,7 @@ PROTOCOLS = {
     "CRIME": Protocol(tables.crime, _crime, 100, 100, 200, 20),
     "STAR": Protocol(tables.star, _star, 100, 100, None, 20),
     "CONCRETE": Protocol(tables.concrete, _concrete, 50, 50, 100, 10),
-    "DERMA": Protocol(tables.derma, _derma, 200, 250, 200, 10),
+    "DERMA": Protocol(tables.derma, _derma, 200, 250, 200, None),
 }
 
 
@@ -104,6 +104,8 @@ def _clusters(name: str, folder: Path) -> np.ndarray:
     """Every row's cluster, by k-means on the target's features."""
     protocol = PROTOCOLS[name]
     data = protocol.table(folder)
+    if protocol.clusters is None:
+        return data.y
     pool = np.sort(protocol.deal(data, np.random.default_rng(0)).target)
     return KMeans(protocol.clusters, n_init=3, random_state=0).fit(data.X[pool]).predict(data.X)
 

@@ -14,7 +14,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.linear_model import GammaRegressor
 
-from benchmarks.conformal.ours import LEVEL
+from benchmarks.papers.ours import LEVEL
 from benchmarks.protocols import Draw, Rows
 
 

@@ -1,1 +1,0 @@
-"""Personalized conformal prediction against its paper, its baselines, MAPIE and crepes."""
