@@ -198,5 +198,5 @@ def test_many_small_alike_sources_learn_a_spread_that_turns_with_one_column():
     X, _, spread = site(1000)
     rows = ScoreFeatures(as_table(X), np.zeros((len(X), 0)), 0)
     reached = 2 * norm.cdf(mixture.quantiles(rows, np.array([0.9]))[:, 0] / spread) - 1
-    # The 0.9 quantile that ignores the columns is 0.096 off on average.
+    # The 0.9 quantile that ignores the columns is 0.097 off on average.
     assert np.abs(reached - 0.9).mean() < 0.09
