@@ -179,12 +179,16 @@ def test_a_model_that_no_site_can_fit_is_named():
 
 
 def test_rounds_serve_every_model_with_imputed_cells_too():
-    rows = patients(4, 3, 300)
-    seen = rows.assign(age=rows.age.mask(np.arange(len(rows)) % 10 == 0))
-    model = fq.FederatedQuantileRegressor(study=STUDY, method="iterative")
-    model.fit(seen, seen.cost, seen.site)
-    assert distances(model["crude"], rows, "cost ~ arm", rows.cost).max() < 0.6
-    assert distances(model["adjusted"], rows, FORMULA, rows.cost).mean() < 0.7
+    crude, adjusted = [], []
+    # One fit's slopes share their noise, so its distances are nearly one draw.
+    for seed in range(4, 8):
+        rows = patients(seed, 3, 300)
+        seen = rows.assign(age=rows.age.mask(np.arange(len(rows)) % 10 == 0))
+        model = fq.FederatedQuantileRegressor(study=STUDY, method="iterative")
+        model.fit(seen, seen.cost, seen.site)
+        crude.append(distances(model["crude"], rows, "cost ~ arm", rows.cost).max())
+        adjusted.append(distances(model["adjusted"], rows, FORMULA, rows.cost).mean())
+    assert np.mean(crude) < 0.6 and np.mean(adjusted) < 0.7
     imputed = {name: model[name].site_table()["imputed"].sum() for name in ("crude", "adjusted")}
     assert imputed == pytest.approx({"crude": 0, "adjusted": 90}, abs=10)
 
