@@ -23,7 +23,6 @@ from fedquantile.views.style import (
     FILLED,
     GREY,
     HOLLOW,
-    INK,
     ORANGE,
     PALE,
     WIDTH,
@@ -35,6 +34,7 @@ from fedquantile.views.style import (
     plot_style,
     point_ranges,
 )
+from fedquantile.views.svg_axes import INK
 from fedquantile.wording import percent
 
 _STATES: dict[str, dict[str, Any]] = {

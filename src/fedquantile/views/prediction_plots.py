@@ -16,7 +16,6 @@ from fedquantile.views.style import (
     FILLED,
     GREY,
     HOLLOW,
-    INK,
     ORANGE,
     PALE,
     as_label,
@@ -27,6 +26,7 @@ from fedquantile.views.style import (
     plot_style,
     point_ranges,
 )
+from fedquantile.views.svg_axes import INK
 from fedquantile.wording import percent
 
 MOST_INTERVALS = 200

@@ -38,7 +38,7 @@ from fedquantile.quantile.totals.start import (
     column_name,
     model_name,
 )
-from fedquantile.quantile.totals.sums import FEWEST_SITES, SiteSums, SumsKind, blocks
+from fedquantile.quantile.totals.sums import BEFORE_COUNTS, FEWEST_SITES, SiteSums, SumsKind, blocks
 from fedquantile.study.column import Column
 from fedquantile.study.names import column_key
 from fedquantile.study.plan import Model
@@ -48,8 +48,6 @@ from fedquantile.tables.design import Design
 # At the usual policy, the noise's standard deviation is half of a person's largest contribution.
 _NOISE = 1.5
 _NOTABLY_LOUD = 5.0
-# Before the cells are counted anyone may stand alone, so the noise on outcomes is so much larger.
-_BEFORE_COUNTS = 3.0
 _USUAL_PLANES, _USUAL_MODELS = 3, 2  # with more in one answer, each sum gets more noise
 
 
@@ -121,7 +119,7 @@ class Contribution:
             # On columns and on outcomes. It grows so fast that all such answers together tell
             # little more than the first.
             again = 1.0 + uncounted.count(self._for_whom)
-            self._louder = again, _BEFORE_COUNTS * (1 + len(uncounted))
+            self._louder = again, BEFORE_COUNTS * (1 + len(uncounted))
         self._rng = site.data.noise.generator("answer", site.name, label, trusting, self._louder)
         self._columns = site.data.study.columns if site.data.study else columns
         self._census = Census(site.data.study, len(self._sets))

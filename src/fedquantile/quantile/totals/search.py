@@ -23,7 +23,7 @@ from fedquantile.quantile.totals.basis import CLEAR, WhiteBasis
 from fedquantile.quantile.totals.pooled import Pooled, as_one_site, errors_in_words, share_below
 from fedquantile.quantile.totals.start import Approximation, Start, first_guess, synthetic
 from fedquantile.quantile.totals.step import NewtonStep, Sampling
-from fedquantile.quantile.totals.sums import COLUMN_REACH, FEWEST_SITES, SumsKind
+from fedquantile.quantile.totals.sums import BEFORE_COUNTS, COLUMN_REACH, FEWEST_SITES, SumsKind
 from fedquantile.study.column import Column
 from fedquantile.study.plan import Model
 from fedquantile.tables.design import Design
@@ -174,6 +174,8 @@ class Search:
         informative *= self._rows * (outcome.observed if self.kind.censored else 1)
         repeats = float(min(self._start.rows_per_person, self._uneven, 1e3))
         heavy = 1 + 2.5 * min(self._start.weight.spread / self._start.weight.mean, 100)
+        # The noise grows with the bound, and the first answer has more of it anyway.
+        informative /= 1 if self._rounds else BEFORE_COUNTS
         bound = max(
             2.5 * size * self._uneven * max(self._uneven, heavy),
             informative * self._uneven / _ROWS_FOR_BOUND / self._repeats,

@@ -58,13 +58,14 @@ class NewtonStep:
         self.basis, self.sampling, self.spread = basis, sampling, query.spread
         curvature, own = self._curvature(outcome_spread)
         meats, df = self._meats()
-        steps, self.cut = curvature.steps(sums["score"] @ basis.to_white * basis.free_rows), False
-        secret = Curvature(curvature.own, query.quantiles).sandwich(
-            noise["score"][..., None] ** 2 * basis.of_noise
-        )
+        scores = sums["score"] @ basis.to_white * basis.free_rows
+        blur = noise["score"][..., None] ** 2 * basis.of_noise
         if first:
             # Its noise is loud, and should not spoil a good start.
-            steps *= max(1 - np.einsum("qii->", secret) / max(np.square(steps).sum(), 1e-300), 0)
+            whole = np.maximum(np.square(scores).sum(axis=1), 1e-300)
+            scores *= np.maximum(1 - np.einsum("qii->q", blur) / whole, 0)[:, None]
+        steps, self.cut = curvature.steps(scores), False
+        secret = Curvature(curvature.own, query.quantiles).sandwich(blur)
         if kind.family == "quantile":
             free = query.scales * np.sqrt(basis.weight * _SMALL_GROUP)
             steps, self.cut = _guarded(steps, own / self._level[:, None, None], free)

@@ -35,6 +35,8 @@ PENALTY = 0.3
 _FAR, _STEEP, _LOUDEST = 2.0, 30.0, 100.0
 _FEWEST_LOUD = 5  # people, or the size of a site's noise would tell of one of them
 FEWEST_SITES = 10  # for errors that are clustered by site
+# Before the cells are counted anyone may stand alone, so the noise on outcomes is so much larger.
+BEFORE_COUNTS = 3.0
 _LEAST_WIDTH = 0.1  # of the site's median absolute residual
 
 
