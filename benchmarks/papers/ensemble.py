@@ -166,5 +166,7 @@ def _default(study: Study) -> dict[str, dict]:
     sites = np.repeat(np.arange(len(study.held)), len(study.y) // len(study.held))
     holds = np.array([np.isin(np.arange(study.X.shape[1]), held) for held in study.held])
     model = fq.FederatedQuantileRegressor(study.quantiles, conditional_independence=True)
-    model.fit(study.X.where(holds[sites]), study.y, sites)
-    return {"default": _measured(study, model)} if model.identified_ else {"refused": {}}
+    try:
+        return {"default": _measured(study, model.fit(study.X.where(holds[sites]), study.y, sites))}
+    except fq.NotIdentifiedError:
+        return {"refused": {}}

@@ -65,7 +65,8 @@ def _noises(runs: Runs) -> str:
 def _ensemble_table(runs: Runs, name: str) -> str:
     def cell(run: pd.DataFrame, method: str) -> str:
         if name == "California":
-            return shown(median_of(run, method, "squared"))
+            refused = (run.method == "refused").sum() if method == "default" else 0
+            return shown(median_of(run, method, "squared")) + f"; {refused} refused" * bool(refused)
         excess, error = mean_of(run, method, "excess", 0)
         return shown((1 + excess, error))
 
