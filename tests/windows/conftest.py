@@ -21,7 +21,7 @@ def succeed(*command, **settings):
 @pytest.fixture(scope="session")
 def machine(tmp_path_factory):
     """The folder of the installed programs, and the environment in which Wine runs them."""
-    if absent := [name for name in ("wine", "micromamba") if not shutil.which(name)]:
+    if absent := [name for name in ("wine", "micromamba", "ld") if not shutil.which(name)]:
         pytest.exit(f"The Windows tests need {' and '.join(absent)} on the PATH.", 1)
     home = tmp_path_factory.mktemp("windows")
     python = home / "python"
@@ -43,6 +43,10 @@ def machine(tmp_path_factory):
         "WINEDLLOVERRIDES": "mscoree=;mshtml=;ucrtbase=n,b",
     }
     succeed("wine", python / "python.exe", "-m", "venv", "site", cwd=home, env=environment)
+    # Wine 8 lacks the library from which `cryptography` takes random bytes. An older one has them.
+    if not (library := home / "wine/drive_c/windows/system32/bcryptprimitives.dll").exists():
+        (home / "forward.def").write_text("EXPORTS\nProcessPrng = advapi32.SystemFunction036\n")
+        succeed("ld", "-m", "i386pep", "--shared", "-e", "0", "-o", library, home / "forward.def")
     programs = home / "site/Scripts"
     install = "-m pip install --disable-pip-version-check --no-compile -r wheels/requirements.txt"
     succeed("wine", programs / "python.exe", *install.split(), cwd=home, env=environment)

@@ -9,7 +9,7 @@ from fedquantile.errors import quoted
 from fedquantile.notes import Note, either, option
 from fedquantile.quantile.diagnostics import lack_of_fit
 from fedquantile.quantile.ensemble.align import SiteFit
-from fedquantile.quantile.model import ModelState, Result
+from fedquantile.quantile.model import ModelState
 
 _WARNING = "HeterogeneityWarning"
 _MISFIT_LEVEL = 0.01  # over all quantiles together
@@ -18,8 +18,9 @@ _NOTABLE_SHIFT = 1.0  # in standard errors
 _CORRELATION_GAP = 0.25  # by which a missing column may be taken wrongly
 
 
-def misfit_notes(result: Result) -> Iterator[Note]:
+def misfit_notes(state: ModelState) -> Iterator[Note]:
     """Whether the sites share their slopes, and if not, which is at fault."""
+    result = state.result
     if result.between_sites is not None:
         yield Note("The slopes are means over sites, and their errors allow for sites differing.")
         return
@@ -43,10 +44,8 @@ def misfit_notes(result: Result) -> Iterator[Note]:
         where = f"site {site.name!r} has {site.misfit[q] / table.statistic[q]:.0%} of it"
         where += ", and the others agree" if alone else ", the most"
     p = "p < 1e-12" if table.p_value[q] < 1e-12 else f"p = {table.p_value[q]:.1g}"
-    text = (
-        f"The sites do not share one set of slopes (lack of fit at quantile {table['quantile'][q]}:"
-        f" {p}; {where})"
-    )
+    at = f" at quantile {table['quantile'][q]}" * (state.family == "quantile")
+    text = f"The sites do not share one set of slopes (lack of fit{at}: {p}; {where})"
     if max(shift, result.reweighting) < _NOTABLE_SHIFT and (alone or rest < _NOTABLE_MISFIT):
         yield Note(f"{text}, but without that site no slope moves by a standard error.")
         return

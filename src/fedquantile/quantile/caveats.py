@@ -36,7 +36,7 @@ def notes_on(
         yield from advice(state, summaries)
     yield from _absent_terms(state, {name for one in summaries for name in one.part.adjusted})
     yield from _absent_levels(state, columns)
-    yield from misfit_notes(result)
+    yield from misfit_notes(state)
     yield from _model_notes(state)
     yield from _projection(state, summaries)
     yield from _singularity(state)
