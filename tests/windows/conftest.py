@@ -60,7 +60,9 @@ def windows(machine, cli):  # noqa: F811
 
     def run(*arguments, program="fedquantile", ok=True):
         command = ["wine", programs / f"{program}.exe", *arguments]
-        done = subprocess.run(command, env=environment, input=b"", capture_output=True)
+        # The same key and log as here, so that the same rows get the same noise.
+        own = environment | {"FEDQUANTILE_HOME": f"Z:{os.environ['FEDQUANTILE_HOME']}"}
+        done = subprocess.run(command, env=own, input=b"", capture_output=True)
         said = (done.stdout + done.stderr).decode("cp1252")
         assert (done.returncode == 0) == ok, said
         assert "unforeseen" not in said
