@@ -123,7 +123,8 @@ def _estimation(states: Sequence[ModelState]) -> Iterator[str]:
         ]:
             yield (
                 f"Noise in those totals made up at most {max(*shares, 0.01):.0%} of any "
-                "slope's variance, and is included in it."
+                "slope's variance, and is included in it. Anyone in a level of only a few people "
+                "at all sites together was left out of them."
             )
     if any(len(site.held) < len(one.varying) for one in results for site in one.sites):
         yield (
