@@ -276,7 +276,9 @@ class Search:
 
     def _require_events(self, taus: Floats, beyond: Floats, wanted: Bools, noise: float) -> None:
         if (short := wanted & (beyond < 2 + 2 * noise)).any():
-            lower = taus[(taus < taus[short][0]) & (beyond > 10 + 2 * noise)]
+            # The planes have not settled, so the advice keeps well clear of the last events.
+            ample = beyond > max(10 + 2 * noise, beyond.max() / 5)
+            lower = taus[(taus < taus[short][0]) & ample]
             raise NotReached(
                 "The follow-up does not reach quantile "
                 f"{', '.join(f'{q:g}' for q in taus[short])}: hardly any event lies beyond it. "
