@@ -135,8 +135,9 @@ class Contribution:
             one.key: ModelCells(one.model.formula, self._listed(one)) for one in self._sets
         }
         self._of_table, self._tiny = np.zeros(0), {}
-        if counts is not None or not trusting:
-            counts = self._exact_counts() if counts is None or not trusting else counts
+        if not trusting:
+            counts = self._exact_counts()
+        if counts is not None:
             ends = np.cumsum([len(cells) for cells in self._cells.values()])
             *of_cells, self._of_table = np.split(counts, ends)
             for key, people in zip(self._cells, of_cells, strict=True):
