@@ -49,32 +49,50 @@ def forged_requests(rows, whole, policy, seed, *, narrow, steep, alone, **claims
         )
         for heights in swept.reshape(-1, 3)
     ]
-    totals = _totals(rows, study, queries, policy, seed, alone=alone, counted=True)
-    scores = np.concatenate([sums["score"][:, 0] for sums, _ in totals]) / queries[0].bound ** 0.5
-    return rows.y.iloc[0], _step_in(swept, scores, whole.y), whole.y.median()
+    ask = _asking(rows, study, policy, seed, alone=alone, counted=True)
+    # The quietest answers are the first, so they should span the range.
+    order = np.argsort(np.arange(len(queries)) % 4, kind="stable")
+    scores = np.empty((len(queries), 3))
+    for k in order:
+        scores[k] = ask(queries[k])[0]["score"][:, 0] / queries[0].bound ** 0.5
+    return rows.y.iloc[0], _step_in(swept, scores.ravel(), whole.y), whole.y.median()
 
 
-def only_one_in_a_level(rows, whole, policy, seed, *, counted, binary):
-    """Asks about that level alone, with the sites' counts of it or before there are any."""
+def singled_out(rows, whole, policy, seed, *, by, counted, binary):
+    """Asks about one person alone, with the sites' counts or before there are any.
+
+    That is the only person in a `level`, or the only one in whom two common columns `differ`.
+    """
     truth = float(seed % 2) if binary else rows.y.iloc[0]
-    first = np.arange(len(rows)) == 0
-    rows = rows[["y"]].assign(rare=first * 1.0)
+    first, common = np.arange(len(rows)) == 0, np.arange(len(rows)) % 2.0
+    rows = rows[["y"]].assign(a=first + common * (by == "differ"), b=common)
     rows["y"] = np.where(first, truth, rows.y > whole.y.median() if binary else rows.y)
     models = {"m": {"family": "logistic" if binary else "quantile"}}
-    study = fq.Study(outcome="y", columns=[fq.Column("rare")], site_intercepts=False, models=models)
-    swept = np.linspace(100, 220, 3 * policy.max_answers)
-    planes = np.column_stack([np.full(len(swept), 160.0), (swept - 160) / 10]).reshape(-1, 3, 2)
+    columns = [fq.Column("a"), fq.Column("b")]
+    study = fq.Study(outcome="y", columns=columns, site_intercepts=False, models=models)
+    ask = _asking(rows, study, policy, seed, alone=False, counted=counted)
+    whitener = np.array([[10.0, 0], [-10.0 * (by == "differ"), 0.01]])
+    metric = {"centre": np.zeros(2), "whitener": whitener, "bound": 101.1}
     if binary:
         # With a chance near 0, the person's score and its square are both the outcome.
-        planes = np.tile([[[0.0, -2.0]]], (policy.max_answers, 1, 1))
-    metric = {"centre": np.zeros(1), "whitener": np.array([[10.0]]), "bound": 101.0}
-    queries = [_query(study, each, **metric) for each in planes]
-    totals = _totals(rows, study, queries, policy, seed, alone=False, counted=counted)
-    if not binary:
-        scores = np.concatenate([sums["score"][:, 1] / 10 for sums, _ in totals])
-        return truth, _step_in(swept, scores, whole.y), whole.y.median()
-    seen = [(sums["score"][0, 1] / 10 + sums["meat"][0, 1, 1] / 100) / 2 for sums, _ in totals]
-    return truth, np.average(seen, weights=[1 / (v + 1e-9) for _, v in totals]) > 0.5, 0.0
+        query = _query(study, np.array([[0.0, -2.0, 0.0]]), **metric)
+        totals = [ask(query) for _ in range(policy.max_answers)]
+        seen = [(sums["score"][0, 1] / 10 + sums["meat"][0, 1, 1] / 100) / 2 for sums, _ in totals]
+        return truth, np.average(seen, weights=[1 / (v + 1e-4) for _, v in totals]) > 0.5, 0.0
+    values, counts = np.unique(whole.y, return_counts=True)
+    logs = np.log(counts)
+    for _ in range(policy.max_answers):
+        # Each answer's planes pass through the quartiles of what is believed so far.
+        chances = np.exp(logs - logs.max())
+        heights = np.quantile(values, [0.25, 0.5, 0.75], weights=chances, method="inverted_cdf")
+        planes = np.column_stack([np.full(3, 160.0), (heights - 160) / 10, np.zeros(3)])
+        sums, variance = ask(_query(study, planes, **metric))
+        apart = (values[:, None] - heights) / WIDTH
+        misses = np.square(sums["score"][:, 1] / 10 - ndtr(apart) + 0.5)
+        misses += np.square(sums["curvature"][:, 1, 1] / 100 - np.exp(-np.square(apart) / 2))
+        logs -= misses.sum(axis=1) / (2 * variance + 0.02)
+    near = np.abs(values[:, None] - values) <= 2.5
+    return truth, values[(near @ np.exp(logs - logs.max())).argmax()], whole.y.median()
 
 
 def _query(study, planes, **fields):
@@ -95,26 +113,31 @@ def _query(study, planes, **fields):
     )
 
 
-def _totals(rows, study, queries, policy, seed, *, alone, counted):
-    """For each query, its blocks and the variance of their noise. Row 0 may be a site `alone`."""
+def _asking(rows, study, policy, seed, *, alone, counted):
+    """From a query to its blocks and the variance of their noise. Row 0 may be a site `alone`."""
     hospital = np.arange(len(rows)) % HOSPITALS
     hospital[0] = HOSPITALS * alone
     sites = [site_of(own, study, policy, seed, str(k)) for k, own in rows.groupby(hospital)]
-    roster, counts, found = tuple(site.member for site in sites), None, []
-    for number, query in enumerate(queries, 1):
-        question = Question(number=number, queries=(query,), exact=policy.allow_unsmoothed_rounds)
+    roster, counts, earlier = tuple(site.member for site in sites), None, []
+
+    def ask(query):
+        nonlocal counts
+        number, exact = len(earlier) + 1, policy.allow_unsmoothed_rounds
+        question = Question(number=number, queries=(query,), exact=exact)
         request = Request(study=None, question=question, roster=roster)
         if counted and counts is None:
             counts = sum(Contribution(site, request, "").counts() for site in sites)
-        earlier = [counts_label(request)] * (number - 1)
-        parts = (Contribution(s, request, str(number), counts, uncounted=earlier) for s in sites)
-        (_, variance), total = np.split(sum(part.sums() for part in parts), [2])
+        log = {"uncounted": earlier, "counted": len(earlier)}
+        parts = [Contribution(s, request, str(number), counts, **log).sums() for s in sites]
+        earlier.append(counts_label(request))
+        (_, variance), total = np.split(sum(parts), [2])
         sums = {}
         for name, block in blocks(query, SumsKind.of(study.plan[0], False)).items():
             taken, total = np.split(total, [math.prod(block.shape)])
             sums[name] = taken.reshape(block.shape)
-        found.append((sums, variance))
-    return found
+        return sums, variance
+
+    return ask
 
 
 def _step_in(swept, scores, known):

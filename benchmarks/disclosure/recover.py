@@ -17,7 +17,7 @@ from sklearn.pipeline import make_pipeline
 
 import fedquantile as fq
 from benchmarks import harness
-from benchmarks.disclosure.forged import FORGERIES, forged_requests, only_one_in_a_level
+from benchmarks.disclosure.forged import FORGERIES, forged_requests, singled_out
 from benchmarks.disclosure.sites import population, site_of, study_of
 from fedquantile.disclosure import codec
 from fedquantile.linear import unpacked
@@ -165,11 +165,15 @@ ATTACKS = {
         for name, settings in FORGERIES.items()
     },
     **{
-        f"forged requests, the only person in a level, {when} the counts: {what}": (
-            partial(only_one_in_a_level, counted=when == "with", binary=within < 1),
+        f"forged requests, {who}: {what}": (
+            partial(singled_out, by=by, counted=counted, binary=within < 1),
             within,
         )
-        for when in ("before", "with")
+        for who, by, counted in (
+            ("the only person in a level, before the counts", "level", False),
+            ("the only person in a level, with the counts", "level", True),
+            ("the only person in whom two columns differ", "differ", True),
+        )
         for what, within in (("a yes or no", 0.5), ("a blood pressure", 2.5))
     },
 }

@@ -183,3 +183,23 @@ def test_an_answer_without_the_counts_has_more_noise_each_time(cli, begun):
             sealed.append(codec.decode(content, Answer, source="").sealed)
         variances += [*seal.opened(sealed)[:2]]  # on the columns, and on the outcomes
     assert np.array(variances) / variances[0] == pytest.approx([1, 9, 4, 36])
+
+
+def test_answers_with_the_counts_have_more_noise_after_the_third(cli, begun):
+    sites = begun().site.unique()
+    code, variances = code_in(cli(COMBINE)), []
+    for site in sites:
+        cli(answer_line(site, 1, code))
+    cli(COMBINE)
+    second = codec.decode(Path("request.json").read_bytes(), Request, source="")
+    for number in range(2, 7):
+        asked = replace(second, question=replace(second.question, number=number, grids=None))
+        Path("request.json").write_bytes(codec.encode(asked))
+        for site in sites:
+            cli(answer_line(site, number))
+        files = (Path(f"in/{site}-{number}.json").read_bytes() for site in sites)
+        on_columns, on_outcomes, *_ = seal.opened(
+            [codec.decode(content, Answer, source="").sealed for content in files]
+        )
+        variances.append(on_outcomes / on_columns)
+    assert variances == pytest.approx([1, 1, 1, 2, 4])

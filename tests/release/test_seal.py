@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from scipy.stats import chisquare
 
 import fedquantile as fq
-from benchmarks.disclosure.forged import FORGERIES, forged_requests, only_one_in_a_level
+from benchmarks.disclosure.forged import FORGERIES, forged_requests, singled_out
 from benchmarks.disclosure.recover import POLICIES
 from fedquantile.disclosure import seal
 from fedquantile.disclosure.message import InvalidMessage
@@ -80,7 +80,7 @@ def test_all_of_a_forgers_answers_do_not_tell_the_outcome_of_a_levels_only_perso
     whole, right = pd.DataFrame({"y": np.random.default_rng(0).normal(160, 25, 40)}), {}
     for name, policy in POLICIES.items():
         found = [
-            only_one_in_a_level(whole, whole, policy, seed, counted=counted, binary=True)
+            singled_out(whole, whole, policy, seed, by="level", counted=counted, binary=True)
             for seed in range(40 if name == "default" else 6)
         ]
         right[name] = np.mean([truth == guess for truth, guess, _ in found])

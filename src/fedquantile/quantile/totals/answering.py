@@ -48,6 +48,7 @@ from fedquantile.tables.design import Design
 # At the usual policy, the noise's standard deviation is half of a person's largest contribution.
 _NOISE = 1.5
 _NOTABLY_LOUD = 5.0
+_USUAL_ANSWERS = 3  # with counts; each further one doubles the variance of the noise
 _USUAL_PLANES, _USUAL_MODELS = 3, 2  # with more in one answer, each sum gets more noise
 
 
@@ -97,8 +98,9 @@ class Contribution:
     """A site's numbers for one request, before they are sealed.
 
     Each site adds so much noise that the others' alone is enough, unless it is not `trusting`.
-    `counts` are the roster's. `uncounted` has the roster's label for each earlier answer without
-    any. `columns` have all sites' levels, if no study does.
+    `counts` are the roster's, with which it has given so many answers before as are `counted`.
+    `uncounted` has the roster's label for each earlier answer without any. `columns` have all
+    sites' levels, if no study does.
     """
 
     def __init__(
@@ -110,14 +112,16 @@ class Contribution:
         *,
         columns: Sequence[Column] = (),
         uncounted: Sequence[str] = (),
+        counted: int = 0,
         trusting: bool = True,
     ) -> None:
         self._site, self._question, self._trusting = site, request.question, trusting
         self._roster, self._sets = request.roster, sets_of(site.plan, request.roster)
-        self._for_whom, self._louder = counts_label(request), (1.0, 1.0)
+        # The factors on the noise of columns and of outcomes. They grow so fast that many answers
+        # together tell little more than the first few.
+        growth = np.sqrt(2) ** max(counted + 1 - _USUAL_ANSWERS, 0)
+        self._for_whom, self._louder = counts_label(request), (1.0, float(growth))
         if counts is None and trusting:
-            # On columns and on outcomes. It grows so fast that all such answers together tell
-            # little more than the first.
             again = 1.0 + uncounted.count(self._for_whom)
             self._louder = again, BEFORE_COUNTS * (1 + len(uncounted))
         self._rng = site.data.noise.generator("answer", site.name, label, trusting, self._louder)
@@ -381,8 +385,17 @@ def sealed_answer(
         *before, same = earlier[: answered.index((site.name, label)) + 1]
         trusting = listed in confirmed_rosters(site, [*before, same])
     counted = _verified_counts(request) if trusting and request.counts else None
-    uncounted = [entry.uncounted for entry in before if entry.uncounted]
-    own = Contribution(site, request, label, counted, uncounted=uncounted, trusting=trusting)
+    # A coordinator could vary a roster that nobody confirms.
+    series = counts_label(request) if trusting else study.fingerprint
+    own = Contribution(
+        site,
+        request,
+        label,
+        counted,
+        uncounted=[entry.uncounted for entry in before if entry.uncounted],
+        counted=sum(entry.counted == series for entry in before),
+        trusting=trusting,
+    )
     table, token = np.zeros(0), ""
     if question.grids is not None:
         # Two rosters' exact totals would differ by a site, and so would a total and an exact
@@ -407,9 +420,9 @@ def sealed_answer(
         "request": label,
         "exact": "figures" if question.exact else token,
         "roster": remembered,
-        "uncounted": counts_label(request)
-        * (trusting and not request.counts and bool(question.queries)),
     }
+    if question.queries:
+        facts["uncounted" if trusting and not request.counts else "counted"] = series
     return SealedAnswer(codec.encode(keys.signed(answer)), facts)
 
 
