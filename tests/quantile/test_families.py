@@ -80,3 +80,25 @@ def test_a_number_that_is_zero_for_nearly_everyone_at_sites_with_no_summary(size
     y = X.age + 2 * X.rare / size + rng.normal(size=900)
     found = fq.FederatedQuantileRegressor(0.5).fit(X, y, np.arange(900) // 18).coef_table().iloc[2]
     assert abs(found.estimate - 2 / size) < 3 * found.std_error < found.estimate
+
+
+def test_intercepts_for_many_small_sites_do_not_inflate_an_odds_ratio():
+    rng = np.random.default_rng(0)
+    site = np.arange(6000) // 12
+    rows = pd.DataFrame({"site": site, "age": rng.normal(size=6000), "arm": np.arange(6000) % 2.0})
+    odds = rows.age + rng.normal(0, 0.5, 500)[site] + rng.logistic(size=6000)
+    rows = rows.assign(dead=1.0 * (odds > 0), y=odds, size=1.0)
+    age = fitted(LOGISTIC, rows).coef_table().set_index("term").loc["age"]
+    # With an indicator for each site, the pooled fit is about 1.12, or 3 standard errors off.
+    assert abs(age.estimate - 1) < 2 * age.std_error < 0.08
+
+
+def test_a_rare_level_is_not_stepped_over():
+    rng, errors = np.random.default_rng(0), []
+    for _ in range(25):
+        X = pd.DataFrame({"age": rng.normal(size=480), "frail": 1.0 * (np.arange(480) % 25 == 0)})
+        y = X.age + 3 * X.frail + rng.exponential(size=480)
+        model = fq.FederatedQuantileRegressor(0.8).fit(X, y, np.arange(480) // 40)
+        errors.append(model.coef_[1] - 3)
+    # The pooled fit's standard error is 0.45.
+    assert np.sqrt(np.mean(np.square(errors))) < 0.65

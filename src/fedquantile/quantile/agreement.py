@@ -97,6 +97,8 @@ def doubt(state: ModelState, summaries: Sequence[SiteFit]) -> str:
     tail = 0.5 - np.abs(result.quantiles - 0.5).max()
     # A small fit's bias does not average away, while the standard errors fall with the sites.
     needed = max(5.0, len(rows) / 2, (len(result.terms) + 1) * len(rows) ** 0.5 / 2)
+    # A heavy person draws it towards itself, so sampling weights make that bias larger.
+    needed *= 3 if any(one.fit.weighted for one in summaries) else 1
     if rows @ rows / rows.sum() * tail < needed:
         return "the sites are too small for their own fits to be unbiased"
     if result.reweighting > _NOTABLE_SHIFT:

@@ -169,11 +169,11 @@ class Curvature(NamedTuple):
             return symmetric(bread @ meats @ bread)
         # Over 1 − τ, the scores are a martingale in τ.
         rest, each = 1 - self.quantiles, np.arange(len(meats))
-        gains = power(np.diff(meats / np.square(rest)[:, None, None], axis=0, prepend=0), 1)
+        gains = np.diff(meats / np.square(rest)[:, None, None], axis=0, prepend=0)
         bread = self._inverse(self.censored) * rest[:, None]
         later = np.flip(np.cumsum(np.flip(bread, 2), axis=2), 2)
         parts = [later[:, :, r] @ gains[r] @ later[:, :, r].transpose(0, 2, 1) for r in each]
-        return symmetric(np.sum(parts, axis=0))
+        return power(symmetric(np.sum(parts, axis=0)), 1)
 
     def _inverse(self, censored: Floats) -> Floats:
         count, size, _ = self.own.shape

@@ -305,7 +305,8 @@ def _refusal(aligned: Aligned, projection: Projection, independent: bool) -> str
         involved = np.flatnonzero(np.abs(projection.relations).max(axis=0) > 1e-4)
         return (
             f"The terms {quoted([names[j] for j in involved], 20)} are collinear within every site "
-            "that holds them all, so their coefficients are not identified. Remove "
+            "that holds them all, or so nearly that noise hides the difference. So their "
+            "coefficients are not identified. Remove "
             f"{len(projection.relations)} of them, or merge levels. {_WHAT_REMAINS}"
         )
     if projection.unseen.any() and not independent:

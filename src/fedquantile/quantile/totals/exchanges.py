@@ -23,6 +23,7 @@ from fedquantile.disclosure.messages.totals import (
     Request,
     SealedCounts,
 )
+from fedquantile.disclosure.screen import RowCounts
 from fedquantile.disclosure.site import Site
 from fedquantile.errors import (
     FedQuantileError,
@@ -165,8 +166,9 @@ def rehearsed(sites: Mapping[str, Site], columns: Sequence[Column] = ()) -> Exch
         nonlocal counts
         question = request.question
         counts = None if question.count else counts
+        label, before = str(question.number), max(question.number - 2, 0)
         parts = [
-            Contribution(sites[one.site], request, str(question.number), counts, columns=columns)
+            Contribution(sites[one.site], request, label, counts, columns=columns, counted=before)
             for one in request.roster
         ]
         if question.count:
@@ -405,27 +407,28 @@ class Exchanges:
         ]
 
     def _start(self, one: SiteSet, columns: Sequence[Column]) -> Start:
-        summaries = [self._summaries[site] for site in one.sites]
         mean, spread, _ = column_moments(columns, list(self._summaries.values()))
         for column, at in Design(columns).by_column:
             if not column.levels:
                 mean[at], spread[at] = astuple(
                     self._known.get(column_name(column.name), OutcomeScale(0.0, 1.0))
                 )[:2]
-        counts = [
-            (s.models[one.model.name].rows if one.model.name in s.models else s.rows)
-            for s in summaries
-        ]
+        counts = self._row_counts(one)
+        rows = np.array([count.used or _SMALL_SITE for count in counts], float)
+        wider = (
+            o for o in self._used if o.model.name == one.model.name and o.columns >= one.columns
+        )
+        in_all = sum(count.used or _SMALL_SITE for o in wider for count in self._row_counts(o))
         first, fits = self._firsts.get(one.model.name, (None, []))
         scales = np.zeros(0)
         if first is not None:
             fits = [fit for fit in fits if fit.site in one.sites] or fits
-            taus, rows = first.result.quantiles, [fit.rows.used for fit in fits]
+            taus, sizes = first.result.quantiles, [fit.rows.used for fit in fits]
             each = [
                 np.interp(taus, *_in_order(fit.fit.quantiles, fit.fit.sparsity)) for fit in fits
             ]
             scales = normal_density(ndtri(taus)) / np.average(
-                1 / np.array(each), axis=0, weights=rows
+                1 / np.array(each), axis=0, weights=sizes
             )
             if first.family != "quantile":
                 scales = np.array([np.mean([fit.fit.spread for fit in fits])])
@@ -435,14 +438,19 @@ class Exchanges:
             spread,
             self._known[model_name(one.model.name)],
             weight if weight.mean > 0 else OutcomeScale(weight.spread or 1.0, weight.spread),
-            np.array([count.used or _SMALL_SITE for count in counts], float),
+            rows,
             max(
                 sum(count.used for count in counts) / max(sum(count.units for count in counts), 1),
                 1.0,
             ),
+            float(rows.sum() / in_all),
             first if first is not None and first.result.refusal is None else None,
             scales,
         )
+
+    def _row_counts(self, one: SiteSet) -> list[RowCounts]:
+        summaries = (self._summaries[site] for site in one.sites)
+        return [s.models.get(one.model.name, s).rows for s in summaries]
 
     def _grids(self) -> dict[str, tuple[float, float]]:
         if (study := self._settings.study) is None:

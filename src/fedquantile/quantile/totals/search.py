@@ -37,6 +37,7 @@ _ROWS_FOR_BOUND = 60  # informative rows for each unit of the bound on a person'
 _WINDOW_OVER_NOISE = 5.0  # the curvature in the window, in standard deviations of its noise
 _MOST_BLUR, _RESOLVED = 0.7, 0.002
 _SETTLED, _SETTLED_EXACTLY = 1.25, 0.04  # the last step, in standard errors
+_SLIGHT = 0.3  # a set's last step, squared, in standard errors of the fit that joins the sets
 _FEWEST_EQUAL_SITES = 7  # for errors that are clustered by site
 
 
@@ -77,9 +78,9 @@ class Search:
         self._columns = start.column_mean, start.column_spread
         self._resolution = 1.0  # the least variance, over the first metric's, that would have shown
         self._noise = 0.0 if exact else 0.5 * repeats**0.5  # in a curvature, over the bound
-        self.query: Query | None = self._query(
-            first_guess(start, self._terms, kind, self._quantiles)
-        )
+        drawn = synthetic(self._terms, *self._columns)
+        guess = first_guess(start, self._terms, drawn, kind, self._quantiles)
+        self.query: Query | None = self._query(guess, drawn.of_levels)
 
     def receive(self, query: Query, sums: Mapping[str, Floats], noise: Mapping[str, Any]) -> None:
         """Take one step from the totals, each of which has this standard deviation of `noise`."""
@@ -104,6 +105,7 @@ class Search:
         sampling = Sampling(
             len(self.sites), self._uneven, self._surveyed, bool(self._start.weight.spread)
         )
+        of_levels = synthetic(self._terms, *self._columns).of_levels
         step = NewtonStep(
             query,
             sums,
@@ -113,6 +115,7 @@ class Search:
             sampling,
             self._start.outcome.spread,
             self._damping,
+            of_levels,
             first=self._rounds == 1,
         )
         left = float(max(step.distance[wanted].mean(), step.distance[wanted].max() / 1.5))
@@ -123,6 +126,8 @@ class Search:
         settled = not hidden and self._has_settled(step, left, wanted, separated=bool(no_value))
         if not settled and self._rounds > 1:
             step.widen_by_itself()
+            # A small set beside a larger one with its columns is not worth another exchange.
+            settled = not self._exact and self._start.share * max(left, 1) ** 2 < _SLIGHT
         if self.kind.censored and self._rounds > 1:
             self._require_events(query.quantiles, sums["beyond"], wanted, noise["beyond"])
         if self._exact and left < 0.5:
@@ -140,9 +145,8 @@ class Search:
             share_below(step, wanted),
             0.0 if settled else left,
         )
-        self.query = (
-            None if settled else self._query(step.guess(magnify=hidden or self._rounds == 1))
-        )
+        magnify = hidden or self._rounds == 1
+        self.query = None if settled else self._query(step.guess(magnify=magnify), of_levels)
 
     def _has_settled(
         self, step: NewtonStep, left: float, wanted: Bools, *, separated: bool
@@ -153,7 +157,7 @@ class Search:
             return False
         if family != "logistic" and step.moved.max() < 1e-6 * outcome.spread:
             return True  # the terms give the outcome exactly, and no error can measure the step
-        if step.cut or bool(query.by_site) != bool(self._by_site):
+        if step.cut[wanted].any() or bool(query.by_site) != bool(self._by_site):
             return False
         if family == "quantile" and not self._exact:
             least = (0.15 + relative_width(max(self._rows, 5), step.basis.size)) * step.scales
@@ -165,7 +169,7 @@ class Search:
             return False
         return left < (_SETTLED_EXACTLY if self._exact else _SETTLED)
 
-    def _query(self, guess: Approximation) -> Query:
+    def _query(self, guess: Approximation, of_levels: Floats) -> Query:
         mean, covariance, planes, marginal, scales, off, whole_spread = guess
         size, outcome = len(mean) + 1, self._start.outcome
         informative = 4 * (self._wanted * (1 - self._wanted)).min() ** 0.5 / 2
@@ -182,7 +186,7 @@ class Search:
         )
         # So that the people of a rare level stay within the bound.
         ridge = 8 * repeats / bound * (self._rounds < 2)
-        metric = covariance + ridge * synthetic(self._terms, *self._columns).of_levels
+        metric = covariance + ridge * of_levels
         spreads = np.sqrt(np.maximum(metric.diagonal(), 1e-180))
         root = spreads[:, None] * np.linalg.cholesky(correlation(metric) + 1e-13 * np.eye(size - 1))
         least = max(relative_width(max(self._rows, 5), size), _LEAST_WIDTH)

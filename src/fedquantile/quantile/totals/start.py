@@ -168,6 +168,7 @@ class Start(NamedTuple):
     weight: OutcomeScale
     rows: Floats  # of each site, roughly
     rows_per_person: float
+    share: float  # of the rows of all the sites that hold these columns, or more
     first: ModelState | None  # the one-round fit, if it has these columns
     scales: Floats  # of its errors, at each of its quantiles
 
@@ -184,10 +185,12 @@ class Approximation(NamedTuple):
     spread: float  # of the outcome about the planes, between sites too
 
 
-def first_guess(start: Start, terms: FormulaTerms, kind: SumsKind, taus: Floats) -> Approximation:
+def first_guess(
+    start: Start, terms: FormulaTerms, drawn: Synthetic, kind: SumsKind, taus: Floats
+) -> Approximation:
     """The one-round fit, as far as there is one; and otherwise flat planes."""
     names, outcome = Design(terms.term_columns, reference=True).terms, start.outcome
-    mean, covariance, _ = synthetic(terms, start.column_mean, start.column_spread)
+    mean, covariance = drawn.mean.copy(), drawn.covariance
     slopes, spread = np.zeros((len(taus), len(names))), outcome.spread or 1.0
     result = start.first.result if start.first else None
     if result is None or not (own := [j for j, term in enumerate(result.terms) if term in names]):

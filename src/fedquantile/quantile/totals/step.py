@@ -19,6 +19,9 @@ from fedquantile.quantile.totals.start import Approximation
 from fedquantile.quantile.totals.sums import PENALTY, SumsKind
 
 _SMALL_GROUP = 0.03  # of the people, whom a free step moves by the errors' scale
+_USUAL = 0.7  # of the mean curvature: any more is not in doubt
+_SHORT = 0.25  # of the longest step
+_SCALE_ERROR = 0.3  # of the errors' scale as the exchange before gave it
 _FLAT = 0.3, 0.1  # of the mean curvature: for a logistic model, and for censored times
 
 
@@ -51,6 +54,7 @@ class NewtonStep:
         sampling: Sampling,
         outcome_spread: float,
         damping: float,
+        of_levels: Floats,
         *,
         first: bool,
     ) -> None:
@@ -64,12 +68,13 @@ class NewtonStep:
             # Its noise is loud, and should not spoil a good start.
             whole = np.maximum(np.square(scores).sum(axis=1), 1e-300)
             scores *= np.maximum(1 - np.einsum("qii->q", blur) / whole, 0)[:, None]
-        steps, self.cut = curvature.steps(scores), False
+        steps, self.cut = curvature.steps(scores), np.zeros(len(scores), bool)
         secret = Curvature(curvature.own, query.quantiles).sandwich(blur)
         if kind.family == "quantile":
             free = query.scales * np.sqrt(basis.weight * _SMALL_GROUP)
             steps, self.cut = _guarded(steps, own / self._level[:, None, None], free)
         reach: Any = {"quantile": query.scales, "linear": np.inf, "logistic": 2.0}[kind.family]
+        steps = self._for_rare_levels(steps, secret, of_levels, np.reshape(reach, (-1, 1)), first)
         length = np.linalg.norm(steps, axis=1) / np.sqrt(basis.weight)
         self.moved = np.minimum(length, reach)
         steps *= (self.moved / np.maximum(length, 1e-300))[:, None]
@@ -121,6 +126,22 @@ class NewtonStep:
             basis.mean, basis.metric(magnify), whole, self.marginal, self.scales, off, self.spread
         )
 
+    def _for_rare_levels(
+        self, steps: Floats, secret: Floats, of_levels: Floats, reach: Floats, first: bool
+    ) -> Floats:
+        """The steps within `reach` for a rare level's people, as if they were as common as any.
+
+        A plane that has jumped past them all hardly feels it. Nor is a long step of theirs exact,
+        so it is not the last unless it may be noise. The first is shrunk by its loud noise.
+        """
+        slopes, free = self.basis.to_terms[1:], self.basis.free
+        values, axes = np.linalg.eigh(slopes.T @ of_levels[np.ix_(free, free)] @ slopes)
+        along, limits = steps @ axes, reach / np.sqrt(np.maximum(values, 1e-300))
+        noise = np.sqrt(np.abs(np.einsum("ij,qik,kj->qj", axes, secret, axes)))
+        self.cut |= (np.abs(along) > np.maximum(_SHORT * limits, 2 * noise)).any(axis=1)
+        along /= 1 + first * np.square(2 * noise / limits)
+        return np.asarray(np.clip(along, -limits, limits) @ axes.T)
+
     def _curvature(self, outcome_spread: float) -> tuple[Curvature, Floats]:
         """The loss's; and the steadied kernel sums behind it. It finds the errors' density too."""
         query, basis, kind, noise = self.query, self.basis, self.kind, self.noise["curvature"]
@@ -130,9 +151,16 @@ class NewtonStep:
             "logistic": np.array([0.25]),
         }[kind.family]
         self._raw, self.scales = basis.matrices(self.sums["curvature"]), query.scales
-        self._level = level = np.maximum(
-            np.einsum("qii->q", self._raw) / basis.size, noise / basis.weight + 1e-9
-        )
+        level = np.einsum("qii->q", self._raw) / basis.size
+        if kind.family == "quantile" and not kind.censored:
+            # Under loud noise, the density that the query expected is the better guess.
+            expected = normal_density(ndtri(query.quantiles)) / np.hypot(
+                query.scales, query.windows
+            )
+            doubt = np.square(_SCALE_ERROR * np.maximum(expected / height, level))
+            blur = np.square(noise * basis.of_noise).sum() / basis.size**2
+            level += (expected / height - level) * blur / (blur + doubt)
+        self._level = level = np.maximum(level, noise / basis.weight + 1e-9)
         self.near = (
             np.minimum(level * np.sqrt(2), 1) * self.sums["counts"][0] / self.sampling.uneven
         )
@@ -144,11 +172,19 @@ class NewtonStep:
         own, self._alone = _steadied_together(
             basis.with_level(self._raw, level), level, chance + basis.noise(noise)
         )
+        own = self._above_its_noise(own)
         self.density, height = level * height, height[:, None, None]
-        censored = (
-            power(basis.matrices(self.sums["censored"]), 1) * height if kind.censored else None
-        )
+        censored = None
+        if kind.censored:
+            censored = power(basis.matrices(self.sums["censored"]), 1) * height
         return Curvature(own * height, query.quantiles, censored), own
+
+    def _above_its_noise(self, own: Floats) -> Floats:
+        """A curvature that noise has taken near zero would make the step and its error wild."""
+        values, axes = np.linalg.eigh(own)
+        spreads = np.einsum("qij,ik,qkj->qj", axes, self.basis.of_noise, axes)
+        least = np.minimum(2 * self.noise["curvature"] * spreads, _USUAL * self._level[:, None])
+        return np.asarray(axes * np.maximum(values, least)[:, None] @ axes.transpose(0, 2, 1))
 
     def _meats(self) -> tuple[Floats, Floats]:
         """The scores' covariances, and the degrees of freedom of each coefficient's error."""
@@ -174,7 +210,7 @@ class NewtonStep:
         squares = power(unit.T @ symmetric(self.sums["sites"]) @ unit, 1, 1 / sampling.sites)
         widen = power(np.eye(basis.size) - squares, -0.5, 0.15)
         contrasts = basis.to_terms / np.linalg.norm(basis.to_terms, axis=1, keepdims=True)
-        df = 1.3 / np.einsum("ij,jk,ik->i", contrasts, squares, contrasts) - 1
+        df = 1.6 / np.einsum("ij,jk,ik->i", contrasts, squares, contrasts) - 1
         return widen @ power(meats, 1) @ widen, np.clip(df, 1, sampling.sites - 1)
 
     def _own_intercepts(self) -> Floats:
@@ -219,18 +255,17 @@ def _steadied_together(matrices: Floats, levels: Floats, noises: Any) -> tuple[F
     return root @ steadied(each + lacking[:, None, None] * np.eye(len(half)), noises) @ root, shares
 
 
-def _guarded(steps: Floats, curvatures: Floats, free: Floats) -> tuple[Floats, bool]:
-    """The steps, and whether any was cut short.
+def _guarded(steps: Floats, curvatures: Floats, free: Floats) -> tuple[Floats, Bools]:
+    """The steps, and which were cut short.
 
     A plane that misses a small group meets little curvature there, and would jump far past it. So
     beyond the length that is `free`, a step is that of the usual curvature, which is 1.
     """
     values, axes = np.linalg.eigh(curvatures)
     along = np.einsum("qij,qi->qj", axes, steps)
-    limits = np.maximum(np.abs(along) * np.minimum(values / 0.7, 1), free[:, None])
-    return np.einsum("qij,qj->qi", axes, np.clip(along, -limits, limits)), bool(
-        (np.abs(along) > limits).any()
-    )
+    limits = np.maximum(np.abs(along) * np.minimum(values / _USUAL, 1), free[:, None])
+    guarded = np.einsum("qij,qj->qi", axes, np.clip(along, -limits, limits))
+    return guarded, (np.abs(along) > limits).any(axis=1)
 
 
 def _at_the_losses_width(query: Query, density: Floats) -> tuple[Floats, Floats]:

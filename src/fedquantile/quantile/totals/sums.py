@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array
-from scipy.special import ndtr, ndtri
+from scipy.special import expit, ndtr, ndtri
 
 from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.disclosure.messages.totals import Query
@@ -149,12 +149,8 @@ class SiteSums:
             return {"counts": np.array([0, 0, 0, 0, 0, self._left_out, 0, self._rare], float)}
         given = rows.weights / query.unit_weight
         plain = given * np.minimum(_most_weight(query) / self._by_person(given), 1)[rows.people]
-        fitted, z = query.planes @ self._z.transpose(0, 2, 1), self._z.copy()
-        within = self._z - np.average(self._z, axis=1, weights=given)[:, None]
-        if kind.site_intercepts:
-            z[..., 1:] = within[..., 1:]
-        lengths = np.sqrt(np.square(z).sum(axis=2).max(axis=0))
-        weights = given * self._scaled_down(given, lengths)
+        fitted = query.planes @ self._z.transpose(0, 2, 1)
+        z, lengths, weights = self._bounded(given, within=kind.site_intercepts)
         loss, wide = self._losses(fitted, weights * lengths)
         found = self._of_columns(plain) | {"moments": z[0].T * weights @ z[0]}
         marginal = fitted[0] + (query.marginal - query.planes[:, 0])[:, None]
@@ -164,16 +160,15 @@ class SiteSums:
             fitted = fitted + own_intercepts(loss, rows.y, fitted, weights)
         else:
             near = marginal = fitted[0]
-            found["within"] = (
-                within[0].T
-                * (given * self._scaled_down(given, np.linalg.norm(within[0], axis=1)))
-                @ within[0]
-            )
-        scores = loss.at(rows.y, fitted)[0] * weights
+            within, _, bounded = self._bounded(given, within=True)
+            found["within"] = within[0].T * bounded @ within[0]
+        scores, kernels = loss.at(rows.y, fitted)[0], wide.at(rows.y, near)[1] + 1e-100
+        if kind.site_intercepts and local:
+            scores = self._less_intercepts_bias(scores, kernels, near, weights)
+        scores, kernels = scores * weights, kernels * weights
         summed = scores @ z
         found["score"] = summed.mean(axis=0)
         found["meat"] = self._meat(scores[0], z[0], summed)
-        kernels = wide.at(rows.y, near)[1] * weights
         if isinstance(wide, CheckLoss):
             # Where the site has widened the kernel, it is lower by as much.
             kernels *= query.windows[:, None] / wide.width
@@ -212,6 +207,18 @@ class SiteSums:
         rows = len(z) / self._rows.n_people
         far = np.median(self._sizes(np.maximum(weights, 1), np.linalg.norm(z, axis=1))) / rows
         return float(np.clip(blur * max(far / _FAR, steep / _STEEP), 1, _LOUDEST))
+
+    def _bounded(self, given: Floats, *, within: bool) -> tuple[Floats, Floats, Floats]:
+        """The terms, their lengths, and weights that keep everyone within the bound.
+
+        `within` centres them at the site. A second pass keeps far people from moving that centre.
+        """
+        z, weights = self._z.copy(), given
+        for _ in range(1 + within):
+            z[..., 1:] -= within * np.average(z[..., 1:], axis=1, weights=weights)[:, None]
+            lengths = np.sqrt(np.square(z).sum(axis=2).max(axis=0))
+            weights = given * self._scaled_down(given, lengths)
+        return z, lengths, weights
 
     def _sizes(self, weights: Floats, lengths: Floats) -> Floats:
         """Each person's greatest contribution to a matrix or a score, over what is allowed."""
@@ -261,6 +268,23 @@ class SiteSums:
             ), CheckLoss(0, 1, window)
         quantiles, scales = query.quantiles[:, None], query.scales[:, None]
         return smoothed_loss(quantiles, width, scales), smoothed_loss(quantiles, window, scales)
+
+    def _less_intercepts_bias(
+        self, scores: Floats, kernels: Floats, fitted: Floats, weights: Floats
+    ) -> Floats:
+        """Less the bias of order 1 / n that a site's own intercept gives the slopes.
+
+        It inflates a log odds ratio, as the modified profile likelihood shows. At an outer quantile
+        it comes from heavy people, who draw the intercept to themselves.
+        """
+        if self._kind.family == "linear":
+            return scores
+        shares = kernels / (kernels @ weights)[:, None]
+        pull = (self._query.quantiles[:, None] - 0.5) * weights
+        if self._kind.family == "logistic":
+            pull = -(shares @ np.square(weights))[:, None] * expit(fitted)
+        pull -= (shares * pull @ weights)[:, None]
+        return np.asarray(np.clip(scores + shares * pull, -1, 1))
 
     def _of_columns(self, plain: Floats) -> dict[str, Floats]:
         rows, query = self._rows, self._query
