@@ -12,6 +12,7 @@ import fedquantile as fq
 from fedquantile.disclosure import codec, seal
 from fedquantile.disclosure.messages.totals import Answer, Request
 from fedquantile.disclosure.noise import home
+from fedquantile.quantile.totals.start import LOCATE_SIZE
 
 COLUMNS = [fq.Column("age"), fq.Column("smoker", "categorical", ("no", "yes"))]
 STUDY = fq.Study(
@@ -203,3 +204,21 @@ def test_answers_with_the_counts_have_more_noise_after_the_third(cli, begun):
         )
         variances.append(on_outcomes / on_columns)
     assert variances == pytest.approx([1, 1, 1, 2, 4])
+
+
+def test_an_invented_partner_cannot_rescale_a_sites_noise(cli, begun):
+    begun((90, 60))
+    cli(COMBINE + " --method iterative")
+    request = codec.decode(Path("request.json").read_bytes(), Request, source="")
+    keys, seen = seal.SealKeys(b"1" * 32, b"2" * 32), []
+    for number, noise in enumerate((0.5, 1.0), 1):
+        roster = request.roster[0], keys.signed(replace(request.roster[1], noise=noise))
+        question = replace(request.question, number=number, queries=(), locate=("outcome",))
+        Path("request.json").write_bytes(
+            codec.encode(replace(request, roster=roster, question=question))
+        )
+        cli(answer_line("s0", number))
+        answer = codec.decode(Path(f"in/s0-{number}.json").read_bytes(), Answer, source="")
+        own = keys.seal("s1", np.zeros(LOCATE_SIZE), roster, answer.request)
+        seen.append(seal.opened([answer.sealed, own]))
+    assert seen[0] == pytest.approx(seen[1]) and abs(seen[0][0] - 90) > 1e-3

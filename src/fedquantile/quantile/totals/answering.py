@@ -121,7 +121,8 @@ class Contribution:
         # together tell little more than the first few.
         growth = np.sqrt(2) ** max(counted + 1 - _USUAL_ANSWERS, 0)
         self._for_whom, self._louder = counts_label(request), (1.0, float(growth))
-        if counts is None and trusting:
+        self._uncounted = counts is None and trusting
+        if self._uncounted:
             again = 1.0 + uncounted.count(self._for_whom)
             self._louder = again, BEFORE_COUNTS * (1 + len(uncounted))
         self._rng = site.data.noise.generator("answer", site.name, label, trusting, self._louder)
@@ -131,10 +132,12 @@ class Contribution:
             require_opt_in(
                 site.policy, "allow_unsmoothed_rounds", site.name, "totals without noise"
             )
-        # Each site relies on the others' noise, so all follow the strictest.
-        self._policy_noise = max(site.policy.noise, *(min(m.noise, 1) for m in request.roster))
+        # Each site relies on the others' noise, so all follow the strictest. But the entries of an
+        # unconfirmed roster may be invented, and must change nothing.
+        peers = request.roster if trusting else [site.member]
+        self._policy_noise = max(site.policy.noise, *(min(one.noise, 1) for one in peers))
         self._level = _NOISE * self._policy_noise * (not request.question.exact)
-        self._fewest = max(one.min_cell for one in request.roster)
+        self._fewest = max(one.min_cell for one in peers)
         self._cells = {
             one.key: ModelCells(one.model.formula, self._listed(one)) for one in self._sets
         }
@@ -151,11 +154,10 @@ class Contribution:
         """What is located; and then for each query the noise's two variances, and its blocks."""
         site, question, parts = self._site, self._question, [np.zeros(0)]
         for name in question.locate:
-            # These sums are the same in every request, and so is their noise.
-            rng = site.data.noise.generator("locate", self._for_whom, self._trusting, name)
             spread = LOCATE_LARGEST * self._level * self._share(len(self._roster))
             spread *= 1 if name.startswith(column_name("")) else repeats(len(site.plan) + 2) ** 0.5
-            parts.append(rng.normal(characteristic(*self._number(name)), spread))
+            figures = characteristic(*self._number(name))
+            parts.append(self._generator_for(figures, spread).normal(figures, spread))
         sets = [set_of(query, self._sets) for query in question.queries]
         layouts = [
             blocks(query, self._kind(one))
@@ -203,6 +205,9 @@ class Contribution:
                 )
                 warn(DataWarning, text, site=site.name, topic="far")
             parts.append(np.square(spreads))
+            if self._uncounted and site.data.clusters is not None:
+                # A cluster's other scores magnify one person's, who may yet stand alone.
+                layout["meat"] = layout["meat"]._replace(largest=2 * query.bound)
             for name, block in layout.items():
                 noise = self._noise(
                     np.broadcast_to(spreads[int(block.of_outcomes)] * block.largest, block.shape)
@@ -216,9 +221,11 @@ class Contribution:
         The latter are lowered at random instead, since an empty group must be known to be empty.
         """
         cells, groups = np.split(self._exact_counts(), [sum(map(len, self._cells.values()))])
-        rng = self._site.data.noise.generator("counts", self._for_whom, self._trusting)
         spread = 2 * _NOISE * self._policy_noise * self._share(len(self._roster))
-        return np.append(rng.normal(cells, spread), groups * rng.uniform(0.6, 1, len(groups)))
+        rng = self._generator_for(np.append(cells, groups), spread)
+        # Without a confirmed roster it gives no Table 1, and its own groups could be unmasked.
+        lowered = groups * rng.uniform(0.6, 1, len(groups)) * self._trusting
+        return np.append(rng.normal(cells, spread), lowered)
 
     def table(self) -> Floats | None:
         """Its part of Table 1; None if that would stand out."""
@@ -237,6 +244,14 @@ class Contribution:
     def table_size(self) -> int:
         return self._census.size()
 
+    def _generator_for(self, figures: Floats, spread: float) -> np.random.Generator:
+        """Figures that are asked for again get the same noise, so that it cannot be averaged.
+
+        On other figures, or at another spread, the same draws could be cancelled.
+        """
+        whom = self._for_whom * self._trusting
+        return self._site.data.noise.generator(whom, spread, (figures.round(6) + 0.0).tobytes())
+
     def _share(self, sites: int) -> float:
         return float(1 / np.sqrt(max(sites - 1, 1))) if self._trusting else 1.0
 
@@ -254,8 +269,10 @@ class Contribution:
     def _require_as_planned(self, query: Query, one: SiteSet) -> None:
         """Fewer levels would pick out a cell, and more planes would repeat a question."""
         study, model = self._site.data.study, one.model
-        if query.by_site and len(one.sites) < FEWEST_SITES:
-            raise SummaryError("The request clusters by too few sites. Ask for it again.")
+        if query.by_site and (len(one.sites) < FEWEST_SITES or self._uncounted):
+            raise SummaryError(
+                "The request clusters by too few sites, or before any counts. Ask for it again."
+            )
         listed = {
             column_key(c.name): within(c, model).levels for c in (study.columns if study else ())
         }
@@ -385,15 +402,16 @@ def sealed_answer(
         *before, same = earlier[: answered.index((site.name, label)) + 1]
         trusting = listed in confirmed_rosters(site, [*before, same])
     counted = _verified_counts(request) if trusting and request.counts else None
-    # A coordinator could vary a roster that nobody confirms.
+    # Only a newly confirmed roster starts afresh, since a coordinator can vary any other.
     series = counts_label(request) if trusting else study.fingerprint
+    quiet = [entry.counted for entry in before if entry.counted and entry.study == request.study]
     own = Contribution(
         site,
         request,
         label,
         counted,
         uncounted=[entry.uncounted for entry in before if entry.uncounted],
-        counted=sum(entry.counted == series for entry in before),
+        counted=sum(not trusting or one in (series, study.fingerprint) for one in quiet),
         trusting=trusting,
     )
     table, token = np.zeros(0), ""

@@ -127,7 +127,8 @@ class Search:
         if not settled and self._rounds > 1:
             step.widen_by_itself()
             # A small set beside a larger one with its columns is not worth another exchange.
-            settled = not self._exact and self._start.share * max(left, 1) ** 2 < _SLIGHT
+            slight = self._start.share * max(left, 1) ** 2 < _SLIGHT
+            settled = slight and not (self._exact or hidden or step.cut[wanted].any())
         if self.kind.censored and self._rounds > 1:
             self._require_events(query.quantiles, sums["beyond"], wanted, noise["beyond"])
         if self._exact and left < 0.5:

@@ -158,7 +158,7 @@ class NewtonStep:
                 query.scales, query.windows
             )
             doubt = np.square(_SCALE_ERROR * np.maximum(expected / height, level))
-            blur = np.square(noise * basis.of_noise).sum() / basis.size**2
+            blur = np.square(noise * basis.of_noise).sum() / basis.free_rows.sum() ** 2
             level += (expected / height - level) * blur / (blur + doubt)
         self._level = level = np.maximum(level, noise / basis.weight + 1e-9)
         self.near = (

@@ -1,4 +1,7 @@
-"""A site's sums for one query. No person adds more to a block than its `largest`."""
+"""A site's sums for one query. No person's own term in a block exceeds its `largest`.
+
+A person also moves the others' terms through the site's intercept, and has rows to be counted.
+"""
 
 from collections.abc import Callable
 from functools import partial
