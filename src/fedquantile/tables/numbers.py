@@ -1,6 +1,7 @@
 """Numbers as people write them: either decimal mark, grouped thousands, words for missing."""
 
 import re
+import struct
 from collections.abc import Sequence
 from functools import lru_cache, partial
 from itertools import pairwise
@@ -192,7 +193,9 @@ def _json_list(text: str) -> Floats | None:
         values = _JSON.decode(f"[{text}]")
     except (msgspec.DecodeError, UnicodeError):
         return None
-    return np.fromiter(values, np.float64, len(values)) if values else None
+    if "n" in text:  # a null, which the faster `pack` does not take
+        return np.fromiter(values, np.float64, len(values))
+    return np.frombuffer(struct.pack(f"{len(values)}d", *values)) if values else None
 
 
 def _value(cell: str) -> float:

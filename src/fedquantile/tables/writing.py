@@ -1,12 +1,11 @@
 """Writing tables that a spreadsheet opens without running anything."""
 
 import codecs
-import csv
 import gzip
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +19,11 @@ from fedquantile.notes import remark
 from fedquantile.study.names import column_key
 from fedquantile.tables.numbers import is_number
 from fedquantile.tables.readers.cells import END, Cells, RawTable
+from fedquantile.tables.readers.text import rows_in_block
 
 _FORMULA = re.compile(r"\s*[-+=@＝＋－＠]|[\t\r]")
 _OTHER_SIGNS = "+=@＝＋－＠\t\r"
 _LOOSE_MINUS = re.compile(r"-(?![0-9]++(?:\.[0-9]++)?+(?:\0|\Z))")  # not that of a plain number
-_BLOCK_ROWS = 500
 _HARMLESS = re.compile(r"\s*([-+]+|[-+]inf|[-+][\d.,]+ ?%)\s*", re.IGNORECASE)
 
 
@@ -37,7 +36,8 @@ def write_table(path: FilePath, raw: RawTable, added: Mapping[str, Any] | pd.Dat
     if len(frame) != raw.n_rows:
         raise InputError(f"{len(frame)} rows cannot be added to the {raw.n_rows} of {raw.source}.")
     names = [str(name) for name in frame.columns]
-    columns = [*map(_typed_cells, raw.columns), *_frame_cells(frame)]
+    step = rows_in_block(len(raw.columns))
+    columns = [*(_typed_blocks(cells, step) for cells in raw.columns), *_frame_blocks(frame, step)]
     typed_ascii = all(block.isascii() for cells in raw.columns for block in cells.blocks)
     header = [*_apart_from(names, raw), *names]
     _write(path, header, columns, is_ascii=typed_ascii and _is_ascii(frame))
@@ -46,7 +46,8 @@ def write_table(path: FilePath, raw: RawTable, added: Mapping[str, Any] | pd.Dat
 def write_frame(path: FilePath, frame: pd.DataFrame) -> None:
     """A frame without its index. Numbers keep every digit, and missing values are empty."""
     header = [str(name) for name in frame.columns]
-    _write(path, header, _frame_cells(frame), is_ascii=_is_ascii(frame))
+    columns = _frame_blocks(frame, rows_in_block(len(header) or 1))
+    _write(path, header, columns, is_ascii=_is_ascii(frame))
 
 
 def check_table_name(path: FilePath) -> None:
@@ -62,37 +63,36 @@ def as_text(cell: str) -> str:
     return cell
 
 
-def _typed_cells(cells: Cells) -> Iterator[str]:
-    if cells.stored is not None:
-        return map(as_text, cells)
-    return chain.from_iterable(map(_block_cells, cells.blocks))
+def _typed_blocks(cells: Cells, step: int) -> Iterator[str]:
+    """In blocks of `step` cells, which is how a file of text is usually held already."""
+    blocks: Iterable[str] = cells.blocks
+    *sizes, last = (block.count(END) + 1 for block in blocks)
+    if cells.stored is not None or set(sizes) - {step} or last > step:
+        texts = iter(cells)
+        blocks = map(END.join, iter(lambda: list(islice(texts, step)), []))
+    for block in blocks:
+        doubtful = any(sign in block for sign in _OTHER_SIGNS) or _LOOSE_MINUS.search(block)
+        yield END.join(map(as_text, block.split(END))) if doubtful else block
 
 
-def _block_cells(block: str) -> list[str]:
-    texts = block.split(END)
-    if any(sign in block for sign in _OTHER_SIGNS) or _LOOSE_MINUS.search(block):
-        return [as_text(text) for text in texts]
-    return texts
+def _frame_blocks(frame: pd.DataFrame, step: int) -> list[Iterator[str]]:
+    return [_series_blocks(series, step) for _, series in frame.items()]
 
 
-def _frame_cells(frame: pd.DataFrame) -> list[Iterable[str]]:
-    return [_series_cells(series) for _, series in frame.items()]
+def _series_blocks(series: pd.Series, step: int) -> Iterator[str]:
+    values, empty = series.array, series.isna().to_numpy()
+    for start in range(0, len(series), step):
+        part = values[start : start + step]
+        if series.dtype == np.float64 and np.isfinite(numbers := np.asarray(part)).all():
+            # The same shortest digits as `repr` gives, ten times as fast.
+            yield msgspec.json.encode(numbers.tolist())[1:-1].decode().replace(",", END)
+        else:
+            pairs = zip(part.tolist(), empty[start : start + step], strict=True)
+            yield END.join("" if missing else _cell(value) for value, missing in pairs)
 
 
-def _series_cells(series: pd.Series) -> Iterator[str]:
-    step = 20 * _BLOCK_ROWS
-    blocks = (series.iloc[start : start + step] for start in range(0, len(series), step))
-    return chain.from_iterable(map(_as_cells, blocks))
-
-
-def _as_cells(series: pd.Series) -> list[str]:
-    if series.dtype == np.float64 and np.isfinite(series.to_numpy()).all():
-        # The same shortest digits as `repr` gives, ten times as fast.
-        return msgspec.json.encode(series.tolist())[1:-1].decode().split(",")
-    return [
-        "" if missing else repr(float(value)) if isinstance(value, float) else as_text(str(value))
-        for value, missing in zip(series, series.isna(), strict=True)
-    ]
+def _cell(value: Any) -> str:
+    return repr(float(value)) if isinstance(value, float) else as_text(str(value).replace(END, " "))
 
 
 def _apart_from(added: Sequence[str], raw: RawTable) -> list[str]:
@@ -130,15 +130,36 @@ def _write(
             file = stack.enter_context(gzip.GzipFile("", "wb", 6, file, mtime=0))
         elif not (is_ascii and "".join(header).isascii()):
             file.write(codecs.BOM_UTF8)  # Excel takes text for UTF-8 only if it is marked
-        text = codecs.getwriter("utf-8")(file, "replace")
-        writer = csv.writer(text, delimiter=separator)
-        writer.writerow(map(as_text, header))
-        rows = zip(*columns, strict=True)
-        while block := list(islice(rows, _BLOCK_ROWS)):
-            # Where nothing needs quoting, joining is several times as fast as the writer.
-            lines = "\r\n".join(map(separator.join, block)) + "\r\n"
-            marks = sum(map(lines.count, (separator, "\r", "\n")))
-            if len(header) > 1 and marks == len(block) * (len(header) + 1) and '"' not in lines:
-                text.write(lines)
-            else:
-                writer.writerows(block)
+        file.write(_lines([_cell(name) for name in header], separator))
+        for blocks in zip(*columns, strict=True):
+            file.write(_lines(blocks, separator))
+
+
+def _lines(blocks: Sequence[str], separator: str) -> bytes:
+    """Some rows as the `csv` module would write them, from a block of each column.
+
+    The cells' bytes are moved all at once, which is twice as fast as a string for each cell.
+    """
+    columns = [_quoted(block, separator, alone=len(blocks) == 1) for block in blocks] or [""]
+    # Each cell closes with one byte. A further, empty column gives a line's end its second.
+    text = END.join([*columns, END * (columns[0].count(END) + 1)])
+    data = np.frombuffer(text.encode(errors="replace"), np.uint8)
+    ends = np.flatnonzero(data == ord(END))
+    by_row = np.arange(len(ends)).reshape(len(columns) + 1, -1).T.ravel()
+    sizes = np.diff(ends, prepend=-1)[by_row]
+    moved = sizes.cumsum() - 1
+    places = np.repeat(ends[by_row] - moved, sizes)
+    places += np.arange(len(data))
+    lines, marks = data.take(places), (separator * (len(columns) - 1) + "\r\n").encode()
+    lines[moved.reshape(-1, len(marks))] = np.frombuffer(marks, np.uint8)
+    return lines.tobytes()
+
+
+def _quoted(block: str, separator: str, *, alone: bool) -> str:
+    """With quotation marks where a cell needs them. An empty one `alone` would be a blank line."""
+    signs = separator + '"\r\n'
+    if not (alone or any(sign in block for sign in signs)):
+        return block
+    needs = re.compile(f"[{signs}]" + "|^$" * alone).search
+    cells = block.split(END)
+    return END.join('"' + cell.replace('"', '""') + '"' if needs(cell) else cell for cell in cells)

@@ -1,5 +1,6 @@
 import csv
 import gzip
+import io
 
 import numpy as np
 import pandas as pd
@@ -90,3 +91,18 @@ def test_a_failure_midway_leaves_the_old_file(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         write_frame(tmp_path / "out.csv", frame)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize(("name", "separator"), [("out.csv", ","), ("out.tsv", "\t")])
+@pytest.mark.parametrize("blank_line", [False, True])
+def test_a_long_table_has_the_csv_modules_bytes(read, tmp_path, name, separator, blank_line):
+    rng, count = np.random.default_rng(0), 45_000
+    notes = rng.choice(["", "a,b", 'a "b"', "a\nb", "a\tb", "Köln"], count).tolist()
+    typed = [["id", "note"], *([str(j), note] for j, note in enumerate(notes))]
+    added = rng.integers(-800, 800, count) / 8
+    given, expected = io.StringIO(), io.StringIO()
+    csv.writer(given).writerows(typed[:5] + [[]] * blank_line + typed[5:])
+    rows = ([*row, more] for row, more in zip(typed, ["lower", *added.tolist()], strict=True))
+    csv.writer(expected, delimiter=separator).writerows(rows)
+    write_table(tmp_path / name, read(given.getvalue().encode()), {"lower": added})
+    assert (tmp_path / name).read_bytes() == expected.getvalue().encode("utf-8-sig")
