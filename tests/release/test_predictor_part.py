@@ -53,6 +53,7 @@ def edited(document, path, change):
         (("smooth", "coefficients"), lambda rows: rows[1:], "coefficients has shape"),
         (("smooth", "basis", "spread", 0), lambda _: 0, "not positive"),
         (("smooth", "basis", "ramp_ends", 0), lambda _: -1e9, "does not end after"),
+        (("smooth", "basis", "ramp_ends", 0), lambda _: 1e9, "out of order"),
         (("smooth", "basis", "ramp_terms", 0), lambda _: 0.5, "array of int64"),
         (("smooth", "basis", "phases"), lambda _: [0.0] * 513, "more than 512 cosines"),
         (("link", "spread"), lambda _: -1.0, "link is out of range"),

@@ -93,8 +93,9 @@ def ranked(low: Floats, high: Floats, tails: Tails) -> Floats:
     """(2, ...): the limits on t."""
     if not tails.below:
         return np.multiply.outer([-np.inf, np.inf], np.ones(low.shape[:-1]))
-    lower = np.partition(low, tails.below - 1)[..., tails.below - 1]
-    return np.stack([lower, np.partition(high, -tails.above)[..., -tails.above]])
+    lower = np.sort(low)
+    upper = lower if high is low else np.sort(high)
+    return np.stack([lower[..., tails.below - 1], upper[..., -tails.above]])
 
 
 def limits_without_rows(errors: Floats, variances: Floats, tails: Tails) -> Floats:

@@ -12,16 +12,16 @@ _UPPER_SHARE = 0.4817
 def knots(values: Floats, most: int, min_rows: int, grid: Origin | None = None) -> Floats:
     """The means of at most `most` blocks of the sorted values, each of `min_rows` rows or more."""
     ordered = np.sort(values)
-    starts = [0]
-    for edge in _boundaries(ordered, most, min_rows):
-        if edge - starts[-1] >= min_rows:
-            starts.append(int(edge))
-    ends = np.array([*starts[1:], len(ordered)])
+    edges = [0]
+    for edge in _boundaries(ordered, most, min_rows).tolist():
+        if edge - edges[-1] >= min_rows:
+            edges.append(edge)
+    starts, ends = np.array([edges, [*edges[1:], len(ordered)]])
     means = ordered[0] + np.add.reduceat(ordered - ordered[0], starts) / (ends - starts)
-    gaps = np.diff(means, prepend=-np.inf, append=np.inf)
+    gaps = np.concatenate([[np.inf], means[1:] - means[:-1], [np.inf]])
     widths = np.minimum(ordered[ends - 1] - ordered[starts], np.minimum(gaps[1:], gaps[:-1]))
-    blurred = np.unique(_blurred(means, widths, ordered, grid))
-    return blurred[np.diff(blurred, prepend=-np.inf) > 1e-140]
+    blurred = np.sort(_blurred(means, widths, ordered, grid))
+    return np.concatenate([blurred[:1], blurred[1:][blurred[1:] - blurred[:-1] > 1e-140]])
 
 
 def thresholds(values: Floats, most: int, min_rows: int, grid: Origin | None = None) -> Floats:
@@ -48,7 +48,7 @@ def _blurred(means: Floats, widths: Floats, values: Floats, grid: Origin | None)
 def _boundaries(ordered: Floats, blocks: int, min_rows: int) -> Ints:
     """Ranks at which the value changes, as near to even blocks as ties allow."""
     n = len(ordered)
-    changes = np.flatnonzero(ordered[1:] > ordered[:-1]) + 1
+    changes = (ordered[1:] > ordered[:-1]).nonzero()[0] + 1
     changes = changes[(changes >= min_rows) & (changes <= n - min_rows)]
     if len(changes) < blocks:
         return changes

@@ -15,8 +15,9 @@ _FEATURE_BITS = 22
 
 def on_grid(values: Floats) -> Floats:
     """`values`, held within ±REACH, as whole numbers of grid steps."""
-    steps: Floats = np.rint(np.clip(values, -REACH, REACH) * GRID)
-    return steps
+    steps: Floats = values.clip(-REACH, REACH)
+    steps *= GRID
+    return np.rint(steps, out=steps)
 
 
 def product(weights: Floats, steps: Floats) -> Floats:
@@ -24,20 +25,21 @@ def product(weights: Floats, steps: Floats) -> Floats:
 
     Each output's weights are rounded to 31 − log2(features) bits of the largest.
     """
-    whole, unit = _rounded(weights)
+    whole, unit = in_units(weights)
     result: Floats = (whole @ steps) * (unit / GRID)
     return result
 
 
 def precise_product(weights: Floats, steps: Floats) -> Floats:
     """The same, with a second product for what the rounding of the weights leaves."""
-    whole, unit = _rounded(weights)
+    whole, unit = in_units(weights)
     result = product(weights - whole * unit, steps)
     result += (whole @ steps) * (unit / GRID)
     return result
 
 
-def _rounded(weights: Floats) -> tuple[Floats, Floats]:
+def in_units(weights: Floats) -> tuple[Floats, Floats]:
+    """The weights as whole numbers, and the unit of each output's."""
     bits = 53 - _FEATURE_BITS - max(weights.shape[1] - 1, 1).bit_length()
     largest = np.maximum(np.abs(weights).max(axis=1, keepdims=True, initial=0), 1e-200)
     unit = np.ldexp(1.0, np.frexp(largest)[1] - bits)

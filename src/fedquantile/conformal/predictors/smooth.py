@@ -11,7 +11,7 @@ import numpy as np
 
 from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.conformal.predictors.cuts import knots
-from fedquantile.conformal.predictors.fixed_point import GRID, on_grid, product
+from fedquantile.conformal.predictors.fixed_point import GRID, in_units, on_grid
 from fedquantile.conformal.predictors.losses import LogScale, Loss
 from fedquantile.disclosure.messages.conformal import KNOTS, Additive
 from fedquantile.disclosure.messages.models import MAX_COEFFICIENT, Basis, Smooth
@@ -23,7 +23,8 @@ _KNOTS, _SCALE_KNOTS = 10, 8
 _UPDATES = 6
 # The first guess at the variance of all the lines together, and of all the curves.
 _VARIANCES, _SCALE_VARIANCES = (1.0, 1.8), (0.05, 0.3)
-_RELEASED_FREEDOM = 0.33  # for each person
+_MANY_ROWS = 2048
+RELEASED_FREEDOM = 0.33  # for each person
 
 
 class Lending(NamedTuple):
@@ -71,7 +72,24 @@ class SmoothFit(NamedTuple):
 
 def predict_smooth(model: Smooth, X: Floats) -> Floats:
     """The (outputs, rows) scores of X (terms, rows)."""
-    return model.intercept[:, None] + product(model.coefficients.T, steps(model.basis, X))
+    basis, (whole, unit) = model.basis, in_units(model.coefficients.T)
+    total = whole @ steps(basis, X) if X.shape[1] < _MANY_ROWS else _by_term(basis, whole, X)
+    return model.intercept[:, None] + total * (unit / GRID)
+
+
+def _by_term(basis: Basis, whole: Floats, X: Floats) -> Floats:
+    """The same bits, sooner: a value is on one of its term's ramps, and past all those before."""
+    total = whole[:, : len(X)] @ _lines(basis, X)
+    rates = GRID / (basis.ramp_ends - basis.ramp_starts)
+    for term in np.unique(basis.ramp_terms):
+        own = np.flatnonzero(basis.ramp_terms == term)
+        starts, rises = basis.ramp_starts[own], whole[:, len(X) + own]
+        past = (X[term] > starts[1:, None]).view(np.uint8)
+        on = past.sum(axis=0, dtype=np.min_scalar_type(len(own))).astype(np.intp)
+        rising = (X[term] - starts.take(on)) * rates[own].take(on)
+        total += rises.take(on, axis=1) * np.rint(rising.clip(0.0, GRID))
+        total += (GRID * (rises.cumsum(axis=1) - rises)).take(on, axis=1)
+    return total
 
 
 def predict_additive(model: Additive, inputs: Floats) -> Floats:
@@ -96,13 +114,17 @@ def steps(basis: Basis, X: Floats) -> Floats:
     """The (lines and ramps, rows) features, in whole steps of the grid."""
     terms = len(X)
     result = np.empty((terms + len(basis.ramp_terms), X.shape[1]))
-    result[:terms] = on_grid((X - basis.centre[:, None]) / basis.spread[:, None])
+    result[:terms] = _lines(basis, X)
     if len(basis.ramp_terms):
         rising = np.take(X, basis.ramp_terms, axis=0, out=result[terms:], mode="clip")
         rising -= basis.ramp_starts[:, None]
         rising *= (GRID / (basis.ramp_ends - basis.ramp_starts))[:, None]
-        np.rint(np.clip(rising, 0, GRID, out=rising), out=rising)
+        np.rint(rising.clip(0.0, GRID, out=rising), out=rising)
     return result
+
+
+def _lines(basis: Basis, X: Floats) -> Floats:
+    return on_grid((X - basis.centre[:, None]) / basis.spread[:, None])
 
 
 def centre_and_spread(X: Floats) -> tuple[Floats, Floats]:
@@ -137,7 +159,7 @@ def fit_smooth(sample: Sample, y: Floats, loss: Loss, offset: Floats | float = 0
     constant = loss.constant(y, weights) - np.mean(offset + 0 * y, axis=1, keepdims=True)
     coefficients = np.zeros((len(F), len(y)))
     freedom, known = max(len(y) - 1, 1), np.zeros(len(F))
-    budget = min(sample.budget, _RELEASED_FREEDOM * weights.sum()) if sample.lending else np.inf
+    budget = min(sample.budget, RELEASED_FREEDOM * weights.sum()) if sample.lending else np.inf
     for update in range(_UPDATES + 1):
         slope, curvature = loss.newton(y, offset + constant + coefficients.T @ F)
         noise = 1.0

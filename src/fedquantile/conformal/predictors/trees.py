@@ -13,7 +13,7 @@ import numpy as np
 from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.conformal.predictors.cuts import thresholds
 from fedquantile.conformal.predictors.losses import Loss
-from fedquantile.conformal.predictors.smooth import Sample
+from fedquantile.conformal.predictors.smooth import RELEASED_FREEDOM, Sample
 from fedquantile.disclosure.messages.models import MAX_LEAF_STEPS, Trees
 
 _FEW_ROWS = 512
@@ -23,7 +23,6 @@ _SEARCH_ROWS = 4096  # splits are sought on this many rows; leaves are fitted on
 _GRADIENT_STEPS = 2**11  # with _SEARCH_ROWS, sums stay exact in single precision
 _RATE = 0.3
 _DEPTH = 3  # one more from 80 people, and again from 500
-_RELEASED_FREEDOM = 0.33  # for each person
 _ROUNDS = 80  # and half as many again from 1,000 rows
 _PATIENCE = 8  # rounds without a gain
 _PENALTY = 1.0  # on a leaf's value, in rows
@@ -57,8 +56,10 @@ def predict_trees(model: Trees, X: Floats) -> Floats:
 def _above(model: Trees, X: Floats) -> Bools:
     """(cuts + 1, rows). Position −1, a node that does not split, finds a cut with no row above."""
     above = np.zeros((len(model.thresholds) + 1, X.shape[1]), bool)
-    edges = np.flatnonzero(np.diff(model.cut_terms, prepend=-1, append=-1))
-    for start, end in pairwise(edges):
+    if X.shape[1] < _FEW_ROWS:
+        np.greater(X[model.cut_terms], model.thresholds[:, None], out=above[:-1])
+        return above
+    for start, end in pairwise(np.flatnonzero(np.diff(model.cut_terms, prepend=-1, append=-1))):
         values = X[model.cut_terms[start]]
         np.greater(values, model.thresholds[start:end, None], out=above[start:end])
     return above
@@ -110,7 +111,7 @@ def boost(
     fold, every = sample.folds.argmax(axis=0), np.arange(rows)
     share = max(outputs - 1, 1) / outputs
     first_leaves = np.arange(len(trains) * outputs).reshape(-1, outputs, 1) * 2**depth
-    budget = min(sample.budget, _RELEASED_FREEDOM * people) if sample.lending else np.inf
+    budget = min(sample.budget, RELEASED_FREEDOM * people) if sample.lending else np.inf
     trees: list[_Tree] = []
     best, least, held_out, freedom = 0, np.inf, y, share * outputs
     while len(trees) < min(rounds, best + _PATIENCE):
@@ -164,7 +165,7 @@ def _grow(
     """One tree for each fit, from a random share of the cuts: its nodes, and each row's leaf."""
     fits, outputs, rows = slope.shape
     count = len(cuts.terms)
-    tried = np.append(rng.permutation(count)[: int(np.clip(0.8 * count, 48, 224))], -1)
+    tried = np.append(rng.permutation(count)[: int(min(max(0.8 * count, 48), 224))], -1)
     first = int(rng.integers(len(cuts.below)))
     some = slice(first, None, len(cuts.below))
     below = cuts.below[first][tried].T.astype(np.float32)  # its last column gives a node's totals
@@ -179,16 +180,16 @@ def _grow(
         if layer:
             # A right child's sums are its parent's less its sibling's, which halves the work.
             member = (leaf[:, None, some] == np.arange(0, 2**layer, 2)[:, None]).astype(np.float32)
-            left = ((parts[:, :, None] * member).reshape(-1, len(below)) @ below).reshape(
-                sums.shape
-            )
-            sums = np.stack([left, sums - left], axis=3).reshape(len(parts), fits, 2**layer, -1)
+            left = (parts[:, :, None] * member).reshape(-1, len(below)) @ below
+            left = left.reshape(sums.shape)
+            sums = np.concatenate([left, sums - left], axis=3)
+            sums = sums.reshape(len(parts), fits, 2**layer, -1)
         nodes.append(tried[_best_cuts(sums, min_leaf)])
         places = (nodes[-1] % (count + 1) * rows).take(leaf + each * 2**layer)
         places += every
         leaf += leaf
         leaf += cuts.above.take(places)
-    return np.hstack(nodes), leaf
+    return np.concatenate(nodes, axis=1), leaf
 
 
 def _best_cuts(left: Floats, min_leaf: int) -> Ints:

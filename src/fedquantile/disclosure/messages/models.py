@@ -61,9 +61,10 @@ class Basis(Message):
         require(terms <= MAX_INPUTS, f"a model has more than {MAX_INPUTS} terms")
         require(bool((self.expect("spread", (terms,)) > 1e-150).all()), "a spread is not positive")
         ramps = len(expect_positions(self, "ramp_terms", terms, MAX_RAMPS))
-        require(bool((np.diff(self.ramp_terms) >= 0).all()), "the ramps are out of order")
         widths = self.expect("ramp_ends", (ramps,)) - self.expect("ramp_starts", (ramps,))
         require(bool((widths > 1e-150).all()), "a ramp does not end after its start")
+        onward, apart = np.diff(self.ramp_terms), self.ramp_starts[1:] >= self.ramp_ends[:-1]
+        require(bool(((onward > 0) | (onward == 0) & apart).all()), "the ramps are out of order")
         cosines = len(expect_within(self, "phases", (None,), 1e4))
         require(cosines <= MAX_COSINES, f"a model has more than {MAX_COSINES} cosines")
         expect_within(self, "frequencies", (cosines, terms), MAX_FREQUENCY)
@@ -166,7 +167,7 @@ def expect_within(
 ) -> Floats:
     """`Message.expect`, for a field whose numbers lie between −bound and bound."""
     array: Floats = message.expect(field, shape)
-    require(bool(((-bound <= array) & (array <= bound)).all()), f"{field} is out of range")
+    require(not np.count_nonzero((array < -bound) | (array > bound)), f"{field} is out of range")
     return array
 
 
