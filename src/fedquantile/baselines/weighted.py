@@ -155,9 +155,6 @@ class _Weighted(ScoreBaseline):
         ----------
         summaries : list of summaries or of paths
             Each written with this target's `ratio_`.
-        log : path or True, optional
-            The site's release log, or True for the commands' own. The summary is checked against
-            it, and entered in it as released.
 
         Returns
         -------
