@@ -120,7 +120,7 @@ def _diagnostics(model: FederatedQuantileRegressor) -> Iterator[Block]:
         parts.append(Text(f"Without {quoted(needed)}, the slopes are not determined."))
     if parts:
         yield Fold("Leaving out one site", parts)
-    unusual = model.moment_check().query("unusual").head(_MOST_OPEN_ROWS)
+    unusual = model.moment_check().loc[lambda table: table["unusual"]].head(_MOST_OPEN_ROWS)
     if len(unusual):
         rows = [
             [row.site, row.term, f"{row.spread_ratio:.2f}", f"{row.correlation_gap:.2f}"]

@@ -1,16 +1,16 @@
 """Drawing a quantile regression and its sites, from their tables."""
 
+from __future__ import annotations
+
 import io
 import math
 import textwrap
 from collections.abc import Sequence
 from itertools import cycle
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from scipy.special import ndtri
 
 from fedquantile.disclosure.messages.summary import Summary, held_columns
@@ -31,11 +31,14 @@ from fedquantile.views.style import (
     height_for,
     legend,
     name_rows,
-    plot_style,
+    new_figure,
     point_ranges,
 )
 from fedquantile.views.svg_axes import INK
 from fedquantile.wording import percent
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _STATES: dict[str, dict[str, Any]] = {
     "held": {"marker": "s", "color": BLUE, "label": "held"},
@@ -225,8 +228,7 @@ def chart_image(chart: Chart, kind: str) -> bytes:
     down, image = math.ceil(len(groups) / across), io.BytesIO()
     width = 1.2 + 4.4 * across
     caption = textwrap.wrap(printable(chart.caption), int(15 * width), max_lines=5)
-    with plot_style():
-        figure = Figure((width, 3.9 * down + 0.16 * len(caption)), layout="constrained")
+    with new_figure(width, 3.9 * down + 0.16 * len(caption), layout="constrained") as figure:
         for position, group in enumerate(groups, start=1):
             draw_centiles(figure.add_subplot(down, across, position), chart, group)
         text = "\n".join(caption)

@@ -1,12 +1,13 @@
 """Drawing intervals, label sets, what borrowing did for them, and what `monitor` found."""
 
+from __future__ import annotations
+
 import io
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from fedquantile.arrays import Floats
@@ -23,11 +24,14 @@ from fedquantile.views.style import (
     height_for,
     legend,
     name_rows,
-    plot_style,
+    new_figure,
     point_ranges,
 )
 from fedquantile.views.svg_axes import INK
 from fedquantile.wording import percent
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 MOST_INTERVALS = 200
 MOST_SOURCES = 50
@@ -155,8 +159,7 @@ def monitor_image(found: Monitored, kind: str) -> bytes:
     """Coverage so far, and the evidence of each test, as a png, svg or pdf file's content."""
     image, panels = io.BytesIO(), 1 + bool(found.coverage)
     rows = np.unique(np.linspace(0, found.rows - 1, min(found.rows, _MOST_POINTS)).astype(int))
-    with plot_style():
-        figure = Figure((7.5, 3 * panels), layout="constrained")
+    with new_figure(7.5, 3 * panels, layout="constrained") as figure:
         if found.coverage:
             _draw_coverage(axes(figure.add_subplot(panels, 1, 1)), found.coverage, rows)
         named = [one._replace(name=f"coverage at {one.name}") for one in found.coverage]

@@ -1,24 +1,27 @@
 """What all plots share. Series differ in marker and fill, so colour is never needed."""
 
+from __future__ import annotations
+
 import base64
 import io
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import matplotlib.style
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.collections import PolyCollection
-from matplotlib.figure import Figure
-from matplotlib.text import Text as Label
 
 from fedquantile.document import Picture
 from fedquantile.errors import printable
 from fedquantile.views.svg_axes import FONTS, FRAME, STRIPE, SvgAxes, ems
 from fedquantile.views.svg_axes import INK as INK
+
+if TYPE_CHECKING:  # slow to import, and many reports need only `SvgAxes`
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from matplotlib.text import Text as Label
 
 BLUE, PALE, ORANGE, GREY = "#17558c", "#cfe0ef", "#c2570c", "#6b7480"
 FILLED: dict[str, Any] = {"marker": "o", "color": BLUE}
@@ -68,6 +71,8 @@ def name_rows(ax: Axes, names: Sequence[object], bold: int | None = None) -> Non
     if isinstance(ax, SvgAxes):
         ax.set(rows=labels, bold=bold, ylim=limits)
         return
+    from matplotlib.collections import PolyCollection
+
     points = 72 * ax.bbox.height / ax.figure.dpi / max(len(names), 1)
     size = float(np.clip(0.9 * points, 4, 9))
     ax.set_yticks(range(len(names)), labels, fontsize=size)
@@ -107,11 +112,13 @@ def legend(ax: Axes, columns: int = 2) -> None:
 
 
 @contextmanager
-def plot_style() -> Iterator[None]:
-    """Within the block, figures have the report's look, whatever the user's settings."""
+def new_figure(width: float, height: float, **options: Any) -> Iterator[Figure]:
+    """Within the block it has the report's look, whatever the user's settings."""
+    from matplotlib.figure import Figure
+
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
-        yield
+        yield Figure((width, height), **options)
 
 
 def picture(
@@ -119,8 +126,7 @@ def picture(
 ) -> Picture:
     """What `draw` puts on new axes of this size in inches, as an SVG image."""
     svg = io.BytesIO()
-    with plot_style():
-        figure = Figure((width, height))
+    with new_figure(width, height) as figure:
         ax = figure.subplots()
         draw(ax)
         _leave_margins(figure, ax)
