@@ -82,7 +82,7 @@ def main() -> None:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     # Imports make many objects and no garbage. Searching them takes a fifth of a short command.
-    gc.set_threshold(50_000)
+    gc.set_threshold(500_000)
     status = run_command(sys.argv[1:])
     gc.freeze()
     sys.exit(status)

@@ -178,14 +178,15 @@ def learn(settings: Settings, rule: Rule, rows: Rows, sources: Sources, full: bo
     small, large = (max(size, sources.earlier) for size in _pilot_sizes(settings, rows))
     few = settings.has_few(rows)
     pilot, summaries = rows.take(slice(small)), _candidates(settings, rows, sources)
-    usable = _screened(settings, rule, pilot, summaries, few)[0] if small < large or few else []
+    screened = _screened(settings, rule, pilot, summaries, few) if small < large or few else None
+    usable = screened[0] if screened else []
     if few and not usable and len(rows) < MIN_FITTING_ROWS:
         raise _too_few(settings, rows, len(rows))
     if (few and usable) or (rows.classes and rows.predictions is not None):
-        return _learn_on(settings, rule, rows, sources, small, full)
+        return _learn_on(settings, rule, rows, sources, small, full, screened)
     alike = usable and (rows.classes or small >= FEWEST_TO_CHOOSE or seem_alike(usable, pilot.y))
     if alike and know_columns(usable, pilot.table, settings.study):
-        learnt = _learn_on(settings, rule, rows, sources, small, full)
+        learnt = _learn_on(settings, rule, rows, sources, small, full, screened)
         if learnt.regression is None or not learnt.regression.misfit:
             return learnt
     return _learn_on(settings, rule, rows, sources, large, full)
@@ -214,11 +215,17 @@ def _candidates(settings: Settings, rows: Rows, sources: Sources) -> Sequence[Su
 
 
 def _learn_on(
-    settings: Settings, rule: Rule, rows: Rows, sources: Sources, pilot: int, full: bool
+    settings: Settings,
+    rule: Rule,
+    rows: Rows,
+    sources: Sources,
+    pilot: int,
+    full: bool,
+    screened: tuple[list[Summary], dict[str, Objection]] | None = None,
 ) -> Fitting:
     learnt = Fitting(settings, rule, rows, pilot, full, sources.earlier * sources.changed)
     summaries = _candidates(settings, rows, sources)
-    learnt.usable, learnt.refused = _screened(
+    learnt.usable, learnt.refused = screened or _screened(
         settings, rule, rows.take(slice(pilot)), summaries, settings.has_few(rows)
     )
     learnt.learn_predictor()

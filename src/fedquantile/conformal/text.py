@@ -126,9 +126,15 @@ def _of_times(state: PredictorState, kind: str, row: str, condition: str, rows: 
 def weights_table(state: PredictorState) -> pd.DataFrame:
     """One row for each source, the most useful first."""
     records = sorted(state.sources, key=lambda r: (-r.predictor_weight - r.score_weight, r.source))
-    names = ["source", "rows", "predictor_weight", "score_weight", "note"]
-    table = pd.DataFrame([[getattr(r, name) for name in names] for r in records], columns=names)
-    return table.astype({"rows": "Int64", "predictor_weight": float, "score_weight": float})
+    return pd.DataFrame(
+        {
+            "source": np.array([r.source for r in records], object),
+            "rows": pd.array([r.rows for r in records], "Int64"),
+            "predictor_weight": np.array([r.predictor_weight for r in records], float),
+            "score_weight": np.array([r.score_weight for r in records], float),
+            "note": np.array([r.note for r in records], object),
+        }
+    )
 
 
 def verdict(gain: float, error: float) -> str:

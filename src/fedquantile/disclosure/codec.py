@@ -3,6 +3,7 @@
 import hashlib
 import math
 import re
+from functools import cache
 from typing import Any, TypeVar, get_args, get_origin
 
 import msgspec
@@ -24,6 +25,7 @@ MAX_DEPTH = 24
 PREFIX = "fedquantile."
 _STRINGS = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _LONG_WHOLE = re.compile(rb"([\[,:])(-?\d{17,300})(?=[\],}])")
+_OUTLINE = bytes.maketrans(b"[:-123456789", b",,,000000000")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _CELL_TYPES: dict[str, set[type]] = {"f": {float, int}, "i": {int}, "b": {bool}}
 INFINITIES = {"inf": np.inf, "-inf": -np.inf}
@@ -149,10 +151,9 @@ def checksum(body: Any) -> str:
 
     So it survives the layout and the spelling of numbers that another JSON tool would give it.
     """
-    text = _LONG_WHOLE.sub(
-        lambda found: found[1] + msgspec.json.encode(float(found[2])),
-        msgspec.json.encode(body, order="sorted"),
-    )
+    text = msgspec.json.encode(body, order="sorted")
+    if b"," + b"0" * 17 in text.translate(_OUTLINE):  # rare, and the pattern is slow
+        text = _LONG_WHOLE.sub(lambda found: found[1] + msgspec.json.encode(float(found[2])), text)
     for end in b",]}":
         text = text.replace(b".0%c" % end, b"%c" % end)
     return hashlib.sha256(text).hexdigest()
@@ -168,9 +169,8 @@ def _to_plain(value: Any) -> Any:
         raise TypeError(f"A message cannot hold a {type(value).__name__}")
     if value.dtype.kind == "f":
         value = np.add(value, 0.0)  # some JSON tools drop the sign of a zero
-    if isinstance(value, np.ndarray) and value.dtype.kind == "f" and np.isinf(value).any():
-        # JSON has no infinity.
-        return np.where(np.isinf(value), value.astype(str), value.astype(object)).tolist()
+        if value.ndim and np.count_nonzero(infinite := np.isinf(value)):  # JSON has no infinity
+            return np.where(infinite, value.astype(str), value.astype(object)).tolist()
     return value.tolist()
 
 
@@ -185,10 +185,15 @@ def _as_json_has_it(value: Any) -> Any:
     return value
 
 
+@cache
+def _dtype_of(annotation: Any) -> np.dtype | None:
+    is_array = get_origin(annotation) is np.ndarray
+    return np.dtype(get_args(get_args(annotation)[1])[0]) if is_array else None
+
+
 def _to_array(annotation: Any, value: Any) -> Any:
-    if get_origin(annotation) is not np.ndarray or not isinstance(value, list):
+    if (dtype := _dtype_of(annotation)) is None or not isinstance(value, list):
         raise InvalidMessage("expected an array")
-    dtype = np.dtype(get_args(get_args(annotation)[1])[0])
     # Objects first: NumPy would otherwise widen every cell to the longest stray text.
     cells = np.array(value, dtype=object)
     found = set(map(type, cells.flat))

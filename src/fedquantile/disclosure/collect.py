@@ -99,8 +99,9 @@ def summary_extents(summary: Summary, study: Study | None) -> dict[str, Extent]:
     moments, extents = summary.moments, {}
     if moments.outcome_mean is not None and moments.outcome_spread:
         extents[outcome_name(study)] = Extent(moments.outcome_mean, moments.outcome_spread)
+    means, spreads = moments.mean.tolist(), np.sqrt(moments.variance).tolist()
     for column, place in Design(summary.columns).by_column:
-        extent = Extent(moments.mean[place.start], np.sqrt(moments.variance[place.start]))
+        extent = Extent(means[place.start], spreads[place.start])
         if not column.levels and extent.spread > 0 and not is_indicator(extent):
             extents[column_key(column.name)] = extent
     return extents

@@ -44,12 +44,13 @@ class Message(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=True)
         array = np.array(getattr(self, field), order="C")
         if array.size == 0 and array.ndim < len(shape):
             array = array.reshape(*array.shape, *(size or 0 for size in shape[array.ndim :]))
-        if array.ndim != len(shape) or any(
-            size not in (None, actual) for size, actual in zip(shape, array.shape, strict=True)
+        if array.shape != shape and (
+            array.ndim != len(shape)
+            or any(size not in (None, own) for size, own in zip(shape, array.shape, strict=True))
         ):
             raise InvalidMessage(f"{field} has shape {array.shape}, where {shape} is expected")
         allowed = np.abs(array) <= MAX_MAGNITUDE
-        if not (allowed if finite else allowed | np.isinf(array)).all():
+        if np.count_nonzero(allowed if finite else allowed | np.isinf(array)) < array.size:
             raise InvalidMessage(f"{field} holds a number that is not finite, or is beyond 1e100")
         array.flags.writeable = False
         force_setattr(self, field, array)

@@ -129,16 +129,18 @@ class Noise:
         It is unbiased, semi-definite and the same in any basis, so no choice of terms isolates
         anyone. Its error is about that of a covariance of so many further rows.
         """
+        (rows, terms), mixing = vectors.shape[-2:], None
         if np.isfinite(mixtures):
-            (rng, own), rows = self._halves("mixtures", mixtures, *purpose), vectors.shape[-2]
+            rng, own = self._halves("mixtures", mixtures, *purpose)
             each = int(np.clip(_MOST_ENTRIES // rows, 4, 32))
             entries = rng.normal(own.standard_normal(rows * each)) / np.sqrt(2 * each)
             places = rng.integers(int(mixtures), size=rows * each)
-            mixing = csc_array((entries, places, np.arange(rows + 1) * each), (int(mixtures), rows))
-            flat = np.moveaxis(vectors, -2, 0)
-            mixed = (mixing @ flat.reshape(rows, -1)).reshape(-1, *flat.shape[1:])
-            vectors = np.moveaxis(mixed, 0, -2)
-        products: Floats = np.swapaxes(vectors, -1, -2) @ vectors
+            starts = np.arange(rows + 1) * each
+            mixing = csc_array((entries, places, starts), (int(mixtures), rows)).tocsr()
+        products = np.empty((*vectors.shape[:-2], terms, terms))
+        for at in np.ndindex(vectors.shape[:-2]):  # one at a time, since the mixtures are large
+            mixed = vectors[at] if mixing is None else mixing @ vectors[at]
+            products[at] = mixed.T @ mixed
         return products
 
     def _halves(self, *purpose: object) -> tuple[np.random.Generator, np.random.Generator]:

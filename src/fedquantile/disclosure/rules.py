@@ -66,7 +66,7 @@ def capped_weights(
     for _ in range(_CAPPING_STEPS):
         values, vectors = np.linalg.eigh(terms.T * weights @ terms)
         kept = values > 1e-14 * values[-1]
-        lengths = np.square(terms @ (vectors[:, kept] / np.sqrt(values[kept]))).sum(axis=1)
+        lengths = np.square(terms @ vectors[:, kept]) @ (1 / values[kept])
         leverage = np.asarray(np.bincount(people, weights * lengths), float)
         if leverage.max() < 1.1 * cap:
             break

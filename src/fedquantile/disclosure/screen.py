@@ -1,5 +1,6 @@
 """The rows that stand behind a site's releases: in a fixed order, filled in, with their noise."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -148,8 +149,17 @@ class ScreenedRows(Rows):
     def moments(self, values: Floats, chosen: Bools | None = None) -> tuple[float, float]:
         """The noisy mean and spread of some values, in the `chosen` rows."""
         at = np.ones(len(self), bool) if chosen is None else chosen
-        secret, people = self.secret_within(at), as_groups(self.people[at])
-        return noisy_moments(values[at], self.weights[at], secret, people, self.policy.min_cell)
+        # The summary and Table 1 mostly ask for the same figures.
+        key = hashlib.sha256(at.tobytes() + values.tobytes()).digest()
+        if key not in self._moments:
+            secret, people = self.secret_within(at), as_groups(self.people[at])
+            fewest = self.policy.min_cell
+            self._moments[key] = noisy_moments(values[at], self.weights[at], secret, people, fewest)
+        return self._moments[key]
+
+    @cached_property
+    def _moments(self) -> dict[bytes, tuple[float, float]]:
+        return {}
 
     def secret_within(self, chosen: Bools) -> Floats:
         """The weights of a part of the rows.

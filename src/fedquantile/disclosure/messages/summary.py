@@ -156,6 +156,8 @@ def contents(summary: Summary) -> list[Item]:
 
 
 def _numbers(value: Any) -> int:
+    if isinstance(value, list) and set(map(type, value)) <= {int, float}:
+        return len(value)
     if isinstance(value, dict | list | tuple):
         return sum(map(_numbers, value.values() if isinstance(value, dict) else value))
     return int(isinstance(value, int | float) and not isinstance(value, bool))
