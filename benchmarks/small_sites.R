@@ -31,9 +31,9 @@ resampled <- function(d) {
   d[unlist(sample(split(rows, if (kind == "shared") d$site else rows), replace = TRUE)), ]
 }
 
-out <- suppressWarnings(if (kind == "logistic") {
-  fit <- coef(summary(glm(f, binomial, d)))[x, , drop = FALSE]
-  data.frame(estimate = fit[, 1], std_error = fit[, 2])
+out <- suppressWarnings(if (kind %in% c("logistic", "conditional")) {
+  fit <- if (kind == "logistic") glm(f, binomial, d) else clogit(update(f, ~ . + strata(site)), d)
+  data.frame(estimate = coef(fit)[x], std_error = sqrt(diag(vcov(fit)))[x])
 } else {
   data.frame(estimate = rowMeans(replicate(10, slopes(d))),
              std_error = apply(replicate(60, slopes(resampled(d))), 1, sd))

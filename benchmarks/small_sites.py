@@ -39,13 +39,14 @@ class Case(NamedTuple):
     site: str
     outcome: str
     columns: str
-    kind: str = "own"  # intercepts; or shared, censored, logistic or survey
+    kind: str = "own"  # intercepts; or shared, censored, logistic, conditional or survey
     sizes: tuple[float, float] = (0, np.inf)
     step: float = 0  # between the outcome's ties
     quantiles: tuple[float, ...] = (0.1, 0.5, 0.9)
 
 
 PRESSURE = Case(STROKE, "hospital", "sbp", "age sex delay conscious aspirin", step=10)
+POOR = Case(STROKE, "hospital", "poor", "aspirin age", "logistic", quantiles=(0.5,))
 CASES = {
     "stroke, hospitals of 5 to 30": PRESSURE._replace(sizes=(5, 30)),
     "stroke, hospitals of 5 to 19": PRESSURE._replace(sizes=(5, 19)),
@@ -57,9 +58,8 @@ CASES = {
         STAYS, "hospital", "los", "procedure sex age75 admit size", "shared", step=1
     ),
     "NHANES by stratum, with its design": Case(NHANES, "SDMVSTRA", "BMI", "Age Sex", "survey"),
-    "stroke, death or dependence at all hospitals": Case(
-        STROKE, "hospital", "poor", "aspirin age", "logistic", quantiles=(0.5,)
-    ),
+    "stroke, death or dependence at all hospitals": POOR,
+    "the same, against the conditional fit": POOR._replace(kind="conditional"),
     "stroke, all hospitals": PRESSURE,
 }
 
@@ -99,7 +99,7 @@ def federated(case: Case, rows: pd.DataFrame) -> dict:
         "shared": {"site_intercepts": False},
         "survey": {"site_intercepts": False, "weight": "w", "strata": "stratum", "cluster": "psu"},
         "logistic": {"models": {"m": {"family": "logistic"}}},
-    }.get(case.kind, {})
+    }.get(case.kind.replace("conditional", "logistic"), {})
     columns = [fq.Column(name) for name in rows if name.startswith("x")]
     study = fq.Study(outcome="y", columns=columns, quantiles=case.quantiles, **design)
     model = fq.FederatedQuantileRegressor(study=study).fit(rows, rows.y, sites=rows.site)
