@@ -292,7 +292,7 @@ def lowest_bands(bands: pd.DataFrame, hits: Bools, fewest: float) -> pd.DataFram
     """For each column of `bands_of`, the least covered band of at least `fewest` rows."""
     found = []
     for name, band in bands.items():
-        codes, names = band.array.codes.astype(np.int64), band.array.categories
+        codes, names = pd.factorize(band, sort=True)
         rows, held = np.bincount(codes + 1)[1:], np.bincount(codes + 1, hits)[1:]
         if len(large := np.flatnonzero(rows >= fewest)):
             j = large[np.argmin(held[large] / rows[large])]

@@ -170,3 +170,13 @@ def test_sites_of_a_few_people_give_the_coefficients_and_no_file_of_their_own_ro
     cli(f"{RUN} -o out")
     assert fq.load("out/model.json").n_rows_ == 240
     assert not Path("out/predictors").exists() and not Path("out/holdout.csv").exists()
+
+
+def test_run_judges_bands_of_levels_that_differ_between_sites(cli, patients):
+    wards = {"north": ["a", "b"], "south": ["a", "b", "c"]}
+    frames = [
+        patients(j, 150).assign(hospital=site, ward=np.resize(own, 150))
+        for j, (site, own) in enumerate(wards.items())
+    ]
+    pd.concat(frames).to_csv("all.csv", index=False)
+    assert "Coverage" in cli(f"{RUN} -o out").out
