@@ -12,7 +12,10 @@ import fedquantile as fq
 from fedquantile.disclosure import codec, seal
 from fedquantile.disclosure.messages.totals import Answer, Request
 from fedquantile.disclosure.noise import home
+from fedquantile.disclosure.site import Site
+from fedquantile.quantile.totals.answering import Contribution
 from fedquantile.quantile.totals.start import LOCATE_SIZE
+from fedquantile.tables.rows import table_rows
 
 COLUMNS = [fq.Column("age"), fq.Column("smoker", "categorical", ("no", "yes"))]
 STUDY = fq.Study(
@@ -222,3 +225,14 @@ def test_an_invented_partner_cannot_rescale_a_sites_noise(cli, begun):
         own = keys.seal("s1", np.zeros(LOCATE_SIZE), roster, answer.request)
         seen.append(seal.opened([answer.sealed, own]))
     assert seen[0] == pytest.approx(seen[1]) and abs(seen[0][0] - 90) > 1e-3
+
+
+def test_without_the_code_a_site_shows_only_that_a_small_group_is_not_empty(cli, begun):
+    rows = begun((22, 60))
+    smokers = (rows.query("site == 's0'").smoker == "yes").sum()
+    assert 0 < smokers < 11
+    cli(COMBINE + " --method iterative")
+    request = codec.decode(Path("request.json").read_bytes(), Request, source="")
+    site = Site(table_rows(pd.read_csv("s0.csv"), STUDY), site="s0", policy="default")
+    groups = Contribution(site, request, "", trusting=False).counts()[5:]  # after the five cells
+    assert set(groups[groups < 0.6 * 11]) == {0, 1e-6} and groups.max() > 13

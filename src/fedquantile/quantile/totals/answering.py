@@ -223,8 +223,10 @@ class Contribution:
         cells, groups = np.split(self._exact_counts(), [sum(map(len, self._cells.values()))])
         spread = 2 * _NOISE * self._policy_noise * self._share(len(self._roster))
         rng = self._generator_for(np.append(cells, groups), spread)
-        # Without a confirmed roster it gives no Table 1, and its own groups could be unmasked.
-        lowered = groups * rng.uniform(0.6, 1, len(groups)) * self._trusting
+        lowered = groups * rng.uniform(0.6, 1, len(groups))
+        if not self._trusting:
+            # Invented sites could unmask these, so a small group shows only that it is not empty.
+            lowered = np.where(groups < self._fewest, 1e-6 * (groups > 0), lowered)
         return np.append(rng.normal(cells, spread), lowered)
 
     def table(self) -> Floats | None:
