@@ -11,7 +11,7 @@ from scipy.special import ndtr
 import fedquantile as fq
 from benchmarks.disclosure.sites import site_of
 from fedquantile.disclosure.messages.totals import Query, Question, Request
-from fedquantile.quantile.totals.answering import Contribution, counts_label
+from fedquantile.quantile.totals.contribution import Contribution, counts_label
 from fedquantile.quantile.totals.sums import SumsKind, blocks
 
 COLUMNS, HOSPITALS, WIDTH = ["age", "delay"], 5, 2.0

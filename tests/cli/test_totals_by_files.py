@@ -13,7 +13,7 @@ from fedquantile.disclosure import codec, seal
 from fedquantile.disclosure.messages.totals import Answer, Request
 from fedquantile.disclosure.noise import home
 from fedquantile.disclosure.site import Site
-from fedquantile.quantile.totals.answering import Contribution
+from fedquantile.quantile.totals.contribution import Contribution
 from fedquantile.quantile.totals.start import LOCATE_SIZE
 from fedquantile.tables.rows import table_rows
 

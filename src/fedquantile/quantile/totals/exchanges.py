@@ -37,16 +37,16 @@ from fedquantile.quantile.ensemble.align import SiteFit
 from fedquantile.quantile.model import ModelState
 from fedquantile.quantile.model_summaries import column_moments, lacking_curved_terms
 from fedquantile.quantile.settings import ModelSettings
-from fedquantile.quantile.totals.answering import (
+from fedquantile.quantile.totals.answering import order_of
+from fedquantile.quantile.totals.census import Census, grid_of
+from fedquantile.quantile.totals.contribution import (
     Contribution,
     SiteSet,
-    order_of,
     repeats,
     set_of,
     sets_of,
     within,
 )
-from fedquantile.quantile.totals.census import Census, grid_of
 from fedquantile.quantile.totals.search import NotReached, Search
 from fedquantile.quantile.totals.start import (
     LOCATE_SIZE,
