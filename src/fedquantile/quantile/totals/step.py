@@ -19,6 +19,7 @@ from fedquantile.quantile.totals.start import Approximation
 from fedquantile.quantile.totals.sums import PENALTY, SumsKind
 
 _SMALL_GROUP = 0.03  # of the people, whom a free step moves by the errors' scale
+_SHORT = 0.25  # of the longest step for a rare level, and so about half of the errors' scale
 _USUAL = 0.7  # of the mean curvature: any more is not in doubt
 _SCALE_ERROR = 0.3  # of the errors' scale as the exchange before gave it
 _FLAT = 0.3, 0.1  # of the mean curvature: for a logistic model, and for censored times
@@ -130,14 +131,14 @@ class NewtonStep:
     ) -> Floats:
         """The steps within `reach` for a rare level's people, as if they were as common as any.
 
-        A plane that has jumped past them all hardly feels it. The first step is shrunk by its loud
-        noise too.
+        A plane that misses them all hardly feels by how much, so only a short step can be the last.
+        The first step is shrunk by its loud noise too.
         """
         slopes, free = self.basis.to_terms[1:], self.basis.free
         values, axes = np.linalg.eigh(slopes.T @ of_levels[np.ix_(free, free)] @ slopes)
         along, limits = steps @ axes, reach / np.sqrt(np.maximum(values, 1e-300))
         noise = np.sqrt(np.abs(np.einsum("ij,qik,kj->qj", axes, secret, axes)))
-        self.cut |= (np.abs(along) > limits).any(axis=1)
+        self.cut |= (np.abs(along) > np.clip(1.5 * noise, _SHORT * limits, limits)).any(axis=1)
         along /= 1 + first * np.square(2 * noise / limits)
         return np.asarray(np.clip(along, -limits, limits) @ axes.T)
 

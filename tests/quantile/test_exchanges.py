@@ -1,0 +1,34 @@
+"""When the exchanges of totals stop."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import fedquantile as fq
+from benchmarks.grid.cells import Cell
+from benchmarks.grid.studies import fit, simulate
+from fedquantile.quantile.combined import model_state
+
+pytestmark = pytest.mark.filterwarnings("ignore::fedquantile.FedQuantileWarning")
+
+
+def test_most_studies_take_three_exchanges():
+    sites, exchanges = np.repeat(range(5), (90, 60, 12, 7, 15)), []
+    for seed in range(40):
+        rng, n = np.random.default_rng(seed), len(sites)
+        X = pd.DataFrame({"age": rng.normal(55, 10, n), "smoker": 1.0 * (rng.random(n) < 0.4)})
+        y = 0.1 * X.age + 2 * X.smoker + rng.normal(size=n)
+        exchanges.append(model_state(fq.FederatedQuantileRegressor(0.5).fit(X, y, sites)).rounds)
+    assert np.mean(np.array(exchanges) == 3) > 0.8 and max(exchanges) <= 5
+
+
+def test_a_rare_levels_slope_does_not_stay_short_of_the_pooled_one():
+    """The planes of censored times start flat, two spreads from that level's people."""
+    cell, gaps = Cell("rare-level", "unlike", "none", "weighted", "censored", "totals"), []
+    for repeat in range(20):
+        rows = simulate(cell, repeat).query("site < 4")
+        ours, pooled = (
+            fit(one, rows)["slopes"]["ward[c]"] for one in (cell, cell._replace(route="one-table"))
+        )
+        gaps.append((ours[0] - pooled[0]) / pooled[1])
+    assert abs(np.nanmean(gaps)) < 0.35 and np.sqrt(np.nanmean(np.square(gaps))) < 0.85, gaps
