@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 import fedquantile as fq
 from fedquantile.disclosure import codec, seal
-from fedquantile.disclosure.messages.totals import Answer, Request
+from fedquantile.disclosure.messages.totals import Answer, Question, Request
 from fedquantile.disclosure.noise import home
 from fedquantile.disclosure.site import Site
 from fedquantile.quantile.totals.contribution import Contribution
@@ -63,8 +63,9 @@ def finish(cli, sites, first=1):
     raise AssertionError("the exchanges do not end")
 
 
-@pytest.mark.parametrize(("sizes", "exchanges"), [((90, 60, 12, 7, 15), 3), ((16,) * 14, 5)])
+@pytest.mark.parametrize(("sizes", "exchanges"), [((90, 60, 12, 7, 15), 4), ((16,) * 14, 5)])
 def test_every_person_counts_and_the_result_is_the_pooled_one(cli, begun, sizes, exchanges):
+    """One study in ten needs an exchange more than the usual three or four."""
     rows = begun(sizes)
     assert finish(cli, rows.site.unique()) <= exchanges
     model = fq.load("model.json")["m"]
@@ -208,6 +209,21 @@ def test_answers_with_the_counts_have_more_noise_after_the_third(cli, begun):
         variances.append(on_outcomes / on_columns)
     assert variances == pytest.approx([1, 1, 1, 2, 4])
 
+    # One site's new rows change its exchange key, but not the roster's code.
+    pd.read_csv("s0.csv")[1:].to_csv("s0.csv", index=False)
+    for file in Path("in").glob("*-*.json"):
+        file.unlink()
+    cli("summarize study.toml s0.csv --site s0 -o in/s0.json --only coefficients")
+    for number in (1, 2):
+        cli(COMBINE)
+        for site in sites:
+            cli(answer_line(site, number))
+    files = (Path(f"in/{site}-2.json").read_bytes() for site in sites)
+    on_columns, on_outcomes, *_ = seal.opened(
+        [codec.decode(content, Answer, source="").sealed for content in files]
+    )
+    assert on_outcomes / on_columns == pytest.approx(8)
+
 
 def test_an_invented_partner_cannot_rescale_a_sites_noise(cli, begun):
     begun((90, 60))
@@ -236,3 +252,34 @@ def test_without_the_code_a_site_shows_only_that_a_small_group_is_not_empty(cli,
     site = Site(table_rows(pd.read_csv("s0.csv"), STUDY), site="s0", policy="default")
     groups = Contribution(site, request, "", trusting=False).counts()[5:]  # after the five cells
     assert set(groups[groups < 0.6 * 11]) == {0, 1e-6} and groups.max() > 13
+
+
+def asked_of(rows, *partners, **question):
+    """A site, and a request whose roster has it and partners that hold these columns."""
+    site = Site(table_rows(rows, STUDY), site="s0", policy="default", rehearsal=0)
+    others = [replace(site.member, site=f"p{k}", columns=one) for k, one in enumerate(partners)]
+    question = Question(number=1, **question)
+    return site, Request(study=None, question=question, roster=(*others, site.member))
+
+
+def test_the_same_figures_under_two_names_do_not_share_their_noise(patients):
+    asked = asked_of(patients(0, 60), ("age",), locate=("outcome", "model m"))
+    first, second = np.split(Contribution(*asked, "").sums(), 2)
+    assert (first - second).std() == pytest.approx(3 * np.sqrt(2), rel=0.2)
+
+
+def test_without_the_code_a_sites_counts_do_not_change_with_its_partners(patients):
+    rows, found = patients(0, 60), []
+    for partners in ([("age",)], [("smoker",)], [("age",), ("smoker",)]):
+        counts = Contribution(*asked_of(rows, *partners), "", trusting=False).counts()
+        found.append(counts[counts > 10])
+    assert len(found[0]) > 5 and all(np.array_equal(found[0], one) for one in found)
+
+
+def test_people_whom_a_site_leaves_out_are_not_counted_as_cover(patients):
+    counted = []
+    for seed in range(20):
+        rows = patients(seed, 60).assign(smoker=["yes"] * 4 + ["no"] * 56)
+        counts = Contribution(*asked_of(rows, ("age", "smoker")), "", trusting=False).counts()
+        counted.append(counts[3:5])
+    assert np.mean(counted, axis=0) == pytest.approx([56, 0], abs=1)

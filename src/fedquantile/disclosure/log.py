@@ -54,7 +54,7 @@ class Entry(msgspec.Struct, omit_defaults=True):
     request: str = ""  # the hash of the one that it answers
     roster: dict[str, str] = {}  # each site's key, if the site confirmed them
     uncounted: str = ""  # a hash of the study and roster, if it came before their counts
-    counted: str = ""  # the same if it came after; or the study alone, for an unconfirmed roster
+    counted: str = ""  # the roster's code if it came after; or the study, for an unconfirmed one
 
 
 def default_path() -> Path:

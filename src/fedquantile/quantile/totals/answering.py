@@ -86,7 +86,7 @@ def sealed_answer(
         trusting = listed in confirmed_rosters(site, [*before, same])
     counted = _verified_counts(request) if trusting and request.counts else None
     # Only a newly confirmed roster starts afresh, since a coordinator can vary any other.
-    series = counts_label(request) if trusting else study.fingerprint
+    series = answer.roster if trusting else study.fingerprint
     quiet = [entry.counted for entry in before if entry.counted and entry.study == request.study]
     own = Contribution(
         site,
@@ -123,7 +123,8 @@ def sealed_answer(
         "roster": remembered,
     }
     if question.queries:
-        facts["uncounted" if trusting and not request.counts else "counted"] = series
+        uncounted = trusting and not request.counts
+        facts |= {"uncounted": counts_label(request)} if uncounted else {"counted": series}
     return SealedAnswer(codec.encode(keys.signed(answer)), facts)
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from fedquantile.arrays import Bools, Floats, Ints
+from fedquantile.arrays import Floats, Ints
 from fedquantile.disclosure import codec
 from fedquantile.disclosure.messages.totals import (
     MAX_NUMBERS,
@@ -136,14 +136,18 @@ class Contribution:
         self._cells = {
             one.key: ModelCells(one.model.formula, self._listed(one)) for one in self._sets
         }
-        self._of_table, self._tiny = np.zeros(0), {}
+        own = [one for one in self._sets if site.name in one.sites]
+        self._covered = {one.key: np.ones(len(self._rows(one)), bool) for one in own}
+        self._of_table = np.zeros(0)
         if not trusting:
-            counts = self._exact_counts()
+            counts = np.concatenate([*map(self._cell_counts, self._sets), self._group_counts()])
         if counts is not None:
             ends = np.cumsum([len(cells) for cells in self._cells.values()])
             *of_cells, self._of_table = np.split(counts, ends)
-            for key, people in zip(self._cells, of_cells, strict=True):
-                self._tiny[key] = (people < self._fewest // 2) & bool(self._level)
+            for one, people in zip(self._sets, of_cells, strict=True):
+                if self._level and one.key in self._covered:
+                    tiny = people < self._fewest // 2
+                    self._covered[one.key] = self._cells[one.key].covered(self._rows(one), tiny)
 
     def sums(self) -> Floats:
         """What is located; and then for each query the noise's two variances, and its blocks."""
@@ -152,7 +156,7 @@ class Contribution:
             spread = LOCATE_LARGEST * self._level * self._share(len(self._roster))
             spread *= 1 if name.startswith(column_name("")) else repeats(len(site.plan) + 2) ** 0.5
             figures = characteristic(*self._number(name))
-            parts.append(self._generator_for(figures, spread).normal(figures, spread))
+            parts.append(self._generator_for(name, figures, spread).normal(figures, spread))
         sets = [set_of(query, self._sets) for query in question.queries]
         layouts = [
             blocks(query, self._kind(one))
@@ -187,10 +191,12 @@ class Contribution:
                 spreads = self._level * factors * self._share(len(one.sites))
                 self._require_as_planned(query, one)
                 kind, exact = self._kind(one), not self._level
-                rows = SiteSums(self._rows(one), self._covered(one), one.model, kind, query)
+                rows = SiteSums(self._rows(one), self._covered[one.key], one.model, kind, query)
                 # The noise shows its own size, so that must not be an exact figure of the rows.
                 loudness = 1.0 if exact else rows.loudness(self._rng.lognormal(sigma=0.4))
-                local = partial(self._noise, factor=self._level * factors[1] * loudness)
+                # Invented sites would be no cover for the square of this site's own score.
+                alone = 1 if self._trusting or not query.by_site else np.sqrt(8)
+                local = partial(self._noise, factor=self._level * factors[1] * loudness * alone)
                 found = rows.sums(None if exact else local)
             if loudness > _NOTABLY_LOUD:
                 text = (
@@ -215,14 +221,19 @@ class Contribution:
 
         The latter are lowered at random instead, since an empty group must be known to be empty.
         """
-        cells, groups = np.split(self._exact_counts(), [sum(map(len, self._cells.values()))])
         spread = 2 * _NOISE * self._policy_noise * self._share(len(self._roster))
-        rng = self._generator_for(np.append(cells, groups), spread)
-        lowered = groups * rng.uniform(0.6, 1, len(groups))
+        # Each part has its own draws, which then do not change with what other sites hold.
+        cells = []
+        for one in self._sets:
+            name, people = str([one.model.name, *sorted(one.columns)]), self._cell_counts(one)
+            cells.append(self._generator_for(name, people, spread).normal(people, spread))
+        groups = self._group_counts()
+        lowered, held = groups.copy(), groups > 0
+        lowered[held] *= self._generator_for("", groups[held], 0).uniform(0.6, 1, held.sum())
         if not self._trusting:
             # Invented sites could unmask these, so a small group shows only that it is not empty.
-            lowered = np.where(groups < self._fewest, 1e-6 * (groups > 0), lowered)
-        return np.append(rng.normal(cells, spread), lowered)
+            lowered = np.where(groups < self._fewest, 1e-6 * held, lowered)
+        return np.concatenate([*cells, lowered])
 
     def table(self) -> Floats | None:
         """Its part of Table 1; None if that would stand out."""
@@ -241,13 +252,14 @@ class Contribution:
     def table_size(self) -> int:
         return self._census.size()
 
-    def _generator_for(self, figures: Floats, spread: float) -> np.random.Generator:
+    def _generator_for(self, name: str, figures: Floats, spread: float) -> np.random.Generator:
         """Figures that are asked for again get the same noise, so that it cannot be averaged.
 
-        On other figures, or at another spread, the same draws could be cancelled.
+        On other figures, under another name or at another spread, the same draws could be
+        cancelled.
         """
-        whom = self._for_whom * self._trusting
-        return self._site.data.noise.generator(whom, spread, (figures.round(6) + 0.0).tobytes())
+        whom, content = self._for_whom * self._trusting, (figures.round(6) + 0.0).tobytes()
+        return self._site.data.noise.generator(whom, name, spread, content)
 
     def _share(self, sites: int) -> float:
         return float(1 / np.sqrt(max(sites - 1, 1))) if self._trusting else 1.0
@@ -289,18 +301,14 @@ class Contribution:
     def _listed(self, one: SiteSet) -> list[Column]:
         return [column for column in self._columns if column_key(column.name) in one.columns]
 
-    def _covered(self, one: SiteSet) -> Bools:
+    def _cell_counts(self, one: SiteSet) -> Floats:
         cells = self._cells[one.key]
-        return cells.covered(self._rows(one), self._tiny.get(one.key, np.zeros(0, bool)))
+        if one.key not in self._covered:
+            return np.zeros(len(cells))
+        return cells.counts(self._rows(one), self._covered[one.key])
 
-    def _exact_counts(self) -> Floats:
-        cells = [
-            self._cells[one.key].counts(self._rows(one))
-            if self._site.name in one.sites
-            else np.zeros(len(self._cells[one.key]))
-            for one in self._sets
-        ]
-        return np.concatenate([*cells, self._census.counts(self._site.data, self._set_sizes())])
+    def _group_counts(self) -> Floats:
+        return self._census.counts(self._site.data, self._set_sizes())
 
     def _set_sizes(self) -> list[tuple[int, int]]:
         sizes = []
@@ -309,7 +317,7 @@ class Contribution:
                 sizes.append((0, 0))
                 continue
             rows, coded = self._rows(one), [c for c in self._listed(one) if c.levels]
-            kept = self._covered(one) & ~np.isnan(Design(coded).encode(rows.table)).any(axis=1)
+            kept = self._covered[one.key] & ~np.isnan(Design(coded).encode(rows.table)).any(axis=1)
             sizes.append((int(kept.sum()), count_people(kept, rows.groups)))
         return sizes
 

@@ -35,10 +35,10 @@ class ModelCells:
         empty = tuple(np.zeros(0, int if c.levels else float) for c in self._design.columns)
         return sum(1 for _ in self._members(Table(tuple(self._design.columns), empty, 0)))
 
-    def counts(self, rows: ScreenedRows) -> Floats:
-        """The people in each cell. An imputed value is no cover."""
+    def counts(self, rows: ScreenedRows, kept: Bools) -> Floats:
+        """The people in each cell. Only rows that are `kept`, and not imputed, are cover."""
         cells = self._members(rows.observed)
-        return np.array([count_people(cell, rows.groups) for cell in cells], float)
+        return np.array([count_people(cell & kept, rows.groups) for cell in cells], float)
 
     def covered(self, rows: ScreenedRows, tiny: Bools) -> Bools:
         """The rows that are in none of the `tiny` cells."""
