@@ -149,7 +149,10 @@ def fit_smooth(sample: Sample, y: Floats, loss: Loss, offset: Floats | float = 0
     F = steps(basis, sample.X) / GRID
     means = F @ weights / weights.sum()
     F -= means[:, None]
-    gram, owners = (F * weights) @ F.T, _owners(basis)
+    # The folds' Gram matrices add up to the whole, and a matrix times itself costs half.
+    scaled = (F.compress(fold, axis=1) * np.sqrt(weights[fold]) for fold in sample.folds)
+    grams = np.array([one @ one.T for one in scaled])
+    gram, owners = grams.sum(axis=0), _owners(basis)
     curved = (np.arange(len(F)) >= len(sample.X)).astype(np.int64)
     parts = np.unique(2 * owners + curved, return_inverse=True)[1]
     # A curve is a random walk whose whole variance does not depend on its number of ramps.
@@ -187,15 +190,14 @@ def fit_smooth(sample: Sample, y: Floats, loss: Loss, offset: Floats | float = 0
             variances = np.maximum(_averaged(squares, known, parts, family) * shares, 1e-12)
     scores = constant + coefficients.T @ F
     held_out = np.empty_like(scores)
-    for fold in sample.folds:
+    for fold, own in zip(sample.folds, grams, strict=True):
         # One Newton step away from the fold's rows.
-        part, kept = F[:, fold] * weights[fold], weights[~fold].sum()
-        values, vectors = _spectrum((gram - part @ F[:, fold].T) / noise, variances, mass)
-        step = vectors @ (
-            vectors.T @ (part @ slope[:, fold].T) / noise / (1 + np.outer(values, mass))
-        )
-        level = slope[:, fold] @ weights[fold] / (kept * mass + 0.5)
-        held_out[:, fold] = scores[:, fold] - step.T @ F[:, fold] - level[:, None]
+        part, kept = F.compress(fold, axis=1), weights[~fold].sum()
+        values, vectors = _spectrum((gram - own) / noise, variances, mass)
+        pull = slope[:, fold] * weights[fold]
+        step = vectors @ (vectors.T @ (part @ pull.T) / noise / (1 + np.outer(values, mass)))
+        level = pull.sum(axis=1) / (kept * mass + 0.5)
+        held_out[:, fold] = scores[:, fold] - step.T @ part - level[:, None]
     intercept = constant[:, 0] - means @ coefficients
     bounded = (np.clip(one, -MAX_COEFFICIENT, MAX_COEFFICIENT) for one in (intercept, coefficients))
     spent = max(freedom * (1 + float(known.sum()) / len(y)), 0.0)
