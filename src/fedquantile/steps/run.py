@@ -48,6 +48,7 @@ Writers: TypeAlias = Mapping[str, Callable[[Path], None]]  # by path within the 
 FIXED_NAMES = ("study.toml", "model.json", "coefficients.csv", "holdout.csv", "report.html")
 SITE_FOLDERS = ("summaries", "predictors")
 _MOST_SITES = 60
+_COST_OF_WORKERS = 2.5  # to start them and send them the summaries, in units of their imports
 _MOST_PROCESSES = 8  # each takes 200 MB
 
 
@@ -71,8 +72,9 @@ class RunPlan:
     @property
     def processes(self) -> int:
         """A worker imports for as long as ten small sites take, or 15,000 rows."""
-        worthwhile = int(len(self.sites) / 10 + len(self.rows) / 15_000)
-        usual = max(min(worthwhile, cpu_count(), _MOST_PROCESSES), 1)
+        work = len(self.sites) / 10 + len(self.rows) / 15_000
+        most = max(min(int(work), cpu_count(), _MOST_PROCESSES), 1)
+        usual = most if work * (1 - 1 / most) > _COST_OF_WORKERS else 1
         return usual if self.n_jobs is None else self.n_jobs
 
 
