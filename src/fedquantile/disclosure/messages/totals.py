@@ -38,7 +38,8 @@ class Query(Message, frozen=True, kw_only=True):
 
     model: str
     columns: tuple[Column, ...]
-    quantiles: Floats  # rising; for censored times, with some on the way to those that are wanted
+    quantiles: Floats  # rising
+    on_the_way: tuple[float, ...] = ()  # those that only lead to a wanted one, of censored times
     centre: Floats
     whitener: Floats
     planes: Floats

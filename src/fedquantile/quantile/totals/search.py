@@ -38,6 +38,7 @@ _WINDOW_OVER_NOISE = 5.0  # the curvature in the window, in standard deviations 
 _MOST_BLUR, _RESOLVED = 0.7, 0.002
 _SETTLED, _SETTLED_EXACTLY = 1.25, 0.04  # the last step, in standard errors
 _SLIGHT = 0.3  # a set's last step, squared, in standard errors of the fit that joins the sets
+_LOUD_COUNT = 4.0  # the noise in a count of events, at over twice the usual
 _FEWEST_EQUAL_SITES = 7  # for errors that are clustered by site
 
 
@@ -219,6 +220,7 @@ class Search:
             model=self.model.name,
             columns=tuple(self._terms.columns),
             quantiles=self._quantiles,
+            on_the_way=tuple(np.setdiff1d(self._quantiles, self._wanted).tolist()),
             centre=mean,
             whitener=np.linalg.inv(root).T,
             planes=np.column_stack([planes[:, 0], planes[:, 1:] @ root]),
@@ -291,5 +293,11 @@ class Search:
                     f"Ask for about {lower.max():.2g} at most."
                     if len(lower)
                     else "Ask for much lower quantiles."
+                )
+                + (
+                    f" Under {2 + 2 * noise:.0f} events would not show in the noise, which grows "
+                    "with each answer that the sites give in one study."
+                    if noise > _LOUD_COUNT
+                    else ""
                 )
             )

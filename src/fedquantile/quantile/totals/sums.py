@@ -3,7 +3,7 @@
 A person also moves the others' terms through the site's intercept, and has rows to be counted.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -40,7 +40,7 @@ _FEWEST_LOUD = 5  # people, or the size of a site's noise would tell of one of t
 FEWEST_SITES = 10  # for errors that are clustered by site
 # Before the cells are counted anyone may stand alone, so the noise on outcomes is so much larger.
 BEFORE_COUNTS = 3.0
-_ON_THE_WAY = 5.0  # the variance of the noise at a plane that only leads to the model's quantiles
+_ON_THE_WAY = 5.0  # the variance of the noise at a plane that only leads to a wanted one
 _LEAST_WIDTH = 0.1  # of the site's median absolute residual
 
 
@@ -57,7 +57,6 @@ class SumsKind(NamedTuple):
     censored: bool
     site_intercepts: bool
     axis: str | None  # the column along which its curves are checked
-    quantiles: Sequence[float]  # the model's own, to which a query adds others on the way
 
     @classmethod
     def of(cls, model: Model, timed: bool) -> "SumsKind":
@@ -68,7 +67,7 @@ class SumsKind(NamedTuple):
             for v in model.formula.variables
             if v.knots and model.family == "quantile" and not timed
         )
-        return cls(model.family, censored, own, next(splines, None), model.quantiles)
+        return cls(model.family, censored, own, next(splines, None))
 
 
 def blocks(query: Query, kind: SumsKind) -> dict[str, SumBlock]:
@@ -81,7 +80,7 @@ def blocks(query: Query, kind: SumsKind) -> dict[str, SumBlock]:
     # the noise, though the planes together tell no more.
     spreads = np.sqrt(query.quantiles * (1 - query.quantiles))
     if kind.censored:
-        spreads = np.where(np.isin(query.quantiles, kind.quantiles), 1, _ON_THE_WAY)
+        spreads = np.where(np.isin(query.quantiles, query.on_the_way), _ON_THE_WAY, 1)
     shares = np.sqrt(spreads * np.mean(1 / spreads))[:, None]
     found = {
         "counts": SumBlock((8,), np.array([2, 2, each, each**2, 2, 2, 2, 2]), False),
