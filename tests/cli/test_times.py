@@ -131,3 +131,15 @@ def test_monitor_takes_short_follow_up_for_no_miss_and_notices_early_events(cli)
     assert "no sign that coverage has fallen" in said and "censoring leaves" in said
     rows.assign(status=2).to_csv("new.csv", index=False)
     assert "HAS FALLEN" in cli("monitor cp.json new.csv", ok=False).out
+
+
+def test_a_small_sites_draft_leaves_out_only_a_level_without_events(cli):
+    rng, k = np.random.default_rng(0), np.arange(40)
+    died = k % 3 > 0
+    left = np.where(died | (k % 4 == 0), "no", "yes")
+    columns = {"sex": np.where(k < 12, "f", "m"), "left": left, "age": rng.integers(40, 90, 40)}
+    table = pd.DataFrame({"days": rng.integers(1, 900, 40), "died": died * 1, **columns})
+    table.to_csv("small.csv", index=False)
+    ended = cli("init small.csv --outcome days --event died -o small.toml")
+    assert [column.name for column in fq.Study.load("small.toml").columns] == ["sex", "age"]
+    assert "hardly any event" in flat(ended.out + ended.err)
