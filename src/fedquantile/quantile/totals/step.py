@@ -131,14 +131,15 @@ class NewtonStep:
     ) -> Floats:
         """The steps within `reach` for a rare level's people, as if they were as common as any.
 
-        A plane that misses them all hardly feels by how much, so only a short step can be the last.
-        The first step is shrunk by its loud noise too.
+        A plane that misses them all hardly feels by how much. Those of censored times start flat,
+        so there only a short step can be the last. The first step is shrunk by its loud noise too.
         """
         slopes, free = self.basis.to_terms[1:], self.basis.free
         values, axes = np.linalg.eigh(slopes.T @ of_levels[np.ix_(free, free)] @ slopes)
         along, limits = steps @ axes, reach / np.sqrt(np.maximum(values, 1e-300))
         noise = np.sqrt(np.abs(np.einsum("ij,qik,kj->qj", axes, secret, axes)))
-        self.cut |= (np.abs(along) > np.clip(1.5 * noise, _SHORT * limits, limits)).any(axis=1)
+        short = np.clip(1.5 * noise, _SHORT * limits, limits) if self.kind.censored else limits
+        self.cut |= (np.abs(along) > short).any(axis=1)
         along /= 1 + first * np.square(2 * noise / limits)
         return np.asarray(np.clip(along, -limits, limits) @ axes.T)
 
