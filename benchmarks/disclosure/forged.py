@@ -40,7 +40,7 @@ def forged_requests(rows, whole, policy, seed, *, narrow, steep, alone, **claims
     rows = rows[[*COLUMNS, "y"]].assign(age=rows.age + 0.3 * (np.arange(len(rows)) == 0))
     swept, spreads = np.linspace(100, 220, 3 * policy.max_answers), whole[COLUMNS].std().to_numpy()
     queries = [
-        _query(
+        forged_query(
             study,
             np.column_stack([heights, np.full((3, 2), steep / narrow * 0.7)]),
             centre=rows[COLUMNS].to_numpy()[0],
@@ -75,7 +75,7 @@ def singled_out(rows, whole, policy, seed, *, by, counted, binary):
     metric = {"centre": np.zeros(2), "whitener": whitener, "bound": 101.1}
     if binary:
         # With a chance near 0, the person's score and its square are both the outcome.
-        query = _query(study, np.array([[0.0, -2.0, 0.0]]), **metric)
+        query = forged_query(study, np.array([[0.0, -2.0, 0.0]]), **metric)
         totals = [ask(query) for _ in range(policy.max_answers)]
         seen = [(sums["score"][0, 1] / 10 + sums["meat"][0, 1, 1] / 100) / 2 for sums, _ in totals]
         return truth, np.average(seen, weights=[1 / (v + 1e-4) for _, v in totals]) > 0.5, 0.0
@@ -86,7 +86,7 @@ def singled_out(rows, whole, policy, seed, *, by, counted, binary):
         chances = np.exp(logs - logs.max())
         heights = np.quantile(values, [0.25, 0.5, 0.75], weights=chances, method="inverted_cdf")
         planes = np.column_stack([np.full(3, 160.0), (heights - 160) / 10, np.zeros(3)])
-        sums, variance = ask(_query(study, planes, **metric))
+        sums, variance = ask(forged_query(study, planes, **metric))
         apart = (values[:, None] - heights) / WIDTH
         misses = np.square(sums["score"][:, 1] / 10 - ndtr(apart) + 0.5)
         misses += np.square(sums["curvature"][:, 1, 1] / 100 - np.exp(-np.square(apart) / 2))
@@ -95,7 +95,7 @@ def singled_out(rows, whole, policy, seed, *, by, counted, binary):
     return truth, values[(near @ np.exp(logs - logs.max())).argmax()], whole.y.median()
 
 
-def _query(study, planes, **fields):
+def forged_query(study, planes, **fields):
     widths, terms = np.full(len(planes), WIDTH), np.ones(len(study.columns))
     return Query(
         model=study.plan[0].name,

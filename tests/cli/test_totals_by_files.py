@@ -9,12 +9,14 @@ import pytest
 from msgspec.structs import replace
 
 import fedquantile as fq
+from benchmarks.disclosure.forged import forged_query
 from fedquantile.disclosure import codec, seal
 from fedquantile.disclosure.messages.totals import Answer, Question, Request
 from fedquantile.disclosure.noise import home
 from fedquantile.disclosure.site import Site
 from fedquantile.quantile.totals.contribution import Contribution
 from fedquantile.quantile.totals.start import LOCATE_SIZE
+from fedquantile.quantile.totals.sums import SumsKind, blocks
 from fedquantile.tables.rows import table_rows
 
 COLUMNS = [fq.Column("age"), fq.Column("smoker", "categorical", ("no", "yes"))]
@@ -283,3 +285,21 @@ def test_people_whom_a_site_leaves_out_are_not_counted_as_cover(patients):
         counts = Contribution(*asked_of(rows, ("age", "smoker")), "", trusting=False).counts()
         counted.append(counts[3:5])
     assert np.mean(counted, axis=0) == pytest.approx([56, 0], abs=1)
+
+
+def test_invented_sites_do_not_show_a_sites_score_through_its_square(patients):
+    study = fq.Study(outcome="cost", columns=COLUMNS[:1], site_intercepts=False)
+    site = Site(table_rows(patients(0, 60), study), site="s0", policy="default", rehearsal=0)
+    # Everyone lies above this plane, so the site's score is far from zero.
+    metric = {"centre": np.array([55.0]), "whitener": np.array([[0.1]]), "bound": 9.0}
+    query = forged_query(study, np.array([[-50.0, 0.0]]), by_site=600.0, **metric)
+    roster = tuple(replace(site.member, site=f"s{k}") for k in range(10))
+    request = Request(study=None, question=Question(number=1, queries=(query,)), roster=roster)
+    sizes = [np.prod(b.shape) for b in blocks(query, SumsKind.of(study.plan[0], False)).values()]
+    seen = []
+    for label in range(200):
+        sums = Contribution(site, request, str(label), trusting=False).sums()[2:]
+        *_, score, _, meat = np.split(sums, np.cumsum(sizes))[:7]
+        seen.append([score[0], np.sqrt(meat[0])])
+    assert np.mean(seen, axis=0) == pytest.approx(30, rel=0.1)
+    assert np.std(seen, axis=0) == pytest.approx(1.5, rel=0.2)

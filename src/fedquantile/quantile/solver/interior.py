@@ -24,7 +24,6 @@ class Optimum(NamedTuple):
 
     step: Floats
     dual: Floats | None
-    iterations: int
 
 
 def interior_point(
@@ -44,17 +43,17 @@ def interior_point(
     shares, first_gap = sizes / (2 * sizes.sum()), 2 * scale * sizes.sum()
     step = np.zeros(len(Z))
     allowed, careful, negligible = np.inf, False, _FEASIBLE * sizes.sum()
-    for iteration in range(_MAX_ITERATIONS):
+    for _ in range(_MAX_ITERATIONS):
         products = slack * parts
         progress = products.sum() / first_gap
         excess = Z.dot(slack[0]) - target
         infeasibility = math.sqrt(excess.dot(excess))
         if progress < _CONVERGED * 4 * tau * (1 - tau) and infeasibility < 30 * negligible:
-            return Optimum(step, slack[0] + (tau - 1), iteration)
+            return Optimum(step, slack[0] + (tau - 1))
         if not (progress > 1e-30 and step.dot(step) < radius * radius):
             break
         if progress < _TRY_VERTEX and (vertex := _vertex(Z, r, tau, linear, slack)):
-            return vertex._replace(iterations=iteration)
+            return vertex
         # Along an edge on which the loss is all but flat, Cholesky's errors undo feasibility.
         careful = careful or infeasibility > allowed + negligible
         if infeasibility < negligible:
@@ -66,7 +65,7 @@ def interior_point(
         parts *= move.parts
         step += move.step
         allowed = infeasibility * (1 - 0.9 * move.length)
-    return Optimum(step, None, iteration)
+    return Optimum(step, None)
 
 
 class _Iterate(NamedTuple):
@@ -163,7 +162,7 @@ def _vertex(Z: Floats, r: Floats, tau: float, linear: Floats, slack: Floats) -> 
     ):
         return None
     dual[basis] = inside
-    return Optimum(step, dual, 0)
+    return Optimum(step, dual)
 
 
 def least_squares(Z: Floats, r: Floats) -> Floats | None:
@@ -220,5 +219,5 @@ def simplex(Z: Floats, r: Floats, tau: float, linear: Floats, scale: float) -> O
         options={"presolve": False, **_TOLERANCES},
     )
     if not found.success:
-        return Optimum(np.zeros(len(Z)), None, found.nit)
-    return Optimum(-scale * found.eqlin.marginals, found.x, found.nit)
+        return Optimum(np.zeros(len(Z)), None)
+    return Optimum(-scale * found.eqlin.marginals, found.x)
