@@ -241,7 +241,7 @@ class Contribution:
         allowed = self._census.allowed(self._of_table, fewest)
         if len(self._roster) < 3:
             # The other site can subtract its own.
-            own = self._census.allowed(self._census.counts(data, sizes), fewest)
+            own = self._census.allowed(self._group_counts(), fewest)
             if any((given & ~safe).any() for given, safe in zip(allowed, own, strict=True)):
                 return None
         holders = Counter(column_key(name) for one in self._roster for name in one.columns)
