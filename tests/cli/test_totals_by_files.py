@@ -65,9 +65,8 @@ def finish(cli, sites, first=1):
     raise AssertionError("the exchanges do not end")
 
 
-@pytest.mark.parametrize(("sizes", "exchanges"), [((90, 60, 12, 7, 15), 4), ((16,) * 14, 5)])
+@pytest.mark.parametrize(("sizes", "exchanges"), [((90, 60, 12, 7, 15), 3), ((16,) * 14, 5)])
 def test_every_person_counts_and_the_result_is_the_pooled_one(cli, begun, sizes, exchanges):
-    """One study in ten needs an exchange more than the usual three or four."""
     rows = begun(sizes)
     assert finish(cli, rows.site.unique()) <= exchanges
     model = fq.load("model.json")["m"]
