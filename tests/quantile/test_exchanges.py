@@ -1,4 +1,6 @@
-"""When the exchanges of totals stop."""
+"""When the exchanges of totals stop, and what the last step leaves of a rare level's slope."""
+
+import contextlib
 
 import numpy as np
 import pandas as pd
@@ -32,3 +34,19 @@ def test_a_rare_levels_slope_does_not_stay_short_of_the_pooled_one():
         )
         gaps.append((ours[0] - pooled[0]) / pooled[1])
     assert abs(np.nanmean(gaps)) < 0.35 and np.sqrt(np.nanmean(np.square(gaps))) < 0.85, gaps
+
+
+def test_the_error_of_a_rare_and_mostly_censored_levels_slope_is_not_too_small():
+    found, n = [], 600
+    for seed in range(80):
+        rng = np.random.default_rng(seed)
+        X = pd.DataFrame({"frail": 1.0 * (rng.random(n) < 0.04), "dose": rng.normal(size=n)})
+        times, ends = X.dose + 2 * X.frail + rng.normal(size=n), X.dose + rng.normal(1.2, 1.5, n)
+        given = {"event": times <= ends, "sample_weight": rng.uniform(1, 3, n)}
+        model = fq.FederatedQuantileRegressor(0.3)
+        with contextlib.suppress(fq.NotIdentifiedError):
+            model.fit(X, np.minimum(times, ends), np.arange(n) % 3, **given)
+            found.append(model.coef_table().set_index("term").loc["frail"])
+    slopes = pd.DataFrame(found).dropna()
+    assert len(slopes) > 70 and 0.85 < slopes.std_error.mean() / slopes.estimate.std() < 1.6
+    assert (slopes.lower.lt(2) & slopes.upper.gt(2)).mean() > 0.87

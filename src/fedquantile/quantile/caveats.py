@@ -243,7 +243,7 @@ def _site_fits(state: ModelState, summaries: Sequence[SiteFit]) -> Iterator[Note
     if state.result.noise is not None and (most := state.result.noise[:, 1:].max()) > 0:
         yield Note(
             "Secret noise protects the sites' people. The standard errors allow for it, and it "
-            f"widens them by at most {(1 - min(most, 0.99)) ** -0.5 - 1:.0%}."
+            f"widens them by at most {(1 - np.clip(most, 0.02, 0.99)) ** -0.5 - 1:.0%}."
         )
     if state.totals is not None:
         if any(site.misfit_df for site in state.result.sites):

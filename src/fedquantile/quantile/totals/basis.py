@@ -121,11 +121,25 @@ class WhiteBasis:
             weak |= np.linalg.norm(moved, axis=1) > 0.5 * np.linalg.norm(self.to_terms[1:], axis=1)
         return tuple(np.flatnonzero(weak).tolist())
 
-    def uncertainty(self, curvatures: Floats, noise: float) -> Floats:
-        """What noise in the curvature adds to the reciprocal of each error's degrees of freedom.
+    def uncertainty(self, curvatures: Floats, noises: Floats) -> tuple[Floats, Floats]:
+        """What noise in each curvature does to the errors.
 
-        It would be twice this, but shrinking the curvature takes out about half of the noise.
+        That is a matrix that widens them, and what it adds to each 1 / degrees of freedom. A
+        relative variance c in the curvature multiplies a step's by 1 + 3c. The 2c that it would add
+        to the latter is halved, since the wider errors already allow for the rest.
         """
-        along = self.to_terms @ np.linalg.inv(curvatures)
-        errors = noise * (along @ self.of_noise * along).sum(axis=2)
-        return np.asarray(np.square(errors / (along @ curvatures * along).sum(axis=2)))
+        root, half = power(curvatures, 0.5), power(curvatures, -0.5)
+        relative = half @ self.of_noise @ half * noises[:, None, None]
+        values, axes = np.linalg.eigh(relative)
+        widen = axes * np.sqrt(1 + 3 * _doubt(values))[:, None] @ axes.transpose(0, 2, 1)
+        along = self.to_terms @ half
+        of_terms = (along @ relative * along).sum(axis=2) / np.square(along).sum(axis=2)
+        return half @ widen @ root, _doubt(of_terms)
+
+
+def _doubt(noise: Floats) -> Floats:
+    """The relative variance of a curvature whose sums have this relative noise.
+
+    It stays below 1/4, since the usual curvature is seldom off by more than half.
+    """
+    return np.square(noise) / (1 + 4 * np.square(noise))

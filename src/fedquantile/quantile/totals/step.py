@@ -21,6 +21,7 @@ from fedquantile.quantile.totals.sums import PENALTY, SumsKind
 _SMALL_GROUP = 0.03  # of the people, whom a free step moves by the errors' scale
 _SHORT = 0.25  # of the longest step for a rare level, and so about half of the errors' scale
 _USUAL = 0.7  # of the mean curvature: any more is not in doubt
+_LEAST_FOLLOWED = 0.2  # share of the people, in any direction
 _SCALE_ERROR = 0.3  # of the errors' scale as the exchange before gave it
 _FLAT = 0.3, 0.1  # of the mean curvature: for a logistic model, and for censored times
 
@@ -60,6 +61,7 @@ class NewtonStep:
     ) -> None:
         self.query, self.sums, self.noise, self.kind = query, sums, noise, kind
         self.basis, self.sampling, self.spread = basis, sampling, query.spread
+        self._shape = self._usual_shape()
         curvature, own = self._curvature(outcome_spread)
         meats, df = self._meats()
         scores = sums["score"] @ basis.to_white * basis.free_rows
@@ -84,12 +86,10 @@ class NewtonStep:
             np.square(steps[:, slopes]).sum(axis=1)
             / np.einsum("qii->qi", total)[:, slopes].sum(axis=1)
         )
-        self.covariances, self._secret = (
-            basis.to_terms @ np.array([total, secret]) @ basis.to_terms.T
-        )
-        self.df = 1 / (
-            1 / df + basis.uncertainty(own, noise["curvature"]) * self._alone[:, None] ** 0.5
-        )
+        widen, doubt = basis.uncertainty(own, noise["curvature"] * self._alone**0.25)
+        widen, self.df = basis.to_terms @ widen, 1 / (1 / df + doubt)
+        self.covariances = widen @ total @ widen.transpose(0, 2, 1)
+        self._secret = self.covariances - basis.to_terms @ (total - secret) @ basis.to_terms.T
         self.marginal_variance = np.zeros(len(steps))  # less that of the sites' mean intercept
         self.marginal = self._own_intercepts() if kind.site_intercepts else self.planes[:, 0]
         if kind.family != "logistic":
@@ -101,9 +101,8 @@ class NewtonStep:
     @property
     def noise_shares(self) -> Floats:
         """Of each coefficient's variance."""
-        return np.asarray(
-            np.einsum("qii->qi", self._secret) / np.einsum("qii->qi", self.covariances)
-        )
+        secret, whole = (np.einsum("qii->qi", one) for one in (self._secret, self.covariances))
+        return np.asarray(np.clip(secret / whole, 0, 1))
 
     def weak_terms(self, wanted: Bools) -> tuple[int, ...]:
         """Those that separation, or a lack of events, leaves without a value."""
@@ -143,6 +142,25 @@ class NewtonStep:
         along /= 1 + first * np.square(2 * noise / limits)
         return np.asarray(np.clip(along, -limits, limits) @ axes.T)
 
+    def _usual_shape(self) -> Floats:
+        """What the curvatures and squared scores would be multiples of, if the errors were even.
+
+        That is the moments of the people who are not censored before the planes.
+        """
+        if not self.kind.censored:
+            return np.eye(self.basis.size)
+        followed = power(self.basis.matrices(self.sums["followed"])[0], 1, _LEAST_FOLLOWED)
+        return np.asarray(followed / followed.diagonal().mean())
+
+    def _steadied(self, matrices: Floats, level: Floats, noise: Floats) -> tuple[Floats, Floats]:
+        """Drawn together and to the usual shape; and each one's share in their common shape."""
+        root, half = power(self._shape, 0.5), power(self._shape, -0.5)
+        noise = noise * (np.square(half).sum() / len(half)) ** 2
+        each, shares = _steadied_together(
+            self.basis.with_level(half @ matrices @ half, level), level, noise
+        )
+        return root @ each @ root, shares
+
     def _curvature(self, outcome_spread: float) -> tuple[Curvature, Floats]:
         """The loss's; and the steadied kernel sums behind it. It finds the errors' density too."""
         query, basis, kind, noise = self.query, self.basis, self.kind, self.noise["curvature"]
@@ -170,9 +188,7 @@ class NewtonStep:
             chance = basis.size * (basis.size + 2) * np.square(level) / self.near
             factor, scales = _at_the_losses_width(query, level * height)
             height, self.scales = height * factor, np.minimum(scales, outcome_spread or np.inf)
-        own, self._alone = _steadied_together(
-            basis.with_level(self._raw, level), level, chance + basis.noise(noise)
-        )
+        own, self._alone = self._steadied(self._raw, level, chance + basis.noise(noise))
         own = self._above_its_noise(own)
         self.density, height = level * height, height[:, None, None]
         censored = None
@@ -184,7 +200,8 @@ class NewtonStep:
         """A curvature that noise has taken near zero would make the step and its error wild."""
         values, axes = np.linalg.eigh(own)
         spreads = np.einsum("qij,ik,qkj->qj", axes, self.basis.of_noise, axes)
-        least = np.minimum(2 * self.noise["curvature"] * spreads, _USUAL * self._level[:, None])
+        usual = self._level[:, None] * (self._shape @ axes * axes).sum(axis=1)
+        least = np.minimum(2 * self.noise["curvature"] * spreads, _USUAL * usual)
         return np.asarray(axes * np.maximum(values, least)[:, None] @ axes.transpose(0, 2, 1))
 
     def _meats(self) -> tuple[Floats, Floats]:
@@ -197,7 +214,7 @@ class NewtonStep:
         )
         meats, counts = basis.matrices(self.sums["meat"]), self.sums["counts"]
         level = np.maximum(np.einsum("qii->q", meats) / basis.size, noise / basis.weight + 1e-12)
-        meats = _steadied_together(basis.with_level(meats, level), level, basis.noise(noise))[0]
+        meats = self._steadied(meats, level, basis.noise(noise))[0]
         # The shape of a few clusters' scores is far from round, and would change their size.
         meats *= (level / (np.einsum("qii->q", meats) / basis.size))[:, None, None]
         if self.kind.family == "linear":

@@ -99,6 +99,7 @@ def blocks(query: Query, kind: SumsKind) -> dict[str, SumBlock]:
         found["within"] = SumBlock((size, size), matrix, False)
     if kind.censored:
         found |= {"censored": SumBlock(square, matrix), "beyond": SumBlock((count,), 2.0)}
+        found["followed"] = SumBlock((1, size, size), matrix)
     if query.by_site:
         found["sites"] = SumBlock((size, size), 2 * matrix / query.by_site, False)
     if kind.axis in [column.name for column in query.columns]:
@@ -178,7 +179,7 @@ class SiteSums:
         if isinstance(wide, CheckLoss):
             # Where the site has widened the kernel, it is lower by as much.
             kernels *= query.windows[:, None] / wide.width
-        found |= self._curvatures(kernels, z[0], near)
+        found |= self._curvatures(kernels, weights, z[0], near)
         if query.by_site:
             share = power(found["moments"] / query.by_site, 1)
             found["sites"] = share @ share / max(np.linalg.eigvalsh(share)[-1], 1) ** 2
@@ -336,16 +337,21 @@ class SiteSums:
             ]
         )
 
-    def _curvatures(self, kernels: Floats, z: Floats, fitted: Floats) -> dict[str, Floats]:
+    def _curvatures(
+        self, kernels: Floats, weights: Floats, z: Floats, fitted: Floats
+    ) -> dict[str, Floats]:
         def moments(each: Floats) -> Floats:
             return np.array([z.T * kernel @ z for kernel in each])
 
         if (event := self._rows.event) is not None and self._kind.censored:
             each = 1 / self._by_person(np.ones(len(z)))[self._rows.people]
             beyond = (self._rows.y > fitted) @ (event * each)
+            # One matrix serves all the planes, so that it tells little more of anyone.
+            followed = (event | (self._rows.y > fitted)).mean(axis=0, keepdims=True)
             return {
                 "curvature": moments(kernels * event),
                 "censored": moments(kernels * ~event),
+                "followed": moments(weights * followed),
                 "beyond": beyond,
             }
         matrices = moments(kernels)
