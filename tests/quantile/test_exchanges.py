@@ -48,5 +48,5 @@ def test_the_error_of_a_rare_and_mostly_censored_levels_slope_is_not_too_small()
             model.fit(X, np.minimum(times, ends), np.arange(n) % 3, **given)
             found.append(model.coef_table().set_index("term").loc["frail"])
     slopes = pd.DataFrame(found).dropna()
-    assert len(slopes) > 70 and 0.85 < slopes.std_error.mean() / slopes.estimate.std() < 1.6
+    assert len(slopes) > 70 and 0.95 < slopes.std_error.mean() / slopes.estimate.std() < 1.6
     assert (slopes.lower.lt(2) & slopes.upper.gt(2)).mean() > 0.87

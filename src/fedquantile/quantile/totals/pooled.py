@@ -86,7 +86,7 @@ def as_one_site(
         sparsity=sparsity,
         sparsity_rows=np.maximum(4 * step.near[wanted], 1),
         spread=float(sparsity.mean()),
-        errors_rows=1e9,
+        errors_rows=max(float(np.median(step.df[wanted])), 1.0),
         smoothed=bool(noise["mean"]),
         reach=float(taus.max()) if step.kind.censored else 1.0,
     )

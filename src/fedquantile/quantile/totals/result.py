@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from fedquantile.disclosure.messages.fits import ModelPart
 from fedquantile.disclosure.messages.summary import Summary
 from fedquantile.quantile.coefficients import INTERCEPT
 from fedquantile.quantile.ensemble.align import SiteFit
@@ -33,11 +34,14 @@ def pooled_model(
     largest = max(each, key=lambda one: (len(one.summary.columns), one.summary.rows.used))
     part = largest.summary.models[model.name]
     rows = np.searchsorted(part.fit.quantiles, result.quantiles)
-    own = (INTERCEPT, *(Design(part.terms).terms[j] for j in part.fit.terms))
-    places = np.array(
-        [own.index(term) if term in own else 0 for term in (INTERCEPT, *result.terms)]
+    places = np.array([_places(one.summary.models[model.name], result) for one in each])
+    # Satterthwaite's rule, with the shares of the rows of the sets that hold each term.
+    shares = (places >= 0) * np.array([[one.summary.rows.used] for one in each]) + 1e-9
+    shares /= shares.sum(axis=0)
+    doubt = sum(
+        np.square(share) / one.df[rows][:, own]
+        for one, share, own in zip(each, shares, places, strict=True)
     )
-    df = np.maximum(largest.df[rows][:, places], 1)
     by_name = {one.site: one for one in summaries}
     alone = _FirstRound(first, result, site_intercepts)
     sites = [
@@ -49,8 +53,8 @@ def pooled_model(
     result = replace(
         result,
         sites=tuple(sites),
-        df=np.minimum(result.df, df) if each[1:] else df,
-        noise=largest.noise[rows][:, places],
+        df=np.maximum(1 / doubt, 1),
+        noise=largest.noise[rows][:, np.maximum(_places(part, result), 0)],
         marginal=largest.marginal[rows],
         marginal_variance=None if each[1:] else largest.marginal_variance[rows],
         no_error=tuple(dict.fromkeys(term for one in each for term in one.no_error)),
@@ -81,6 +85,12 @@ def pooled_model(
         site_intercepts=site_intercepts,
         below=below,
     ), fits
+
+
+def _places(part: ModelPart, result: Result) -> list[int]:
+    """Of the result's coefficients among a set's; -1 for those that it lacks."""
+    own = (INTERCEPT, *(Design(part.terms).terms[j] for j in part.fit.terms))
+    return [own.index(term) if term in own else -1 for term in (INTERCEPT, *result.terms)]
 
 
 class _FirstRound:
