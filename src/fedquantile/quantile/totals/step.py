@@ -154,11 +154,8 @@ class NewtonStep:
 
     def _steadied(self, matrices: Floats, level: Floats, noise: Floats) -> tuple[Floats, Floats]:
         """Drawn together and to the usual shape; and each one's share in their common shape."""
-        root, half = power(self._shape, 0.5), power(self._shape, -0.5)
-        noise = noise * (np.square(half).sum() / len(half)) ** 2
-        each, shares = _steadied_together(
-            self.basis.with_level(half @ matrices @ half, level), level, noise
-        )
+        root, each, noise = _relative_to(self._shape, matrices, noise)
+        each, shares = _steadied_together(self.basis.with_level(each, level), level, noise)
         return root @ each @ root, shares
 
     def _curvature(self, outcome_spread: float) -> tuple[Curvature, Floats]:
@@ -265,12 +262,17 @@ def _steadied_together(matrices: Floats, levels: Floats, noises: Any) -> tuple[F
     precisions = np.square(levels) / (noises + 1e-12 * np.square(levels))
     shares = precisions / precisions.sum()
     common = steadied(np.tensordot(shares / levels, matrices, 1), 1 / precisions.sum())
-    root, half = power(common, 0.5), power(common, -0.5)
-    noises = noises * (np.square(half).sum() / len(half)) ** 2
-    each = half @ matrices @ half
+    root, each, noises = _relative_to(common, matrices, noises)
     # Noise may have taken a mean diagonal below zero in the new basis.
-    lacking = np.maximum(levels / 2 - np.einsum("qii->q", each) / len(half), 0)
-    return root @ steadied(each + lacking[:, None, None] * np.eye(len(half)), noises) @ root, shares
+    lacking = np.maximum(levels / 2 - np.einsum("qii->q", each) / len(root), 0)
+    return root @ steadied(each + lacking[:, None, None] * np.eye(len(root)), noises) @ root, shares
+
+
+def _relative_to(shape: Floats, matrices: Floats, noises: Any) -> tuple[Floats, Floats, Any]:
+    """The shape's root; and the matrices and their noises in a basis where it is the identity."""
+    half = power(shape, -0.5)
+    growth = (np.square(half).sum() / len(half)) ** 2
+    return power(shape, 0.5), half @ matrices @ half, noises * growth
 
 
 def _guarded(steps: Floats, curvatures: Floats, free: Floats) -> tuple[Floats, Bools]:
