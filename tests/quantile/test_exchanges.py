@@ -1,4 +1,4 @@
-"""When the exchanges of totals stop, and what the last step leaves of a rare level's slope."""
+"""When the exchanges of totals stop, and the errors that they leave."""
 
 import contextlib
 
@@ -50,3 +50,33 @@ def test_the_error_of_a_rare_and_mostly_censored_levels_slope_is_not_too_small()
     slopes = pd.DataFrame(found).dropna()
     assert len(slopes) > 70 and 0.95 < slopes.std_error.mean() / slopes.estimate.std() < 1.6
     assert (slopes.lower.lt(2) & slopes.upper.gt(2)).mean() > 0.87
+
+
+@pytest.mark.parametrize("spread", [0.3, 3])
+def test_a_much_censored_group_with_another_spread_has_the_known_error(spread):
+    rng, n = np.random.default_rng(1), 20_000
+    group = rng.random(n) < 0.5
+    times, seen = rng.normal(size=n) * np.where(group, spread, 1), ~group | (rng.random(n) < 0.3)
+    model = fq.FederatedQuantileRegressor(0.5)
+    model.fit(1.0 * group[:, None], np.where(seen, times, -20), np.arange(n) % 3, event=seen)
+    known = np.sqrt(np.pi / 2 * (1 / np.sum(~group) + spread**2 / np.sum(group & seen)))
+    assert model.coef_table().std_error[1] == pytest.approx(known, rel=0.2)
+
+
+def test_an_error_that_rests_on_ten_sites_has_about_their_degrees_of_freedom():
+    rng, sites = np.random.default_rng(0), np.repeat(range(13), [60] * 10 + [800] * 3)
+    X = pd.DataFrame(rng.normal(size=(len(sites), 2)), columns=["a", "b"])
+    y = X.a + rng.normal(size=len(sites)) + 2 * rng.normal(size=13)[sites] * (sites < 10)
+    X.loc[sites >= 10, "b"] = np.nan
+    model = fq.FederatedQuantileRegressor(0.5, site_intercepts=False).fit(X, y, sites)
+    intercept = model.coef_table().iloc[0]
+    assert 2.08 < (intercept.upper - intercept.estimate) / intercept.std_error < 2.5
+
+
+def test_the_exact_method_claims_no_noise():
+    policy = fq.Policy(allow_unsmoothed_rounds=True)
+    for seed in range(4):
+        X = np.random.default_rng(seed).normal(size=(2000, 3))
+        model = fq.FederatedQuantileRegressor(0.5, method="exact", policy=policy)
+        model.fit(X[:, :2], X[:, 0] + X[:, 2] * np.exp(X[:, 1]), np.arange(2000) % 3)
+        assert not model_state(model).result.noise.any()

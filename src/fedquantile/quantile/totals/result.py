@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from fedquantile.arrays import Floats
 from fedquantile.disclosure.messages.fits import ModelPart
 from fedquantile.disclosure.messages.summary import Summary
 from fedquantile.quantile.coefficients import INTERCEPT
@@ -34,14 +35,6 @@ def pooled_model(
     largest = max(each, key=lambda one: (len(one.summary.columns), one.summary.rows.used))
     part = largest.summary.models[model.name]
     rows = np.searchsorted(part.fit.quantiles, result.quantiles)
-    places = np.array([_places(one.summary.models[model.name], result) for one in each])
-    # Satterthwaite's rule, with the shares of the rows of the sets that hold each term.
-    shares = (places >= 0) * np.array([[one.summary.rows.used] for one in each]) + 1e-9
-    shares /= shares.sum(axis=0)
-    doubt = sum(
-        np.square(share) / one.df[rows][:, own]
-        for one, share, own in zip(each, shares, places, strict=True)
-    )
     by_name = {one.site: one for one in summaries}
     alone = _FirstRound(first, result, site_intercepts)
     sites = [
@@ -53,7 +46,7 @@ def pooled_model(
     result = replace(
         result,
         sites=tuple(sites),
-        df=np.maximum(1 / doubt, 1),
+        df=_joint_df(each, model, result)[rows],
         noise=largest.noise[rows][:, np.maximum(_places(part, result), 0)],
         marginal=largest.marginal[rows],
         marginal_variance=None if each[1:] else largest.marginal_variance[rows],
@@ -85,6 +78,17 @@ def pooled_model(
         site_intercepts=site_intercepts,
         below=below,
     ), fits
+
+
+def _joint_df(sets: Sequence[Pooled], model: Model, result: Result) -> Floats:
+    """Satterthwaite's, as if the sets that hold a term were weighted by their rows."""
+    parts, dfs = [], []
+    for one in sets:
+        places = np.array(_places(one.summary.models[model.name], result))
+        parts.append((places >= 0) * one.summary.rows.used**2 * one.variances[:, places] + 1e-300)
+        dfs.append(one.df[:, places])
+    shares = parts / np.sum(parts, axis=0)
+    return np.asarray(np.maximum(1 / (np.square(shares) / dfs).sum(axis=0), 1))
 
 
 def _places(part: ModelPart, result: Result) -> list[int]:

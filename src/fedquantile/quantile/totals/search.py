@@ -139,6 +139,7 @@ class Search:
             as_one_site(step, wanted, self.model, self.sites[0], present, self._columns),
             (step.marginal - step.planes[:, 0])[wanted],
             step.marginal_variance[wanted],
+            np.einsum("qii->qi", step.covariances[wanted]),
             step.df[wanted],
             step.noise_shares[wanted],
             tuple(names[j] for j in no_error),

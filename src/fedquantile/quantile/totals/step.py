@@ -102,7 +102,7 @@ class NewtonStep:
     def noise_shares(self) -> Floats:
         """Of each coefficient's variance."""
         secret, whole = (np.einsum("qii->qi", one) for one in (self._secret, self.covariances))
-        return np.asarray(np.clip(secret / whole, 0, 1))
+        return np.asarray(np.clip(secret / whole, 0, 1).round(9))
 
     def weak_terms(self, wanted: Bools) -> tuple[int, ...]:
         """Those that separation, or a lack of events, leaves without a value."""
@@ -154,7 +154,8 @@ class NewtonStep:
 
     def _steadied(self, matrices: Floats, level: Floats, noise: Floats) -> tuple[Floats, Floats]:
         """Drawn together and to the usual shape; and each one's share in their common shape."""
-        root, each, noise = _relative_to(self._shape, matrices, noise)
+        root, each, noise = _relative_to(self._shape, self.basis.with_level(matrices, level), noise)
+        level = np.maximum(np.einsum("qii->q", each) / len(root), level / 2)
         each, shares = _steadied_together(self.basis.with_level(each, level), level, noise)
         return root @ each @ root, shares
 
