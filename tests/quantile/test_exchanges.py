@@ -53,14 +53,35 @@ def test_the_error_of_a_rare_and_mostly_censored_levels_slope_is_not_too_small()
 
 
 @pytest.mark.parametrize("spread", [0.3, 3])
-def test_a_much_censored_group_with_another_spread_has_the_known_error(spread):
-    rng, n = np.random.default_rng(1), 20_000
-    group = rng.random(n) < 0.5
-    times, seen = rng.normal(size=n) * np.where(group, spread, 1), ~group | (rng.random(n) < 0.3)
-    model = fq.FederatedQuantileRegressor(0.5)
-    model.fit(1.0 * group[:, None], np.where(seen, times, -20), np.arange(n) % 3, event=seen)
-    known = np.sqrt(np.pi / 2 * (1 / np.sum(~group) + spread**2 / np.sum(group & seen)))
-    assert model.coef_table().std_error[1] == pytest.approx(known, rel=0.2)
+def test_a_group_mostly_lost_before_any_event_has_no_bias_and_the_known_error(spread):
+    found, n = [], 8000
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        group = rng.random(n) < 0.5
+        times = rng.normal(size=n) * np.where(group, spread, 1)
+        seen = ~group | (rng.random(n) < 0.3)
+        model = fq.FederatedQuantileRegressor(0.5)
+        model.fit(1.0 * group[:, None], np.where(seen, times, -20), np.arange(n) % 3, event=seen)
+        known = np.sqrt(np.pi / 2 * (1 / np.sum(~group) + spread**2 / np.sum(group & seen)))
+        found.append(model.coef_table().loc[1, ["estimate", "std_error"]] / known)
+    bias, error = np.mean(found, axis=0)
+    assert abs(bias) < 1 and 0.8 < error < 1.2
+
+
+@pytest.mark.parametrize("settings", [{}, {"site_intercepts": True, "method": "one-shot"}])
+def test_many_rows_under_heavy_censoring_stay_near_the_pooled_fit(settings):
+    gaps, n = [], 20_000
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        X, times = 1.0 * (rng.random((n, 1)) < 0.5), np.log(rng.exponential(size=n))
+        early = np.where(rng.random(n) < 0.3, -12, np.log(rng.exponential(size=n)))
+        ends = np.where(X[:, 0], early, 20)
+        y, event = np.minimum(times, ends), times <= ends
+        ours = fq.FederatedQuantileRegressor(0.5, **settings)
+        ours.fit(X, y, np.arange(n) % 3, event=event)
+        pooled = fq.QuantileRegressor(0.5).fit(X, y, event=event).coef_table().iloc[1]
+        gaps.append((ours.coef_[0] - pooled.estimate) / pooled.std_error)
+    assert abs(np.mean(gaps)) < 0.6, gaps
 
 
 def test_an_error_that_rests_on_ten_sites_has_about_their_degrees_of_freedom():

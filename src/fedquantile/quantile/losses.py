@@ -15,6 +15,7 @@ from fedquantile.arrays import Bools, Floats
 from fedquantile.linear import power, solve_definite, symmetric
 
 _MAX_STEPS = 100
+_MOST_PLANES = 20  # on the way to a quantile, since each takes memory for every row
 _LEAST_CURVATURE = 0.005, 0.1  # in any direction, of the mean: if it is well known, and if not
 STEP_WIDTH = 0.35  # of a tied outcome's step, so that a plane does not feel the steps
 
@@ -66,21 +67,31 @@ def smoothed_loss(quantile: Any, width: Any, scale: Any) -> CheckLoss:
     return CheckLoss(ndtr(ndtri(quantile) / np.hypot(1, width / scale)) - 1, 1.0, width)
 
 
-def censored_loss(quantiles: Floats, above: Floats, event: Bools, width: Any) -> CheckLoss:
-    """Portnoy's, along rising quantiles. `above` is how surely each row lies above each plane.
+def censored_loss(
+    quantiles: Floats, residuals: Floats, event: Bools, width: Any, scale: float
+) -> CheckLoss:
+    """Portnoy's, along rising quantiles, from each row's `residuals` at each plane.
 
     A censored row that the planes pass at quantile t had its event at a quantile that is uniform
     from t to 1. So its score at τ is (1 − τ) times the growth of 1 / (1 − τ) while it was above.
+    It is taken as passed midway between two planes. The first step spans all the earliest times, so
+    there t is read from the tail of normal errors of this `scale`.
     """
     rest, half = 1 - quantiles[:, None], _half_steps(quantiles)[:, None]
-    before = np.concatenate([np.ones_like(above[..., :1, :]), above[..., :-1, :]], axis=-2)
+    above, lowest = ndtr(residuals / width), np.minimum(residuals[..., :1, :], 0)
+    passed = ndtr(ndtri(quantiles[0]) + lowest / scale) / quantiles[0]
+    first = above[..., :1, :] + 2 * passed * (1 - above[..., :1, :])
+    before = np.concatenate([first, above[..., :-1, :]], axis=-2)
     carried = np.cumsum(half * (before + above), axis=-2) - half * above
     return CheckLoss(rest * np.where(event, -1, carried), np.where(event, 1, rest * half), width)
 
 
-def path_to(quantiles: Sequence[float], steps: int) -> Floats:
-    """The quantiles in order, with others on the way that are no further apart than need be."""
-    grid = np.linspace(0, max(quantiles), steps + 1)[1:]
+def path_to(quantiles: Sequence[float], fewest: int, rows: float) -> Floats:
+    """The quantiles in order, with others on the way that are no further apart than need be.
+
+    The path's error goes as the square of its step, and so shrinks as the sampling error does.
+    """
+    grid = np.linspace(0, max(quantiles), int(np.clip(rows**0.25, fewest, _MOST_PLANES)) + 1)[1:]
     apart = np.abs(np.subtract.outer(grid, quantiles)).min(axis=1) > grid[0] / 2
     return np.sort(np.append(grid[apart], quantiles))
 

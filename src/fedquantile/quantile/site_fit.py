@@ -49,7 +49,7 @@ from fedquantile.study.plan import Model
 from fedquantile.tables.design import Design
 from fedquantile.tables.models import LacksColumn
 
-_PATH_STEPS = 8
+_FEWEST_STEPS = 8
 _FEWEST_BEYOND = 1.0  # people beyond a quantile, or the fit would be the most extreme one's outcome
 _MOST_TERMS_IN_ALL = 2.0  # over all sets of rows, in budgets of one model
 
@@ -260,17 +260,23 @@ class _SiteFit:
         # One standard error short of the end, which some samples would pass by luck alone.
         last = angle_of(last_quantile(y[used], event[used], shares[used]))
         end = np.sin(max(last - self._rows**-0.5, 0)) ** 2
-        path, planes, losses = path_to(asked, _PATH_STEPS), [], []
+        path, planes, losses = path_to(asked, _FEWEST_STEPS, self._rows), [], []
         plane: Floats | None = np.eye(len(self._root))[0] * y[event].min()
-        above = np.zeros((len(path), len(y)))
+        residuals = np.tile(y - y[event].min(), (len(path), 1))
         for k in np.flatnonzero(path <= end):
-            base, gain, _ = censored_loss(path, above, event, width)
-            loss = CheckLoss(base[k], gain[k], width)
-            if plane is None or (plane := minimised(loss, white, y, shares, plane)) is None:
+            # The first plane's loss depends on where that plane lies.
+            for _ in range(1 if k else 3):
+                base, gain, _ = censored_loss(
+                    path[: k + 1], residuals[: k + 1], event, width, spread
+                )
+                loss = CheckLoss(base[k], gain[k], width)
+                if plane is None or (plane := minimised(loss, white, y, shares, plane)) is None:
+                    break
+                residuals[k] = y - white @ plane
+            if plane is None:
                 break
-            above[k] = ndtr((y - white @ plane) / width)
             # With no event on or above it in some direction, a plane could rise there at no cost.
-            beyond = white.T * (shares * event * above[k]) @ white
+            beyond = white.T * (shares * event * ndtr(residuals[k] / width)) @ white
             if np.linalg.eigvalsh(beyond)[0] * self._rows < 0.1:
                 break
             planes.append(plane)

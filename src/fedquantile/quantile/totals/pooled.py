@@ -31,8 +31,7 @@ class Pooled(NamedTuple):
     summary: Summary
     marginal: Floats  # from its intercept to that of all its people together
     marginal_variance: Floats  # and from the one's variance to the other's
-    variances: Floats  # of each coefficient at each quantile
-    df: Floats  # of each one's variance
+    df: Floats  # of each coefficient at each quantile
     noise: Floats  # the share of each one's variance that is secret noise
     no_error: tuple[str, ...]
     no_value: tuple[str, ...]

@@ -84,8 +84,10 @@ def _joint_df(sets: Sequence[Pooled], model: Model, result: Result) -> Floats:
     """Satterthwaite's, as if the sets that hold a term were weighted by their rows."""
     parts, dfs = [], []
     for one in sets:
-        places = np.array(_places(one.summary.models[model.name], result))
-        parts.append((places >= 0) * one.summary.rows.used**2 * one.variances[:, places] + 1e-300)
+        part = one.summary.models[model.name]
+        places = np.array(_places(part, result))
+        variances = np.einsum("qii->qi", part.fit.covariances)[:, places]
+        parts.append((places >= 0) * part.rows.used**2 * variances + 1e-300)
         dfs.append(one.df[:, places])
     shares = parts / np.sum(parts, axis=0)
     return np.asarray(np.maximum(1 / (np.square(shares) / dfs).sum(axis=0), 1))

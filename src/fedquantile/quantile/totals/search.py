@@ -30,7 +30,7 @@ from fedquantile.tables.design import Design
 from fedquantile.tables.models import FormulaTerms
 from fedquantile.wording import counted
 
-_PATH_STEPS = 6
+_FEWEST_STEPS = 6
 _LEAST_WIDTH = 0.08  # of the errors' scale
 _LINEAR_WIDTH = 3.0  # the same, for the unit of a squared loss's scores
 _ROWS_FOR_BOUND = 60  # informative rows for each unit of the bound on a person's squared length
@@ -73,8 +73,9 @@ class Search:
         self._design = Design(self._terms.term_columns, reference=True)
         self._start, self._repeats, self._exact, self._surveyed = start, repeats, exact, surveyed
         self._wanted, self._rounds, self._damping = np.array(quantiles), 0, 1.0
-        self._quantiles = path_to(quantiles, _PATH_STEPS) if kind.censored else np.sort(quantiles)
         self._rows, self._by_site = float(start.rows.sum()), 0.0
+        path = path_to(quantiles, _FEWEST_STEPS, self._rows)
+        self._quantiles = path if kind.censored else np.sort(quantiles)
         self._uneven = start.rows_per_person * (1 + (start.weight.spread / start.weight.mean) ** 2)
         self._columns = start.column_mean, start.column_spread
         self._resolution = 1.0  # the least variance, over the first metric's, that would have shown
@@ -139,7 +140,6 @@ class Search:
             as_one_site(step, wanted, self.model, self.sites[0], present, self._columns),
             (step.marginal - step.planes[:, 0])[wanted],
             step.marginal_variance[wanted],
-            np.einsum("qii->qi", step.covariances[wanted]),
             step.df[wanted],
             step.noise_shares[wanted],
             tuple(names[j] for j in no_error),

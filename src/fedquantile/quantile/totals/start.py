@@ -214,6 +214,9 @@ def first_guess(
     marginal = at_mean if result.marginal is None else at_mean + along(result.marginal)
     explained = (slopes[:, places] @ known * slopes[:, places]).sum(axis=1).mean()
     scales, complete = np.minimum(along(start.scales), spread), len(places) == len(names)
+    # Censored times have planes below the lowest that one round gives.
+    lower = scales * np.minimum(ndtri(taus) - ndtri(result.quantiles.min()), 0)
+    at_mean, marginal = at_mean + lower, marginal + lower
     near = complete and len(own) == len(result.terms) and not kind.censored
     if complete and kind.site_intercepts:
         covariance = known[np.ix_(*[np.argsort(places)] * 2)] + 1e-4 * covariance

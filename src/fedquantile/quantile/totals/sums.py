@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array
-from scipy.special import expit, ndtr, ndtri
+from scipy.special import expit, ndtri
 
 from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.disclosure.messages.totals import Query
@@ -270,9 +270,9 @@ class SiteSums:
                 np.minimum(one, 2 * asked[:, None])
                 for one, asked in ((width, query.widths), (window, query.windows))
             )
-            return censored_loss(
-                query.quantiles, ndtr((rows.y - fitted) / width), rows.event, width
-            ), CheckLoss(0, 1, window)
+            scale = max(query.scales[0], width[0, 0])
+            loss = censored_loss(query.quantiles, rows.y - fitted, rows.event, width, scale)
+            return loss, CheckLoss(0, 1, window)
         quantiles, scales = query.quantiles[:, None], query.scales[:, None]
         return smoothed_loss(quantiles, width, scales), smoothed_loss(quantiles, window, scales)
 
