@@ -101,3 +101,19 @@ def test_the_exact_method_claims_no_noise():
         model = fq.FederatedQuantileRegressor(0.5, method="exact", policy=policy)
         model.fit(X[:, :2], X[:, 0] + X[:, 2] * np.exp(X[:, 1]), np.arange(2000) % 3)
         assert not model_state(model).result.noise.any()
+
+
+@pytest.mark.parametrize("form", [lambda days: days, lambda days: np.log(days / 50)])
+def test_skewed_days_with_many_lost_at_once_stay_near_the_pooled_fit(form):
+    gaps, n = [], 10_000
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        X = 1.0 * (rng.random((n, 1)) < 0.5)
+        days = np.ceil(100 * np.exp(X[:, 0] / 2) * rng.weibull(0.6, n))
+        ends = np.where(rng.random(n) < X[:, 0] / 2, 0.5, np.ceil(rng.exponential(1200, n)))
+        y, event = form(np.minimum(days, ends)), days <= ends
+        ours = fq.FederatedQuantileRegressor(0.5).fit(X, y, np.arange(n) % 5, event=event)
+        pooled = fq.QuantileRegressor(0.5).fit(X, y, event=event).coef_table().iloc[1]
+        gaps.append((ours.coef_[0] - pooled.estimate) / pooled.std_error)
+    # Smoothing cannot tell those lost from the first day's events, which costs one error.
+    assert abs(np.mean(gaps)) < 1.5, gaps

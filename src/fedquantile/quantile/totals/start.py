@@ -216,6 +216,12 @@ def first_guess(
     scales, complete = np.minimum(along(start.scales), spread), len(places) == len(names)
     # Censored times have planes below the lowest that one round gives.
     lower = scales * np.minimum(ndtri(taus) - ndtri(result.quantiles.min()), 0)
+    logged = terms.formula.outcome and terms.formula.outcome.steps
+    positive = not logged and outcome.mean > spread / 3 and (marginal > 0).all()
+    if kind.censored and positive and (marginal + lower < 0).any():
+        # Times crowd towards zero, and a plane below them all would meet no curvature.
+        shrink = np.exp(np.maximum(lower / marginal, -4))
+        lower, slopes, scales = marginal * (shrink - 1), slopes * shrink[:, None], scales * shrink
     at_mean, marginal = at_mean + lower, marginal + lower
     near = complete and len(own) == len(result.terms) and not kind.censored
     if complete and kind.site_intercepts:

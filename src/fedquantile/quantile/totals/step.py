@@ -86,6 +86,8 @@ class NewtonStep:
             np.square(steps[:, slopes]).sum(axis=1)
             / np.einsum("qii->qi", total)[:, slopes].sum(axis=1)
         )
+        if kind.censored:
+            self.distance = np.maximum(self.distance, self._of_the_path(scores, meats + blur))
         widen, doubt = basis.uncertainty(own, noise["curvature"] * self._alone**0.25)
         widen, self.df = basis.to_terms @ widen, 1 / (1 / df + doubt)
         self.covariances = widen @ total @ widen.transpose(0, 2, 1)
@@ -151,6 +153,16 @@ class NewtonStep:
             return np.eye(self.basis.size)
         followed = power(self.basis.matrices(self.sums["followed"])[0], 1, _LEAST_FOLLOWED)
         return np.asarray(followed / followed.diagonal().mean())
+
+    def _of_the_path(self, scores: Floats, variances: Floats) -> Floats:
+        """How far the planes below each one may still move it, in its standard errors.
+
+        They count through the censored rows that they pass, which no kernel may see.
+        """
+        followed = self.basis.matrices(self.sums["followed"])[0].diagonal().mean()
+        lengths = np.linalg.norm(scores, axis=1)
+        below = (np.cumsum(lengths) - lengths) / np.maximum(np.arange(len(scores)), 1)
+        return np.asarray(max(1 - followed, 0) * below / np.sqrt(np.einsum("qii->q", variances)))
 
     def _steadied(self, matrices: Floats, level: Floats, noise: Floats) -> tuple[Floats, Floats]:
         """Drawn together and to the usual shape; and each one's share in their common shape."""
