@@ -74,8 +74,9 @@ class Search:
         self._start, self._repeats, self._exact, self._surveyed = start, repeats, exact, surveyed
         self._wanted, self._rounds, self._damping = np.array(quantiles), 0, 1.0
         self._rows, self._by_site = float(start.rows.sum()), 0.0
-        path = path_to(quantiles, _FEWEST_STEPS, self._rows)
-        self._quantiles = path if kind.censored else np.sort(quantiles)
+        self._quantiles = (
+            path_to(quantiles, _FEWEST_STEPS, self._rows) if kind.censored else np.sort(quantiles)
+        )
         self._uneven = start.rows_per_person * (1 + (start.weight.spread / start.weight.mean) ** 2)
         self._columns = start.column_mean, start.column_spread
         self._resolution = 1.0  # the least variance, over the first metric's, that would have shown

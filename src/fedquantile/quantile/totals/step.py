@@ -61,7 +61,8 @@ class NewtonStep:
     ) -> None:
         self.query, self.sums, self.noise, self.kind = query, sums, noise, kind
         self.basis, self.sampling, self.spread = basis, sampling, query.spread
-        self._shape = self._usual_shape()
+        followed = basis.matrices(sums["followed"])[0] if kind.censored else None
+        self._shape = np.eye(basis.size) if followed is None else _usual_shape(followed)
         curvature, own = self._curvature(outcome_spread)
         meats, df = self._meats()
         scores = sums["score"] @ basis.to_white * basis.free_rows
@@ -86,8 +87,8 @@ class NewtonStep:
             np.square(steps[:, slopes]).sum(axis=1)
             / np.einsum("qii->qi", total)[:, slopes].sum(axis=1)
         )
-        if kind.censored:
-            self.distance = np.maximum(self.distance, self._of_the_path(scores, meats + blur))
+        if followed is not None:
+            self.distance = np.maximum(self.distance, _of_the_path(followed, scores, meats + blur))
         widen, doubt = basis.uncertainty(own, noise["curvature"] * self._alone**0.25)
         widen, self.df = basis.to_terms @ widen, 1 / (1 / df + doubt)
         self.covariances = widen @ total @ widen.transpose(0, 2, 1)
@@ -143,26 +144,6 @@ class NewtonStep:
         self.cut |= (np.abs(along) > short).any(axis=1)
         along /= 1 + first * np.square(2 * noise / limits)
         return np.asarray(np.clip(along, -limits, limits) @ axes.T)
-
-    def _usual_shape(self) -> Floats:
-        """What the curvatures and squared scores would be multiples of, if the errors were even.
-
-        That is the moments of the people who are not censored before the planes.
-        """
-        if not self.kind.censored:
-            return np.eye(self.basis.size)
-        followed = power(self.basis.matrices(self.sums["followed"])[0], 1, _LEAST_FOLLOWED)
-        return np.asarray(followed / followed.diagonal().mean())
-
-    def _of_the_path(self, scores: Floats, variances: Floats) -> Floats:
-        """How far the planes below each one may still move it, in its standard errors.
-
-        They count through the censored rows that they pass, which no kernel may see.
-        """
-        followed = self.basis.matrices(self.sums["followed"])[0].diagonal().mean()
-        lengths = np.linalg.norm(scores, axis=1)
-        below = (np.cumsum(lengths) - lengths) / np.maximum(np.arange(len(scores)), 1)
-        return np.asarray(max(1 - followed, 0) * below / np.sqrt(np.einsum("qii->q", variances)))
 
     def _steadied(self, matrices: Floats, level: Floats, noise: Floats) -> tuple[Floats, Floats]:
         """Drawn together and to the usual shape; and each one's share in their common shape."""
@@ -268,6 +249,25 @@ class NewtonStep:
         self.covariances[:, 0, 0] += added
         self.marginal_variance = np.square(noise / curvature) - added
         return marginal
+
+
+def _usual_shape(followed: Floats) -> Floats:
+    """What the curvatures and squared scores would be multiples of, if the errors were even.
+
+    `followed` is the moments of the people who are not censored before the planes.
+    """
+    shape = power(followed, 1, _LEAST_FOLLOWED)
+    return np.asarray(shape / shape.diagonal().mean())
+
+
+def _of_the_path(followed: Floats, scores: Floats, variances: Floats) -> Floats:
+    """How far the planes below each one may still move it, in its standard errors.
+
+    They count through the censored rows that they pass, which no kernel may see.
+    """
+    passed, lengths = max(1 - followed.diagonal().mean(), 0), np.linalg.norm(scores, axis=1)
+    below = (np.cumsum(lengths) - lengths) / np.maximum(np.arange(len(scores)), 1)
+    return np.asarray(passed * below / np.sqrt(np.einsum("qii->q", variances)))
 
 
 def _steadied_together(matrices: Floats, levels: Floats, noises: Any) -> tuple[Floats, Floats]:
