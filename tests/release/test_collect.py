@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.stats import zscore
 
 import fedquantile as fq
 from fedquantile.disclosure.collect import MAX_SITES, collect
@@ -26,6 +27,16 @@ def test_the_same_summary_twice_is_refused_under_any_name(tmp_path):
         collect([tmp_path / "a.json", tmp_path / "b.json"])
     with pytest.raises(fq.SummaryError, match="same rows twice"):
         collect([summary("north", 0), summary("south", 0)])
+
+
+@pytest.mark.filterwarnings("ignore:.*has no fit")
+@pytest.mark.parametrize("cls", [fq.FederatedQuantileRegressor, fq.PersonalizedConformalRegressor])
+def test_many_small_sites_are_not_taken_for_copies_of_each_other(cls):
+    rng, arm = np.random.default_rng(0), 1.0 * (np.arange(20)[:, None] < 2)
+    outcomes = zscore(rng.normal(size=(60, 20)), axis=1)
+    summaries = [cls().summarize(arm, y, site=f"s{k}") for k, y in enumerate(outcomes)]
+    moments = {(one.moments.outcome_mean, one.moments.outcome_spread) for one in summaries}
+    assert len(moments) < len(collect(summaries)) == 60
 
 
 def test_another_study_and_a_missing_part_are_refused():

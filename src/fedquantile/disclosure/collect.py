@@ -20,6 +20,7 @@ from fedquantile.tables.design import Design
 SummaryLike: TypeAlias = Summary | FilePath
 
 MAX_SITES = 10_000
+_TELLING_TERMS = 6  # the rounded moments of fewer agree by chance at some two of many sites
 _MODELS = ("conformal", "predictor")
 
 
@@ -150,14 +151,16 @@ def _moments_key(summary: Summary) -> bytes:
 
 
 def _outcomes_differ(one: Summary, other: Summary) -> bool:
-    """Whether the fits show other outcomes. Balanced trials have equal moments on other rows."""
-    if one.task == "classification":
-        return any(getattr(one, f) != getattr(other, f) for f in ("classes", *_MODELS))
-    if not (shared := [name for name in one.models if name in other.models]):
+    """Whether equal moments may be of other rows, as in balanced trials or by rounding."""
+    if shared := [name for name in one.models if name in other.models]:
+        first, second = one.models[shared[0]].fit, other.models[shared[0]].fit
+        _, here, there = np.intersect1d(first.quantiles, second.quantiles, return_indices=True)
+        return not np.array_equal(first.slopes[here], second.slopes[there])
+    few = bool(one.noise) and len(Design(one.columns, reference=True).terms) < _TELLING_TERMS
+    if one.task != "classification" and not few:
         return False
-    first, second = one.models[shared[0]].fit, other.models[shared[0]].fit
-    _, here, there = np.intersect1d(first.quantiles, second.quantiles, return_indices=True)
-    return not np.array_equal(first.slopes[here], second.slopes[there])
+    parts, others = ([getattr(s, f) for f in ("classes", *_MODELS)] for s in (one, other))
+    return parts != others or (few and bool(one.models_left_out) and not any(parts))
 
 
 def _check_same_study(source: str, summary: Summary, first_source: str, first: Summary) -> None:
