@@ -48,6 +48,14 @@ FURTHER = [
     Cell("interaction", "unlike", "none", "survey", "normal", "totals"),
     Cell("plain", "three", "cells", "survey", "logistic", "totals"),
 ]
+# Censoring that differs by arm: at once, or on the days of events. Many rows show a small bias.
+TIMES = [
+    Cell("plain", "large", "none", "independent", "lost-early", "totals"),
+    Cell("interaction", "three", "cells", "repeated", "lost-early", "one-round"),
+    Cell("plain", "large", "none", "independent", "tied-times", "totals"),
+    Cell("plain", "large", "none", "weighted", "tied-times", "one-round"),
+    Cell("interaction", "tiny", "none", "independent", "tied-times", "totals"),
+]
 
 
 def cells() -> list[Cell]:
@@ -58,7 +66,9 @@ def cells() -> list[Cell]:
     """
     hard = {"rare-level", "rare-confounder", "thirty", "one-huge"}
     ordinary = {name: [s for s in each if s not in hard] for name, each in FACTORS.items()}
-    return list(dict.fromkeys([*KNOWN, *every_pair(ordinary), *every_pair(FACTORS), *FURTHER]))
+    return list(
+        dict.fromkeys([*KNOWN, *every_pair(ordinary), *every_pair(FACTORS), *FURTHER, *TIMES])
+    )
 
 
 def every_pair(factors: dict[str, list[str]]) -> list[Cell]:

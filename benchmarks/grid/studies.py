@@ -18,10 +18,14 @@ SIZES = {
     "one-huge": [2000] + [30] * 10,
     "unlike": [250] * 6,
     "ten": [60, 140] * 5,
+    "large": [4000] * 5,
+    "tiny": [15] * 80,
 }
-QUANTILES = {"normal": 0.5, "skewed": 0.75, "whole": 0.5, "censored": 0.3, "tail": 0.05}
+QUANTILES = {"normal": 0.5, "skewed": 0.75, "whole": 0.5, "tail": 0.05}
+LOGGED = ("censored", "lost-early")
+CENSORED = (*LOGGED, "tied-times")
 FAMILIES = ("logistic", "linear")
-QUANTILES |= dict.fromkeys(FAMILIES, 0.5)
+QUANTILES |= dict.fromkeys(FAMILIES, 0.5) | dict.fromkeys(CENSORED, 0.3)
 KNOTS = np.array([1994, 2002, 2008, 2016])
 TERMS = {
     "plain": "arm + year + dose",
@@ -91,17 +95,22 @@ def _site(cell: Cell, k: int, people: int, rng: np.random.Generator) -> pd.DataF
         centre += (rows.sex == "male") * (2 * treated - 0.5 * dose)
     rows["truth"] = centre + _noise(cell, stats.norm.ppf(QUANTILES[cell.outcome]), rows)
     rows["y"] = centre + _noise(cell, score, rows)
-    shared = cell.outcome == "censored" or cell.rows == "survey" or cell.terms == "site-column"
+    shared = cell.outcome in CENSORED or cell.rows == "survey" or cell.terms == "site-column"
     if cell.route != "one-table" and not shared:
         rows["y"] += rng.normal()
     if cell.outcome == "logistic":
         rows["y"], rows["truth"] = 1.0 * (rows.y > 14), rows.truth / 2
     if cell.outcome == "whole":
         rows["y"] = rows.y.round()
-    if cell.outcome == "censored":
+    if cell.outcome in CENSORED:
         followed = rng.normal(16, 3, len(rows))
-        rows["died"] = (rows.y <= followed).astype(int)
-        rows["y"], rows["truth"] = np.exp(np.minimum(rows.y, followed) / 4), np.exp(rows.truth / 4)
+        if cell.outcome == "lost-early":
+            followed[treated & (rng.random(len(rows)) < 0.4)] = 0
+        if cell.outcome == "tied-times":
+            rows["y"], followed = rows.y.round(), (followed + 3 - 6 * treated).round()
+        rows["died"], rows["y"] = (rows.y <= followed).astype(int), np.minimum(rows.y, followed)
+    if cell.outcome in LOGGED:
+        rows["y"], rows["truth"] = np.exp(rows.y / 4), np.exp(rows.truth / 4)
     if weighted:
         # Treated people with low outcomes are sampled less, so a fit without weights is biased.
         rows["weight"] = rng.uniform(1, 2, len(rows)) * (1 + (treated & (score < 0)))
@@ -127,7 +136,7 @@ def _noise(cell: Cell, score: np.ndarray, rows: pd.DataFrame) -> np.ndarray:
 
 
 def formula(cell: Cell, knots: np.ndarray = KNOTS) -> str:
-    left = "log(y)" if cell.outcome == "censored" else "y"
+    left = "log(y)" if cell.outcome in LOGGED else "y"
     return f"{left} ~ {TERMS[cell.terms].format(*knots)}"
 
 

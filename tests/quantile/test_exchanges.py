@@ -115,5 +115,41 @@ def test_skewed_days_with_many_lost_at_once_stay_near_the_pooled_fit(form):
         ours = fq.FederatedQuantileRegressor(0.5).fit(X, y, np.arange(n) % 5, event=event)
         pooled = fq.QuantileRegressor(0.5).fit(X, y, event=event).coef_table().iloc[1]
         gaps.append((ours.coef_[0] - pooled.estimate) / pooled.std_error)
-    # Smoothing cannot tell those lost from the first day's events, which costs one error.
-    assert abs(np.mean(gaps)) < 1.5, gaps
+    # All are lost within the path's first step, where only the tail of a normal law places them.
+    assert abs(np.mean(gaps)) < 1.2, gaps
+
+
+@pytest.mark.parametrize(
+    ("left", "unit", "sites", "settings"),
+    [
+        ("y", 1, 5, {}),
+        ("log(y)", 7 / 365.25, 5, {}),
+        ("log(y)", 1, 400, {}),
+        ("y", 30, 5, {"site_intercepts": True, "method": "one-shot"}),
+    ],
+)
+def test_censoring_on_the_days_of_events_gives_an_arm_no_effect(left, unit, sites, settings):
+    scores, n = [], 8000
+    for seed in range(3):
+        rng = np.random.default_rng(seed)
+        X = pd.DataFrame({"arm": 1.0 * (rng.random(n) < 0.5)})
+        times, ends = np.ceil(rng.exponential([6 + 0 * X.arm, 40 - 35 * X.arm])) * unit
+        model = fq.FederatedQuantileRegressor(0.5, formula=f"{left} ~ arm", **settings)
+        model.fit(X, np.minimum(times, ends), np.arange(n) % sites, event=times <= ends)
+        arm = model.coef_table().iloc[1]
+        scores.append(arm.estimate / arm.std_error)
+    assert abs(np.mean(scores)) < 2 / np.sqrt(3), scores
+
+
+def test_one_round_follows_skewed_days_from_their_start():
+    gaps, n = [], 10_000
+    for seed in range(3):
+        rng = np.random.default_rng(seed)
+        X, days = 1.0 * (rng.random((n, 1)) < 0.5), 100 * rng.weibull(0.6, n)
+        ends = np.where(rng.random(n) < X[:, 0] / 2, 0.5, rng.exponential(1200, n))
+        y, event = np.minimum(days, ends), days <= ends
+        ours = fq.FederatedQuantileRegressor(0.5, site_intercepts=True, method="one-shot")
+        ours.fit(X, y, np.arange(n) % 5, event=event)
+        pooled = fq.QuantileRegressor(0.5).fit(X, y, event=event).coef_table().iloc[1]
+        gaps.append((ours.coef_[0] - pooled.estimate) / pooled.std_error)
+    assert abs(np.mean(gaps)) < 0.8, gaps

@@ -13,7 +13,9 @@ from fedquantile.disclosure.screen import ScreenedRows
 from fedquantile.errors import InputError
 from fedquantile.study.column import Column
 from fedquantile.study.limits import LARGEST_VALUE
+from fedquantile.study.variables import Variable
 from fedquantile.tables.design import Design
+from fedquantile.tables.time_grid import grid_step
 
 MAX_EXPOSURE_LEVELS = 12
 _QUARTILES = np.array([0.25, 0.5, 0.75])
@@ -47,14 +49,16 @@ def moments_of(data: ScreenedRows) -> Moments:
     )
 
 
-def outcome_scale(data: ScreenedRows) -> OutcomeScale | None:
+def outcome_scale(data: ScreenedRows, left: Variable | None) -> OutcomeScale | None:
     """Of a model's rows; None if too few have an event."""
     seen = np.ones(len(data), bool) if data.event is None else data.event
     if not (count := data.shown(seen)):
         return None
     mean, spread = data.moments(data.y, seen)
     step = outcome_step(data.y[seen], data.policy.min_cell)
-    return OutcomeScale(mean, spread, step, round(min(count / data.released_counts.used, 1), 2))
+    observed = round(min(count / data.released_counts.used, 1), 2)
+    grid = 0.0 if data.event is None else grid_step(data.y[seen], left, data.policy.min_cell)
+    return OutcomeScale(mean, spread, step, observed, grid)
 
 
 def outcome_step(y: Floats, fewest_tied: int = 0) -> float:

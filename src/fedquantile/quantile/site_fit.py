@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array
 from scipy.special import ndtr, ndtri
 
-from fedquantile.arrays import Floats
+from fedquantile.arrays import Bools, Floats
 from fedquantile.disclosure.describing import outcome_scale, outcome_step
 from fedquantile.disclosure.messages.fits import FitPart, ModelPart, with_references
 from fedquantile.disclosure.planned import ReleasedTerms
@@ -47,7 +48,9 @@ from fedquantile.quantile.losses import (
 from fedquantile.quantile.solver.exact import solve
 from fedquantile.study.plan import Model
 from fedquantile.tables.design import Design
+from fedquantile.tables.events import kaplan_meier
 from fedquantile.tables.models import LacksColumn
+from fedquantile.tables.time_grid import grid_step, untied
 
 _FEWEST_STEPS = 8
 _FEWEST_BEYOND = 1.0  # people beyond a quantile, or the fit would be the most extreme one's outcome
@@ -77,7 +80,7 @@ def coefficient_parts(site: Site) -> dict[str, Any]:
         elif why := site.data.too_few or data.too_few:
             reasons[model.name] = f"Its summary has no fit, because {why}."
         else:
-            if scale := outcome_scale(data):
+            if scale := outcome_scale(data, model.formula.outcome):
                 outcomes[model.name] = scale
             try:
                 parts[model.name] = _model_part(data, model, spent, site.data.n_people)
@@ -126,6 +129,10 @@ class _SiteFit:
     """Everything is computed under the secret weights, and each matrix from secret mixtures."""
 
     def __init__(self, data: ScreenedRows, model: Model, terms: ReleasedTerms) -> None:
+        if data.event is not None:
+            left = model.formula.outcome
+            step = grid_step(data.y[data.event], left, data.policy.min_cell)
+            data = replace(data, y=untied(data.y, data.event, left, step))
         self._data, self._model, self._terms = data, model, terms
         self._censored = data.event is not None and not data.event.all()
         weights, order = terms.weights * data.secret, terms.order
@@ -253,30 +260,29 @@ class _SiteFit:
         assert data.event is not None
         y, event, used = data.y, data.event, shares > 0
         spread = float(np.sqrt(scatter(y[event & used, None], shares[event & used])[0, 0])) or 1.0
-        width = np.hypot(
-            relative_width(self._rows, len(self._root)) * spread,
-            STEP_WIDTH * outcome_step(y[event]),
-        )
         # One standard error short of the end, which some samples would pass by luck alone.
         last = angle_of(last_quantile(y[used], event[used], shares[used]))
         end = np.sin(max(last - self._rows**-0.5, 0)) ** 2
         path, planes, losses = path_to(asked, _FEWEST_STEPS, self._rows), [], []
+        scales = _scales_along(path, y[used], event[used], shares[used], spread)
+        step = STEP_WIDTH * outcome_step(y[event])
+        widths = np.hypot(relative_width(self._rows, len(self._root)) * scales, step)
         plane: Floats | None = np.eye(len(self._root))[0] * y[event].min()
         residuals = np.tile(y - y[event].min(), (len(path), 1))
         for k in np.flatnonzero(path <= end):
             # The first plane's loss depends on where that plane lies.
             for _ in range(1 if k else 3):
                 base, gain, _ = censored_loss(
-                    path[: k + 1], residuals[: k + 1], event, width, spread
+                    path[: k + 1], residuals[: k + 1], event, widths[: k + 1, None], scales[0]
                 )
-                loss = CheckLoss(base[k], gain[k], width)
+                loss = CheckLoss(base[k], gain[k], widths[k])
                 if plane is None or (plane := minimised(loss, white, y, shares, plane)) is None:
                     break
                 residuals[k] = y - white @ plane
             if plane is None:
                 break
             # With no event on or above it in some direction, a plane could rise there at no cost.
-            beyond = white.T * (shares * event * ndtr(residuals[k] / width)) @ white
+            beyond = white.T * (shares * event * ndtr(residuals[k] / widths[k])) @ white
             if np.linalg.eigvalsh(beyond)[0] * self._rows < 0.1:
                 break
             planes.append(plane)
@@ -285,7 +291,7 @@ class _SiteFit:
         if not np.isin(asked, reached).any():
             raise PolicyError("its follow-up reaches no quantile")
         reach = reached[-1] if len(reached) < len(path) else max(np.floor(20 * end) / 20, path[-1])
-        scales, even = np.full(len(planes), spread), np.ones(len(y))
+        scales, even = scales[: len(planes)], np.ones(len(y))
         return _Planes(reached, np.array(planes), losses, scales, spread, even, reach=float(reach))
 
     def _covariances(self, fits: _Planes) -> tuple[Floats, Floats, Floats]:
@@ -378,6 +384,18 @@ class _SiteFit:
         others = max(self._rows * np.square(totals[:, 0]).sum() - 1, 1e-9)
         alike = np.clip((effects.max(initial=1) - 1) / others, 0, 1)
         return max(float(self._rows / (1 + others * alike**2)), 1.0)
+
+
+def _scales_along(path: Floats, y: Floats, event: Bools, shares: Floats, spread: float) -> Floats:
+    """The times' scale near each quantile, since skewed ones crowd at the start.
+
+    It is drawn to their `spread`, as far as few events lie near.
+    """
+    times, surviving = kaplan_meier(y, event, shares)
+    ends = np.array([path / 2, (path + np.minimum(2 * path, 1)) / 2])
+    local = np.diff(np.interp(ends, 1 - surviving, times), axis=0) / np.diff(ndtri(ends), axis=0)
+    near = len(y) * path
+    return np.asarray(spread * np.clip(local[0] / spread, 0.01, 1) ** (near / (near + 10)))
 
 
 def _scale_of_errors(white: Floats, errors: Floats, every: Floats) -> tuple[Floats, float]:

@@ -44,9 +44,10 @@ class OutcomeScale(Message, array_like=True):
     spread: float
     step: float = 0.0  # between its values, if many are tied
     observed: float = 1.0  # the share that is not censored
+    grid: float = 0.0  # the step of the grid that times are recorded on, before any log
 
     def __post_init__(self) -> None:
-        sizes = (abs(self.mean), self.spread, self.step, self.observed)
+        sizes = (abs(self.mean), self.spread, self.step, self.observed, self.grid)
         require(all(0 <= size < 1e100 for size in sizes), "an outcome's scale is out of range")
 
 

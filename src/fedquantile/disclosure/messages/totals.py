@@ -40,6 +40,7 @@ class Query(Message, frozen=True, kw_only=True):
     columns: tuple[Column, ...]
     quantiles: Floats  # rising
     on_the_way: tuple[float, ...] = ()  # those that only lead to a wanted one, of censored times
+    grid: float = 0.0  # the step of the grid that censored times are recorded on, before any log
     centre: Floats
     whitener: Floats
     planes: Floats
@@ -72,6 +73,7 @@ class Query(Message, frozen=True, kw_only=True):
             all(1e-90 < one < 1e90 for one in np.concatenate(scales)), "a scale is out of range"
         )
         require(1 <= self.bound < 1e9 and 0 <= self.by_site < 1e15, "the bound is out of range")
+        require(self.grid == 0 or 1e-90 < self.grid < 1e90, "the grid's step is out of range")
         require(1 <= self.heavy < 1e4 and 1 <= self.repeats < 1e4, "a weight is out of range")
 
 

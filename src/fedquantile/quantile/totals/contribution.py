@@ -33,12 +33,14 @@ from fedquantile.quantile.totals.start import (
     characteristic,
     column_name,
     model_name,
+    times_name,
 )
 from fedquantile.quantile.totals.sums import BEFORE_COUNTS, FEWEST_SITES, SiteSums, SumsKind, blocks
 from fedquantile.study.column import Column
 from fedquantile.study.names import column_key
 from fedquantile.study.plan import Model
 from fedquantile.tables.design import Design
+from fedquantile.tables.time_grid import recorded
 
 # At the usual policy, the noise's standard deviation is half of a person's largest contribution.
 _NOISE = 1.5
@@ -152,9 +154,10 @@ class Contribution:
     def sums(self) -> Floats:
         """What is located; and then for each query the noise's two variances, and its blocks."""
         site, question, parts = self._site, self._question, [np.zeros(0)]
+        outcomes = len(site.plan) * (1 if site.data.event is None else 2) + 2
         for name in question.locate:
             spread = LOCATE_LARGEST * self._level * self._share(len(self._roster))
-            spread *= 1 if name.startswith(column_name("")) else repeats(len(site.plan) + 2) ** 0.5
+            spread *= 1 if name.startswith(column_name("")) else repeats(outcomes) ** 0.5
             figures = characteristic(*self._number(name))
             parts.append(self._generator_for(name, figures, spread).normal(figures, spread))
         sets = [set_of(query, self._sets) for query in question.queries]
@@ -329,11 +332,14 @@ class Contribution:
             if not c.levels
         }
         numbers |= {WEIGHT: data.weights} | ({} if data.classes else {OUTCOME: data.y})
-        for model, rows in self._site.models.items():
-            if name == model_name(model) and isinstance(rows, ScreenedRows):
-                return rows.y if rows.event is None else np.where(
-                    rows.event, rows.y, np.nan
-                ), rows.people
+        for model in self._site.plan:
+            if not isinstance(rows := self._site.models[model.name], ScreenedRows):
+                continue
+            seen = rows.y if rows.event is None else np.where(rows.event, rows.y, np.nan)
+            if name == model_name(model.name):
+                return seen, rows.people
+            if name == times_name(model.name) and rows.event is not None:
+                return recorded(seen, model.formula.outcome), rows.people
         return numbers.get(name, np.full(len(data), np.nan)), data.people
 
 

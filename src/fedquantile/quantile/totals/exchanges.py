@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from msgspec import UNSET
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 from scipy.special import ndtri
 
 from fedquantile.arrays import Floats
@@ -57,6 +57,7 @@ from fedquantile.quantile.totals.start import (
     located,
     model_name,
     summarized,
+    times_name,
 )
 from fedquantile.quantile.totals.sums import SumsKind, blocks
 from fedquantile.study.column import Column
@@ -219,6 +220,8 @@ class Exchanges:
         ]
         wanted += [WEIGHT, *(model_name(one.model.name) for one in self._used)]
         wanted += [OUTCOME] * bool(settings.study and not settings.study.classes)
+        timed = (one.model for one in self._used if SumsKind.of(one.model, self._timed).censored)
+        wanted += [times_name(m.name) for m in timed if model_name(m.name) not in self._known]
         self._unknown = tuple(dict.fromkeys(name for name in wanted if name not in self._known))
         if not self._unknown:
             self._begin()
@@ -432,11 +435,14 @@ class Exchanges:
             )
             if first.family != "quantile":
                 scales = np.array([np.mean([fit.fit.spread for fit in fits])])
+        outcome = self._known[model_name(one.model.name)]
+        if times := self._known.get(times_name(one.model.name)):
+            outcome = replace(outcome, grid=times.step)
         weight = self._known.get(WEIGHT, OutcomeScale(1.0, 0.0))
         return Start(
             mean,
             spread,
-            self._known[model_name(one.model.name)],
+            outcome,
             weight if weight.mean > 0 else OutcomeScale(weight.spread or 1.0, weight.spread),
             rows,
             max(

@@ -223,6 +223,7 @@ class Search:
             columns=tuple(self._terms.columns),
             quantiles=self._quantiles,
             on_the_way=tuple(np.setdiff1d(self._quantiles, self._wanted).tolist()),
+            grid=outcome.grid,
             centre=mean,
             whitener=np.linalg.inv(root).T,
             planes=np.column_stack([planes[:, 0], planes[:, 1:] @ root]),

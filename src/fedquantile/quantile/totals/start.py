@@ -41,6 +41,11 @@ def model_name(name: str) -> str:
     return f"model {name}"
 
 
+def times_name(model: str) -> str:
+    """A censored model's times as they are recorded, before any log."""
+    return f"times {model}"
+
+
 def characteristic(values: Floats, people: Ints) -> Floats:
     """A site's sums by which to locate a number: its people, and their cosines and sines."""
     known = ~np.isnan(values)
@@ -97,7 +102,7 @@ def summarized(summaries: Sequence[Summary], columns: Sequence[Column]) -> dict[
             each[model_name(name)].append((one.rows.used, scale))
     for name, found in each.items():
         weights = np.array([count for count, _ in found])
-        means, spreads, steps, shares = np.array([astuple(scale) for _, scale in found]).T
+        means, spreads, steps, shares, grids = np.array([astuple(scale) for _, scale in found]).T
         centre = np.average(means, weights=weights)
         whole = np.sqrt(np.average(spreads**2 + (means - centre) ** 2, weights=weights))
         # A site that gave no scale had hardly any event.
@@ -105,9 +110,8 @@ def summarized(summaries: Sequence[Summary], columns: Sequence[Column]) -> dict[
         share = (
             weights @ shares + min(unseen * shares.min(), 5 * (len(with_figures) - len(found)))
         ) / (weights.sum() + unseen)
-        known[name] = OutcomeScale(
-            float(centre), float(whole), float(np.median(steps)), float(share)
-        )
+        grid = np.quantile(grids[grids > 0], 0.5, method="lower") if grids.any() else 0
+        known[name] = OutcomeScale(*map(float, (centre, whole, np.median(steps), share, grid)))
     return known
 
 

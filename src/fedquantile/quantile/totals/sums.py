@@ -4,6 +4,7 @@ A person also moves the others' terms through the site's intercept, and has rows
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -29,6 +30,7 @@ from fedquantile.study.plan import Family, Model
 from fedquantile.tables.arguments import as_groups
 from fedquantile.tables.design import Design
 from fedquantile.tables.models import FormulaTerms
+from fedquantile.tables.time_grid import untied
 
 BAND_CUTS = ndtri(np.array([0.05, 0.2, 0.4, 0.6, 0.8, 0.95]))  # in spreads of a spline's column
 COLUMN_REACH = 4.0  # in spreads
@@ -143,6 +145,9 @@ class SiteSums:
         listed = ~np.isnan(matrices).any(axis=(0, 2))
         kept, self._rare = listed & covered, np.count_nonzero(listed & ~covered)
         self._rows, self._gaps = data.take(kept), gaps_by_row(data.observed)[kept]
+        if (event := self._rows.event) is not None and kind.censored:
+            times = untied(self._rows.y, event, model.formula.outcome, query.grid)
+            self._rows = replace(self._rows, y=times)
         self._between = data.between_imputations if data.completions else 0.0
         self._columns = columns.encode(data.table)[kept]
         self._left_out = data.counts.incomplete + np.count_nonzero(~listed)
@@ -266,10 +271,7 @@ class SiteSums:
             return squared, squared
         if rows.event is not None and self._kind.censored:
             # Those who are censored late lie far from every plane, and must not widen the kernel.
-            width, window = (
-                np.minimum(one, 2 * asked[:, None])
-                for one, asked in ((width, query.widths), (window, query.windows))
-            )
+            width, window = query.widths[:, None], query.windows[:, None]
             scale = max(query.scales[0], width[0, 0])
             loss = censored_loss(query.quantiles, rows.y - fitted, rows.event, width, scale)
             return loss, CheckLoss(0, 1, window)
