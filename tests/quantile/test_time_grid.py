@@ -13,12 +13,20 @@ def test_a_censored_time_follows_its_own_days_events_and_precedes_the_next(step,
     rng = np.random.default_rng(0)
     days, event = np.ceil(rng.exponential(20, 500)), rng.random(500) < 0.6
     y = np.log(days * step) if left else days * step
-    found = grid_step(y[event], left, 5)
+    found = grid_step(y[event], np.arange(event.sum()), left, 5)
     assert found == pytest.approx(step, rel=1e-3)
     moved = untied(y, event, left, found)
     np.testing.assert_allclose((np.exp(moved) if left else moved) / step, days + 0.5 * ~event, 1e-3)
 
 
 def test_the_gap_between_a_few_peoples_times_is_not_given():
-    assert grid_step(np.array([3.0, 3, 3, 3, 10, 10, 10, 10, 10, 40]), None, 5) == 0
-    assert grid_step(np.array([3.0]), None, 1) == 0
+    assert grid_step(np.repeat([3.0, 10, 40], [4, 5, 1]), np.arange(10), None, 5) == 0
+    assert grid_step(37.3 * np.arange(12), np.zeros(12, int), None, 5) == 0
+
+
+@pytest.mark.parametrize("visits", [[1, 3, 6, 12, 24, 36, 48, 60], [7, 14, 21, 28, 90]])
+def test_uneven_visits_keep_their_order(visits):
+    rng = np.random.default_rng(0)
+    y, event = rng.choice(visits, 500).astype(float), rng.random(500) < 0.6
+    moved = untied(y, event, None, grid_step(y[event], np.arange(event.sum()), None, 5))
+    assert (np.searchsorted(visits, moved, "right") == np.searchsorted(visits, y, "right")).all()

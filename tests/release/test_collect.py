@@ -39,6 +39,15 @@ def test_many_small_sites_are_not_taken_for_copies_of_each_other(cls):
     assert len(moments) < len(collect(summaries)) == 60
 
 
+@pytest.mark.filterwarnings("ignore:.*has no fit")
+def test_a_copy_of_a_site_without_a_fit_is_refused():
+    rng, model = np.random.default_rng(0), fq.FederatedQuantileRegressor()
+    X, days = rng.normal(size=(300, 2)), rng.exponential(100, 300)
+    twice = [model.summarize(X, days.clip(0, 40), event=days < 40, site=name) for name in "ab"]
+    with pytest.raises(fq.SummaryError, match="same rows twice"):
+        collect(twice)
+
+
 def test_another_study_and_a_missing_part_are_refused():
     other = fq.Study(outcome="y", columns=STUDY.columns, quantiles=(0.5,))
     mixed = [summary("north", 0, STUDY), summary("south", 1, other)]

@@ -1,5 +1,6 @@
 """The receiver's checks on a set of summaries."""
 
+import math
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -20,7 +21,7 @@ from fedquantile.tables.design import Design
 SummaryLike: TypeAlias = Summary | FilePath
 
 MAX_SITES = 10_000
-_TELLING_TERMS = 6  # the rounded moments of fewer agree by chance at some two of many sites
+_SAME_FIGURE = 0.07  # the chance, at two like sites, since it is rounded to 1/4 standard error
 _MODELS = ("conformal", "predictor")
 
 
@@ -50,7 +51,7 @@ def collect(
             )
         alike = by_moments[_moments_key(summary)]
         for twin, other in alike:
-            if not _outcomes_differ(summary, other):
+            if not _outcomes_differ(summary, other, len(given)):
                 raise SummaryError(f"{source} and {twin} summarize the same rows twice. Keep one.")
         alike.append((source, summary))
         if study and prints:
@@ -150,17 +151,18 @@ def _moments_key(summary: Summary) -> bytes:
     return head + moments.mean.tobytes() + moments.variance.tobytes()
 
 
-def _outcomes_differ(one: Summary, other: Summary) -> bool:
+def _outcomes_differ(one: Summary, other: Summary, sites: int) -> bool:
     """Whether equal moments may be of other rows, as in balanced trials or by rounding."""
     if shared := [name for name in one.models if name in other.models]:
         first, second = one.models[shared[0]].fit, other.models[shared[0]].fit
         _, here, there = np.intersect1d(first.quantiles, second.quantiles, return_indices=True)
         return not np.array_equal(first.slopes[here], second.slopes[there])
-    few = bool(one.noise) and len(Design(one.columns, reference=True).terms) < _TELLING_TERMS
-    if one.task != "classification" and not few:
+    figures = 2 + len(Design(one.columns, reference=True).terms)
+    by_chance = bool(one.noise) and math.comb(sites, 2) * _SAME_FIGURE**figures > 1e-3
+    if one.task != "classification" and not by_chance:
         return False
     parts, others = ([getattr(s, f) for f in ("classes", *_MODELS)] for s in (one, other))
-    return parts != others or (few and bool(one.models_left_out) and not any(parts))
+    return parts != others or (by_chance and not any(parts))
 
 
 def _check_same_study(source: str, summary: Summary, first_source: str, first: Summary) -> None:

@@ -57,8 +57,14 @@ def outcome_scale(data: ScreenedRows, left: Variable | None) -> OutcomeScale | N
     mean, spread = data.moments(data.y, seen)
     step = outcome_step(data.y[seen], data.policy.min_cell)
     observed = round(min(count / data.released_counts.used, 1), 2)
-    grid = 0.0 if data.event is None else grid_step(data.y[seen], left, data.policy.min_cell)
-    return OutcomeScale(mean, spread, step, observed, grid)
+    return OutcomeScale(mean, spread, step, observed, step_of_times(data, left))
+
+
+def step_of_times(data: ScreenedRows, left: Variable | None) -> float:
+    """That of the grid on which the events are recorded; 0 if none shows."""
+    if (event := data.event) is None:
+        return 0.0
+    return grid_step(data.y[event], data.people[event], left, data.policy.min_cell)
 
 
 def outcome_step(y: Floats, fewest_tied: int = 0) -> float:

@@ -6,10 +6,10 @@ the censoring, so a smoothed fit first moves the censored time to midway between
 
 import numpy as np
 
-from fedquantile.arrays import Bools, Floats
+from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.study.variables import Variable
 
-_ROUNDING = 0.1  # of a step: a time so little short of a grid point is on it
+_ROUNDING = 0.02  # of a step: a time so near a grid point is on it
 
 
 def recorded(y: Floats, left: Variable | None) -> Floats:
@@ -17,20 +17,24 @@ def recorded(y: Floats, left: Variable | None) -> Floats:
     return left.undone(y) if left else y
 
 
-def grid_step(event_times: Floats, left: Variable | None, fewest: int) -> float:
-    """The commonest gap between successive times; 0 unless so many pairs of events have it."""
-    values, counts = np.unique(recorded(event_times, left), return_counts=True)
+def grid_step(event_times: Floats, people: Ints, left: Variable | None, fewest: int) -> float:
+    """The least gap between successive times that so many pairs of people have; or else 0.
+
+    A larger one would carry a censored time past the next visit, where visits are uneven.
+    """
+    one_each = event_times[np.unique(people, return_index=True)[1]]
+    values, counts = np.unique(recorded(one_each, left), return_counts=True)
     gaps = np.diff(values)
     unit = 10 ** (np.floor(np.log10(gaps)) - 3)
     sizes, which = np.unique(np.float32(np.rint(gaps / unit) * unit), return_inverse=True)
-    pairs = np.bincount(which, np.minimum(counts[:-1], counts[1:]))
-    return float(f"{sizes[pairs.argmax()]:.4g}") if pairs.max(initial=0) >= fewest else 0.0
+    shared = sizes[np.bincount(which, np.minimum(counts[:-1], counts[1:])) >= fewest]
+    return float(f"{shared[0]:.4g}") if len(shared) else 0.0
 
 
 def untied(y: Floats, event: Bools, left: Variable | None, step: float) -> Floats:
-    """The times as they are fitted, with each censored one midway between two grid points."""
+    """The times as they are fitted: a censored one on the grid is half a step later."""
     if not step:
         return y
-    moved = step * (np.floor(recorded(y, left) / step + _ROUNDING) + 0.5)
-    moved = left.transformed(moved) if left else moved
-    return np.where(event | ~np.isfinite(moved), y, moved)
+    steps = recorded(y, left) / step
+    later = left.transformed((steps + 0.5) * step) if left else (steps + 0.5) * step
+    return np.where(~event & (np.abs(steps - np.rint(steps)) < _ROUNDING), later, y)

@@ -110,7 +110,7 @@ def summarized(summaries: Sequence[Summary], columns: Sequence[Column]) -> dict[
         share = (
             weights @ shares + min(unseen * shares.min(), 5 * (len(with_figures) - len(found)))
         ) / (weights.sum() + unseen)
-        grid = np.quantile(grids[grids > 0], 0.5, method="lower") if grids.any() else 0
+        grid = min(grids[grids > 0], default=0)
         known[name] = OutcomeScale(*map(float, (centre, whole, np.median(steps), share, grid)))
     return known
 

@@ -145,6 +145,7 @@ class SiteSums:
         listed = ~np.isnan(matrices).any(axis=(0, 2))
         kept, self._rare = listed & covered, np.count_nonzero(listed & ~covered)
         self._rows, self._gaps = data.take(kept), gaps_by_row(data.observed)[kept]
+        self._own_y = self._rows.y  # which no query has moved
         if (event := self._rows.event) is not None and kind.censored:
             times = untied(self._rows.y, event, model.formula.outcome, query.grid)
             self._rows = replace(self._rows, y=times)
@@ -212,7 +213,7 @@ class SiteSums:
             return 1.0
         z = z - z.mean(axis=0) * self._kind.site_intercepts
         fitted = query.planes @ z.T
-        errors = self._rows.y - fitted
+        errors = self._own_y - fitted
         steep = np.minimum(*(_deviation(one) for one in (fitted, errors)))
         steep = (steep / query.widths).max() * (self._kind.family != "logistic")
         weights = self._rows.weights / query.unit_weight
