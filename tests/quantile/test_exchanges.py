@@ -153,3 +153,17 @@ def test_one_round_follows_skewed_days_from_their_start():
         pooled = fq.QuantileRegressor(0.5).fit(X, y, event=event).coef_table().iloc[1]
         gaps.append((ours.coef_[0] - pooled.estimate) / pooled.std_error)
     assert abs(np.mean(gaps)) < 0.8, gaps
+
+
+def test_few_events_do_not_weight_down_the_far_end_of_a_skewed_column():
+    gaps, n = [], 8000
+    for seed in range(3):
+        rng = np.random.default_rng(seed)
+        X = rng.poisson(rng.gamma(0.6, 4, (n, 1))).astype(float)
+        # The effect is curved, so the slope depends on who counts fully.
+        times = 3 - np.log1p(X[:, 0]) / 2 + np.log(rng.exponential(size=n))
+        y, event = np.minimum(times, 1.6), times <= 1.6
+        ours = fq.FederatedQuantileRegressor(0.15).fit(X, y, np.arange(n) % 5, event=event)
+        pooled = fq.QuantileRegressor(0.15).fit(X, y, event=event).coef_table().iloc[1]
+        gaps.append((ours.coef_[0] - pooled.estimate) / pooled.std_error)
+    assert abs(np.mean(gaps)) < 0.5, gaps

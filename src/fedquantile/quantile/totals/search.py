@@ -179,7 +179,7 @@ class Search:
         informative = 4 * (self._wanted * (1 - self._wanted)).min() ** 0.5 / 2
         if self.kind.family == "logistic":
             informative = 4 * outcome.mean * (1 - outcome.mean)
-        informative *= self._rows * (outcome.observed if self.kind.censored else 1)
+        informative *= self._rows
         repeats = float(min(self._start.rows_per_person, self._uneven, 1e3))
         heavy = 1 + 2.5 * min(self._start.weight.spread / self._start.weight.mean, 100)
         # The noise grows with the bound, and the first answer has more of it anyway.
