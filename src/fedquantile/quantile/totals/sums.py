@@ -260,6 +260,12 @@ class SiteSums:
         query, rows = self._query, self._rows
         if self._kind.family == "logistic":
             return LogisticLoss(), LogisticLoss()
+        if rows.event is not None and self._kind.censored:
+            # Those who are censored late lie far from every plane, and must not widen the kernel.
+            width, window = query.widths[:, None], query.windows[:, None]
+            scale = max(query.scales[0], width[0, 0])
+            loss = censored_loss(query.quantiles, rows.y - fitted, rows.event, width, scale)
+            return loss, CheckLoss(0, 1, window)
         residuals, least = rows.y - fitted[0], 0.0
         if self._local is not None:
             # A kernel far narrower than the residuals would only ask on which side one person is.
@@ -270,12 +276,6 @@ class SiteSums:
             limits = np.sqrt(query.bound) / self._by_person(sizes)[rows.people]
             squared = SquaredLoss(query.widths[:, None], limits if self._local else np.inf)
             return squared, squared
-        if rows.event is not None and self._kind.censored:
-            # Those who are censored late lie far from every plane, and must not widen the kernel.
-            width, window = query.widths[:, None], query.windows[:, None]
-            scale = max(query.scales[0], width[0, 0])
-            loss = censored_loss(query.quantiles, rows.y - fitted, rows.event, width, scale)
-            return loss, CheckLoss(0, 1, window)
         quantiles, scales = query.quantiles[:, None], query.scales[:, None]
         return smoothed_loss(quantiles, width, scales), smoothed_loss(quantiles, window, scales)
 
