@@ -55,6 +55,9 @@ TIMES = [
     Cell("plain", "large", "none", "independent", "tied-times", "totals"),
     Cell("plain", "large", "none", "weighted", "tied-times", "one-round"),
     Cell("interaction", "tiny", "none", "independent", "tied-times", "totals"),
+    Cell("plain", "tiny", "none", "independent", "tied-logs", "totals"),
+    Cell("plain", "tiny", "none", "weighted", "tied-midpoints", "totals"),
+    Cell("interaction", "three", "cells", "repeated", "tied-twelfths", "totals"),
 ]
 
 

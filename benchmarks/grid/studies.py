@@ -23,7 +23,8 @@ SIZES = {
 }
 QUANTILES = {"normal": 0.5, "skewed": 0.75, "whole": 0.5, "tail": 0.05}
 LOGGED = ("censored", "lost-early")
-CENSORED = (*LOGGED, "tied-times")
+TIED = ("tied-times", "tied-logs", "tied-midpoints", "tied-twelfths")
+CENSORED = (*LOGGED, *TIED)
 FAMILIES = ("logistic", "linear")
 QUANTILES |= dict.fromkeys(FAMILIES, 0.5) | dict.fromkeys(CENSORED, 0.3)
 KNOTS = np.array([1994, 2002, 2008, 2016])
@@ -106,16 +107,26 @@ def _site(cell: Cell, k: int, people: int, rng: np.random.Generator) -> pd.DataF
         followed = rng.normal(16, 3, len(rows))
         if cell.outcome == "lost-early":
             followed[treated & (rng.random(len(rows)) < 0.4)] = 0
-        if cell.outcome == "tied-times":
-            rows["y"], followed = rows.y.round(), (followed + 3 - 6 * treated).round()
+        if cell.outcome in TIED:
+            rows["y"], followed = _tied(cell, rows.y), _tied(cell, followed + 3 - 6 * treated)
         rows["died"], rows["y"] = (rows.y <= followed).astype(int), np.minimum(rows.y, followed)
     if cell.outcome in LOGGED:
         rows["y"], rows["truth"] = np.exp(rows.y / 4), np.exp(rows.truth / 4)
+    rows["truth"] /= {"tied-logs": 4, "tied-twelfths": 12}.get(cell.outcome, 1)
     if weighted:
         # Treated people with low outcomes are sampled less, so a fit without weights is biased.
         rows["weight"] = rng.uniform(1, 2, len(rows)) * (1 + (treated & (score < 0)))
         rows = rows[rng.random(len(rows)) < 1 / rows.weight][:people]
     return rows
+
+
+def _tied(cell: Cell, times: np.ndarray) -> np.ndarray:
+    """Rounded as in a register, and then converted by whoever made the table."""
+    if cell.outcome == "tied-logs":
+        return np.log(np.exp((times - 7) / 4).round().clip(1))
+    if cell.outcome == "tied-twelfths":
+        return (times.round() / 12).round(2)
+    return times.round() + 0.5 * (cell.outcome == "tied-midpoints")
 
 
 def _trend(cell: Cell, year: np.ndarray, treated: np.ndarray) -> np.ndarray:

@@ -120,20 +120,24 @@ def test_skewed_days_with_many_lost_at_once_stay_near_the_pooled_fit(form):
 
 
 @pytest.mark.parametrize(
-    ("left", "unit", "sites", "settings"),
+    ("left", "form", "sites", "settings"),
     [
-        ("y", 1, 5, {}),
-        ("log(y)", 7 / 365.25, 5, {}),
-        ("log(y)", 1, 400, {}),
-        ("y", 30, 5, {"site_intercepts": True, "method": "one-shot"}),
+        ("y", lambda days: days, 5, {}),
+        ("log(y)", lambda days: days * 7 / 365.25, 5, {}),
+        ("log(y)", lambda days: days, 400, {}),
+        ("y", np.log, 400, {}),
+        ("y", lambda days: days - 0.5, 400, {}),
+        ("y", lambda days: np.log10(days).round(3), 5, {}),
+        ("y", lambda days: (days / 12).round(2), 5, {}),
+        ("y", lambda days: days * 30, 5, {"site_intercepts": True, "method": "one-shot"}),
     ],
 )
-def test_censoring_on_the_days_of_events_gives_an_arm_no_effect(left, unit, sites, settings):
+def test_censoring_on_the_days_of_events_gives_an_arm_no_effect(left, form, sites, settings):
     scores, n = [], 8000
     for seed in range(3):
         rng = np.random.default_rng(seed)
         X = pd.DataFrame({"arm": 1.0 * (rng.random(n) < 0.5)})
-        times, ends = np.ceil(rng.exponential([6 + 0 * X.arm, 40 - 35 * X.arm])) * unit
+        times, ends = form(np.ceil(rng.exponential([6 + 0 * X.arm, 40 - 35 * X.arm])))
         model = fq.FederatedQuantileRegressor(0.5, formula=f"{left} ~ arm", **settings)
         model.fit(X, np.minimum(times, ends), np.arange(n) % sites, event=times <= ends)
         arm = model.coef_table().iloc[1]

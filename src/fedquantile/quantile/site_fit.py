@@ -131,7 +131,8 @@ class _SiteFit:
     def __init__(self, data: ScreenedRows, model: Model, terms: ReleasedTerms) -> None:
         if data.event is not None:
             left = model.formula.outcome
-            data = replace(data, y=untied(data.y, data.event, left, step_of_times(data, left)))
+            step, fewest = step_of_times(data, left), data.policy.min_cell
+            data = replace(data, y=untied(data.y, data.event, data.people, left, step, fewest))
         self._data, self._model, self._terms = data, model, terms
         self._censored = data.event is not None and not data.event.all()
         weights, order = terms.weights * data.secret, terms.order

@@ -65,7 +65,7 @@ def located(sums: Floats, people: float) -> OutcomeScale:
     for frequency, wave in zip(FREQUENCIES, waves, strict=True):
         if abs(wave) < 1 - fall and not constant:
             spread = np.sqrt(-2 * np.log(max(abs(wave), 0.15))) / frequency
-            step = float(frequency < 2 * np.pi and waves[2 * np.pi == FREQUENCIES][0].real > 0.75)
+            step = float(frequency < 2 * np.pi and abs(waves[2 * np.pi == FREQUENCIES][0]) > 0.75)
             break
         centre += np.angle(wave * np.exp(-1j * frequency * centre)) / frequency
     centre = round(centre, 6) if constant else centre
