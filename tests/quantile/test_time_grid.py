@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 
 from fedquantile.study.variables import Step, Variable
-from fedquantile.tables.time_grid import grid_step, untied
+from fedquantile.tables.time_grid import NO_GRID, TimeGrid, time_grid, untied
 
 
-def fitted(y, event, left=None):
-    step = grid_step(y[event], np.arange(event.sum()), left, 5)
-    return untied(y, event, np.arange(len(y)), left, step, 5)
+def grid_of(y, left=None):
+    return time_grid(y, np.arange(len(y)), left, 5)
 
 
 @pytest.mark.parametrize("left", [None, Variable("days", (Step("log"),))])
@@ -18,15 +17,16 @@ def test_a_censored_time_follows_its_own_days_events_and_precedes_the_next(step,
     rng = np.random.default_rng(0)
     days, event = np.ceil(rng.exponential(20, 500)), rng.random(500) < 0.6
     y = np.log(days * step) if left else days * step
-    found = grid_step(y[event], np.arange(event.sum()), left, 5)
-    assert found == pytest.approx(step, rel=1e-3)
-    moved = fitted(y, event, left)
+    grid = grid_of(y[event], left)
+    assert grid == (pytest.approx(step, rel=1e-3), False, ())
+    moved = untied(y, event, left, grid)
     np.testing.assert_allclose((np.exp(moved) if left else moved) / step, days + 0.5 * ~event, 1e-3)
 
 
-def test_the_gap_between_a_few_peoples_times_is_not_given():
-    assert grid_step(np.repeat([3.0, 10, 40], [4, 5, 1]), np.arange(10), None, 5) == 0
-    assert grid_step(37.3 * np.arange(12), np.zeros(12, int), None, 5) == 0
+def test_the_times_and_gaps_of_a_few_people_are_not_given():
+    assert grid_of(np.repeat([3.0, 10, 40], [4, 5, 1])) == NO_GRID
+    assert time_grid(37.3 * np.arange(12), np.zeros(12, int), None, 5) == NO_GRID
+    assert grid_of(np.repeat([1.0, 2, 5, 17, 40], [9, 9, 9, 4, 9])) == (1, False, ((2, 3),))
 
 
 @pytest.mark.parametrize("visits", [[1, 3, 6, 12, 24, 36, 48, 60], [7, 14, 21, 28, 90]])
@@ -35,17 +35,17 @@ def test_a_censored_time_lies_midway_between_uneven_visits(visits):
     y, event = rng.choice(visits, 500).astype(float), rng.random(500) < 0.6
     at, earlier = np.searchsorted(visits, y), y < max(visits)
     expected = y + np.diff(visits, append=np.nan)[at] / 2 * ~event
-    np.testing.assert_allclose(fitted(y, event)[earlier], expected[earlier])
+    moved = untied(y, event, None, grid_of(np.append(y[event], 25.3)))
+    np.testing.assert_allclose(moved[earlier], expected[earlier])
 
 
 @pytest.mark.parametrize("form", [np.log, np.log1p, lambda days: days - 0.5])
-def test_a_site_of_three_places_times_that_were_logged_or_shifted_beforehand(form):
-    days, event = np.array([20.0, 3, 54]), np.array([True, False, False])
-    moved = untied(form(days), event, np.arange(3), None, 1, 5)
-    np.testing.assert_allclose(moved, form(days + 0.5 * ~event))
+def test_times_may_be_logged_or_shifted_beforehand(form):
+    grid = grid_of(form(np.repeat([1.0, 2, 3], [20, 15, 2])))
+    days, event = np.array([20.0, 3, 54, 900]), np.array([True, False, False, False])
+    np.testing.assert_allclose(untied(form(days), event, None, grid), form(days + 0.5 * ~event))
 
 
-def test_censored_times_that_the_user_has_put_between_days_stay_there():
-    for event in ([True, False, False], [False] * 3):
-        days = np.array([20.0, 3, 54]) + 0.5 * ~np.array(event)
-        assert (untied(days, np.array(event), np.arange(3), None, 1, 5) == days).all()
+def test_a_time_moves_whatever_the_sites_other_times_are():
+    y, event = np.array([0, 0.5, 4, 4, 6.5, 1000]), np.arange(6) < 3
+    assert untied(y, event, None, TimeGrid(1.0)).tolist() == [0, 0.5, 4, 4.5, 6.5, 1000.5]

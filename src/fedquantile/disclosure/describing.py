@@ -15,7 +15,7 @@ from fedquantile.study.column import Column
 from fedquantile.study.limits import LARGEST_VALUE
 from fedquantile.study.variables import Variable
 from fedquantile.tables.design import Design
-from fedquantile.tables.time_grid import grid_step
+from fedquantile.tables.time_grid import NO_GRID, TimeGrid, time_grid
 
 MAX_EXPOSURE_LEVELS = 12
 _QUARTILES = np.array([0.25, 0.5, 0.75])
@@ -57,14 +57,13 @@ def outcome_scale(data: ScreenedRows, left: Variable | None) -> OutcomeScale | N
     mean, spread = data.moments(data.y, seen)
     step = outcome_step(data.y[seen], data.policy.min_cell)
     observed = round(min(count / data.released_counts.used, 1), 2)
-    return OutcomeScale(mean, spread, step, observed, step_of_times(data, left))
+    return OutcomeScale(mean, spread, step, observed, grid_of_times(data, left))
 
 
-def step_of_times(data: ScreenedRows, left: Variable | None) -> float:
-    """That of the grid on which the events are recorded; 0 if none shows."""
+def grid_of_times(data: ScreenedRows, left: Variable | None) -> TimeGrid:
     if (event := data.event) is None:
-        return 0.0
-    return grid_step(data.y[event], data.people[event], left, data.policy.min_cell)
+        return NO_GRID
+    return time_grid(data.y[event], data.people[event], left, data.policy.min_cell)
 
 
 def outcome_step(y: Floats, fewest_tied: int = 0) -> float:

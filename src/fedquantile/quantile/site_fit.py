@@ -10,7 +10,7 @@ from scipy.sparse import csr_array
 from scipy.special import ndtr, ndtri
 
 from fedquantile.arrays import Bools, Floats
-from fedquantile.disclosure.describing import outcome_scale, outcome_step, step_of_times
+from fedquantile.disclosure.describing import grid_of_times, outcome_scale, outcome_step
 from fedquantile.disclosure.messages.fits import FitPart, ModelPart, with_references
 from fedquantile.disclosure.planned import ReleasedTerms
 from fedquantile.disclosure.policy import parameter_budget
@@ -131,8 +131,7 @@ class _SiteFit:
     def __init__(self, data: ScreenedRows, model: Model, terms: ReleasedTerms) -> None:
         if data.event is not None:
             left = model.formula.outcome
-            step, fewest = step_of_times(data, left), data.policy.min_cell
-            data = replace(data, y=untied(data.y, data.event, data.people, left, step, fewest))
+            data = replace(data, y=untied(data.y, data.event, left, grid_of_times(data, left)))
         self._data, self._model, self._terms = data, model, terms
         self._censored = data.event is not None and not data.event.all()
         weights, order = terms.weights * data.secret, terms.order

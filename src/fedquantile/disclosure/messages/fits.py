@@ -11,6 +11,7 @@ from fedquantile.linear import symmetric, unpacked
 from fedquantile.study.column import Column
 from fedquantile.study.limits import MAX_FORMULA_LENGTH, MAX_QUANTILES, MAX_TERMS
 from fedquantile.tables.design import Design
+from fedquantile.tables.time_grid import MOST_UNEVEN, NO_GRID, TimeGrid
 
 
 class Moments(Message, kw_only=True):
@@ -44,11 +45,18 @@ class OutcomeScale(Message, array_like=True):
     spread: float
     step: float = 0.0  # between its values, if many are tied
     observed: float = 1.0  # the share that is not censored
-    grid: float = 0.0  # the step of the grid that times are recorded on, before any log
+    grid: TimeGrid = NO_GRID
 
     def __post_init__(self) -> None:
-        sizes = (abs(self.mean), self.spread, self.step, self.observed, self.grid)
+        sizes = (abs(self.mean), self.spread, self.step, self.observed)
         require(all(0 <= size < 1e100 for size in sizes), "an outcome's scale is out of range")
+        check_grid(self.grid)
+
+
+def check_grid(grid: TimeGrid) -> None:
+    gaps = [grid.step or 1, *(gap for _, gap in grid.uneven)]
+    valid = all(1e-90 < gap < 1e90 for gap in gaps) and all(abs(t) < 1e90 for t, _ in grid.uneven)
+    require(valid and len(grid.uneven) <= MOST_UNEVEN, "the grid of the times is out of range")
 
 
 class FitPart(Message, frozen=True, kw_only=True):

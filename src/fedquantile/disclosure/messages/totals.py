@@ -6,10 +6,12 @@ import numpy as np
 
 from fedquantile.arrays import Floats
 from fedquantile.disclosure.message import Message, require
+from fedquantile.disclosure.messages.fits import check_grid
 from fedquantile.study.column import Column
 from fedquantile.study.limits import MAX_QUANTILES
 from fedquantile.study.names import column_key
 from fedquantile.tables.design import Design
+from fedquantile.tables.time_grid import NO_GRID, TimeGrid
 
 MAX_ROSTER = 2_000
 MAX_NUMBERS = 1_000_000  # in one answer
@@ -40,7 +42,7 @@ class Query(Message, frozen=True, kw_only=True):
     columns: tuple[Column, ...]
     quantiles: Floats  # rising
     on_the_way: tuple[float, ...] = ()  # those that only lead to a wanted one, of censored times
-    grid: float = 0.0  # the step of the grid that censored times are recorded on, before any log
+    grid: TimeGrid = NO_GRID
     centre: Floats
     whitener: Floats
     planes: Floats
@@ -73,7 +75,7 @@ class Query(Message, frozen=True, kw_only=True):
             all(1e-90 < one < 1e90 for one in np.concatenate(scales)), "a scale is out of range"
         )
         require(1 <= self.bound < 1e9 and 0 <= self.by_site < 1e15, "the bound is out of range")
-        require(self.grid == 0 or 1e-90 < self.grid < 1e90, "the grid's step is out of range")
+        check_grid(self.grid)
         require(1 <= self.heavy < 1e4 and 1 <= self.repeats < 1e4, "a weight is out of range")
 
 

@@ -40,7 +40,7 @@ from fedquantile.study.column import Column
 from fedquantile.study.names import column_key
 from fedquantile.study.plan import Model
 from fedquantile.tables.design import Design
-from fedquantile.tables.time_grid import from_recorded
+from fedquantile.tables.time_grid import recorded
 
 # At the usual policy, the noise's standard deviation is half of a person's largest contribution.
 _NOISE = 1.5
@@ -339,9 +339,7 @@ class Contribution:
             if name == model_name(model.name):
                 return seen, rows.people
             if name == times_name(model.name) and rows.event is not None:
-                return from_recorded(rows.y[rows.event], model.formula.outcome).undone(
-                    seen
-                ), rows.people
+                return recorded(seen, model.formula.outcome), rows.people
         return numbers.get(name, np.full(len(data), np.nan)), data.people
 
 

@@ -437,7 +437,7 @@ class Exchanges:
                 scales = np.array([np.mean([fit.fit.spread for fit in fits])])
         outcome = self._known[model_name(one.model.name)]
         if times := self._known.get(times_name(one.model.name)):
-            outcome = replace(outcome, grid=times.step)
+            outcome = replace(outcome, grid=times.grid)
         weight = self._known.get(WEIGHT, OutcomeScale(1.0, 0.0))
         return Start(
             mean,

@@ -23,6 +23,7 @@ from fedquantile.study.names import column_key
 from fedquantile.tables.design import Design
 from fedquantile.tables.models import FormulaTerms, within_domains
 from fedquantile.tables.table import Table
+from fedquantile.tables.time_grid import TimeGrid
 
 # The characteristic function at these frequencies locates a number of any size, with bounded sums.
 FREQUENCIES = 2 * np.pi * 2.0 ** np.arange(-44, 21)
@@ -61,15 +62,20 @@ def located(sums: Floats, people: float) -> OutcomeScale:
     # If most people share one value, the waves fall only by the share of the others.
     fall = min(1 - _COHERENT, (1 - np.abs(waves).min()) / 2)
     constant = fall < 2 * LOCATE_LARGEST / count  # within the noise
-    centre = spread = step = 0.0
+    centre = spread = 0.0
     for frequency, wave in zip(FREQUENCIES, waves, strict=True):
         if abs(wave) < 1 - fall and not constant:
             spread = np.sqrt(-2 * np.log(max(abs(wave), 0.15))) / frequency
-            step = float(frequency < 2 * np.pi and abs(waves[2 * np.pi == FREQUENCIES][0]) > 0.75)
             break
         centre += np.angle(wave * np.exp(-1j * frequency * centre)) / frequency
     centre = round(centre, 6) if constant else centre
-    return OutcomeScale(float(centre), float(spread), step, float(np.clip(count / people, 0.01, 1)))
+    # Whole numbers bring the wave back up at 2π, and midpoints bring it back reversed.
+    unit = waves[2 * np.pi == FREQUENCIES][0].real
+    tied = 1 - abs(unit) < 0.6 * fall and np.abs(waves[2 * np.pi > FREQUENCIES]).min() < 1 - fall
+    step, observed = float(tied and not constant), float(np.clip(count / people, 0.01, 1))
+    return OutcomeScale(
+        float(centre), float(spread), step, observed, TimeGrid(step, bool(unit < 0))
+    )
 
 
 def summarized(summaries: Sequence[Summary], columns: Sequence[Column]) -> dict[str, OutcomeScale]:
@@ -102,7 +108,7 @@ def summarized(summaries: Sequence[Summary], columns: Sequence[Column]) -> dict[
             each[model_name(name)].append((one.rows.used, scale))
     for name, found in each.items():
         weights = np.array([count for count, _ in found])
-        means, spreads, steps, shares, grids = np.array([astuple(scale) for _, scale in found]).T
+        means, spreads, steps, shares = np.array([astuple(scale)[:4] for _, scale in found]).T
         centre = np.average(means, weights=weights)
         whole = np.sqrt(np.average(spreads**2 + (means - centre) ** 2, weights=weights))
         # A site that gave no scale had hardly any event.
@@ -110,8 +116,10 @@ def summarized(summaries: Sequence[Summary], columns: Sequence[Column]) -> dict[
         share = (
             weights @ shares + min(unseen * shares.min(), 5 * (len(with_figures) - len(found)))
         ) / (weights.sum() + unseen)
-        grid = min(grids[grids > 0], default=0)
-        known[name] = OutcomeScale(*map(float, (centre, whole, np.median(steps), share, grid)))
+        # The finest grid, as the largest site with it shows it.
+        grid = min(found, key=lambda one: (one[1].grid.step or np.inf, -one[0]))[1].grid
+        figures = float(centre), float(whole), float(np.median(steps)), float(share)
+        known[name] = OutcomeScale(*figures, grid)
     return known
 
 

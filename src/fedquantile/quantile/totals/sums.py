@@ -147,8 +147,7 @@ class SiteSums:
         self._rows, self._gaps = data.take(kept), gaps_by_row(data.observed)[kept]
         self._own_y = self._rows.y  # which no query has moved
         if (event := self._rows.event) is not None and kind.censored:
-            left, fewest = model.formula.outcome, data.policy.min_cell
-            times = untied(self._own_y, event, self._rows.people, left, query.grid, fewest)
+            times = untied(self._rows.y, event, model.formula.outcome, query.grid)
             self._rows = replace(self._rows, y=times)
         self._between = data.between_imputations if data.completions else 0.0
         self._columns = columns.encode(data.table)[kept]
