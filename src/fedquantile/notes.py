@@ -3,7 +3,7 @@
 import inspect
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -14,6 +14,7 @@ from fedquantile import errors
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _MOST_NAMED = 40
+_KEPT_BACK = "A note that may quote its rows was shown at the time, and is not kept here."
 
 
 class Note(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -22,7 +23,7 @@ class Note(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_default
     text: str
     warning: str | None = None
     site: str = ""  # whose rows it is of
-    topic: str = ""  # notes of several sites that share one say the same, but for their figures
+    topic: str = ""  # the same without any count or value of a site's rows: see `shareable`
 
 
 _at_commands: ContextVar[bool] = ContextVar("at_commands", default=False)
@@ -42,10 +43,10 @@ def warn(
     warnings.warn(text, category, stacklevel=depth)
 
 
-def remark(text: str) -> None:
+def remark(text: str, *, topic: str = "") -> None:
     """Tell the listener, if there is one, of something that is no fault."""
     if listener := _listener.get():
-        listener(Note(text))
+        listener(Note(text, topic=topic))
 
 
 def warn_of(notes: Iterable[Note]) -> None:
@@ -53,6 +54,19 @@ def warn_of(notes: Iterable[Note]) -> None:
     for note in gathered(notes):
         if note.warning is not None:
             warn(getattr(errors, note.warning), note.text, site=note.site, topic=note.topic)
+
+
+def shareable(notes: Sequence[Note]) -> list[Note]:
+    """Notes on single sites' rows, for a result that others will read: only their topics.
+
+    One with no topic is taken to be private, and is told now to whoever holds the rows.
+    """
+    private = [note for note in notes if not note.topic]
+    warn_of(private)
+    for note in gathered(note for note in private if not note.warning):
+        remark(note.text)
+    safe = (n if n.topic else Note("", site=n.site, topic=_KEPT_BACK) for n in notes)
+    return [replace(note, text=f"Site {note.site!r}: {note.topic}") for note in safe]
 
 
 def gathered(notes: Iterable[Note]) -> list[Note]:

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -60,8 +61,20 @@ def test_what_the_policy_does_at_a_site_is_in_the_report_and_no_warning(cli, pat
     frame.to_csv("all.csv", index=False)
     assert cli(f"{RUN} -o out").err == ""
     page = Path("out/report.html").read_text("utf-8")
-    assert "with no outcome" in page and "on single sites" in page
+    assert "Some rows have no outcome" in page and "on single sites" in page
     assert "may be codes for categories" in Path("out/study.toml").read_text()
+
+
+def test_no_note_puts_a_sites_exact_count_or_value_in_a_report(cli, patients):
+    frame = patients(0, 300).assign(hospital=np.arange(300) % 2)
+    frame.loc[:105:2, "bmi"], frame.loc[[1, 3, 5], "cost"] = np.nan, np.nan
+    frame.loc[7, "smoker"] = "Mrs Jones"
+    frame.to_csv("all.csv", index=False)
+    assert "Mrs Jones" in cli(f"{RUN} --policy strict -o out").err
+    cli("report out/predictors/2-1.json -o own.html")
+    assert "3 of 150 rows" in " ".join(fq.load("out/predictors/2-1.json").notes_)
+    for page in ("out/report.html", "own.html"):
+        assert not re.findall("53 rows|3 of 150|Mrs Jones", Path(page).read_text("utf-8"))
 
 
 def test_run_refuses_other_units_until_it_is_told_that_they_agree(cli, patients):

@@ -78,6 +78,7 @@ def calibrate(
             CalibrationWarning,
             f"{text} at {max(estimated)}, which needs {needed}. Until then the limits are "
             "estimated from the sources, and are NOT GUARANTEED. Add rows with update.",
+            topic=f"Its rows are too few, so its limits at {max(estimated)} are NOT GUARANTEED.",
         )
     elif column is None:
         _warn_of_few_rows(settings, rows)
@@ -167,7 +168,8 @@ def _warn_of_few_rows(settings: Settings, rows: Rows) -> None:
     for level in settings.confidence_levels:
         if rows.n_people < rows_needed(level, settings.assurance):
             text = f"{_needs(settings, rows, level)}, but there are {rows.n_people}."
-            warn(CalibrationWarning, f"{text} {whole} at that level.")
+            topic = f"{whole} at {level}, for want of calibration rows."
+            warn(CalibrationWarning, f"{text} {whole} at that level.", topic=topic)
 
 
 def _needs(settings: Settings, rows: Rows, level: float) -> str:

@@ -302,4 +302,6 @@ def _warn_of_classes(hits: Bools, sample: CalibrationSample) -> None:
             f"Coverage of {level} holds over all classes together, but the sets hold "
             f"{'; '.join(found[:_MOST_NAMED])}. To guarantee it for each class, set "
             f"{option('coverage_by', 'class')}.",
+            topic=f"Coverage of {level} holds over all classes together, but not in each. "
+            f"{option('coverage_by', 'class')} would guarantee that.",
         )

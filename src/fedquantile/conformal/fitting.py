@@ -311,7 +311,8 @@ def _records(sources: Sources, learnt: Fitting) -> tuple[SourceRecord, ...]:
         named = [f"{site!r}, because {why}" for site, why in list(suspect.items())[:_MAX_NAMED]]
         more = f"; and {quoted(list(suspect)[_MAX_NAMED:])}" if len(suspect) > _MAX_NAMED else ""
         text = f"Sources given little or no weight: {'; '.join(named)}{more}."
-        warn(SourceWarning, text + " Coverage is not affected.")
+        text += " Coverage is not affected."
+        warn(SourceWarning, text, topic=text)
     records = [
         SourceRecord(
             source=s.site,

@@ -214,4 +214,5 @@ def _warn_of_missing(rows: Rows) -> None:
             DataWarning,
             f"{missing} of {len(rows)} rows have no outcome and are left out. The guarantee is for "
             "rows like those whose outcome is known.",
+            topic="Some rows have no outcome. The guarantee is for rows like those that have one.",
         )

@@ -26,6 +26,7 @@ from fedquantile.tables.arguments import as_groups
 from fedquantile.tables.imputation import COMPLETIONS, completions
 from fedquantile.tables.rows import Rows
 from fedquantile.tables.table import Table
+from fedquantile.wording import counted
 
 MAX_SITE_NAME = 200
 MIN_COMPLETE_SHARE = 0.5  # of a column's cells, or of the rows if the others are dropped
@@ -67,7 +68,7 @@ class RowCounts(Message):
     def left_out(self) -> int:
         return self.no_outcome + self.zero_weight + self.incomplete + self.rare
 
-    def reasons(self, fewest: int = 1) -> str:
+    def reasons(self) -> str:
         """Why rows were left out, such as '3 with no outcome, 5 with empty cells'."""
         counts = {
             "no outcome": self.no_outcome,
@@ -75,10 +76,7 @@ class RowCounts(Message):
             "empty cells": self.incomplete,
             "a rare level or class": self.rare,
         }
-        shown = {
-            why: count if count >= fewest else "a few" for why, count in counts.items() if count
-        }
-        return ", ".join(f"{count} with {why}" for why, count in shown.items())
+        return ", ".join(f"{count} with {why}" for why, count in counts.items() if count)
 
 
 def site_name(site: object) -> str:
@@ -275,25 +273,18 @@ def gaps_by_row(table: Table) -> Ints:
 
 
 def _report(data: ScreenedRows) -> None:
-    site, counts, table = data.site, data.counts, data.observed
-    if data.sparse:
-        text = f"Site {site!r}: too many cells of {quoted(data.sparse)} are empty, so not held."
-        warn(DataWarning, text, site=site, topic=f"sparse {data.sparse}")
+    def tell(topic: str, figures: str = "") -> None:
+        text = f"Site {data.site!r}: {topic} {figures}".strip()
+        warn(DataWarning, text, site=data.site, topic=topic)
 
-    # These notes reach a rehearsal's report, so they keep to the policy too.
+    counts, table = data.counts, data.observed
+    if data.sparse:
+        tell(f"Too many cells of {quoted(data.sparse)} are empty, so not held.")
     if counts.left_out:
-        reasons = counts.reasons(data.policy.min_cell)
-        warn(
-            DataWarning,
-            f"Site {site!r}: some rows are left out of its summary ({reasons}).",
-            site=site,
-            topic="rows left out",
-        )
-    if imputed := np.count_nonzero(gaps_by_row(table)):
+        tell("Some rows are left out of its summary.", f"They are {counts.reasons()}.")
+    if imputed := int(np.count_nonzero(gaps_by_row(table))):
         names = quoted(name for j, name in enumerate(table.names) if table.empty_cells(j).any())
-        some = f"{imputed:,}" if imputed >= data.policy.min_cell else "a few"
-        text = (
-            f"Site {site!r}: {some} rows have an empty cell in {names}. They "
-            "stay in, and those cells are imputed."
+        tell(
+            "Some rows have an empty cell. They stay in, and those cells are imputed.",
+            f"That is {counted(imputed, 'row')}, in {names}.",
         )
-        warn(DataWarning, text, site=site, topic="imputed")

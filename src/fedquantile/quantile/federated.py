@@ -12,7 +12,7 @@ from fedquantile.disclosure.policy import Policy, as_policy
 from fedquantile.disclosure.site import Log, Site
 from fedquantile.errors import InputError, quoted
 from fedquantile.files import FilePath
-from fedquantile.notes import warn_of
+from fedquantile.notes import shareable, warn_of
 from fedquantile.quantile.combination import fit_summaries
 from fedquantile.quantile.combined import CombinedModel
 from fedquantile.quantile.model import ModelState, PlanState, RoundsMethod
@@ -245,7 +245,7 @@ class FederatedQuantileRegressor(CombinedModel):
             [summary for summary, _ in results.values()],
             exchange=rehearsed({n: site for n, (_, site) in results.items()}, rows.table.columns),
             left_out=left_out,
-            earlier=[*notes, *refusal_notes(left_out)],
+            earlier=[*shareable(notes), *refusal_notes(left_out)],
             columns=rows.table.columns,
         )
 

@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from copy import copy
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import pandas as pd
 from joblib import cpu_count
+from msgspec.structs import replace
 
 from fedquantile.arrays import Ints
 from fedquantile.conformal.restore import Personalized
@@ -26,11 +26,12 @@ from fedquantile.errors import (
     DataWarning,
     FedQuantileError,
     InputError,
+    PolicyError,
     StepError,
     quoted,
 )
 from fedquantile.files import all_or_nothing, aside, write_atomic
-from fedquantile.notes import Note, gathered, recorded, remark, warn, warn_of
+from fedquantile.notes import Note, gathered, recorded, remark, shareable, warn, warn_of
 from fedquantile.quantile.federated import FederatedQuantileRegressor
 from fedquantile.quantile.totals.exchanges import rehearsed
 from fedquantile.steps import combining, personalizing, summarizing
@@ -129,6 +130,7 @@ def run_study(plan: RunPlan, progress: Progress) -> RunResult:
         warn_of(site_notes)
         raise InputError("No site has enough rows to fit, calibrate and test a predictor.")
     held_out = pd.concat(frames, ignore_index=True) if frames else pd.DataFrame()
+    remarks = [note for note in notes if not note.warning]
     return RunResult(
         study=study,
         left_out=plan.left_out,
@@ -149,9 +151,7 @@ def run_study(plan: RunPlan, progress: Progress) -> RunResult:
         holdout=holdout_table(held_out) if frames else held_out,
         overall=holdout_table(held_out, by_site=False) if frames else held_out,
         warnings=[note.text for note in gathered(notes) if note.warning],
-        site_notes=[
-            note.text for note in gathered([*site_notes, *(n for n in notes if not n.warning)])
-        ],
+        site_notes=[note.text for note in gathered([*shareable(site_notes), *remarks])],
     )
 
 
@@ -180,26 +180,19 @@ def _summarize_all(
 def _personalize_all(
     plan: RunPlan, summaries: Sequence[Summary], progress: Progress, site_notes: list[Note]
 ) -> dict[str, _Personalized]:
-    targets, raised_at, failures = {}, defaultdict(list), {}
+    targets = {}
     more = summaries, plan.seed, plan.kept_rows, plan.policy.min_cell
     results = each_site(_personalize, plan.rows, plan.sites, plan.processes, *more)
     for done, (site, target, notes) in enumerate(results, start=1):
         share = _SUMMARY_SHARE + (1 - _SUMMARY_SHARE) * done / len(plan.sites)
         progress(f"Personalized {site}", share)
-        for note in notes:
-            raised_at[note.text, note.warning].append(site)
+        if isinstance(target, PolicyError):
+            notes.append(Note(str(target), site=site))
+        site_notes += [replace(n, text=f"Personalizing {site!r}: {n.text}") for n in notes]
         if isinstance(target, _Personalized):
             targets[site] = target
-        else:
-            failures[site] = target
-    # Many targets say the same of one source.
-    site_notes += [
-        Note(f"Personalizing {quoted(at, 3)}: {text}", kind)
-        for (text, kind), at in raised_at.items()
-    ]
-    if failures:
-        which = f"There is no predictor for {quoted(failures, 40)}."
-        remark(f"{which} {next(iter(failures.values()))}")
+    if lacking := [site for site in plan.sites if site not in targets]:
+        remark(f"There is no predictor for {quoted(lacking, 40)}.")
     return targets
 
 
@@ -215,10 +208,12 @@ def _personalize(
     seed: int,
     kept_rows: int | None,
     fewest: int,
-) -> _Personalized | str:
-    """The site's predictor, or why it has none."""
+) -> _Personalized | None:
+    """The site's predictor, or else a remark on why it has none."""
     if count_people(rows.usable, rows.groups) < fewest:
-        return f"With under {fewest} people (min_cell), it would show too much of each."
+        text = f"With under {fewest} people (min_cell), a predictor would show too much of each."
+        remark(text, topic=text)
+        return None
     predictor = held_out = None
     refit = kept_rows is None
     try:
@@ -232,10 +227,8 @@ def _personalize(
         predictor = predictor or tested
         predictor.borrowing_report()
     except (InputError, StepError) as error:
-        if predictor is None:
-            return str(error)
-        remark(f"There is no held-out check. {error}")
-    return _Personalized(predictor, held_out)
+        remark(f"There is no {'predictor' if predictor is None else 'held-out check'}. {error}")
+    return None if predictor is None else _Personalized(predictor, held_out)
 
 
 def _warn_of_shared_ids(plan: RunPlan) -> None:
@@ -243,9 +236,10 @@ def _warn_of_shared_ids(plan: RunPlan) -> None:
         return
     by_site = pd.concat([pd.Series(ids[rows]).drop_duplicates() for rows in plan.sites.values()])
     if shared := by_site[by_site.duplicated()].nunique():
+        some = shared if shared >= plan.policy.min_cell else "A few"
         warn(
             DataWarning,
-            f"{shared} ids occur at more than one site, and count as different people there. If "
+            f"{some} ids occur at more than one site, and count as different people there. If "
             "they are the same people, keep each at one site: the guarantees need separate sites.",
         )
 

@@ -5,6 +5,7 @@ from numbers import Integral
 from typing import Any, TypeVar
 
 from joblib import Parallel, delayed, effective_n_jobs, parallel_config
+from msgspec.structs import replace
 from threadpoolctl import threadpool_limits
 
 from fedquantile.arrays import Ints
@@ -42,9 +43,10 @@ def _at_site(
 ) -> tuple[str, T | PolicyError, list[Note]]:
     with at_commands(commands), recorded() as notes:
         try:
-            return site, step(rows, site, *more), notes
+            outcome: T | PolicyError = step(rows, site, *more)
         except PolicyError as error:
-            return site, error, notes
+            outcome = error
+    return site, outcome, [replace(note, site=site) for note in notes]
 
 
 def summarize_sites(

@@ -114,11 +114,11 @@ def warnings_of(inputs: ReportInputs) -> list[str]:
     found = [note.text for note in notes if note.warning is not None]
     if inputs.run is not None:
         return list(dict.fromkeys([*found, *inputs.run.warnings]))
-    raised_at = defaultdict(list)
-    for predictor in inputs.predictors:
-        for note in predictor.notes_:
-            raised_at[note].append(site_of(predictor))
-    found += [f"Personalizing {quoted(at, 3)}: {note}" for note, at in raised_at.items()]
+    if warned := [site_of(one) for one in inputs.predictors if one.notes_]:
+        found.append(
+            f"Personalizing {quoted(warned, _MOST_SITES)} raised warnings, which may count few "
+            "people. They were shown at the site, and are in the predictor's notes_."
+        )
     for release in inputs.releases:
         if release.withheld:
             found.append(f"Site {release.site!r} withheld {quoted(release.withheld)}.")

@@ -16,6 +16,7 @@ from fedquantile.tables.checks.cells import answering_groups
 from fedquantile.tables.checks.identifiers import FEW_VALUES, named_as
 from fedquantile.tables.rows import Rows
 from fedquantile.tables.table import Table
+from fedquantile.wording import counted
 
 FEWEST_IN_LEVEL = 3  # rows, from which a study must list it
 
@@ -99,10 +100,9 @@ def _check_listed(
     if not unlisted:
         return
     shown = sorted(unlisted, key=lambda level: -unlisted[level])[:8]
-    # A warning reaches the report of a run, which must count no single person.
-    sizes = {level: n if n >= FEWEST_IN_LEVEL else "a few" for level, n in unlisted.items()}
+    sizes = (f"{level!r} ({counted(unlisted[level], 'row')})" for level in shown)
     text = (
-        f"{where} has {', '.join(f'{level!r} ({sizes[level]} rows)' for level in shown)}"
+        f"{where} has {', '.join(sizes)}"
         f"{' and more' if len(unlisted) > len(shown) else ''}, which the study does not list."
     )
     line = f"{key} = {toml_value([*listed, *shown])}"
