@@ -98,6 +98,35 @@ def test_the_counts_agree_with_the_rows_and_with_each_other(folder, rows):
     assert "Every site holds every column" in page["sites"]
 
 
+def test_describe_gives_the_reports_flow_with_what_each_model_rests_on(folder, rows):
+    with chdir(folder):
+        command("describe study.toml in -o table.csv --flow flow.csv")
+    assert (folder / "flow.csv").read_text() == (folder / "report-tables/flow.csv").read_text()
+    total, known = pd.read_csv(folder / "flow.csv").iloc[-1], rows.dead.count()
+    assert [total["Read"], total["In death"]] == [len(rows), known]
+    assert f"'death' rests on {known:,} rows at 6 sites" in total.Remark
+
+
+def test_the_methods_count_the_sites_that_released_a_fit(folder):
+    found = [fq.load(folder / f"in/{site}.json") for site in range(len(SIZES))]
+    text = Page(folder).sections["methods"]
+    assert "4 sites released a summary" in text
+    assert f"was in {sum(bool(one.models) for one in found)} of them" in text
+
+
+@pytest.mark.parametrize(
+    ("left", "words"),
+    [("pressure", r"units lower \("), ("log1p(pressure)", r"lower on that scale")],
+)
+def test_an_effect_without_a_unit_names_its_scale(rows, left, words):
+    plan = {"m": {"formula": f"{left} ~ arm", "exposure": "arm"}}
+    study = fq.Study(outcome="pressure", quantiles=[0.5], columns=STUDY.columns[:1], models=plan)
+    found = [fq.summarize(study, rows[rows.site == k], site=f"s{k}") for k in (1, 2)]
+    states = [model_state(fq.FederatedQuantileRegressor(study=study).combine(found)["m"])]
+    _, lines = exposure.findings(states, exposure.effects_table(states))
+    assert re.search(rf"of {re.escape(left)} was [\d.]+ {words}", str(lines))
+
+
 def test_a_few_empty_cells_are_held_back(folder):
     table = pd.read_csv(folder / "report-tables/table1.csv").set_index("Statistic")
     assert table.loc["empty, n (%)", "All sites"] == "held back"

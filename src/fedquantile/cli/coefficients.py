@@ -222,13 +222,14 @@ def describe(
     for path in paths:
         check_table_name(path)
     study = Study.load(study_file)
-    found, exact = collect(files.summaries, study=study), combining.exact_description(study, files)
+    found = collect(files.summaries, study=study)
+    exact, models = combining.exact_description(study, files)
     table, survival = table_one(study, found, exact), survival_table(exact)
     if curves and survival.empty:
         raise InputError(
             "--curves needs a time to an event, and the sites' answers to the first two requests."
         )
-    passage = flow_of_rows(found, dict.fromkeys(refused or (), ""), exact)
+    passage = flow_of_rows(found, dict.fromkeys(refused or (), ""), exact, models)
     with all_or_nothing(paths):
         write_frame(output, table)
         if numbers is not None:

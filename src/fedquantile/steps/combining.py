@@ -16,7 +16,7 @@ from fedquantile.legacy.rounds import OldAnswer, OldRequest, pooled_so_far
 from fedquantile.notes import recorded, remark, warn, warn_of
 from fedquantile.quantile.combination import Combination, fit_summaries
 from fedquantile.quantile.federated import FederatedQuantileRegressor, restore_model
-from fedquantile.quantile.model import PlanState
+from fedquantile.quantile.model import ModelState, PlanState
 from fedquantile.quantile.settings import ModelSettings
 from fedquantile.quantile.totals.exchanges import Exchange, Exchanges, opened_totals
 from fedquantile.study.study import Study
@@ -118,16 +118,20 @@ def combine_files(study: Study, files: Received, **settings: Any) -> Combined:
         return Combined(None, request, str(error))
 
 
-def exact_description(study: Study, files: Received) -> Description | None:
-    """Table 1 of all sites together, if the answers have it."""
+def exact_description(study: Study, files: Received) -> tuple[Description | None, list[ModelState]]:
+    """Table 1 of all sites together, if the answers have it, and the models so far."""
     if not files.answers:
-        return None
+        return None, []
     with recorded():  # what is said of the models is for `combine`
         usable, left_out = _for_coefficients(study, files.summaries, {})
         combination = Combination(model_settings(study, method="iterative"), usable, left_out)
         exchanges = combination.start_totals(_members(usable, files.answers))
         _replay(exchanges, files.answers, study)
-    return exchanges.description
+        try:
+            models = combination.state(provisional=exchanges.request() is not None).models
+        except NotIdentifiedError:  # Table 1 needs no model
+            models = ()
+    return exchanges.description, [one for one in models if not one.result.refusal]
 
 
 def _members(summaries: Sequence[Summary], answers: Mapping[str, Answer]) -> dict[str, Member]:

@@ -8,6 +8,7 @@ from fedquantile.disclosure.messages.description import Description
 from fedquantile.disclosure.messages.summary import Summary
 from fedquantile.document import Grid
 from fedquantile.errors import InputError, quoted
+from fedquantile.quantile.model import ModelState
 
 _LEFT_OUT = {
     "No outcome": "no_outcome",
@@ -21,14 +22,14 @@ def flow_of_rows(
     summaries: Sequence[Summary],
     refused: Mapping[str, str] | None = None,
     exact: Description | None = None,
-    in_models: Mapping[str, int] | None = None,
+    fitted: Sequence[ModelState] = (),
 ) -> pd.DataFrame:
     """A line for each site, for each `refused` one with its reason, and last for all.
 
     The columns are Site, Read, each reason for which any row was left out, Analysed, Imputed (if
     any of those were), 'In NAME' for each model of a plan, and Remark. The counts of a site that
-    gives none are missing. With the `exact` Table 1, a last line has its rows and those that are
-    `in_models`. A site's own part in a model is then sealed, and is not that of its summary.
+    gives none are missing. With the `exact` Table 1, a last line has its rows and those of each
+    `fitted` model. A site's own part in a model is then sealed, and is not that of its summary.
     """
     if both := [summary.site for summary in summaries if summary.site in (refused or {})]:
         raise InputError(f"{quoted(both)} sent a summary, and so was not refused.")
@@ -41,11 +42,11 @@ def flow_of_rows(
         # Format 1 has smaller counts.
         out = {t: n * (n >= cell) for t, field in _LEFT_OUT.items() for n in [getattr(rows, field)]}
         counts = {"Read": rows.used + sum(out.values()), **out, "Analysed": rows.used}
-        fitted = {
+        own = {
             f"In {name}": summary.models[name].rows.used if name in summary.models else 0
             for name in models
         }
-        lines.append(counts | {"Imputed": rows.imputed or 0} | fitted)
+        lines.append(counts | {"Imputed": rows.imputed or 0} | own)
     counted = pd.DataFrame(lines, dtype="Int64")
     counted = counted.loc[:, counted.any() | counted.columns.str.match("In |Analysed")]
     counted.loc[[not one.rows.used for one in summaries]] = pd.NA
@@ -57,9 +58,15 @@ def flow_of_rows(
     frame = frame.assign(Remark=[*(_remark(one, bool(exact)) for one in summaries), *reasons, ""])
     if exact is None:
         return frame
-    counts = {"Analysed": exact.groups[0].rows}
-    counts |= {f"In {name}": count for name, count in (in_models or {}).items() if name}
-    last = pd.DataFrame([counts], dtype="Int64").assign(Site="All sites", Remark="Sealed totals.")
+    # The totals count no row that was left out, so those are the summaries'.
+    out, used = counted.filter(list(_LEFT_OUT)).sum().to_dict(), exact.groups[0].rows
+    counts = {"Read": used + sum(out.values()), **out, "Analysed": used}
+    counts |= {f"In {one.name}": one.rows.used for one in fitted if one.name}
+    remark = "Sealed totals, plus the rows that the summaries left out." + "".join(
+        f" {f'Model {one.name!r}' if one.name else 'The model'} rests on {one.rests_on}."
+        for one in fitted
+    )
+    last = pd.DataFrame([counts], dtype="Int64").assign(Site="All sites", Remark=remark)
     frame = pd.concat([frame, last], ignore_index=True)
     return frame[[*frame.columns.drop("Remark"), "Remark"]]
 

@@ -74,20 +74,19 @@ def _sentence(state: ModelState, row: Any) -> str:
     if state.family == "logistic":
         size = ratio(*values).replace("(", "(95% CI ").removesuffix(")")
         return f"{start} the odds ratio for {row.outcome} was {size}; p {p})."
-    unit = f" {state.outcome.unit}" if state.outcome and state.outcome.unit else ""
-    unit = unit if row.outcome == outcome_name(state) else ""
+    plain = row.outcome == outcome_name(state)
+    unit = f" {(state.outcome and state.outcome.unit) or 'units'}" * plain
     if is_ratio(state):
         values, error, unit = 100 * (values - 1), 100 * (row.upper - row.lower), "%"
-    timed = state.censored and row.outcome == outcome_name(state)
-    less, more = ("shorter", "longer") if timed else ("lower", "higher")
+    less, more = ("shorter", "longer") if state.censored and plain else ("lower", "higher")
     size, lower, upper = (
         f"{rounded(abs(value), error)}{unit} {less if value < 0 else more}" for value in values
     )
     if np.sign(values[1]) == np.sign(values[2]):
         lower, upper = (f"{rounded(one, error)}{unit}" for one in np.sort(abs(values[1:])))
     return (
-        f"{start} the {target(state, row.quantile)} of {row.outcome} was {size} "
-        f"(95% CI {lower} to {upper}; p {p})."
+        f"{start} the {target(state, row.quantile)} of {row.outcome} was {size}"
+        f"{' on that scale' * (not plain)} (95% CI {lower} to {upper}; p {p})."
     )
 
 

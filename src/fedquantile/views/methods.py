@@ -20,20 +20,20 @@ def blocks(inputs: ReportInputs) -> Iterator[Block]:
 
 
 def _design(inputs: ReportInputs) -> Iterator[str]:
-    sites = len({release.site for state in inputs.states for release in state.releases})
+    releases = {one.site: one for state in inputs.states for one in state.releases}
     families = listed(list(dict.fromkeys(state.family for state in inputs.states)))
     yield (
-        f"We used {families} regression across {counted(sites, 'site')} without pooling "
+        f"We used {families} regression across {counted(len(releases), 'site')} without pooling "
         f"their rows (fedquantile {__version__})."
     )
     for reason, names in _by_reason(inputs.absent).items():
         yield f"{counted(len(names), 'further site')} took no part ({quoted(names)}). {reason}"
-    releases = [release for state in inputs.states for release in state.releases]
-    if giving := [one for one in releases if one.items]:
-        who = "Each site" if len(giving) == len(releases) else "Each site that was large enough"
+    if giving := [one for one in releases.values() if one.items]:
+        fits = sum("models" in one.parts for one in giving)
         yield (
-            f"{who} released the means and covariances of its variables and its own fit, with "
-            f"no count of fewer than {min(one.policy.min_cell for one in giving)} people."
+            f"{counted(len(giving), 'site')} released a summary, with no count of fewer than "
+            f"{min(one.policy.min_cell for one in giving)} people. The site's own fit, with the "
+            f"means and covariances of its variables, was in {fits or 'none'} of them."
         )
     if any(one.noise for one in giving):
         yield (

@@ -76,7 +76,7 @@ def _descriptive_tables(inputs: ReportInputs) -> dict[str, pd.DataFrame]:
     exact = inputs.description
     frames = {
         "table1": table_one(inputs.study, found, exact),
-        "flow": flow_of_rows(found, refused, exact, {s.name: s.rows.used for s in inputs.states}),
+        "flow": flow_of_rows(found, refused, exact, inputs.states),
     }
     return frames | ({} if (curves := survival_table(exact)).empty else {"survival": curves})
 
