@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 import fedquantile as fq
 from fedquantile.cli.main import run_command
-from fedquantile.steps.descriptive import descriptive_statistics
+from fedquantile.steps.descriptive import QUARTILES, descriptive_statistics
 from fedquantile.steps.flow import flow_of_rows
 from fedquantile.steps.table_one import table_notes, table_one
 
@@ -77,7 +77,9 @@ def test_the_figures_are_those_of_the_pooled_rows_within_the_noise(frames, summa
     assert found["ward", "x", "count"] == pytest.approx((rows.ward == "x").sum(), abs=8)
     if not site:
         assert found["smoker", "1", "count"] == pytest.approx(rows.smoker.sum(), abs=8)
-        assert found["smoker", "", "not held"] == pytest.approx(rows.smoker.isna().sum(), abs=4)
+        assert found["smoker", "", "absent or sparse"] == pytest.approx(
+            rows.smoker.isna().sum(), abs=4
+        )
 
 
 def test_weights_count_within_and_between_sites(frames):
@@ -105,7 +107,7 @@ def test_the_table_reads_as_a_papers(frames, summaries):
     age = frames["north"].age
     shown = re.fullmatch(r"(\d+\.\d) \((\d+\.\d)\)", table.north["Age (years)", "mean (SD)"])
     assert [*map(float, shown.groups())] == pytest.approx([age.mean(), age.std()], abs=0.8)
-    assert table.south["smoker", "1, n (%)"] == "not held"
+    assert table.south["smoker", "1, n (%)"] == "absent or sparse"
     assert list(table_one(STUDY, summaries, by_site=False))[2:] == list(table)[:-2]
 
 
@@ -186,3 +188,119 @@ def test_events_and_follow_up_are_given_and_no_event_time():
         times = rows.cost[rows.died].to_numpy()
         for group in summary.description.groups:
             assert not np.isin(group.outcome.centiles, times).any()
+
+
+def trial(sizes, **columns):
+    """Sites of two alternating arms. Each column is made from a generator and the rows' numbers."""
+    rng = np.random.default_rng(1)
+    made = {"arm": lambda _, i: np.array(["placebo", "drug"])[i % 2]}
+    made |= {"cost": lambda rng, i: rng.normal(50, 10, len(i))} | columns
+    frames = {
+        f"s{j}": pd.DataFrame({name: make(rng, np.arange(n)) for name, make in made.items()})
+        for j, n in enumerate(sizes)
+    }
+    listed = [
+        fq.Column(name, "categorical", ("no", "yes")) if name == "ill" else fq.Column(name)
+        for name in columns
+    ]
+    models = {"m": {"formula": "arm", "exposure": "arm"}}
+    return replace(STUDY, columns=[COLUMNS[0], *listed], models=models), frames
+
+
+def cells(study, frames):
+    return table_one(study, summarize(study, frames)).set_index(["Characteristic", "Statistic"])
+
+
+def test_the_value_of_all_but_a_few_is_no_mean():
+    study, frames = trial(
+        [250] * 4,
+        rare=lambda _, i: 1 * (i < 16),
+        male=lambda _, i: 1 * (i > 9),
+        days=lambda _, i: 90 * (i < 8),
+    )
+    frames["s0"]["days"] = 90 * (np.arange(250) < 20)
+    table, rows = cells(study, frames), pd.concat(frames.values())
+    assert set(table.loc["rare"].iloc[0, 1:3]) == {"held back"}
+    for group in ("All sites", "s0"):
+        least = re.fullmatch(r"≥\d+ \(≥(.*)\)", table[group]["male", "1, n (%)"])
+        assert 90 < float(least[1]) <= 100 * rows.male.mean()
+    assert table["All sites"]["days"].iloc[0] == "not given"
+
+
+def test_a_percentage_is_of_every_site_and_is_its_count_over_the_rows_or_a_limit():
+    study, frames = trial([403, 201, 42, 24], ill=lambda _, i: np.where(i % 7 < 5, "yes", "no"))
+    frames["s3"]["ill"] = "yes"
+    frames["s4"] = frames["s2"].assign(ill=["yes"] * 18 + ["no"] * 24)
+    found, rows = figures(study, summarize(study, frames)), pd.concat(frames.values())
+    whole = found["", "", "ill", "yes"]
+    assert whole["percent"] == pytest.approx(100 * whole["count"] / found["", "", "", "", "rows"])
+    arm = found["", "drug", "ill", "yes"]
+    assert "percent" not in arm
+    assert 55 < arm["at least percent"] < 100 * (rows.ill[rows.arm == "drug"] == "yes").mean() + 2
+    assert not {"percent", "count"} & {*found["s3", "", "ill", "yes"].index}
+    assert "percent" not in found["s2", "", "ill", "yes"]
+
+
+def test_a_site_that_holds_back_its_events_stays_in_the_denominator():
+    study, frames = trial([300, 120], died=lambda _, i: i % 3 == 0)
+    frames["s1"]["died"] = np.arange(120) > 7
+    study = replace(study, columns=COLUMNS[:1], event="died")
+    found = figures(study, summarize(study, frames))["", "", "died", "event"]
+    assert found.to_dict() == pytest.approx({"at least": 100, "at least percent": 100 / 4.2})
+
+
+def test_a_scores_noisy_quartiles_are_whole_and_those_of_half_points_are_not():
+    score = np.repeat(range(5), [47, 20, 18, 10, 5])
+    study, frames = trial(
+        [200] * 4, score=lambda _, i: score[i // 2], half=lambda _, i: np.array([1, 2.5, 4])[i % 3]
+    )
+    table = cells(study, frames).drop(columns="SMD")
+    assert pd.Series(score).quantile([0.5, 0.25, 0.75]).tolist() == [1, 0, 2]
+    assert set(table.loc["score"].iloc[1, :3]) == {"1 (0 to 2)"}
+    assert table.loc["half"].iloc[1, :3].str.startswith("2.5 (").all()
+    assert "combine --method iterative" in " ".join(table_notes(study, summarize(study, frames)))
+
+
+def test_exact_quartiles_keep_to_heaps_and_whole_numbers_under_a_long_tail(
+    tmp_path, monkeypatch, capsys
+):
+    def tail(rng, i):
+        return rng.lognormal(5, 1.3, len(i))
+
+    study, frames = trial(
+        [200, 150, 100],
+        calcium=lambda rng, i: np.choose(i % 5, [0, 0, 1, *np.ceil([tail(rng, i)] * 2)]),
+        assay=lambda rng, i: np.where(i % 5 < 2, 0.3, 0.3 + tail(rng, i)),
+        loss=lambda rng, i: -tail(rng, i) * (i % 5 > 1),
+        year=lambda rng, i: rng.integers(2005, 2020, len(i)),
+        rare=lambda _, i: 1 * (i < 1),
+    )
+    monkeypatch.chdir(tmp_path)
+    study.save("study.toml")
+    Path("in").mkdir()
+    for site, own in frames.items():
+        own.to_csv(f"{site}.csv", index=False)
+        run_command(f"summarize study.toml {site}.csv --site {site} -o in/{site}.json".split())
+    for n in (1, 2):
+        run_command(["combine", "study.toml", "in", "-o", "model.json", "--method", "iterative"])
+        roster = re.findall(r"--roster \S+", capsys.readouterr().out)[-1] if n == 1 else ""
+        for s in frames:
+            line = f"answer study.toml {s}.csv request.json --site {s} -o in/{s}-{n}.json {roster}"
+            assert run_command(line.split()) == 0
+    assert run_command(["describe", "study.toml", "in", "-o", "t.csv", "--numbers", "n.csv"]) == 0
+    found = pd.read_csv("n.csv").query("site.isna() and group.isna()")
+    found, rows = found.set_index(["column", "statistic"]).value, pd.concat(frames.values())
+    for name in ("calcium", "assay", "loss", "year"):
+        for statistic, share in QUARTILES.items():
+            true = np.quantile(rows[name], share, method="inverted_cdf")
+            heap = (rows[name] == true).mean() > 0.03
+            assert found[name, statistic] == pytest.approx(true, rel=0 if heap else 0.1)
+    assert found["calcium", "upper quartile"] % 1 == 0
+    assert pd.read_csv("t.csv", index_col=0)["All sites"]["rare"] == "held back"
+
+
+def test_a_column_that_is_over_half_empty_is_called_so():
+    study, frames = trial(
+        [200, 100], bmi=lambda rng, i: np.where(i < 70, rng.random(len(i)), np.nan)
+    )
+    assert cells(study, frames)["All sites"]["bmi", "absent or sparse, n (%)"] == "200 (66.7)"

@@ -1,7 +1,7 @@
 """The figures of Table 1: from the sites' descriptions, or from their exact totals."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +19,10 @@ from fedquantile.tables.design import Design
 
 QUARTILES = {"lower quartile": 0.25, "median": 0.5, "upper quartile": 0.75}
 _GRID = ndtri((np.arange(400) + 0.5) / 400)
-NOT_HELD = "not held"
+NOT_HELD = "absent or sparse"
+LEAST_COUNT, LEAST_PERCENT = "at least", "at least percent"
+FEWEST_FOR_PERCENT = 50  # rows of one site; with fewer, rounding to fives can move it by 15 points
+_ROUNDING = 4  # the most that it moves a count
 CURVES_NOTE = (
     "The Kaplan-Meier estimates are joined by straight lines, each over enough events that it "
     "shows no one's time. Where events are sparse a line is long, and values on it are rough."
@@ -40,6 +43,15 @@ class _Contribution(NamedTuple):
     rows: int  # with a value
     weight: float
     own: Described
+
+    @property
+    def exact(self) -> bool:
+        return self.own.known is not None
+
+    @property
+    def usual(self) -> float | None:
+        """The value of all but a few, which a site gives in place of a mean."""
+        return self.own.mean if self.own.spread == 0 and not self.exact else None
 
 
 class _Member(NamedTuple):
@@ -69,6 +81,8 @@ def descriptive_statistics(
             exposed[column_key(group.exposure), group.level].append(_member(study, group))
     columns = described_columns(study)
     binary = {c.name for c in columns if not c.levels and _is_binary(_shares(c, everyone))}
+    released = [_member(study, group) for one in described.values() for group in one.groups]
+    whole = {c.name for c in columns if _is_whole(_shares(c, released))}
     groups = {("", "", ""): everyone}
     for column in study.columns:
         for level in ("0", "1") if column.name in binary else column.levels:
@@ -82,8 +96,15 @@ def descriptive_statistics(
         if study.id:
             figures.append(Figure("", "", "people", sum(one.people for one in members), rows))
         for column in columns:
-            if column.name != key[1]:
-                figures += _of_column(column, _shares(column, members), rows, column.name in binary)
+            if (name := column.name) == key[1]:
+                continue
+            figures += _of_gaps(name, shares := _shares(column, members), rows)
+            shares = [share for share in shares if share.rows]
+            if not column.levels and name not in binary:
+                figures += _of_number(name, shares, cell, whole=name in whole)
+            elif any(share.own.counts or share.own.mean is not None for share in shares):
+                for level in column.levels or ("1",):
+                    figures += _of_level(column, level, shares, cell)
         lines += [
             (*key, *figure)
             for figure in figures
@@ -155,65 +176,98 @@ def _is_binary(shares: Sequence[_Contribution]) -> bool:
     )
 
 
-def _of_column(
-    column: Column, shares: list[_Contribution], rows: int, binary: bool
-) -> Iterator[Figure]:
-    name, empty = column.name, sum(share.own.empty for share in shares)
-    known = sum(share.rows for share in shares)
+def _is_whole(shares: Sequence[_Contribution]) -> bool:
+    """Whether each quartile is most often one whole number, as those of a score are."""
+    given = [_own_quartiles(share) for share in shares if share.own.centiles]
+    modes = [Counter(each).most_common(1)[0] for each in zip(*given, strict=True)]
+    heaped = all(value % 1 == 0 and times >= max(2, len(given) / 4) for value, times in modes)
+    return heaped and len({value for value, _ in modes}) > 1  # one heap may be a mere floor
+
+
+def _of_gaps(name: str, shares: list[_Contribution], rows: int) -> Iterator[Figure]:
+    known, empty = sum(share.rows for share in shares), sum(share.own.empty for share in shares)
     yield Figure(name, "", "known", known, rows)
     yield Figure(name, "", "empty", empty, rows)
     yield Figure(name, "", NOT_HELD, max(rows - known - empty, 0), rows)
-    shares = [share for share in shares if share.rows]
-    given = [share for share in shares if share.own.counts]
-    for level in column.levels if given else ():
-        count = sum(share.own.counts.get(level, 0) for share in given)
-        whole = all(level in share.own.counts for share in given)
-        percent = np.average(
-            [_share_of(one, level, column) for one in given], weights=[one.weight for one in given]
-        )
-        yield from _counted(
-            name, level, {"count" if whole else "at least": count}, float(percent), given
-        )
-    if given := [share for share in shares if share.own.mean is not None]:
+
+
+def _of_number(
+    name: str, shares: list[_Contribution], cell: int, *, whole: bool
+) -> Iterator[Figure]:
+    given = [share for share in shares if share.own.mean is not None]
+    # The few who differ from a usual value could move the mean anywhere.
+    if given and all(share.usual is None for share in given):
         behind, weights = sum(s.rows for s in given), np.array([s.weight for s in given])
         means, spreads = np.array([(s.own.mean, s.own.spread) for s in given]).T
         mean = weights @ means / weights.sum()
-        if not binary:
-            squares = weights @ (spreads**2 + (means - mean) ** 2) / weights.sum()
-            yield Figure(name, "", "mean", mean, behind)
-            yield Figure(name, "", "sd", np.sqrt(squares * behind / max(behind - 1, 1)), behind)
-        else:
-            # A weighted mean does not tell how many rows there are.
-            counts = {} if any(s.own.weight for s in given) else {"count": round(mean * behind)}
-            yield from _counted(name, "1", counts, mean, given)
-    if given := [share for share in shares if share.own.centiles]:
-        for statistic, value in zip(QUARTILES, _quartiles(given), strict=True):
+        squares = weights @ (spreads**2 + (means - mean) ** 2) / weights.sum()
+        yield Figure(name, "", "mean", mean, behind)
+        yield Figure(name, "", "sd", np.sqrt(squares * behind / max(behind - 1, 1)), behind)
+    given = [share for share in shares if share.own.centiles] + [
+        share._replace(own=Described(centiles=(share.usual,) * 3))
+        for share in shares
+        if share.usual is not None and _nearly_all(share, cell) > 0.75 * share.rows
+    ]
+    if given:
+        quartiles = _quartiles(given)
+        if whole and not given[0].exact:
+            quartiles = np.rint(quartiles) + 0.0
+        for statistic, value in zip(QUARTILES, quartiles, strict=True):
             yield Figure(name, "", statistic, value, sum(share.rows for share in given))
 
 
-def _share_of(share: _Contribution, level: str, column: Column) -> float:
-    """What the counts leave is shared evenly among the levels that are held back."""
-    weights = share.own.weights or share.own.counts
-    held_back, shown = len({*column.levels} - weights.keys()), sum(weights.values())
-    rest = max(share.weight - shown, 0) if held_back else 0
-    return weights.get(level, rest / max(held_back, 1)) / (shown + rest or 1)
-
-
-def _counted(
-    name: str, level: str, counts: Mapping[str, float], share: float, given: list[_Contribution]
+def _of_level(
+    column: Column, level: str, shares: list[_Contribution], cell: int
 ) -> Iterator[Figure]:
-    behind = sum(one.rows for one in given)
-    for statistic, count in counts.items():
-        yield Figure(name, level, statistic, count, behind)
-    if counts.get("at least") != 0:
-        yield Figure(name, level, "percent", 100 * share, behind)
+    """A count and a percentage of every site's rows, or lower limits if a part is held back."""
+    known, exact = sum(share.rows for share in shares), shares[0].exact
+    weighted = any(share.own.weight for share in shares)
+    counts, fractions, given = zip(*(_part(s, column, level, cell) for s in shares), strict=True)
+    count, complete = round(sum(counts)), all(given)
+    fraction = np.average(fractions, weights=[share.weight for share in shares])
+    # The rest would be a small count, or a false 0 after rounding.
+    if known - count < cell and not (exact and known == count):
+        count, fraction = min(count, sum(_nearly_all(share, cell) for share in shares)), 0
+        complete = False
+    if 0 < count < cell:
+        count, fraction, complete = 0, 0, False
+    # A weighted mean does not tell how many rows there are.
+    if column.levels or not weighted:
+        yield Figure(column.name, level, "count" if complete else LEAST_COUNT, count, known)
+    elif not complete:
+        yield Figure(column.name, level, LEAST_COUNT, 0, known)
+    percent = 100 * float(fraction if weighted else count / known)
+    rough = column.levels and not exact and known < FEWEST_FOR_PERCENT * len(shares) ** 0.5
+    if (complete or percent) and not rough:
+        yield Figure(column.name, level, "percent" if complete else LEAST_PERCENT, percent, known)
+
+
+def _part(share: _Contribution, column: Column, level: str, cell: int) -> tuple[float, float, bool]:
+    """A site's count of a level, the level's part of its weight, and whether those are complete."""
+    own = share.own
+    if share.usual is not None:
+        return _nearly_all(share, cell) * share.usual, 0, False
+    if own.mean is not None:
+        return own.mean * share.rows, own.mean, True
+    shown = sum(own.weights.values())
+    total = shown if len(own.weights) == len(column.levels) else max(share.weight, shown)
+    return own.counts.get(level, 0), own.weights.get(level, 0) / (total or 1), level in own.counts
+
+
+def _nearly_all(share: _Contribution, cell: int) -> int:
+    """The least that all but a few of the rows can be."""
+    return max(share.rows - (cell - 1) - _ROUNDING * (not share.exact), 0)
+
+
+def _own_quartiles(share: _Contribution) -> tuple[float, ...]:
+    step = (len(share.own.centiles) + 1) // 4
+    return share.own.centiles[step - 1 :: step]
 
 
 def _quartiles(shares: list[_Contribution]) -> Floats:
     """Of the mixture of the sites' laws, each linear in normal scores between its centiles."""
     if len(shares) == 1:
-        step = (len(shares[0].own.centiles) + 1) // 4
-        return np.array(shares[0].own.centiles[step - 1 :: step])
+        return np.array(_own_quartiles(shares[0]))
     values = []
     for share in shares:
         centiles = np.array(share.own.centiles)

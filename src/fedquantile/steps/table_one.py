@@ -13,11 +13,20 @@ from fedquantile.disclosure.messages.summary import Summary
 from fedquantile.document import Grid
 from fedquantile.errors import quoted
 from fedquantile.quantile.totals.census import described_columns
-from fedquantile.steps.descriptive import NOT_HELD, QUARTILES, Figure, descriptive_statistics
+from fedquantile.steps.descriptive import (
+    FEWEST_FOR_PERCENT,
+    LEAST_COUNT,
+    LEAST_PERCENT,
+    NOT_HELD,
+    QUARTILES,
+    Figure,
+    descriptive_statistics,
+)
 from fedquantile.study.column import Column
 from fedquantile.study.study import Study
 
 NOT_GIVEN, HELD_BACK = "not given", "held back"
+_AT_LEAST = "\N{GREATER-THAN OR EQUAL TO}"
 _Figures: TypeAlias = dict[tuple[str, str, str], Figure]  # by column, level and statistic
 
 
@@ -79,7 +88,7 @@ def _difference(arms: Sequence[_Figures], name: str, level: str) -> str:
             np.array([one[name, "", key].value for one in given]) for key in ("mean", "sd")
         )
         variances = np.square(spreads)
-    if len(means) < 2 or not variances.any():
+    if len(means) < max(len(arms), 2) or not variances.any():
         return ""
     pooled = np.sqrt(np.maximum(variances + variances[:, None], 1e-300) / 2)
     return f"{(np.abs(means - means[:, None]) / pooled).max():.2f}"
@@ -94,7 +103,8 @@ def table_notes(
     notes = [
         "The table is of the rows that were analysed. A percentage is of those with a value.",
         f"A count of fewer than {cell} people is held back, and a site gives so few empty cells as "
-        "0. A figure that rests on fewer rows says on how many.",
+        "0. A figure that rests on fewer rows says on how many. "
+        f"{_AT_LEAST} marks a lower limit, where some count is held back.",
     ]
     if exact:
         notes.append(
@@ -103,13 +113,17 @@ def table_notes(
             "A count that is held back may follow from the others, so merge such a level before "
             "you publish."
         )
-    else:
-        notes.append("A sum over sites may be a lower limit (\N{GREATER-THAN OR EQUAL TO}).")
-    if not exact and any(summary.noise for summary in summaries):
+    elif any(summary.noise for summary in summaries):
         notes.append(
             "Every figure carries a little secret noise, and each site rounds its counts at "
-            "random to fives. Sealed totals give the exact table."
+            "random to fives. For the exact table, ask for sealed totals with "
+            "`combine --method iterative`."
         )
+    notes.append(
+        f"A site of fewer than {FEWEST_FOR_PERCENT} rows has no percentage of a rounded count. "
+        f"{NOT_HELD!r} counts all the rows of a site that lacks the column, or has over half of "
+        "it empty."
+    )
     if not exact and (silent := [one.site for one in summaries if not one.rows.used]):
         notes.append(f"It lacks the people of {quoted(silent)}, whose summaries hold no figure.")
     if study.exposures:
@@ -132,14 +146,20 @@ def table_notes(
         )
     for exposure in study.exposures:
         each = {"": exact} if exact else described
-        split = {s for s, one in each.items() if any(g.exposure == exposure for g in one.groups)}
-        if not split:
+        levels = {
+            site: {group.level for group in one.groups if group.exposure == exposure}
+            for site, one in each.items()
+        }
+        if not (every := set().union(*levels.values())):
             notes.append(
                 f"The rows are not split by {exposure!r}. That takes a few levels, or 0 and 1, "
                 "with enough people in each."
             )
-        elif unsplit := [summary.site for summary in summaries if summary.site not in split]:
-            notes.append(f"The groups of {exposure!r} lack the rows of {quoted(unsplit)}.")
+        elif unsplit := [one.site for one in summaries if levels.get(one.site) != every]:
+            notes.append(
+                f"The groups of {exposure!r} may lack rows of {quoted(unsplit)}, since a site "
+                "leaves out a small group."
+            )
     return notes
 
 
@@ -148,28 +168,20 @@ def _lines(column: Column, groups: list[_Figures]) -> Iterator[list[str]]:
     name, whole = column.name, groups[0]
     title = (column.label or name) + (f" ({column.unit})" if column.unit else "")
 
-    def line(statistic: str, level: str, form: str, *wanted: str, places: int = 0) -> list[str]:
-        return [
-            title,
-            statistic,
-            *(_cell(one, name, level, form, wanted, places) for one in groups),
-        ]
+    def line(statistic: str, form: str, wanted: Sequence[str], places: int) -> list[str]:
+        return [title, statistic, *(_number(one, name, form, wanted, places) for one in groups)]
 
-    binary = (name, "1", "percent") in whole
-    for level in ("1",) if binary and not column.levels else column.levels:
-        yield [
-            *line(f"{column.label_of(level)}, n (%)", level, "", "percent"),
-            name,
-            level,
-        ]
+    binary = any(key[:2] == (name, "1") for key in whole)
+    for level in column.levels or ("1",) * binary:
+        counts = (_count(one, name, level) for one in groups)
+        yield [title, f"{column.label_of(level)}, n (%)", *counts, name, level]
     if not column.levels and not binary:
-        sd = whole[name, "", "sd"].value if (name, "", "sd") in whole else 0
-        yield [*line("mean (SD)", "", "{} ({})", "mean", "sd", places=_places(sd, 3)), name, ""]
+        sd = next((one[name, "", "sd"].value for one in groups if (name, "", "sd") in one), 0)
+        yield [*line("mean (SD)", "{} ({})", ("mean", "sd"), _places(sd, 3)), name, ""]
         if (name, "", "median") in whole:
             low, _, high = (whole[name, "", statistic].value for statistic in QUARTILES)
             wanted = "median", "lower quartile", "upper quartile"
-            places = _places(high - low or sd, 2)
-            yield line("median (quartiles)", "", "{} ({} to {})", *wanted, places=places)
+            yield line("median (quartiles)", "{} ({} to {})", wanted, _places(high - low or sd, 2))
     for statistic in ("empty", NOT_HELD):
         if (overall := whole.get((name, "", statistic))) is None or overall.value:
             yield [title, f"{statistic}, n (%)", *(_gaps(one, name, statistic) for one in groups)]
@@ -181,27 +193,34 @@ def _gaps(figures: _Figures, name: str, statistic: str) -> str:
     return f"{found.value:,.0f} ({100 * found.value / found.rows:.1f})"
 
 
-def _cell(
-    figures: _Figures, name: str, level: str, form: str, wanted: Sequence[str], places: int
-) -> str:
+def _lacking(figures: _Figures, name: str) -> str:
     if (known := figures.get((name, "", "known"))) is None:
         return ""  # the exposure itself
-    if (first := figures.get((name, level, wanted[0]))) is None:
-        if (name, level, "at least") in figures:
-            return HELD_BACK
-        lacking = figures.get((name, "", NOT_HELD))
-        return NOT_HELD if (lacking and lacking.value == known.rows) else NOT_GIVEN
-    fewer = first.rows < known.value
-    if count := figures.get((name, level, "count")):
-        return f"{count.value:,.0f}{f'/{first.rows:,}' * fewer} ({first.value:.1f})"
-    if least := figures.get((name, level, "at least")):
-        return (
-            f"\N{GREATER-THAN OR EQUAL TO}{least.value:,.0f}{f'/{first.rows:,}' * fewer} "
-            f"({first.value:.1f})"
-        )
-    values = (f"{figures[name, level, one].value:z,.{places}f}" for one in wanted)
-    text = form.format(*values) if form else f"{first.value:.1f}%"
-    return text + f", of {first.rows:,}" * fewer
+    lacking = figures.get((name, "", NOT_HELD))
+    return NOT_HELD if (lacking and lacking.value == known.rows) else NOT_GIVEN
+
+
+def _count(figures: _Figures, name: str, level: str) -> str:
+    count, percent, least, least_percent = (
+        figures.get((name, level, statistic))
+        for statistic in ("count", "percent", LEAST_COUNT, LEAST_PERCENT)
+    )
+    sign, count, percent = _AT_LEAST * bool(least), count or least, percent or least_percent
+    number = f"{sign}{count.value:,.0f}" if count and (count.value or not least) else ""
+    if percent is None:
+        return number or (HELD_BACK if least else _lacking(figures, name))
+    share = f"{sign}{percent.value:.1f}"
+    return f"{number} ({share})" if number else f"{share}%"
+
+
+def _number(figures: _Figures, name: str, form: str, wanted: Sequence[str], places: int) -> str:
+    if (first := figures.get((name, "", wanted[0]))) is None:
+        return _lacking(figures, name)
+    values = [figures[name, "", statistic].value for statistic in wanted]
+    if "median" in wanted and not any(value % 1 for value in values):
+        places = 0
+    text = form.format(*(f"{value:z,.{places}f}" for value in values))
+    return text + f", of {first.rows:,}" * (first.rows < figures[name, "", "known"].value)
 
 
 def _places(spread: float, digits: int) -> int:

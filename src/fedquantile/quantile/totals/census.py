@@ -40,12 +40,19 @@ def described_columns(study: Study) -> list[Column]:
 
 
 def grid_of(scale: OutcomeScale, *, from_zero: bool = False) -> tuple[float, float]:
-    """A centre and a round step, so that whole numbers lie on the grid if it is fine enough."""
-    span = scale.mean + 2.5 * scale.spread if from_zero else 5 * scale.spread
+    """A centre and the bins' mean width. That of a time is round, for the curves' sake."""
+    span = scale.mean + 2.5 * scale.spread if from_zero else 6 * scale.spread
     least = (span if span > 0 else 2 * max(abs(scale.mean), 1)) / _BINS
     power = 10.0 ** math.floor(math.log10(least))
-    step = next(digit * power for digit in (1, 2, 5, 10) if digit * power >= least)
+    digits = (1, 2, 5, 10) if from_zero else range(1, 11)
+    step = next(digit * power for digit in digits if digit * power >= least)
     return (_BINS // 2 if from_zero else round(scale.mean / step)) * step, step
+
+
+def _edges(centre: float, step: float, *, even: bool) -> Floats:
+    """Bins widen away from zero, since a long tail makes the SD far larger than the quartiles."""
+    edges = centre + step * (np.arange(_BINS + 1) - _BINS // 2 - 0.5)
+    return edges if even else np.linspace(np.cbrt(edges[0]), np.cbrt(edges[-1]), _BINS + 1) ** 3
 
 
 class Census:
@@ -130,13 +137,13 @@ class Census:
                     data.noise.of("histogram", j).weights(data.people)[at] if data.weighted else 1
                 )
                 in_bins = weights * blur * (column.name not in alone)
-                bins = np.clip(np.rint(places) + _BINS // 2 + 1, 0, _BINS + 1).astype(int)
-                off_grid = np.count_nonzero(np.abs(places - np.rint(places)) > 1e-4)
+                edges = _edges(centre, step, even=self._is_time(column))
+                bins = np.searchsorted(edges, own[at], side="right")
                 parts += [
                     [
                         weights @ places,
                         weights @ np.square(places),
-                        off_grid,
+                        np.count_nonzero(own[at] % 1),
                         np.sum(np.abs(places) == _FARTHEST),
                     ],
                     np.bincount(bins, in_bins, _BINS + 2),
@@ -185,7 +192,11 @@ class Census:
                         take(_BINS + 2),
                         grids.get(column.name, (0.0, 1.0)),
                     )
-                    fields = _of_number(sums, weight, histogram, *grid) if known > 0.5 else {}
+                    fields = {}
+                    if known > 0.5:
+                        edges = _edges(*grid, even=self._is_time(column))
+                        fields = _moments(sums, weight, *grid)
+                        fields["centiles"] = _quartiles(histogram, edges, whole=sums[2] < 0.5)
                     events = take(_BINS + 2) if self._is_time(column) else None
                     if events is not None and known > 0.5 and (level or not exposure):
                         curves.append(
@@ -277,23 +288,29 @@ def _of_levels(
     }
 
 
-def _of_number(
-    sums: Floats, weight: float, histogram: Floats, centre: float, step: float
-) -> dict[str, Any]:
-    mean, square = sums[:2] / weight
-    shares = np.cumsum(histogram) / max(histogram.sum(), 1e-9)
-    bins = np.searchsorted(shares, _QUARTILES - 1e-9)
-    fields: dict[str, Any] = {
-        "mean": float(centre + step * mean),
-        "spread": float(step * np.sqrt(max(square - mean**2, 0))),
-    }
+def _moments(sums: Floats, weight: float, centre: float, step: float) -> dict[str, Any]:
     if sums[3] > 0.5:  # a wild value was cut off
-        fields = {}
-    if bins.min() > 0 and bins.max() <= _BINS:
-        within = (_QUARTILES - shares[bins - 1]) / (shares[bins] - shares[bins - 1]) - 0.5
-        places = bins - _BINS // 2 - 1 + within * (sums[2] > 0.5)
-        fields["centiles"] = tuple(float(f"{centre + step * place:.12g}") for place in places)
-    return fields
+        return {}
+    mean, square = sums[:2] / weight
+    spread = step * np.sqrt(max(square - mean**2, 0))
+    return {"mean": float(centre + step * mean), "spread": float(spread)}
+
+
+def _quartiles(histogram: Floats, edges: Floats, *, whole: bool) -> tuple[float, ...]:
+    shares, found = np.cumsum(histogram) / max(histogram.sum(), 1e-9), []
+    for quartile, j in zip(_QUARTILES, np.searchsorted(shares, _QUARTILES - 1e-9), strict=True):
+        if not 0 < j <= _BINS:
+            return ()
+        low, high = edges[j - 1 : j + 1].tolist()
+        value = np.interp(quartile, shares[j - 1 : j + 1], [low, high])
+        if histogram[j] > 3 * min(histogram[j - 1], histogram[j + 1]):
+            # A heap or a floor is one value, most likely the roundest in its bin.
+            roundings = (round((low + high) / 2, places) for places in range(-99, 99))
+            value = next((one for one in roundings if low <= one < high), value)
+        if whole:
+            value = np.clip(np.rint(value), np.ceil(low), np.ceil(high) - 1)
+        found.append(float(f"{value:z.12g}"))
+    return tuple(found)
 
 
 def _curve(
