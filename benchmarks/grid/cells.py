@@ -47,6 +47,8 @@ FURTHER = [
     Cell("site-column", "ten", "none", "weighted", "linear", "totals"),
     Cell("interaction", "unlike", "none", "survey", "normal", "totals"),
     Cell("plain", "three", "cells", "survey", "logistic", "totals"),
+    Cell("plain", "thirty", "none", "independent", "long-tail", "totals"),
+    Cell("site-column", "tiny", "none", "independent", "long-tail", "totals"),
 ]
 # Censoring that differs by arm: at once, or on the days of events. Many rows show a small bias.
 TIMES = [

@@ -21,7 +21,7 @@ SIZES = {
     "large": [4000] * 5,
     "tiny": [15] * 80,
 }
-QUANTILES = {"normal": 0.5, "skewed": 0.75, "whole": 0.5, "tail": 0.05}
+QUANTILES = {"normal": 0.5, "skewed": 0.75, "whole": 0.5, "tail": 0.05, "long-tail": 0.95}
 LOGGED = ("censored", "lost-early")
 TIED = ("tied-times", "tied-logs", "tied-midpoints", "tied-twelfths")
 CENSORED = (*LOGGED, *TIED)
@@ -140,6 +140,8 @@ def _noise(cell: Cell, score: np.ndarray, rows: pd.DataFrame) -> np.ndarray:
     """Increasing in the normal `score`, so that a quantile of the one gives that of the other."""
     if cell.outcome == "logistic":
         return 2 * stats.logistic.ppf(stats.norm.cdf(score))
+    if cell.outcome == "long-tail":
+        return 10 * np.exp(1.2 * score)
     if cell.outcome != "skewed":
         return 2 * score
     scale = 1.5 + 0.75 * (rows.arm == "treated") + 0.2 * (rows.dose - 5)

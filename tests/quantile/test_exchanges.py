@@ -171,3 +171,42 @@ def test_few_events_do_not_weight_down_the_far_end_of_a_skewed_column():
         pooled = fq.QuantileRegressor(0.15).fit(X, y, event=event).coef_table().iloc[1]
         gaps.append((ours.coef_[0] - pooled.estimate) / pooled.std_error)
     assert abs(np.mean(gaps)) < 0.5, gaps
+
+
+@pytest.mark.parametrize("size", [12, 35])
+def test_an_upper_quantile_of_costs_at_small_sites_is_the_pooled_one(size):
+    n = 1400
+    for seed in range(3):
+        rng = np.random.default_rng(seed)
+        X = 1.0 * (rng.random((n, 1)) < 0.5)
+        costs = np.exp(7 + 0.3 * X[:, 0] + 1.2 * rng.normal(size=n))
+        model = fq.FederatedQuantileRegressor(0.95, site_intercepts=False)
+        ours = model.fit(X, costs, np.arange(n) // size).coef_table()
+        pooled = fq.QuantileRegressor(0.95).fit(X, costs).coef_table()
+        assert (abs(ours.estimate - pooled.estimate) < 1.5 * pooled.std_error).all()
+        assert (ours.std_error / pooled.std_error).between(1 / 3, 3).all()
+
+
+@pytest.mark.parametrize("method", ["one-shot", "auto"])
+def test_a_sites_plane_in_a_gap_between_costs_does_not_spoil_the_intercept(method):
+    rng = np.random.default_rng(0)
+    X, costs = rng.normal(size=(1400, 1)), np.exp(1.2 * rng.normal(size=1400))
+    model = fq.FederatedQuantileRegressor(0.95, method=method)
+    assert model.fit(X, costs, np.arange(1400) % 40).intercept_ == pytest.approx(7.2, rel=0.4)
+
+
+def test_a_plane_that_is_still_far_from_the_rows_is_refused():
+    rng = np.random.default_rng(0)
+    X, costs = rng.normal(size=(1200, 1)), np.exp(2 * rng.normal(size=1200))
+    model = fq.FederatedQuantileRegressor(0.95, site_intercepts=False, rounds=3)
+    with pytest.raises(fq.NotIdentifiedError, match="far from settled"):
+        model.fit(X, costs, np.arange(1200) // 12)
+
+
+def test_sites_too_small_for_their_own_intercepts_are_told_at_which_quantiles():
+    rng = np.random.default_rng(0)
+    X, y, sites = rng.normal(size=(900, 1)), rng.normal(size=900), np.arange(900) // 15
+    own = fq.FederatedQuantileRegressor([0.5, 0.75, 0.9]).fit(X, y, sites)
+    assert any("own intercepts at quantile 0.9." in note for note in own.notes_)
+    shared = fq.FederatedQuantileRegressor(0.9, site_intercepts=False).fit(X, y, sites)
+    assert not any("own intercepts" in note for note in shared.notes_)

@@ -106,7 +106,9 @@ def test_nearly_collinear_columns_are_named():
 def test_a_site_level_column_goes_into_the_intercepts():
     X, y, sites = rows(7)
     X["beds"], X["kind"] = (sites == "s1") * 5.0, np.where(sites == "s2", "rural", "city")
-    with pytest.warns(fq.InferenceWarning, match=r"'beds', 'kind\[rural\]': constant within every"):
+    with pytest.warns(
+        fq.InferenceWarning, match=r"'beds', 'kind\[rural\]': too few.* constant within"
+    ):
         model = fq.FederatedQuantileRegressor(0.5).fit(X, y + X.beds, sites)
     assert model.terms_ == tuple(NAMES)
     assert model.site_intercepts_["s1"] == pytest.approx(5, abs=0.3)

@@ -19,6 +19,7 @@ from fedquantile.study.plan import effect_name
 from fedquantile.tables.design import Design
 
 _DATA, _INFERENCE = "DataWarning", "InferenceWarning"
+_FEWEST_BEYOND = 3  # people at the average site, beyond an outer quantile
 _LEAST_EIGENVALUE = 5e-4
 
 
@@ -36,6 +37,7 @@ def notes_on(
         yield from advice(state, summaries)
     yield from _absent_terms(state, {name for one in summaries for name in one.part.adjusted})
     yield from _absent_levels(state, columns)
+    yield from _small_sites(state)
     yield from misfit_notes(state)
     yield from _model_notes(state)
     yield from _projection(state, summaries)
@@ -113,9 +115,8 @@ def _absent_terms(state: ModelState, adjusted: Collection[str]) -> Iterator[Note
         cause = "it does not vary, or too few people inform it."
         if state.site_intercepts:
             cause = (
-                "constant within every site, or nearly, so any effect is part of the site "
-                "intercepts. For a column of the site itself, set "
-                f"{either('site_intercepts=False', 'site_intercepts = false in the study')}."
+                "too few people inform it, or it is constant within every site and so is part of "
+                f"the site intercepts. For a column of the site itself, set {_one_intercept()}."
             )
         yield Note(f"No coefficient for {quoted(constant, 20)}: {cause}", _INFERENCE)
     for name in (name for name in wanted if name not in found and name not in adjusted):
@@ -134,6 +135,25 @@ def _absent_levels(state: ModelState, columns: Sequence[Column]) -> Iterator[Not
                 f"The reference level is {found[column.name].levels[0]!r}."
             )
             yield Note(text, _DATA if absent[0] == levels[0] else None)
+
+
+def _small_sites(state: ModelState) -> Iterator[Note]:
+    """A site's intercept needs people beyond it. Their lack biases the pooled fit just as much."""
+    size = state.rows.used / max(len(state.releases), 1)
+    taus = state.result.quantiles
+    outer = taus[size * np.minimum(taus, 1 - taus) < _FEWEST_BEYOND * np.abs(2 * taus - 1)]
+    if len(outer) and state.site_intercepts and state.totals is not None:
+        yield Note(
+            f"Sites of about {size:.0f} rows are too small for their own intercepts at quantile "
+            f"{', '.join(f'{tau:g}' for tau in outer)}. A slope that changes with the quantile is "
+            "drawn towards the median's, and its interval does not allow for that. Unless the "
+            f"sites differ, set {_one_intercept()}.",
+            _INFERENCE,
+        )
+
+
+def _one_intercept() -> str:
+    return either("site_intercepts=False", "site_intercepts = false in the study")
 
 
 def _intercept(state: ModelState) -> Iterator[Note]:

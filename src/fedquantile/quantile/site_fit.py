@@ -52,6 +52,7 @@ from fedquantile.tables.events import kaplan_meier
 from fedquantile.tables.models import LacksColumn
 from fedquantile.tables.time_grid import untied
 
+_FEWEST_NEAR = 0.1  # rows in the kernel
 _FEWEST_STEPS = 8
 _FEWEST_BEYOND = 1.0  # people beyond a quantile, or the fit would be the most extreme one's outcome
 _MOST_TERMS_IN_ALL = 2.0  # over all sets of rows, in budgets of one model
@@ -310,7 +311,8 @@ class _SiteFit:
             others = np.maximum(1 - kernel * reach, 1e-12)
             held_out = white @ plane - shares * score * reach / others
             kernel = kernel * others * events
-            densities.append(kernel.sum())
+            # A plane in a gap between rows would have no density, and an error without bound.
+            densities.append(max(kernel.sum(), _FEWEST_NEAR * np.mean(loss.height) / self._rows))
             near.append(kernel.sum() ** 2 / np.square(kernel).sum() * (1 - size / len(data)))
             wide = np.zeros(len(data))
             if isinstance(loss, CheckLoss):

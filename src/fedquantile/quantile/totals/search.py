@@ -109,6 +109,11 @@ class Search:
             len(self.sites), self._uneven, self._surveyed, bool(self._start.weight.spread)
         )
         of_levels = synthetic(self._terms, *self._columns).of_levels
+        # A plane that misses the rows meets no density, so the outcome's spread caps the errors'
+        # scale. But a plane that has moved out into a long tail has a scale of its distance.
+        outcome = self._start.outcome
+        distance = np.abs(query.marginal - outcome.mean) * (self._rounds > 1)
+        most_scale = np.maximum(outcome.spread or np.inf, distance)
         step = NewtonStep(
             query,
             sums,
@@ -116,7 +121,7 @@ class Search:
             self.kind,
             basis,
             sampling,
-            self._start.outcome.spread,
+            most_scale,
             self._damping,
             of_levels,
             first=self._rounds == 1,
@@ -147,7 +152,7 @@ class Search:
             tuple(names[j] for j in no_value),
             errors_in_words(step),
             share_below(step, wanted),
-            0.0 if settled else left,
+            0.0 if settled else np.inf if step.far[wanted].any() else left,
         )
         magnify = hidden or self._rounds == 1
         self.query = None if settled else self._query(step.guess(magnify=magnify), of_levels)
@@ -202,7 +207,8 @@ class Search:
         windows = np.max(
             [
                 widths,
-                relative_window(max(self._rows, 5)) * scales,
+                # A long tail's own scale would reach into the bulk of the outcomes.
+                relative_window(max(self._rows, 5)) * np.minimum(scales, outcome.spread or np.inf),
                 0.7 * off,
                 # Wide enough for the rows inside to outweigh the noise.
                 scales

@@ -205,14 +205,15 @@ def first_guess(
     mean, covariance = drawn.mean.copy(), drawn.covariance
     slopes, spread = np.zeros((len(taus), len(names))), outcome.spread or 1.0
     result = start.first.result if start.first else None
+    shares = np.minimum(taus / outcome.observed, 0.95) if kind.censored else taus
+    level, scales = outcome.mean + spread * ndtri(shares), np.full(len(taus), spread)
+    if kind.family == "logistic":
+        level = logit(np.clip([outcome.mean], 0.02, 0.98))
+    flat = Approximation(
+        drawn.mean, covariance, np.column_stack([level, slopes]), level, scales, scales, spread
+    )
     if result is None or not (own := [j for j, term in enumerate(result.terms) if term in names]):
-        shares = np.minimum(taus / outcome.observed, 0.95) if kind.censored else taus
-        flat, scales = outcome.mean + spread * ndtri(shares), np.full(len(taus), spread)
-        if kind.family == "logistic":
-            flat = logit(np.clip([outcome.mean], 0.02, 0.98))
-        return Approximation(
-            mean, covariance, np.column_stack([flat, slopes]), flat, scales, scales, spread
-        )
+        return flat
     order, places = np.argsort(result.quantiles), [names.index(result.terms[j]) for j in own]
 
     def along(values: Floats) -> Floats:
@@ -224,6 +225,14 @@ def first_guess(
     slopes[:, places] = np.linalg.lstsq(known, whole[own] @ planes[:, 1:].T)[0].T
     at_mean = planes @ np.append(1, result.column_mean)
     marginal = at_mean if result.marginal is None else at_mean + along(result.marginal)
+    # By Cantelli's inequality. A fit beyond it rests on a few sites' wild outcomes.
+    furthest = spread * np.sqrt(1 / np.minimum(taus, 1 - taus))
+    if (
+        kind.family == "quantile"
+        and not kind.censored
+        and (abs(marginal - outcome.mean) > furthest).any()
+    ):
+        return flat
     explained = (slopes[:, places] @ known * slopes[:, places]).sum(axis=1).mean()
     scales, complete = np.minimum(along(start.scales), spread), len(places) == len(names)
     # Censored times have planes below the lowest that one round gives.

@@ -38,7 +38,8 @@ class Sampling(NamedTuple):
 class NewtonStep:
     """`planes` are each quantile's new fit at the mean, and its free slopes.
 
-    `distance` is the step in standard errors, and `moved` in the outcome's units.
+    `distance` is the step in standard errors, and `moved` in the outcome's units. A plane that is
+    `far` from the rows has neither a whole step nor a true error.
     """
 
     scales: Floats  # of the errors near each plane
@@ -53,7 +54,7 @@ class NewtonStep:
         kind: SumsKind,
         basis: WhiteBasis,
         sampling: Sampling,
-        outcome_spread: float,
+        most_scale: Floats,
         damping: float,
         of_levels: Floats,
         *,
@@ -63,7 +64,7 @@ class NewtonStep:
         self.basis, self.sampling, self.spread = basis, sampling, query.spread
         followed = basis.matrices(sums["followed"])[0] if kind.censored else None
         self._shape = np.eye(basis.size) if followed is None else _usual_shape(followed)
-        curvature, own = self._curvature(outcome_spread)
+        curvature, own = self._curvature(most_scale)
         meats, df = self._meats()
         scores = sums["score"] @ basis.to_white * basis.free_rows
         blur = noise["score"][..., None] ** 2 * basis.of_noise
@@ -79,7 +80,8 @@ class NewtonStep:
         reach: Any = {"quantile": query.scales, "linear": np.inf, "logistic": 2.0}[kind.family]
         steps = self._for_rare_levels(steps, secret, of_levels, np.reshape(reach, (-1, 1)), first)
         length = np.linalg.norm(steps, axis=1) / np.sqrt(basis.weight)
-        self.moved = np.minimum(length, reach)
+        self.moved, self.far = np.minimum(length, reach), length > reach
+        self.cut |= self.far
         steps *= (self.moved / np.maximum(length, 1e-300))[:, None]
         self.steps, self.planes = steps * damping, basis.planes(query.planes, steps * damping)
         total, slopes = curvature.sandwich(meats) + secret, slice(int(kind.site_intercepts), None)
@@ -96,10 +98,9 @@ class NewtonStep:
         self.marginal_variance = np.zeros(len(steps))  # less that of the sites' mean intercept
         self.marginal = self._own_intercepts() if kind.site_intercepts else self.planes[:, 0]
         if kind.family != "logistic":
-            # The step has taken so much out of the errors.
-            self.scales = np.sqrt(
-                np.maximum(self.scales**2 - self.moved**2, (0.3 * self.scales) ** 2)
-            )
+            # The slopes' step has taken so much out of the errors.
+            taken = np.square(steps[:, 1:]).sum(axis=1) / basis.weight
+            self.scales = np.sqrt(np.maximum(self.scales**2 - taken, (0.3 * self.scales) ** 2))
 
     @property
     def noise_shares(self) -> Floats:
@@ -152,7 +153,7 @@ class NewtonStep:
         each, shares = _steadied_together(self.basis.with_level(each, level), level, noise)
         return root @ each @ root, shares
 
-    def _curvature(self, outcome_spread: float) -> tuple[Curvature, Floats]:
+    def _curvature(self, most_scale: Floats) -> tuple[Curvature, Floats]:
         """The loss's; and the steadied kernel sums behind it. It finds the errors' density too."""
         query, basis, kind, noise = self.query, self.basis, self.kind, self.noise["curvature"]
         height = {
@@ -178,7 +179,7 @@ class NewtonStep:
         if kind.family == "quantile":
             chance = basis.size * (basis.size + 2) * np.square(level) / self.near
             factor, scales = _at_the_losses_width(query, level * height)
-            height, self.scales = height * factor, np.minimum(scales, outcome_spread or np.inf)
+            height, self.scales = height * factor, np.minimum(scales, most_scale)
         own, self._alone = self._steadied(self._raw, level, chance + basis.noise(noise))
         own = self._above_its_noise(own)
         self.density, height = level * height, height[:, None, None]
