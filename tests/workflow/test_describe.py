@@ -274,7 +274,10 @@ def test_exact_quartiles_keep_to_heaps_and_whole_numbers_under_a_long_tail(
         loss=lambda rng, i: -tail(rng, i) * (i % 5 > 1),
         year=lambda rng, i: rng.integers(2005, 2020, len(i)),
         rare=lambda _, i: 1 * (i < 1),
+        dose=lambda _, i: 37.5 * (i == 190),
+        local=lambda _, i: 12.5 * (i == 3),
     )
+    frames |= {site: frames[site].drop(columns="local") for site in ("s1", "s2")}
     monkeypatch.chdir(tmp_path)
     study.save("study.toml")
     Path("in").mkdir()
@@ -296,7 +299,9 @@ def test_exact_quartiles_keep_to_heaps_and_whole_numbers_under_a_long_tail(
             heap = (rows[name] == true).mean() > 0.03
             assert found[name, statistic] == pytest.approx(true, rel=0 if heap else 0.1)
     assert found["calcium", "upper quartile"] % 1 == 0
-    assert pd.read_csv("t.csv", index_col=0)["All sites"]["rare"] == "held back"
+    # A mean would give the count, or the value, of the few who differ.
+    for name in ("rare", "dose", "local"):
+        assert not {"mean", "sd", "count", "percent"} & {*found[name].index}
 
 
 def test_a_column_that_is_over_half_empty_is_called_so():

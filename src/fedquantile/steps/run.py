@@ -269,7 +269,7 @@ def run_writers(result: RunResult, sites: Iterable[str]) -> Writers:
         writers["model.json"] = result.model.save
         writers["coefficients.csv"] = partial(write_frame, frame=result.model.coef_table())
     writers |= {f"summaries/{names[one.site]}": one.save for one in result.summaries}
-    # A copy holds no rows, so the folder can be sent on.
+    # A copy holds no rows.
     bare = {site: copy(one) for site, one in result.predictors.items()}
     return writers | {f"predictors/{names[site]}": one.save for site, one in bare.items()}
 

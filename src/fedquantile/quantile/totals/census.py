@@ -21,7 +21,7 @@ from fedquantile.disclosure.messages.description import (
     SurvivalCurve,
 )
 from fedquantile.disclosure.messages.fits import OutcomeScale
-from fedquantile.disclosure.rules import count_people
+from fedquantile.disclosure.rules import count_people, usual_value
 from fedquantile.disclosure.screen import ScreenedRows
 from fedquantile.study.column import Column
 from fedquantile.study.study import Study
@@ -139,6 +139,10 @@ class Census:
                 in_bins = weights * blur * (column.name not in alone)
                 edges = _edges(centre, step, even=self._is_time(column))
                 bins = np.searchsorted(edges, own[at], side="right")
+                if column.name in alone and at.any():
+                    # With no histogram, only the site can tell that a mean rests on a few people.
+                    usual = usual_value(own[at], data.policy.min_cell, data.people[at])
+                    places = places if usual is None else np.full(len(places), _FARTHEST)
                 parts += [
                     [
                         weights @ places,
@@ -195,7 +199,10 @@ class Census:
                     fields = {}
                     if known > 0.5:
                         edges = _edges(*grid, even=self._is_time(column))
-                        fields = _moments(sums, weight, *grid)
+                        # If all but a few share a value, the mean and SD would give the others'.
+                        others = known * (1 - histogram.max() / (histogram.sum() or 1))
+                        if not 1e-6 < others < min_cell - 0.5:
+                            fields = _moments(sums, weight, *grid)
                         fields["centiles"] = _quartiles(histogram, edges, whole=sums[2] < 0.5)
                     events = take(_BINS + 2) if self._is_time(column) else None
                     if events is not None and known > 0.5 and (level or not exposure):
