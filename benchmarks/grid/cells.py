@@ -49,6 +49,7 @@ FURTHER = [
     Cell("plain", "three", "cells", "survey", "logistic", "totals"),
     Cell("plain", "thirty", "none", "independent", "long-tail", "totals"),
     Cell("site-column", "tiny", "none", "independent", "long-tail", "totals"),
+    Cell("plain", "thirty", "none", "independent", "mean-costs", "totals"),
 ]
 # Censoring that differs by arm: at once, or on the days of events. Many rows show a small bias.
 TIMES = [

@@ -25,8 +25,9 @@ QUANTILES = {"normal": 0.5, "skewed": 0.75, "whole": 0.5, "tail": 0.05, "long-ta
 LOGGED = ("censored", "lost-early")
 TIED = ("tied-times", "tied-logs", "tied-midpoints", "tied-twelfths")
 CENSORED = (*LOGGED, *TIED)
-FAMILIES = ("logistic", "linear")
+FAMILIES = {"logistic": "logistic", "linear": "linear", "mean-costs": "linear"}
 QUANTILES |= dict.fromkeys(FAMILIES, 0.5) | dict.fromkeys(CENSORED, 0.3)
+QUANTILES["mean-costs"] = stats.norm.cdf(0.6)  # where their mean lies
 KNOTS = np.array([1994, 2002, 2008, 2016])
 TERMS = {
     "plain": "arm + year + dose",
@@ -142,6 +143,8 @@ def _noise(cell: Cell, score: np.ndarray, rows: pd.DataFrame) -> np.ndarray:
         return 2 * stats.logistic.ppf(stats.norm.cdf(score))
     if cell.outcome == "long-tail":
         return 10 * np.exp(1.2 * score)
+    if cell.outcome == "mean-costs":
+        return (2 + 4 * (rows.arm == "treated")) * np.exp(1.2 * score)
     if cell.outcome != "skewed":
         return 2 * score
     scale = 1.5 + 0.75 * (rows.arm == "treated") + 0.2 * (rows.dose - 5)
@@ -208,7 +211,7 @@ def _fitted(cell: Cell, rows: pd.DataFrame, columns: list[str], text: str, given
     if cell.route != "subgroup" and cell.outcome not in FAMILIES and cell.rows != "survey":
         model = fq.FederatedQuantileRegressor(quantile, formula=text, **settings)
         return model.fit(X, rows.y, rows.site, **given)
-    model = {"formula": text, "family": cell.outcome if cell.outcome in FAMILIES else "quantile"}
+    model = {"formula": text, "family": FAMILIES.get(cell.outcome, "quantile")}
     model |= {"where": {"sex": ["female"]}} if cell.route == "subgroup" else {}
     design = {"strata": "stratum", "cluster": "cluster"} if cell.rows == "survey" else {}
     study = fq.Study(

@@ -102,3 +102,27 @@ def test_a_rare_level_is_not_stepped_over():
         errors.append(model.coef_[1] - 3)
     # The pooled fit's standard error is 0.45.
     assert np.sqrt(np.mean(np.square(errors))) < 0.65
+
+
+@pytest.mark.parametrize("size", [15, 250])
+def test_a_mean_difference_of_costs_is_not_cut_down_with_the_largest(size):
+    gaps, n = [], 1000
+    for seed in range(8):
+        rng = np.random.default_rng(seed)
+        rows = pd.DataFrame({"age": rng.normal(size=n), "arm": 1.0 * (rng.random(n) < 0.15)})
+        rows["y"], rows["site"] = rng.lognormal(7 + rows.arm, 1.2), np.arange(n) // size
+        ours = fitted(LINEAR, rows.assign(size=0.0)).coef_table().set_index("term").loc["arm"]
+        within = rows - rows.groupby("site").transform("mean")
+        pooled = np.linalg.lstsq(within[["arm", "age"]], within.y)[0][0]
+        gaps.append((ours.estimate - pooled) / ours.std_error)
+    assert abs(np.mean(gaps)) < 0.7, gaps
+
+
+def test_a_low_quantile_of_costs_at_tiny_sites_has_a_usable_intercept():
+    errors = []
+    for seed in range(12):
+        rng = np.random.default_rng(seed)
+        X, costs = rng.normal(size=(900, 1)), rng.lognormal(7, 1.8, 900)
+        model = fq.FederatedQuantileRegressor(0.1).fit(X, costs, np.arange(900) // 15)
+        errors.append(model.coef_table().std_error[0])
+    assert max(errors) < 3 * np.median(errors), errors

@@ -265,7 +265,8 @@ class Combination:
         if left > _FAR_FROM_SETTLED:
             raise NotIdentifiedError(
                 f"After {rounds} exchanges the slopes are far from settled. Merge rare levels, use "
-                "less extreme quantiles, or take the logarithm of a skewed outcome."
+                "less extreme quantiles, or take the logarithm of a skewed outcome. If many people "
+                "share one value, such as zero, ask only for quantiles beyond it."
             )
         return replace(
             state,

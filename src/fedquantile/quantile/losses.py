@@ -37,14 +37,18 @@ class CheckLoss(NamedTuple):
 
 
 class SquaredLoss(NamedTuple):
-    """Its score is the residual over `width`, within each row's `limit`."""
+    """Its score is the residual over `width`, within each row's `limit`.
+
+    Its kernel falls to 0 at twice the limit. A sharp edge would tell on which side someone is.
+    """
 
     width: Any
     limit: Any = np.inf
 
     def at(self, y: Floats, fitted: Floats) -> tuple[Floats, Floats]:
         standard = (y - fitted) / self.width
-        return np.clip(standard, -self.limit, self.limit), 1.0 * (np.abs(standard) < self.limit)
+        kernel = np.clip(2 - np.abs(standard) / self.limit, 0, 1)
+        return np.clip(standard, -self.limit, self.limit), kernel
 
     @property
     def height(self) -> Any:

@@ -79,6 +79,7 @@ class Search:
         )
         self._uneven = start.rows_per_person * (1 + (start.weight.spread / start.weight.mean) ** 2)
         self._columns = start.column_mean, start.column_spread
+        self._least_width = 0.0  # of a squared loss
         self._resolution = 1.0  # the least variance, over the first metric's, that would have shown
         self._noise = 0.0 if exact else 0.5 * repeats**0.5  # in a curvature, over the bound
         drawn = synthetic(self._terms, *self._columns)
@@ -132,11 +133,15 @@ class Search:
         self._resolution *= basis.least
         hidden = len(basis.free) < held.sum() and self._resolution > _RESOLVED and self._rounds < 5
         settled = not hidden and self._has_settled(step, left, wanted, separated=bool(no_value))
+        long_tail = self.kind.family == "linear" and self._widen(
+            query, sums["beyond"][0], noise["beyond"]
+        )
+        settled = settled and not long_tail
         if not settled and self._rounds > 1:
             step.widen_by_itself()
             # A small set beside a larger one with its columns is not worth another exchange.
             slight = self._start.share * max(left, 1) ** 2 < _SLIGHT
-            settled = slight and not (self._exact or hidden or step.cut[wanted].any())
+            settled = slight and not (self._exact or hidden or long_tail or step.cut[wanted].any())
         if self.kind.censored and self._rounds > 1:
             self._require_events(query.quantiles, sums["beyond"], wanted, noise["beyond"])
         if self._exact and left < 0.5:
@@ -156,6 +161,13 @@ class Search:
         )
         magnify = hidden or self._rounds == 1
         self.query = None if settled else self._query(step.guess(magnify=magnify), of_levels)
+
+    def _widen(self, query: Query, beyond: float, noise: float) -> bool:
+        """Raise the limit on residuals if people are `beyond` it, since a mean needs them all."""
+        if found := bool(beyond > max(3 * noise, 1)):
+            # In a tail as long as that of costs, this leaves half a person beyond.
+            self._least_width = query.widths[0] * min(2 * beyond, 16) ** (2 / 3)
+        return found
 
     def _has_settled(
         self, step: NewtonStep, left: float, wanted: Bools, *, separated: bool
@@ -218,7 +230,7 @@ class Search:
             axis=0,
         )
         if self.kind.family == "linear":
-            widths = windows = _LINEAR_WIDTH * scales
+            widths = windows = np.maximum(_LINEAR_WIDTH * scales, self._least_width)
         centre, spread = self._columns
         coded = np.repeat(
             [bool(c.levels) for c in self._terms.columns],
@@ -293,7 +305,7 @@ class Search:
     def _require_events(self, taus: Floats, beyond: Floats, wanted: Bools, noise: float) -> None:
         if (short := wanted & (beyond < 2 + 2 * noise)).any():
             # The planes have not settled, so the advice keeps well clear of the last events.
-            ample = beyond > max(10 + 2 * noise, beyond.max() / 5)
+            ample = np.minimum.accumulate(beyond) > max(10 + 2 * noise, beyond.max() / 3)
             lower = taus[(taus < taus[short][0]) & ample]
             raise NotReached(
                 "The follow-up does not reach quantile "

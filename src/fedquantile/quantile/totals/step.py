@@ -241,7 +241,9 @@ class NewtonStep:
             return marginal
         penalty = PENALTY * np.minimum(taus, 1 - taus) / query.spread
         factor = (1 / penalty + 1 / self.density) / weight
-        self.spread = float(np.median(normal_density(ndtri(taus)) * weight / curvature))
+        # A plane that has swung past all the rows would make it, and so the noise, far too large.
+        spread = np.median(normal_density(ndtri(taus)) * weight / curvature)
+        self.spread = float(min(spread, 1.5 * query.spread))
         # A small site's quantile is off by a part of the gap between its residuals, which does not
         # average out.
         bias = 0.6 * self.sampling.sites / rows / self.density * np.abs(taus - 0.5)

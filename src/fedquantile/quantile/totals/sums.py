@@ -102,6 +102,8 @@ def blocks(query: Query, kind: SumsKind) -> dict[str, SumBlock]:
     if kind.censored:
         found |= {"censored": SumBlock(square, matrix), "beyond": SumBlock((count,), 2.0)}
         found["followed"] = SumBlock((1, size, size), matrix)
+    if kind.family == "linear":
+        found["beyond"] = SumBlock((count,), 1.0)
     if query.by_site:
         found["sites"] = SumBlock((size, size), 2 * matrix / query.by_site, False)
     if kind.axis in [column.name for column in query.columns]:
@@ -149,6 +151,7 @@ class SiteSums:
         if (event := self._rows.event) is not None and kind.censored:
             times = untied(self._rows.y, event, model.formula.outcome, query.grid)
             self._rows = replace(self._rows, y=times)
+        self._of_person = 1 / np.bincount(self._rows.people)[self._rows.people]  # each row's share
         self._between = data.between_imputations if data.completions else 0.0
         self._columns = columns.encode(data.table)[kept]
         self._left_out = data.counts.incomplete + np.count_nonzero(~listed)
@@ -176,6 +179,8 @@ class SiteSums:
             within, _, bounded = self._bounded(given, within=True)
             found["within"] = within[0].T * bounded @ within[0]
         scores, kernels = loss.at(rows.y, fitted)[0], wide.at(rows.y, near)[1] + 1e-100
+        if kind.family == "linear":
+            found["beyond"] = (1 - kernels) @ self._of_person
         if kind.site_intercepts and local:
             scores = self._less_intercepts_bias(scores, kernels, near, weights)
         scores, kernels = scores * weights, kernels * weights
@@ -297,8 +302,7 @@ class SiteSums:
         return np.asarray(np.clip(scores + shares * pull, -1, 1))
 
     def _of_columns(self, plain: Floats) -> dict[str, Floats]:
-        rows, query = self._rows, self._query
-        each = 1 / self._by_person(np.ones(len(rows)))[rows.people]
+        rows, query, each = self._rows, self._query, self._of_person
         standard = np.clip((self._columns - query.column_centre) / query.column_spread, -1, 1)
         people = self._summed(rows.people) @ (self._z[0] * plain[:, None])
         people *= np.minimum(np.sqrt(query.bound) / np.linalg.norm(people, axis=1), 1)[:, None]
@@ -347,8 +351,7 @@ class SiteSums:
             return np.array([z.T * kernel @ z for kernel in each])
 
         if (event := self._rows.event) is not None and self._kind.censored:
-            each = 1 / self._by_person(np.ones(len(z)))[self._rows.people]
-            beyond = (self._rows.y > fitted) @ (event * each)
+            beyond = (self._rows.y > fitted) @ (event * self._of_person)
             # One matrix serves all the planes, so that it tells little more of anyone.
             followed = (event | (self._rows.y > fitted)).mean(axis=0, keepdims=True)
             return {
