@@ -126,3 +126,11 @@ def test_a_low_quantile_of_costs_at_tiny_sites_has_a_usable_intercept():
         model = fq.FederatedQuantileRegressor(0.1).fit(X, costs, np.arange(900) // 15)
         errors.append(model.coef_table().std_error[0])
     assert max(errors) < 3 * np.median(errors), errors
+
+
+def test_a_level_far_from_the_first_plane_is_not_taken_for_a_long_tail():
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame({"age": rng.normal(size=2000), "arm": 1.0 * (np.arange(2000) % 25 == 0)})
+    rows["y"], rows["site"] = 20 * rows.arm + rng.normal(size=2000), np.arange(2000) // 200
+    age = fitted(LINEAR, rows.assign(size=0.0)).coef_table().set_index("term").loc["age"]
+    assert age.std_error < 2 / np.sqrt(2000)

@@ -275,6 +275,8 @@ def test_exact_quartiles_keep_to_heaps_and_whole_numbers_under_a_long_tail(
         year=lambda rng, i: rng.integers(2005, 2020, len(i)),
         rare=lambda _, i: 1 * (i < 1),
         dose=lambda _, i: 37.5 * (i == 190),
+        since=lambda _, i: 2020 + 3 * (i == 190),
+        given=lambda _, i: i * (i % 2) + 37.5 * (i == 190),
         local=lambda _, i: 12.5 * (i == 3),
     )
     frames |= {site: frames[site].drop(columns="local") for site in ("s1", "s2")}
@@ -300,8 +302,10 @@ def test_exact_quartiles_keep_to_heaps_and_whole_numbers_under_a_long_tail(
             assert found[name, statistic] == pytest.approx(true, rel=0 if heap else 0.1)
     assert found["calcium", "upper quartile"] % 1 == 0
     # A mean would give the count, or the value, of the few who differ.
-    for name in ("rare", "dose", "local"):
+    for name in ("rare", "dose", "local", "since"):
         assert not {"mean", "sd", "count", "percent"} & {*found[name].index}
+    by_arm = pd.read_csv("n.csv").query("site.isna() and group.notna() and column == 'given'")
+    assert "median" in {*by_arm.statistic} and "mean" not in {*by_arm.statistic}
 
 
 def test_a_column_that_is_over_half_empty_is_called_so():

@@ -13,7 +13,6 @@ from fedquantile.disclosure.screen import ScreenedRows
 from fedquantile.errors import InputError
 from fedquantile.study.column import Column
 from fedquantile.study.limits import LARGEST_VALUE
-from fedquantile.study.variables import Variable
 from fedquantile.tables.design import Design
 from fedquantile.tables.time_grid import NO_GRID, TimeGrid, time_grid
 
@@ -49,7 +48,7 @@ def moments_of(data: ScreenedRows) -> Moments:
     )
 
 
-def outcome_scale(data: ScreenedRows, left: Variable | None) -> OutcomeScale | None:
+def outcome_scale(data: ScreenedRows, grid: TimeGrid) -> OutcomeScale | None:
     """Of a model's rows; None if too few have an event."""
     seen = np.ones(len(data), bool) if data.event is None else data.event
     if not (count := data.shown(seen)):
@@ -57,13 +56,14 @@ def outcome_scale(data: ScreenedRows, left: Variable | None) -> OutcomeScale | N
     mean, spread = data.moments(data.y, seen)
     step = outcome_step(data.y[seen], data.policy.min_cell)
     observed = round(min(count / data.released_counts.used, 1), 2)
-    return OutcomeScale(mean, spread, step, observed, grid_of_times(data, left))
+    return OutcomeScale(mean, spread, step, observed, grid)
 
 
-def grid_of_times(data: ScreenedRows, left: Variable | None) -> TimeGrid:
+def grid_of_times(data: ScreenedRows) -> TimeGrid:
+    """Of all a site's rows: those of two subgroups could differ by one person's time."""
     if (event := data.event) is None:
         return NO_GRID
-    return time_grid(data.y[event], data.people[event], left, data.policy.min_cell)
+    return time_grid(data.y[event], data.people[event], data.policy.min_cell)
 
 
 def outcome_step(y: Floats, fewest_tied: int = 0) -> float:

@@ -22,6 +22,8 @@ EXACT = (
 INFERABLE = (
     "About how many rows there are, the columns' names, the common levels, and each column's "
     "mean and spread.",
+    "The unit of the times to an event and, if visits are uneven, the times at which at least "
+    "min_cell people had one. These carry no noise.",
     "The outcome that the models expect for any values of the columns. For an unusual person it "
     "can be near the true one, and hint that the person is among the rows.",
     "For someone who knows every other cell of the table, a better guess at the last one. "

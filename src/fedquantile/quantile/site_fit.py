@@ -50,7 +50,7 @@ from fedquantile.study.plan import Model
 from fedquantile.tables.design import Design
 from fedquantile.tables.events import kaplan_meier
 from fedquantile.tables.models import LacksColumn
-from fedquantile.tables.time_grid import untied
+from fedquantile.tables.time_grid import NO_GRID, untied
 
 _FEWEST_NEAR = 0.1  # rows in the kernel
 _FEWEST_STEPS = 8
@@ -74,6 +74,7 @@ class _Planes(NamedTuple):
 def coefficient_parts(site: Site) -> dict[str, Any]:
     """The parts of a summary that serve the coefficients."""
     parts, outcomes, reasons, spent = {}, {}, {}, defaultdict[bytes, set[str]](set)
+    times = NO_GRID if site.data.too_few else grid_of_times(site.data)
     for model in site.plan:
         data = site.models[model.name]
         if isinstance(data, LacksColumn):
@@ -81,8 +82,10 @@ def coefficient_parts(site: Site) -> dict[str, Any]:
         elif why := site.data.too_few or data.too_few:
             reasons[model.name] = f"Its summary has no fit, because {why}."
         else:
-            if scale := outcome_scale(data, model.formula.outcome):
+            if scale := outcome_scale(data, NO_GRID if data.event is None else times):
                 outcomes[model.name] = scale
+            if data.event is not None:
+                data = replace(data, y=untied(data.y, data.event, model.formula.outcome, times))
             try:
                 parts[model.name] = _model_part(data, model, spent, site.data.n_people)
             except (PolicyError, SolverError) as error:
@@ -130,9 +133,6 @@ class _SiteFit:
     """Everything is computed under the secret weights, and each matrix from secret mixtures."""
 
     def __init__(self, data: ScreenedRows, model: Model, terms: ReleasedTerms) -> None:
-        if data.event is not None:
-            left = model.formula.outcome
-            data = replace(data, y=untied(data.y, data.event, left, grid_of_times(data, left)))
         self._data, self._model, self._terms = data, model, terms
         self._censored = data.event is not None and not data.event.all()
         weights, order = terms.weights * data.secret, terms.order

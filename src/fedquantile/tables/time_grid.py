@@ -42,15 +42,15 @@ def recorded(y: Floats, left: Variable | None) -> Floats:
     return np.where(_is_log(y), np.rint(np.exp(y.clip(0, 20))), y)
 
 
-def time_grid(y: Floats, people: Ints, left: Variable | None, fewest: int) -> TimeGrid:
+def time_grid(y: Floats, people: Ints, fewest: int) -> TimeGrid:
     """As far as the events at `y` show it, by times and gaps that so many people share.
 
     The step is the least such gap. A larger one would carry a censored time past the next visit.
     """
     y = y[np.unique(people, return_index=True)[1]]
-    times = recorded(y, left)
+    times = recorded(y, None)
     # Zero is the log of 1 only among other logs.
-    times[y == 0] += not (left and left.steps) and _is_log(y).sum() > np.count_nonzero(y) / 2
+    times[y == 0] += _is_log(y).sum() > np.count_nonzero(y) / 2
     values, counts = np.unique(times, return_counts=True)
     gaps = np.diff(values)
     unit = 10 ** (np.floor(np.log10(gaps)) - 3)
@@ -81,7 +81,7 @@ def untied(y: Floats, event: Bools, left: Variable | None, grid: TimeGrid) -> Fl
         later = left.transformed(later)
     else:
         np.log(later, out=later, where=_is_log(y))
-    return np.where(~event & (gaps > 0), later, y)
+    return np.where(~event & (gaps > 0) & np.isfinite(later), later, y)
 
 
 def _is_log(y: Floats) -> Bools:

@@ -25,7 +25,7 @@ PARTS = ("conformal", "predictor", "description")
 _MEANINGS = {
     "rows": "how many rows were used, left out and imputed",
     "moments": "the mean and spread of each column, level and the outcome",
-    "outcomes": "the mean, spread and usual step of each model's outcome",
+    "outcomes": "each model's outcome: its mean, spread and step, and any uneven visits' times",
     "models.covariance": "how each model's terms vary together",
     "models.fit": "each model's coefficients, and their sampling error",
     "description": "for Table 1: counts, means, spreads and quartiles, also by exposure",

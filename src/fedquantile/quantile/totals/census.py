@@ -10,6 +10,7 @@ from itertools import combinations
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from fedquantile.arrays import Bools, Floats, Ints
 from fedquantile.disclosure.describing import MAX_EXPOSURE_LEVELS, exposure_groups
@@ -112,8 +113,8 @@ class Census:
     ) -> Floats:
         """A site's part of the totals. A column that it holds `alone` has no histogram."""
         parts: list[Any] = [np.ravel(np.reshape(sets, (-1, 2)) * allowed[1][:, None])]
-        values, held = self._values(data), {*data.table.names}
-        for group, given in zip(self._members(data), allowed[0], strict=True):
+        values, held, members = self._values(data), {*data.table.names}, self._members(data)
+        for group, given in zip(members, allowed[0], strict=True):
             parts.append(np.array([group.sum(), count_people(group, data.groups)]) * given[0])
             for j, (column, own) in enumerate(zip(self._columns, values, strict=True)):
                 at = group & ~np.isnan(own) & given[1 + j]
@@ -139,16 +140,15 @@ class Census:
                 in_bins = weights * blur * (column.name not in alone)
                 edges = _edges(centre, step, even=self._is_time(column))
                 bins = np.searchsorted(edges, own[at], side="right")
-                if column.name in alone and at.any():
-                    # With no histogram, only the site can tell that a mean rests on a few people.
-                    usual = usual_value(own[at], data.policy.min_cell, data.people[at])
-                    places = places if usual is None else np.full(len(places), _FARTHEST)
+                if column.name in alone and any(_few_differ(data, own, one) for one in members):
+                    places = np.full(len(places), _FARTHEST)  # no histogram would show that
                 parts += [
                     [
                         weights @ places,
                         weights @ np.square(places),
                         np.count_nonzero(own[at] % 1),
                         np.sum(np.abs(places) == _FARTHEST),
+                        count_people(at & (own != 0), data.groups),
                     ],
                     np.bincount(bins, in_bins, _BINS + 2),
                 ]
@@ -158,7 +158,7 @@ class Census:
 
     def size(self) -> int:
         each = (
-            3 + (2 * len(c.levels) or 4 + (_BINS + 2) * (1 + self._is_time(c)))
+            3 + (2 * len(c.levels) or 5 + (_BINS + 2) * (1 + self._is_time(c)))
             for c in self._columns
         )
         return 2 * self._sets + len(self._groups) * (2 + sum(each))
@@ -167,7 +167,8 @@ class Census:
         self, totals: Floats, grids: Mapping[str, tuple[float, float]], min_cell: int
     ) -> tuple[Description | None, Ints]:
         """Table 1 without its small counts; and each set's rows and people, or 0 if not given."""
-        position, groups, curves = 0, [], []
+        position, curves, few = 0, [], set()
+        found: list[tuple[str, str, int, int, dict[str, Described]]] = []
 
         def take(count: int) -> Floats:
             nonlocal position
@@ -192,17 +193,18 @@ class Census:
                     )
                 else:
                     sums, histogram, grid = (
-                        take(4),
+                        take(5),
                         take(_BINS + 2),
                         grids.get(column.name, (0.0, 1.0)),
                     )
                     fields = {}
                     if known > 0.5:
                         edges = _edges(*grid, even=self._is_time(column))
-                        # If all but a few share a value, the mean and SD would give the others'.
+                        fields = _moments(sums, weight, *grid)
                         others = known * (1 - histogram.max() / (histogram.sum() or 1))
-                        if not 1e-6 < others < min_cell - 0.5:
-                            fields = _moments(sums, weight, *grid)
+                        varies = fields.get("spread", 0) > 1e-4 * grid[1]
+                        if varies and min(others, sums[4]) < min_cell - 0.5:
+                            few.add((exposure, column.name))
                         fields["centiles"] = _quartiles(histogram, edges, whole=sums[2] < 0.5)
                     events = take(_BINS + 2) if self._is_time(column) else None
                     if events is not None and known > 0.5 and (level or not exposure):
@@ -223,6 +225,12 @@ class Census:
                         weight=float(weight) if weighted else None,
                         **fields,
                     )
+            found.append((exposure, level, rows, people, described))
+        groups = []
+        for exposure, level, rows, people, described in found:
+            # If all but a few share a value, a mean and SD give theirs. So would the other groups'.
+            for name in described.keys() & {name for within, name in few if within == exposure}:
+                described[name] = replace(described[name], mean=None, spread=None)
             if self._study is not None and rows:
                 outcome, event = (
                     described.pop(self._study.outcome, Described()),
@@ -283,6 +291,13 @@ class Census:
         y = data.with_classes(self._study.classes).y
         values.append(np.where(y < 0, np.nan, y) if self._study.classes else y)
         return values + ([] if data.event is None else [data.event.astype(float)])
+
+
+def _few_differ(data: ScreenedRows, values: Floats, group: Bools) -> bool:
+    at = group & ~np.isnan(values)
+    if len(np.unique(values[at])) < 2:
+        return False
+    return usual_value(values[at], data.policy.min_cell, data.people[at]) is not None
 
 
 def _of_levels(

@@ -79,7 +79,7 @@ class Search:
         )
         self._uneven = start.rows_per_person * (1 + (start.weight.spread / start.weight.mean) ** 2)
         self._columns = start.column_mean, start.column_spread
-        self._least_width = 0.0  # of a squared loss
+        self._least_width = self._enough = 0.0  # of a squared loss
         self._resolution = 1.0  # the least variance, over the first metric's, that would have shown
         self._noise = 0.0 if exact else 0.5 * repeats**0.5  # in a curvature, over the bound
         drawn = synthetic(self._terms, *self._columns)
@@ -164,10 +164,16 @@ class Search:
 
     def _widen(self, query: Query, beyond: float, noise: float) -> bool:
         """Raise the limit on residuals if people are `beyond` it, since a mean needs them all."""
-        if found := bool(beyond > max(3 * noise, 1)):
-            # In a tail as long as that of costs, this leaves half a person beyond.
-            self._least_width = query.widths[0] * min(2 * beyond, 16) ** (2 / 3)
-        return found
+        width = query.widths[0]
+        if self._rounds == 1:
+            return False  # they may only lie far from the first plane
+        if beyond <= max(3 * noise, 1):
+            self._enough = width
+            return False
+        # In a tail as long as that of costs, this leaves half a person beyond.
+        wider = width * min(2 * beyond, 16) ** (2 / 3)
+        self._least_width = min(wider, self._enough) if self._enough > width else wider
+        return True
 
     def _has_settled(
         self, step: NewtonStep, left: float, wanted: Bools, *, separated: bool
@@ -184,6 +190,10 @@ class Search:
             least = (0.15 + relative_width(max(self._rows, 5), step.basis.size)) * step.scales
             if (query.widths >= 2 * np.hypot(least, outcome.step))[wanted].any():
                 return False
+        # A squared loss's noise is in proportion to its width.
+        needed = max(_LINEAR_WIDTH * step.scales[0], self._least_width)
+        if family == "linear" and not self._exact and query.widths[0] > 2 * needed:
+            return False
         # Under separation the steps are small beside their errors, but do not shrink.
         growing = np.abs(step.steps).max() >= 3 + 0.1 * np.sqrt(step.basis.weight)
         if family == "logistic" and growing and not separated:
