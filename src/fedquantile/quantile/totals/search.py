@@ -133,9 +133,7 @@ class Search:
         self._resolution *= basis.least
         hidden = len(basis.free) < held.sum() and self._resolution > _RESOLVED and self._rounds < 5
         settled = not hidden and self._has_settled(step, left, wanted, separated=bool(no_value))
-        long_tail = self.kind.family == "linear" and self._widen(
-            query, sums["beyond"][0], noise["beyond"]
-        )
+        long_tail = self.kind.family == "linear" and self._widen(query, sums, noise)
         settled = settled and not long_tail
         if not settled and self._rounds > 1:
             step.widen_by_itself()
@@ -157,17 +155,17 @@ class Search:
             tuple(names[j] for j in no_value),
             errors_in_words(step),
             share_below(step, wanted),
-            0.0 if settled else np.inf if step.far[wanted].any() else left,
+            0.0 if settled else np.inf if long_tail or step.far[wanted].any() else left,
         )
         magnify = hidden or self._rounds == 1
         self.query = None if settled else self._query(step.guess(magnify=magnify), of_levels)
 
-    def _widen(self, query: Query, beyond: float, noise: float) -> bool:
-        """Raise the limit on residuals if people are `beyond` it, since a mean needs them all."""
-        width = query.widths[0]
+    def _widen(self, query: Query, sums: Mapping[str, Floats], noise: Mapping[str, Any]) -> bool:
+        """Raise the limit on residuals if people are beyond it, since a mean needs them all."""
+        width, beyond = query.widths[0], sums["beyond"][0]
         if self._rounds == 1:
             return False  # they may only lie far from the first plane
-        if beyond <= max(3 * noise, 1):
+        if beyond <= max(3 * noise["beyond"], 1):
             self._enough = width
             return False
         # In a tail as long as that of costs, this leaves half a person beyond.
