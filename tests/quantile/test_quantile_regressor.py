@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from scipy import stats
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.estimator_checks import check_estimator
 
@@ -279,3 +280,13 @@ def test_a_study_s_clusters_widen_the_errors():
     # A median slope on 59 independent schools has an error of about 1.25 / √59.
     assert 0.1 < model.coef_table().std_error[1] < 0.3
     assert "59 groups" in model.standard_errors_
+
+
+def test_a_low_quantile_of_costs_has_the_known_error():
+    n, errors = 2000, []
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        model = fq.QuantileRegressor(0.1).fit(rng.normal(size=(n, 1)), rng.lognormal(0, 1.8, n))
+        errors.append(model.coef_table().std_error[1])
+    law = stats.lognorm(1.8)
+    assert np.mean(errors) == pytest.approx(0.3 / law.pdf(law.ppf(0.1)) / np.sqrt(n), rel=0.2)

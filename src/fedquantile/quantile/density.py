@@ -11,6 +11,7 @@ from fedquantile.quantile.solver.exact import solve
 _Z_95 = 1.959963984540054
 _FLAT = 1e-9
 
+_NEARLY_NONE = 0.15  # of the rows on the outer side of the fit
 _LEAST_WINDOW = 4  # rows on each side of the fit
 
 
@@ -52,6 +53,21 @@ def kernel_width(residuals: Floats, tau: float, weights: Floats | None, noise: f
     deviation = math.sqrt(max(squares, 0) / max(n - 1, 1))
     spreads = [s for s in (deviation, _quartile_range(residuals, weights) / 1.34) if s > noise]
     return float(ndtri(tau + h) - ndtri(tau - h)) * min(spreads, default=0.0)
+
+
+def uncrowded(width: float, residuals: Floats, tau: float, rows: float, noise: float) -> float:
+    """Powell's `width`; or, where a skewed outcome ends, one that spans Hall and Sheather's rows.
+
+    Its low quantiles crowd against zero, and a kernel that reaches past them flattens the density.
+    """
+    n, half = len(residuals), width / 2
+    beyond = np.count_nonzero(residuals < -half if tau <= 0.5 else residuals > half)
+    if beyond > _NEARLY_NONE * n * min(tau, 1 - tau):
+        return width
+    sizes = np.abs(residuals)
+    sizes = sizes[(sizes > noise) & (sizes < half)]
+    rank = math.ceil(max(2 * n * quantile_step(rows, tau), _LEAST_WINDOW))
+    return 2 * float(np.partition(sizes, rank)[rank]) if len(sizes) > 2 * rank else width
 
 
 def sparsity(residuals: Floats, tau: float, size: int, noise: float) -> float:

@@ -19,6 +19,7 @@ from fedquantile.quantile.density import (
     normal_density,
     quantile_step,
     sparsity,
+    uncrowded,
 )
 from fedquantile.quantile.solver.exact import Solution, solve_design
 from fedquantile.quantile.solver.matrix import SolverMatrix
@@ -86,7 +87,7 @@ def fit_with_covariance(
     rows ("iid"), or Hendricks and Koenker's from the fits on either side ("nid"). J_st is
     (min(s, t) − s t) Σ z zᵀ; with weights or `groups` (codes from 0) it is instead the observed
     covariance of the rows' or groups' scores w ψ z. A "bootstrap" takes the sandwich's place.
-    "auto" is "ker", with the density corrected in a thin tail.
+    "auto" is "ker", narrowed where a skewed outcome ends, and corrected in a thin tail.
     """
     if method == "bootstrap":
         return _bootstrapped(design, y, quantiles, groups, seed)
@@ -177,22 +178,25 @@ def _auto_bread(design: SolverMatrix, fit: PlaneFit, tau: float, to_columns: Flo
 
     His kernel takes in the crowded centre, and the rows that the fit has drawn to itself.
     """
-    bread, n = _kernel_bread(design, fit, tau, to_columns), design.n_rows
+    n, width = design.n_rows, kernel_width(fit.residuals, tau, design.weights, fit.noise)
     rows = n if design.weights is None else effective_rows(design.weights)
+    width = uncrowded(width, fit.residuals, tau, rows, fit.noise)
+    bread = _kernel_bread(design, fit, tau, to_columns, width)
     if not has_thin_tail(rows, design.size, tau) or np.isnan(bread.matrix).any():
         return bread
     if n < design.size + 2:
         return bread._replace(unsupported=np.ones(design.size, bool))
     shares = (np.ones(n) if design.weights is None else design.weights) / n
     errors = fit.residuals * (np.abs(fit.residuals) > fit.noise)
-    width = kernel_width(fit.residuals, tau, design.weights, fit.noise)
     held_out, near = held_out_sparsity(errors, shares, tau, design.size)
     factor = held_out * (shares @ normal_density(errors / width)) / width
     return bread._replace(matrix=bread.matrix * factor, df=max(near / 2, 1))
 
 
-def _kernel_bread(design: SolverMatrix, fit: PlaneFit, tau: float, to_columns: Floats) -> _Bread:
-    width = kernel_width(fit.residuals, tau, design.weights, fit.noise)
+def _kernel_bread(
+    design: SolverMatrix, fit: PlaneFit, tau: float, to_columns: Floats, width: float = 0
+) -> _Bread:
+    width = width or kernel_width(fit.residuals, tau, design.weights, fit.noise)
     if width == 0:
         return _Bread(to_columns * math.nan, design.n_rows, np.zeros(design.size, dtype=bool))
     reach = _KERNEL_REACH * width
