@@ -210,3 +210,13 @@ def test_sites_too_small_for_their_own_intercepts_are_told_at_which_quantiles():
     assert any("own intercepts at quantile 0.9." in note for note in own.notes_)
     shared = fq.FederatedQuantileRegressor(0.9, site_intercepts=False).fit(X, y, sites)
     assert not any("own intercepts" in note for note in shared.notes_)
+
+
+def test_a_step_that_is_long_only_by_noise_does_not_cost_a_small_study_its_fit():
+    notes = []
+    for seed in range(12):
+        rng = np.random.default_rng(seed)
+        X = rng.normal(size=(120, 6))
+        model = fq.FederatedQuantileRegressor([0.1, 0.5, 0.9], method="iterative")
+        notes += model.fit(X, 3 * X[:, 0] + rng.normal(size=120), np.arange(120) % 2).notes_
+    assert not any("far from settled" in note for note in notes)

@@ -80,7 +80,10 @@ class NewtonStep:
         reach: Any = {"quantile": query.scales, "linear": np.inf, "logistic": 2.0}[kind.family]
         steps = self._for_rare_levels(steps, secret, of_levels, np.reshape(reach, (-1, 1)), first)
         length = np.linalg.norm(steps, axis=1) / np.sqrt(basis.weight)
-        self.moved, self.far = np.minimum(length, reach), length > reach
+        by_noise = np.sqrt(
+            np.abs(np.einsum("qii,i->q", secret, 1.0 * basis.free_rows)) / basis.weight
+        )
+        self.moved, self.far = np.minimum(length, reach), length > np.maximum(reach, 2 * by_noise)
         self.cut |= self.far
         steps *= (self.moved / np.maximum(length, 1e-300))[:, None]
         self.steps, self.planes = steps * damping, basis.planes(query.planes, steps * damping)
