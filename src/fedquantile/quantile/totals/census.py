@@ -114,6 +114,14 @@ class Census:
         """A site's part of the totals. A column that it holds `alone` has no histogram."""
         parts: list[Any] = [np.ravel(np.reshape(sets, (-1, 2)) * allowed[1][:, None])]
         values, held, members = self._values(data), {*data.table.names}, self._members(data)
+        # With no histogram, only the site can tell that a mean would rest on a few people.
+        withheld = {
+            column.name
+            for column, own in zip(self._columns, values, strict=True)
+            if column.name in alone
+            and not column.levels
+            and any(_few_differ(data, own, group) for group in members)
+        }
         for group, given in zip(members, allowed[0], strict=True):
             parts.append(np.array([group.sum(), count_people(group, data.groups)]) * given[0])
             for j, (column, own) in enumerate(zip(self._columns, values, strict=True)):
@@ -140,8 +148,8 @@ class Census:
                 in_bins = weights * blur * (column.name not in alone)
                 edges = _edges(centre, step, even=self._is_time(column))
                 bins = np.searchsorted(edges, own[at], side="right")
-                if column.name in alone and any(_few_differ(data, own, one) for one in members):
-                    places = np.full(len(places), _FARTHEST)  # no histogram would show that
+                if column.name in withheld:
+                    places = np.full(len(places), _FARTHEST)  # read as wild values, with no mean
                 parts += [
                     [
                         weights @ places,
