@@ -35,7 +35,7 @@ KNOWN = [
     Cell(terms="interaction", sites="unlike", gaps="column"),
     Cell(terms="spline", sites="unlike", gaps="column"),
 ]
-# What only a study's totals give: other families, a column of the site itself, and a survey.
+# Other families, a column of the site itself, a survey, long tails, and the smallest sites.
 FURTHER = [
     Cell("interaction", "three", "cells", "weighted", "logistic", "totals"),
     Cell("rare-confounder", "unlike", "column", "repeated", "logistic", "subgroup"),
@@ -50,6 +50,8 @@ FURTHER = [
     Cell("plain", "thirty", "none", "independent", "long-tail", "totals"),
     Cell("site-column", "tiny", "none", "independent", "long-tail", "totals"),
     Cell("plain", "thirty", "none", "independent", "mean-costs", "totals"),
+    Cell("plain", "tiny", "none", "independent", "fanning", "totals"),
+    Cell("plain", "three", "none", "independent", "low-costs", "one-table"),
 ]
 # Censoring that differs by arm: at once, or on the days of events. Many rows show a small bias.
 TIMES = [
@@ -61,6 +63,7 @@ TIMES = [
     Cell("plain", "tiny", "none", "independent", "tied-logs", "totals"),
     Cell("plain", "tiny", "none", "weighted", "tied-midpoints", "totals"),
     Cell("interaction", "three", "cells", "repeated", "tied-twelfths", "totals"),
+    Cell("plain", "three", "none", "independent", "tied-visits", "totals"),
 ]
 
 

@@ -22,12 +22,14 @@ SIZES = {
     "tiny": [15] * 80,
 }
 QUANTILES = {"normal": 0.5, "skewed": 0.75, "whole": 0.5, "tail": 0.05, "long-tail": 0.95}
+QUANTILES |= {"fanning": 0.9, "low-costs": 0.1}
 LOGGED = ("censored", "lost-early")
-TIED = ("tied-times", "tied-logs", "tied-midpoints", "tied-twelfths")
+TIED = ("tied-times", "tied-logs", "tied-midpoints", "tied-twelfths", "tied-visits")
 CENSORED = (*LOGGED, *TIED)
 FAMILIES = {"logistic": "logistic", "linear": "linear", "mean-costs": "linear"}
 QUANTILES |= dict.fromkeys(FAMILIES, 0.5) | dict.fromkeys(CENSORED, 0.3)
 QUANTILES["mean-costs"] = stats.norm.cdf(0.6)  # where their mean lies
+VISITS = np.r_[0:12:0.5, 12:18, 18:40:2]  # they thin out, as in a trial
 KNOTS = np.array([1994, 2002, 2008, 2016])
 TERMS = {
     "plain": "arm + year + dose",
@@ -127,6 +129,8 @@ def _tied(cell: Cell, times: np.ndarray) -> np.ndarray:
         return np.log(np.exp((times - 7) / 4).round().clip(1))
     if cell.outcome == "tied-twelfths":
         return (times.round() / 12).round(2)
+    if cell.outcome == "tied-visits":
+        return VISITS[np.abs(np.asarray(times)[:, None] - VISITS).argmin(axis=1)]
     return times.round() + 0.5 * (cell.outcome == "tied-midpoints")
 
 
@@ -141,7 +145,9 @@ def _noise(cell: Cell, score: np.ndarray, rows: pd.DataFrame) -> np.ndarray:
     """Increasing in the normal `score`, so that a quantile of the one gives that of the other."""
     if cell.outcome == "logistic":
         return 2 * stats.logistic.ppf(stats.norm.cdf(score))
-    if cell.outcome == "long-tail":
+    if cell.outcome == "fanning":
+        return (1.5 + 1.5 * (rows.arm == "treated")) * score
+    if cell.outcome in ("long-tail", "low-costs"):
         return 10 * np.exp(1.2 * score)
     if cell.outcome == "mean-costs":
         return (2 + 4 * (rows.arm == "treated")) * np.exp(1.2 * score)

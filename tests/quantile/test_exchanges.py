@@ -205,11 +205,24 @@ def test_a_plane_that_is_still_far_from_the_rows_is_refused():
 
 def test_sites_too_small_for_their_own_intercepts_are_told_at_which_quantiles():
     rng = np.random.default_rng(0)
-    X, y, sites = rng.normal(size=(900, 1)), rng.normal(size=900), np.arange(900) // 15
+    X, y, sites = rng.normal(size=(900, 1)), rng.normal(size=900), np.arange(900) // 9
     own = fq.FederatedQuantileRegressor([0.5, 0.75, 0.9]).fit(X, y, sites)
     assert any("own intercepts at quantile 0.9." in note for note in own.notes_)
     shared = fq.FederatedQuantileRegressor(0.9, site_intercepts=False).fit(X, y, sites)
     assert not any("own intercepts" in note for note in shared.notes_)
+
+
+@pytest.mark.parametrize("quantiles", [[0.9], [0.1, 0.9]])
+def test_intervals_allow_for_what_tiny_sites_intercepts_take_from_an_outer_slope(quantiles):
+    rng = np.random.default_rng(0)
+    arm, sites = 1.0 * (rng.random(1200) < 0.5), np.arange(1200) // 6
+    y = rng.normal(size=200)[sites] + (1 + arm) * rng.normal(size=1200)
+    model = fq.FederatedQuantileRegressor(quantiles).fit(arm[:, None], y, sites)
+    slopes = model.coef_table().query("term != 'Intercept'")
+    truth = np.sign(np.array(quantiles) - 0.5) * 1.2816
+    assert slopes["quantile"].tolist() == quantiles
+    assert ((slopes.lower < truth) & (truth < slopes.upper)).all()
+    assert (slopes.std_error < 1).all()
 
 
 def test_a_step_that_is_long_only_by_noise_does_not_cost_a_small_study_its_fit():

@@ -13,7 +13,9 @@ from scipy.special import expit, ndtr, ndtri
 
 from fedquantile.arrays import Bools, Floats
 from fedquantile.linear import power, solve_definite, symmetric
+from fedquantile.quantile.density import normal_density
 
+_LEAST_LEFT = 0.1  # of a slope's change, at sites of two, which show none of it
 _MAX_STEPS = 100
 _MOST_PLANES = 20  # on the way to a quantile, since each takes memory for every row
 _LEAST_CURVATURE = 0.005, 0.1  # in any direction, of the mean: if it is well known, and if not
@@ -149,6 +151,20 @@ def own_intercepts(
         newton = np.where((newton > low) & (newton < high), newton, (low + high) / 2)
         shift = np.where(settled, shift, newton)
     return shift
+
+
+def lost_to_intercepts(quantiles: Floats, size: float, tails: Any = 1.0) -> Floats:
+    """What own intercepts at sites of this `size` take from a slope's change from the median's.
+
+    It is relative to what they leave. A site's intercept lies among its own residuals, and more
+    often where they are dense. The `tails` are so many times as sparse as a normal law's.
+    """
+    least = 1 / max(size, 2)
+    reached = np.clip(quantiles, least, 1 - least)
+    variance = reached * (1 - reached) / np.square(normal_density(ndtri(reached))) / (size + 1)
+    wanted, left = np.abs(ndtri(quantiles)), np.abs(ndtri(reached)) * (1 - tails * variance / 2)
+    left = np.maximum(left, _LEAST_LEFT * wanted)
+    return np.asarray((wanted - left) / np.maximum(left, 1e-300))
 
 
 def steadied(matrices: Floats, noise: Any) -> Floats:

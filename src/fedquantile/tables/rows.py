@@ -415,8 +415,9 @@ def _check_outcome(column: Column, y: Floats, *, declared: bool) -> None:
     if two_values and not could_be_more:
         raise InputError(
             f"The outcome {column.name!r} has only two values, and each of its quantiles is one of "
-            'them. Treat it as classes: task = "classification" in a study, or a classifier. If it '
-            "is a count that can be larger, say so in the study, as with bounds = [0, inf]."
+            'them. In a study, fit family = "logistic" for odds ratios, or predict classes with '
+            'task = "classification". Without a study, use a classifier. If it is a count that can '
+            "be larger, say so in the study, as with bounds = [0, inf]."
         )
 
 

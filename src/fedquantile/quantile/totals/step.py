@@ -12,6 +12,7 @@ from fedquantile.linear import power, symmetric
 from fedquantile.quantile.density import normal_density
 from fedquantile.quantile.losses import (
     Curvature,
+    lost_to_intercepts,
     steadied,
 )
 from fedquantile.quantile.totals.basis import WhiteBasis
@@ -104,6 +105,8 @@ class NewtonStep:
             # The slopes' step has taken so much out of the errors.
             taken = np.square(steps[:, 1:]).sum(axis=1) / basis.weight
             self.scales = np.sqrt(np.maximum(self.scales**2 - taken, (0.3 * self.scales) ** 2))
+        if kind.site_intercepts and kind.family == "quantile" and 0.5 in query.quantiles:
+            self._widen_for_small_sites()
 
     @property
     def noise_shares(self) -> Floats:
@@ -225,6 +228,15 @@ class NewtonStep:
         contrasts = basis.to_terms / np.linalg.norm(basis.to_terms, axis=1, keepdims=True)
         df = 1.6 / np.einsum("ij,jk,ik->i", contrasts, squares, contrasts) - 1
         return widen @ power(meats, 1) @ widen, np.clip(df, 1, sampling.sites - 1)
+
+    def _widen_for_small_sites(self) -> None:
+        """By the expected square of the bias that their own intercepts give the slopes."""
+        taus, size = self.query.quantiles, self.sums["counts"][1] / self.sampling.sites
+        median = np.searchsorted(taus, 0.5)
+        lost = lost_to_intercepts(taus, size, self.scales / max(self.scales[median], 1e-300))
+        apart = (self.planes - self.planes[median])[:, 1:]
+        squares = apart[:, :, None] * apart[:, None] + self.covariances[:, 1:, 1:]
+        self.covariances[:, 1:, 1:] += np.square(lost)[:, None, None] * squares
 
     def _own_intercepts(self) -> Floats:
         """Put the sites' mean fit into `planes`, and return that of all their people together."""
