@@ -1,4 +1,4 @@
-"""Run both papers' experiments, and write their page of the manual from all that is finished."""
+"""Run both papers' experiments, and write their page of the manual once every case has run."""
 
 import math
 import time
@@ -34,7 +34,11 @@ def main() -> None:
             print(*case.key, f"repeat {seed + 1}: {time.process_time() - start:.1f} s", flush=True)
     # Read afresh, since another process may have run the other paper meanwhile.
     results = Results(arguments.out)
-    print(page.write({case.key: results.of(case) for case in cases}, arguments.docs))
+    runs = {case.key: results.of(case) for case in cases}
+    if waiting := sum(run.empty for run in runs.values()):
+        print(f"The page waits for {waiting} cases. Run both papers, with both methods.")
+    else:
+        print(page.write(runs, arguments.docs))
 
 
 if __name__ == "__main__":
