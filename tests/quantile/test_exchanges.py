@@ -5,6 +5,7 @@ import contextlib
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 
 import fedquantile as fq
 from benchmarks.grid.cells import Cell
@@ -205,7 +206,7 @@ def test_a_plane_that_is_still_far_from_the_rows_is_refused():
 
 def test_sites_too_small_for_their_own_intercepts_are_told_at_which_quantiles():
     rng = np.random.default_rng(0)
-    X, y, sites = rng.normal(size=(900, 1)), rng.normal(size=900), np.arange(900) // 9
+    X, y, sites = rng.normal(size=(900, 1)), rng.normal(size=900), np.arange(900) // 15
     own = fq.FederatedQuantileRegressor([0.5, 0.75, 0.9]).fit(X, y, sites)
     assert any("own intercepts at quantile 0.9." in note for note in own.notes_)
     shared = fq.FederatedQuantileRegressor(0.9, site_intercepts=False).fit(X, y, sites)
@@ -223,6 +224,17 @@ def test_intervals_allow_for_what_tiny_sites_intercepts_take_from_an_outer_slope
     assert slopes["quantile"].tolist() == quantiles
     assert ((slopes.lower < truth) & (truth < slopes.upper)).all()
     assert (slopes.std_error < 1).all()
+
+
+@pytest.mark.parametrize(("size", "widest"), [(12, 1.5), (40, 0.6)])
+def test_a_median_in_a_heap_of_zeros_does_not_spoil_an_upper_quantile(size, widest):
+    rng = np.random.default_rng(0)
+    arm = 1.0 * (rng.random(1200) < 0.5)
+    costs = (rng.random(1200) < 0.35) * rng.lognormal(size=1200) * (1 + arm)
+    model = fq.FederatedQuantileRegressor(0.9).fit(arm[:, None], costs, np.arange(1200) // size)
+    slope = model.coef_table().iloc[1]
+    assert slope.lower < np.exp(stats.norm.ppf(1 - 0.1 / 0.35)) < slope.upper
+    assert slope.std_error < widest
 
 
 def test_a_step_that_is_long_only_by_noise_does_not_cost_a_small_study_its_fit():

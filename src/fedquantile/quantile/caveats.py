@@ -13,14 +13,13 @@ from fedquantile.quantile.ensemble.align import SiteFit
 from fedquantile.quantile.ensemble.combine import pairs_in_words
 from fedquantile.quantile.ensemble.differences import median_weights
 from fedquantile.quantile.fit import notes_of
-from fedquantile.quantile.losses import lost_to_intercepts
 from fedquantile.quantile.model import ModelState, Result
 from fedquantile.study.column import Column, subgroup_text
 from fedquantile.study.plan import effect_name
 from fedquantile.tables.design import Design
 
 _DATA, _INFERENCE = "DataWarning", "InferenceWarning"
-_NOTABLY_LOST = 0.15  # of a slope's change from the median's
+_FEWEST_BEYOND = 3  # people at the average site, beyond an outer quantile
 _LEAST_EIGENVALUE = 5e-4
 
 
@@ -139,16 +138,16 @@ def _absent_levels(state: ModelState, columns: Sequence[Column]) -> Iterator[Not
 
 
 def _small_sites(state: ModelState) -> Iterator[Note]:
-    """Their own intercepts bias the pooled fit just as much."""
-    size = state.rows.units / max(len(state.releases), 1)
+    """A site's intercept needs people beyond it. Their lack biases the pooled fit just as much."""
+    size = state.rows.used / max(len(state.releases), 1)
     taus = state.result.quantiles
-    outer = taus[lost_to_intercepts(taus, size) > _NOTABLY_LOST]
+    outer = taus[size * np.minimum(taus, 1 - taus) < _FEWEST_BEYOND * np.abs(2 * taus - 1)]
     if len(outer) and state.site_intercepts and state.totals is not None:
         yield Note(
-            f"Sites of about {size:.0f} people are small for their own intercepts at quantile "
+            f"Sites of about {size:.0f} rows are too small for their own intercepts at quantile "
             f"{', '.join(f'{tau:g}' for tau in outer)}. A slope that changes with the quantile is "
-            "drawn towards the median's, and its interval is widened for that. Unless the "
-            f"sites differ, set {_one_intercept()}.",
+            "drawn towards the median's. Its interval allows for that, though not in full for a "
+            f"very skewed outcome. Unless the sites differ, set {_one_intercept()}.",
             _INFERENCE,
         )
 

@@ -41,7 +41,7 @@ class Query(Message, frozen=True, kw_only=True):
     model: str
     columns: tuple[Column, ...]
     quantiles: Floats  # rising
-    on_the_way: tuple[float, ...] = ()  # those that only lead to a wanted one, of censored times
+    on_the_way: tuple[float, ...] = ()  # those that only serve a wanted one
     grid: TimeGrid = NO_GRID
     centre: Floats
     whitener: Floats

@@ -402,15 +402,12 @@ class Exchanges:
             self.searches[name].append(search)
 
     def _quantiles(self, model: Model) -> list[float]:
-        """With the median, if missing columns or many small sites draw the slopes towards its own.
-
-        Beside the errors, the sites' pull grows as the root of their number over their size.
-        """
-        sets, taus = [one for one in self._used if one.model.name == model.name], model.quantiles
-        sizes = [count.units or _SMALL_SITE for one in sets for count in self._row_counts(one)]
-        many = SumsKind.of(model, self._timed).site_intercepts and 2 * len(sizes) > np.mean(sizes)
-        several = len(sets) > 1 and not min(taus) <= 0.5 <= max(taus)
-        return [*taus, *[0.5] * int((several or many) and not self._timed and 0.5 not in taus)]
+        """With the median, if it is needed to restore what missing columns take from the others."""
+        several = sum(one.model.name == model.name for one in self._used) > 1 and not self._timed
+        return [
+            *model.quantiles,
+            *[0.5] * (several and not min(model.quantiles) <= 0.5 <= max(model.quantiles)),
+        ]
 
     def _start(self, one: SiteSet, columns: Sequence[Column]) -> Start:
         mean, spread, _ = column_moments(columns, list(self._summaries.values()))

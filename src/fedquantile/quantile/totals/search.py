@@ -15,6 +15,7 @@ from fedquantile.linear import correlation
 from fedquantile.quantile.density import normal_density
 from fedquantile.quantile.losses import (
     STEP_WIDTH,
+    lost_to_intercepts,
     path_to,
     relative_width,
     relative_window,
@@ -74,9 +75,7 @@ class Search:
         self._start, self._repeats, self._exact, self._surveyed = start, repeats, exact, surveyed
         self._wanted, self._rounds, self._damping = np.array(quantiles), 0, 1.0
         self._rows, self._by_site = float(start.rows.sum()), 0.0
-        self._quantiles = (
-            path_to(quantiles, _FEWEST_STEPS, self._rows) if kind.censored else np.sort(quantiles)
-        )
+        self._quantiles = self._planes()
         self._uneven = start.rows_per_person * (1 + (start.weight.spread / start.weight.mean) ** 2)
         self._columns = start.column_mean, start.column_spread
         self._least_width = self._enough = 0.0  # of a squared loss
@@ -159,6 +158,16 @@ class Search:
         )
         magnify = hidden or self._rounds == 1
         self.query = None if settled else self._query(step.guess(magnify=magnify), of_levels)
+
+    def _planes(self) -> Floats:
+        """The quantiles that are wanted, and those that their fits or errors need."""
+        if self.kind.censored:
+            return path_to(self._wanted.tolist(), _FEWEST_STEPS, self._rows)
+        people = self._rows / self._start.rows_per_person
+        # The median shows what the sites' intercepts take from a slope, if that could matter.
+        lost = lost_to_intercepts(self._wanted, people / len(self.sites)).max()
+        matters = self.kind.site_intercepts and lost * np.sqrt(people) > 1
+        return np.union1d(self._wanted, [0.5] if matters else [])
 
     def _widen(self, query: Query, sums: Mapping[str, Floats], noise: Mapping[str, Any]) -> bool:
         """Raise the limit on residuals if people are beyond it, since a mean needs them all."""
