@@ -24,6 +24,7 @@ _SHORT = 0.25  # of the longest step for a rare level, and so about half of the 
 _USUAL = 0.7  # of the mean curvature: any more is not in doubt
 _LEAST_FOLLOWED = 0.2  # share of the people, in any direction
 _SCALE_ERROR = 0.3  # of the errors' scale as the exchange before gave it
+_FLATTENED = 1.5  # the kernel and those same intercepts hide so much of a tail's length
 _LONGEST_TAIL = 4.0  # in the median's scales: any more is from a heap of zeros at the median
 _FLAT = 0.3, 0.1  # of the mean curvature: for a logistic model, and for censored times
 
@@ -234,8 +235,8 @@ class NewtonStep:
         """By the expected square of the bias that their own intercepts give the slopes."""
         taus, size = self.query.quantiles, self.sums["counts"][1] / self.sampling.sites
         median = np.searchsorted(taus, 0.5)
-        tails = np.minimum(self.scales / max(self.scales[median], 1e-300), _LONGEST_TAIL)
-        lost = lost_to_intercepts(taus, size, tails)
+        tails = _FLATTENED * self.scales / max(self.scales[median], 1e-300)
+        lost = lost_to_intercepts(taus, size, np.minimum(tails, _LONGEST_TAIL))
         apart = (self.planes - self.planes[median])[:, 1:]
         squares = apart[:, :, None] * apart[:, None] + self.covariances[:, 1:, 1:]
         self.covariances[:, 1:, 1:] += np.square(lost)[:, None, None] * squares
